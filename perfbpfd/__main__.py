@@ -1,0 +1,5 @@
+import sys
+
+from perfbpfd.cli import main
+
+sys.exit(main())

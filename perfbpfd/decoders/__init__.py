@@ -1,0 +1,13 @@
+"""One file a decoder: what it captures and how it prints. Each lists its own in `DECODERS`."""
+
+from __future__ import annotations
+
+import functools
+
+from perfbpfd.decoders.base import Decoder
+from perfbpfd.model.registry import discover
+
+
+@functools.cache
+def decoders() -> dict[str, Decoder]:
+    return discover(__name__, "DECODERS")

@@ -1,0 +1,22 @@
+"""devname(): a block device, by the kernel's dev_t."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from perfbpfd.decoders.base import Decoder
+from perfbpfd.model.values import Names, Printer, Shown
+
+_MINOR_BITS = 20
+
+
+@dataclass(frozen=True)
+class Device(Printer):
+    topic = "devices"
+
+    def show(self, raw: int, names: Names) -> Shown:
+        major, minor = divmod(raw, 1 << _MINOR_BITS)
+        return names.device(major, minor) or f"{major}:{minor}"
+
+
+DECODERS = [Decoder("devname", Device())]

@@ -1,0 +1,1 @@
+"""The kernel's ABI, with no policy."""

@@ -1,0 +1,41 @@
+"""Calling conventions, and where struct pt_regs keeps each register."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Registers:
+    offsets: dict[str, int]
+    arguments: tuple[str, ...]
+    result: str
+    # The bytes that a call leaves on the stack, and the length of a breakpoint already run when a kprobe sees ip.
+    return_address: int
+    breakpoint: int
+    # The size of the registers at the head of a perf_event program's context.
+    size: int
+
+
+def _words(names: str) -> dict[str, int]:
+    return {name: 8 * n for n, name in enumerate(names.split())}
+
+
+CONVENTIONS = {
+    "x86_64": Registers(
+        offsets=_words("r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss"),
+        arguments=("di", "si", "dx", "cx", "r8", "r9"),
+        result="ax",
+        return_address=8,
+        breakpoint=1,
+        size=168,
+    ),
+    "aarch64": Registers(
+        offsets=_words(" ".join(f"x{n}" for n in range(31)) + " sp ip pstate"),
+        arguments=tuple(f"x{n}" for n in range(8)),
+        result="x0",
+        return_address=0,
+        breakpoint=0,
+        size=272,
+    ),
+}

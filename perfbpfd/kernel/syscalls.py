@@ -1,0 +1,60 @@
+"""Raw system calls, and the descriptors that they return."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+
+from perfbpfd.model.errors import HostError
+
+MACHINE = os.uname().machine
+_NUMBERS = {
+    "x86_64": {"perf_event_open": 298, "bpf": 321},
+    "aarch64": {"perf_event_open": 241, "bpf": 280},
+}
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.syscall.restype = ctypes.c_long
+_libc.syscall.argtypes = [ctypes.c_long] * 6
+
+
+class Handle:
+    """Owns a descriptor. Closing twice is harmless."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def fileno(self) -> int:
+        return self.fd
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def __enter__(self) -> Handle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def syscall(name: str, *arguments: int) -> int:
+    if MACHINE not in _NUMBERS:
+        raise HostError(f"{MACHINE} is not supported; use an x86-64 or arm64 host")
+    padded = (*arguments, 0, 0, 0, 0)[:5]
+    while (result := _libc.syscall(_NUMBERS[MACHINE][name], *padded)) < 0:
+        number = ctypes.get_errno()
+        if number != errno.EINTR:
+            raise OSError(number, os.strerror(number))
+    return int(result)
+
+
+def describe(error: OSError) -> str:
+    return f"{error.strerror} ({errno.errorcode.get(error.errno or 0, error.errno)})"
+
+
+def release_memory() -> None:
+    """Hand freed heap back to the kernel, where the C library can."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)

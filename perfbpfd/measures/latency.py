@@ -1,0 +1,15 @@
+"""`latency`: a histogram of the time between two hooks."""
+
+from __future__ import annotations
+
+from perfbpfd.measures.histogram import Histogram
+
+
+class Latency(Histogram):
+    name = "latency"
+    help = "The time from entry to return, or from one hook to another"
+    options = ("buckets", "key", "until", "restart", "timeout", "max_pending")
+    implied_value = "latency"
+
+
+MEASURES = [Latency()]

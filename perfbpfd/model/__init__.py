@@ -1,0 +1,1 @@
+"""Frozen specs, types, layouts and errors. Nothing here touches the kernel."""

@@ -1,0 +1,141 @@
+"""The mmapped ring of a perf event."""
+
+from __future__ import annotations
+
+import errno
+import mmap
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from perfbpfd.kernel import perf
+from perfbpfd.kernel.ordering import fence_for
+from perfbpfd.kernel.syscalls import Handle
+
+# Words of struct perf_event_mmap_page.
+HEAD, TAIL, DATA_OFFSET, DATA_SIZE = 128, 129, 130, 131
+HEADER = struct.Struct("=IHH")
+# In a sample of PERF_SAMPLE_RAW alone, the payload follows the header and a 32-bit length.
+RAW_PAYLOAD = HEADER.size + 4
+
+
+class Ring:
+    """The reader's side of a ring in any writable memory: a control page, then the data."""
+
+    def __init__(self, memory: mmap.mmap | bytearray, fence: Callable[[], object] | None = None) -> None:
+        self._bytes = memoryview(memory)
+        # Items of a cast view are loaded and stored whole, which struct does not promise.
+        self._words = self._bytes.cast("Q")
+        self._start, self._size = self._words[DATA_OFFSET], self._words[DATA_SIZE]
+        self._fence = fence or fence_for()
+
+    def take(self) -> bytes:
+        """Every record written so far, in one piece. At most one ring's worth, however fast the writer."""
+        head, tail = self._words[HEAD], self._words[TAIL]
+        if head == tail:
+            return b""
+        self._fence()
+        length = min((head - tail) % (1 << 64), self._size)
+        first = tail % self._size
+        straight = min(length, self._size - first)
+        data = self._bytes[self._start + first : self._start + first + straight].tobytes()
+        if straight < length:
+            data += self._bytes[self._start : self._start + length - straight]
+        self._fence()
+        self._words[TAIL] = head
+        return data
+
+    def release(self) -> None:
+        self._words.release()
+        self._bytes.release()
+
+
+@dataclass
+class Records:
+    """Where in `data` the records of each type begin, and what LOST records reported."""
+
+    data: bytes
+    starts: dict[int, list[int]] = field(default_factory=dict)
+    lost: int = 0
+    damaged: bool = False
+
+
+def split(data: bytes) -> Records:
+    """Records of any type are stepped over by their size; one whose size cannot be right ends the walk."""
+    records = Records(data)
+    position, end, header = 0, len(data), HEADER.unpack_from
+    while position < end:
+        kind, _, size = header(data, position) if end - position >= HEADER.size else (0, 0, 0)
+        if size < HEADER.size or position + size > end or (kind == perf.RECORD_LOST and size < 24):
+            records.damaged = True
+            break
+        if kind == perf.RECORD_LOST:
+            records.lost += struct.unpack_from("=Q", data, position + 16)[0]
+        else:
+            records.starts.setdefault(kind, []).append(position)
+        position += size
+    return records
+
+
+class PerfRing:
+    """An enabled event on one CPU with `pages` (a power of two) of ring."""
+
+    def __init__(self, attr: perf.Attr, cpu: int, pages: int) -> None:
+        self.event: Handle = perf.open_event(attr, cpu)
+        try:
+            self._memory = mmap.mmap(self.event.fd, (1 + pages) * mmap.PAGESIZE)
+        except OSError:
+            self.event.close()
+            raise
+        self._ring = Ring(self._memory)
+        self._counts_lost = bool(attr.read_format & perf.FORMAT_LOST)
+        self._reported_lost = 0
+
+    def read(self) -> Records:
+        records = split(self._ring.take())
+        self._reported_lost += records.lost
+        return records
+
+    def lost(self) -> int:
+        """Records dropped so far. A LOST record comes only with the next that fits, so the event is asked."""
+        return perf.read_event(self.event)[2] if self._counts_lost else self._reported_lost
+
+    def close(self) -> None:
+        self._ring.release()
+        self._memory.close()
+        self.event.close()
+
+
+class RingSet:
+    """A ring on every online CPU."""
+
+    def __init__(self, attr: perf.Attr, pages: int) -> None:
+        self._attr = attr
+        self._pages = pages
+        self._lost_by_closed = 0
+        self.rings: dict[int, PerfRing] = {}
+
+    def stale(self, online: list[int]) -> list[int]:
+        """The CPUs that lack a working ring."""
+        return [cpu for cpu in online if cpu not in self.rings or not perf.is_running(self.rings[cpu].event)]
+
+    def open(self, cpu: int) -> PerfRing:
+        """Replaces the CPU's ring, if it has one: read that first."""
+        if old := self.rings.pop(cpu, None):
+            self._lost_by_closed += old.lost()
+            old.close()
+        counting = replace(self._attr, read_format=self._attr.read_format | perf.FORMAT_LOST)
+        try:
+            self.rings[cpu] = PerfRing(counting, cpu, self._pages)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # EINVAL: a kernel without PERF_FORMAT_LOST
+                raise
+            self.rings[cpu] = PerfRing(self._attr, cpu, self._pages)
+        return self.rings[cpu]
+
+    def lost(self) -> int:
+        return self._lost_by_closed + sum(ring.lost() for ring in self.rings.values())
+
+    def close(self) -> None:
+        while self.rings:
+            self.rings.popitem()[1].close()

@@ -1,0 +1,117 @@
+"""`kprobe` and `kretprobe`: any kernel function, through the perf_kprobe PMU."""
+
+from __future__ import annotations
+
+import errno
+from dataclasses import replace
+from functools import partial
+
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.facts import Facts
+from perfbpfd.kernel.kallsyms import is_glob
+from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.kprobe_pmu import open_kprobe
+from perfbpfd.model.errors import Fault, ProbeError
+from perfbpfd.model.quantities import integer
+from perfbpfd.model.types import Signature
+from perfbpfd.sources.base import Found, Point, Site, Source, in_module, no_return
+from perfbpfd.sources.calls import register, with_call
+from perfbpfd.sources.functions import Function, find_functions
+
+NO_PMU = "this kernel has no kprobe PMU; use one with CONFIG_KPROBE_EVENTS, as Debian's and Ubuntu's have"
+_ERRORS = {
+    errno.ENOENT: ("absent", "is not in this kernel"),
+    errno.EADDRNOTAVAIL: ("ambiguous", "is ambiguous; name it as module:symbol, or probe a caller"),
+    errno.EINVAL: ("untraceable", "is blacklisted or untraceable; probe one of its callers"),
+    errno.EILSEQ: ("untraceable", "has no instruction that starts at that offset"),
+}
+
+
+def _split(target: str) -> tuple[str, str, int]:
+    module, _, rest = target.rpartition(":")
+    name, _, offset = rest.partition("+")
+    return module, name, integer(offset) or 0
+
+
+def signature_of(function: Function, facts: Facts) -> Signature | None:
+    btf = facts.btf(function.symbol.module)
+    if btf is None or function.is_clone:
+        return None
+    return btf.signature(function.name) or next(
+        filter(None, map(btf.signature, facts.symbols.aliases(function.symbol))), None
+    )
+
+
+class Kprobe(Source):
+    name = "kprobe"
+    help = "The entry of a kernel function"
+    form = "a function, a glob, module:function or function+offset"
+    pattern = r"([\w-]{1,60}:)?[A-Za-z0-9_.*?\[\]!-]{1,200}(\+(0x[0-9a-fA-F]{1,8}|[0-9]{1,9}))?"
+    terms = frozenset({"args", "argN", "ip", "retval"})
+
+    def check(self, target: str, at_return: bool) -> None:
+        _, name, offset = _split(target)
+        if offset and at_return:
+            raise no_return(target)
+        if offset and is_glob(name):
+            raise Fault(f"{target} joins a glob with an offset", "name one function")
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+        if not facts.has_pmu("kprobe"):
+            raise ProbeError("no_pmu", NO_PMU)
+        module, name, offset = _split(target)
+        functions, skipped = find_functions(name, module, facts)
+        sites = [self._site(function, offset, facts, at_return) for function in functions]
+        return Found([replace(site, optional=is_glob(name)) for site in sites], skipped)
+
+    def _site(self, function: Function, offset: int, facts: Facts, at_return: bool) -> Site:
+        symbol = function.symbol
+        text = f"{symbol.module}:{symbol.name}" if symbol.module else symbol.name
+        # By address where it is known, so that two names of one function are one site.
+        place = f"{symbol.address + offset:x}" if symbol.address else f"{text}+{offset}"
+
+        def point(retprobe: bool) -> Point:
+            opener = partial(open_kprobe, text, offset, retprobe)
+            plain = Point(f"kprobe:{place}:{retprobe}", bpf.PROG_KPROBE, opener, exclusive=True)
+            return in_module(replace(plain, counts_misses=facts.counts_skipped_hits), facts, symbol.module)
+
+        why_untyped = "this kernel has no BTF for it"
+        if function.is_clone:
+            why_untyped = (
+                f"the compiler made it {symbol.name}, whose arguments need not be those of the source"
+            )
+        elif offset:
+            why_untyped = "past a function's entry, its arguments have moved"
+        warnings = function.warnings
+        if at_return:
+            warnings += (
+                f"a kretprobe follows only {max(10, 2 * facts.cpu_count)} calls at once and books the rest as "
+                "missed_return; for a function that sleeps, use fentry or syscall",
+            )
+        registers = CONVENTIONS[facts.machine]
+        site = Site(
+            function.name + (f"+{offset:#x}" if offset else ""),
+            point(False),
+            point(True),
+            terms={"ip": register(registers, "ip", plus=-registers.breakpoint)},
+            signature=why_untyped,
+            module=symbol.module,
+            loses_returns=True,
+            warnings=warnings,
+        )
+        return with_call(site, registers, None if offset else signature_of(function, facts))
+
+    def explain(self, site: Site, error: OSError) -> ProbeError:
+        if error.errno in _ERRORS:
+            reason, what = _ERRORS[error.errno]
+            return ProbeError(reason, f"{site.function} {what}")
+        return super().explain(site, error)
+
+
+class Kretprobe(Kprobe):
+    name = "kretprobe"
+    help = "The return of a kernel function"
+    returns = True
+
+
+SOURCES = [Kprobe(), Kretprobe()]

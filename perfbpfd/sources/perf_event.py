@@ -1,0 +1,94 @@
+"""`perf_event`: samples of a software or hardware event, on every CPU."""
+
+from __future__ import annotations
+
+import errno
+from functools import partial
+
+from perfbpfd.kernel import bpf, perf
+from perfbpfd.kernel.facts import Facts
+from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.model import shapes
+from perfbpfd.model.errors import Fault, Place, ProbeError
+from perfbpfd.model.types import UINT64
+from perfbpfd.sources.base import Found, Point, Site, Source, unreadable, word_at
+from perfbpfd.sources.calls import register
+
+_SOFTWARE = (
+    "cpu-clock", "task-clock", "page-faults", "context-switches", "cpu-migrations", "minor-faults", "major-faults",
+    "alignment-faults", "emulation-faults",
+)  # fmt: skip
+_HARDWARE = (
+    "cycles", "instructions", "cache-references", "cache-misses", "branch-instructions", "branch-misses",
+    "bus-cycles", "stalled-cycles-frontend", "stalled-cycles-backend", "ref-cycles",
+)  # fmt: skip
+_EVENT = shapes.choice(*_SOFTWARE, *_HARDWARE)
+_OPTIONS = {
+    "event": shapes.Option(_EVENT, "The event to sample", required=True),
+    "frequency": shapes.Option(shapes.whole(1, 100_000), "Samples a second on each CPU"),
+    "period": shapes.Option(shapes.whole(1, (1 << 63) - 1), "One sample every so many events"),
+}
+
+
+def _target(event: str, frequency: int | None = None, period: int | None = None) -> str:
+    """In perf's own notation. Clocks and hardware default to 99 a second, other events to every one."""
+    if frequency and period:
+        raise Fault("give frequency or period, not both")
+    if period or not (frequency or event in _HARDWARE or event.endswith("-clock")):
+        return f"{event}/period={period or 1}/"
+    return f"{event}/freq={frequency or 99}/"
+
+
+class PerfEvent(Source):
+    name = "perf_event"
+    help = "Samples of a software or hardware event"
+    terms = frozenset({"ip", "period", "addr"})
+
+    def target(self) -> shapes.Shape:
+        def from_record(record: shapes.Record, _: Place) -> str:
+            return _target(**record.values)
+
+        return shapes.either(
+            shapes.then(_EVENT, lambda event, _: _target(event)),
+            shapes.then(shapes.record(_OPTIONS), from_record),
+        )
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+        event, setting, _ = target.split("/")
+        mode, _, number = setting.partition("=")
+        most = int(facts.read("proc/sys/kernel/perf_event_max_sample_rate") or 100_000)
+        if mode == "freq" and int(number) > most:
+            raise ProbeError("limit", f"this kernel allows {most} samples a second", "lower the frequency")
+        kind, names = (
+            (perf.TYPE_HARDWARE, _HARDWARE) if event in _HARDWARE else (perf.TYPE_SOFTWARE, _SOFTWARE)
+        )
+        flags = perf.DISABLED | (perf.FREQ if mode == "freq" else 0)
+        attr = perf.Attr(kind, names.index(event), int(number), flags=flags)
+        registers = CONVENTIONS[facts.machine]
+        terms = {
+            "ip": register(registers, "ip"),
+            "period": word_at(registers.size, UINT64),
+            # Other events leave a stale address in the sample.
+            "addr": word_at(registers.size + 8, UINT64)
+            if event.endswith("-faults")
+            else unreadable(f"{event} has no addr; only faults do"),
+        }
+
+        def site(cpu: int) -> Site:
+            opener = partial(perf.open_event, attr, cpu)
+            point = Point(f"{target}{cpu}", bpf.PROG_PERF_EVENT, opener, sampling=True, exclusive=True)
+            return Site(event, point, terms=terms)
+
+        return Found([site(cpu) for cpu in facts.online_cpus])
+
+    def explain(self, site: Site, error: OSError) -> ProbeError:
+        if site.function in _HARDWARE and error.errno in (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV):
+            return ProbeError(
+                "unsupported",
+                f"this machine has no PMU that samples {site.function}",
+                "use cpu-clock instead",
+            )
+        return super().explain(site, error)
+
+
+SOURCES = [PerfEvent()]

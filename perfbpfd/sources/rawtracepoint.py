@@ -1,0 +1,70 @@
+"""`rawtracepoint`: a tracepoint's own arguments, typed from BTF."""
+
+from __future__ import annotations
+
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.facts import Facts
+from perfbpfd.kernel.kallsyms import is_glob
+from perfbpfd.model.errors import suggest
+from perfbpfd.model.types import REGISTER, Signature
+from perfbpfd.sources.base import NAME, Found, Point, Site, Source, absent, cap, in_module, word_at
+from perfbpfd.sources.calls import POSITIONAL, by_value, is_scalar
+
+_PREFIX = "__traceiter_"
+
+
+def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
+    """The functions that the kernel generates for a tracepoint have its arguments' names, after one of their own."""
+    btf = facts.btf(module)
+    if btf is None:
+        return None
+    found = next(
+        filter(None, (btf.signature(stem + name) for stem in (_PREFIX, "__probestub_", "__bpf_trace_"))), None
+    )
+    found = found or btf.callback(f"btf_trace_{name}")
+    return Signature(name, found.result, found.parameters[1:]) if found else None
+
+
+class RawTracepoint(Source):
+    name = "rawtracepoint"
+    help = "A tracepoint, with the arguments that the kernel passes to it"
+    form = "a tracepoint's name, or a glob"
+    pattern = rf"({NAME}:)?{NAME}"
+    terms = frozenset({"args", "argN"})
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+        pattern = target.rpartition(":")[2]
+        modules = {
+            symbol.name.removeprefix(_PREFIX): symbol.module
+            for symbol in facts.symbols.functions(_PREFIX + pattern)
+            if "." not in symbol.name
+        }
+        if not modules:
+            names = (symbol.name.removeprefix(_PREFIX) for symbol in facts.symbols.functions(_PREFIX + "*"))
+            raise absent(
+                facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names)
+            )
+        cap(target, len(modules))
+        return Found([self._site(name, module, facts, is_glob(pattern)) for name, module in modules.items()])
+
+    def _site(self, name: str, module: str, facts: Facts, optional: bool) -> Site:
+        point = Point(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
+        signature = raw_signature(name, module, facts)
+        parameters = signature.parameters if signature else (("", REGISTER),) * POSITIONAL
+        operands = [
+            (label, word_at(8 * n, type_) if is_scalar(type_) else by_value(label, type_))
+            for n, (label, type_) in enumerate(parameters)
+        ]
+        return Site(
+            name,
+            in_module(point, facts, module),
+            arguments={label: operand for label, operand in operands if label},
+            positional=tuple(operand for _, operand in operands),
+            signature=str(signature or "this kernel has no BTF for it"),
+            module=module,
+            optional=optional,
+            typed=signature is not None,
+        )
+
+
+SOURCES = [RawTracepoint()]

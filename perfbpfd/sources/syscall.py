@@ -1,0 +1,84 @@
+"""`syscall`: a system call, through its pair of tracepoints. They do not fire for 32-bit callers."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from functools import partial
+
+from perfbpfd.kernel.facts import Facts
+from perfbpfd.kernel.kallsyms import is_glob
+from perfbpfd.model.errors import ProbeError, suggest
+from perfbpfd.model.types import SYSCALL_RESULT
+from perfbpfd.sources.base import NAME, Found, Site, Source, cap, word_at
+from perfbpfd.sources.tracepoint import describe_fields, need_tracefs, read_field, tracepoint_point
+
+_ENTER = "syscalls:sys_enter_"
+_PREFIX = re.compile(r"^(__(x64|arm64|do|se)_)?sys_")
+# The manual's names for calls whose tracepoints have others.
+_ALIASES = {
+    "stat": "newstat",
+    "fstat": "newfstat",
+    "lstat": "newlstat",
+    "fstatat": "newfstatat",
+    "uname": "newuname",
+    "sendfile": "sendfile64",
+    "umount2": "umount",
+    "pread": "pread64",
+    "pwrite": "pwrite64",
+    "prlimit": "prlimit64",
+    "_sysctl": "sysctl",
+}
+_FIRST_ARGUMENT = 16
+
+
+class Syscall(Source):
+    name = "syscall"
+    help = "A system call"
+    form = "a system call's name, or a glob"
+    pattern = NAME
+    terms = frozenset({"args", "argN", "retval"})
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+        need_tracefs(facts)
+        name = _PREFIX.sub("", target)
+
+        def known() -> list[str]:
+            return [event.removeprefix(_ENTER) for event in facts.tracepoints if event.startswith(_ENTER)]
+
+        calls = (
+            {call: call for call in fnmatch.filter(known(), name)}
+            if is_glob(name)
+            else {name: _ALIASES.get(name, name)}
+        )
+        cap(target, len(calls))
+        sites = [
+            site for shown, call in calls.items() if (site := self._site(shown, call, facts, is_glob(name)))
+        ]
+        if not sites:
+            raise ProbeError(
+                "absent", f"no system call {name} in this kernel", suggest(name, [*known(), *_ALIASES])
+            )
+        return Found(sites)
+
+    def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:
+        names = _ENTER + call, f"syscalls:sys_exit_{call}"
+        entry, exit_ = map(facts.format, names)
+        if entry is None or exit_ is None:
+            return None
+        fields = tuple(field for field in entry.fields if field.offset >= _FIRST_ARGUMENT and field.size == 8)
+        arguments = {field.name: partial(read_field, field) for field in fields}
+        return Site(
+            shown,
+            tracepoint_point(names[0], entry, facts),
+            tracepoint_point(names[1], exit_, facts),
+            arguments=arguments,
+            positional=tuple(arguments.values()),
+            retval=word_at(_FIRST_ARGUMENT, SYSCALL_RESULT),
+            signature=describe_fields(shown, fields),
+            optional=optional,
+            keeps_memory=not call.startswith("exec"),
+        )
+
+
+SOURCES = [Syscall()]

@@ -1,0 +1,121 @@
+"""`uprobe` and `uretprobe`: a function of an executable or a library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.binaries import Copy
+from perfbpfd.kernel.elf import Binary
+from perfbpfd.kernel.facts import Facts
+from perfbpfd.kernel.kallsyms import is_glob
+from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.kprobe_pmu import open_uprobe
+from perfbpfd.model.errors import ProbeError, suggest
+from perfbpfd.sources.base import Found, Point, Site, Source, cap
+from perfbpfd.sources.calls import register, with_call
+
+PATH = r"/[^\x00]{1,2000}"
+
+
+def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0) -> Point:
+    opener = partial(open_uprobe, copy.path, offset, retprobe, semaphore)
+    return Point(f"uprobe:{copy.identity}:{offset}:{retprobe}", bpf.PROG_KPROBE, opener)
+
+
+class FileSource(Source):
+    """A source whose targets begin with a path. It follows every file that goes by that path."""
+
+    # How many of a target's colons come after the path.
+    colons = 1
+
+    def path(self, target: str) -> str:
+        return target.rsplit(":", self.colons)[0]
+
+    def in_copies(self, target: str, facts: Facts, find: Callable[[Copy, Binary], list[Site]]) -> Found:
+        if not facts.has_pmu("uprobe"):
+            raise ProbeError("no_pmu", "this kernel has no uprobe PMU; use one with CONFIG_UPROBE_EVENTS")
+        path = self.path(target)
+        found, errors = Found(), []
+        for copy in facts.copies(path):
+            try:
+                sites = find(copy, facts.binary(copy))
+            except ProbeError as error:
+                errors.append(error)
+            except (OSError, ValueError) as error:
+                cause = error.strerror if isinstance(error, OSError) else error
+                errors.append(
+                    ProbeError(
+                        "unreadable", f"cannot read {copy.path}: {cause}", "name the executable itself"
+                    )
+                )
+            else:
+                found.sites += [replace(site, optional=site.optional or not copy.own) for site in sites]
+                continue
+            found.skipped.append(f"{copy.path} ({errors[-1].message})")
+        if not found.sites:
+            raise errors[0] if errors else ProbeError("binary", f"waiting for {path}: there is no such file")
+        cap(target, len(found.sites))
+        return found
+
+
+class Uprobe(FileSource):
+    name = "uprobe"
+    help = "The entry of a function in an executable or a library"
+    form = "/absolute/path:function"
+    pattern = PATH + r":[^:\s]{1,1000}"
+    terms = frozenset({"argN", "ip", "retval"})
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+        path, pattern = target.rsplit(":", 1)
+        registers = CONVENTIONS[facts.machine]
+
+        def find(copy: Copy, binary: Binary) -> list[Site]:
+            if at_return and binary.is_go:
+                raise ProbeError(
+                    "unsafe",
+                    f"{path} is a Go program, and a return probe would crash it when Go moves a stack",
+                    "count entries with uprobe, without retval or latency",
+                )
+            matches = [function for function in binary.functions(pattern) if ".cold" not in function.name]
+            functions = [function for function in matches if not function.indirect]
+            if matches and not functions:
+                raise ProbeError(
+                    "untraceable",
+                    f"{pattern} is an indirect function: its symbol only chooses the code that runs",
+                    "probe the implementation that this CPU uses",
+                )
+            if not functions:
+                hint = suggest(pattern, (function.name for function in binary.functions(pattern[:2] + "*")))
+                raise ProbeError(
+                    "absent", f"no function {pattern} in {path}", hint or "the file may be stripped"
+                )
+            warnings = (
+                f"{path} is a Go program, whose arguments are not where arg0 to arg5 look",
+            ) * binary.is_go
+            sites = (
+                Site(
+                    function.name,
+                    file_point(copy, function.offset),
+                    file_point(copy, function.offset, retprobe=True),
+                    terms={"ip": register(registers, "ip")},
+                    signature="user functions have no types",
+                    optional=is_glob(pattern),
+                    warnings=warnings,
+                )
+                for function in functions
+            )
+            return [with_call(site, registers, None) for site in sites]
+
+        return self.in_copies(target, facts, find)
+
+
+class Uretprobe(Uprobe):
+    name = "uretprobe"
+    help = "The return of a function in an executable or a library"
+    returns = True
+
+
+SOURCES = [Uprobe(), Uretprobe()]
