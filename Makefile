@@ -1,0 +1,82 @@
+# Each target installs what it lacks, and says so. docs/development.md is the manual.
+
+# The distribution's interpreter: a guest can run it, and it is the one that the .deb uses.
+PYTHON ?= /usr/bin/python3
+PORT ?= 19435
+BIN := .venv/bin
+PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/unit
+
+# The tiers compete for processors and for apt's lock.
+.NOTPARALLEL:
+.PHONY: help run lint test test-unit test-native test-guest soak bench deb clean test-tools
+
+help:
+	@echo 'make run          start the daemon              CONFIG=path PORT=$(PORT)'
+	@echo 'make test         lint and the three tiers below'
+	@echo 'make lint         style, types and import order'
+	@echo 'make test-unit    unprivileged                  ARGS=for-pytest'
+	@echo 'make test-native  as root, on this kernel       ARGS='
+	@echo 'make test-guest   in QEMU, on each kernel       ARGS= KERNEL=meta-package'
+	@echo 'make soak         the long run, in QEMU         ARGS= KERNEL='
+	@echo 'make bench        the benchmarks, as root       ARGS='
+	@echo 'make deb          dist/perfbpfd_VERSION_all.deb VERSION='
+	@echo 'make clean        remove build/ and dist/'
+
+run: .venv/installed-run
+	@scripts/install-packages run
+	@scripts/run-daemon '$(PORT)' $(if $(CONFIG),--config '$(CONFIG)')
+
+test: lint test-unit test-native test-guest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check . scripts/guest packaging/build-deb
+	$(BIN)/ruff format --check . scripts/guest packaging/build-deb
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-unit: test-tools
+	scripts/as-nobody $(PYTEST_UNIT) $(ARGS)
+
+test-native: test-tools
+	scripts/as-root scripts/kernel-tests native $(ARGS)
+
+test-guest: test-tools
+	@scripts/precompile tests/guest
+	scripts/each-kernel '$(KERNEL)' --systemd -- scripts/kernel-tests guest $(ARGS)
+
+soak: test-tools
+	@scripts/precompile tests/soak
+	scripts/guest $(if $(KERNEL),--kernel '$(KERNEL)') --systemd --timeout 7200 -- \
+		scripts/kernel-tests soak -s $(ARGS)
+
+bench: .venv/installed-dev .venv/installed-bench
+	@scripts/install-packages run guest bench
+	@scripts/precompile
+	scripts/as-root $(BIN)/python -m benchmarks $(ARGS)
+
+deb:
+	@scripts/install-packages python
+	$(PYTHON) packaging/build-deb $(if $(VERSION),--version '$(VERSION)')
+
+clean:
+	rm -rf build dist
+
+test-tools: .venv/installed-dev
+	@scripts/install-packages run test
+
+# pip, unlike python, appears only once the environment is whole.
+$(BIN)/pip:
+	@scripts/install-packages python
+	$(PYTHON) -m venv .venv
+
+.venv/installed-run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/installed-run
+
+.venv/installed-bench: | $(BIN)/pip
+	$(BIN)/pip install --quiet matplotlib
+	@touch $@
