@@ -28,6 +28,8 @@ class Symbol(Printer):
 
 @dataclass(frozen=True)
 class Stack(Printer):
+    topic = "symbols"
+
     def show(self, raw: bytes, names: Names) -> Shown:
         return [_name(address, names) for address in itertools.takewhile(bool, memoryview(raw).cast("Q"))]
 

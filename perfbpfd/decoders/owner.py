@@ -31,7 +31,8 @@ _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-
 
 @dataclass(frozen=True)
 class Cgroup(Printer):
-    mortal = True
+    def is_gone(self, raw: int, names: Names) -> bool:
+        return not names.has_cgroup(raw)
 
     def show(self, raw: int, names: Names) -> Shown:
         path = names.cgroup(raw)
@@ -89,9 +90,7 @@ def _decoder(name: str, printer: Cgroup, text_offset: int | None = None) -> Deco
         def as_text() -> Value:
             return STRING.apply(code, Value(STRING_TYPE, f"({entry} + {text_offset})", cgroup_id.fault))
 
-        return Value(
-            UINT64, cgroup_id.code, cgroup_id.fault, as_text=None if text_offset is None else as_text
-        )
+        return Value(UINT64, cgroup_id.code, cgroup_id.fault, as_text=None if text_offset is None else as_text)
 
     return Decoder(name, printer, capture)
 

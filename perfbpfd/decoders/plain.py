@@ -23,7 +23,8 @@ class Number(Printer):
 
 @dataclass(frozen=True)
 class ProcessId(Number):
-    mortal = True
+    def is_gone(self, raw: int, names: Names) -> bool:
+        return not names.has_task(raw)
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,7 @@ def mapped_but_deleted() -> dict[str, list[str]]:
                 span, permissions, *_, path = os.fsdecode(line).split(None, 5)
                 if "x" in permissions and path.endswith(" (deleted)"):
                     span = "-".join(f"{int(end, 16):x}" for end in span.split("-"))
-                    found.setdefault(path.removesuffix(" (deleted)"), []).append(
-                        f"/proc/{pid}/map_files/{span}"
-                    )
+                    found.setdefault(path.removesuffix(" (deleted)"), []).append(f"/proc/{pid}/map_files/{span}")
     return found
 
 

@@ -135,9 +135,7 @@ class VerifierError(OSError):
     log = ""
 
 
-def load_program(
-    type_: int, code: bytes, name: str, attach_type: int = 0, btf_id: int = 0, btf_fd: int = 0
-) -> Handle:
+def load_program(type_: int, code: bytes, name: str, attach_type: int = 0, btf_id: int = 0, btf_fd: int = 0) -> Handle:
     def load(log: Buffer | None) -> Handle:
         logging = (1, len(log), log) if log else (0, 0, 0)
         program = (type_, len(code) // 8, buffer(code), buffer(b"GPL"))

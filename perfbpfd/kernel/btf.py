@@ -80,9 +80,7 @@ class Btf:
     def find(self, name: str, kind: int) -> int:
         """The type's id, or 0."""
         if (name, kind) not in self._found:
-            self._found[name, kind] = max(
-                0, self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind)
-            )
+            self._found[name, kind] = max(0, self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind))
         return self._found[name, kind]
 
     def name_of(self, type_id: int) -> str:

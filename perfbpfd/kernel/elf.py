@@ -49,8 +49,7 @@ class Binary:
         if elf.elfclass != 64 or not elf.little_endian:
             raise ValueError("its class or byte order differs")
         self._segments = [
-            (segment["p_vaddr"], segment["p_filesz"], segment["p_offset"])
-            for segment in elf.iter_segments("PT_LOAD")
+            (segment["p_vaddr"], segment["p_filesz"], segment["p_offset"]) for segment in elf.iter_segments("PT_LOAD")
         ]
         sections = {section.name: section for section in elf.iter_sections()}
         self.is_go = bool(sections.keys() & {".go.buildinfo", ".gopclntab", ".note.go.buildid"})
@@ -66,9 +65,7 @@ class Binary:
             self.notes.append(UsdtNote(provider, name, address + shift, *offsets, arguments))
 
     def _offset(self, address: int) -> int:
-        return next(
-            (address - start + at for start, size, at in self._segments if 0 <= address - start < size), 0
-        )
+        return next((address - start + at for start, size, at in self._segments if 0 <= address - start < size), 0)
 
     def _symbols(self, pattern: str) -> list[tuple[str, int, int]]:
         matches = re.compile(fnmatch.translate(pattern)).match

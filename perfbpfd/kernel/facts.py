@@ -100,9 +100,7 @@ class Facts:
 
     @cached_property
     def btf_modules(self) -> list[str]:
-        return sorted(
-            path.name for path in (self.root / "sys/kernel/btf").glob("*") if path.name != "vmlinux"
-        )
+        return sorted(path.name for path in (self.root / "sys/kernel/btf").glob("*") if path.name != "vmlinux")
 
     def btf(self, module: str = "") -> Btf | None:
         if module not in self._btf:

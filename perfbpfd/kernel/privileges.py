@@ -20,9 +20,7 @@ def in_initial_namespace(kind: str) -> bool:
 
 def capabilities() -> set[str]:
     """Those held in a user namespace count for nothing with perf and BPF."""
-    found = re.search(
-        r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE
-    )
+    found = re.search(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"), re.MULTILINE)
     bits = int(found[1], 16) if found and in_initial_namespace("user") else 0
     return {name for name, bit in CAPABILITIES.items() if bits >> bit & 1}
 

@@ -37,6 +37,4 @@ class Measure:
         return columns
 
     def metric(self, name: str, spec: MeasureSpec) -> str:
-        return "_".join(
-            filter(None, ("perfbpfd", name, spec.unit, "total" if self.type == "counter" else ""))
-        )
+        return "_".join(filter(None, ("perfbpfd", name, spec.unit, "total" if self.type == "counter" else "")))

@@ -67,7 +67,6 @@ class Layout:
     def unpacker(self) -> struct.Struct:
         """Yields a number for each single word and bytes for anything else."""
         codes = (
-            "Q" if member.count is None and not member.inner else f"{member.size}s"
-            for member in self.fields.values()
+            "Q" if member.count is None and not member.inner else f"{member.size}s" for member in self.fields.values()
         )
         return struct.Struct("=" + "".join(codes))

@@ -41,7 +41,7 @@ class Shape:
         before = len(faults)
         try:
             if not isinstance(node.value, self.accepts):
-                kinds = {str: f'"{node.value!s:.60}"', list: "a list", dict: "a map"}
+                kinds: dict[type, str] = {str: f'"{node.value!s:.60}"', list: "a list", dict: "a map"}
                 raise Fault(f"expected {self.expected}, found {kinds.get(type(node.value), 'nothing')}")
             value = self.convert(node, faults)
         except Fault as fault:
@@ -93,9 +93,7 @@ def _seconds(text: str) -> float | None:
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 BOOLEAN = scalar("true or false", lambda text: _TRUTHS.get(text.lower()), {"type": ["boolean", "string"]})
 TEXT = scalar("text", lambda text: None if "\0" in text else text, {"type": ["string", "number", "boolean"]})
-DURATION = scalar(
-    "a duration such as 30s or 1h", _seconds, {"type": "string", "pattern": "^[0-9.]+ ?[a-zµ]+$"}
-)
+DURATION = scalar("a duration such as 30s or 1h", _seconds, {"type": "string", "pattern": "^[0-9.]+ ?[a-zµ]+$"})
 NOTHING = Shape("nothing", (type(None),), lambda node, faults: {}, {"type": "null"})
 
 
@@ -146,8 +144,8 @@ def then(shape: Shape, finish: Callable[[Any, Place], Any]) -> Shape:
     return Shape(shape.expected, shape.accepts, convert, shape.schema)
 
 
-def one_or_more(item: Shape, most: int) -> Shape:
-    return either(then(item, lambda value, _: (value,)), list_of(item, most, least=1))
+def one_or_more(item: Shape, most: int, least: int = 1) -> Shape:
+    return either(then(item, lambda value, _: (value,)), list_of(item, most, least))
 
 
 @dataclass(frozen=True)
@@ -195,9 +193,7 @@ def read_record(options: Mapping[str, Option], node: Node, faults: list[Fault]) 
 def record(options: Mapping[str, Option]) -> Shape:
     schema = {
         "type": "object",
-        "properties": {
-            name: {"description": option.help, **option.shape.schema} for name, option in options.items()
-        },
+        "properties": {name: {"description": option.help, **option.shape.schema} for name, option in options.items()},
         "required": [name for name, option in options.items() if option.required],
         "additionalProperties": False,
     }

@@ -141,6 +141,13 @@ class ProbeSpec:
             return tuple(targets for _, targets in self.body.hooks)
         return tuple(end.targets for end in self.ends)
 
+    @property
+    def hook(self) -> str:
+        """Its targets, in a few words."""
+        texts = (f"{each.source} {(' or ' if each.first else ', ').join(each.names)}" for each in self.targets)
+        text = (" until " if self.until else "; ").join(texts)
+        return text if len(text) <= 200 else text[:197] + "..."
+
     def expressions(self) -> Iterator[Expr]:
         for end in self.ends:
             yield from end.expressions()

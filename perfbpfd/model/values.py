@@ -20,6 +20,8 @@ class Names(Protocol):
     def cgroup(self, cgroup_id: int) -> str | None: ...
     def command_line(self, pid: int) -> str | None: ...
     def user(self, uid: int) -> str | None: ...
+    def has_task(self, tid: int) -> bool: ...
+    def has_cgroup(self, cgroup_id: int) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,15 @@ class Printer:
 
     # The host's names that this depends on, and that can change: "symbols", "interfaces", "devices".
     topic: ClassVar[str] = ""
-    # Its values come and go, as processes do.
-    mortal: ClassVar[bool] = False
     # How many raw values to allow for each printed one.
     spread: ClassVar[int] = 1
 
     def show(self, raw: Any, names: Names) -> Shown:
         raise NotImplementedError
+
+    def is_gone(self, raw: Any, names: Names) -> bool:
+        """Whether the value names something that has ended, such as a process."""
+        return False
 
     def constants(self) -> Iterable[tuple[str, int]]:
         """The words that a filter or a map may use for raw values."""

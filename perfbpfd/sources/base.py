@@ -96,13 +96,11 @@ class Source:
         """The sites of one target, or a ProbeError."""
         raise NotImplementedError
 
-    def explain(self, site: Site, error: OSError) -> ProbeError:
+    def explain(self, function: str, error: OSError) -> ProbeError:
         """What an errno from attaching means."""
-        message = f"cannot attach to {site.function}: {describe(error)}"
+        message = f"cannot attach to {function}: {describe(error)}"
         if error.errno in (errno.EPERM, errno.EACCES):
-            return ProbeError(
-                "permission", message, PRIVILEGE_REMEDY, "`perfbpfd doctor` tells what is lacking"
-            )
+            return ProbeError("permission", message, PRIVILEGE_REMEDY, "`perfbpfd doctor` tells what is lacking")
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.E2BIG):
             return ProbeError("resources", message, "probe fewer sites, or raise the limit (LimitNOFILE=)")
         return ProbeError("attach", message, "the kernel's log (dmesg) may say more")
@@ -126,9 +124,7 @@ def unreadable(why: str) -> Operand:
 
 def cap(target: str, count: int) -> None:
     if count > MAX_SITES:
-        raise ProbeError(
-            "limit", f"{target} matches {count} sites; the limit is {MAX_SITES}", "narrow the glob"
-        )
+        raise ProbeError("limit", f"{target} matches {count} sites; the limit is {MAX_SITES}", "narrow the glob")
 
 
 def absent(facts: Facts, name: str, message: str, *hints: str, module: str = "") -> ProbeError:
@@ -136,9 +132,7 @@ def absent(facts: Facts, name: str, message: str, *hints: str, module: str = "")
     stems = (name[:n] for n in range(len(name), 0, -1) if name[n : n + 1] in ("_", ""))
     likely = module or next((stem for stem in stems if stem in facts.installed_modules), "")
     if likely and facts.module_instance(likely) is None:
-        return ProbeError(
-            "module", f"waiting for module {likely}: {message}", f"load it with: modprobe {likely}"
-        )
+        return ProbeError("module", f"waiting for module {likely}: {message}", f"load it with: modprobe {likely}")
     return ProbeError("absent", message, *hints)
 
 

@@ -41,9 +41,7 @@ def _parameters(registers: Registers, signature: Signature) -> list[Operand]:
     slot: int | None = 1 if signature.result.size > 16 and registers.return_address else 0
     for name, type_ in signature.parameters:
         if slot is None:
-            operands.append(
-                unreadable(f"{name} follows a struct passed on the stack, so its place is not known")
-            )
+            operands.append(unreadable(f"{name} follows a struct passed on the stack, so its place is not known"))
         elif not is_scalar(type_):
             operands.append(by_value(name, type_))
             after = slot + (type_.size + 7) // 8
@@ -64,9 +62,7 @@ def with_call(site: Site, registers: Registers, signature: Signature | None) -> 
     result = partial(word_at, registers.offsets[registers.result])
     if signature is None:
         positional = tuple(register(registers, name, REGISTER) for name in registers.arguments[:POSITIONAL])
-        return replace(
-            site, positional=positional, retval=result(RESULT_REGISTER), frames=frames, typed=False
-        )
+        return replace(site, positional=positional, retval=result(RESULT_REGISTER), frames=frames, typed=False)
     operands = _parameters(registers, signature)
     return replace(
         site,

@@ -50,9 +50,7 @@ class Fentry(Source):
             else:
                 found.skipped.append(f"{function.symbol.name} (no BTF)")
         if not found.sites:
-            raise ProbeError(
-                "unsupported", f"fentry needs BTF for {name}, and this kernel has none", "use kprobe"
-            )
+            raise ProbeError("unsupported", f"fentry needs BTF for {name}, and this kernel has none", "use kprobe")
         return found
 
     def _site(self, function: Function, facts: Facts, optional: bool) -> Site | None:
@@ -68,9 +66,7 @@ class Fentry(Source):
 
         def point(attach_type: int) -> Point:
             identity = f"fentry:{symbol.module}:{symbol.address or btf_id}:{attach_type}"
-            plain = Point(
-                identity, bpf.PROG_TRACING, attach_type=attach_type, btf_id=btf_id, counts_misses=True
-            )
+            plain = Point(identity, bpf.PROG_TRACING, attach_type=attach_type, btf_id=btf_id, counts_misses=True)
             return in_module(plain, facts, symbol.module)
 
         arguments: dict[str, Operand] = {}

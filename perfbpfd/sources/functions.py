@@ -39,6 +39,18 @@ class Function:
         return "." in self.symbol.name
 
 
+def is_whole(name: str) -> bool:
+    return ("." not in name or bool(_CLONE.fullmatch(name))) and not _NEVER.match(name)
+
+
+def is_traceable(symbol: Symbol, facts: Facts) -> bool:
+    """ftrace lists a function under only one of its names, so without addresses the kernel has to decide."""
+    listed = facts.traceable
+    if not listed or symbol.name in listed or not symbol.address:
+        return True
+    return not listed.isdisjoint(facts.symbols.aliases(symbol))
+
+
 def _obstacle(symbols: list[Symbol], facts: Facts) -> ProbeError | None:
     """Why the kernel would refuse this name, as far as can be told without asking it."""
     name = symbols[0].name
@@ -51,17 +63,8 @@ def _obstacle(symbols: list[Symbol], facts: Facts) -> ProbeError | None:
             "or probe a caller whose name is unique" if modules else "probe a caller whose name is unique",
         )
     if name in facts.blacklist:
-        return ProbeError(
-            "blacklisted", f"{name} is on the kernel's kprobe blacklist", "probe one of its callers"
-        )
-    # ftrace lists a function under only one of its names, so without addresses the kernel has to decide.
-    listed = facts.traceable
-    if (
-        listed
-        and name not in listed
-        and symbols[0].address
-        and listed.isdisjoint(facts.symbols.aliases(symbols[0]))
-    ):
+        return ProbeError("blacklisted", f"{name} is on the kernel's kprobe blacklist", "probe one of its callers")
+    if not is_traceable(symbols[0], facts):
         return ProbeError(
             "untraceable",
             f"{name} is untraceable: it is marked notrace or runs only at boot",
@@ -83,7 +86,7 @@ def _missing(name: str, module: str, facts: Facts) -> ProbeError:
     return absent(
         facts,
         stem,
-        f"no function {'matches' if is_glob(name) else 'named'} {name} in {f'module {module}' if module else 'this kernel'}",
+        f"no function {'matches' if is_glob(name) else 'named'} {name} in {module or 'this kernel'}",
         hint if hint.startswith("did") else "",
         "it may be inlined or renamed here; search with: perfbpfd list '*" + stem.strip("_")[:12] + "*'",
         module=module,
@@ -107,8 +110,8 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
     module = module.replace("-", "_")
     families: dict[str, dict[str, list[Symbol]]] = defaultdict(lambda: defaultdict(list))
     for symbol in facts.symbols.functions(name):
-        whole = "." not in symbol.name or _CLONE.fullmatch(symbol.name) or symbol.name == name
-        if whole and not _NEVER.match(symbol.name) and module in ("", symbol.module or "vmlinux"):
+        wanted = is_whole(symbol.name) or (symbol.name == name and not _NEVER.match(name))
+        if wanted and module in ("", symbol.module or "vmlinux"):
             families[symbol.name.partition(".")[0]][symbol.name].append(symbol)
     if not families:
         raise _missing(name, module, facts)
@@ -129,8 +132,6 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
             else:
                 found.append(Function(symbols[0], warnings))
     if not found:
-        raise ProbeError(
-            "untraceable", f"{name} matches only functions that a glob skips: {', '.join(skipped):.300}"
-        )
+        raise ProbeError("untraceable", f"{name} matches only functions that a glob skips: {', '.join(skipped):.300}")
     cap(name, len(found))
     return found, skipped

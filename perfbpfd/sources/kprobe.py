@@ -77,9 +77,7 @@ class Kprobe(Source):
 
         why_untyped = "this kernel has no BTF for it"
         if function.is_clone:
-            why_untyped = (
-                f"the compiler made it {symbol.name}, whose arguments need not be those of the source"
-            )
+            why_untyped = f"the compiler made it {symbol.name}, whose arguments need not be those of the source"
         elif offset:
             why_untyped = "past a function's entry, its arguments have moved"
         warnings = function.warnings
@@ -101,11 +99,11 @@ class Kprobe(Source):
         )
         return with_call(site, registers, None if offset else signature_of(function, facts))
 
-    def explain(self, site: Site, error: OSError) -> ProbeError:
+    def explain(self, function: str, error: OSError) -> ProbeError:
         if error.errno in _ERRORS:
             reason, what = _ERRORS[error.errno]
-            return ProbeError(reason, f"{site.function} {what}")
-        return super().explain(site, error)
+            return ProbeError(reason, f"{function} {what}")
+        return super().explain(function, error)
 
 
 class Kretprobe(Kprobe):

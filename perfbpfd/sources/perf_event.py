@@ -59,9 +59,7 @@ class PerfEvent(Source):
         most = int(facts.read("proc/sys/kernel/perf_event_max_sample_rate") or 100_000)
         if mode == "freq" and int(number) > most:
             raise ProbeError("limit", f"this kernel allows {most} samples a second", "lower the frequency")
-        kind, names = (
-            (perf.TYPE_HARDWARE, _HARDWARE) if event in _HARDWARE else (perf.TYPE_SOFTWARE, _SOFTWARE)
-        )
+        kind, names = (perf.TYPE_HARDWARE, _HARDWARE) if event in _HARDWARE else (perf.TYPE_SOFTWARE, _SOFTWARE)
         flags = perf.DISABLED | (perf.FREQ if mode == "freq" else 0)
         attr = perf.Attr(kind, names.index(event), int(number), flags=flags)
         registers = CONVENTIONS[facts.machine]
@@ -81,14 +79,14 @@ class PerfEvent(Source):
 
         return Found([site(cpu) for cpu in facts.online_cpus])
 
-    def explain(self, site: Site, error: OSError) -> ProbeError:
-        if site.function in _HARDWARE and error.errno in (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV):
+    def explain(self, function: str, error: OSError) -> ProbeError:
+        if function in _HARDWARE and error.errno in (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV):
             return ProbeError(
                 "unsupported",
-                f"this machine has no PMU that samples {site.function}",
+                f"this machine has no PMU that samples {function}",
                 "use cpu-clock instead",
             )
-        return super().explain(site, error)
+        return super().explain(function, error)
 
 
 SOURCES = [PerfEvent()]

@@ -18,9 +18,7 @@ def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
     btf = facts.btf(module)
     if btf is None:
         return None
-    found = next(
-        filter(None, (btf.signature(stem + name) for stem in (_PREFIX, "__probestub_", "__bpf_trace_"))), None
-    )
+    found = next(filter(None, (btf.signature(stem + name) for stem in (_PREFIX, "__probestub_", "__bpf_trace_"))), None)
     found = found or btf.callback(f"btf_trace_{name}")
     return Signature(name, found.result, found.parameters[1:]) if found else None
 
@@ -41,9 +39,7 @@ class RawTracepoint(Source):
         }
         if not modules:
             names = (symbol.name.removeprefix(_PREFIX) for symbol in facts.symbols.functions(_PREFIX + "*"))
-            raise absent(
-                facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names)
-            )
+            raise absent(facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names))
         cap(target, len(modules))
         return Found([self._site(name, module, facts, is_glob(pattern)) for name, module in modules.items()])
 

@@ -52,13 +52,9 @@ class Syscall(Source):
             else {name: _ALIASES.get(name, name)}
         )
         cap(target, len(calls))
-        sites = [
-            site for shown, call in calls.items() if (site := self._site(shown, call, facts, is_glob(name)))
-        ]
+        sites = [site for shown, call in calls.items() if (site := self._site(shown, call, facts, is_glob(name)))]
         if not sites:
-            raise ProbeError(
-                "absent", f"no system call {name} in this kernel", suggest(name, [*known(), *_ALIASES])
-            )
+            raise ProbeError("absent", f"no system call {name} in this kernel", suggest(name, [*known(), *_ALIASES]))
         return Found(sites)
 
     def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:

@@ -51,9 +51,7 @@ def read_field(field: FormatField, code: Code) -> Value:
     if field.length is not None:
         count = int(field.length) if field.length.isdigit() and int(field.length) else field.size
         element = (
-            type_
-            if type_ and type_.size
-            else Int(field.size // count if count else 1, field.signed, field.declared)
+            type_ if type_ and type_.size else Int(field.size // count if count else 1, field.signed, field.declared)
         )
         type_ = Array(element, field.size // element.size, f"{field.declared}[{field.length}]")
     elif type_ is None or type_.size > field.size:
@@ -67,8 +65,7 @@ def read_field(field: FormatField, code: Code) -> Value:
 
 def describe_fields(name: str, fields: tuple[FormatField, ...]) -> str:
     declarations = (
-        f"{field.declared} {field.name}{'' if field.length is None else f'[{field.length}]'}"
-        for field in fields
+        f"{field.declared} {field.name}{'' if field.length is None else f'[{field.length}]'}" for field in fields
     )
     return f"{name}({', '.join(declarations).replace('* ', '*')})"
 

@@ -47,9 +47,7 @@ class FileSource(Source):
             except (OSError, ValueError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
                 errors.append(
-                    ProbeError(
-                        "unreadable", f"cannot read {copy.path}: {cause}", "name the executable itself"
-                    )
+                    ProbeError("unreadable", f"cannot read {copy.path}: {cause}", "name the executable itself")
                 )
             else:
                 found.sites += [replace(site, optional=site.optional or not copy.own) for site in sites]
@@ -89,12 +87,8 @@ class Uprobe(FileSource):
                 )
             if not functions:
                 hint = suggest(pattern, (function.name for function in binary.functions(pattern[:2] + "*")))
-                raise ProbeError(
-                    "absent", f"no function {pattern} in {path}", hint or "the file may be stripped"
-                )
-            warnings = (
-                f"{path} is a Go program, whose arguments are not where arg0 to arg5 look",
-            ) * binary.is_go
+                raise ProbeError("absent", f"no function {pattern} in {path}", hint or "the file may be stripped")
+            warnings = (f"{path} is a Go program, whose arguments are not where arg0 to arg5 look",) * binary.is_go
             sites = (
                 Site(
                     function.name,

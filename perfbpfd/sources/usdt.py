@@ -90,11 +90,7 @@ class Usdt(FileSource):
 
         def find(copy: Copy, binary: Binary) -> list[Site]:
             names = [f"{note.provider}:{note.name}" for note in binary.notes]
-            notes = [
-                note
-                for note, name in zip(binary.notes, names, strict=True)
-                if fnmatch.fnmatchcase(name, pattern)
-            ]
+            notes = [note for note, name in zip(binary.notes, names, strict=True) if fnmatch.fnmatchcase(name, pattern)]
             if not notes:
                 raise ProbeError("absent", f"no USDT probe {pattern} in {path}", suggest(pattern, names))
             return [site(copy, binary, note) for note in notes]

@@ -1,0 +1,74 @@
+"""The command line: one file a command, imported only when it runs."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from perfbpfd import __version__
+from perfbpfd.model.errors import ConfigError, HostError, ProbeError
+from perfbpfd.model.text import printable
+
+COMMANDS = {
+    "run": "run the daemon",
+    "check": "validate a configuration and resolve it against this kernel",
+    "doctor": "show what this host allows, and the remedy for what it does not",
+    "list": "find functions, tracepoints and bundled probes",
+    "top": "watch probes live, with a daemon or without",
+    "status": "show each probe's state and books",
+    "tail": "stream a running daemon's events",
+    "reload": "make a running daemon read its configuration again",
+    "programs": "list the BPF programs loaded on this host",
+    "schema": "print the configuration's JSON Schema",
+}
+_EXAMPLES = """examples:
+  perfbpfd list 'tcp_*connect'
+  sudo perfbpfd top kprobe:tcp_connect
+  sudo perfbpfd run --config probes.yaml"""
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    raw = argparse.RawDescriptionHelpFormatter
+    description = "Prometheus metrics about any kernel function, from a few lines of YAML."
+    parser = argparse.ArgumentParser("perfbpfd", description=description, epilog=_EXAMPLES, formatter_class=raw)
+    parser.add_argument("--version", action="version", version=f"perfbpfd {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=summary[0].upper() + summary[1:] + ".", formatter_class=raw
+        )
+        if name in argv[:1]:
+            module = importlib.import_module(f"{__name__}.{name}")
+            command.epilog = "examples:\n" + "\n".join(f"  {line}" for line in module.EXAMPLES)
+            command.set_defaults(main=module.main)
+            module.add_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 good, 1 failure on this host, 2 wrong configuration or usage."""
+    argv = sys.argv[1:] if argv is None else argv
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    arguments = _parser(argv).parse_args(argv or ["--help"])
+    try:
+        status = int(arguments.main(arguments))
+        sys.stdout.flush()
+        return status
+    except ConfigError as error:
+        print(error, file=sys.stderr)
+        return 2
+    except ProbeError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except HostError as error:
+        print(f"perfbpfd: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

@@ -1,0 +1,28 @@
+"""Options that several commands take."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from pathlib import Path
+
+from perfbpfd.runtime.control import default_path
+
+
+def add_config(parser: argparse.ArgumentParser, default: str = "/etc/perfbpfd, else the bundled default set") -> None:
+    parser.add_argument("--config", "-c", metavar="PATH", help=f"a file, or a folder of *.yaml (default: {default})")
+
+
+def add_control(parser: argparse.ArgumentParser) -> None:
+    text = "the daemon's control socket (default: %(default)s)"
+    parser.add_argument("--control", metavar="PATH", default=default_path(), help=text)
+
+
+def add_cache(parser: argparse.ArgumentParser) -> None:
+    default = os.environ.get("CACHE_DIRECTORY", "").partition(":")[0] or None
+    text = "keep compiled programs here (default: $CACHE_DIRECTORY, if set)"
+    parser.add_argument("--cache-dir", metavar="DIR", type=Path, default=default, help=text)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")

@@ -1,0 +1,23 @@
+"""`perfbpfd reload`"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from perfbpfd.cli import options
+from perfbpfd.cli.terminal import progress
+from perfbpfd.runtime.control import ask_once
+
+EXAMPLES = ("sudo perfbpfd reload",)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_control(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    with progress("reloading"):
+        answer = ask_once(arguments.control, "reload")
+    print("\n".join(answer["messages"]), file=sys.stderr if answer["status"] else sys.stdout)
+    return int(answer["status"])

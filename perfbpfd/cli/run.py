@@ -1,0 +1,67 @@
+"""`perfbpfd run`"""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import signal
+
+from perfbpfd.cli import options
+from perfbpfd.config.load import load
+from perfbpfd.config.web import parse_address
+from perfbpfd.daemon import Daemon, Options
+from perfbpfd.export.writer import LogHandler
+from perfbpfd.model.errors import Fault
+from perfbpfd.model.text import printable
+
+EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
+
+
+class _Format(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
+        return level + printable(super().format(record), keep="\n")
+
+
+def _address(text: str) -> tuple[str, int]:
+    try:
+        return parse_address(text)
+    except Fault as fault:
+        raise argparse.ArgumentTypeError("; ".join(fault.cause.split("\n  "))) from None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    parser.add_argument(
+        "--listen", metavar="HOST:PORT", type=_address, help="overrides `listen` (default: 127.0.0.1:19435)"
+    )
+    options.add_cache(parser)
+    parser.add_argument("--control", metavar="PATH", help="the control socket (default: /run/perfbpfd/control.sock)")
+    parser.add_argument("--web.config.file", dest="web", metavar="PATH", help="overrides `web_config_file`")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    # Until there is a daemon to tell, these wait.
+    handled = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+    signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+    handler = LogHandler()
+    handler.setFormatter(_Format())
+    logging.getLogger("perfbpfd").addHandler(handler)
+    logging.getLogger("perfbpfd").setLevel(logging.INFO)
+    try:
+        daemon = Daemon(
+            Options(
+                lambda: load(arguments.config, arguments.web),
+                arguments.listen,
+                arguments.cache_dir,
+                arguments.control,
+            )
+        )
+        signal.set_wakeup_fd(daemon.loop.waker, warn_on_full_buffer=False)
+        for number in handled:
+            signal.signal(number, lambda caught, _: daemon.reload() if caught == signal.SIGHUP else daemon.stop())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, handled)
+        daemon.run()
+    finally:
+        handler.close()
+    return 0

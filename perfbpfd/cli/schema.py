@@ -1,0 +1,19 @@
+"""`perfbpfd schema`"""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from perfbpfd.config.load import json_schema
+
+EXAMPLES = ("perfbpfd schema > perfbpfd.schema.json",)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def main(arguments: argparse.Namespace) -> int:
+    print(json.dumps(json_schema(), indent=1))
+    return 0

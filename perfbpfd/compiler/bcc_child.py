@@ -1,0 +1,63 @@
+"""Runs alone, under an interpreter that has the distribution's bcc: C on stdin, JSON on stdout.
+
+It calls libbcc directly. bcc's BPF class would attach functions by their names, and fall back to tracefs.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import sys
+from typing import Any
+
+NO_BCC = 3
+_DEBUG_SOURCE = 8
+
+
+def _tables(lib: Any, module: int) -> list[dict[str, Any]]:
+    by_id = [ctypes.c_void_p, ctypes.c_size_t]
+    lib.bpf_num_tables.argtypes = [ctypes.c_void_p]
+    lib.bpf_table_name.argtypes = lib.bpf_table_key_size_id.argtypes = lib.bpf_table_leaf_size_id.argtypes = by_id
+    lib.bpf_table_name.restype = ctypes.c_char_p
+    tables = []
+    for n in range(lib.bpf_num_tables(module)):
+        name = lib.bpf_table_name(module, n)
+        fields = (lib.bpf_perf_event_field(module, name, i) for i in range(lib.bpf_perf_event_fields(module, name)))
+        tables.append(
+            {
+                "name": name.decode(),
+                "placeholder": lib.bpf_table_fd(module, name),
+                "type": lib.bpf_table_type_id(module, n),
+                "key_size": lib.bpf_table_key_size_id(module, n),
+                "value_size": lib.bpf_table_leaf_size_id(module, n),
+                "entries": lib.bpf_table_max_entries_id(module, n),
+                "flags": lib.bpf_table_flags_id(module, n),
+                "key": (lib.bpf_table_key_desc(module, name) or b"null").decode(),
+                "value": (lib.bpf_table_leaf_desc(module, name) or b"null").decode(),
+                "event": [field.decode() for field in fields],
+            }
+        )
+    return tables
+
+
+def main() -> int:
+    """With an argument, also lists each instruction beside its source line on stderr."""
+    try:
+        from bcc.libbcc import lib
+    except (ImportError, OSError):
+        return NO_BCC
+    flags = _DEBUG_SOURCE if sys.argv[1:] else 0
+    module = lib.bpf_module_create_c_from_string(sys.stdin.buffer.read(), flags, None, 0, True, None)
+    if not module:
+        return 1
+    functions = {}
+    for n in range(lib.bpf_num_functions(module)):
+        name = lib.bpf_function_name(module, n)
+        code = ctypes.string_at(lib.bpf_function_start(module, name), lib.bpf_function_size(module, name))
+        functions[name.decode()] = code.hex()
+    print(json.dumps({"functions": functions, "tables": _tables(lib, module)}))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

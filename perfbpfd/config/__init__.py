@@ -1,0 +1,1 @@
+"""YAML, expressions and filters to frozen specs. Nothing here touches the kernel."""

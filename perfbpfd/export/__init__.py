@@ -1,0 +1,1 @@
+"""The ledger, the exposition formats, HTTP, and the output of events."""

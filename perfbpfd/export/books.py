@@ -1,0 +1,45 @@
+"""The metrics that every probe has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from perfbpfd.model.snapshot import Family, LabelSet, ProbeStatus
+
+# By a book's key in ProbeStatus.books: the end of its metric's name, and its help.
+BOOKS = {
+    "hits": ("hits_total", "Times that the hook ran; of two hooks, the first"),
+    "recorded": ("recorded_total", "Hits that reached the probe's metric"),
+    "filtered": ("filtered_total", "Hits that the filter turned away"),
+    "pending": ("pending_calls", "Timed calls that have begun and not ended"),
+    "unmatched_ends": ("unmatched_ends_total", "Ends that found no start; outside the books"),
+    "missed": ("missed_total", "Hits for which the kernel did not run the program; outside the books"),
+    "events_delivered": ("events_delivered_total", "Records read from the rings"),
+    "events_lost": ("events_lost_total", "Records that did not fit the rings, or were in them at a restart"),
+    "events_unwritten": (
+        "events_unwritten_total",
+        "Delivered records that a blocked or failing event log did not take",
+    ),
+    "series": ("series", "Label sets in use, of max_series"),
+    "overflow": ("overflow_total", "Recorded hits that went to the overflow series"),
+    "map_bytes": ("map_bytes", "Kernel memory of the probe's maps and rings"),
+}
+
+
+def _family(name: str, help_: str, labels: LabelSet, samples: dict[LabelSet, int]) -> Family:
+    type_ = "counter" if name.endswith("_total") else "gauge"
+    return Family(
+        f"perfbpfd_probe_{name}", type_, help_, ("probe", *labels), tuple(samples), (tuple(samples.values()),)
+    )
+
+
+def book_families(probes: Sequence[ProbeStatus]) -> Iterator[Family]:
+    yield _family("up", "1 while attached", (), {(probe.name,): int(probe.state == "attached") for probe in probes})
+    states: dict[LabelSet, int] = {(probe.name, probe.state, probe.reason): 1 for probe in probes}
+    yield _family("state", "1 for the probe's present state", ("state", "reason"), states)
+    chosen: dict[LabelSet, int] = {(probe.name, target): 1 for probe in probes for target in probe.chosen}
+    yield _family("target_info", "The target that `any` chose", ("target",), chosen)
+    lost: dict[LabelSet, int] = {(probe.name, reason): n for probe in probes for reason, n in probe.lost.items()}
+    yield _family("lost_total", "Hits that could not be recorded", ("reason",), lost)
+    for key, (name, help_) in BOOKS.items():
+        yield _family(name, help_, (), {(probe.name,): probe.books[key] for probe in probes if key in probe.books})

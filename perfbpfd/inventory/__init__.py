@@ -1,0 +1,1 @@
+"""The BPF programs loaded on the host, and their symbols."""

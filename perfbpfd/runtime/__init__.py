@@ -1,0 +1,1 @@
+"""The parts of a running daemon and of its live probes."""

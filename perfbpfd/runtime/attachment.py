@@ -1,0 +1,69 @@
+"""One program on one point."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from perfbpfd.attach import attach, set_bpf
+from perfbpfd.kernel import bpf, perf
+from perfbpfd.kernel.program_info import statistics
+from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.runtime.handover import EVENT_ROLE, PROGRAM_ROLE
+from perfbpfd.sources.base import Point
+
+
+@dataclass
+class Attachment:
+    """`event` is a perf event or a link. `name` stands for the point and the code together."""
+
+    name: str
+    point: Point
+    program: Handle
+    event: Handle
+    misses_seen: int = 0
+
+    @classmethod
+    def open(cls, name: str, point: Point, program: Handle) -> Attachment:
+        """Takes over the program, and closes it if attaching fails."""
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(program)
+            event = (
+                attach(point.open_event, program)
+                if point.open_event
+                else bpf.open_raw_tracepoint(program, point.raw_tracepoint)
+            )
+            undo.enter_context(event)
+            if point.sampling:
+                perf.enable(event)
+            undo.pop_all()
+        return cls(name, point, program, event)
+
+    @classmethod
+    def adopt(cls, name: str, point: Point, inherited: dict[str, Handle]) -> Attachment | None:
+        """Takes the last daemon's descriptors out of `inherited`, if they are there and work."""
+        if not inherited.keys() >= {PROGRAM_ROLE + name, EVENT_ROLE + name}:
+            return None
+        adopted = cls(name, point, inherited[PROGRAM_ROLE + name], inherited[EVENT_ROLE + name])
+        try:
+            adopted.new_misses()
+            if point.open_event:
+                set_bpf(adopted.event, adopted.program)
+            if not adopted.is_alive():
+                return None
+        except OSError:
+            return None
+        for role in adopted.roles:
+            del inherited[role]
+        return adopted
+
+    @property
+    def roles(self) -> dict[str, Handle]:
+        return {EVENT_ROLE + self.name: self.event, PROGRAM_ROLE + self.name: self.program}
+
+    def is_alive(self) -> bool:
+        return not self.point.sampling or perf.is_running(self.event)
+
+    def new_misses(self) -> int:
+        before, self.misses_seen = self.misses_seen, statistics(self.program).misses
+        return self.misses_seen - before

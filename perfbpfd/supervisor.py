@@ -1,0 +1,218 @@
+"""Making the live probes fit the configuration and the host. All of this runs on the worker."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+from perfbpfd.compiler.build import Build, Builder
+from perfbpfd.compiler.plan import Plan, plan_all
+from perfbpfd.compiler.toolchain import Stopped
+from perfbpfd.kernel import binaries, privileges
+from perfbpfd.kernel.facts import Facts
+from perfbpfd.kernel.kallsyms import is_glob
+from perfbpfd.kernel.syscalls import release_memory
+from perfbpfd.model.errors import HostError, ProbeError
+from perfbpfd.model.spec import ProbeSpec
+from perfbpfd.probe import Probe, Refused
+from perfbpfd.runtime import budget, live_inventory
+from perfbpfd.runtime.host import Host
+from perfbpfd.sources import sources
+from perfbpfd.sources.uprobe import FileSource
+
+# How often to look into other mount namespaces, and whether replaced binaries are still in use.
+_NAMESPACES_EVERY, _REPLACED_EVERY = 10.0, 60.0
+
+log = logging.getLogger(__name__)
+
+
+def paths_of(spec: ProbeSpec) -> set[str]:
+    found = ((sources()[targets.source], name) for targets in spec.targets for name in targets.names)
+    return {source.path(name) for source, name in found if isinstance(source, FileSource)}
+
+
+def follows_modules(probe: Probe) -> bool:
+    """Whether loading or removing a module could change its sites."""
+    if paths_of(probe.spec):
+        return False
+    flexible = any(each.first or any(map(is_glob, each.names)) for each in probe.spec.targets)
+    in_module = any(each.point.module for each in probe.attached.values())
+    return flexible or in_module or probe.reason in ("module", "absent", "ambiguous", "mismatch")
+
+
+def is_sampling(probe: Probe) -> bool:
+    return any(targets.source == "perf_event" for targets in probe.spec.targets)
+
+
+class Supervisor:
+    def __init__(self, host: Host, builder: Builder, progress: Callable[[str], None]) -> None:
+        self._host, self._builder, self._progress = host, builder, progress
+        # The loop reads this, so it is only ever replaced whole.
+        self.probes: dict[str, Probe] = {}
+        # For each path, its files as they were when last planned: ours, the reachable ones, and all.
+        self._files: dict[str, tuple[set[str], set[str], set[str]]] = {}
+        self._namespaces_at = self._replaced_at = time.monotonic()
+
+    def _build(self, wanted: Sequence[tuple[ProbeSpec, set[str]]], facts: Facts) -> list[Build | ProbeError]:
+        names = {spec.name for spec, _ in wanted}
+        others = sum(
+            len(each.recorder.plan.groups) for name, each in self.probes.items() if each.recorder and name not in names
+        )
+        for path in {path for spec, _ in wanted for path in paths_of(spec)}:
+            reachable, every = facts.copies(path, replaced=False), facts.copies(path)
+            own = {copy.identity for copy in reachable if copy.own}
+            self._files[path] = own, {copy.identity for copy in reachable}, {copy.identity for copy in every}
+        self._progress("resolving")
+        plans = plan_all(wanted, facts, others)
+        self._progress("compiling")
+        built = iter(self._builder.build([each for each in plans if isinstance(each, Plan)]))
+        return [next(built) if isinstance(each, Plan) else each for each in plans]
+
+    def _bring_up(self, probe: Probe, result: Build | ProbeError, facts: Facts) -> ProbeError | None:
+        self._progress(f"attaching {probe.spec.name}")
+        while isinstance(result, Build):
+            try:
+                if not probe.recorder:
+                    locked = (
+                        budget.locked_memory(each.recorder.plan, facts)
+                        for each in self.probes.values()
+                        if each.recorder
+                    )
+                    budget.check(result.plan, facts, sum(locked))
+                was, count = probe.state, len(result.plan.groups)
+                probe.bring_up(result)
+                if was != "attached":
+                    log.info('probe "%s": attached at %d site%s', probe.spec.name, count, "s" * (count != 1))
+                return None
+            except Refused as error:
+                if error.target not in result.plan.chosen:
+                    result = error
+                    break
+                log.info('probe "%s": trying the next target: %s', probe.spec.name, error.message)
+                probe.refused.add(error.target)
+                [result] = self._build([(probe.spec, probe.refused)], facts)
+            except ProbeError as error:
+                result = error
+        assert isinstance(result, ProbeError)
+        result.at(probe.spec.place, probe.spec.name)
+        probe.refused.clear()
+        if (probe.state, probe.cause) != (result.state, result.cause):
+            log.log(logging.ERROR if result.state == "failed" else logging.WARNING, "%s", result)
+        probe.take_down(result.state, result.reason, result.cause)
+        return result
+
+    def apply(self, specs: Sequence[ProbeSpec], starting: bool) -> None:
+        """Raises ProbeError if a required probe cannot attach, or HostError; nothing has changed then."""
+        facts = Facts()
+        old = self.probes
+        same = {spec.name for spec in specs if spec.name in old and old[spec.name].spec.identity == spec.identity}
+        probes = {spec.name: old[spec.name] if spec.name in same else Probe(spec, self._host) for spec in specs}
+        results = dict(
+            zip(probes, self._build([(spec, probes[spec.name].refused) for spec in specs], facts), strict=True)
+        )
+        errors = [result for result in results.values() if isinstance(result, ProbeError)]
+        if starting and errors and len(errors) == len(specs) and all(error.reason == "no_pmu" for error in errors):
+            raise HostError(errors[0].message)
+
+        fresh = [spec.name for spec in specs if spec.required and spec.name not in same]
+        required = {spec.name for spec in specs if spec.required}
+        failure = next((error for error in errors if error.probe in required), None)
+        for name in fresh:
+            failure = failure or self._bring_up(probes[name], results[name], facts)
+        if failure:
+            # A restarted daemon leaves what it has adopted as it is: the next may do better.
+            for name in () if starting else fresh:
+                probes[name].close()
+            raise failure
+
+        for spec in specs:
+            probe = probes[spec.name]
+            held_back = probe.state == "suspended" and spec.max_rate == probe.spec.max_rate
+            probe.spec = spec
+            if spec.name not in fresh and not held_back:
+                self._bring_up(probe, results[spec.name], facts)
+            self._publish({**self.probes, spec.name: probe})
+        self._publish(probes)
+        for name, probe in old.items():
+            if name not in same:
+                probe.close()
+        self._builder.keep_only(probes)
+        self._files = {path: self._files[path] for spec in specs for path in paths_of(spec)}
+        self._host.handover.discard_unclaimed(
+            [live_inventory.OWNER, *(name for name in probes if not probes[name].recorder)]
+        )
+        if self._files and "CAP_SYS_PTRACE" not in privileges.capabilities():
+            log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
+
+    def _publish(self, probes: dict[str, Probe]) -> None:
+        self._host.loop.call(lambda: setattr(self, "probes", probes))
+
+    def refresh(self, concerns: Callable[[Probe], bool], resuming: bool = False) -> None:
+        """Plan some probes again, as the host has changed."""
+        probes = [
+            probe for probe in self.probes.values() if concerns(probe) and resuming == (probe.state == "suspended")
+        ]
+        if not probes:
+            return
+        try:
+            facts = Facts()
+            for probe, result in zip(
+                probes, self._build([(each.spec, each.refused) for each in probes], facts), strict=True
+            ):
+                self._bring_up(probe, result, facts)
+            del facts
+        except HostError as error:
+            log.error("%s", error)
+        except Stopped:
+            return
+        tidy()
+
+    @property
+    def watches_files(self) -> bool:
+        return bool(self._files)
+
+    def follow_files(self) -> None:
+        now, facts, changed = time.monotonic(), Facts(), set()
+        namespaces, replaced = (
+            now - self._namespaces_at >= _NAMESPACES_EVERY,
+            now - self._replaced_at >= _REPLACED_EVERY,
+        )
+        for path, (own, reachable, every) in self._files.items():
+            if (
+                {copy.identity for copy in binaries.distinct(path, ())} != own
+                or (namespaces and {copy.identity for copy in facts.copies(path, replaced=False)} != reachable)
+                or (replaced and every != reachable and {copy.identity for copy in facts.copies(path)} != every)
+            ):
+                changed.add(path)
+        self._namespaces_at, self._replaced_at = (
+            now if namespaces else self._namespaces_at,
+            now if replaced else self._replaced_at,
+        )
+        if changed:
+            self.refresh(lambda probe: bool(paths_of(probe.spec) & changed))
+
+    def suspend(self, probe: Probe, rate: float) -> None:
+        if probe.state == "attached" and self.probes.get(probe.spec.name) is probe:
+            probe.throttle.suspend(time.monotonic())
+            cause = (
+                f"{rate:,.0f} hits a second is over max_rate ({probe.spec.max_rate:,}); "
+                f"trying again in {probe.throttle.pause:.0f} s"
+            )
+            log.warning('probe "%s": suspended: %s', probe.spec.name, cause)
+            probe.take_down("suspended", "max_rate", cause)
+
+    def resume(self) -> None:
+        self.refresh(lambda probe: probe.throttle.resume_at <= time.monotonic(), resuming=True)
+
+    def close(self) -> None:
+        for probe in self.probes.values():
+            self._progress(f"detaching {probe.spec.name}")
+            probe.close()
+
+
+def tidy() -> None:
+    """Planning reads megabytes of BTF and symbols. Give them back."""
+    gc.collect()
+    release_memory()
