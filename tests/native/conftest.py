@@ -1,0 +1,37 @@
+"""These tests run as root on the machine's own kernel, so they probe nothing but their own program."""
+
+import contextlib
+import shutil
+import textwrap
+
+import pytest
+
+from tests.support import workloads
+from tests.support.daemon import Daemon
+
+
+@pytest.fixture
+def target(tmp_path):
+    """A copy for each test, so that no other test's calls are counted."""
+    return shutil.copy(workloads.build("target"), tmp_path / "target")
+
+
+@pytest.fixture
+def configure(target):
+    """From the text under `probes`, with TARGET for the program, to a whole file."""
+
+    def whole(probes, top=""):
+        body = textwrap.indent(textwrap.dedent(probes).replace("TARGET", str(target)), "  ")
+        return f"inventory: false\nevent_log: stdout\n{top}\nprobes:\n{body}"
+
+    return whole
+
+
+@pytest.fixture
+def start(tmp_path, configure):
+    with contextlib.ExitStack() as stack:
+
+        def begin(probes, *arguments, top="", **options):
+            return stack.enter_context(Daemon(tmp_path, configure(probes, top), *arguments, **options))
+
+        yield begin

@@ -1,0 +1,105 @@
+"""sum, gauge, histogram and latency."""
+
+from tests.support.workloads import paused, run
+
+
+def ones(*values):
+    return [step for value in values for step in ("one", value)]
+
+
+def test_sum(start, target):
+    daemon = start("""
+        written: {uprobe: "TARGET:call", sum: {value: arg0.as(s64), unit: bytes}}
+        sectors: {uprobe: "TARGET:call", sum: {value: arg0.as(s64), unit: bytes, scale: 512}, labels: [comm]}
+        waited: {uprobe: "TARGET:call", sum: {value: arg0.as(s64), unit: ms}}
+    """)
+    run(target, *ones(1, 2, 2**40, -5))
+    metrics = daemon.scrape()
+    assert metrics.value("written_bytes_total") == 2**40 + 3
+    assert metrics.value("sectors_bytes_total", comm="target") == 512 * (2**40 + 3)
+    assert metrics.value("waited_seconds_total") == (2**40 + 3) / 1000
+    assert metrics.books("written") == {"hits": 4, "recorded": 3, "negative": 1}
+
+
+def test_gauge_is_absent_until_set_and_then_the_latest_of_any_cpu(start, target):
+    daemon = start("""
+        level: {uprobe: "TARGET:call", gauge: {value: arg0.as(s64)}}
+        each: {uprobe: "TARGET:call", gauge: arg0.as(s64), labels: {odd: arg0 & 1}}
+    """)
+    assert daemon.scrape().value("level") is None
+    run(target, "cpu", 1, *ones(9, 4), "cpu", 0, *ones(-3))
+    metrics = daemon.scrape()
+    assert (metrics.value("level"), metrics.by("each", "odd")) == (-3, {"0": 4, "1": -3})
+    run(target, "cpu", 1, *ones(0))
+    assert daemon.scrape().value("level") == 0
+
+
+def test_histogram_bounds_are_inclusive_and_the_sum_exact(start, target):
+    daemon = start('size: {uprobe: "TARGET:call", histogram: {value: arg0, unit: bytes, buckets: [1, 256, 1024]}}')
+    run(target, *ones(0, 1, 255, 256, 257, 268, 5000))
+    metrics = daemon.scrape()
+    assert metrics.by("size_bytes_bucket", "le") == {"1.0": 2, "256.0": 4, "1024.0": 6, "+Inf": 7}
+    assert (metrics.value("size_bytes_sum"), metrics.value("size_bytes_count")) == (6037, 7)
+
+
+def test_count_equals_the_last_bucket_at_every_scrape(start, target):
+    daemon = start('busy: {uprobe: "TARGET:call", histogram: arg0, labels: [comm]}')
+    with paused(target, "steady", 0) as load:
+        scrapes = [daemon.scrape() for _ in range(50)]
+    assert all(each.value("busy_count") == each.value("busy_bucket", le="+Inf") for each in scrapes)
+    assert daemon.scrape().value("busy_count") == int(load.output)
+
+
+def test_latency_of_nested_and_concurrent_calls(start, target):
+    daemon = start("""
+        nested: {uprobe: "TARGET:nest", latency: , events: {depth: arg0, result: retval.as(int), took: latency}}
+        crowd: {uprobe: "TARGET:gather", latency: }
+        naps: {uprobe: "TARGET:nap", filter: "arg0 > 0, latency >= 20ms", latency: {buckets: [20ms, 1h]}}
+    """)
+    run(target, "nest", 5, "gather", 600, "nap", 0, "nap", 20000)
+    metrics = daemon.scrape()
+    events = daemon.events("nested", 5)
+    assert [(event["depth"], event["result"]) for event in events] == [(n, n) for n in range(1, 6)]
+    assert all(outer["took"] >= inner["took"] + 2_000_000 for inner, outer in zip(events, events[1:], strict=False))
+    assert metrics.value("nested_seconds_sum") == sum(event["took"] for event in events) / 10**9
+    assert metrics.books("crowd") == {"hits": 600, "recorded": 600}
+    assert metrics.by("naps_seconds_bucket", "le") == {"0.02": 0, "3600.0": 1, "+Inf": 1}
+    assert metrics.books("naps") == {"hits": 2, "recorded": 1, "filtered": 1}
+
+
+def test_a_call_that_never_returns_is_booked(start, target):
+    daemon = start('jumps: {uprobe: "TARGET:leave", latency: {timeout: 1h}, expire: 1s}')
+    with paused(target, "jump", 1, "jump", 1, "jump", 0, "jump", 1, "wait"):
+        assert daemon.scrape().books("jumps") == {"hits": 4, "recorded": 1, "missed_return": 2, "pending": 1}
+    daemon.wait(lambda metrics: metrics.books("jumps") == {"hits": 4, "recorded": 1, "missed_return": 3})
+
+
+def test_latency_between_two_hooks(start, target):
+    ends = 'uprobe: "TARGET:begin", labels: {tag: arg1}, latency: {key: [arg0], until: {uprobe: "TARGET:finish"'
+    daemon = start(f"""
+        replaced: {{{ends}, labels: {{result: arg1}}}}}}}}
+        kept: {{{ends}}}, restart: keep}}}}
+        picky: {{{ends}, filter: arg1 == 8}}, timeout: 2s}}}}
+        tight: {{{ends}}}, max_pending: 1}}}}
+    """)
+    run(target, "begin", 1, 10, "begin", 1, 11, "begin", 2, 20, "begin", 3, 30)
+    run(target, "finish", 1, 7, "finish", 2, 8, "finish", 9, 9)
+    metrics = daemon.scrape()
+    assert metrics.by("replaced_seconds_count", "tag", "result") == {("11", "7"): 1, ("20", "8"): 1}
+    assert metrics.books("replaced") == {"hits": 4, "recorded": 2, "restarted": 1, "pending": 1}
+    assert metrics.value("probe_unmatched_ends_total", probe="replaced") == 1
+    assert metrics.by("kept_seconds_count", "tag") == {"10": 1, "20": 1}
+    assert metrics.books("kept") == {"hits": 4, "recorded": 2, "filtered": 1, "pending": 1}
+    assert metrics.books("tight") == {"hits": 4, "recorded": 1, "restarted": 1, "pending_full": 2}
+    swept = daemon.wait(lambda metrics: "pending" not in metrics.books("picky"))
+    assert swept.books("picky") == {"hits": 4, "recorded": 1, "filtered": 1, "restarted": 1, "expired": 1}
+
+
+def test_a_result_can_be_the_key_of_a_later_end(start, target):
+    daemon = start("""
+        held:
+          uretprobe: TARGET:call
+          latency: {key: retval, until: {uprobe: "TARGET:finish", key: arg0}}
+    """)
+    run(target, "one", 5, "one", 6, "finish", 6, 0)
+    assert daemon.scrape().books("held") == {"hits": 2, "recorded": 1, "pending": 1}

@@ -1,0 +1,45 @@
+"""The C programs of tests/workloads. They are built once and kept, since compiling is slow in a guest."""
+
+import contextlib
+import hashlib
+import os
+import subprocess
+
+from tests.support.daemon import PATIENCE, ROOT
+
+SOURCES = ROOT / "tests" / "workloads"
+
+
+def build(name):
+    """The path of the program. Its file name is `name`, and so is its comm."""
+    source = SOURCES / f"{name}.c"
+    program = ROOT / "build" / "workloads" / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / name
+    if not program.exists():
+        program.parent.mkdir(parents=True, exist_ok=True)
+        partial = program.with_suffix(f".{os.getpid()}")
+        subprocess.run(["gcc", "-O1", "-Wall", "-Werror", "-pthread", "-o", partial, source], check=True)
+        partial.replace(program)
+    return program
+
+
+def run(program, *steps, **options):
+    """Runs to the end, and returns what it printed."""
+    command = [program, *(step if isinstance(step, bytes) else str(step) for step in steps)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=PATIENCE, **options).stdout
+
+
+@contextlib.contextmanager
+def paused(program, *steps):
+    """Yields once the program has reached its `wait` step. It goes on when the context ends."""
+    with subprocess.Popen(
+        [program, *map(str, steps)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as child:
+        assert child.stdout.readline() == "waiting\n"
+        yield child
+        child.output, _ = child.communicate(timeout=PATIENCE)
+    assert child.returncode == 0
+
+
+if __name__ == "__main__":
+    for path in sorted(SOURCES.glob("*.c")):
+        build(path.stem)
