@@ -72,7 +72,7 @@ def emit_clause(scope: Scope, table: Table, clause: Clause) -> int:
             tests = " || ".join(_test(scope, table, value, comparison) for comparison in comparisons)
             code.emit(f"if (!FAILED({fault or 0}) && ({tests})) goto {passed};")
             if fault:
-                code.emit(f"{faults} = SETTLE({faults} | {fault});")
+                code.emit(f"{faults} = SETTLE({faults} | {fault});", f"OPAQUE({faults});")
     if len(clause) > 1:
         table.add(GROUP_END)
     code.emit(f"if (FAILED({faults})) LEAVE(read_fault);", "LEAVE(filtered);", f"{passed}:;")

@@ -50,8 +50,9 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define PEEK(to, bytes, from) ({ u64 at_ = from; FAILED(at_) ? read_kernel(to, bytes, at_) : read_user(to, bytes, at_); })
 #define PEEK_STRING(to, bytes, from) \
     ({ u64 at_ = from; FAILED(at_) ? read_kernel_string(to, bytes, at_) : read_user_string(to, bytes, at_); })
+/* A pointer as a mere number, of which the verifier tracks nothing. */
 #define PLAIN_AT(address) ({ read_kernel(&word, 8, (u64)(address)); word; })
-#define PLAIN(pointer) ({ volatile u64 copy_ = (u64)(pointer); PLAIN_AT(&copy_); })
+#define PLAIN(pointer) ({ ONCE(word) = (u64)(pointer); PLAIN_AT(&word); })
 
 #define TABLE(n) (((u64 *)table)[n])
 #define CPU_INDEX (cpu_number() & (COUNT(A->cpus) - 1))
@@ -69,8 +70,7 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
         if (!SWAP_IF(A->scratch[first_ + level_].busy, 0, 1)) \
             break; \
     level_ = SETTLE(level_); \
-    OPAQUE(level_); \
-    level_ < levels_ ? &A->scratch[first_ + level_] : NULL; })
+    level_ < levels_ ? &A->scratch[(first_ + level_) & (COUNT(A->scratch) - 1)] : NULL; })
 #define RELEASE(block) PUBLISH((block)->busy, -1)
 
 #define HOLDS_KEY(slot) ({ \

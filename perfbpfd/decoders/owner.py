@@ -88,7 +88,7 @@ def _decoder(name: str, printer: Cgroup, text_offset: int | None = None) -> Deco
         entry = code.let(lookup)
 
         def as_text() -> Value:
-            return STRING.apply(code, Value(STRING_TYPE, f"({entry} + {text_offset})", cgroup_id.fault))
+            return STRING.apply(code, Value(STRING_TYPE, code.let(f"PLAIN({entry}) + {text_offset}"), cgroup_id.fault))
 
         return Value(UINT64, cgroup_id.code, cgroup_id.fault, as_text=None if text_offset is None else as_text)
 

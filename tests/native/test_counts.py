@@ -93,4 +93,4 @@ def test_a_probe_fails_alone_and_says_why(start, target):
     assert metrics.value("typo_total") is None
     assert metrics.value("chosen_total") == 3
     assert metrics.by("probe_target_info", "target") == {f"{target}:call": 1}
-    assert metrics.by("globbed_total", "function") == {"call": 3, "narrow": 1}
+    assert metrics.by("globbed_total", "function") == {"calls": 1, "call": 3, "narrow": 1}
