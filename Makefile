@@ -61,8 +61,10 @@ deb:
 clean:
 	rm -rf build dist
 
+# The tests' C programs are built now: root would leave its files in build/, and a guest is slow.
 test-tools: .venv/installed-dev
 	@scripts/install-packages run test
+	@$(BIN)/python -m tests.support.workloads
 
 # pip, unlike python, appears only once the environment is whole.
 $(BIN)/pip:
