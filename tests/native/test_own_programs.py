@@ -1,0 +1,93 @@
+"""Users' own bcc programs."""
+
+import signal
+
+from tests.support.workloads import run
+
+PROGRAM = """
+struct key { u8 flag:1; u8 rest:7; s16 error; union { u32 address; u32 other; }; char comm[TASK_COMM_LEN]; };
+struct totals { u64 calls; s32 last; };
+struct note { u8 small; s64 wide; char text[5]; };
+BPF_HASH(table, struct key, struct totals);
+BPF_HISTOGRAM(linear, int, 8);
+BPF_PERF_OUTPUT(notes);
+
+int kprobe__on_call(struct pt_regs *ctx, long n)
+{
+    struct key key;
+    struct totals zero = {};
+    __builtin_memset(&key, 0, sizeof(key));
+    key.flag = n & 1, key.error = -2, key.address = 0x0100007f;
+    bpf_get_current_comm(&key.comm, sizeof(key.comm));
+    if (n == -1) {
+        table.delete(&key);
+        return 0;
+    }
+    struct totals *totals = table.lookup_or_try_init(&key, &zero);
+    if (totals)
+        totals->calls++, totals->last = -n;
+    linear.atomic_increment(n);
+    struct note note;
+    __builtin_memset(&note, 0, sizeof(note));
+    note.small = n, note.wide = -n, note.text[0] = 'k';
+    notes.perf_submit(ctx, &note, sizeof(note));
+    return 0;
+}
+"""
+CONFIG = """
+own:
+  ring_pages: 1
+  program:
+    file: own.c
+    attach: {kprobe__on_call: {uprobe: "TARGET:call"}}
+    metrics:
+      calls: {map: table, value: calls, labels: {flag: flag, error: errno(error), from: inet(address), comm: comm}}
+      last: {map: table, type: gauge, value: last, labels: [flag]}
+      linear: {type: histogram, buckets: linear, slots: 3}
+"""
+
+
+def test_tables_and_outputs_are_read_as_bcc_describes_them(start, target, tmp_path):
+    (tmp_path / "own.c").write_text(PROGRAM)
+    daemon = start(CONFIG)
+    run(target, "count", 5)
+    metrics = daemon.scrape()
+    assert metrics.by("own_calls_total", "flag", error="ENOENT", comm="target", **{"from": "127.0.0.1"}) == {
+        "0": 3,
+        "1": 2,
+    }
+    assert metrics.by("own_last", "flag") == {"0": -4, "1": -3}
+    assert metrics.by("own_linear_bucket", "le") == {"0.0": 1, "1.0": 2, "2.0": 3, "+Inf": 5}
+    assert metrics.value("own_linear_sum") is metrics.value("probe_hits_total") is None
+    assert [(each["small"], each["wide"], each["text"]) for each in daemon.events("own", 5)] == [
+        (n, -n, "k") for n in range(5)
+    ]
+
+    run(target, "one", -1, "one", 1)
+    assert daemon.scrape().value("own_calls_total", flag=1) == 3
+    daemon.process.send_signal(signal.SIGSTOP)
+    run(target, "count", 5000)
+    daemon.process.send_signal(signal.SIGCONT)
+    books = daemon.scrape().books("own")
+    assert books["events_delivered"] + books["events_lost"] == 5006
+
+
+def test_complaints_show_the_users_own_line(start, tmp_path):
+    opening = (
+        "BPF_HASH(table, u64, u64);\n#define ONE \\\n 1\nint f(struct pt_regs *ctx, long n)\n{\n    u64 key = ONE;\n"
+    )
+    (tmp_path / "syntax.c").write_text(opening + "    return kee;\n}\n")
+    (tmp_path / "unsafe.c").write_text(
+        opening + "    u64 *value = table.lookup(&key);\n    *value += 1;\n    return 0;\n}\n"
+    )
+    daemon = start("""
+        syntax: {program: {file: syntax.c, attach: {f: {uprobe: "TARGET:call"}}}}
+        unsafe: {program: {file: unsafe.c, attach: {f: {uprobe: "TARGET:call"}}}}
+        no_table: {program: {file: unsafe.c, attach: {f: {uprobe: "TARGET:call"}}, metrics: {tabel: {}}}}
+        good: {uprobe: "TARGET:call"}
+    """)
+    assert daemon.scrape().by("probe_up", "probe") == {"syntax": 0, "unsafe": 0, "no_table": 0, "good": 1}
+    assert "syntax.c:7: probe \"syntax\": use of undeclared identifier 'kee'" in daemon.log
+    assert 'unsafe.c:8: probe "unsafe": the verifier refuses' in daemon.log
+    assert "\n  *value += 1;\n" in daemon.log
+    assert "did you mean table" in daemon.log

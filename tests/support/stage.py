@@ -1,0 +1,85 @@
+"""The units, devices and file systems on which tests/workloads/catalog.c acts. For a guest only."""
+
+import contextlib
+from pathlib import Path
+
+from tests.support.daemon import sh, wait_for
+from tests.support.workloads import build, run
+
+CGROUPS = Path("/sys/fs/cgroup")
+SLICE = CGROUPS / "catalog.slice"
+
+
+def _modules():
+    """The latest first, so each comes before those that it needs."""
+    return [line.split()[0] for line in Path("/proc/modules").read_text().splitlines()]
+
+
+def _remove_cgroup(path):
+    wait_for(lambda: "populated 0" in (path / "cgroup.events").read_text(), f"{path} to empty")
+    path.rmdir()
+
+
+class Stage(contextlib.ExitStack):
+    """Undoes all that it did. Stop the daemons first: their fentry probes pin modules."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self._folder = folder
+        self._program = build("catalog")
+
+    def __enter__(self):
+        with contextlib.ExitStack() as unless_ready:
+            unless_ready.push(self)
+            self.callback(self._unload_all_but, _modules())
+            control = CGROUPS / "cgroup.subtree_control"
+            for controller in {"cpu", "memory"} - set(control.read_text().split()):
+                control.write_text(f"+{controller}")
+                self.callback(control.write_text, f"-{controller}")
+            SLICE.mkdir()
+            self.callback(_remove_cgroup, SLICE)
+            (SLICE / "cgroup.subtree_control").write_text("+cpu +memory")
+            self.unit("bystander")
+            self.device = sh(f"modprobe loop && losetup --find --show {self._image('raw', 1)}").strip()
+            self.callback(sh, f"losetup --detach {self.device}")
+            unless_ready.pop_all()
+        return self
+
+    @staticmethod
+    def _unload_all_but(kept):
+        # The kernel lets go of a module some time after its last program is closed.
+        def unloaded():
+            if added := [name for name in _modules() if name not in kept]:
+                sh(f"rmmod {' '.join(added)} || true")
+            return set(_modules()) <= set(kept)
+
+        wait_for(unloaded, lambda: f"modules to unload:\n{sh('cat /proc/modules')}", patience=30)
+
+    def _image(self, name, mebibytes):
+        image = self._folder / f"{name}.img"
+        with image.open("wb") as file:
+            file.truncate(mebibytes << 20)
+        self.callback(image.unlink)
+        return image
+
+    def unit(self, name):
+        """The cgroup of NAME.service."""
+        path = SLICE / f"{name}.service"
+        if not path.exists():
+            path.mkdir()
+            self.callback(_remove_cgroup, path)
+        return path
+
+    def file_on(self, kind):
+        """A path on a file system of that kind, which is mounted at the first call."""
+        point = self._folder / kind
+        if not point.exists():
+            point.mkdir()
+            image = self._image(kind, {"ext4": 16, "xfs": 300}[kind])
+            sh(f"mkfs.{kind} -q {image} && mount -t {kind} -o loop {image} {point}")
+            self.callback(sh, f"umount {point}")
+        return point / "file"
+
+    def act(self, unit, step, count, *path):
+        """Runs a step as UNIT.service, and returns what it printed."""
+        return run(self._program, self.unit(unit), step, count, *path)

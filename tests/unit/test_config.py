@@ -1,0 +1,173 @@
+"""Reading configurations, good and bad."""
+
+import contextlib
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from perfbpfd import catalog
+from perfbpfd.config.load import TOP_OPTIONS, load, load_text
+from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
+from perfbpfd.config.probe import OPTIONS
+from perfbpfd.model.errors import ConfigError
+from tests.support.daemon import cli
+
+CLEAN = "probes:\n  sizes:\n    kprobe: vfs_write\n    help: größe\n    max_series: 10\n    histogram: {value: arg2, buckets: [1, 2]}\n"
+
+
+def faults(text):
+    with pytest.raises(ConfigError) as raised:
+        load_text(text, "f.yaml")
+    return [str(fault) for fault in raised.value.faults]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.rstrip().encode(),
+        CLEAN.replace("10", '"10"').replace("[1, 2]", "['1', 2.0]").encode(),
+        f"---\n{CLEAN}...\n---\n".encode(),
+        CLEAN.replace("kprobe: vfs_write", "<<: {kprobe: vfs_write, max_series: 3}").encode(),
+    ],
+)
+def test_a_file_saved_another_way_reads_the_same(tmp_path, content):
+    (tmp_path / "probes.yml").write_bytes(content)
+    assert load(tmp_path) == load_text(CLEAN)
+
+
+def test_all_faults_are_listed_at_once_with_exit_2(tmp_path):
+    path = tmp_path / "bad.yaml"
+    path.write_text("""listn: 1
+probes:
+  a:
+    kprobe: f
+    kprobe: g
+    max_series: many
+    labels: {le: pid}
+  b: {kprob: f}
+  c: {kprobe: f, histogram: arg0}
+  c_count: {kprobe: f, gauge: arg0}
+  probe_x: {tracepoint: "a:b", sum: retval}
+""")
+    done = cli("check", "--offline", "--config", path)
+    assert done.returncode == 2
+    lines = [line.removeprefix(f"{path}:") for line in done.stderr.splitlines() if not line.startswith(" ")]
+    assert [int(line.partition(":")[0]) for line in lines] == [1, 5, 6, 7, 8, 10, 11, 11]
+    for words in (
+        "did you mean listen?",
+        "also on line 4",
+        "expected a whole number",
+        "reserved",
+        "did you mean kprobe",
+        "collides",
+    ):
+        assert words in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("probe", "words"),
+    [
+        ("{}", "it has no source"),
+        ("{kprobe: f, syscall: g}", "both sources"),
+        ("{kprobe: f, sum: arg0, gauge: arg0}", "both measures"),
+        ("{kprobe: f, histogram: {value: arg0, buckets: [2, 1]}}", "do not rise"),
+        ("{kprobe: f, histogram: {value: arg0, buckets: [1ms]}}", "no unit of time"),
+        ("{kprobe: f, histogram: {buckets: [1]}}", '"value" is missing'),
+        ("{kprobe: f, labels: [pid, pid]}", "repeated"),
+        ("{kprobe: f, labels: {__x: pid}}", "reserved"),
+        ("{kprobe: f, labels: [stack]}", "only for events"),
+        ("{kprobe: f, labels: [period]}", "a kprobe cannot supply period"),
+        ("{kprobe: f+4, latency: }", "has no return"),
+        ("{rawtracepoint: f, latency: }", "until"),
+        ("{kprobe: f, latency: {key: arg0}}", "needs `until`"),
+        ("{kprobe: f, latency: {until: {kprobe: g, key: arg0}}}", "different numbers of parts"),
+        ('{uprobe: "libc:malloc"}', "/absolute/path:function"),
+        ('{kprobe: "f();"}', "expected a function"),
+        ("{kprobe: *_sync}", "quote a value"),
+        ("{kprobe: f, ring_pages: 3}", "power of two"),
+        ("{perf_event: {event: cpu-clock, period: 1, frequency: 1}}", "not both"),
+        ("{program: {file: missing.c, attach: {f: {kprobe: g}}}}", "cannot read it"),
+    ],
+)
+def test_a_fault_has_its_line_and_cause(probe, words):
+    [fault] = faults(f"probes:\n  p: {probe}\n")
+    assert fault.startswith("f.yaml:2: ") and words in fault
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("probes: " + "[" * 40 + "]" * 40, "nested more than 32"),
+        ("probes: " + "[" * 100_000, "nest"),
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "aliases expanded"),
+        ("a: &a [*a]", "no such anchor"),
+        ("probes:\n" + "".join(f"  p{n}: {{kprobe: f}}\n" for n in range(513)), "the limit is 512"),
+        ("probes: {p: {kprobe: [" + "f," * 513 + "]}}", "from 1 to 512"),
+    ],
+    ids=range(6),
+)
+def test_limits(text, words):
+    assert words in faults(text)[0]
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(ConfigError, match="larger than 1 MiB"):
+        load("/dev/zero")
+
+
+def test_a_folder_is_merged_but_nothing_may_repeat(tmp_path):
+    (tmp_path / "a.yaml").write_text("listen: :1\nweb_config_file: web.yml\nprobes: {a: {kprobe: f}}")
+    (tmp_path / "b.yaml").write_text("include: forks\nprobes: {b: {kprobe: f}}")
+    (tmp_path / "web.yml").write_text("basic_auth_users: {}")
+    assert [spec.name for spec in load(tmp_path).probes] == ["forks", "a", "b"]
+    (tmp_path / "c.yaml").write_text("listen: :2\nprobes: {a: {kprobe: f}}")
+    with pytest.raises(ConfigError, match=r'(?s)listen is repeated.*"a" is repeated'):
+        load(tmp_path)
+
+
+def test_a_bundled_probe_is_overridden_option_by_option():
+    [plain] = load_text("include: [oom_kills]").probes
+    [changed] = load_text("include: [oom_kills]\nprobes: {oom_kills: {fentry: f, events: null, max_series: 7}}").probes
+    assert (changed.hook, changed.events, changed.max_series, changed.labels) == ("fentry f", (), 7, plain.labels)
+
+
+def test_the_default_set_has_no_hot_probe():
+    assert [(spec.name, spec.hot) for spec in load_text("include: default").probes] == [
+        (name, False) for name in catalog.DEFAULT
+    ]
+
+
+def test_only_filter_values_and_housekeeping_leave_a_probe_the_same():
+    def identity(options):
+        return load_text(f"probes: {{p: {{kprobe: f, {options}}}}}").probes[0].identity
+
+    assert identity("filter: pid == 1") == identity(
+        "filter: pid == 2, help: x, expire: 1h, max_rate: 5, required: true"
+    )
+    assert identity("filter: pid == 1") != identity("filter: pid != 1")
+
+
+KEYS = st.sampled_from(
+    [*TOP_OPTIONS, *OPTIONS, *MEASURE_OPTIONS, "any", "map", "file", "attach", "event", "<<", "1..2"]
+)
+LEAVES = (
+    st.none()
+    | st.sampled_from(("pid", "f", "1", "1ms", "a:b", "/", "retval", "cpu-clock", "forks"))
+    | st.text(max_size=4)
+)
+TREES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3))
+
+
+@settings(max_examples=500)
+@given(TREES, st.dictionaries(KEYS, TREES, max_size=2), st.text(max_size=20))
+def test_any_input_gives_a_config_or_clean_faults(tree, options, text):
+    for content in (json.dumps(tree), json.dumps({"probes": {"p": {"kprobe": "f", **options}}}), text):
+        with contextlib.suppress(ConfigError):
+            assert len(load_text(content).probes) <= 6

@@ -1,0 +1,62 @@
+"""Our templates against prometheus-client's own output."""
+
+import itertools
+from fractions import Fraction
+from types import SimpleNamespace
+
+import prometheus_client
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import core, parser
+from prometheus_client.openmetrics import exposition as open_exposition
+from prometheus_client.openmetrics import parser as open_parser
+
+from perfbpfd.export.exposition import Exposition
+from perfbpfd.model.snapshot import Family
+from perfbpfd.model.text import from_c
+
+TEXTS = (st.binary(max_size=8) | st.text('"\\\n%{},= a', max_size=6).map(str.encode)).map(from_c)
+BOUNDS = (Fraction(1, 10**6), Fraction(1), Fraction(2**20))
+SERIES = st.dictionaries(
+    st.tuples(TEXTS, TEXTS), st.lists(st.integers(0, 2**50), min_size=5, max_size=5), min_size=1, max_size=4
+)
+SHARED = Exposition()
+
+
+def by_the_library(type_, name, help_, series):
+    kinds = {
+        "counter": core.CounterMetricFamily,
+        "gauge": core.GaugeMetricFamily,
+        "histogram": core.HistogramMetricFamily,
+    }
+    family = kinds[type_](name, help_, labels=["a", "b"])
+    for labels, numbers in series.items():
+        if type_ == "histogram":
+            buckets = zip(("1e-06", "1.0", "1.048576e+06", "+Inf"), itertools.accumulate(numbers), strict=False)
+            family.add_metric(labels, list(buckets), numbers[4] / 1000)
+        else:
+            family.add_metric(labels, numbers[0] / 1000)
+    return SimpleNamespace(collect=lambda: [family])
+
+
+@pytest.mark.parametrize("open_metrics", [False, True])
+@given(type_=st.sampled_from(("counter", "gauge", "histogram")), help_=TEXTS, series=SERIES)
+def test_templates_equal_the_library(open_metrics, type_, help_, series):
+    name, help_ = "m_total" if type_ == "counter" else "m", f"<{help_}>"
+    columns = list(zip(*series.values(), strict=True))[: 5 if type_ == "histogram" else 1]
+    family = Family(
+        name, type_, help_, ("a", "b"), tuple(series), columns, Fraction(1, 1000), BOUNDS * (type_ == "histogram")
+    )
+    ours = SHARED.families([family], open_metrics) + "# EOF\n" * open_metrics
+    theirs = (open_exposition if open_metrics else prometheus_client).generate_latest(
+        by_the_library(type_, name, help_, series)
+    )
+    parse = (open_parser if open_metrics else parser).text_string_to_metric_families
+    assert list(parse(ours)) == list(parse(theirs.decode()))
+
+
+def test_a_histogram_without_a_sum_is_valid_open_metrics():
+    family = Family("m", "histogram", "h", (), ((),), [[1], [2]], bounds=(Fraction(1),))
+    [parsed] = open_parser.text_string_to_metric_families(SHARED.families([family], True) + "# EOF\n")
+    assert [sample.value for sample in parsed.samples] == [1, 3]

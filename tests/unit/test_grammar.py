@@ -1,0 +1,104 @@
+"""Expressions and filters."""
+
+import contextlib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from perfbpfd.compiler.filters import DONE, GROUP_BEGIN, GROUP_END
+from perfbpfd.config.expressions import parse_expression, parse_filter
+from perfbpfd.model import expr as ast
+from perfbpfd.model.errors import ConfigError, Fault, ProbeError
+from tests.support.recorded import plan_of
+
+WORDS = """pid comm retval latency task unit cgroup container_id function ip arg0 arg5 args.file args.count args.buf
+args.pos args . .f_inode .i_sb .comm .flags .as(file) .as(u8) .as( [0] [99] [ ] ( ) errno( str( inet( unit( ksym( ntohs(
++ & >> == != < >= ~ , || && 0 -1 0xff 63 64 10ms 18446744073709551615 "x" "*/" 'a*' " /a/b ENOENT é \\""".split()  # noqa: SIM905
+SOUP = st.lists(st.sampled_from(WORDS), min_size=1, max_size=7).map("".join)
+EXPRESSIONS = st.recursive(
+    st.sampled_from([word for word in WORDS[:16] if word != "args"]),
+    lambda inner: (
+        st.builds(
+            "{}{}".format, inner, st.sampled_from((".comm", ".f_inode", ".as(u8)", ".as(file)", "[1]", ".as(int *)"))
+        )
+        | st.builds(
+            "{}({})".format, st.sampled_from(("errno", "str", "inet", "unit", "ksym", "ntohs", "signal")), inner
+        )
+        | st.builds("({} + {})".format, inner, inner)
+        | st.builds("({} {})".format, inner, st.sampled_from(("& 3", ">> 1", "& ENOENT")))
+    ),
+    max_leaves=4,
+)
+
+
+def test_or_binds_tighter_than_the_comma_and_spaces_are_optional():
+    clauses = parse_filter("pid==1||pid>=0x10,uid&4 , args.a & 3 != -2, latency>1.5ms")
+    assert [[(str(each.left), each.operator, each.right.number) for each in clause] for clause in clauses] == [
+        [("pid", "==", 1), ("pid", ">=", 16)],
+        [("uid", "&", 4)],
+        [("(args.a & 3)", "!=", -2)],
+        [("latency", ">", 1_500_000)],
+    ]
+
+
+@pytest.mark.parametrize(("singles", "group", "fits"), [(64, 0, True), (65, 0, False), (0, 62, True), (1, 62, False)])
+def test_the_table_holds_exactly_64_entries(singles, group, fits):
+    text = ",".join(filter(None, [*["pid == 1"] * singles, "||".join(["pid == 1"] * group)]))
+    if fits:
+        assert ast.table_entries(parse_filter(text)) == 64
+        assert plan_of(kprobe="vfs_write", filter=text).recording.table[-1] != DONE
+    else:
+        with pytest.raises(Fault, match="needs 65 entries; the limit is 64"):
+            parse_filter(text)
+
+
+def test_the_table_is_perfs():
+    table = plan_of(kprobe="vfs_write", filter="pid > 5, uid == 1 || uid & 8").recording.table
+    assert table == (2, 5, GROUP_BEGIN, 0, 1, 6, 8, GROUP_END, DONE)
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("pid == 1 && uid == 2", "write a comma"),
+        ("args.a->b == 1", "write . where C has ->"),
+        ("weight > 3", "hardware sampling"),
+        ("mem_op == load", "hardware sampling"),
+        ("phys_addr == 0", "hardware sampling"),
+        ("pdi == 1", "did you mean pid"),
+        ("pid = 1", "expected one of =="),
+        ("pid == args.pid", "must be a constant"),
+        ('comm ~ "*x"', "only a prefix"),
+        ("pid == 0x10000000000000000", "64 bits"),
+        ("(" * 500 + "pid", "at most 32 parts"),
+    ],
+)
+def test_a_wrong_filter_gets_its_remedy(text, remedy):
+    with pytest.raises(Fault) as raised:
+        parse_filter(text)
+    assert remedy in str(raised.value)
+
+
+@given(EXPRESSIONS)
+def test_an_expression_reads_back_from_its_own_text(text):
+    assert parse_expression(str(parse_expression(text))) == parse_expression(text)
+
+
+@settings(max_examples=600)
+@given(
+    SOUP | st.text(max_size=12) | EXPRESSIONS,
+    st.sampled_from(("", " == 1", ' != "*/x"', " ~ a*", " < -1", " == ENOENT")),
+)
+def test_any_text_gives_a_plan_or_a_clean_error_and_never_reaches_the_c(text, comparison):
+    uses = (
+        {"filter": text + comparison},
+        {"labels": {"l": text}},
+        {"sum": text},
+        {"events": {"e": {"value": text, "map": {"*/x": "*/x", "1..2": "y"}}}},
+    )
+    for use in uses:
+        with contextlib.suppress(ConfigError, ProbeError):
+            assert not any(
+                word in body for body in plan_of(kprobe="vfs_write", **use).bodies for word in ('"', "*/", "é", "args")
+            )

@@ -1,0 +1,121 @@
+"""Targets and types, resolved against recorded facts."""
+
+import pytest
+
+from perfbpfd.compiler.build import Build, Builder
+from perfbpfd.compiler.cache import Cache
+from perfbpfd.compiler.plan import Group, Hook, Plan
+from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.model.code import Code
+from perfbpfd.model.errors import ProbeError
+from perfbpfd.sources.usdt import read_argument
+from tests.support.recorded import facts, plan_of
+
+
+@pytest.mark.parametrize(
+    ("target", "functions"),
+    [
+        ("vfs_write", ["vfs_write"]),
+        ("vfs_*", ["vfs_read", "vfs_write"]),
+        ("cloned", ["cloned", "cloned"]),
+        ("both", ["both"]),
+        ("tunnel:sender", ["sender"]),
+        ("vfs_write+0x10", ["vfs_write+0x10"]),
+        ("vfs_rcu_walk", ["vfs_rcu_walk"]),
+        (["vfs_write", "alias_of_write"], ["vfs_write"]),
+        ({"any": ["nothing", "vfs_twin", "vfs_read", "vfs_write"]}, ["vfs_read"]),
+    ],
+)
+def test_sites(target, functions):
+    assert [group.function for group in plan_of(kprobe=target).groups] == functions
+
+
+@pytest.mark.parametrize(
+    ("target", "reason", "words"),
+    [
+        ("vfs_wirte", "absent", "did you mean vfs_write"),
+        ("vfs_write.cold", "absent", "no function"),
+        ("__pfx_vfs_write", "absent", "no function"),
+        ("pieces", "absent", "no function"),
+        (["vfs_write", "nothing"], "absent", "nothing"),
+        ("vfs_banned", "blacklisted", "blacklist"),
+        ("vfs_quiet", "untraceable", "notrace"),
+        ("sender", "ambiguous", "bridge:sender, tunnel:sender"),
+        ("dummy_xmit", "module", "modprobe dummy"),
+        ("other:anything", "module", "modprobe other"),
+        ("tunnel:anything", "absent", "in tunnel"),
+    ],
+)
+def test_refusals(target, reason, words):
+    with pytest.raises(ProbeError) as raised:
+        plan_of(kprobe=target)
+    assert (raised.value.reason, words in str(raised.value)) == (reason, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"sum": "args.cuont"}, "did you mean args.count?"),
+        ({"labels": ["args.file.f_indoe"]}, "did you mean f_inode"),
+        ({"labels": ["args.file.f_path"]}, "pick a field: mnt, dentry"),
+        ({"labels": ["arg4"]}, "it is: ssize_t vfs_write(struct file *file"),
+        ({"filter": "args.count > -1"}, "which is unsigned"),
+        ({"filter": "comm == sixteen-letters-"}, "only the first 15 bytes"),
+        ({"filter": "comm > a"}, "only ==, != and ~"),
+        ({"sum": "comm"}, "needs a number"),
+        ({"kprobe": "cloned", "labels": ["args.x"]}, "need not be those of the source"),
+        ({"kprobe": ["vfs_write", "ksys_dup3"], "labels": ["arg0"]}, "differ between vfs_write and ksys_dup3"),
+    ],
+)
+def test_what_does_not_fit_the_types(options, words):
+    with pytest.raises(ProbeError) as raised:
+        plan_of(**{"kprobe": "vfs_write", **options})
+    assert words in str(raised.value)
+
+
+def test_warnings():
+    assert "follows only 12 calls" in plan_of(kprobe="vfs_write", latency=None).warnings[0]
+    assert "both.isra.0 are not counted" in plan_of(kprobe="both").warnings[0]
+    assert "vfs_banned (blacklisted)" in plan_of(kprobe="vfs_*").warnings[0]
+    assert "bystander" in plan_of(tracepoint="tcp:tcp_retransmit_skb", labels=["unit"]).warnings[0]
+
+
+def test_sampling_follows_sparse_cpus():
+    made = plan_of(perf_event={"event": "cpu-clock", "frequency": 9})
+    assert [group.hooks[0].point.identity for group in made.groups] == [f"cpu-clock/freq=9/{cpu}" for cpu in (0, 2, 3)]
+    assert made.recording.arena.cpus == 6
+
+
+@pytest.mark.parametrize(
+    ("machine", "third", "result", "seventh"), [("x86_64", 96, 80, "+ 8)"), ("aarch64", 16, 0, "(ctx + 48)")]
+)
+def test_calling_conventions(machine, third, result, seventh):
+    at_return, at_entry = plan_of(machine, kprobe="vfs_write", sum="args.count", filter="retval > 0").groups[0].hooks
+    assert f"(ctx + {third})" in at_entry.body
+    assert f"(ctx + {result})" in at_return.body
+    name = list(facts().btf().signature("do_mmap").parameters)[6][0]
+    assert seventh in plan_of(machine, kprobe="do_mmap", labels=[f"args.{name}"]).bodies[0]
+
+
+@pytest.mark.parametrize(
+    ("machine", "text", "expected"),
+    [
+        ("x86_64", "-4@%r9d", ["(s32)", "(ctx + 64)"]),
+        ("x86_64", "8@-16(%rbp,%rax,4)", ["(ctx + 32)", "0xfffffffffffffff0ULL", "* 4"]),
+        ("aarch64", "2@w3", ["(u16)", "(ctx + 24)"]),
+        ("aarch64", "-8@[sp, 12]", ["(ctx + 248)", "+ 12"]),
+    ],
+)
+def test_usdt_operands(machine, text, expected):
+    code = Code(None, machine)
+    read_argument(text, None, None, CONVENTIONS[machine], code)
+    assert [part for part in expected if part not in "".join(code.lines)] == []
+
+
+def test_compiling_needs_no_privilege_and_one_failure_stays_alone():
+    good = plan_of(kprobe="vfs_write", labels=["unit", "comm"], latency=None, events=["args.buf"])
+    hook = Hook(good.groups[0].hooks[0].point, "no C at all")
+    bad = Plan(good.spec, (Group("f", "kprobe", "f", (hook,), False),), recording=good.recording)
+    built, failed = Builder(Cache(None)).build([good, bad])
+    assert isinstance(built, Build) and len(built.code) == 3
+    assert failed.reason == "compile"

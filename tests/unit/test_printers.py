@@ -1,0 +1,64 @@
+"""How captured values print. tests/native/test_expressions.py has each decoder on a real kernel."""
+
+import pytest
+
+from perfbpfd.decoders import decoders
+from perfbpfd.decoders.plain import enum_printer
+from perfbpfd.decoders.syscall_name import table
+from perfbpfd.kernel.kallsyms import AddressTable
+from perfbpfd.runtime.throttle import Throttle
+
+ID, POD = "ab" * 32, "0f8e2d1c-3b4a-4c5d-9e6f-7a8b9c0d1e2f"
+
+
+@pytest.mark.parametrize(
+    ("path", "unit", "container", "pod"),
+    [
+        ("/", "", "", ""),
+        ("/user.slice/user-1000.slice/user@1000.service/app.slice/x.scope", "user@1000.service", "", ""),
+        (f"/system.slice/docker-{ID}.scope", f"docker-{ID}.scope", ID, ""),
+        (f"/docker/{ID}/init", "", ID, ""),
+        (f"/kubepods/besteffort/pod{POD}/{ID}", "", ID, POD),
+        (f"/machine.slice/libpod-conmon-{ID}.scope", f"libpod-conmon-{ID}.scope", "", ""),
+    ],
+)
+def test_owners(path, unit, container, pod):
+    assert [decoders()[name].printer.part(path) for name in ("unit", "container_id", "pod_uid")] == [
+        unit,
+        container,
+        pod,
+    ]
+
+
+def test_an_enum_loses_the_prefix_that_most_names_share():
+    names = ("SKB_NOT_DROPPED_YET", *(f"SKB_DROP_REASON_{name}" for name in ("A", "NO_SOCKET", "TCP_A", "TCP_B")))
+    printer = enum_printer(tuple((name, n) for n, name in enumerate(names)))
+    assert [printer.show(n, None) for n in (0, 2, 3, 99)] == ["SKB_NOT_DROPPED_YET", "NO_SOCKET", "TCP_A", "99"]
+    assert printer.constant("NO_SOCKET") == printer.constant("SKB_DROP_REASON_NO_SOCKET") == 2
+
+
+def test_system_call_numbers():
+    assert [table("x86_64")[n] for n in (0, 110, 321, 435)] == ["read", "getppid", "bpf", "clone3"]
+    assert [table("aarch64")[n] for n in (63, 173, 280, 435)] == ["read", "getppid", "bpf", "clone3"]
+
+
+def test_addresses_resolve_to_the_function_that_holds_them():
+    text = b"""ffffffff81000000 T first
+ffffffff81000000 T alias
+ffffffff81000100 t second
+ffffffff81000200 D data
+ffffffffc0002000 t late\t[one]
+ffffffffc0001000 t early\t[two]
+ffffffffc0003000 t bpf_prog_x\t[bpf]
+"""
+    offsets = (0x80FFFFFF, 0x810000FF, 0x81000100, 0x81000201, 0xC0001FFF, 0xC0002000, 0xC0003001)
+    found = (AddressTable(text).function(0xFFFFFFFF00000000 + offset) for offset in offsets)
+    assert [each and each.name for each in found] == [None, "first", "second", None, "early", "late", None]
+
+
+def test_a_probe_that_stays_hot_rests_ever_longer():
+    throttle, pauses = Throttle(), []
+    for calm in (1, 1, 1, 100):
+        throttle.suspend(throttle.resume_at + calm)
+        pauses.append(throttle.pause)
+    assert pauses == [5, 10, 20, 5]

@@ -1,0 +1,67 @@
+"""The cache and the restart journal. The literal files here are format version 1, which must keep opening."""
+
+import hashlib
+import os
+import struct
+import zlib
+
+import pytest
+
+from perfbpfd.compiler.cache import Cache
+from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.runtime.journal import Journal
+
+KEY = "0" * 24
+ENTRY = '{"version": 1, "sha256": "%s", "content": "95"}' % hashlib.sha256(b'["%s", "95"]' % KEY.encode()).hexdigest()  # noqa: UP031
+
+
+def stored_journal(version=1, body=b'{"a":1}', checksum=None):
+    header = struct.pack("=8sQQ40x2Q", b"perfbpfd", version, 4096, 5, 6).ljust(4096, b"\0")
+    handle = Handle(os.memfd_create("test"))
+    os.write(
+        handle.fd, header + struct.pack("=QQ", len(body), zlib.crc32(body) if checksum is None else checksum) + body
+    )
+    return handle
+
+
+@pytest.mark.parametrize(
+    ("text", "mode", "content"),
+    [
+        (ENTRY, 0o600, "95"),
+        (ENTRY, 0o620, None),
+        (ENTRY.replace('"95"', '"96"'), 0o600, None),
+        (ENTRY.replace(": 1,", ": 2,"), 0o600, None),
+        (ENTRY[:30], 0o600, None),
+        ("[]", 0o600, None),
+    ],
+)
+def test_a_cache_entry_is_used_only_if_whole_and_private(tmp_path, text, mode, content):
+    (tmp_path / f"{KEY}.json").write_text(text)
+    (tmp_path / f"{KEY}.json").chmod(mode)
+    assert Cache(tmp_path).get(KEY) == content
+
+
+def test_a_folder_that_others_may_write_is_not_used(tmp_path):
+    Cache(tmp_path).put({KEY: "95"})
+    assert (tmp_path / f"{KEY}.json").read_text() == ENTRY
+    tmp_path.chmod(0o777)
+    assert Cache(tmp_path).get(KEY) is None
+
+
+def test_a_journal_opens_and_each_save_replaces_the_last():
+    journal, state = Journal.adopt(stored_journal())
+    assert (state, journal["delivered"], journal["orphaned"]) == ({"a": 1}, 5, 6)
+    journal.is_kept = True
+    for size in (5000, 10, 3, 9000, 9000, 1) * 5:
+        journal.save({"a": "x" * size})
+        again, state = Journal.adopt(Handle(os.dup(journal.handle.fd)))
+        again.close()
+        assert state == {"a": "x" * size}
+    assert os.fstat(journal.handle.fd).st_size < 4096 + 3 * 9100
+    journal.close()
+
+
+@pytest.mark.parametrize("damage", [{"version": 2}, {"checksum": 1}, {"body": b"{"}])
+def test_a_damaged_journal_is_not_adopted(damage):
+    with stored_journal(**damage) as handle:
+        assert Journal.adopt(handle) is None
