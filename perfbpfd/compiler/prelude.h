@@ -70,7 +70,9 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
         if (!SWAP_IF(A->scratch[first_ + level_].busy, 0, 1)) \
             break; \
     level_ = SETTLE(level_); \
-    level_ < levels_ ? &A->scratch[(first_ + level_) & (COUNT(A->scratch) - 1)] : NULL; })
+    u64 index_ = first_ + level_; \
+    OPAQUE(index_); \
+    level_ < levels_ ? &A->scratch[index_ & (COUNT(A->scratch) - 1)] : NULL; })
 #define RELEASE(block) PUBLISH((block)->busy, -1)
 
 #define HOLDS_KEY(slot) ({ \

@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator
 
-_KERNEL_GROUP = 1
 _RTMGRP_LINK = 1
 
 
@@ -19,7 +18,7 @@ def uevents() -> Iterator[str | None]:
 
     while True:
         with UeventSocket() as socket:
-            socket.bind(groups=_KERNEL_GROUP)
+            socket.bind()
             yield None
             try:
                 while True:
