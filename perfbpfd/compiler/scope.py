@@ -81,7 +81,7 @@ class Scope:
         return {**TERMS, **EVENT_TERMS, **site.terms}[name](self.code)
 
     def _need_entry(self, what: str) -> None:
-        if self.at_return:
+        if self.at_return and not self.site.keeps_arguments:
             raise mismatch(f"{what} is gone when {self.site.function} returns", "here only retval can be read")
 
     def _positional(self, position: int) -> Value:

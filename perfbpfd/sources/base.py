@@ -66,6 +66,8 @@ class Site:
     loses_returns: bool = False
     # Strings that could not be read at entry may be read at return.
     keeps_memory: bool = True
+    # The arguments can still be read at the return.
+    keeps_arguments: bool = False
     warnings: tuple[str, ...] = ()
 
 

@@ -83,6 +83,7 @@ class Fentry(Source):
             terms={"ip": _ip},
             retval=partial(_slot, slot, signature.result) if is_scalar(signature.result) else None,
             frames=(_frame, _frame),
+            keeps_arguments=True,
             signature=str(signature),
             module=symbol.module,
             optional=optional,
