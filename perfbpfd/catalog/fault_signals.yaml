@@ -2,6 +2,7 @@ probes:
   fault_signals:
     help: Signals that mean a crash, by the process that gets them
     rawtracepoint: signal_generate
+    # SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
     filter: args.sig == 4 || args.sig == 6 || args.sig == 7 || args.sig == 8 || args.sig == 11
     labels:
       signal: signal(args.sig)

@@ -1,0 +1,214 @@
+"""Every bundled probe, as it ships, triggered a known number of times.
+
+One daemon runs them all, unfiltered. Each test acts in a unit of its own, so the labels set its work apart.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from perfbpfd.catalog import bundled
+from tests.support.daemon import Daemon, sh
+from tests.support.stage import Stage
+
+
+@pytest.fixture(scope="module")
+def stage(tmp_path_factory):
+    with Stage(tmp_path_factory.mktemp("stage")) as stage:
+        yield stage
+
+
+@pytest.fixture(scope="module")
+def daemon(stage, tmp_path_factory):
+    # ext4 is there from the start, and xfs comes later.
+    stage.file_on("ext4")
+    config = f"{{event_log: stdout, inventory: false, include: [{', '.join(bundled())}]}}"
+    cache = tmp_path_factory.getbasetemp() / "catalog-cache"
+    with Daemon(tmp_path_factory.mktemp("catalog"), config, "--cache-dir", cache) as daemon:
+        yield daemon
+
+
+def growth(before, after):
+    return {key: value - before.get(key, 0) for key, value in after.items() if value != before.get(key, 0)}
+
+
+def statistic(path, name):
+    return int(re.search(rf"^{name} (\d+)", path.read_text(), re.MULTILINE)[1])
+
+
+def test_no_bundled_probe_lacks_a_test():
+    assert [name for name in bundled() if f"test_{name}" not in globals()] == []
+
+
+def test_all_attach_without_a_warning(daemon):
+    states = daemon.scrape().by("probe_state", "probe", "state")
+    assert {probe for probe, state in states if state == "attached"} >= bundled().keys() - {"xfs_duration"}, daemon.log
+    assert not [line for line in daemon.log.splitlines() if "warning" in line and "xfs_duration" not in line]
+
+
+def test_xfs_duration(daemon, stage):
+    if not Path("/sys/module/xfs").exists():
+        assert daemon.scrape().state("xfs_duration") == ("waiting", "module")
+    path = stage.file_on("xfs")
+    daemon.wait(lambda metrics: metrics.state("xfs_duration")[0] != "waiting")
+    stage.act("xfs", "files", 10, path)
+    counts = daemon.scrape().by("xfs_duration_seconds_count", "operation", unit="xfs.service")
+    assert counts == {"open": 1, "write": 20, "sync": 30, "read": 40}, daemon.log
+
+
+def test_ext4_duration(daemon, stage):
+    stage.act("ext4", "files", 10, stage.file_on("ext4"))
+    counts = daemon.scrape().by("ext4_duration_seconds_count", "operation", unit="ext4.service")
+    assert counts == {"open": 1, "write": 20, "sync": 30, "read": 40}
+
+
+def test_fsync_duration(daemon, stage):
+    stage.act("syncer", "files", 10, stage.file_on("ext4"))
+    metrics = daemon.scrape()
+    assert metrics.by("fsync_duration_seconds_count", "syscall", unit="syncer.service") == {
+        "fsync": 20,
+        "fdatasync": 10,
+    }
+    inside = metrics.value("ext4_duration_seconds_sum", unit="syncer.service", operation="sync")
+    assert metrics.value("fsync_duration_seconds_sum", unit="syncer.service") > inside > 0
+
+
+def test_forks(daemon, stage):
+    stage.act("forker", "forks", 100)
+    assert daemon.scrape().value("forks_total", unit="forker.service") == 100
+
+
+def test_execs(daemon, stage):
+    stage.act("launcher", "execs", 20)
+    assert daemon.scrape().value("execs_total", unit="launcher.service") == 20
+
+
+def test_fault_signals(daemon, stage):
+    stage.act("crasher", "crashes", 10)
+    assert daemon.scrape().by("fault_signals_total", "signal", "unit", comm="catalog") == {
+        ("SIGSEGV", "crasher.service"): 10,
+        ("SIGABRT", "crasher.service"): 1,
+    }
+    assert len({event["pid"] for event in daemon.events("fault_signals", 11)}) == 11
+
+
+def test_failed_opens(daemon, stage):
+    stage.act("opener", "missing_files", 100)
+    assert daemon.scrape().by("failed_opens_total", "error", unit="opener.service") == {"ENOENT": 100}
+
+
+def test_syscall_errors(daemon, stage):
+    stage.act("closer", "bad_closes", 100)
+    errors = daemon.scrape().by("syscall_errors_total", "syscall", "error", unit="closer.service")
+    assert errors == {("close", "EBADF"): 100}
+
+
+def test_block_io_duration(daemon, stage):
+    def counts():
+        return daemon.scrape().by("block_io_duration_seconds_count", "operation", device=Path(stage.device).name)
+
+    before = counts()
+    stage.act("disk", "direct_io", 100, stage.device)
+    assert growth(before, counts()) == {"read": 100, "write": 10, "flush": 10}
+
+
+def test_softirq_duration(daemon, stage):
+    def kernels():
+        return sum(map(int, re.search(r"BLOCK:(.*)", Path("/proc/softirqs").read_text())[1].split()))
+
+    def both():
+        while True:
+            first, ours = kernels(), daemon.scrape().value("softirq_duration_seconds_count", kind="block")
+            if first == kernels():
+                return {"kernel": first, "probe": ours or 0}
+
+    before = both()
+    # A loop device completes each request in a softirq.
+    stage.act("disk", "direct_io", 100, stage.device)
+    grown = growth(before, both())
+    assert grown["probe"] == grown["kernel"] >= 100
+
+
+def test_page_cache_adds(daemon, stage):
+    stage.act("reader", "cache_misses", 100, stage.device)
+    assert daemon.scrape().value("page_cache_adds_total", unit="reader.service") == 100
+
+
+def test_reclaim_stall(daemon, stage):
+    stage.act("squeezed", "reclaims", 5, stage.device)
+    assert daemon.scrape().by("reclaim_stall_seconds_count", "shortage", unit="squeezed.service") == {"cgroup": 5}
+
+
+def test_oom_kills(daemon, stage):
+    stage.act("hungry", "ooms", 3)
+    assert statistic(stage.unit("hungry") / "memory.events", "oom_kill") == 3
+    assert daemon.scrape().by("oom_kills_total", "comm", "unit") == {("victim", "hungry.service"): 3}
+    told = [(event["comm"], event["cgroup"], event["constraint"]) for event in daemon.events("oom_kills", 3)]
+    assert told == [("victim", "/catalog.slice/hungry.service", "MEMCG")] * 3
+
+
+def test_cpu_throttle_duration(daemon, stage):
+    stage.act("spinner", "spin", 15)
+    sums = daemon.scrape().by("cpu_throttle_duration_seconds_sum", "cgroup", "unit")
+    kernels = statistic(stage.unit("spinner") / "cpu.stat", "throttled_usec") / 1e6
+    assert kernels > 0.1
+    assert sums == {("/catalog.slice/spinner.service", "spinner.service"): pytest.approx(kernels, rel=0.05)}
+
+
+def test_runqueue_wait(daemon, stage):
+    stage.act("sleeper", "sleeps", 100)
+    # Joining the unit and exiting may sleep too.
+    assert 100 <= daemon.scrape().value("runqueue_wait_seconds_count", unit="sleeper.service") <= 110
+
+
+def test_tcp_retransmits(daemon, stage):
+    sent_again = int(stage.act("caller", "retransmits", 10))
+    assert daemon.scrape().value("tcp_retransmits_total", unit="caller.service") == sent_again >= 10
+
+
+def test_tcp_resets_received(daemon, stage):
+    stage.act("refused", "refusals", 20)
+    assert daemon.scrape().by("tcp_resets_received_total", "state", unit="refused.service") == {"connecting": 20}
+
+
+def test_tcp_accept_wait(daemon, stage):
+    stage.act("server", "late_accepts", 10)
+    metrics = daemon.scrape()
+    assert metrics.by("tcp_accept_wait_seconds_count", "port", unit="server.service") == {"19436": 10}
+    assert metrics.value("tcp_accept_wait_seconds_bucket", unit="server.service", le="0.025") == 0
+    assert "pending" not in metrics.books("tcp_accept_wait"), "the connection that nobody accepted must not linger"
+
+
+def test_packet_drops(daemon, stage):
+    def counts():
+        return daemon.scrape().by("packet_drops_total", "protocol", reason="NO_SOCKET")
+
+    before = counts()
+    stage.act("stray", "stray_datagrams", 100)
+    assert growth(before, counts()) == {"ipv4": 100}
+
+
+def test_udp_receive_drops(daemon, stage):
+    received = int(stage.act("flooded", "flood", 100))
+    assert received < 10
+    drops = daemon.scrape().by("udp_receive_drops_total", "port", "unit")
+    assert drops == {("ephemeral", "flooded.service"): 100 - received}
+
+
+def test_module_loads(daemon):
+    sh("for round in 1 2 3; do modprobe dummy numdummies=0 && rmmod dummy || exit; done")
+    assert daemon.scrape().value("module_loads_total", module="dummy") == 3
+    events = daemon.events("module_loads", daemon.scrape().value("module_loads_total"))
+    assert [event["comm"] for event in events if event["module"] == "dummy"] == ["modprobe"] * 3
+
+
+def test_nothing_was_lost(daemon):
+    metrics = daemon.scrape()
+    for book in ("lost", "overflow", "events_lost"):
+        assert [sample for sample in metrics.select(f"probe_{book}_total") if sample[1]] == []
+
+
+def test_promtool_has_no_complaint(daemon, tmp_path):
+    (tmp_path / "scrape").write_text(daemon.scrape().text)
+    assert sh(f"promtool check metrics <{tmp_path}/scrape 2>&1") == ""
