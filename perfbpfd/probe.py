@@ -27,6 +27,8 @@ from perfbpfd.runtime.throttle import Throttle
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import PRIVILEGE_REMEDY
 
+_NOT_STORED = f"it will miss the hits during a restart: systemd keeps at most {MAX_STORED_HOOKS} hooks for the daemon"
+
 log = logging.getLogger(__name__)
 
 
@@ -90,15 +92,8 @@ class Probe:
         if len(skipped) == len(build.plan.groups):
             raise Refused(skipped[0], build.plan.groups[0].target)
         self._counts_misses = all(hook.point.counts_misses for hook in hooks.values())
-        warnings = [
-            *build.plan.warnings,
-            *(f"skipped: {error.message}" for error in skipped[:8]),
-            *self._store_hooks(),
-        ]
-        for warning in warnings:
-            if warning not in self.warnings:
-                log.warning('probe "%s": %s', self.spec.name, warning)
-        self.warnings = tuple(warnings)
+        self._warn([*build.plan.warnings, *(f"skipped: {error.message}" for error in skipped[:8])])
+        self.store_hooks(last_try=False)
         self._host.loop.call(lambda: self._set_state("attached", "", ""))
 
     def _open_recorder(self, build: Build, inherited: dict[str, Handle]) -> bool:
@@ -161,17 +156,22 @@ class Probe:
                 except OSError as error:
                     raise sources()[group.source].explain(group.function, error) from None
 
-    def _store_hooks(self) -> list[str]:
+    def store_hooks(self, last_try: bool = True) -> None:
+        """Hand the hooks to systemd. Those of a probe that is on its way out may still fill the store."""
         handover = self._host.handover
+        if not (handover.is_active and self.recorder):
+            return
         handles = {role: handle for each in self.attached.values() for role, handle in each.roles.items()}
-        if not handover.is_active or (
-            self.recorder and self.recorder.journal.is_kept and handover.keep(self._prefix, handles)
-        ):
-            return []
-        handover.drop(self._prefix, handles)
-        return [
-            f"it will miss the hits during a restart: systemd keeps at most {MAX_STORED_HOOKS} hooks for the daemon"
-        ]
+        kept = self.recorder.journal.is_kept and handover.keep(self._prefix, handles)
+        if not kept and last_try:
+            handover.drop(self._prefix, handles)
+        self._warn([text for text in self.warnings if text != _NOT_STORED] + [_NOT_STORED] * (not kept and last_try))
+
+    def _warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            if warning not in self.warnings:
+                log.warning('probe "%s": %s', self.spec.name, warning)
+        self.warnings = tuple(warnings)
 
     def _release(self, handles: dict[str, Handle]) -> None:
         self._host.handover.drop(self._prefix, handles)

@@ -127,6 +127,7 @@ class Supervisor:
                 probes[name].close()
             raise failure
 
+        self._publish({name: probe for name, probe in old.items() if name in probes})
         for spec in specs:
             probe = probes[spec.name]
             held_back = probe.state == "suspended" and spec.max_rate == probe.spec.max_rate
@@ -143,6 +144,8 @@ class Supervisor:
         self._host.handover.discard_unclaimed(
             [live_inventory.OWNER, *(name for name in probes if not probes[name].recorder)]
         )
+        for probe in probes.values():
+            probe.store_hooks()
         if self._files and "CAP_SYS_PTRACE" not in privileges.capabilities():
             log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
 
@@ -162,6 +165,7 @@ class Supervisor:
                 probes, self._build([(each.spec, each.refused) for each in probes], facts), strict=True
             ):
                 self._bring_up(probe, result, facts)
+                probe.store_hooks()
             del facts
         except HostError as error:
             log.error("%s", error)

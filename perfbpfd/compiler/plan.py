@@ -224,6 +224,9 @@ def _alternatives(targets: Targets) -> Iterator[Targets]:
 
 def plan(spec: ProbeSpec, facts: Facts, refused: Collection[str] = ()) -> Plan:
     """Raises ProbeError. `refused` are the alternatives of `any` that would not attach."""
+    if facts.lockdown == "confidentiality":
+        message = "kernel lockdown (confidentiality) forbids kprobes and reads of the kernel's memory"
+        raise ProbeError("permission", message, "boot with lockdown=integrity").at(spec.place, spec.name)
     errors: list[ProbeError] = []
     for targets in itertools.islice(itertools.product(*map(_alternatives, spec.targets)), 256):
         chosen = tuple(each.names[0] for each in targets if each.first)

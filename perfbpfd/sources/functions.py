@@ -95,12 +95,6 @@ def _missing(name: str, module: str, facts: Facts) -> ProbeError:
 
 def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function], list[str]]:
     """The functions, and the reasons for those that a glob skipped."""
-    if facts.lockdown == "confidentiality":
-        raise ProbeError(
-            "permission",
-            "kernel lockdown (confidentiality) forbids probing functions",
-            "boot with lockdown=integrity",
-        )
     if facts.read("proc/sys/kernel/ftrace_enabled") == "0":
         raise ProbeError(
             "unsupported",

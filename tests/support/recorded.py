@@ -34,15 +34,15 @@ FILES = {
 
 
 @functools.cache
-def facts(machine="x86_64"):
+def facts(machine="x86_64", changes=()):
     root = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, root)
-    for name, text in FILES.items():
+    for name, text in (*FILES.items(), *changes):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     (root / "sys/kernel/btf").symlink_to("/sys/kernel/btf")
     return Facts(root, machine)
 
 
-def plan_of(machine="x86_64", **probe):
-    return plan(load_text(json.dumps({"probes": {"p": probe}}, ensure_ascii=False)).probes[0], facts(machine))
+def plan_of(machine="x86_64", changes=(), **probe):
+    return plan(load_text(json.dumps({"probes": {"p": probe}}, ensure_ascii=False)).probes[0], facts(machine, changes))

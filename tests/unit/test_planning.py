@@ -73,6 +73,19 @@ def test_what_does_not_fit_the_types(options, words):
     assert words in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    ("path", "text", "remedy"),
+    [
+        ("proc/sys/kernel/ftrace_enabled", "0", "sysctl kernel.ftrace_enabled=1"),
+        ("sys/kernel/security/lockdown", "none integrity [confidentiality]", "lockdown=integrity"),
+        ("proc/self/mounts", "cgroup /sys/fs/cgroup/cpu cgroup rw 0 0", "unified_cgroup_hierarchy"),
+    ],
+)
+def test_a_host_that_would_give_false_numbers_is_refused(path, text, remedy):
+    with pytest.raises(ProbeError, match=remedy):
+        plan_of(changes=((path, text),), kprobe="vfs_write", labels=["unit"])
+
+
 def test_warnings():
     assert "follows only 12 calls" in plan_of(kprobe="vfs_write", latency=None).warnings[0]
     assert "both.isra.0 are not counted" in plan_of(kprobe="both").warnings[0]
