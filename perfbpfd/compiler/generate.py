@@ -244,7 +244,7 @@ class Programs:
         if frame.size > _FRAME_ON_STACK:
             # An end that finds no room leaves its start pending, to be booked when it is swept.
             refusal = "BOOK(unmatched);" if isinstance(scope, EndScope) else "BOOK(busy);"
-            lines += ["struct scratch *block = CLAIM();", f"if (!block) {{ {refusal} {verdict} }}"]
+            lines += ["struct scratch *block;", f"if (!CLAIM(block)) {{ {refusal} {verdict} }}"]
             lines.append("struct frame *F = (void *)block->words;")
             verdict = "RELEASE(block); " + verdict
         else:

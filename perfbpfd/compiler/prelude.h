@@ -63,8 +63,9 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define BOOK(book) ADD_OWN(CPU->book, 1)
 #define LEAVE(book) do { BOOK(book); goto out; } while (0)
 
-/* Room for what does not fit the stack. Programs may interrupt each other, so each takes a block of its own. */
-#define CLAIM() ({ \
+/* Room for what does not fit the stack. Programs may interrupt each other, so each takes a block of its own.
+ * False if all are taken. `block` is never NULL: older verifiers cannot tell that such a test was made. */
+#define CLAIM(block) ({ \
     u64 levels_ = COUNT(A->scratch) / COUNT(A->cpus), first_ = CPU_INDEX * levels_, level_; \
     _Pragma("nounroll") for (level_ = 0; level_ < levels_; level_++) \
         if (!SWAP_IF(A->scratch[first_ + level_].busy, 0, 1)) \
@@ -72,7 +73,8 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
     level_ = SETTLE(level_); \
     u64 index_ = first_ + level_; \
     OPAQUE(index_); \
-    level_ < levels_ ? &A->scratch[index_ & (COUNT(A->scratch) - 1)] : NULL; })
+    block = &A->scratch[index_ & (COUNT(A->scratch) - 1)]; \
+    level_ < levels_; })
 #define RELEASE(block) PUBLISH((block)->busy, -1)
 
 #define HOLDS_KEY(slot) ({ \
@@ -243,7 +245,7 @@ static __always_inline int spell_cgroup(struct cgroup_work *work, u64 parent_at,
     word = cgroup_id; \
     void *name_ = map_lookup(MAP(CGROUPS), &word); \
     struct scratch *block_; \
-    if (!name_ && !FAILED(fault) && (block_ = CLAIM())) { \
+    if (!name_ && !FAILED(fault) && CLAIM(block_)) { \
         struct cgroup_work *work_ = (void *)block_->words; \
         work_->node = kernfs_node; \
         if (spell_cgroup(work_, parent_at, name_at, ONCE(A->zero))) \

@@ -7,14 +7,18 @@ so its sockets cannot share a loop. Importing it is slow, so that waits until th
 from __future__ import annotations
 
 import errno
+import threading
 from collections.abc import Iterator
 
 _RTMGRP_LINK = 1
+# pyroute2's modules import each other in a circle, which fails if two threads enter it at once.
+_importing = threading.Lock()
 
 
 def uevents() -> Iterator[str | None]:
     """The subsystem of each uevent. None, first and after an overrun, means that anything may have changed."""
-    from pyroute2.netlink.uevent import UeventSocket
+    with _importing:
+        from pyroute2.netlink.uevent import UeventSocket
 
     while True:
         with UeventSocket() as socket:
@@ -32,7 +36,8 @@ def uevents() -> Iterator[str | None]:
 
 def interfaces() -> Iterator[dict[int, str]]:
     """Names by index: first of all interfaces, then of those that appear or change."""
-    from pyroute2 import IPRoute
+    with _importing:
+        from pyroute2 import IPRoute
 
     while True:
         with IPRoute() as watcher:

@@ -88,7 +88,7 @@ def _missing(name: str, module: str, facts: Facts) -> ProbeError:
         stem,
         f"no function {'matches' if is_glob(name) else 'named'} {name} in {module or 'this kernel'}",
         hint if hint.startswith("did") else "",
-        "it may be inlined or renamed here; search with: perfbpfd list '*" + stem.strip("_")[:12] + "*'",
+        "it may be inlined or renamed here; search for a part of its name with `perfbpfd list`",
         module=module,
     )
 
