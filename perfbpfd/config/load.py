@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,14 @@ def _bundled(name: str) -> str:
     if name != "default" and name not in catalog.bundled():
         raise Fault(f'no bundled probe is named "{name:.60}"', suggest(name, ["default", *catalog.bundled()]))
     return name
+
+
+def _event_log(target: str, place: Place) -> str:
+    if target in ("", "stdout", "stderr"):
+        return target
+    if (word := unicodedata.normalize("NFKC", target).lower().strip(". ")) in ("stdout", "stderr"):
+        raise Fault(f'"{target}" would be a file', f"did you mean {word}? For a file, write ./{target}")
+    return _beside(place, target)
 
 
 def _as_is(schema: Schema) -> Shape:
@@ -49,7 +58,9 @@ TOP_OPTIONS = {
     "web_config_file": Option(
         shapes.TEXT, "TLS and basic authentication, in the format of Prometheus's web.config.file"
     ),
-    "event_log": Option(shapes.TEXT, "Where events go as JSON lines: stdout, stderr or a path"),
+    "event_log": Option(
+        shapes.then(shapes.TEXT, _event_log), "Where events go as JSON lines: stdout, stderr or a path"
+    ),
     "inventory": Option(
         shapes.either(
             shapes.then(shapes.BOOLEAN, lambda enabled, place: shapes.Record(place, {"enabled": enabled})),
@@ -137,6 +148,11 @@ def _combine(roots: list[Node], faults: list[Fault]) -> shapes.Record:
 
 
 def _build(roots: list[Node], faults: list[Fault], web_file: str | None) -> Config:
+    if not faults and all(root.value is None for root in roots):
+        # Likelier a file cut short than a wish to drop every probe and its totals.
+        raise ConfigError(
+            [Fault("the configuration is empty", "to run no probe, write probes: {}", place=roots[0].place)]
+        )
     record = _combine(roots, faults)
     values = record.values
     included = [each for name, _ in values["include"] for each in (catalog.DEFAULT if name == "default" else (name,))]
@@ -151,11 +167,7 @@ def _build(roots: list[Node], faults: list[Fault], web_file: str | None) -> Conf
     probes = tuple(filter(None, (read_probe(name, node, faults) for name, node in nodes.items())))
     faults += names.collisions(probes)
 
-    config = Config(probes, **record.pick("listen"))
-    if log := values.get("event_log"):
-        config = replace(
-            config, event_log=log if log in ("stdout", "stderr") else _beside(record.places["event_log"], log)
-        )
+    config = Config(probes, **record.pick("listen", "event_log"))
     if inventory := values.get("inventory"):
         config = replace(config, inventory=inventory.values.get("enabled", True), **inventory.pick("run_time"))
     if web_file:

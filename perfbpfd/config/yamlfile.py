@@ -127,7 +127,9 @@ def parse(text: str, path: str, faults: list[Fault]) -> Node:
         lines = text.split("\n")
         mark = error.context_mark if error.context_mark and "simple key" in str(error.context) else error.problem_mark
         line = min(mark.line + 1, len(lines)) if mark else 1
-        hint = "indent with spaces, not tabs" if "\t" in lines[line - 1] else f"check the indentation, and {_QUOTE}"
+        strays = {"\t": "indent with spaces, not tabs", "\xa0": "a no-break space is near; type a plain one"}
+        near = "".join(lines[max(line - 2, 0) : line])
+        hint = next((text for char, text in strays.items() if char in near), f"check the indentation, and {_QUOTE}")
         raise Fault(f"not valid YAML: {error.problem}", hint, place=Place(path, line)) from None
     except (yaml.YAMLError, UnicodeError) as error:
         line = text.encode(errors="replace").count(b"\n", 0, getattr(error, "position", 0)) + 1

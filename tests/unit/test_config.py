@@ -117,6 +117,18 @@ def test_limits(text, words):
     assert words in faults(text)[0]
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("event_log: STDOUT", "did you mean stdout?"),
+        ("# cut short", "is empty"),
+        ("listen:\xa0x\nprobes: {}", "no-break space"),
+    ],
+)
+def test_slips_are_not_taken_at_their_word(text, words):
+    assert words in faults(text)[0]
+
+
 def test_an_endless_file_is_refused():
     with pytest.raises(ConfigError, match="larger than 1 MiB"):
         load("/dev/zero")
