@@ -49,7 +49,7 @@ def interpreters() -> list[str]:
     return [chosen] if chosen else list(dict.fromkeys(("/usr/bin/python3", sys.executable)))
 
 
-def _write_stubs(folder: Path) -> None:
+def write_stubs(folder: Path) -> None:
     for name, text in {**_STUBS, "include/linux/types.h": (_HERE / "stub.h").read_text()}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
@@ -83,11 +83,18 @@ def _run(command: list[str], text: str, environment: dict[str, str]) -> tuple[in
 
 def run_bcc(text: str, headers: bool = False, listing: bool = False) -> tuple[dict[str, Any], str]:
     """What bcc made, and what it said. With `headers`, against the kernel's real ones."""
+    try:
+        return _run_bcc(text, headers, listing)
+    except OSError as error:
+        raise HostError(f"cannot run the compiler: {error.strerror}; check memory, limits and room in TMPDIR") from None
+
+
+def _run_bcc(text: str, headers: bool, listing: bool) -> tuple[dict[str, Any], str]:
     with tempfile.TemporaryDirectory(prefix="perfbpfd-") as folder:
         # bcc trusts whatever it finds in TMPDIR, so it gets one of its own.
         environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "TMPDIR": folder}
         if not headers:
-            _write_stubs(Path(folder))
+            write_stubs(Path(folder))
             environment["BCC_KERNEL_SOURCE"] = folder
         elif "BCC_KERNEL_SOURCE" in os.environ:
             environment["BCC_KERNEL_SOURCE"] = os.environ["BCC_KERNEL_SOURCE"]
