@@ -1,0 +1,1 @@
+"""What perfbpfd costs, beside bpftrace and bcc. docs/performance.md has the method and the results."""

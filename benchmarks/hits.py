@@ -1,0 +1,35 @@
+"""What a hit costs, in guest instructions above an empty program."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import workload
+from benchmarks.results import TOOLS, Row
+from tests.support.daemon import ROOT
+
+UNIT = "instructions"
+
+
+def measure(folder: Path) -> Iterator[Row]:
+    job = [sys.executable, "-m", "benchmarks.hits_in_guest", str(workload.build("syscalls", folder))]
+    guest = [str(ROOT / "scripts/guest"), "--icount", "--out", str(folder)]
+    subprocess.run([*guest, "--", *job], cwd=ROOT, stdout=sys.stderr, check=True)
+    costs = json.loads((folder / "hits.json").read_text())
+
+    def above_floor(case: str, when: str = "settled") -> dict[str, float]:
+        return {tool: round(costs[tool][case][when] - costs["empty"][case][when]) for tool in TOOLS}
+
+    plain, timed = above_floor("plain"), above_floor("timed")
+    predicate = {tool: cost - plain[tool] for tool, cost in above_floor("filtered").items()}
+    yield Row("a hit, no labels", UNIT, plain, "25", 25)
+    yield Row("a hit, by pid", UNIT, above_floor("by_pid"), "165", 165)
+    yield Row("a hit, by comm", UNIT, above_floor("by_comm"), "300", 300)
+    yield Row("a hit, among 1,000 keys", UNIT, above_floor("by_key"))
+    yield Row("the first hit of a new key", UNIT, above_floor("by_key", "first"))
+    yield Row("a timed call into a histogram", UNIT, timed, "half of bpftrace's", timed["bpftrace"] / 2)
+    yield Row("what a three-term filter adds", UNIT, predicate, "bpftrace's", predicate["bpftrace"])

@@ -1,0 +1,65 @@
+"""Resident memory and CPU of twenty probes that have fired and now rest.
+
+The inventory watches the whole host, so it is off here. A second daemon has events on one probe:
+like the inventory, that opens rings and imports pyroute2.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks import tools, twenty, workload
+from benchmarks.results import Row
+from tests.support.daemon import get
+
+INTERVAL, SCRAPES, SETTLING = 15, 4, 5
+
+
+def megabytes(pid: int) -> float:
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def measure(folder: Path) -> Iterator[Row]:
+    program = workload.build("calls", folder)
+    # bcc 0.26 gives the kernel a stray semaphore offset, and so cannot share a function with another uprobe.
+    (folder / "bcc").mkdir()
+    program_of_bcc = workload.build("calls", folder / "bcc")
+    plain = twenty.for_perfbpfd(program)
+    with_events = plain | {"site0": {**plain["site0"], "events": ["pid"]}}
+    with contextlib.ExitStack() as stack:
+        daemons = []
+        for name, probes in (("plain", plain), ("events", with_events)):
+            (folder / name).mkdir()
+            daemons.append(stack.enter_context(tools.perfbpfd(folder / name, probes)))
+        bpftrace = stack.enter_context(tools.bpftrace(twenty.for_bpftrace(program)))
+        bcc = stack.enter_context(tools.bcc("bcc_twenty", program_of_bcc))
+        bcc.read()
+        twenty.call_each(program)
+        twenty.call_each(program_of_bcc)
+        for daemon in daemons:
+            twenty.check_perfbpfd(daemon)
+        time.sleep(SETTLING)
+
+        pids = [daemon.process.pid for daemon in daemons]
+        began, before = time.monotonic(), list(map(tools.cpu_seconds, pids))
+        for _ in range(SCRAPES):
+            for daemon in daemons:
+                get(daemon.port, headers={"Accept-Encoding": "gzip"})
+            time.sleep(INTERVAL)
+        elapsed = time.monotonic() - began
+        idle = [100 * (tools.cpu_seconds(pid) - start) / elapsed for pid, start in zip(pids, before, strict=True)]
+        resident = list(map(megabytes, pids))
+        peers = {"bpftrace": megabytes(bpftrace.pid), "bcc": megabytes(bcc.pid)}
+        twenty.check_bpftrace(bpftrace)
+        twenty.check_bcc(bcc)
+
+    kinds, limit = ("20 probes", "20 probes, one with events"), min(50, peers["bcc"] / 2)
+    for kind, size in zip(kinds, resident, strict=True):
+        yield Row(f"memory, {kind}", "MB", {"perfbpfd": size, **peers}, "50, and half of bcc's", limit)
+    for kind, share in zip(kinds, idle, strict=True):
+        yield Row(f"idle, {kind}", "% of a core", {"perfbpfd": share}, "0.1", 0.1)

@@ -1,0 +1,57 @@
+"""Figures, their targets, and the table of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+TOOLS = ("perfbpfd", "bpftrace", "bcc")
+
+
+class Miscount(Exception):
+    """A probe did not see exactly the calls that were made, so its cost means nothing."""
+
+
+def expect(what: str, seen: object, wanted: object) -> None:
+    if seen != wanted:
+        raise Miscount(f"{what}: saw {seen!s:.300}, wanted {wanted!s:.300}")
+
+
+@dataclass(frozen=True)
+class Row:
+    """`limit` is the most that perfbpfd's figure may be, and `target` says where that comes from."""
+
+    what: str
+    unit: str
+    figures: dict[str, float]
+    target: str = ""
+    limit: float | None = None
+    more_is_better: bool = False
+
+    @property
+    def is_missed(self) -> bool:
+        return self.limit is not None and self.figures["perfbpfd"] > self.limit
+
+    @property
+    def verdict(self) -> str:
+        return "" if self.limit is None else "MISSED" if self.is_missed else "met"
+
+
+def rounded(number: float) -> str:
+    """Three significant digits, or a whole number."""
+    if abs(number - round(number)) < 1e-9:
+        return f"{number:,.0f}"
+    return f"{number:,.{max(2 - math.floor(math.log10(abs(number))), 0)}f}"
+
+
+def table(rows: Sequence[Row]) -> str:
+    """In Markdown, aligned for a terminal."""
+    tools = list(dict.fromkeys((*TOOLS, *(tool for row in rows for tool in row.figures))))
+    lines = [["what", "unit", *tools, "target", "verdict"]]
+    for row in rows:
+        figures = (rounded(row.figures[tool]) if tool in row.figures else "" for tool in tools)
+        lines.append([row.what, row.unit, *figures, row.target, row.verdict])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

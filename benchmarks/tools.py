@@ -1,0 +1,130 @@
+"""Starting and stopping the tools that are compared, and the empty program that is their floor."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import struct
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.results import expect
+from perfbpfd.attach import attach
+from perfbpfd.compiler import toolchain
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.syscalls import Handle
+from tests.support.daemon import Daemon, wait_for
+
+PEERS = Path(__file__).resolve().parent / "peers"
+# r0 = 0; exit
+_EMPTY_PROGRAM = struct.pack("=B7xB7x", 0xB7, 0x95)
+_CPU_CLOCK_OF_SCHEDULER = 2
+_BPFTRACE = ("bpftrace", "-q")
+# Its own greeting comes before it attaches; what a probe prints comes after.
+_SAY_READY = 'interval:ms:10 /!@ready/ { @ready = 1; printf("ready\\n"); } '
+
+Probes = dict[str, dict[str, Any]]
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all of a process's threads, living and dead. /proc has this only in ticks."""
+    return time.clock_gettime(~pid << 3 | _CPU_CLOCK_OF_SCHEDULER)
+
+
+@contextlib.contextmanager
+def empty_program(open_event: Callable[[], Handle]) -> Iterator[Handle]:
+    with bpf.load_program(bpf.PROG_KPROBE, _EMPTY_PROGRAM, "empty") as program, attach(open_event, program):
+        yield program
+
+
+def _configuration(probes: Probes, **top: object) -> str:
+    return json.dumps({"inventory": False, **top, "probes": probes})
+
+
+def perfbpfd(folder: Path, probes: Probes, wait: bool = True, **top: object) -> Daemon:
+    """Daemons in one folder share a cache."""
+    return Daemon(folder, _configuration(probes, **top), "--cache-dir", folder / "cache", wait=wait)
+
+
+def reload(daemon: Daemon, probes: Probes) -> None:
+    """By signal, as a guest takes seconds to start `perfbpfd reload`."""
+    before = daemon.log.count("reloaded: ")
+    daemon.write(_configuration(probes))
+    daemon.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: daemon.log.count("reloaded: ") > before, lambda: f"a reload:\n{daemon.log}")
+
+
+def expect_books(daemon: Daemon, probe: str, hits: int) -> None:
+    expect(f"perfbpfd's books of {probe}", daemon.scrape().books(probe), {"hits": hits, "recorded": hits})
+
+
+class Peer:
+    """A peer's process. It speaks in lines of JSON, the first when it is ready."""
+
+    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+        self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self._process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=self._errors, text=True, env=os.environ | environment
+        )
+        self.pid = self._process.pid
+
+    def read(self) -> Any:
+        assert self._process.stdout
+        line = self._process.stdout.readline()
+        if not line:
+            self._errors.seek(0)
+            raise RuntimeError(f"{self._process.args!s:.200} ended early:\n{self._errors.read()}")
+        return json.loads(line)
+
+    def advance(self) -> Any:
+        """Have a bcc script take its next step, and return its answer."""
+        self._process.send_signal(signal.SIGUSR1)
+        return self.read()
+
+    def finish(self) -> list[Any]:
+        assert self._process.stdout
+        self._process.send_signal(signal.SIGINT)
+        return [json.loads(line) for line in self._process.stdout if line.strip()]
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._errors.close()
+
+
+@contextlib.contextmanager
+def bpftrace(script: str) -> Iterator[Peer]:
+    with contextlib.closing(Peer([*_BPFTRACE, "-f", "json", "-e", _SAY_READY + script], {})) as peer:
+        while peer.read()["type"] != "printf":
+            pass
+        yield peer
+
+
+@contextlib.contextmanager
+def bpftrace_to_file(script: str, output: Path) -> Iterator[Peer]:
+    with contextlib.closing(Peer([*_BPFTRACE, "-o", str(output), "-e", _SAY_READY + script], {})) as peer:
+        wait_for(lambda: b"ready" in output.read_bytes(), "bpftrace to attach", patience=30)
+        yield peer
+
+
+def bpftrace_maps(peer: Peer) -> dict[str, Any]:
+    """Stops it."""
+    return {
+        name: data for line in peer.finish() if line["type"] in ("map", "hist") for name, data in line["data"].items()
+    }
+
+
+@contextlib.contextmanager
+def bcc(script: str, *arguments: object) -> Iterator[Peer]:
+    """One of peers/. It compiles against perfbpfd's stub headers, which is quicker than a kernel's real ones."""
+    with tempfile.TemporaryDirectory() as stubs:
+        toolchain.write_stubs(Path(stubs))
+        command = [toolchain.interpreters()[0], "-u", str(PEERS / f"{script}.py"), *map(str, arguments)]
+        with contextlib.closing(Peer(command, {"BCC_KERNEL_SOURCE": stubs})) as peer:
+            yield peer
