@@ -5,13 +5,16 @@ It calls libbcc directly. bcc's BPF class would attach functions by their names,
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
+import os
 import sys
 from typing import Any
 
 NO_BCC = 3
 _DEBUG_SOURCE = 8
+_NOBODY = 65534
 
 
 def _tables(lib: Any, module: int) -> list[dict[str, Any]]:
@@ -40,13 +43,24 @@ def _tables(lib: Any, module: int) -> list[dict[str, Any]]:
     return tables
 
 
+def _skip_kernel_symbols() -> None:
+    """For root, libbcc reads all of kallsyms to choose among helpers that generated code calls by number anyway."""
+    if os.geteuid() == 0:
+        with contextlib.suppress(OSError):
+            os.seteuid(_NOBODY)
+            # The stub headers are in a folder that only root may read.
+            ctypes.CDLL(None).setfsuid(0)
+
+
 def main() -> int:
-    """With an argument, also lists each instruction beside its source line on stderr."""
+    """An argument marks a user's program: each instruction is then listed beside its source line on stderr."""
     try:
         from bcc.libbcc import lib
     except (ImportError, OSError):
         return NO_BCC
     flags = _DEBUG_SOURCE if sys.argv[1:] else 0
+    if not flags:
+        _skip_kernel_symbols()
     module = lib.bpf_module_create_c_from_string(sys.stdin.buffer.read(), flags, None, 0, True, None)
     if not module:
         return 1
