@@ -196,6 +196,10 @@ class Daemon:
                 "status": 2 if isinstance(error, ConfigError) else 1,
                 "messages": [str(error), "nothing has changed"],
             }
+        except Exception:
+            self._reloaded = False
+            log.exception("the reload failed halfway; please report it")
+            return {"status": 1, "messages": ["the reload failed halfway; see the daemon's log"]}
         self._set_inventory(config)
         self.loop.call(lambda: self._host.bus.log_to(config.event_log))
         if self._endpoint:
@@ -215,7 +219,9 @@ class Daemon:
         self.loop.post(self._begin_stopping)
 
     def _begin_stopping(self) -> None:
-        if not toolchain.stopping.is_set():
+        if toolchain.stopping.is_set():  # told twice: do not wait for the worker
+            self._finish()
+        else:
             toolchain.stopping.set()
             self._manager.notify("STOPPING=1")
             self._stop_serving()

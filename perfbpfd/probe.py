@@ -10,6 +10,7 @@ from perfbpfd.compiler import toolchain
 from perfbpfd.compiler.build import Build
 from perfbpfd.compiler.plan import Group, Hook
 from perfbpfd.kernel import bpf, cpus
+from perfbpfd.kernel.binaries import Copy
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.model.arena import LOSSES
 from perfbpfd.model.errors import ProbeError
@@ -54,6 +55,8 @@ class Probe:
         self.recorder: Recorder | None = None
         self.attached: dict[str, Attachment] = {}
         self.refused: set[str] = set()
+        # By path, the files that it was last planned for.
+        self.files: dict[str, list[Copy]] = {}
         self.throttle = Throttle()
         self.swept_at = 0.0
         self._host = host
@@ -72,18 +75,27 @@ class Probe:
                 if self._open_recorder(build, inherited):
                     adopted = (Attachment.adopt(name, hook.point, inherited) for name, hook in hooks.items())
                     self.attached = {each.name: each for each in adopted if each}
-            elif recorder := self.recorder:
-                self._host.loop.call(lambda: recorder.update(build))
         finally:
             # Old code must be off the maps before new code comes on, or both would count.
             self._release(inherited)
-        assert self.recorder
+        recorder = self.recorder
+        assert recorder
         self._detach([name for name, each in self.attached.items() if name not in hooks or not each.is_alive()])
+
+        def update() -> None:
+            # What the old code counted is read under the old plan's names.
+            recorder.drain()
+            recorder.read()
+            if not self.attached:
+                recorder.detached()
+            recorder.update(build)
+
+        self._host.loop.call(update)
 
         skipped = []
         for group in build.plan.groups:
             try:
-                self._attach(group, build, self.recorder)
+                self._attach(group, build, recorder)
             except ProbeError as error:
                 if not group.optional or error.reason in ("permission", "resources"):
                     raise Refused(error, group.target) from None
@@ -196,10 +208,13 @@ class Probe:
     def take_down(self, state: str, reason: str, cause: str) -> None:
         """The totals stay."""
         self._host.loop.call(lambda: self._set_state(state, reason, cause))
+        self.detach()
+
+    def detach(self) -> None:
         self._detach(self.attached)
 
     def close(self) -> None:
-        self._detach(self.attached)
+        self.detach()
         if recorder := self.recorder:
             self._host.handover.drop(self._prefix, _roles(recorder))
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from perfbpfd.compiler.build import Build, Builder
 from perfbpfd.compiler.plan import Plan, plan_all
 from perfbpfd.compiler.toolchain import Stopped
-from perfbpfd.kernel import binaries, privileges
+from perfbpfd.kernel import privileges
 from perfbpfd.kernel.facts import Facts
 from perfbpfd.kernel.kallsyms import is_glob
 from perfbpfd.kernel.syscalls import release_memory
@@ -18,12 +18,10 @@ from perfbpfd.model.errors import HostError, ProbeError
 from perfbpfd.model.spec import ProbeSpec
 from perfbpfd.probe import Probe, Refused
 from perfbpfd.runtime import budget, live_inventory
+from perfbpfd.runtime.files import FileWatch
 from perfbpfd.runtime.host import Host
 from perfbpfd.sources import sources
 from perfbpfd.sources.uprobe import FileSource
-
-# How often to look into other mount namespaces, and whether replaced binaries are still in use.
-_NAMESPACES_EVERY, _REPLACED_EVERY = 10.0, 60.0
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +33,7 @@ def paths_of(spec: ProbeSpec) -> set[str]:
 
 def follows_modules(probe: Probe) -> bool:
     """Whether loading or removing a module could change its sites."""
-    if paths_of(probe.spec):
+    if all(isinstance(sources()[each.source], FileSource) for each in probe.spec.targets):
         return False
     flexible = any(each.first or any(map(is_glob, each.names)) for each in probe.spec.targets)
     in_module = any(each.point.module for each in probe.attached.values())
@@ -51,19 +49,13 @@ class Supervisor:
         self._host, self._builder, self._progress = host, builder, progress
         # The loop reads this, so it is only ever replaced whole.
         self.probes: dict[str, Probe] = {}
-        # For each path, its files as they were when last planned: ours, the reachable ones, and all.
-        self._files: dict[str, tuple[set[str], set[str], set[str]]] = {}
-        self._namespaces_at = self._replaced_at = time.monotonic()
+        self._watch = FileWatch()
 
     def _build(self, wanted: Sequence[tuple[ProbeSpec, set[str]]], facts: Facts) -> list[Build | ProbeError]:
         names = {spec.name for spec, _ in wanted}
         others = sum(
             len(each.recorder.plan.groups) for name, each in self.probes.items() if each.recorder and name not in names
         )
-        for path in {path for spec, _ in wanted for path in paths_of(spec)}:
-            reachable, every = facts.copies(path, replaced=False), facts.copies(path)
-            own = {copy.identity for copy in reachable if copy.own}
-            self._files[path] = own, {copy.identity for copy in reachable}, {copy.identity for copy in every}
         self._progress("resolving")
         plans = plan_all(wanted, facts, others)
         self._progress("compiling")
@@ -72,6 +64,7 @@ class Supervisor:
 
     def _bring_up(self, probe: Probe, result: Build | ProbeError, facts: Facts) -> ProbeError | None:
         self._progress(f"attaching {probe.spec.name}")
+        probe.files = {path: facts.copies(path) for path in paths_of(probe.spec)}
         while isinstance(result, Build):
             try:
                 if not probe.recorder:
@@ -132,6 +125,8 @@ class Supervisor:
             probe = probes[spec.name]
             held_back = probe.state == "suspended" and spec.max_rate == probe.spec.max_rate
             probe.spec = spec
+            if spec.name in old and spec.name not in same:
+                old[spec.name].detach()  # or both would send events under one name
             if spec.name not in fresh and not held_back:
                 self._bring_up(probe, results[spec.name], facts)
             self._publish({**self.probes, spec.name: probe})
@@ -140,13 +135,12 @@ class Supervisor:
             if name not in same:
                 probe.close()
         self._builder.keep_only(probes)
-        self._files = {path: self._files[path] for spec in specs for path in paths_of(spec)}
         self._host.handover.discard_unclaimed(
             [live_inventory.OWNER, *(name for name in probes if not probes[name].recorder)]
         )
         for probe in probes.values():
             probe.store_hooks()
-        if self._files and "CAP_SYS_PTRACE" not in privileges.capabilities():
+        if self.watches_files and "CAP_SYS_PTRACE" not in privileges.capabilities():
             log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
 
     def _publish(self, probes: dict[str, Probe]) -> None:
@@ -175,27 +169,11 @@ class Supervisor:
 
     @property
     def watches_files(self) -> bool:
-        return bool(self._files)
+        return any(probe.files for probe in self.probes.values())
 
     def follow_files(self) -> None:
-        now, facts, changed = time.monotonic(), Facts(), set()
-        namespaces, replaced = (
-            now - self._namespaces_at >= _NAMESPACES_EVERY,
-            now - self._replaced_at >= _REPLACED_EVERY,
-        )
-        for path, (own, reachable, every) in self._files.items():
-            if (
-                {copy.identity for copy in binaries.distinct(path, ())} != own
-                or (namespaces and {copy.identity for copy in facts.copies(path, replaced=False)} != reachable)
-                or (replaced and every != reachable and {copy.identity for copy in facts.copies(path)} != every)
-            ):
-                changed.add(path)
-        self._namespaces_at, self._replaced_at = (
-            now if namespaces else self._namespaces_at,
-            now if replaced else self._replaced_at,
-        )
-        if changed:
-            self.refresh(lambda probe: bool(paths_of(probe.spec) & changed))
+        changed = self._watch.changed({name: probe.files for name, probe in self.probes.items()})
+        self.refresh(lambda probe: probe.spec.name in changed)
 
     def suspend(self, probe: Probe, rate: float) -> None:
         if probe.state == "attached" and self.probes.get(probe.spec.name) is probe:

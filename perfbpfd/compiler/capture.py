@@ -49,7 +49,9 @@ def _fold(scope: Scope, layout: Layout, column: Column, value: Value, place: str
     chosen = code.let(f"SETTLE({choices}{texts.index(fallback[0]) + 1 if fallback else 0})")
     code.emit(f"F->{layout.name}.{layout.add(f'f{len(layout.fields)}')} = {chosen};")
     keep = code.let("0" if fallback else f"(s64)({chosen} - 1) >> 63")
-    code.emit(f"EACH_WORD(i, sizeof({place})) ((u64 *)&{place})[i] &= {keep};")
+    code.emit(
+        f"volatile u64 *raw = WORDS(&{place}, sizeof({place}));", f"EACH_WORD(i, sizeof({place})) raw[i] &= {keep};"
+    )
     return texts
 
 

@@ -10,6 +10,7 @@ from perfbpfd.compiler import matching
 from perfbpfd.compiler.capture import capture, store
 from perfbpfd.compiler.filters import Table, emit_clause
 from perfbpfd.compiler.scope import EndScope, Scope, Want
+from perfbpfd.compiler.terms import COMM
 from perfbpfd.decoders.base import need_number
 from perfbpfd.kernel.facts import Facts, KernelTypes
 from perfbpfd.measures import measures
@@ -27,6 +28,7 @@ EVENT_STRING_SIZE = 256
 # Of the 512 bytes of stack, what is left is for the compiler.
 _FRAME_ON_STACK = 256
 _CGROUP_WORK_WORDS = CGROUP_NAME_SIZE // WORD + 18
+_LONGEST_TEXT_WORDS = 128
 _LARGEST_ARENA = 1 << 28
 
 
@@ -202,12 +204,15 @@ class Programs:
                 "cgroup, unit, container_id and pod_uid need cgroup v2, which is not mounted",
                 "boot with systemd.unified_cgroup_hierarchy=1",
             )
-        needs = [frame.words for frame in frames if frame.size > _FRAME_ON_STACK]
+        # Room for the longest strings that a filter may have, so that new values never need new maps.
+        spare = _LONGEST_TEXT_WORDS if self._text_size > COMM.size else 0
+        sizes = (frame.words + (spare - self._text_size // WORD if spare else 0) for frame in frames)
+        needs = [words for words in sizes if words * WORD > _FRAME_ON_STACK]
         spread = max((column.printer.spread for column in self._key.columns), default=1) if self._key else 0
         arena = Arena(
             cpus=self._facts.cpu_count,
             series_words=measures()[spec.measure.kind].words(spec.measure),
-            table_words=len(table),
+            table_words=(self._table.entries + 1) * (1 + 2 * spare) if spare else len(table),
             scratch_words=max([*needs, _CGROUP_WORK_WORDS if uses_cgroups else 0]),
             scratch_levels=2 if self._exclusive else 8,
             key=self._key.layout if self._key else None,

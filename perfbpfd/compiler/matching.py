@@ -58,6 +58,7 @@ def pattern(value: Value, word: str, prefix: bool) -> list[tuple[int, int]]:
 
 def differs(place: str, words: Sequence[tuple[str, str]]) -> str:
     """C that is 0 when the words at `place` fit a pattern."""
-    return (
-        "(" + (" | ".join(f"(({place}[{n}] ^ {bits}) & {mask})" for n, (bits, mask) in enumerate(words)) or "0") + ")"
-    )
+    parts = [f"((w[{n}] ^ {bits}) & {mask})" for n, (bits, mask) in enumerate(words)]
+    # A few words at a time, or the compiler would load them all first and run out of stack.
+    steps = (f"d |= {' | '.join(parts[n : n + 2])};" for n in range(0, len(parts), 2))
+    return f"({{ u64 d = 0, *w = (u64 *)WORDS({place}, {8 * len(words)}); {' FINISH(d); '.join(steps)} d; }})"

@@ -37,13 +37,18 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define SWAP_IF(place, from, to) __sync_val_compare_and_swap(&(place), from, to)
 /* Keeps the compiler from testing one copy of an index and using another, which the verifier would refuse. */
 #define OPAQUE(variable) asm volatile("" : "+r"(variable))
+#define FINISH(variable) asm volatile("" : "+r"(variable) : : "memory")
 /* An add whose result is used is also a full barrier. */
 #define PUBLISH(place, n) do { u64 was = __sync_fetch_and_add(&(place), n); OPAQUE(was); } while (0)
 /* Makes the verifier forget which branch a number came from; else it would walk every combination of them. */
 #define SETTLE(number) ((u64)(number) + ONCE(A->zero))
 #define EACH_WORD(i, bytes) _Pragma("unroll") for (u64 i = 0; i < (bytes) / 8; i++)
-#define ZERO(to, bytes) EACH_WORD(i_, bytes) ((volatile u64 *)(to))[i_] = 0
-#define COPY(to, from, bytes) EACH_WORD(i_, bytes) ((volatile u64 *)(to))[i_] = ((volatile u64 *)(from))[i_]
+/* A pointer for one pass over many words. Else the compiler keeps each word's address for the next pass, on the stack. */
+#define WORDS(pointer, bytes) ({ volatile u64 *w_ = (void *)(pointer); if ((bytes) > 16) OPAQUE(w_); w_; })
+#define ZERO(to, bytes) do { volatile u64 *to_ = WORDS(to, bytes); EACH_WORD(i_, bytes) to_[i_] = 0; } while (0)
+#define COPY(to, from, bytes) do { \
+    volatile u64 *to_ = WORDS(to, bytes), *from_ = WORDS(from, bytes); \
+    EACH_WORD(i_, bytes) to_[i_] = from_[i_]; } while (0)
 #define SPREAD(hash, array) ((hash) * 0x9e3779b97f4a7c15ULL >> (64 - __builtin_ctzll(COUNT(array))))
 
 /* Kernel addresses have the top bit set. A failed read zeroes its target, so the rest of a chain fails too. */
@@ -79,7 +84,12 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 
 #define HOLDS_KEY(slot) ({ \
     u64 differs_ = ONCE((slot)->state) ^ LIVE; \
-    EACH_WORD(i_, sizeof(F->key)) differs_ |= ((u64 *)&(slot)->key)[i_] ^ ((u64 *)&F->key)[i_]; \
+    u64 *theirs_ = (u64 *)WORDS(&(slot)->key, sizeof(F->key)), *ours_ = (u64 *)WORDS(&F->key, sizeof(F->key)); \
+    EACH_WORD(i_, sizeof(F->key)) { \
+        differs_ |= theirs_[i_] ^ ours_[i_]; \
+        if (i_ % 2 && sizeof(F->key) > 16) \
+            FINISH(differs_); \
+    } \
     OPAQUE(differs_); \
     !differs_; })
 
@@ -89,7 +99,12 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define FIND_SERIES() ({ \
     __label__ found_; \
     u64 *series_, hash_ = 0; \
-    EACH_WORD(i_, sizeof(F->key)) hash_ = hash_ * 0x100000001b3ULL + ((u64 *)&F->key)[i_]; \
+    u64 *key_ = (u64 *)WORDS(&F->key, sizeof(F->key)); \
+    EACH_WORD(i_, sizeof(F->key)) { \
+        hash_ = hash_ * 0x100000001b3ULL + key_[i_]; \
+        if (i_ % 2 && sizeof(F->key) > 16) \
+            FINISH(hash_); \
+    } \
     u64 *recent_ = &A->recent[SPREAD(hash_, A->recent)], n_ = ONCE(*recent_); \
     if (__builtin_expect(n_ < COUNT(A->slots) && HOLDS_KEY(&A->slots[n_]), 1)) { \
         series_ = A->slots[n_].series; \

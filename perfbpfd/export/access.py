@@ -14,6 +14,7 @@ from perfbpfd.model.spec import WebSpec
 _VERSIONS = {"TLS10": "TLSv1", "TLS11": "TLSv1_1", "TLS12": "TLSv1_2", "TLS13": "TLSv1_3"}
 _CLIENTS = {"VerifyClientCertIfGiven": ssl.CERT_OPTIONAL, "RequireAndVerifyClientCert": ssl.CERT_REQUIRED}
 _BCRYPT_BYTES = 72
+_MOST_WAITING = 24
 
 
 def _context(web: WebSpec) -> ssl.SSLContext:
@@ -41,12 +42,14 @@ class Access:
         self._users = dict(web.users)
         self._accepted: set[bytes] = set()
         self._hashing = threading.Lock()
+        self._waiting = threading.Semaphore(_MOST_WAITING)
 
     def accepts_peer(self, certificate: dict[str, Any] | None) -> bool:
         names = {value for _, value in (certificate or {}).get("subjectAltName", ())}
         return not self.web.client_sans or not names.isdisjoint(self.web.client_sans)
 
-    def accepts(self, authorization: str) -> bool:
+    def accepts(self, authorization: str) -> bool | None:
+        """None if too many passwords wait to be checked. One that was right before never waits."""
         if not self._users:
             return True
         fingerprint = hashlib.sha256(authorization.encode(errors="replace")).digest()
@@ -63,11 +66,15 @@ class Access:
 
         hashed = self._users.get(user.decode(errors="replace"))
         # One hash at a time, so that guessing takes one CPU at most. An unknown user costs the same as a known one.
-        with self._hashing:
-            try:
+        if not self._waiting.acquire(blocking=False):
+            return None
+        try:
+            with self._hashing:
                 right = bcrypt.checkpw(password[:_BCRYPT_BYTES], (hashed or self.web.users[0][1]).encode())
-            except ValueError:
-                right = False
+        except ValueError:
+            right = False
+        finally:
+            self._waiting.release()
         if right and hashed and len(self._accepted) < 1024:
             self._accepted.add(fingerprint)
         return bool(right and hashed)

@@ -77,6 +77,7 @@ class EventBus:
 
     def __init__(self) -> None:
         self._log: Writer | None = None
+        self._target = ""
         # Each is given a probe's name and its lines.
         self.listeners: set[Callable[[str, bytes], None]] = set()
 
@@ -90,6 +91,11 @@ class EventBus:
         def failed(error: OSError) -> None:
             log.warning("cannot write the event log %s: %s", target, error.strerror)
 
+        # Two writers on one output would cut into each other's lines.
+        if self._log and target == self._target:
+            self._log.reopen = not Path(target).is_fifo()
+            return
+        self._target = target
         old, self._log = self._log, Writer(_opener(target), failed) if target else None
         if old:
             old.close(patience)

@@ -98,7 +98,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _route(self, path: str) -> tuple[HTTPStatus, bytes, str]:
         server = self.server
-        if not server.access.accepts(self.headers.get("Authorization", "")):
+        accepted = server.access.accepts(self.headers.get("Authorization", ""))
+        if accepted is None:
+            return HTTPStatus.TOO_MANY_REQUESTS, b"Too many passwords to check\n", _PLAIN
+        if not accepted:
             return HTTPStatus.UNAUTHORIZED, b"Unauthorized\n", _PLAIN
         if path == "/-/healthy":
             return HTTPStatus.OK, b"Healthy\n", _PLAIN

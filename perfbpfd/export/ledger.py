@@ -23,7 +23,7 @@ class Ledger:
         self.columns: list[list[int]] = [[] for _ in range(width)]
         # When each row last grew.
         self.touched: list[float] = []
-        # Whether rows have come or gone since the last `dump`.
+        # Whether rows, or the keys that feed them, have come or gone since the last `dump`.
         self.changed = False
 
     def __len__(self) -> int:

@@ -24,6 +24,8 @@ class Writer:
         self._queue: deque[tuple[bytes, Dropped | None]] = deque()
         self._queued = 0
         self._closing = False
+        # Set this to have the output opened anew before the next lines.
+        self.reopen = False
         self._change = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
         self._thread.start()
@@ -58,6 +60,10 @@ class Writer:
                 lines, dropped = self._queue.popleft()
             rest = memoryview(lines)
             try:
+                if self.reopen and fd >= 0:
+                    closing, fd = fd, -1
+                    os.close(closing)
+                self.reopen = False
                 fd = self._open() if fd < 0 else fd
                 while rest:
                     rest = rest[_write(fd, rest) :]

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+
+from perfbpfd.kernel.syscalls import Handle
+
+_MOST_LINKS = 40
+
+
+def _content(status: os.stat_result) -> str:
+    return f"{status.st_ino & 0xFFFFFFFF}-{status.st_size}-{status.st_mtime_ns}"
 
 
 @dataclass(frozen=True)
@@ -17,6 +26,18 @@ class Copy:
     path: str
     identity: str
     own: bool
+
+    @property
+    def is_replaced(self) -> bool:
+        return not self.own and "/map_files/" in self.path
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[str]:
+        """A path that cannot lead to another file. An offset meant for one binary would corrupt its successor."""
+        with Handle(os.open(self.path, os.O_PATH)) as handle:
+            if _content(os.fstat(handle.fd)) != self.identity.rpartition("-")[0]:
+                raise OSError(errno.ESTALE, "the file has just been replaced")
+            yield f"/proc/self/fd/{handle.fd}"
 
 
 def _pids() -> list[str]:
@@ -30,6 +51,25 @@ def other_roots() -> list[str]:
         with contextlib.suppress(OSError):
             roots.setdefault(os.readlink(f"/proc/{pid}/ns/mnt"), f"/proc/{pid}/root")
     return [root for root in roots.values() if root]
+
+
+def inside(root: str, path: str) -> str:
+    """The path under another root. The kernel would follow an absolute link from ours."""
+    done: list[str] = []
+    todo, links = path.split("/")[::-1], 0
+    while todo and links <= _MOST_LINKS:
+        part = todo.pop()
+        if part == "..":
+            done = done[:-1]
+        elif part not in ("", "."):
+            try:
+                target = os.readlink("/".join((root, *done, part)))
+            except OSError:
+                done.append(part)
+                continue
+            links, done = links + 1, [] if target.startswith("/") else done
+            todo += target.split("/")[::-1]
+    return "/".join((root, *done))
 
 
 def mapped_but_deleted() -> dict[str, list[str]]:
@@ -59,9 +99,9 @@ def distinct(own: str, others: Iterable[str]) -> list[Copy]:
             status = os.stat(path)
         except OSError:
             continue
-        identity = f"{status.st_ino & 0xFFFFFFFF}-{status.st_size}-{status.st_mtime_ns}"
-        if stat.S_ISREG(status.st_mode) and (identity, status.st_ctime_ns) not in seen:
-            seen.add((identity, status.st_ctime_ns))
-            alike[identity] += 1
-            copies.append(Copy(path, f"{identity}-{alike[identity]}", path == own))
+        content = _content(status)
+        if stat.S_ISREG(status.st_mode) and (content, status.st_ctime_ns) not in seen:
+            seen.add((content, status.st_ctime_ns))
+            alike[content] += 1
+            copies.append(Copy(path, f"{content}-{alike[content]}", path == own))
     return copies

@@ -128,9 +128,9 @@ class Facts:
 
     def copies(self, path: str, replaced: bool = True) -> list[binaries.Copy]:
         """The files that processes may be running under this path. Finding `replaced` ones is slow."""
-        if path in self._copies:
+        if replaced and path in self._copies:
             return self._copies[path]
-        others = [root + path for root in self._other_roots]
+        others = [binaries.inside(root, path) for root in self._other_roots]
         if not replaced:
             return binaries.distinct(path, others)
         self._copies[path] = binaries.distinct(path, others + self._deleted.get(os.path.realpath(path), []))
@@ -138,7 +138,8 @@ class Facts:
 
     def binary(self, copy: binaries.Copy) -> Binary:
         if copy.identity not in self._binaries:
-            self._binaries[copy.identity] = Binary(copy.path)
+            with copy.pinned() as path:
+                self._binaries[copy.identity] = Binary(path)
         return self._binaries[copy.identity]
 
 

@@ -42,8 +42,8 @@ class ArenaRecorder(Recorder):
         self._slots = Slots(self._words, arena, recording.key, self.maps[parts.KEYS], *kind) if recording.key else None
         if saved:
             self._ledger.restore(saved["ledger"], time.monotonic())
-            for series, seen in zip(self._all_series(), saved["seen"], strict=True):
-                series.seen = seen
+            for series, (seen, rows) in zip(self._all_series(), saved["slots"], strict=True):
+                series.seen, series.rows = seen, rows
         if self._slots:
             self._slots.offer_free()
         elif not self._measure.keeps_latest:
@@ -74,7 +74,7 @@ class ArenaRecorder(Recorder):
         super().update(build)
         recording, layout = self._recording, self._recording.arena.layout
         bank = ~self._words[layout.word("bank")] & 1
-        first = layout.word("tables") + bank * len(recording.table)
+        first = layout.word("tables") + bank * recording.arena.table_words
         self._words[first : first + len(recording.table)] = memoryview(array.array("Q", recording.table))
         fence_for()()
         self._words[layout.word("bank")] = bank
@@ -108,17 +108,18 @@ class ArenaRecorder(Recorder):
         if self._slots:
             self._slots.read(self.names, now)
         self._home.read(self._recording.arena.cpus, lambda cpu: None, now)
-        # Which label sets got a series must be on record before any scrape shows it.
+        # Which key feeds which series must be on record before any scrape shows it.
         if self._ledger.changed:
             self.checkpoint()
 
     def checkpoint(self) -> None:
-        self.journal.save({"ledger": self._ledger.dump(), "seen": [series.seen for series in self._all_series()]})
+        slots = [(series.seen, series.rows) for series in self._all_series()]
+        self.journal.save({"ledger": self._ledger.dump(), "slots": slots})
 
     def forget_labels(self) -> None:
-        if self._slots:
-            self.checkpoint()
+        if self._slots and max(self._slots.series.rows, default=-1) >= 0:
             self._slots.series.rows = [-1] * len(self._slots.series.rows)
+            self.checkpoint()
 
     def sweep(self) -> None:
         spec = self.plan.spec

@@ -52,6 +52,7 @@ class Series:
                     row = rows[n]
                     if row < 0:
                         row = rows[n] = ledger.row(labels(n), now)
+                        ledger.changed = True
                     totals[row] += (new - old) & U64
                     touched[row] = now
                     if self._latest:
@@ -121,9 +122,10 @@ class Slots:
         states = self._states()[: len(hits)].tolist()
         if retired := [slot for slot, state in enumerate(states) if state == RETIRED]:
             # Their last growth must be on record before another key can add to their words.
-            checkpoint()
             for slot in retired:
                 rows[slot] = -1
+            checkpoint()
+            for slot in retired:
                 self._states()[slot] = FREE
         if retired or self._words[self._arena.layout.word("cursor")] > self._arena.capacity // 2:
             self.offer_free(retired)
@@ -152,6 +154,7 @@ class Slots:
         rows = self.series.rows
         if rows[slot] < 0:
             rows[slot] = self._ledger.find(label_set(self.key.columns, self._row(slot), names))
+            self._ledger.changed = True
         if rows[slot] in (-1, self._ledger.overflow_row) or rows[slot] in served:
             return True
         return look and any(column.is_gone(self._row(slot), names) for column in self.key.columns)

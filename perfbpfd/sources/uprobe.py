@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import errno
+import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.binaries import Copy
-from perfbpfd.kernel.elf import Binary
+from perfbpfd.kernel.elf import Binary, ElfFunction
 from perfbpfd.kernel.facts import Facts
 from perfbpfd.kernel.kallsyms import is_glob
 from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
 from perfbpfd.model.errors import ProbeError, suggest
 from perfbpfd.sources.base import Found, Point, Site, Source, cap
@@ -21,8 +23,22 @@ PATH = r"/[^\x00]{1,2000}"
 
 
 def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0) -> Point:
-    opener = partial(open_uprobe, copy.path, offset, retprobe, semaphore)
+    def opener() -> Handle:
+        with copy.pinned() as path:
+            return open_uprobe(path, offset, retprobe, semaphore)
+
     return Point(f"uprobe:{copy.identity}:{offset}:{retprobe}", bpf.PROG_KPROBE, opener)
+
+
+def _whole(functions: list[ElfFunction]) -> list[ElfFunction]:
+    """Without the pieces of a function, and without clones that it may call: either would count a call twice."""
+    names = {function.name for function in functions}
+
+    def is_whole(name: str) -> bool:
+        base, *suffix = re.split(r"\.(cold|part|isra|constprop)\b", name, maxsplit=1)
+        return not suffix or not (base in names or re.search(r"\.(cold|part)\b", name))
+
+    return [function for function in functions if is_whole(function.name)]
 
 
 class FileSource(Source):
@@ -33,6 +49,11 @@ class FileSource(Source):
 
     def path(self, target: str) -> str:
         return target.rsplit(":", self.colons)[0]
+
+    def explain(self, function: str, error: OSError) -> ProbeError:
+        if error.errno in (errno.ESTALE, errno.ENOENT):
+            return ProbeError("binary", f"the file with {function} has just been replaced")
+        return super().explain(function, error)
 
     def in_copies(self, target: str, facts: Facts, find: Callable[[Copy, Binary], list[Site]]) -> Found:
         if not facts.has_pmu("uprobe"):
@@ -77,7 +98,7 @@ class Uprobe(FileSource):
                     f"{path} is a Go program, and a return probe would crash it when Go moves a stack",
                     "count entries with uprobe, without retval or latency",
                 )
-            matches = [function for function in binary.functions(pattern) if ".cold" not in function.name]
+            matches = _whole(binary.functions(pattern))
             functions = [function for function in matches if not function.indirect]
             if matches and not functions:
                 raise ProbeError(

@@ -62,9 +62,8 @@ def certificates(tmp_path):
     new = f"cd {tmp_path} && openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
     sh(f"{new} -subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign")
     for name, san in (("server", "IP:127.0.0.1"), ("client", "DNS:scraper"), ("stranger", "DNS:other")):
-        sh(
-            f"{new} -subj /CN={name} -CA ca.pem -CAkey ca.key -addext subjectAltName={san} -keyout {name}.key -out {name}.pem"
-        )
+        signed = f"{new} -subj /CN={name} -CA ca.pem -CAkey ca.key -addext subjectAltName={san}"
+        sh(f"{signed} -keyout {name}.key -out {name}.pem")
     return tmp_path
 
 
@@ -96,16 +95,28 @@ def test_tls_with_client_certificates_and_passwords(start, certificates):
             refused()
 
 
+def test_a_flood_of_wrong_passwords_does_not_lock_out_a_known_one(start, tmp_path):
+    (tmp_path / "web.yml").write_text(f"basic_auth_users: {{a: '{bcrypt.hashpw(b'b', bcrypt.gensalt(10)).decode()}'}}")
+    port, right = start("{}", top="web_config_file: web.yml").port, {"Authorization": "Basic YTpi"}
+    assert get(port, headers=right).status == 200
+    with contextlib.ExitStack() as stack:
+        for n in range(400):
+            wrong = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            wrong.sendall(b"GET / HTTP/1.1\r\nAuthorization: Basic %s\r\n\r\n" % base64.b64encode(b"a:%d" % n))
+        assert get(port, headers=right).status == 200
+
+
 def test_the_status_page_in_a_browser_keeps_markup_as_text(start, target, tmp_path):
     daemon = start("""
         sizes: {uprobe: "TARGET:call", labels: [comm], histogram: {value: arg0, unit: bytes}, help: <script>x</script>}
         broken: {uprobe: "TARGET:<b>"}
     """)
     run(target, "name", "<img src=x>&lt;", "count", 1234)
-    quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
     options = [
         *quiet.split(),
         "--disable-sync",
+        "--disable-component-update",
         f"--user-data-dir={tmp_path}/browser",
         *["--no-sandbox"] * (os.geteuid() == 0),
     ]

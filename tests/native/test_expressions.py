@@ -82,7 +82,10 @@ def test_a_failed_read_is_never_a_zero(start, target):
 def test_strings(start, target, tmp_path):
     daemon = start(
         """
-        said: {uprobe: "TARGET:text", labels: {s: str(arg0)}, events: {s: str(arg0), long: {value: str(arg0), size: 999}}}
+        said:
+          uprobe: TARGET:text
+          labels: {s: str(arg0)}
+          events: {s: str(arg0), long: {value: str(arg0), size: 999}}
         exact: {uprobe: "TARGET:text", filter: str(arg0) == "%s"}
         cold: {uretprobe: "TARGET:touch", labels: {s: str(arg0)}}
     """

@@ -1,5 +1,7 @@
 """sum, gauge, histogram and latency."""
 
+import itertools
+
 from tests.support.workloads import paused, run
 
 
@@ -60,7 +62,7 @@ def test_latency_of_nested_and_concurrent_calls(start, target):
     metrics = daemon.scrape()
     events = daemon.events("nested", 5)
     assert [(event["depth"], event["result"]) for event in events] == [(n, n) for n in range(1, 6)]
-    assert all(outer["took"] >= inner["took"] + 2_000_000 for inner, outer in zip(events, events[1:], strict=False))
+    assert all(outer["took"] >= inner["took"] + 2_000_000 for inner, outer in itertools.pairwise(events))
     assert metrics.value("nested_seconds_sum") == sum(event["took"] for event in events) / 10**9
     assert metrics.books("crowd") == {"hits": 600, "recorded": 600}
     assert metrics.by("naps_seconds_bucket", "le") == {"0.02": 0, "3600.0": 1, "+Inf": 1}

@@ -1,5 +1,7 @@
 """Reloading changes only what differs."""
 
+import json
+import os
 import signal
 from pathlib import Path
 
@@ -52,6 +54,34 @@ def test_new_filter_values_need_no_attach_and_no_hit_sees_half_a_table(start, co
     assert daemon.scrape().value("pick_total") - before.value("pick_total") == 3
     assert daemon.scrape().value("pick_total", arg0=0) == before.value("pick_total", arg0=0)
     assert program_ids(daemon) == attached
+
+
+def test_a_much_longer_string_in_a_filter_keeps_the_totals(start, configure, target):
+    probe = 'said: {{uprobe: "TARGET:text", filter: str(arg0) == {}}}'.format
+    daemon = start(probe("short"))
+    run(target, "text", "short")
+    assert daemon.reload(configure(probe("x" * 900))).returncode == 0
+    run(target, "text", "short", "text", "x" * 900)
+    assert daemon.scrape().books("said") == {"hits": 3, "recorded": 2, "filtered": 1}
+
+
+def test_a_changed_probe_sends_no_event_twice(start, configure, target):
+    daemon = start('timed: {uprobe: "TARGET:call", events: [arg1]}')
+    with paused(target, "steady", 200) as load:
+        daemon.reload(configure('timed: {uprobe: "TARGET:call", events: [arg2]}\nslow: {uretprobe: "TARGET:n*"}'))
+    assert daemon.stop() == 0
+    assert 0 < len(daemon.events("timed")) <= int(load.output)
+
+
+def test_reloads_leave_one_writer_on_a_blocked_log(start, configure, target):
+    reading, writing = os.pipe()
+    daemon = start('wordy: {uprobe: "TARGET:text", events: {s: str(arg0)}}', stdout=writing)
+    os.close(writing)
+    for _ in range(4):
+        run(target, *("text", "x" * 250) * 500)
+        assert daemon.cli("reload").returncode == 0
+    with open(reading) as lines:
+        assert {json.loads(lines.readline())["s"] for _ in range(2000)} == {"x" * 250}
 
 
 def test_a_wrong_file_or_a_required_failure_changes_nothing(start, configure, target):

@@ -2,10 +2,12 @@
 
 import array
 import os
+import shutil
 import signal
 import socket
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +21,10 @@ PASS_ON = """
 import fcntl, os, socket, sys
 with socket.socket(socket.AF_UNIX) as keeper:
     keeper.connect(sys.argv[1])
-    fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 500) for fd in socket.recv_fds(keeper, 1, 250)[1] if not os.set_inheritable(fd, False)]
+    received = socket.recv_fds(keeper, 1, 250)[1]
+fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 500) for fd in received]
+for fd in received:
+    os.close(fd)
 for n, fd in enumerate(fds):
     os.dup2(fd, 3 + n)
 os.execve(sys.argv[2], sys.argv[2:], {**os.environ, "LISTEN_PID": str(os.getpid()), "LISTEN_FDS": str(len(fds))})
@@ -57,6 +62,13 @@ class Keeper:
         return daemon
 
 
+def renamed(program, old, new):
+    """A new file, in which a symbol has another name."""
+    upgrade = Path(shutil.copy(program, f"{program}.new"))
+    upgrade.write_bytes(upgrade.read_bytes().replace(old, new))
+    return upgrade
+
+
 @pytest.fixture
 def keeper(tmp_path):
     made = Keeper(tmp_path)
@@ -82,6 +94,29 @@ def test_totals_go_on_through_stops_and_crashes(keeper, configure, target):
     assert metrics.value("few_total") == metrics.value("timed_seconds_count") == made
     assert metrics.value("few_total", arg0=0) == -(-made // 7)
     assert metrics.books("few")["events_delivered"] + metrics.books("few")["events_lost"] == made
+
+
+def test_a_crash_does_not_rename_what_was_counted(keeper, configure, target):
+    config = configure('calls: {uprobe: "TARGET:cal[lx]", labels: [function]}')
+    daemon = keeper.start(config)
+    for _ in range(2):
+        run(target, "count", 5)
+        daemon.scrape()
+    daemon.stop(signal.SIGKILL)
+    os.replace(renamed(target, b"\0call\0", b"\0calx\0"), target)
+    with keeper.start(config) as daemon:
+        assert daemon.scrape().by("calls_total", "function") == {"call": 10}
+
+
+def test_a_start_from_before_a_gap_is_not_paired_with_a_later_end(keeper, configure, target):
+    config = configure('t: {uprobe: "TARGET:begin", latency: {key: arg0, until: {uprobe: "TARGET:finish"}}}')
+    with keeper.start(config):
+        run(target, "begin", 1, 0)
+    for name in [name for name in keeper.stored if ".event-" in name]:
+        os.close(keeper.stored.pop(name))
+    with keeper.start(config) as daemon:
+        run(target, "finish", 1, 0)
+        assert daemon.scrape().books("t") == {"hits": 1, "expired": 1}
 
 
 def test_what_is_stale_or_damaged_starts_afresh(keeper, configure, target):
@@ -122,7 +157,7 @@ def test_totals_wait_for_a_probe_that_cannot_run_yet(keeper, configure, target):
 
 
 def test_what_is_stored_is_capped(keeper, configure):
-    probes = "\n".join(f'p{n}: {{uretprobe: ["TARGET:{{0}}"]}}'.replace("{0}", "[bfgn][aei]*") for n in range(5))
+    probes = "\n".join(f'p{n}: {{uretprobe: "TARGET:[bfgn][aei]*"}}' for n in range(5))
     with keeper.start(configure(probes)) as daemon:
         assert daemon.scrape().value("probe_up") == 5
         assert "it will miss the hits during a restart" in daemon.log

@@ -12,9 +12,9 @@ from perfbpfd.config.load import load_text
 from perfbpfd.kernel.facts import Facts
 
 SYMBOLS = [
-    "vfs_write", "__pfx_vfs_write", "vfs_write.cold", "vfs_read", "vfs_read.part.0", "vfs_twin", "vfs_twin", "vfs_quiet",
-    "vfs_banned", "vfs_rcu_walk", "cloned.isra.0", "cloned.constprop.1.isra.0", "pieces.part.0", "both", "both.isra.0",
-    "do_mmap", "ksys_dup3", "sender\t[tunnel]", "sender\t[bridge]",
+    "vfs_write", "__pfx_vfs_write", "vfs_write.cold", "vfs_read", "vfs_read.part.0", "vfs_twin", "vfs_twin",
+    "vfs_quiet", "vfs_banned", "vfs_rcu_walk", "cloned.isra.0", "cloned.constprop.1.isra.0", "pieces.part.0",
+    "both", "both.isra.0", "do_mmap", "ksys_dup3", "sender\t[tunnel]", "sender\t[bridge]",
 ]  # fmt: skip
 FILES = {
     "proc/kallsyms": "".join(f"{0xFFFFFFFF81000000 + 256 * n:x} t {name}\n" for n, name in enumerate(SYMBOLS))
@@ -29,7 +29,7 @@ FILES = {
     "sys/kernel/debug/kprobes/blacklist": "0x1-0x2\tvfs_banned\n",
     "sys/kernel/tracing/available_filter_functions": "\n".join(name for name in SYMBOLS if name != "vfs_quiet"),
     "sys/kernel/tracing/available_events": "tcp:tcp_retransmit_skb\n",
-    "sys/kernel/tracing/events/tcp/tcp_retransmit_skb/format": "ID: 7\n\tfield:__u16 sport;\toffset:8;\tsize:2;\tsigned:0;\n",
+    "sys/kernel/tracing/events/tcp/tcp_retransmit_skb/format": "ID: 7\nfield:u16 port; offset:8; size:2; signed:0;",
 }
 
 

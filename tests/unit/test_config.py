@@ -14,7 +14,13 @@ from perfbpfd.config.probe import OPTIONS
 from perfbpfd.model.errors import ConfigError
 from tests.support.daemon import cli
 
-CLEAN = "probes:\n  sizes:\n    kprobe: vfs_write\n    help: größe\n    max_series: 10\n    histogram: {value: arg2, buckets: [1, 2]}\n"
+CLEAN = """probes:
+  sizes:
+    kprobe: vfs_write
+    help: größe
+    max_series: 10
+    histogram: {value: arg2, buckets: [1, 2]}
+"""
 
 
 def faults(text):

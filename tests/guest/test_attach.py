@@ -1,0 +1,54 @@
+"""The PMU and SET_BPF, against the kernel's real answers."""
+
+import errno
+import os
+import struct
+from pathlib import Path
+
+import pytest
+
+from perfbpfd.attach import attach, set_bpf
+from perfbpfd.kernel import bpf
+from perfbpfd.kprobe_pmu import open_kprobe
+from tests.support.kernel import GETPPID, kprobes
+from tests.support.workloads import run
+
+
+@pytest.fixture
+def counter():
+    """A map, and the code of a program that adds 1 to it."""
+    total = bpf.Map.create(bpf.MapSpec("total", bpf.MAP_ARRAY, 4, 8, 1), 1)
+    add_one = [(0x18, 0x21, 0, total.handle.fd), (0, 0, 0, 0), (0xB7, 2, 0, 1), (0xDB, 0x21, 0, 0)]
+    with total.handle:
+        yield total, b"".join(struct.pack("=BBhi", *each) for each in (*add_one, (0xB7, 0, 0, 0), (0x95, 0, 0, 0)))
+
+
+def test_attaching_twice_meets_eexist_and_counts_once(counter, work):
+    total, code = counter
+    with bpf.load_program(bpf.PROG_KPROBE, code, "twice") as program, open_kprobe(GETPPID) as event:
+        assert set_bpf(event, program) is True
+        assert set_bpf(event, program) is False
+        before = int.from_bytes(total.lookup(bytes(4)), "little")
+        run(work, "getppid", 1000)
+        assert int.from_bytes(total.lookup(bytes(4)), "little") - before == 1000
+        assert Path("/sys/kernel/tracing/kprobe_events").read_text() == ""
+
+
+def test_any_other_errno_fails_and_leaks_nothing(counter):
+    with bpf.load_program(bpf.PROG_TRACEPOINT, counter[1], "wrong_type") as program:
+        before = os.listdir("/proc/self/fd"), kprobes()
+        with pytest.raises(OSError) as raised:
+            attach(lambda: open_kprobe(GETPPID), program)
+        assert raised.value.errno == errno.EINVAL
+        assert (os.listdir("/proc/self/fd"), kprobes()) == before
+
+
+@pytest.mark.parametrize(
+    ("symbol", "number"),
+    [("no_such_function", errno.ENOENT), ("notify_die", errno.EINVAL), ("type_show", errno.EADDRNOTAVAIL)],
+)
+def test_a_refused_kprobe_never_falls_back_to_tracefs(symbol, number):
+    with pytest.raises(OSError) as raised:
+        open_kprobe(symbol)
+    assert raised.value.errno == number
+    assert Path("/sys/kernel/tracing/kprobe_events").read_text() == ""

@@ -1,0 +1,222 @@
+"""Every kind of kernel hook, in one daemon. Each test's workload goes by a name of its own."""
+
+import json
+import random
+import signal
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from perfbpfd.kernel.facts import Facts
+from tests.support.daemon import Daemon, cli, sh, wait_for
+from tests.support.kernel import GETPPID, kprobes, tracing_programs
+from tests.support.random_probes import random_probes
+from tests.support.workloads import run
+
+COMPARED = {
+    "syscalls:sys_enter_getppid": "kprobe: GETPPID",
+    "syscalls:sys_enter_openat": "syscall: openat",
+    "sched:sched_process_fork": "kprobe: kernel_clone",
+    "syscalls:sys_enter_kill": "tracepoint: syscalls:sys_enter_kill",
+    "syscalls:sys_enter_newfstat": "syscall: fstat",
+    "syscalls:sys_enter_write": "fentry: vfs_write",
+    "raw_syscalls:sys_enter": "rawtracepoint: sys_enter",
+}
+PROBES = """
+calls: {kprobe: GETPPID, filter: comm == pair}
+by_cpu: {kprobe: GETPPID, filter: comm == pair, labels: [cpu, function]}
+flood: {syscall: getppid, filter: comm == flood, events: [pid, cpu]}
+absent: {kprobe: vfs_wirte}
+blacklisted: {kprobe: notify_die}
+ambiguous: {kprobe: type_show}
+untraceable: {kprobe: ftrace_ops_list_func}
+piece: {kprobe: __pfx_vfs_write}
+misnamed: {kprobe: vfs_write, sum: args.size}
+cloned: {kprobe: finish_task_switch}
+clone_arguments: {kprobe: finish_task_switch, labels: [args.prev]}
+globbed: {kprobe: "ksys_[wr]*e", filter: comm == writer, labels: [function]}
+unsafe: {kprobe: "*rcu_read_unlock*"}
+inside: {kprobe: ksys_write+OFFSET, filter: comm == writer}
+moved: {kprobe: inet_csk_accept, labels: [args.flags]}
+stacks: {kprobe: vfs_write, filter: "comm == writer, args.count == 5000", events: {stack: stack, at: ksym(ip)}}
+write_size:
+  kprobe: vfs_write
+  filter: comm == writer
+  labels: {fs: args.file.f_inode.i_sb.s_type.name, file: args.file.f_path.dentry.d_name.name}
+  histogram: {value: args.count, unit: bytes, buckets: [1, 256, 1024]}
+written: {fentry: vfs_write, filter: comm == writer, sum: retval, labels: {file: args.file.f_path.dentry.d_name.name}}
+narrow_result: {kretprobe: security_file_permission, filter: "comm == writer, retval == 0"}
+by_syscall: {syscall: nanosleep, filter: comm == sleeper, latency: , labels: {result: errno(retval)}}
+by_fentry: {fentry: hrtimer_nanosleep, filter: comm == sleeper, latency: }
+by_kprobe: {kprobe: hrtimer_nanosleep, filter: comm == sleeper, latency: , expire: 2s}
+idle: {fentry: schedule_idle, latency: , labels: [cpu]}
+open_errors:
+  syscall: __x64_sys_openat
+  filter: retval < 0, comm == opener
+  labels: {error: errno(retval)}
+  events: {path: str(args.filename), at: args.dfd}
+mapping: {syscall: mmap, filter: "comm == mapper", events: [args.len, arg2, args.flags, arg4, arg5, retval]}
+started: {tracepoint: sched:sched_process_exec, filter: comm == kernel, labels: [args.filename]}
+signalled: {tracepoint: signal:signal_generate, filter: args.comm == winched, labels: [signal(args.sig), args.comm]}
+numbers:
+  tracepoint: raw_syscalls:sys_enter
+  filter: comm == mapper, args.args[1] == 8192
+  labels: [syscall(args.id)]
+drops:
+  tracepoint: skb:kfree_skb
+  filter: args.reason == NO_SOCKET
+  labels: {reason: args.reason, device: ifname(args.skbaddr.as(sk_buff).skb_iif)}
+freed: {kprobe: {any: [kfree_skb_reason, sk_skb_reason_drop]}, filter: args.reason == SKB_DROP_REASON_NO_SOCKET}
+by_fields: {tracepoint: {any: ["sched:sched_process_exit", "sched:sched_process_exec"]}, labels: [args.filename]}
+plain_int: {rawtracepoint: softirq_entry, filter: args.vec_nr == NET_RX_SOFTIRQ}
+faults: {perf_event: page-faults, filter: "comm == faulter, addr == 0x10000000", sum: period}
+cycles: {perf_event: cycles}
+"""
+
+
+@pytest.fixture(scope="module")
+def baseline():
+    return kprobes(), tracing_programs()
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory, baseline):
+    compared = (f"same{n}: {{{hook}, filter: comm == compared}}" for n, hook in enumerate(COMPARED.values()))
+    sources = ["kprobe: do_mlock", "fentry: do_mlock", "syscall: mlock"]
+    randoms = random_probes(random.Random(11), 6, sources, "syscall: munlock")
+    # The second instruction: after the call to ftrace and, where branches are tracked, a landing pad.
+    offset = "9" if any(Facts().symbols.functions("ibt_*")) else "5"
+    probes = "\n".join((PROBES, *compared, randoms)).replace("GETPPID", GETPPID).replace("OFFSET", offset)
+    config = "inventory: false\nevent_log: stdout\nprobes:\n" + textwrap.indent(probes, "  ")
+    with Daemon(tmp_path_factory.mktemp("hooks"), config) as running:
+        yield running
+
+
+def test_two_cpus_at_once_count_exactly_and_tracefs_stays_empty(daemon, work):
+    run(work, "name", "pair", "both", 5000)
+    metrics = daemon.scrape()
+    assert metrics.value("calls_total") == 10000
+    assert metrics.by("by_cpu_total", "cpu", "function") == {("0", GETPPID): 5000, ("1", GETPPID): 5000}
+    assert Path("/sys/kernel/tracing/kprobe_events").read_text() == ""
+    # Only a kernel that counts skipped kprobe hits gets the metric.
+    assert (metrics.value("probe_missed_total", probe="calls") is not None) == Facts().counts_skipped_hits
+    assert metrics.value("probe_missed_total", probe="by_fentry") is not None
+
+
+def test_bad_targets_fail_alone_with_their_cause(daemon):
+    metrics = daemon.scrape()
+    reasons = {"absent": "absent", "blacklisted": "blacklisted", "ambiguous": "ambiguous", "piece": "absent"}
+    reasons |= {
+        "misnamed": "mismatch",
+        "clone_arguments": "mismatch",
+        "unsafe": "untraceable",
+        "untraceable": "untraceable",
+    }
+    failed = dict(metrics.by("probe_state", "probe", "reason", state="failed").keys())
+    # Whether these two attach depends on the kernel and the machine.
+    has_flags = "flags" in dict(Facts().btf().signature("inet_csk_accept").parameters)
+    assert failed.pop("moved", None) == (None if has_flags else "mismatch")
+    assert failed.pop("cycles", "unsupported") == "unsupported"
+    assert failed == reasons, daemon.log
+    assert "did you mean vfs_write" in daemon.log
+    assert "it is: ssize_t vfs_write(struct file *file, const char *buf, size_t count, loff_t *pos)" in daemon.log
+    assert metrics.value("cloned_total") > 0
+    assert "cannot follow" not in daemon.log
+
+
+def test_typed_arguments_and_histogram(daemon, work):
+    run(work, "name", "writer", *(step for size in (0, 1, 255, 256, 257, 268, 5000) for step in ("write", size)))
+    metrics = daemon.scrape()
+    assert metrics.by("write_size_bytes_bucket", "le") == {"1.0": 2, "256.0": 4, "1024.0": 6, "+Inf": 7}
+    assert metrics.by("write_size_bytes_sum", "fs", "file") == {("devtmpfs", "null"): 6037}
+    assert metrics.by("written_total", "file") == {"null": 6037}
+    assert metrics.by("globbed_total", "function") == {"ksys_write": 7}
+    assert metrics.value("inside_total") == metrics.value("narrow_result_total") == 7
+    [event] = daemon.events("stacks", 1)
+    assert event["at"] == "vfs_write"
+    assert event["stack"][:2] == ["vfs_write", "ksys_write"]
+
+
+def test_a_hundred_sleepers(daemon, work):
+    run(work, "name", "sleeper", "sleepers", 100)
+    metrics = daemon.wait(lambda metrics: "missed_return" in metrics.books("by_kprobe"))
+    assert metrics.by("by_syscall_seconds_count", "result") == {"ERESTART_RESTARTBLOCK": 100}
+    assert metrics.value("by_fentry_seconds_count") == 100
+    books = metrics.books("by_kprobe")
+    assert books["hits"] - books.get("filtered", 0) == 100
+    assert 0 < books["recorded"] < 100
+    assert books["recorded"] + books["missed_return"] + books.get("pending", 0) == 100
+    assert "use fentry or syscall" in daemon.log
+
+
+def test_idle_tasks_are_timed_apart(daemon):
+    metrics = daemon.wait(lambda metrics: len(metrics.by("idle_seconds_count", "cpu")) >= 2)
+    assert metrics.value("probe_lost_total", probe="idle") == 0
+
+
+def test_system_calls_have_their_true_arguments(daemon, work):
+    run(work, "name", "opener", "missing", 100, "name", "mapper", "mmap", "name", "over")
+    metrics = daemon.scrape()
+    assert metrics.by("open_errors_total", "error") == {"ENOENT": 100}
+    assert {(event["path"], event["at"]) for event in daemon.events("open_errors", 100)} == {("/no/such/file", -100)}
+    assert list(daemon.events("mapping", 1)[0].values())[2:] == [8192, 1, 2, 77, 4096, -9]
+    assert metrics.by("numbers_total", "syscall") == {"mmap": 1}
+
+
+def test_tracepoint_fields_and_enums(daemon, work):
+    before = daemon.scrape()
+    run(work, "name", "winched", "winch", 5, "udp", 100)
+    metrics = daemon.scrape()
+    assert metrics.value("started_total", filename=work) - (before.value("started_total", filename=work) or 0) == 1
+    assert metrics.by("signalled_total", "signal", "comm") == {("SIGWINCH", "winched"): 5}
+    assert metrics.by("drops_total", "reason", "device") == {("NO_SOCKET", "lo"): 100}
+    assert metrics.value("freed_total") == 100
+    assert metrics.value("plain_int_total") - before.value("plain_int_total") >= 100
+    assert set(metrics.by("probe_target_info", "target", probe="by_fields")) == {"sched:sched_process_exec"}
+
+
+def test_software_events(daemon, work):
+    run(work, "name", "faulter", "faults", 50)
+    assert daemon.scrape().value("faults_total") == 50
+
+
+def test_numbers_equal_those_of_perf_stat(daemon, work, tmp_path):
+    """perf counts the same tracepoints as some of the probes, so this also shows that they hide nothing from it."""
+    (program := tmp_path / "compared").symlink_to(work)
+    steps = "getppid 300 missing 40 forks 20 winch 7 stat 11 write 1 write 2"
+    sh(f"perf stat -x, -o {tmp_path}/counts {' '.join(f'-e {event}' for event in COMPARED)} {program} {steps}")
+    rows = [line.split(",") for line in (tmp_path / "counts").read_text().splitlines() if "," in line]
+    metrics = daemon.scrape()
+    assert {event: metrics.value(f"same{n}_total") for n, event in enumerate(COMPARED)} == {
+        row[2]: int(row[0]) for row in rows
+    }
+    assert metrics.value("same0_total") == 300
+
+
+def test_loss_is_exact_while_the_daemon_is_stopped(daemon, work):
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        run(work, "name", "flood", "getppid", 500_000)
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    books = daemon.scrape().books("flood")
+    assert books["recorded"] == 500_000 == books["events_delivered"] + books["events_lost"]
+    assert len(daemon.events("flood", books["events_delivered"])) == books["events_delivered"] < 500_000
+
+
+def test_list_gives_signatures_fields_and_yaml():
+    listed = {
+        (each["kind"], each["name"]): each for each in json.loads(cli("list", "--json", "*tcp_retransmit_sk[b]").stdout)
+    }
+    function = listed["kprobe", "tcp_retransmit_skb"]
+    assert function["description"] == "int tcp_retransmit_skb(struct sock *sk, struct sk_buff *skb, int segs)"
+    assert "kprobe: tcp_retransmit_skb" in function["yaml"]
+    assert "__u16 sport" in listed["tracepoint", "tcp:tcp_retransmit_skb"]["description"]
+    assert "struct sock *sk" in listed["rawtracepoint", "tcp_retransmit_skb"]["description"]
+
+
+def test_nothing_is_left_after_sigterm(daemon, baseline):
+    assert (kprobes(), tracing_programs()) != baseline
+    assert daemon.stop() == 0
+    wait_for(lambda: (kprobes(), tracing_programs()) == baseline, "the kernel to be as it was")

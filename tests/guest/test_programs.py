@@ -1,0 +1,160 @@
+"""The inventory of the host's BPF programs, and the example programs, in one daemon."""
+
+import ctypes
+import json
+import os
+import signal
+import struct
+
+import pytest
+
+from perfbpfd.kernel.syscalls import Handle, syscall
+from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
+from tests.support.kernel import bpf_symbols, kprobes, programs, tracing_programs
+from tests.support.workloads import paused, run
+
+CONFIG = """
+event_log: stdout
+inventory: {run_time: true}
+probes:
+  samples: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, labels: {at: ksym(ip)}}
+  trampoline: {fentry: ksys_dup3}
+  headers: {program: {file: headers.c, attach: {f: {kprobe: ksys_dup3}}}}
+"""
+
+
+def bpf(command, layout, *fields):
+    buffers = [ctypes.create_string_buffer(each) if isinstance(each, bytes) else None for each in fields]
+    values = (ctypes.addressof(buffer) if buffer else each for buffer, each in zip(buffers, fields, strict=True))
+    attr = ctypes.create_string_buffer(struct.pack(layout, *values))
+    return Handle(syscall("bpf", command, ctypes.addressof(attr), len(attr) - 1))
+
+
+def load_with_subprogram():
+    """`outer_function_with_a_long_name` calls `inner`, and BTF names both."""
+    strings = b"\0int\0outer_function_with_a_long_name\0inner\0"
+    int_, prototype = (1, 1 << 24, 4, 1 << 24 | 32), (0, 13 << 24, 1)
+    types = struct.pack("=13I", *int_, *prototype, 5, 12 << 24, 2, strings.index(b"inner"), 12 << 24, 2)
+    blob = struct.pack("=HBB5I", 0xEB9F, 1, 0, 24, 0, len(types), len(types), len(strings)) + types + strings
+    code = b"".join(
+        struct.pack("=BBhi", *each) for each in ((0x85, 0x10, 0, 1), (0x95, 0, 0, 0), (0xB7, 0, 0, 7), (0x95, 0, 0, 0))
+    )
+    name = struct.unpack("=2Q", b"outer_function_\0")
+    with bpf(18, "=QQI12x", blob, 0, len(blob)) as btf:
+        return bpf(5, "=IIQQ24x2Q8xIIQI4x", 1, 4, code, b"GPL", *name, btf.fd, 8, struct.pack("=4I", 0, 3, 2, 4), 2)
+
+
+@pytest.fixture(scope="module")
+def earlier():
+    with load_with_subprogram():
+        yield kprobes(), tracing_programs()
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory, earlier):
+    folder = tmp_path_factory.mktemp("programs")
+    (folder / "headers.c").write_text("// A comment\n#include <linux/sched.h>\nint f(void *ctx) { return 0; }\n")
+    examples = (
+        path.read_text().replace("file: ", f"file: {path.parent}/") for path in (ROOT / "examples").glob("*.yaml")
+    )
+    with Daemon(folder, CONFIG + "".join(text.removeprefix("probes:\n") for text in examples)) as running:
+        yield running
+
+
+def agrees_with_the_kernel(metrics):
+    expected = {}
+    for program in programs().values():
+        labels = program.get("name", ""), program["type"]
+        expected[labels] = expected.get(labels, 0) + 1
+    return metrics.by("bpf_programs", "name", "type") == expected and metrics.value("bpf_symbols") == len(bpf_symbols())
+
+
+def test_programs_loaded_before_are_listed_as_the_kernel_names_them(daemon):
+    assert daemon.wait(agrees_with_the_kernel).value("bpf_programs", name="outer_function_with_a_long_name") == 1
+    listed = json.loads(cli("programs", "--json").stdout)
+    assert {(each["id"], each["tag"], each["type"]) for each in listed["programs"]} == {
+        (each["id"], each["tag"], each["type"]) for each in programs().values()
+    }
+    symbols = [*listed["trampolines"], *(each for program in listed["programs"] for each in program["subprograms"])]
+    assert {(int(each["address"], 16), each["name"]) for each in symbols} == bpf_symbols()
+    assert any(each["name"].startswith("bpf_trampoline_") for each in listed["trampolines"])
+    by_name = {each["name"]: each for each in listed["programs"]}
+    outer = by_name["outer_function_with_a_long_name"]
+    assert [each["name"][26:] for each in outer["subprograms"]] == ["outer_function_with_a_long_name", "inner"]
+    assert [each["pid"] for each in outer["processes"]] == [os.getpid()]
+    assert by_name["trampoline"]["map_bytes"] > 0
+
+
+def test_short_lived_programs_are_all_counted(daemon, work):
+    before = daemon.scrape()
+
+    def grown(metrics, name):
+        return metrics.value(f"bpf_program_{name}_total") - before.value(f"bpf_program_{name}_total")
+
+    pid = int(run(work, "pid", "flicker", 200))
+    metrics = daemon.wait(lambda metrics: grown(metrics, "unloads") >= 200)
+    assert (grown(metrics, "loads"), grown(metrics, "unloads")) == (200, 200)
+    assert metrics.value("bpf_programs", name="flicker") is None
+
+    def flickers():
+        return [event for event in daemon.events("bpf_programs") if event["name"] == "flicker"]
+
+    wait_for(lambda: len(flickers()) == 400)
+    assert [event["pid"] for event in flickers() if event["event"] == "load"] == [pid] * 200
+
+
+def test_the_inventory_is_right_again_after_an_overflow(daemon, work):
+    with paused(work, "hold", "leaver", "wait"):
+        daemon.wait(lambda metrics: metrics.value("bpf_programs", name="leaver"))
+        daemon.process.send_signal(signal.SIGSTOP)
+        run(work, "cpu", 0, "flicker", 800, "cpu", 1, "flicker", 800)
+    with paused(work, "hold", "stayer", "wait"):
+        daemon.process.send_signal(signal.SIGCONT)
+        metrics = daemon.wait(agrees_with_the_kernel)
+    assert metrics.value("bpf_records_lost_total") > 0
+    assert [metrics.value("bpf_programs", name=name) for name in ("leaver", "stayer")] == [None, 1]
+
+
+def test_samples_in_a_busy_program_carry_its_name(daemon, work):
+    with paused(work, "name", "spinner", "spin", 2000, "wait"):
+        [name] = [name for _, name in bpf_symbols() if name.endswith("_spinner")]
+        assert daemon.scrape().value("bpf_program_run_seconds_total", name="spinner") > 0
+    samples = daemon.scrape().by("samples_total", "at")
+    assert max(samples, key=samples.get) == name
+
+
+def test_the_example_with_tables(daemon, work):
+    run(work, "name", "writer", *(step for size in (1, 255, 256, 257, 268, 5000, 1 << 20) for step in ("write", size)))
+    metrics = daemon.scrape()
+    assert metrics.value("writes_written_bytes_total", comm="writer") == 6037 + (1 << 20)
+    buckets = metrics.by("writes_sizes_bytes_bucket", "le", comm="writer")
+    assert [buckets[le] for le in ("1.0", "127.0", "255.0", "511.0", "8191.0", "+Inf")] == [1, 1, 2, 5, 6, 7]
+    assert metrics.value("writes_largest_bytes") >= 1 << 20
+    assert metrics.value("probe_hits_total", probe="writes") is None
+
+
+def test_the_example_with_a_perf_output(daemon, work, tmp_path):
+    printed = sh(f"perf stat -x, -o {tmp_path}/counts -e syscalls:sys_enter_kill {work} pid name winched winch 30")
+    assert daemon.scrape().value("signals_sent_total", signal="SIGWINCH") == 30, daemon.log
+    # The program returns 0, which must not hide the hits from perf.
+    assert "\n30,," in (tmp_path / "counts").read_text()
+
+    def own():
+        return [event for event in daemon.events("signals") if event["comm"] == "winched"]
+
+    wait_for(lambda: len(own()) == 30)
+    assert {(event["output"], event["sender"], event["target"], event["signal"]) for event in own()} == {
+        ("kills", int(printed), int(printed), signal.SIGWINCH)
+    }
+
+
+def test_missing_headers_name_their_package(daemon):
+    assert daemon.scrape().state("headers") == ("failed", "headers")
+    assert f"apt install linux-headers-{os.uname().release}" in daemon.log
+    assert "headers.c:2:" in daemon.log
+
+
+def test_nothing_is_left_after_sigkill(daemon, earlier):
+    assert kprobes() != earlier[0]
+    daemon.stop(signal.SIGKILL)
+    wait_for(lambda: (kprobes(), tracing_programs()) == earlier, "the kernel to be as it was")

@@ -1,0 +1,81 @@
+"""The manual and the schema say what the product does."""
+
+import json
+import re
+
+import jsonschema
+import pytest
+import yaml
+
+from perfbpfd import catalog
+from perfbpfd.cli import COMMANDS, main
+from perfbpfd.config.expressions import KNOWN_TERMS
+from perfbpfd.config.load import TOP_OPTIONS, json_schema, load_text
+from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
+from perfbpfd.config.probe import OPTIONS
+from perfbpfd.config.web import read_web
+from perfbpfd.decoders import decoders
+from perfbpfd.export.books import BOOKS
+from tests.support.daemon import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = [
+    pytest.param(kind.strip(), text, id=f"{page.name}-{n}")
+    for page in PAGES
+    for n, (kind, text) in enumerate(re.findall(r"^```yaml(.*)\n((?s:.*?))^```", page.read_text(), re.MULTILINE))
+]
+FILES = [
+    pytest.param("", path.read_text(), id=path.name)
+    for path in (*catalog.bundled().values(), *ROOT.glob("examples/*.yaml"))
+]
+
+
+@pytest.mark.parametrize(("kind", "text"), BLOCKS + FILES)
+def test_every_yaml_block_is_valid(kind, text, tmp_path):
+    data = yaml.safe_load(text)
+    if kind == "web":
+        for name in re.findall(r"_file: (\S+)", text):
+            (tmp_path / name).touch()
+        (tmp_path / "web.yml").write_text(text)
+        read_web(str(tmp_path / "web.yml"), faults := [])
+        assert faults == []
+    elif kind == "prometheus":
+        assert data
+    else:
+        assert load_text(text, str(ROOT / "examples" / "block.yaml"))
+        jsonschema.validate(data, json_schema())
+
+
+@pytest.mark.parametrize(
+    "wrong", ["{listn: x}", "{probes: {p: {kprob: f}}}", "{probes: {p: {sum: {unit: bytes}}}}", "{include: [x]}"]
+)
+def test_the_schema_refuses_what_the_validator_does(wrong):
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(wrong), json.loads(json.dumps(json_schema())))
+
+
+def test_every_option_term_and_book_is_documented():
+    reference = (ROOT / "docs" / "configuration.md").read_text()
+    names = {
+        *TOP_OPTIONS,
+        *OPTIONS,
+        *MEASURE_OPTIONS,
+        *decoders(),
+        *(name for name in KNOWN_TERMS if name[:3] != "arg"),
+    }
+    assert {name for name in names if not re.search(rf"`{name}\b", reference)} == set()
+    metrics = (ROOT / "docs" / "metrics.md").read_text()
+    assert [name for name, _ in BOOKS.values() if f"perfbpfd_probe_{name}" not in metrics] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert f"perfbpfd {command}" in capsys.readouterr().out.partition("examples:")[2]
