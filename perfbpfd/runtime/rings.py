@@ -9,8 +9,9 @@ from perfbpfd.kernel import cpus, perf
 from perfbpfd.ringbuf import PerfRing, Records, RingSet
 from perfbpfd.runtime.loop import Loop
 
-# A ring wakes the loop only past its watermark, so it is also read on a timer: often while records come.
-_BUSY, _IDLE = 0.05, 0.25
+# A ring wakes the loop only past its watermark, so it is also read on a timer: often while records come,
+# and ever more rarely while none does, since each wake-up counts against an idle daemon.
+_BUSY, _IDLE, _SLOWING = 0.05, 1.0, 1.1
 
 
 class RingReader:
@@ -27,7 +28,7 @@ class RingReader:
         self._consume = consume
         self._opened = opened
         self._loop: Loop | None = None
-        self._active = False
+        self._pause = _BUSY
         try:
             self.follow_cpus()
         except OSError:
@@ -43,16 +44,18 @@ class RingReader:
 
     def _poll(self) -> None:
         if self._loop:
-            self._loop.later(_BUSY if self._active else _IDLE, self._poll)
-            self._active = False
-            self.drain()
+            self._pause = min(self._pause * _SLOWING, _IDLE)
+            try:
+                self.drain()
+            finally:
+                self._loop.later(self._pause, self._poll)
 
     def read(self) -> list[Records]:
         return [records for ring in self.rings.rings.values() if (records := ring.read()).data]
 
     def drain(self) -> None:
         if batches := self.read():
-            self._active = True
+            self._pause = _BUSY
             self._consume(batches)
 
     def follow_cpus(self) -> bool:
