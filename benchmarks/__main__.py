@@ -19,7 +19,7 @@ from benchmarks.results import Miscount, Row, table
 from tests.support.daemon import ROOT
 
 # Each is a module with a `measure`.
-MEASUREMENTS = ("hits", "contention", "events", "scrape", "startup", "resting")
+MEASUREMENTS = ("hits", "contention", "events", "scrape", "startup", "resting", "default_memory")
 
 
 def parse_arguments() -> argparse.Namespace:

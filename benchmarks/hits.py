@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import json
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import workload
+from benchmarks import tools, workload
 from benchmarks.results import TOOLS, Row
-from tests.support.daemon import ROOT
 
 UNIT = "instructions"
 
 
 def measure(folder: Path) -> Iterator[Row]:
-    job = [sys.executable, "-m", "benchmarks.hits_in_guest", str(workload.build("syscalls", folder))]
-    guest = [str(ROOT / "scripts/guest"), "--icount", "--out", str(folder)]
-    subprocess.run([*guest, "--", *job], cwd=ROOT, stdout=sys.stderr, check=True)
+    tools.in_guest("hits_in_guest", workload.build("syscalls", folder), "--icount")
     costs = json.loads((folder / "hits.json").read_text())
 
     def above_floor(case: str, when: str = "settled") -> dict[str, float]:

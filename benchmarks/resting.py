@@ -1,7 +1,7 @@
 """Resident memory and CPU of twenty probes that have fired and now rest.
 
-The inventory watches the whole host, so it is off here. A second daemon has events on one probe:
-like the inventory, that opens rings and imports pyroute2.
+The inventory watches the whole host, so it is off here. A second daemon has events on one probe,
+which opens rings and imports pyroute2.
 """
 
 from __future__ import annotations
@@ -11,17 +11,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from benchmarks import tools, twenty, workload
 from benchmarks.results import Row
 from tests.support.daemon import get
 
 INTERVAL, SCRAPES, SETTLING = 15, 4, 5
-
-
-def megabytes(pid: int) -> float:
-    return psutil.Process(pid).memory_info().rss / 1e6
 
 
 def measure(folder: Path) -> Iterator[Row]:
@@ -53,8 +47,8 @@ def measure(folder: Path) -> Iterator[Row]:
             time.sleep(INTERVAL)
         elapsed = time.monotonic() - began
         idle = [100 * (tools.cpu_seconds(pid) - start) / elapsed for pid, start in zip(pids, before, strict=True)]
-        resident = list(map(megabytes, pids))
-        peers = {"bpftrace": megabytes(bpftrace.pid), "bcc": megabytes(bcc.pid)}
+        resident = list(map(tools.megabytes, pids))
+        peers = {"bpftrace": tools.megabytes(bpftrace.pid), "bcc": tools.megabytes(bcc.pid)}
         twenty.check_bpftrace(bpftrace)
         twenty.check_bcc(bcc)
 

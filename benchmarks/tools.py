@@ -8,18 +8,21 @@ import os
 import signal
 import struct
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.results import expect
 from perfbpfd.attach import attach
 from perfbpfd.compiler import toolchain
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
-from tests.support.daemon import Daemon, wait_for
+from tests.support.daemon import ROOT, Daemon, wait_for
 
 PEERS = Path(__file__).resolve().parent / "peers"
 # r0 = 0; exit
@@ -35,6 +38,17 @@ Probes = dict[str, dict[str, Any]]
 def cpu_seconds(pid: int) -> float:
     """Of all of a process's threads, living and dead. /proc has this only in ticks."""
     return time.clock_gettime(~pid << 3 | _CPU_CLOCK_OF_SCHEDULER)
+
+
+def megabytes(pid: int) -> float:
+    return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def in_guest(module: str, program: Path, *options: str) -> None:
+    """Run one of our modules on a workload. What it leaves in $OUT appears beside the workload."""
+    job = [sys.executable, "-m", f"benchmarks.{module}", str(program)]
+    guest = [str(ROOT / "scripts/guest"), *options, "--out", str(program.parent)]
+    subprocess.run([*guest, "--", *job], cwd=ROOT, stdout=sys.stderr, check=True)
 
 
 @contextlib.contextmanager
@@ -67,10 +81,10 @@ def expect_books(daemon: Daemon, probe: str, hits: int) -> None:
 class Peer:
     """A peer's process. It speaks in lines of JSON, the first when it is ready."""
 
-    def __init__(self, command: list[str], environment: dict[str, str]) -> None:
+    def __init__(self, command: list[str], environment: dict[str, str], output: int = subprocess.PIPE) -> None:
         self._errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=self._errors, text=True, env=os.environ | environment
+            command, stdout=output, stderr=self._errors, text=True, env=os.environ | environment
         )
         self.pid = self._process.pid
 
@@ -108,7 +122,9 @@ def bpftrace(script: str) -> Iterator[Peer]:
 
 @contextlib.contextmanager
 def bpftrace_to_file(script: str, output: Path) -> Iterator[Peer]:
-    with contextlib.closing(Peer([*_BPFTRACE, "-o", str(output), "-e", _SAY_READY + script], {})) as peer:
+    """Buffered by line, its default. With -o, or fully buffered, it holds the last lines back until it ends."""
+    command = [*_BPFTRACE, "-e", _SAY_READY + script]
+    with output.open("a") as file, contextlib.closing(Peer(command, {}, file.fileno())) as peer:
         wait_for(lambda: b"ready" in output.read_bytes(), "bpftrace to attach", patience=30)
         yield peer
 
