@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import logging
 import signal
+import sys
 
 from perfbpfd.cli import options
 from perfbpfd.config.load import load
@@ -41,9 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    # Until there is a daemon to tell, these wait.
-    handled = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-    signal.pthread_sigmask(signal.SIG_BLOCK, handled)
+    # Until there is a daemon to tell, a stop needs no cleaning up and a reload can wait.
+    stops = (signal.SIGTERM, signal.SIGINT)
+    for number in stops:
+        signal.signal(number, lambda *_: sys.exit(0))
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     handler = LogHandler()
     handler.setFormatter(_Format())
     logging.getLogger("perfbpfd").addHandler(handler)
@@ -58,9 +61,10 @@ def main(arguments: argparse.Namespace) -> int:
             )
         )
         signal.set_wakeup_fd(daemon.loop.waker, warn_on_full_buffer=False)
-        for number in handled:
-            signal.signal(number, lambda caught, _: daemon.reload() if caught == signal.SIGHUP else daemon.stop())
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, handled)
+        for number in stops:
+            signal.signal(number, lambda *_: daemon.stop())
+        signal.signal(signal.SIGHUP, lambda *_: daemon.reload())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         daemon.run()
     finally:
         handler.close()

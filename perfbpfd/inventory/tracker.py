@@ -38,6 +38,7 @@ class Tracker:
         """What came or went unseen is reported now."""
         before, self.programs = self.programs, {program.id: program for program in loaded_programs()}
         self.symbols = self._all_symbols()
+        self._loading.clear()
         self._walked_out = before.keys() - self.programs.keys()
         for program_id in sorted(before.keys() ^ self.programs.keys()):
             arrived = program_id in self.programs

@@ -60,7 +60,7 @@ class Btf:
         self._lib = _libbpf()
         self._pointer = pointer
         self._path = path
-        self._base = base
+        self._base = base  # libbpf reads it for as long as this one lives
         self._types: dict[int, Type] = {0: VOID}
         self._found: dict[tuple[str, int], int] = {}
         weakref.finalize(self, self._lib.btf__free, pointer)

@@ -174,7 +174,9 @@ def read_record(options: Mapping[str, Option], node: Node, faults: list[Fault]) 
         return result
     for name, child in (node.value or {}).items():
         if name not in options:
-            faults.append(Fault(f'unknown key "{name:.60}"', suggest(name, options), place=child.head))
+            cut_off = child.value is None and re.search("[=<>&~]", name)
+            hint = "inside { }, a comma ends the value; quote the whole filter" if cut_off else suggest(name, options)
+            faults.append(Fault(f'unknown key "{name:.60}"', hint, place=child.head))
             continue
         result.places[name] = child.head
         before = len(faults)

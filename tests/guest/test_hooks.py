@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import textwrap
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from perfbpfd.kernel.facts import Facts
-from tests.support.daemon import Daemon, cli, sh, wait_for
+from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import GETPPID, kprobes, tracing_programs
 from tests.support.random_probes import random_probes
 from tests.support.workloads import run
@@ -75,6 +76,13 @@ cycles: {perf_event: cycles}
 """
 
 
+def documented():
+    """The probes of the README and the reference, as they are written there."""
+    pages = "".join((ROOT / name).read_text() for name in ("README.md", "docs/configuration.md"))
+    for block in re.findall(r"^```yaml\n(.*?)^```", pages, re.MULTILINE | re.DOTALL):
+        yield re.sub(r"(?m)^(?=\w)", "doc_", textwrap.dedent(block.partition("probes:\n")[2]))
+
+
 @pytest.fixture(scope="module")
 def baseline():
     return kprobes(), tracing_programs()
@@ -87,7 +95,9 @@ def daemon(tmp_path_factory, baseline):
     randoms = random_probes(random.Random(11), 6, sources, "syscall: munlock")
     # The second instruction: after the call to ftrace and, where branches are tracked, a landing pad.
     offset = "9" if any(Facts().symbols.functions("ibt_*")) else "5"
-    probes = "\n".join((PROBES, *compared, randoms)).replace("GETPPID", GETPPID).replace("OFFSET", offset)
+    probes = (
+        "\n".join((PROBES, *compared, randoms, *documented())).replace("GETPPID", GETPPID).replace("OFFSET", offset)
+    )
     config = "inventory: false\nevent_log: stdout\nprobes:\n" + textwrap.indent(probes, "  ")
     with Daemon(tmp_path_factory.mktemp("hooks"), config) as running:
         yield running
@@ -174,6 +184,20 @@ def test_tracepoint_fields_and_enums(daemon, work):
     assert metrics.value("freed_total") == 100
     assert metrics.value("plain_int_total") - before.value("plain_int_total") >= 100
     assert set(metrics.by("probe_target_info", "target", probe="by_fields")) == {"sched:sched_process_exec"}
+
+
+def test_the_examples_of_the_manual(daemon, work, tmp_path):
+    before = daemon.scrape()
+    (tmp_path / "disk").write_bytes(bytes(1 << 20))
+    device = sh(f"modprobe loop; losetup --find --show {tmp_path}/disk").strip()
+    try:
+        run(work, "fsync", device, "fsync", device, "forks", 5)
+    finally:
+        sh(f"losetup -d {device}")
+    metrics = daemon.scrape()
+    assert metrics.value("doc_sync_duration_seconds_count") == metrics.value("doc_fsync_seconds_count") >= 2
+    assert metrics.value("doc_disk_latency_seconds_count", device=Path(device).name, op="flush") >= 2
+    assert metrics.value("doc_clones_total") - before.value("doc_clones_total") >= 5
 
 
 def test_software_events(daemon, work):

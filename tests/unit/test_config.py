@@ -97,6 +97,7 @@ probes:
         ('{uprobe: "libc:malloc"}', "/absolute/path:function"),
         ('{kprobe: "f();"}', "expected a function"),
         ("{kprobe: *_sync}", "quote a value"),
+        ("{kprobe: f, filter: pid > 1, uid == 0}", "quote the whole filter"),
         ("{kprobe: f, ring_pages: 3}", "power of two"),
         ("{perf_event: {event: cpu-clock, period: 1, frequency: 1}}", "not both"),
         ("{program: {file: missing.c, attach: {f: {kprobe: g}}}}", "cannot read it"),
