@@ -1,15 +1,21 @@
 """Every bundled probe, as it ships, triggered a known number of times.
 
 One daemon runs them all, unfiltered. Each test acts in a unit of its own, so the labels set its work apart.
+That daemon is slow to start in a guest, so it also serves the tests of monitoring/, at the end.
 """
 
+import contextlib
+import json
 import re
+import signal
+import socket
 from pathlib import Path
 
 import pytest
 
 from perfbpfd.catalog import bundled
-from tests.support.daemon import Daemon, sh
+from tests.support.daemon import Daemon, sh, wait_for
+from tests.support.prometheus import MONITORING, Prometheus
 from tests.support.stage import Stage
 
 
@@ -24,8 +30,7 @@ def daemon(stage, tmp_path_factory):
     # ext4 is there from the start, and xfs comes later.
     stage.file_on("ext4")
     config = f"{{event_log: stdout, inventory: false, include: [{', '.join(bundled())}]}}"
-    cache = tmp_path_factory.getbasetemp() / "catalog-cache"
-    with Daemon(tmp_path_factory.mktemp("catalog"), config, "--cache-dir", cache) as daemon:
+    with Daemon(tmp_path_factory.mktemp("catalog"), config) as daemon:
         yield daemon
 
 
@@ -212,3 +217,108 @@ def test_nothing_was_lost(daemon):
 def test_promtool_has_no_complaint(daemon, tmp_path):
     (tmp_path / "scrape").write_text(daemon.scrape().text)
     assert sh(f"promtool check metrics <{tmp_path}/scrape 2>&1") == ""
+
+
+# A real Prometheus, with the files of monitoring/, against that daemon and a troubled one.
+
+TROUBLED = """
+    inventory: false
+    include: [forks, oom_kills]
+    probes:
+      absent: {tracepoint: "sched:no_such_event"}
+      lossy: {syscall: close, filter: comm == "catalog", sum: arg0.as(s32)}
+      crowded: {syscall: close, filter: comm == "catalog", labels: [pid], max_series: 1, events: [pid], ring_pages: 1}
+"""
+
+
+def trigger_all_but_oom(stage):
+    for step in ("forks", "execs", "crashes", "missing_files", "bad_closes", "sleeps", "refusals", "late_accepts"):
+        stage.act("busy", step, 2)
+    for step, count in ("retransmits", 1), ("spin", 4), ("stray_datagrams", 1), ("flood", 10):
+        stage.act("busy", step, count)
+    for kind in ("ext4", "xfs"):
+        stage.act("busy", "files", 1, stage.file_on(kind))
+    stage.act("busy", "reclaims", 1, stage.device)
+
+
+@pytest.fixture(scope="module")
+def fleet(daemon, stage, tmp_path_factory):
+    """Prometheus and its targets' addresses, once every probe has fired and every kind of trouble has come."""
+    folder = tmp_path_factory.mktemp
+    with contextlib.ExitStack() as stack:
+        troubled = stack.enter_context(Daemon(folder("troubled"), TROUBLED, wait=False))
+        # A port of ours on which nothing listens stands for a daemon that is down.
+        dead = stack.enter_context(socket.socket())
+        dead.bind(("127.0.0.1", 0))
+        troubled.wait_for_log("serving ")
+        ports = daemon.port, troubled.port, dead.getsockname()[1]
+        prometheus = stack.enter_context(Prometheus(folder("prometheus")).scraping(*ports))
+        stage.file_on("xfs")
+        daemon.wait(lambda metrics: metrics.state("xfs_duration")[0] != "waiting")
+        troubled.wait_for_log("ready: ")
+
+        # A rate needs a sample from before the rise, so each series is born in a first round.
+        trigger_all_but_oom(stage)
+        prometheus.wait_until_ready()
+        prometheus.wait_for_data(
+            [
+                'perfbpfd_reclaim_stall_seconds_count{unit="busy.service"}',
+                'perfbpfd_probe_overflow_total{probe="crowded"}',
+            ]
+        )
+        trigger_all_but_oom(stage)
+        stage.act("starved", "ooms", 1)
+        sh("modprobe dummy numdummies=0 && rmmod dummy")
+        stage.act("counted", "forks", 100)
+        troubled.process.send_signal(signal.SIGSTOP)
+        stage.act("busy", "bad_closes", 1000)
+        troubled.process.send_signal(signal.SIGCONT)
+        troubled.write("probes: [")
+        troubled.process.send_signal(signal.SIGHUP)
+        yield prometheus, *(f"127.0.0.1:{port}" for port in ports)
+
+
+def test_prometheus_answers_with_the_right_counts(fleet):
+    prometheus, healthy, troubled, _ = fleet
+    forks = 'perfbpfd_forks_total{unit="counted.service"}'
+    wait_for(lambda: prometheus.query(forks) == {healthy: 100, troubled: 100}, lambda: prometheus.query(forks))
+    prometheus.wait_for_data([f"sum({forks}) == 200", 'sum(perfbpfd_oom_kills_total{unit="starved.service"}) == 2'])
+
+
+def test_every_recording_rule_records(fleet):
+    prometheus = fleet[0]
+    names = re.findall(r"- record: (\S+)", (MONITORING / "rules.yml").read_text())
+    assert names
+    prometheus.wait_for_data(names)
+    assert {rule["name"]: rule["lastError"] for rule in prometheus.rules() if rule.get("lastError")} == {}
+
+
+def test_every_alert_names_the_right_host(fleet):
+    prometheus, healthy, troubled, dead = fleet
+    names = re.findall(r"- alert: (\w+)", (MONITORING / "alerts.yml").read_text())
+    expected = dict.fromkeys(names, troubled) | {"PerfbpfdDown": dead}
+    # The OOM kill is the troubled daemon's very first. The other alerts are still pending:
+    # their rule tests cover the minutes until they fire.
+    prometheus.wait_for_data(f'ALERTS{{alertname="{name}", instance="{host}"}}' for name, host in expected.items())
+    # A scrape may time out on an emulated processor.
+    on_healthy = f'ALERTS{{instance="{healthy}", alertname!="PerfbpfdDown"}}'
+    assert prometheus.query(on_healthy, "alertname").keys() <= {"PerfbpfdOomKill"}
+
+
+def test_every_query_of_the_dashboard_returns_data(fleet):
+    prometheus, healthy, troubled, _ = fleet
+    dashboard = json.loads((MONITORING / "dashboard.json").read_text())
+    variables = {"job": ".+", "instance": ".+", "__rate_interval": "10m", "__range": "1h"}
+
+    def filled(query):
+        return re.sub(r"\$(\w+)", lambda found: variables[found[1]], query)
+
+    queries = [filled(target["expr"]) for panel in dashboard["panels"] for target in panel.get("targets", ())]
+    assert len(queries) > len(bundled())
+    prometheus.wait_for_data(queries)
+    choices = {}
+    for variable in dashboard["templating"]["list"]:
+        if variable["type"] == "query":
+            series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"])).groups()
+            choices[variable["name"]] = set(prometheus.api(f"label/{label}/values", **{"match[]": series}))
+    assert choices == {"job": {"perfbpfd"}, "instance": {healthy, troubled}}

@@ -1,0 +1,63 @@
+# Sums over hosts. Each takes the rate first, so that one daemon's restart is not mistaken for a fall of the sum.
+groups:
+  - name: perfbpfd-books
+    rules:
+      - record: job_probe_state:perfbpfd_probe_state:sum
+        expr: sum by (job, probe, state) (perfbpfd_probe_state)
+      - record: job_probe:perfbpfd_probe_hits:rate5m
+        expr: sum by (job, probe) (rate(perfbpfd_probe_hits_total[5m]))
+      - record: job_probe:perfbpfd_probe_recorded:rate5m
+        expr: sum by (job, probe) (rate(perfbpfd_probe_recorded_total[5m]))
+      - record: job_probe_reason:perfbpfd_probe_lost:rate5m
+        expr: sum by (job, probe, reason) (rate(perfbpfd_probe_lost_total[5m]))
+
+  - name: perfbpfd-counts
+    rules:
+      - record: job_unit:perfbpfd_forks:rate5m
+        expr: sum by (job, unit) (rate(perfbpfd_forks_total[5m]))
+      - record: job_unit:perfbpfd_execs:rate5m
+        expr: sum by (job, unit) (rate(perfbpfd_execs_total[5m]))
+      - record: job_unit:perfbpfd_tcp_retransmits:rate5m
+        expr: sum by (job, unit) (rate(perfbpfd_tcp_retransmits_total[5m]))
+      - record: job_unit:perfbpfd_tcp_resets_received:rate5m
+        expr: sum by (job, unit) (rate(perfbpfd_tcp_resets_received_total[5m]))
+      - record: job_unit:perfbpfd_udp_receive_drops:rate5m
+        expr: sum by (job, unit) (rate(perfbpfd_udp_receive_drops_total[5m]))
+      - record: job_reason:perfbpfd_packet_drops:rate5m
+        expr: sum by (job, reason) (rate(perfbpfd_packet_drops_total[5m]))
+      - record: job_syscall_error:perfbpfd_syscall_errors:rate5m
+        expr: sum by (job, syscall, error) (rate(perfbpfd_syscall_errors_total[5m]))
+      - record: job_unit:perfbpfd_cpu_throttle_duration_seconds_sum:rate5m
+        expr: sum by (job, unit) (rate(perfbpfd_cpu_throttle_duration_seconds_sum[5m]))
+      - record: job_unit:perfbpfd_reclaim_stall_seconds_sum:rate5m
+        expr: sum by (job, unit) (rate(perfbpfd_reclaim_stall_seconds_sum[5m]))
+      - record: job_kind:perfbpfd_softirq_duration_seconds_sum:rate5m
+        expr: sum by (job, kind) (rate(perfbpfd_softirq_duration_seconds_sum[5m]))
+
+  # Quantiles do not add up, so the buckets are summed and the quantile is taken last.
+  - name: perfbpfd-latencies
+    rules:
+      - record: job_operation_le:perfbpfd_block_io_duration_seconds_bucket:rate5m
+        expr: sum by (job, operation, le) (rate(perfbpfd_block_io_duration_seconds_bucket[5m]))
+      - record: job_operation:perfbpfd_block_io_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_operation_le:perfbpfd_block_io_duration_seconds_bucket:rate5m)
+      - record: job_operation_le:perfbpfd_ext4_duration_seconds_bucket:rate5m
+        expr: sum by (job, operation, le) (rate(perfbpfd_ext4_duration_seconds_bucket[5m]))
+      - record: job_operation:perfbpfd_ext4_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_operation_le:perfbpfd_ext4_duration_seconds_bucket:rate5m)
+      - record: job_operation_le:perfbpfd_xfs_duration_seconds_bucket:rate5m
+        expr: sum by (job, operation, le) (rate(perfbpfd_xfs_duration_seconds_bucket[5m]))
+      - record: job_operation:perfbpfd_xfs_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_operation_le:perfbpfd_xfs_duration_seconds_bucket:rate5m)
+      - record: job_unit_le:perfbpfd_fsync_duration_seconds_bucket:rate5m
+        expr: sum by (job, unit, le) (rate(perfbpfd_fsync_duration_seconds_bucket[5m]))
+      - record: job_unit:perfbpfd_fsync_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_unit_le:perfbpfd_fsync_duration_seconds_bucket:rate5m)
+      - record: job_unit_le:perfbpfd_runqueue_wait_seconds_bucket:rate5m
+        expr: sum by (job, unit, le) (rate(perfbpfd_runqueue_wait_seconds_bucket[5m]))
+      - record: job_unit:perfbpfd_runqueue_wait_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_unit_le:perfbpfd_runqueue_wait_seconds_bucket:rate5m)
+      - record: job_unit_le:perfbpfd_tcp_accept_wait_seconds_bucket:rate5m
+        expr: sum by (job, unit, le) (rate(perfbpfd_tcp_accept_wait_seconds_bucket[5m]))
+      - record: job_unit:perfbpfd_tcp_accept_wait_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_unit_le:perfbpfd_tcp_accept_wait_seconds_bucket:rate5m)
