@@ -41,4 +41,9 @@ class FileWatch:
                 return True
             return replaced and current != copies and _identities(facts.copies(path)) != _identities(copies)
 
-        return {name for name, files in planned.items() if any(differs(*each) for each in files.items())}
+        # Probes that were planned together share one list for a path, so it is judged once.
+        lists = {(path, id(copies)): copies for files in planned.values() for path, copies in files.items()}
+        stale = {key for key, copies in lists.items() if differs(key[0], copies)}
+        if not stale:
+            return set()
+        return {name for name, files in planned.items() for path in files if (path, id(files[path])) in stale}
