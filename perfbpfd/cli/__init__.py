@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -41,7 +42,12 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             name, help=summary, description=summary[0].upper() + summary[1:] + ".", formatter_class=raw
         )
         if name in argv[:1]:
-            module = importlib.import_module(f"{__name__}.{name}")
+            # Imports make many objects and next to no garbage.
+            gc.disable()
+            try:
+                module = importlib.import_module(f"{__name__}.{name}")
+            finally:
+                gc.enable()
             command.epilog = "examples:\n" + "\n".join(f"  {line}" for line in module.EXAMPLES)
             command.set_defaults(main=module.main)
             module.add_arguments(command)
