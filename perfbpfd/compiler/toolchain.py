@@ -93,6 +93,8 @@ def _run_bcc(text: str, headers: bool, listing: bool) -> tuple[dict[str, Any], s
     with tempfile.TemporaryDirectory(prefix="perfbpfd-") as folder:
         # bcc trusts whatever it finds in TMPDIR, so it gets one of its own.
         environment = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "TMPDIR": folder}
+        # LLVM grows and shrinks its heap all the time; slack spares it the page faults.
+        environment["MALLOC_TOP_PAD_"] = str(16 << 20)
         if not headers:
             write_stubs(Path(folder))
             environment["BCC_KERNEL_SOURCE"] = folder
