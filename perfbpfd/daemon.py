@@ -205,7 +205,7 @@ class Daemon:
         if self._endpoint:
             self._endpoint.access = access
         probes = self._supervisor.probes.values()
-        messages = [f'probe "{probe.spec.name}" is {probe.state}: {probe.cause}' for probe in probes if probe.cause]
+        messages = [f'probe "{probe.spec.name}" {probe.state}: {probe.cause}' for probe in probes if probe.cause]
         if config.listen != self._config.listen and not self._options.listen:
             messages.append("a new listen address takes effect at the next restart")
             log.warning("%s", messages[-1])
@@ -248,7 +248,7 @@ class Daemon:
                 except OSError as error:
                     log.error("cannot open a ring on a new CPU: %s; check LimitMEMLOCK=", describe(error))
         if subsystem in ("module", None):
-            worker.ensure("modules", lambda: supervisor.refresh(follows_modules))
+            worker.ensure("modules", supervisor.follow_modules)
             if self._host.names.kernel_symbols:
                 worker.ensure("symbols", self._host.refresh_symbols)
         if subsystem in ("block", None):

@@ -55,8 +55,9 @@ class Probe:
         self.recorder: Recorder | None = None
         self.attached: dict[str, Attachment] = {}
         self.refused: set[str] = set()
-        # By path, the files that it was last planned for.
+        # The files, by path, and the modules that it was last planned for.
         self.files: dict[str, list[Copy]] = {}
+        self.modules: object = None
         self.throttle = Throttle()
         self.swept_at = 0.0
         self._host = host

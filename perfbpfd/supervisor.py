@@ -44,6 +44,10 @@ def is_sampling(probe: Probe) -> bool:
     return any(targets.source == "perf_event" for targets in probe.spec.targets)
 
 
+def _sites(plan: Plan) -> str:
+    return f"{len(plan.groups)} site{'s' * (len(plan.groups) != 1)}"
+
+
 class Supervisor:
     def __init__(self, host: Host, builder: Builder, progress: Callable[[str], None]) -> None:
         self._host, self._builder, self._progress = host, builder, progress
@@ -57,15 +61,17 @@ class Supervisor:
             len(each.recorder.plan.groups) for name, each in self.probes.items() if each.recorder and name not in names
         )
         self._progress("resolving")
+        facts.loaded_modules  # noqa: B018 (read before the symbols, so that a module in between counts as new)
         plans = plan_all(wanted, facts, others)
         self._progress("compiling")
         built = iter(self._builder.build([each for each in plans if isinstance(each, Plan)]))
         return [next(built) if isinstance(each, Plan) else each for each in plans]
 
     def _bring_up(self, probe: Probe, result: Build | ProbeError, facts: Facts) -> ProbeError | None:
-        self._progress(f"attaching {probe.spec.name}")
+        probe.modules = facts.loaded_modules
         probe.files = {path: facts.copies(path) for path in paths_of(probe.spec)}
         while isinstance(result, Build):
+            self._progress(f"attaching {probe.spec.name}: {_sites(result.plan)}")
             try:
                 if not probe.recorder:
                     locked = (
@@ -74,10 +80,10 @@ class Supervisor:
                         if each.recorder
                     )
                     budget.check(result.plan, facts, sum(locked))
-                was, count = probe.state, len(result.plan.groups)
+                was = probe.state
                 probe.bring_up(result)
                 if was != "attached":
-                    log.info('probe "%s": attached at %d site%s', probe.spec.name, count, "s" * (count != 1))
+                    log.info('probe "%s": attached at %s', probe.spec.name, _sites(result.plan))
                 return None
             except Refused as error:
                 if error.target not in result.plan.chosen:
@@ -97,7 +103,7 @@ class Supervisor:
         return result
 
     def apply(self, specs: Sequence[ProbeSpec], starting: bool) -> None:
-        """Raises ProbeError if a required probe cannot attach, or HostError; nothing has changed then."""
+        """Raises ProbeError if a required or running probe is at fault, or HostError; nothing has changed then."""
         facts = Facts()
         old = self.probes
         same = {spec.name for spec in specs if spec.name in old and old[spec.name].spec.identity == spec.identity}
@@ -111,7 +117,10 @@ class Supervisor:
 
         fresh = [spec.name for spec in specs if spec.required and spec.name not in same]
         required = {spec.name for spec in specs if spec.required}
-        failure = next((error for error in errors if error.probe in required), None)
+        # A slip of the pen must not cost a running probe its totals.
+        running = {name for name, probe in old.items() if probe.state == "attached"}
+        slips = (error for error in errors if error.probe in running and error.reason in ("mismatch", "compile"))
+        failure = next((error for error in errors if error.probe in required), next(slips, None))
         for name in fresh:
             failure = failure or self._bring_up(probes[name], results[name], facts)
         if failure:
@@ -171,6 +180,10 @@ class Supervisor:
     def watches_files(self) -> bool:
         return any(probe.files for probe in self.probes.values())
 
+    def follow_modules(self) -> None:
+        loaded = Facts().loaded_modules
+        self.refresh(lambda probe: follows_modules(probe) and probe.modules != loaded)
+
     def follow_files(self) -> None:
         changed = self._watch.changed({name: probe.files for name, probe in self.probes.items()})
         self.refresh(lambda probe: probe.spec.name in changed)
@@ -190,7 +203,8 @@ class Supervisor:
 
     def close(self) -> None:
         for probe in self.probes.values():
-            self._progress(f"detaching {probe.spec.name}")
+            if probe.recorder:
+                self._progress(f"detaching {probe.spec.name}: {_sites(probe.recorder.plan)}")
             probe.close()
 
 

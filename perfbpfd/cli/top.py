@@ -73,13 +73,14 @@ def config_of(arguments: argparse.Namespace) -> Config:
     if arguments.config:
         return load(arguments.config)
     include = [target for target in arguments.targets if target in catalog.bundled()]
+    labels: dict[str, str] = {}
+    for expr in arguments.by:
+        # Named after the last field or term that it mentions.
+        name = "".join(re.findall(r"(?<!\w)_*([A-Za-z]\w*)(?![\w(])", re.sub(r"\.as\(.*?\)", "", expr))[-1:])
+        labels[name if name and name not in labels else f"by{len(labels) + 1}"] = expr
     probes: dict[str, Any] = {}
     for target in arguments.targets:
         source, _, rest = target.partition(":") if target.partition(":")[0] in sources() else ("kprobe", "", target)
-        labels = {
-            re.sub(r"^.*\.|\(.*", "", expr) if re.fullmatch(r"[\w.]+", expr) else _word(expr): expr
-            for expr in arguments.by
-        }
         probe = {"labels": {**({"function": "function"} if re.search(r"[*?\[]", rest) else {}), **labels}}
         probe = {name: value for name, value in {**probe, "filter": arguments.filter}.items() if value}
         name = target if target in include else _word(rest.rpartition(":")[2]) or source

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from rich.console import Group
+from rich.table import Table
 from rich.text import Text
 
 from perfbpfd.cli.terminal import STATE_STYLES, table, text
 from perfbpfd.export.summary import amount, label_text, quantile, sparkline
 
 _SPARK_WIDTH = 12
-# What the columns of numbers take, at most.
-_NUMBERS_WIDTH = 9 + 9 + 9 + 9 + _SPARK_WIDTH + 1 + 6
+_HEADINGS = (">RATE/S", ">TOTAL", ">P50", ">P99", "HISTOGRAM", ">LOST")
 
 Data = dict[str, Any]
 
@@ -43,6 +43,18 @@ def _busiest(metric: Data, earlier: Data | None, seconds: float) -> list[tuple[D
     return sorted(rated, key=lambda pair: (pair[1] or 0, pair[0]["value"]), reverse=True)
 
 
+def _table(lines: list[tuple[Text, list[str]]], width: int) -> Table:
+    """Columns with nothing in them are left out, and the names get all the room that the numbers leave."""
+    used = [n for n in range(len(_HEADINGS)) if any(cells[n] for _, cells in lines)]
+    taken = sum(1 + max(len(_HEADINGS[n].lstrip(">")), *(len(cells[n]) for _, cells in lines)) for n in used)
+    rows = table("PROBE", *(_HEADINGS[n] for n in used))
+    rows.columns[0].no_wrap, rows.columns[0].overflow = True, "ellipsis"
+    rows.columns[0].max_width = max(width - taken - 1, 12)
+    for name, cells in lines:
+        rows.add_row(name, *(cells[n] for n in used))
+    return rows
+
+
 def render(now: Data, before: Data, width: int, height: int) -> Group:
     seconds = now["time"] - before["time"]
     earlier = {metric["name"]: metric for probe in before["probes"] for metric in probe["metrics"]}
@@ -51,25 +63,29 @@ def render(now: Data, before: Data, width: int, height: int) -> Group:
     labelled = sum(any(series["labels"] for series in metric["top"]) for metric in metrics)
     room = max(height - 4 - len(metrics) - 3 * len(troubled), 0) // max(labelled, 1)
 
-    rows = table("PROBE", ">RATE/S", ">TOTAL", ">P50", ">P99", "HISTOGRAM", ">LOST")
-    rows.columns[0].no_wrap, rows.columns[0].overflow = True, "ellipsis"
-    rows.columns[0].max_width = max(width - _NUMBERS_WIDTH, 12)
+    lines: list[tuple[Text, list[str]]] = []
     for probe in now["probes"]:
         lost = sum(probe["lost"].values()) + probe["books"].get("events_lost", 0)
         for metric in probe["metrics"]:
             old = earlier.get(metric["name"])
             rate = _rate(metric, metric["total"], old["total"] if old else None, seconds)
             name = probe["name"] if len(probe["metrics"]) == 1 else metric["name"].removeprefix("perfbpfd_")
-            losses = text(amount(lost), "red" if lost else "") if probe["lost"] or lost else text("-")
-            rows.add_row(text(name, "bold"), *_numbers(metric, metric["total"], rate, metric["buckets"]), losses)
-            for series, rate in _busiest(metric, old, seconds)[:room]:
-                labels = text("  " + label_text(series["labels"]), "cyan")
-                rows.add_row(labels, *_numbers(metric, series["value"], rate, series["buckets"]))
+            numbers = _numbers(metric, metric["total"], rate, metric["buckets"])
+            lines.append(
+                (text(name, "bold red" if lost else "bold"), [*numbers, amount(lost) if probe["lost"] or lost else "-"])
+            )
+            busiest = _busiest(metric, old, seconds)
+            shown = busiest if len(busiest) <= room else busiest[: max(room - 1, 0)]
+            for series, rate in shown:
+                numbers = _numbers(metric, series["value"], rate, series["buckets"])
+                lines.append((text("  " + label_text(series["labels"]), "cyan"), [*numbers, ""]))
+            if room and busiest and metric["series"] > len(shown):
+                lines.append((text(f"  and {metric['series'] - len(shown):,} more", "dim"), [""] * len(_HEADINGS)))
     notes: list[Text] = [
         text(
-            f"{probe['name']} is {probe['state']}: {probe['cause'].splitlines()[0]}",
+            f"{probe['name']} {probe['state']}: {probe['cause'].splitlines()[0]}",
             STATE_STYLES[probe["state"]],
         )
         for probe in troubled
     ]
-    return Group(rows, *notes, *([] if now["ready"] else [text("the daemon is still starting")]))
+    return Group(_table(lines, width), *notes, *([] if now["ready"] else [text("the daemon is still starting")]))

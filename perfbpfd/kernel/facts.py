@@ -94,6 +94,12 @@ class Facts:
             return None
 
     @cached_property
+    def loaded_modules(self) -> frozenset[tuple[str, int | None]]:
+        """With their instances; only those that have finished loading."""
+        names = re.findall(r"^(\S+) .* Live ", self.read("proc/modules") or "", re.MULTILINE)
+        return frozenset((name, self.module_instance(name)) for name in names)
+
+    @cached_property
     def installed_modules(self) -> frozenset[str]:
         text = self.read(f"lib/modules/{self.read('proc/sys/kernel/osrelease')}/modules.dep") or ""
         return frozenset(name.replace("-", "_") for name in re.findall(r"/([\w-]+)\.ko[.\w]*:", text))

@@ -29,7 +29,7 @@ def test_only_what_differs_changes(start, configure, target):
     """)
     )
     assert done.returncode == 0
-    assert 'probe "broken" is failed: no function nowhere' in done.stdout
+    assert 'probe "broken" failed: no function nowhere' in done.stdout
     run(target, "count", 10)
     metrics = daemon.scrape()
     assert metrics.by("probe_recorded_total", "probe") == {"same": 20, "reshaped": 5, "new": 10, "broken": 0}
@@ -96,6 +96,8 @@ def test_a_wrong_file_or_a_required_failure_changes_nothing(start, configure, ta
     )
     needy = daemon.reload(configure('other: {uprobe: "TARGET:call"}\nmust: {uprobe: "TARGET:gone", required: true}'))
     assert (needy.returncode, "nothing has changed" in needy.stderr) == (1, True)
+    slip = daemon.reload(configure('calls: {uprobe: "TARGET:call", labels: [task.tgdi]}'))
+    assert (slip.returncode, "did you mean tgid" in slip.stderr) == (1, True)
     run(target, "count", 3)
     metrics = daemon.scrape()
     assert (metrics.by("probe_recorded_total", "probe"), metrics.value("config_last_reload_successful")) == (

@@ -1,7 +1,10 @@
 """How captured values print. tests/native/test_expressions.py has each decoder on a real kernel."""
 
+from argparse import Namespace
+
 import pytest
 
+from perfbpfd.cli.top import config_of
 from perfbpfd.decoders import decoders
 from perfbpfd.decoders.plain import enum_printer
 from perfbpfd.decoders.syscall_name import table
@@ -54,6 +57,18 @@ ffffffffc0003000 t bpf_prog_x\t[bpf]
     offsets = (0x80FFFFFF, 0x810000FF, 0x81000100, 0x81000201, 0xC0001FFF, 0xC0002000, 0xC0003001)
     found = (AddressTable(text).function(0xFFFFFFFF00000000 + offset) for offset in offsets)
     assert [each and each.name for each in found] == [None, "first", "second", None, "early", "late", None]
+
+
+def test_top_names_labels_after_what_they_read():
+    by = ["ntohs(args.sk.__sk_common.skc_dport)", "arg0.as(int) & 0xff", "comm", "task.comm"]
+    arguments = Namespace(config=None, targets=["kprobe:tcp_*"], by=by, filter=None, latency=False)
+    assert [label.name for label in config_of(arguments).probes[0].labels] == [
+        "function",
+        "skc_dport",
+        "arg0",
+        "comm",
+        "by4",
+    ]
 
 
 def test_a_probe_that_stays_hot_rests_ever_longer():
