@@ -67,7 +67,7 @@ class Plan:
     def fingerprint(self) -> str:
         """Plans with the same fingerprint can use the same maps."""
         layouts = self.recording and (
-            self.recording.arena,
+            self.recording.arena.layout,
             self.recording.event and self.recording.event.layout,
         )
         return digest(self.spec.identity, dict(self.maps), layouts)

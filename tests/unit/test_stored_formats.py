@@ -10,6 +10,7 @@ import pytest
 from perfbpfd.compiler.cache import Cache
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.runtime.journal import Journal
+from tests.support.recorded import plan_of
 
 KEY = "0" * 24
 ENTRY = '{"version": 1, "sha256": "%s", "content": "95"}' % hashlib.sha256(b'["%s", "95"]' % KEY.encode()).hexdigest()  # noqa: UP031
@@ -65,3 +66,9 @@ def test_a_journal_opens_and_each_save_replaces_the_last():
 def test_a_damaged_journal_is_not_adopted(damage):
     with stored_journal(**damage) as handle:
         assert Journal.adopt(handle) is None
+
+
+def test_an_upgrade_finds_the_maps_that_this_version_stored():
+    """The fingerprint names a probe's stored maps. If it must change, migrate them: else every total resets."""
+    made = plan_of(kprobe="vfs_write", filter="uid == 0", labels=["comm"], events=["pid"], latency=None)
+    assert made.fingerprint == "72120383c891fbe056bcfdb4"
