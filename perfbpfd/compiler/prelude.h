@@ -35,9 +35,18 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define FAILED(status) ((s64)(status) < 0)
 #define ATOMIC_ADD(place, n) ((void)__sync_fetch_and_add(&(place), n))
 #define SWAP_IF(place, from, to) __sync_val_compare_and_swap(&(place), from, to)
-/* Keeps the compiler from testing one copy of an index and using another, which the verifier would refuse. */
+/* The compiler forgets what it knew of a variable; after FINISH, of memory too. */
 #define OPAQUE(variable) asm volatile("" : "+r"(variable))
 #define FINISH(variable) asm volatile("" : "+r"(variable) : : "memory")
+/* An element's address, or the first's if the index is not below `count`. The test and the sum are one statement:
+ * else the compiler may put the index on the stack before the test, and use that copy, whose bounds 6.1 does not know. */
+#define ELEMENT(array, index, count) ({ \
+    typeof(&(array)[0]) element_ = (array); \
+    u64 offset_ = (index); \
+    asm volatile("if %1 >= %2 goto +2; %1 *= %3; %0 += %1" \
+                 : "+r"(element_), "+r"(offset_) : "i"(count), "i"(sizeof(*element_))); \
+    element_; })
+#define AT(array, index) ELEMENT(array, index, COUNT(array))
 /* An add whose result is used is also a full barrier. */
 #define PUBLISH(place, n) do { u64 was = __sync_fetch_and_add(&(place), n); OPAQUE(was); } while (0)
 /* Makes the verifier forget which branch a number came from; else it would walk every combination of them. */
@@ -105,22 +114,23 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
         if (i_ % 2 && sizeof(F->key) > 16) \
             FINISH(hash_); \
     } \
-    u64 *recent_ = &A->recent[SPREAD(hash_, A->recent)], n_ = ONCE(*recent_); \
-    if (__builtin_expect(n_ < COUNT(A->slots) && HOLDS_KEY(&A->slots[n_]), 1)) { \
-        series_ = A->slots[n_].series; \
+    u64 *recent_ = &A->recent[SPREAD(hash_, A->recent)], n_; \
+    struct slot *slot_ = AT(A->slots, ONCE(*recent_)); \
+    if (__builtin_expect(HOLDS_KEY(slot_), 1)) { \
+        series_ = slot_->series; \
         goto found_; \
     } \
     u64 *known_ = map_lookup(MAP(KEYS), &F->key); \
-    if (known_ && (n_ = ONCE(*known_)) < COUNT(A->slots) && HOLDS_KEY(&A->slots[n_])) { \
+    if (known_ && (slot_ = AT(A->slots, n_ = ONCE(*known_)), HOLDS_KEY(slot_))) { \
         ONCE(*recent_) = n_; \
-        series_ = A->slots[n_].series; \
+        series_ = slot_->series; \
         goto found_; \
     } \
     _Pragma("nounroll") for (int try_ = 0; try_ < 8 && ONCE(A->cursor) < ONCE(A->free_count); try_++) { \
         u64 next_ = __sync_fetch_and_add(&A->cursor, 1); \
-        if (next_ >= COUNT(A->free) || (n_ = ONCE(A->free[next_])) >= COUNT(A->slots)) \
+        if (next_ >= COUNT(A->free) || (n_ = ONCE(*AT(A->free, next_))) >= COUNT(A->slots)) \
             break; \
-        struct slot *slot_ = &A->slots[n_]; \
+        slot_ = AT(A->slots, n_); \
         if (SWAP_IF(slot_->state, FREE, CLAIMED) != FREE) \
             continue; \
         COPY(&slot_->key, &F->key, sizeof(F->key)); \
@@ -196,7 +206,8 @@ found_: \
     u64 n_ = ONCE(A->doomed_cell); \
     int swept_ = 0; \
     if (n_ < COUNT(A->cells)) { \
-        swept_ = A->cells[n_].call.since == A->doomed_since && FREE_CELL(&A->cells[n_], A->doomed.id); \
+        struct cell *cell_ = AT(A->cells, n_); \
+        swept_ = cell_->call.since == A->doomed_since && FREE_CELL(cell_, A->doomed.id); \
     } else if (SWEEP_MAP()) { \
         ATOMIC_ADD(A->spilled, -1); \
         swept_ = 1; \
@@ -233,11 +244,11 @@ static __always_inline int spell_cgroup(struct cgroup_work *work, u64 parent_at,
     for (int i = 0; i < DEEPEST && depth; i++) {
         u64 part = work->parts[--depth & (DEEPEST - 1)];
 
-        OPAQUE(length);
-        if (length > sizeof(work->name.path) - NAME_ROOM - 1)
+        if (length >= sizeof(work->name.path) - NAME_ROOM)
             return 0;
-        work->name.path[length] = '/';
-        long size = read_kernel_string(&work->name.path[length + 1], NAME_ROOM, part);
+        char *end = ELEMENT(work->name.path, length, sizeof(work->name.path) - NAME_ROOM);
+        *end = '/';
+        long size = read_kernel_string(end + 1, NAME_ROOM, part);
         if (size < 0)
             return 0;
         length += size + zero;
