@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from perfbpfd import __version__
+from perfbpfd.chores import Chores
 from perfbpfd.compiler import toolchain
 from perfbpfd.compiler.build import Builder
 from perfbpfd.compiler.cache import Cache
@@ -39,8 +40,6 @@ from perfbpfd.runtime.recorder import Recorder
 from perfbpfd.sources.base import PRIVILEGE_REMEDY
 from perfbpfd.supervisor import Supervisor, follows_modules, is_sampling, tidy
 
-TICK = 1.0
-SWEEP_EVERY = 10.0
 _SNAPSHOT_PATIENCE = 30.0
 
 log = logging.getLogger(__name__)
@@ -71,6 +70,7 @@ class Daemon:
         self._host = Host(self.loop, Handover(self._manager))
         self._worker = Worker("worker")
         self._supervisor = Supervisor(self._host, Builder(Cache(options.cache)), self._note_progress)
+        self._chores = Chores(self._host, self._supervisor, self._worker)
         self._inventory: LiveInventory | None = None
         self._inventory_refused = False
         self._endpoint: Endpoint | None = None
@@ -93,7 +93,8 @@ class Daemon:
                 self._serve()
             self._host.bus.log_to(self._config.event_log)
             self._worker.submit(self._start)
-            self.loop.later(TICK, self._tick)
+            self._chores.reschedule()
+            self._tell_manager()
             self.loop.run()
         finally:
             self._stop_serving()
@@ -153,9 +154,15 @@ class Daemon:
         return f"{sum(probe.state == 'attached' for probe in probes)} of {len(probes)} probes attached"
 
     def _settle(self) -> None:
-        """Listening for uevents costs memory, so it begins only when something depends on them."""
+        """Following the host costs memory and wake-ups, so it begins only when something depends on it."""
+        self.loop.post(self._chores.reschedule)
         tidy()
-        probes = self._supervisor.probes.values()
+        supervisor = self._supervisor
+        if supervisor.watched_paths():
+            self._host.follow(
+                "files", supervisor.stirrings, lambda _: self._worker.ensure("files", supervisor.follow_files)
+            )
+        probes = supervisor.probes.values()
         recorders = [probe.recorder for probe in probes if probe.recorder]
         named = any(recorder.readers or recorder.topics() & {"symbols", "devices"} for recorder in recorders)
         if self._inventory or named or any(follows_modules(probe) or is_sampling(probe) for probe in probes):
@@ -254,34 +261,15 @@ class Daemon:
         if subsystem in ("block", None):
             self._host.devices_changed()
 
-    def _tick(self) -> None:
-        self.loop.later(TICK, self._tick)
-        now, worker, supervisor = time.monotonic(), self._worker, self._supervisor
-        if self._manager.watchdog:
-            self._manager.notify("WATCHDOG=1")
+    def _tell_manager(self) -> None:
+        """Progress until the daemon is ready; and, for the watchdog, that the loop still turns."""
+        manager = self._manager
+        if manager.watchdog:
+            manager.notify("WATCHDOG=1")
         if not self.ready:
-            self._manager.notify(f"STATUS={self.progress}")
-        if supervisor.watches_files:
-            worker.ensure("files", supervisor.follow_files)
-        for name, probe in supervisor.probes.items():
-            spec, recorder = probe.spec, probe.recorder
-            if probe.state == "suspended" and now >= probe.throttle.resume_at:
-                worker.ensure("resume", supervisor.resume)
-            if recorder is None:
-                continue
-            if spec.max_rate and probe.state == "attached":
-                rate = probe.throttle.rate(now, recorder.reading().books["hits"])
-                if rate > spec.max_rate:
-                    worker.ensure(f"suspend {name}", functools.partial(supervisor.suspend, probe, rate))
-            if now - probe.swept_at >= min(
-                SWEEP_EVERY, *(limit / 4 for limit in (spec.expire or 1e9, spec.timeout or 1e9))
-            ):
-                probe.swept_at = now
-                self.loop.later(0, functools.partial(self._sweep, recorder))
-
-    def _sweep(self, recorder: Recorder) -> None:
-        if recorder in self._host.recorders:
-            recorder.sweep()
+            manager.notify(f"STATUS={self.progress}")
+        if manager.watchdog or not self.ready:
+            self.loop.later(manager.watchdog / 4 if self.ready else 1, self._tell_manager)
 
     def snapshot(self) -> Snapshot | None:
         """Taken after this call began, and shared with all who wait with it. None if the loop is stuck."""

@@ -1,11 +1,11 @@
-"""Making the live probes fit the configuration and the host. All of this runs on the worker."""
+"""Making the live probes fit the configuration and the host. All changes are made on the worker."""
 
 from __future__ import annotations
 
 import gc
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from perfbpfd.compiler.build import Build, Builder
 from perfbpfd.compiler.plan import Plan, plan_all
@@ -149,7 +149,7 @@ class Supervisor:
         )
         for probe in probes.values():
             probe.store_hooks()
-        if self.watches_files and "CAP_SYS_PTRACE" not in privileges.capabilities():
+        if self.watched_paths() and "CAP_SYS_PTRACE" not in privileges.capabilities():
             log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
 
     def _publish(self, probes: dict[str, Probe]) -> None:
@@ -176,9 +176,12 @@ class Supervisor:
             return
         tidy()
 
-    @property
-    def watches_files(self) -> bool:
-        return any(probe.files for probe in self.probes.values())
+    def watched_paths(self) -> set[str]:
+        return {path for probe in self.probes.values() for path in probe.files}
+
+    def stirrings(self) -> Iterator[None]:
+        """For a thread of its own: yields whenever `follow_files` may find something."""
+        return self._watch.stirrings(self.watched_paths)
 
     def follow_modules(self) -> None:
         loaded = Facts().loaded_modules

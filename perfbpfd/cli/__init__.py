@@ -42,11 +42,12 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             name, help=summary, description=summary[0].upper() + summary[1:] + ".", formatter_class=raw
         )
         if name in argv[:1]:
-            # Imports make many objects and next to no garbage.
+            # Imports make many objects and next to no garbage, so the collector need never look at them.
             gc.disable()
             try:
                 module = importlib.import_module(f"{__name__}.{name}")
             finally:
+                gc.freeze()
                 gc.enable()
             command.epilog = "examples:\n" + "\n".join(f"  {line}" for line in module.EXAMPLES)
             command.set_defaults(main=module.main)

@@ -58,10 +58,11 @@ def main() -> int:
         from bcc.libbcc import lib
     except (ImportError, OSError):
         return NO_BCC
-    flags = _DEBUG_SOURCE if sys.argv[1:] else 0
+    flags, options = (_DEBUG_SOURCE, []) if sys.argv[1:] else (0, [b"-g0"])
     if not flags:
         _skip_kernel_symbols()
-    module = lib.bpf_module_create_c_from_string(sys.stdin.buffer.read(), flags, None, 0, True, None)
+    array = (ctypes.c_char_p * len(options))(*options)
+    module = lib.bpf_module_create_c_from_string(sys.stdin.buffer.read(), flags, array, len(options), True, None)
     if not module:
         return 1
     functions = {}

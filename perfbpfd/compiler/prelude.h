@@ -133,6 +133,7 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
         slot_ = AT(A->slots, n_); \
         if (SWAP_IF(slot_->state, FREE, CLAIMED) != FREE) \
             continue; \
+        ATOMIC_ADD(A->claims, 1); \
         COPY(&slot_->key, &F->key, sizeof(F->key)); \
         PUBLISH(slot_->state, LIVE - CLAIMED); \
         word = n_; \

@@ -80,7 +80,7 @@ class Arena:
         layout.add("bank")
         layout.add("tables", 2 * self.table_words)
         layout.align()
-        for name in ("cursor", "free_count", "spilled", "doomed_cell", "doomed_since"):
+        for name in ("cursor", "free_count", "claims", "spilled", "doomed_cell", "doomed_since"):
             layout.add(name)
         layout.add("swept", len(SWEPT))
         if self.match:

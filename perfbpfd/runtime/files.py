@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from perfbpfd.kernel import binaries
 from perfbpfd.kernel.binaries import Copy
@@ -17,6 +18,14 @@ def _identities(copies: Iterable[Copy]) -> set[str]:
     return {copy.identity for copy in copies}
 
 
+def _stamp(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 class FileWatch:
     def __init__(self) -> None:
         self._due = {period: time.monotonic() + period for period in (_NAMESPACES_EVERY, _REPLACED_EVERY)}
@@ -26,6 +35,16 @@ class FileWatch:
             return False
         self._due[period] = time.monotonic() + period
         return True
+
+    def stirrings(self, paths: Callable[[], set[str]]) -> Iterator[None]:
+        """A glance each second. Yields when a path leads to another file, and when a closer look is due."""
+        last = None
+        while True:
+            time.sleep(1)
+            stamps = {path: _stamp(path) for path in paths()}
+            if stamps and (stamps != last or time.monotonic() >= min(self._due.values())):
+                yield
+            last = stamps
 
     def changed(self, planned: Mapping[str, Mapping[str, list[Copy]]]) -> set[str]:
         """`planned` has each probe's copies by path. Returns the probes that need planning again."""

@@ -88,6 +88,7 @@ class Slots:
         self._unpack = key.layout.unpacker().unpack
         self._first, self._stride = arena.layout.word("slots"), arena.slot.words
         self.series = Series(words, self._first + arena.slot.word("series"), self._stride, ledger, tallies, latest)
+        self._claims = self._used = 0
         self._hits_at_sweep: list[int] = []
         self._idle_sweeps: dict[int, int] = {}
 
@@ -103,8 +104,11 @@ class Slots:
         return self._unpack(self._raw_key(slot))
 
     def read(self, names: Names, now: float) -> None:
-        used = -(-len(self._states().tobytes().rstrip(b"\0")) // 8)
-        self.series.read(used, lambda slot: label_set(self.key.columns, self._row(slot), names), now)
+        # A program counts its claim of a slot after taking it, and before any hit can go there.
+        if (claims := self._words[self._arena.layout.word("claims")]) != self._claims:
+            fence_for()()
+            self._claims, self._used = claims, -(-len(self._states().tobytes().rstrip(b"\0")) // 8)
+        self.series.read(self._used, lambda slot: label_set(self.key.columns, self._row(slot), names), now)
 
     def offer_free(self, first: list[int] | None = None) -> None:
         """Tell the programs which slots to try. They check each, so a list that is a little stale does no harm."""
