@@ -36,7 +36,6 @@ from perfbpfd.runtime.handover import Handover
 from perfbpfd.runtime.host import Host
 from perfbpfd.runtime.live_inventory import OWNER, LiveInventory
 from perfbpfd.runtime.loop import Loop, Worker, settle
-from perfbpfd.runtime.recorder import Recorder
 from perfbpfd.sources.base import PRIVILEGE_REMEDY
 from perfbpfd.supervisor import Supervisor, follows_modules, is_sampling, tidy
 

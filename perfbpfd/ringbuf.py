@@ -117,7 +117,7 @@ class RingSet:
 
     def stale(self, online: list[int]) -> list[int]:
         """The CPUs that lack a working ring."""
-        return [cpu for cpu in online if cpu not in self.rings or not perf.is_running(self.rings[cpu].event)]
+        return [cpu for cpu in online if cpu not in self.rings or not perf.is_running(self.rings[cpu].event, cpu)]
 
     def open(self, cpu: int) -> PerfRing:
         """Replaces the CPU's ring, if it has one: read that first."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import os
 import struct
+import time
 from dataclasses import dataclass
 
 from perfbpfd.kernel.syscalls import Handle, syscall
@@ -20,6 +22,7 @@ RECORD_LOST, RECORD_SAMPLE, RECORD_KSYMBOL, RECORD_BPF_EVENT = 2, 9, 17, 18
 IOC_ENABLE, IOC_SET_BPF = 0x2400, 0x40042408
 
 _FD_CLOEXEC = 8
+_LATEST_TICK = 1.0
 _ATTR = struct.Struct("=IIQQQQQI4xQQ20xi32x")
 
 
@@ -68,7 +71,17 @@ def read_event(event: Handle) -> tuple[int, ...]:
     return tuple(memoryview(os.read(event.fd, 64)).cast("Q"))
 
 
-def is_running(event: Handle) -> bool:
-    """An event whose CPU has been offline stays off for good, and its clock stands still."""
+def is_running(event: Handle, cpu: int) -> bool:
+    """An event whose CPU has been offline stays off for good, and its clock stands still.
+
+    Without a stable TSC, so does the CPU's own clock while its tick is late. A new event there tells the two apart.
+    """
     first = read_event(event)[1]
-    return any(read_event(event)[1] != first for _ in range(3))
+    if read_event(event)[1] != first:
+        return True
+    # The CPU may be offline, or go now.
+    with contextlib.suppress(OSError), open_event(Attr(TYPE_SOFTWARE, SW_DUMMY, flags=0), cpu) as witness:
+        began, deadline = read_event(witness)[1], time.monotonic() + _LATEST_TICK
+        while read_event(witness)[1] == began and time.monotonic() < deadline:
+            time.sleep(0.001)
+    return read_event(event)[1] != first

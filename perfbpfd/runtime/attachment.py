@@ -34,7 +34,7 @@ class Attachment:
                 else bpf.open_raw_tracepoint(program, point.raw_tracepoint)
             )
             undo.enter_context(event)
-            if point.sampling:
+            if point.sampled_cpu is not None:
                 perf.enable(event)
             undo.pop_all()
         return cls(name, point, program, event)
@@ -62,7 +62,7 @@ class Attachment:
         return {EVENT_ROLE + self.name: self.event, PROGRAM_ROLE + self.name: self.program}
 
     def is_alive(self) -> bool:
-        return not self.point.sampling or perf.is_running(self.event)
+        return self.point.sampled_cpu is None or perf.is_running(self.event, self.point.sampled_cpu)
 
     def new_misses(self) -> int:
         before, self.misses_seen = self.misses_seen, statistics(self.program).misses

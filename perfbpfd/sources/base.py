@@ -34,8 +34,8 @@ class Point:
     attach_type: int = 0
     btf_id: int = 0
     module: str = ""
-    # The event must be enabled, and dies when its CPU goes offline.
-    sampling: bool = False
+    # A sampling event must be enabled, and dies when its CPU goes offline.
+    sampled_cpu: int | None = None
     # The kernel runs no two such programs at once on a CPU.
     exclusive: bool = False
     # The kernel counts the hits for which it skipped the program.

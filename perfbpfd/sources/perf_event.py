@@ -74,7 +74,7 @@ class PerfEvent(Source):
 
         def site(cpu: int) -> Site:
             opener = partial(perf.open_event, attr, cpu)
-            point = Point(f"{target}{cpu}", bpf.PROG_PERF_EVENT, opener, sampling=True, exclusive=True)
+            point = Point(f"{target}{cpu}", bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
             return Site(event, point, terms=terms)
 
         return Found([site(cpu) for cpu in facts.online_cpus])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from perfbpfd.attach import attach, set_bpf
-from perfbpfd.kernel import bpf
+from perfbpfd.kernel import bpf, perf
 from perfbpfd.kprobe_pmu import open_kprobe
 from tests.support.kernel import GETPPID, kprobes
 from tests.support.workloads import run
@@ -41,6 +41,18 @@ def test_any_other_errno_fails_and_leaks_nothing(counter):
             attach(lambda: open_kprobe(GETPPID), program)
         assert raised.value.errno == errno.EINVAL
         assert (os.listdir("/proc/self/fd"), kprobes()) == before
+
+
+def test_only_the_event_of_a_cpu_that_was_offline_passes_for_dead():
+    """An emulated processor's clock is unstable, and often stands still between two reads."""
+    attr = perf.Attr(perf.TYPE_SOFTWARE, perf.SW_DUMMY, flags=0)
+    with perf.open_event(attr, 0) as kept, perf.open_event(attr, 1) as dropped:
+        verdicts = []
+        for state in "01":
+            Path("/sys/devices/system/cpu/cpu1/online").write_text(state)
+            verdicts.append(perf.is_running(dropped, 1))
+        assert verdicts == [False, False]
+        assert all(perf.is_running(kept, 0) for _ in range(5000))
 
 
 @pytest.mark.parametrize(
