@@ -7,55 +7,44 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from benchmarks import tools, twenty, workload
 from benchmarks.results import Row
 
 TRIES = 5
 
-# Seconds by unit.
-Times = dict[str, float]
 
-
-def _since(began: float, pid: int) -> Times:
-    """CPU time includes that of children which have ended, such as perfbpfd's compiler."""
-    wall, times = time.perf_counter() - began, psutil.Process(pid).cpu_times()
-    return {"s": wall, "CPU s": tools.cpu_seconds(pid) + times.children_user + times.children_system}
-
-
-def _perfbpfd(program: Path) -> Times:
+def _perfbpfd(program: Path) -> float:
     began = time.perf_counter()
     with tools.perfbpfd(program.parent, twenty.for_perfbpfd(program), wait=False) as daemon:
         while "ready: " not in daemon.log:
             if daemon.process.poll() is not None:
                 raise RuntimeError(f"perfbpfd ended early:\n{daemon.log}")
             time.sleep(0.005)
-        taken = _since(began, daemon.process.pid)
+        taken = time.perf_counter() - began
         twenty.call_each(program)
         twenty.check_perfbpfd(daemon)
     return taken
 
 
-def _cold(program: Path) -> Times:
+def _cold(program: Path) -> float:
     shutil.rmtree(program.parent / "cache", ignore_errors=True)
     return _perfbpfd(program)
 
 
-def _bpftrace(program: Path) -> Times:
+def _bpftrace(program: Path) -> float:
     began = time.perf_counter()
     with tools.bpftrace(twenty.for_bpftrace(program)) as peer:
-        taken = _since(began, peer.pid)
+        taken = time.perf_counter() - began
         twenty.call_each(program)
         twenty.check_bpftrace(peer)
     return taken
 
 
-def _bcc(program: Path) -> Times:
+def _bcc(program: Path) -> float:
     began = time.perf_counter()
     with tools.bcc("bcc_twenty", program) as peer:
         peer.read()
-        taken = _since(began, peer.pid)
+        taken = time.perf_counter() - began
         twenty.call_each(program)
         twenty.check_bcc(peer)
     return taken
@@ -65,8 +54,7 @@ def measure(folder: Path) -> Iterator[Row]:
     program = workload.build("calls", folder)
     # In turns, so that a busy spell of the machine falls on all alike.
     tries = [[start(program) for start in (_cold, _perfbpfd, _bpftrace, _bcc)] for _ in range(TRIES)]
-    for unit in ("s", "CPU s"):
-        cold, cached, bpftrace, bcc = (min(times[unit] for times in each) for each in zip(*tries, strict=True))
-        peers = {"bpftrace": bpftrace, "bcc": bcc}
-        yield Row("start, 20 probes, from the cache", unit, {"perfbpfd": cached, **peers}, "bcc's", bcc)
-        yield Row("start, 20 probes, cold", unit, {"perfbpfd": cold, **peers}, "twice bcc's", 2 * bcc)
+    cold, cached, bpftrace, bcc = map(min, zip(*tries, strict=True))
+    peers = {"bpftrace": bpftrace, "bcc": bcc}
+    yield Row("start, 20 probes, from the cache", "s", {"perfbpfd": cached, **peers}, "bcc's", bcc)
+    yield Row("start, 20 probes, cold", "s", {"perfbpfd": cold, **peers}, "twice bcc's", 2 * bcc)

@@ -60,8 +60,19 @@ class Records:
     damaged: bool = False
 
 
+def _like_samples(data: bytes) -> range | None:
+    """Where they begin, if `data` is nothing but samples with one header. That is usual, and needs no walk."""
+    kind, _, size = HEADER.unpack_from(data) if len(data) >= HEADER.size else (0, 0, 0)
+    if kind != perf.RECORD_SAMPLE or not size or size % HEADER.size or len(data) % size:
+        return None
+    headers = memoryview(data).cast("Q")[:: size // HEADER.size]
+    return range(0, len(data), size) if headers.tobytes() == data[: HEADER.size] * len(headers) else None
+
+
 def split(data: bytes) -> Records:
     """Records of any type are stepped over by their size; one whose size cannot be right ends the walk."""
+    if starts := _like_samples(data):
+        return Records(data, {perf.RECORD_SAMPLE: list(starts)})
     records = Records(data)
     position, end, header = 0, len(data), HEADER.unpack_from
     while position < end:

@@ -98,12 +98,11 @@ def config_of(arguments: argparse.Namespace) -> Config:
 def _for_the_moment(arguments: argparse.Namespace) -> Iterator[Look]:
     from perfbpfd.daemon import Daemon, Options
 
-    config = replace(config_of(arguments), inventory=False, event_log="")
+    config = config_of(arguments)
     logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
     # Only names in BPF code need the inventory.
-    config = replace(
-        config, inventory=any("ksym(" in str(expr) for spec in config.probes for expr in spec.expressions())
-    )
+    names_code = any("ksym(" in str(expr) for spec in config.probes for expr in spec.expressions())
+    config = replace(config, inventory=names_code, event_log="")
     daemon = Daemon(Options(lambda: config, cache=arguments.cache_dir, serve=False))
     running = Worker("daemon").submit(daemon.run)
 

@@ -57,6 +57,15 @@ def test_a_lost_record_gives_its_count_and_not_its_id():
     assert split(record(2, struct.pack("=QQ", 999, 7)) + record(9, b"x")).lost == 7
 
 
+def test_other_records_among_samples_of_their_size_are_told_apart():
+    sample, lost = record(9, bytes(16)), record(2, struct.pack("=QQ", 999, 7))
+    assert split(sample * 3).starts == {9: [0, 24, 48]}
+    mixed = split(sample + lost + sample)
+    assert (mixed.starts, mixed.lost) == ({9: [0, 48]}, 7)
+    # The long sample's payload looks like a header.
+    assert split(sample + record(9, bytes(16) + sample)).starts == {9: [0, 24]}
+
+
 @given(st.binary(max_size=200))
 def test_damage_ends_the_walk_within_the_data(data):
     records = split(data)
