@@ -37,7 +37,7 @@ def follows_modules(probe: Probe) -> bool:
         return False
     flexible = any(each.first or any(map(is_glob, each.names)) for each in probe.spec.targets)
     in_module = any(each.point.module for each in probe.attached.values())
-    return flexible or in_module or probe.reason in ("module", "absent", "ambiguous", "mismatch")
+    return flexible or in_module or probe.state in ("waiting", "failed")
 
 
 def is_sampling(probe: Probe) -> bool:

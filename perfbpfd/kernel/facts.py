@@ -94,10 +94,15 @@ class Facts:
             return None
 
     @cached_property
-    def loaded_modules(self) -> frozenset[tuple[str, int | None]]:
-        """With their instances; only those that have finished loading."""
+    def loaded_modules(self) -> dict[str, int | None]:
+        """With their instances. Only those that have finished loading: symbols show before they can be probed."""
         names = re.findall(r"^(\S+) .* Live ", self.read("proc/modules") or "", re.MULTILINE)
-        return frozenset((name, self.module_instance(name)) for name in names)
+        return {name: self.module_instance(name) for name in names}
+
+    def has_module(self, module: str) -> bool:
+        """Loaded, or built in."""
+        folder = self.root / "sys/module" / module
+        return module in self.loaded_modules or (os.path.isdir(folder) and not os.path.exists(folder / "initstate"))
 
     @cached_property
     def installed_modules(self) -> frozenset[str]:

@@ -133,7 +133,7 @@ def absent(facts: Facts, name: str, message: str, *hints: str, module: str = "")
     """A name that an installed module seems to own is waited for; any other is a failure."""
     stems = (name[:n] for n in range(len(name), 0, -1) if name[n : n + 1] in ("_", ""))
     likely = module or next((stem for stem in stems if stem in facts.installed_modules), "")
-    if likely and facts.module_instance(likely) is None:
+    if likely and not facts.has_module(likely):
         return ProbeError("module", f"waiting for module {likely}: {message}", f"load it with: modprobe {likely}")
     return ProbeError("absent", message, *hints)
 

@@ -105,7 +105,8 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
     families: dict[str, dict[str, list[Symbol]]] = defaultdict(lambda: defaultdict(list))
     for symbol in facts.symbols.functions(name):
         wanted = is_whole(symbol.name) or (symbol.name == name and not _NEVER.match(name))
-        if wanted and module in ("", symbol.module or "vmlinux"):
+        present = not symbol.module or symbol.module in facts.loaded_modules
+        if wanted and present and module in ("", symbol.module or "vmlinux"):
             families[symbol.name.partition(".")[0]][symbol.name].append(symbol)
     if not families:
         raise _missing(name, module, facts)

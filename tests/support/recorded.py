@@ -14,7 +14,7 @@ from perfbpfd.kernel.facts import Facts
 SYMBOLS = [
     "vfs_write", "__pfx_vfs_write", "vfs_write.cold", "vfs_read", "vfs_read.part.0", "vfs_twin", "vfs_twin",
     "vfs_quiet", "vfs_banned", "vfs_rcu_walk", "cloned.isra.0", "cloned.constprop.1.isra.0", "pieces.part.0",
-    "both", "both.isra.0", "do_mmap", "ksys_dup3", "sender\t[tunnel]", "sender\t[bridge]",
+    "both", "both.isra.0", "do_mmap", "ksys_dup3", "sender\t[tunnel]", "sender\t[bridge]", "early\t[slow]",
 ]  # fmt: skip
 FILES = {
     "proc/kallsyms": "".join(f"{0xFFFFFFFF81000000 + 256 * n:x} t {name}\n" for n, name in enumerate(SYMBOLS))
@@ -25,7 +25,10 @@ FILES = {
     "sys/bus/event_source/devices/kprobe/type": "6\n",
     "sys/devices/system/cpu/possible": "0-5\n",
     "sys/devices/system/cpu/online": "0,2-3\n",
+    "proc/modules": "tunnel 1 0 - Live 0x0\nbridge 1 0 - Live 0x0\nslow 1 1 - Loading 0x0\n",
     "sys/module/tunnel/initstate": "live\n",
+    "sys/module/slow/initstate": "coming\n",
+    "sys/module/inbuilt/uevent": "",
     "sys/kernel/debug/kprobes/blacklist": "0x1-0x2\tvfs_banned\n",
     "sys/kernel/tracing/available_filter_functions": "\n".join(name for name in SYMBOLS if name != "vfs_quiet"),
     "sys/kernel/tracing/available_events": "tcp:tcp_retransmit_skb\n",

@@ -44,6 +44,8 @@ def test_sites(target, functions):
         ("dummy_xmit", "module", "modprobe dummy"),
         ("other:anything", "module", "modprobe other"),
         ("tunnel:anything", "absent", "in tunnel"),
+        ("slow:early", "module", "waiting for module slow"),
+        ("inbuilt:anything", "absent", "in inbuilt"),
     ],
 )
 def test_refusals(target, reason, words):
