@@ -63,7 +63,7 @@ def certificates(tmp_path):
     sh(f"{new} -subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign")
     for name, san in (("server", "IP:127.0.0.1"), ("client", "DNS:scraper"), ("stranger", "DNS:other")):
         signed = f"{new} -subj /CN={name} -CA ca.pem -CAkey ca.key -addext subjectAltName={san}"
-        sh(f"{signed} -keyout {name}.key -out {name}.pem")
+        sh(f"{signed} -addext basicConstraints=CA:FALSE -keyout {name}.key -out {name}.pem")
     return tmp_path
 
 
