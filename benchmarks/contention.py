@@ -1,77 +1,113 @@
-"""What a hit costs while two CPUs count into one series.
+"""The run time of a program while two CPUs count into one series.
 
-The kernel's own timing of programs is a switch for the whole host, so this takes the callers' CPU time
-instead. Each probe has site1 to itself in turn, while an empty program on site0 shows the machine's drift.
+The kernel's own timing of programs is a switch for the whole host. So two more uprobes on the same function
+read the clock, just before the program and just after it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from benchmarks import tools, workload
 from benchmarks.results import Row, expect
+from perfbpfd.attach import attach
+from perfbpfd.compiler.build import source_of
+from perfbpfd.compiler.bytecode import Bytecode
+from perfbpfd.compiler.toolchain import run_bcc
+from perfbpfd.kernel import bpf
 from perfbpfd.kernel.elf import Binary
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
 
-ROUNDS, CALLS, TRIES = 50, 1000, 3
-ENOUGH_TURNS, MOST_RACES = 30, 100
+TURNS, CALLS, RACES, TRIES = 20, 1000, 5, 7
+MOST_RACES = 200
+
+# Each CPU has two cache lines: the start, the sum of the times, their number, and the stops that had no start.
+_CPUS, _WORDS = 1024, 16
+_OWN = f"u64 *own = (u64 *)THE_ARENA + (cpu_number() & {_CPUS - 1}) * {_WORDS};"
+_START = _OWN + "own[0] = now(); return 0;"
+# A time over 5 us holds an interrupt.
+_STOP = (
+    f"u64 ended = now(); {_OWN} u64 took = ended - own[0];"
+    "if (!own[0]) own[3]++; else if (took < 5000) { own[1] += took; own[2]++; } own[0] = 0; return 0;"
+)
+
+# While it is entered, a tool counts the calls. It yields the check of its count.
+Tool = AbstractContextManager[Callable[[int], None]]
 
 
-def _race(program: Path) -> tuple[float, int]:
-    """By how many nanoseconds site1 is slower than site0, and how often each was called."""
-    turns: tuple[list[float], list[float]] = [], []
-    for races in range(1, MOST_RACES + 1):
-        for site, cost in workload.run(program, "race", 2, ROUNDS, CALLS):
-            turns[int(site)].append(cost)
-        if min(map(len, turns)) >= ENOUGH_TURNS:
-            return statistics.median(turns[1]) - statistics.median(turns[0]), races * ROUNDS * CALLS * 2
+def _opener(program: Path) -> Callable[[], Handle]:
+    [function] = Binary(str(program)).functions("site0")
+    return functools.partial(open_uprobe, str(program), function.offset)
+
+
+@functools.cache
+def _stopwatch() -> list[Bytecode]:
+    functions = run_bcc(source_of((_START, _STOP)))[0]["functions"]
+    return [Bytecode(bytes.fromhex(functions[name])) for name in ("p0", "p1")]
+
+
+def _nanoseconds(program: Path, tool: Tool) -> float:
+    with contextlib.ExitStack() as stack:
+        times = bpf.Map.create(bpf.MapSpec("times", bpf.MAP_ARRAY, 4, 8 * _WORDS * _CPUS, 1), 1)
+        stack.enter_context(times.handle)
+
+        def hook(code: Bytecode) -> None:
+            loaded = bpf.load_program(bpf.PROG_KPROBE, bytes(code.patched({0: times.handle.fd})), "stopwatch")
+            stack.enter_context(attach(_opener(program), stack.enter_context(loaded)))
+
+        # The uprobes of a function run from the newest to the oldest.
+        start, stop = _stopwatch()
+        hook(stop)
+        check = stack.enter_context(tool)
+        hook(start)
+        means = []
+        for races in range(1, MOST_RACES + 1):
+            times.update(bytes(4), bytes(times.value_size))
+            [[together]] = workload.run(program, "race", TURNS, CALLS)
+            words = memoryview(times.lookup(bytes(4)) or b"").cast("Q")
+            total, count, unstarted = (sum(words[n::_WORDS]) for n in (1, 2, 3))
+            expect("stops that ran before their start", unstarted, 0)
+            if together >= 0.8 * TURNS:
+                means.append(total / count)
+            if len(means) == RACES:
+                check(races * TURNS * CALLS * 2)
+                return statistics.median(means)
     raise RuntimeError("two CPUs were too seldom free at once; try again on a quieter machine")
 
 
-def _empty_on(program: Path, name: str) -> AbstractContextManager[object]:
-    [function] = Binary(str(program)).functions(name)
-    return tools.empty_program(functools.partial(open_uprobe, str(program), function.offset))
+@contextlib.contextmanager
+def _empty(program: Path) -> Iterator[Callable[[int], None]]:
+    with tools.empty_program(_opener(program)):
+        yield lambda calls: None
 
 
-def _empty(program: Path) -> float:
-    with _empty_on(program, "site1"):
-        return _race(program)[0]
-
-
-def _perfbpfd(program: Path, labelled: bool) -> float:
-    probe = {"uprobe": f"{program}:site1", **({"labels": {"key": "arg0"}} if labelled else {})}
+@contextlib.contextmanager
+def _perfbpfd(program: Path, labelled: bool) -> Iterator[Callable[[int], None]]:
+    probe = {"uprobe": f"{program}:site0", **({"labels": {"key": "arg0"}} if labelled else {})}
     with tools.perfbpfd(program.parent, {"calls": probe}) as daemon:
-        cost, calls = _race(program)
-        tools.expect_books(daemon, "calls", calls)
-    return cost
+        yield functools.partial(tools.expect_books, daemon, "calls")
 
 
-def _bpftrace(program: Path, labelled: bool) -> float:
-    with tools.bpftrace(f"uprobe:{program}:site1 {{ @{'[arg0]' * labelled} = count(); }}") as peer:
-        cost, calls = _race(program)
-        expect("bpftrace's count", tools.bpftrace_maps(peer)["@"], {"0": calls} if labelled else calls)
-    return cost
-
-
-def _bcc(program: Path, labelled: bool) -> float:
-    with tools.bcc("bcc_contention", program, "labelled" if labelled else "plain") as peer:
-        peer.read()
-        cost, calls = _race(program)
-        expect("bcc's count", peer.advance(), calls)
-    return cost
+@contextlib.contextmanager
+def _bpftrace(program: Path, labelled: bool) -> Iterator[Callable[[int], None]]:
+    with tools.bpftrace(f"uprobe:{program}:site0 {{ @{'[arg0]' * labelled} = count(); }}") as peer:
+        yield lambda n: expect("bpftrace's count", tools.bpftrace_maps(peer)["@"], {"0": n} if labelled else n)
 
 
 def measure(folder: Path) -> Iterator[Row]:
     program = workload.build("calls", folder)
-    with _empty_on(program, "site0"):
-        floor = statistics.median(_empty(program) for _ in range(TRIES))
-        for labelled in (False, True):
-            figures = {
-                name: round(statistics.median(tool(program, labelled) for _ in range(TRIES)) - floor)
-                for name, tool in {"perfbpfd": _perfbpfd, "bpftrace": _bpftrace, "bcc": _bcc}.items()
-            }
-            yield Row(f"two CPUs on one series, {'labelled' if labelled else 'no labels'}", "ns a hit", {**figures})
+    for labelled in (False, True):
+        costs: dict[str, list[float]] = {"perfbpfd": [], "bpftrace": []}
+        # In turns, since the machine drifts.
+        for _ in range(TRIES):
+            for name, tool in (("perfbpfd", _perfbpfd), ("bpftrace", _bpftrace)):
+                floor = _nanoseconds(program, _empty(program))
+                costs[name].append(_nanoseconds(program, tool(program, labelled)) - floor)
+        figures = {name: float(round(statistics.median(each))) for name, each in costs.items()}
+        yield Row(f"two CPUs on one series, {'labelled' if labelled else 'no labels'}", "ns a hit", figures)

@@ -2,8 +2,8 @@
  *
  *   calls each FUNCTIONS KEYS       site0(0) .. site0(KEYS - 1), then site1 likewise, and so on
  *   calls paced RATE COUNT          site0, RATE times a second; prints the seconds that it took
- *   calls race FUNCTIONS ROUNDS N   in each round, two CPUs call each function N times at once;
- *                                   prints the function, and the mean CPU nanoseconds of a call */
+ *   calls race TURNS N              in each turn, two CPUs call site0 N times at once;
+ *                                   prints in how many turns they really ran together */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
@@ -25,7 +25,7 @@
 
 SITES(DEFINE)
 static void (*const sites[])(long) = { SITES(NAME) };
-static long numbers[3];
+static long numbers[2], together;
 static pthread_barrier_t meeting;
 
 static long nanoseconds(clockid_t clock)
@@ -62,14 +62,14 @@ static void paced(long rate, long count)
 static void *race(void *argument)
 {
     static struct { long began, ended, cpu; } spans[2];
-    long me = (long)argument, functions = numbers[0], rounds = numbers[1], calls = numbers[2];
+    long me = (long)argument, turns = numbers[0], calls = numbers[1];
 
-    for (long turn = 0; turn < rounds * functions; turn++) {
+    for (long turn = 0; turn < turns; turn++) {
         pthread_barrier_wait(&meeting);
         long began = nanoseconds(CLOCK_MONOTONIC), cpu = nanoseconds(CLOCK_THREAD_CPUTIME_ID);
 
         for (long call = 0; call < calls; call++)
-            sites[turn % functions](0);
+            site0(0);
         spans[me].cpu = nanoseconds(CLOCK_THREAD_CPUTIME_ID) - cpu;
         spans[me].began = began;
         spans[me].ended = nanoseconds(CLOCK_MONOTONIC);
@@ -81,8 +81,7 @@ static void *race(void *argument)
         long last = spans[0].ended > spans[1].ended ? spans[0].ended : spans[1].ended;
         double mean = (spans[0].cpu + spans[1].cpu) / 2.0;
 
-        if (mean > 0.9 * (last - first))
-            printf("%ld %f\n", turn % functions, mean / calls);
+        together += mean > 0.9 * (last - first);
     }
     return NULL;
 }
@@ -109,12 +108,15 @@ static int race_on_two_cpus(void)
             return 1;
         n++;
     }
-    return pthread_join(threads[0], NULL) || pthread_join(threads[1], NULL);
+    if (pthread_join(threads[0], NULL) || pthread_join(threads[1], NULL))
+        return 1;
+    printf("%ld\n", together);
+    return 0;
 }
 
 int main(int argc, char **argv)
 {
-    if (argc < 4 || argc > 5)
+    if (argc != 4)
         return 2;
     for (int n = 2; n < argc; n++)
         numbers[n - 2] = atol(argv[n]);
