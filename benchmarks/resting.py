@@ -1,7 +1,7 @@
 """Resident memory and CPU of twenty probes that have fired and now rest.
 
 The inventory watches the whole host, so it is off here. A second daemon has events on one probe,
-which opens rings and imports pyroute2.
+which opens rings and imports pyroute2. A third has the largest kind of probe, timed and by unit, twenty times.
 """
 
 from __future__ import annotations
@@ -25,9 +25,10 @@ def measure(folder: Path) -> Iterator[Row]:
     program_of_bcc = workload.build("calls", folder / "bcc")
     plain = twenty.for_perfbpfd(program)
     with_events = plain | {"site0": {**plain["site0"], "events": ["pid"]}}
+    timed = {name: {"uprobe": probe["uprobe"], "labels": ["unit"], "latency": {}} for name, probe in plain.items()}
     with contextlib.ExitStack() as stack:
         daemons = []
-        for name, probes in (("plain", plain), ("events", with_events)):
+        for name, probes in (("plain", plain), ("events", with_events), ("timed", timed)):
             (folder / name).mkdir()
             daemons.append(stack.enter_context(tools.perfbpfd(folder / name, probes)))
         bpftrace = stack.enter_context(tools.bpftrace(twenty.for_bpftrace(program)))
@@ -52,8 +53,9 @@ def measure(folder: Path) -> Iterator[Row]:
         twenty.check_bpftrace(bpftrace)
         twenty.check_bcc(bcc)
 
-    kinds, limit = ("20 probes", "20 probes, one with events"), min(50, peers["bcc"] / 2)
-    for kind, size in zip(kinds, resident, strict=True):
-        yield Row(f"memory, {kind}", "MB", {"perfbpfd": size, **peers}, "50, and half of bcc's", limit)
+    kinds, limit = ("20 probes", "20 probes, one with events", "20 probes, timed by unit"), min(50, peers["bcc"] / 2)
+    yield Row(f"memory, {kinds[0]}", "MB", {"perfbpfd": resident[0], **peers}, "50, and half of bcc's", limit)
+    for kind, size in zip(kinds[1:], resident[1:], strict=True):
+        yield Row(f"memory, {kind}", "MB", {"perfbpfd": size}, "50", 50)
     for kind, share in zip(kinds, idle, strict=True):
         yield Row(f"idle, {kind}", "% of a core", {"perfbpfd": share}, "0.1", 0.1)

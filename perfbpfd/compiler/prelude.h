@@ -278,6 +278,7 @@ static __always_inline int spell_cgroup(struct cgroup_work *work, u64 parent_at,
         if (spell_cgroup(work_, parent_at, name_at, ONCE(A->zero))) \
             map_update(MAP(CGROUPS), &word, &work_->name, IF_NEW); \
         RELEASE(block_); \
+        ATOMIC_ADD(A->cgroups_met, 1); \
         name_ = map_lookup(MAP(CGROUPS), &word); \
     } \
     (u64)name_; })

@@ -41,6 +41,7 @@ def _values(family: Family, counts: bool) -> Iterable[float]:
 class _Template:
     """A family's lines with %s for each value."""
 
+    shape: object
     series: tuple[LabelSet, ...] = ()
     text: str = ""
     parts: dict[LabelSet, str] = field(default_factory=dict)
@@ -74,23 +75,24 @@ class Exposition:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        self._templates: dict[object, _Template] = {}
+        self._templates: dict[str, _Template] = {}
         self._lock = threading.Lock()
 
     def families(self, families: Iterable[Family], open_metrics: bool) -> str:
         parts = []
-        templates: dict[object, _Template] = {}
+        templates: dict[str, _Template] = {}
         with self._lock:
             for family in families:
                 if not family.series:
                     continue
                 # OpenMetrics allows no count without a sum.
                 counts = family.type == "histogram" and (family.has_sum or not open_metrics)
-                shape = family.name, family.type, family.labels, family.bounds, family.has_sum, counts
-                templates[shape] = self._templates.get(shape) or _Template()
+                shape = family.type, family.labels, family.bounds, family.has_sum, counts
+                known = self._templates.get(family.name)
+                template = templates[family.name] = known if known and known.shape == shape else _Template(shape)
                 name = family.name.removesuffix("_total") if open_metrics and family.type == "counter" else family.name
                 parts.append(f"# HELP {name} {_escaped(family.help, open_metrics)}\n# TYPE {name} {family.type}\n")
-                parts.append(templates[shape].fit(family, counts) % tuple(_values(family, counts)))
+                parts.append(template.fit(family, counts) % tuple(_values(family, counts)))
             self._templates = templates
         return "".join(parts)
 

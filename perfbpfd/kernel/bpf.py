@@ -23,7 +23,8 @@ _PROG_TEST_RUN, _OBJ_GET_INFO, _RAW_TRACEPOINT_OPEN, _MAP_LOOKUP_BATCH, _ENABLE_
 # The commands for the next id, and for a descriptor by id.
 _BY_ID = {"program": (11, 13), "map": (12, 14), "btf": (23, 19)}
 _LOG_SIZE = 1 << 24
-_BATCH = 1024
+# A batch must have room for all the keys of one bucket of a hash map.
+_BATCH_BYTES, _LARGEST_BUCKET = 1 << 15, 32
 
 Buffer = ctypes.Array[ctypes.c_char]
 
@@ -98,7 +99,7 @@ class Map:
     def items(self) -> Iterator[tuple[bytes, bytes]]:
         """Read in batches, which go bucket by bucket: the walk ends even while keys come and go."""
         key_size, value_size = self.spec.key_size, self.value_size
-        most = min(self.spec.entries, _BATCH)
+        most = min(self.spec.entries, max(_BATCH_BYTES // (key_size + value_size), _LARGEST_BUCKET))
         keys, values, cursor = buffer(key_size * most), buffer(value_size * most), buffer(max(key_size, 8))
         start, more = 0, True
         while more:

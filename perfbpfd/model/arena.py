@@ -80,7 +80,7 @@ class Arena:
         layout.add("bank")
         layout.add("tables", 2 * self.table_words)
         layout.align()
-        for name in ("cursor", "free_count", "claims", "spilled", "doomed_cell", "doomed_since"):
+        for name in ("cursor", "free_count", "claims", "cgroups_met", "spilled", "doomed_cell", "doomed_since"):
             layout.add(name)
         layout.add("swept", len(SWEPT))
         if self.match:
@@ -101,3 +101,12 @@ class Arena:
             layout.align()
             layout.add("slots", self.capacity, self.slot)
         return layout
+
+    @cached_property
+    def books(self) -> dict[str, list[slice]]:
+        """The words whose sum is each book: one a CPU, and the sweeper's."""
+        first, stride, swept = self.layout.word("cpus"), self.cpu.words, self.layout.word("swept")
+        spans = {book: [slice(first + self.cpu.word(book), first + self.cpus * stride, stride)] for book in BOOKS}
+        for n, book in enumerate(SWEPT):
+            spans[book].append(slice(swept + n, swept + n + 1))
+        return spans

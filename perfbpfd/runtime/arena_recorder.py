@@ -50,6 +50,7 @@ class ArenaRecorder(Recorder):
             self._ledger.row((), time.monotonic())
         self.update(build)
 
+        self._cgroups_met = 0
         self._sweeper = None
         if self.plan.sweeper:
             program = build.code[self.plan.sweeper].load(
@@ -94,10 +95,7 @@ class ArenaRecorder(Recorder):
         return [self._home, self._slots.series] if self._slots else [self._home]
 
     def _book(self, name: str) -> int:
-        arena = self._recording.arena
-        first = arena.layout.word("cpus") + arena.cpu.word(name)
-        total = sum(self._words[first : first + arena.cpus * arena.cpu.words : arena.cpu.words])
-        return total + (self._words[arena.layout.word("swept") + parts.SWEPT.index(name)] if name in parts.SWEPT else 0)
+        return sum(sum(self._words[span]) for span in self._recording.arena.books[name])
 
     def topics(self) -> set[str]:
         captured = filter(None, (self._recording.key, self._recording.event))
@@ -131,7 +129,11 @@ class ArenaRecorder(Recorder):
                     series.move(moves)
                 self.checkpoint()
         if names := self.maps.get(parts.CGROUPS):
-            self.names.cgroups.sweep(names)
+            # Dead cgroups are in the way only of new ones.
+            met = self._words[self._recording.arena.layout.word("cgroups_met")]
+            if met != self._cgroups_met or self.names.cgroups.maps[names]:
+                self._cgroups_met = met
+                self.names.cgroups.sweep(names)
         if self._sweeper:
             # A call that is only counted, by a hook that misses no return, may take as long as it likes.
             may_hang = spec.measure.kind == "latency" or self.plan.loses_returns

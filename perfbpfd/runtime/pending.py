@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 import time
 from collections.abc import Iterator
@@ -26,10 +27,10 @@ class Sweeper:
         """Each one's cell (CELLS if it is in the map), key, time and thread."""
         arena, words = self._arena, self._words
         if arena.by_thread:
-            for cell in range(CELLS):
-                at = arena.layout.word("cells") + cell * arena.cell.words
-                if words[at]:
-                    yield cell, words[at : at + 1].tobytes(), words[at + 1], words[at + 2]
+            first, stride = arena.layout.word("cells"), arena.cell.words
+            for cell in itertools.compress(range(CELLS), words[first : first + CELLS * stride : stride].tolist()):
+                at = first + cell * stride
+                yield cell, words[at : at + 1].tobytes(), words[at + 1], words[at + 2]
         if not arena.by_thread or words[arena.layout.word("spilled")]:
             for key, call in list(self._pending.items()):
                 since, thread = _CALL.unpack_from(call)

@@ -15,6 +15,8 @@ from perfbpfd.model.quantities import U64, signed
 from perfbpfd.model.snapshot import LabelSet
 from perfbpfd.model.values import Names
 
+_LARGEST_IMAGE = 1 << 15
+
 
 class Series:
     """Series at a fixed stride. The kernel's words are never reset: what counts is their growth."""
@@ -24,6 +26,7 @@ class Series:
         self._ledger = ledger
         self._tallies = tallies
         self._latest = latest
+        self._image: bytes | None = None
         self.seen: list[list[int]] = [[] for _ in ledger.columns]
         # Each series' row in the ledger, or -1 while that is not known.
         self.rows: list[int] = []
@@ -39,6 +42,8 @@ class Series:
         """The first `count` series. `labels` is asked only about those that have grown and have no row."""
         ledger, rows = self._ledger, self.rows
         count = max(count, len(self.seen[0]))
+        if self._is_untouched(count):
+            return
         rows += [-1] * (count - len(rows))
         for position, seen in enumerate(self.seen[: 1 if self._latest else None]):
             start = self._first + position
@@ -58,6 +63,12 @@ class Series:
                     if self._latest:
                         self._take_latest(n, row)
             self.seen[position] = fresh
+
+    def _is_untouched(self, count: int) -> bool:
+        """A few series are compared whole with their last image, which is quicker than column by column."""
+        span = self._words[self._first : self._first + (count - 1) * self._stride + len(self.seen)]
+        before, self._image = self._image, span.tobytes() if count and span.nbytes <= _LARGEST_IMAGE else None
+        return before is not None and before == self._image
 
     def _take_latest(self, n: int, row: int) -> None:
         fence_for()()

@@ -71,4 +71,4 @@ def test_a_damaged_journal_is_not_adopted(damage):
 def test_an_upgrade_finds_the_maps_that_this_version_stored():
     """The fingerprint names a probe's stored maps. If it must change, migrate them: else every total resets."""
     made = plan_of(kprobe="vfs_write", filter="uid == 0", labels=["comm"], events=["pid"], latency=None)
-    assert made.fingerprint == "2a44229330be2657f8ae0a4c"
+    assert made.fingerprint == "64adfae6d4023616deeb8777"
