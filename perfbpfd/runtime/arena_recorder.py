@@ -23,6 +23,8 @@ from perfbpfd.runtime.recorder import Reading, Recorder
 from perfbpfd.runtime.slots import Series, Slots
 from perfbpfd.sources.base import Point
 
+_QUIET_CGROUPS = 180.0
+
 
 class ArenaRecorder(Recorder):
     @property
@@ -50,7 +52,7 @@ class ArenaRecorder(Recorder):
             self._ledger.row((), time.monotonic())
         self.update(build)
 
-        self._cgroups_met = 0
+        self._cgroups_look = 0, 0.0
         self._sweeper = None
         if self.plan.sweeper:
             program = build.code[self.plan.sweeper].load(
@@ -129,10 +131,10 @@ class ArenaRecorder(Recorder):
                     series.move(moves)
                 self.checkpoint()
         if names := self.maps.get(parts.CGROUPS):
-            # Dead cgroups are in the way only of new ones.
-            met = self._words[self._recording.arena.layout.word("cgroups_met")]
-            if met != self._cgroups_met or self.names.cgroups.maps[names]:
-                self._cgroups_met = met
+            # Dead cgroups are in the way only of new ones, so while none comes a rare look will do.
+            look = self._words[self._recording.arena.layout.word("cgroups_met")], time.monotonic() // _QUIET_CGROUPS
+            if look != self._cgroups_look or self.names.cgroups.maps[names]:
+                self._cgroups_look = look
                 self.names.cgroups.sweep(names)
         if self._sweeper:
             # A call that is only counted, by a hook that misses no return, may take as long as it likes.
