@@ -196,7 +196,7 @@ def test_packet_drops(daemon, stage):
 
 def test_udp_receive_drops(daemon, stage):
     received = int(stage.act("flooded", "flood", 100))
-    assert received < 10
+    assert received < 100
     drops = daemon.scrape().by("udp_receive_drops_total", "port", "unit")
     assert drops == {("ephemeral", "flooded.service"): 100 - received}
 

@@ -106,7 +106,7 @@ def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
             service.write(CONFIG.replace("LIMIT", str(limit)))
             service.systemctl("reload")
     metrics, made = service.wait(), int(load.output)
-    assert metrics.value("calls_total") == metrics.value("timed_seconds_count") == made
+    assert metrics.value("calls_total") == metrics.value("timed_seconds_count") == made, metrics.text
     books = metrics.books("noted")
     assert books["recorded"] == made + noted == books["events_delivered"] + books["events_lost"]
     # Only the sweeper is loaded anew; every attached program is still the first daemon's.

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
+#include <linux/sock_diag.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -171,6 +172,8 @@ static void ooms(void)
 
     put(cgroup, "memory.max", "16M");
     put(cgroup, "memory.swap.max", "0");
+    /* A victim may be slow to free its memory, and we must not be the next. */
+    put("/proc/self", "oom_score_adj", "-1000");
     NEED(!pipe(ready));
     REPEAT(count) {
         pid_t child = fork();
@@ -313,8 +316,13 @@ static void flood(void)
     NEED(!setsockopt(receiver, SOL_SOCKET, SO_RCVBUF, &size, sizeof(size)));
     stand_by();
     send_datagrams();
-    while (recv(receiver, page, PAGE, MSG_DONTWAIT) > 0)
-        received++;
+    /* ksoftirqd may still hold some, so go on until the socket has taken or dropped them all. */
+    unsigned memory[SK_MEMINFO_VARS] = {};
+    for (socklen_t length = sizeof(memory); received + memory[SK_MEMINFO_DROPS] < count; usleep(1000)) {
+        while (recv(receiver, page, PAGE, MSG_DONTWAIT) > 0)
+            received++;
+        NEED(!getsockopt(receiver, SOL_SOCKET, SO_MEMINFO, memory, &length));
+    }
     printf("%d\n", received);
 }
 
