@@ -199,6 +199,7 @@ class Probe:
         def withdraw() -> None:
             self._count_misses()
             self.attached = {name: each for name, each in self.attached.items() if name not in doomed}
+            self._count_misses()
 
         if leaving:
             self._host.loop.call(withdraw)
@@ -232,8 +233,12 @@ class Probe:
         self.state, self.reason, self.cause = state, reason, cause
 
     def _count_misses(self) -> None:
+        """The mark is what the attached programs showed last. It is stored, as they count on through a restart."""
         if self.recorder and self._counts_misses:
-            self.recorder.journal.add("missed", sum(each.new_misses() for each in self.attached.values()))
+            record = self.recorder.journal
+            growth = sum(each.misses() for each in self.attached.values()) - record["missed_mark"]
+            record.add("missed_mark", growth)
+            record.add("missed", max(growth, 0))
 
     def status(self) -> ProbeStatus:
         spec, recorder, reading = self.spec, self.recorder, Reading()

@@ -21,7 +21,6 @@ class Attachment:
     point: Point
     program: Handle
     event: Handle
-    misses_seen: int = 0
 
     @classmethod
     def open(cls, name: str, point: Point, program: Handle) -> Attachment:
@@ -46,7 +45,7 @@ class Attachment:
             return None
         adopted = cls(name, point, inherited[PROGRAM_ROLE + name], inherited[EVENT_ROLE + name])
         try:
-            adopted.new_misses()
+            adopted.misses()  # fails for anything but a program
             if point.open_event:
                 set_bpf(adopted.event, adopted.program)
             if not adopted.is_alive():
@@ -64,6 +63,5 @@ class Attachment:
     def is_alive(self) -> bool:
         return self.point.sampled_cpu is None or perf.is_running(self.event, self.point.sampled_cpu)
 
-    def new_misses(self) -> int:
-        before, self.misses_seen = self.misses_seen, statistics(self.program).misses
-        return self.misses_seen - before
+    def misses(self) -> int:
+        return statistics(self.program).misses

@@ -2,12 +2,14 @@
 
 import contextlib
 import itertools
+import os
 import subprocess
 import threading
 from pathlib import Path
 
 import pytest
 
+from perfbpfd.kernel.facts import Facts
 from tests.support.daemon import sh, wait_for
 from tests.support.kernel import GETPPID, kprobes, tracing_programs
 from tests.support.metrics import falls
@@ -19,6 +21,7 @@ probes:
   calls: {{kprobe: {GETPPID}, filter: "comm == steady, uid < LIMIT", labels: [comm, unit]}}
   timed: {{syscall: getppid, filter: comm == steady, latency: }}
   noted: {{fentry: {GETPPID}, filter: comm == steady || comm == returned, events: [cpu]}}
+  skipped: {{kprobe: bpf_fd_array_map_update_elem}}
   faults: {{perf_event: page-faults, filter: "comm == returned, addr == 0x10000000", labels: [cpu]}}
   frames:
     kprobe: dummy_xmit
@@ -95,8 +98,9 @@ def test_rings_and_samples_follow_a_cpu_off_and_on(service, work):
 
 
 def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
-    attached, noted = tracing_programs(), service.wait().value("noted_total")
-    with paused(work, "name", "steady", "steady", 5000) as load, scraping(service) as scrapes:
+    attached, first = tracing_programs(), service.wait()
+    # Not on the daemon's CPU, where the kernel skips probes while the daemon is inside a call on a map.
+    with paused(work, "cpu", 1, "name", "steady", "steady", 5000) as load, scraping(service) as scrapes:
         for limit, how in enumerate(("restart", "kill", "restart", "kill", "restart"), 2):
             pid = service.show("MainPID")
             service.systemctl("restart" if how == "restart" else "kill --kill-who=main -s KILL")
@@ -108,7 +112,10 @@ def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
     metrics, made = service.wait(), int(load.output)
     assert metrics.value("calls_total") == metrics.value("timed_seconds_count") == made, metrics.text
     books = metrics.books("noted")
-    assert books["recorded"] == made + noted == books["events_delivered"] + books["events_lost"]
+    assert books["recorded"] == made + first.value("noted_total") == books["events_delivered"] + books["events_lost"]
+    # Each start makes one such call for each ring of `noted`.
+    missed = [each.value("probe_missed_total", probe="skipped") for each in (first, metrics)]
+    assert missed == ([missed[0], missed[0] + 5 * os.cpu_count()] if Facts().counts_skipped_hits else [None, None])
     # Only the sweeper is loaded anew; every attached program is still the first daemon's.
     assert len(set(attached) - set(tracing_programs())) == 1
     for name in ("calls_total", "timed_seconds_count", "bpf_program_loads_total"):

@@ -22,7 +22,8 @@ class Service:
         )
         # The checkout may lie under /tmp, which the unit would hide.
         _UNIT.write_text(
-            unit.replace("/usr/bin/perfbpfd", " ".join(PERFBPFD)) + f"[Service]\nBindReadOnlyPaths={ROOT}\n"
+            unit.replace("/usr/bin/perfbpfd", " ".join(PERFBPFD))
+            + f"[Service]\nBindReadOnlyPaths={ROOT}\nCPUAffinity=0\n"
         )
         self.write(config)
         sh(f"systemd-sysusers {ROOT}/systemd/*.sysusers && systemctl daemon-reload")
