@@ -253,6 +253,7 @@ class Daemon:
                     follow()
                 except OSError as error:
                     log.error("cannot open a ring on a new CPU: %s; check LimitMEMLOCK=", describe(error))
+            worker.ensure("rings", supervisor.store_rings)
         if subsystem in ("module", None):
             worker.ensure("modules", supervisor.follow_modules)
             if self._host.names.kernel_symbols:

@@ -134,8 +134,8 @@ class Probe:
             recorder = kind(build, maps, adopted[0], host.names, host.bus)
             with contextlib.ExitStack() as undo:
                 undo.callback(recorder.close)
-                undo.callback(host.handover.drop, self._prefix, _roles(recorder))
-                recorder.open(build, adopted[1])
+                undo.callback(self._unstore, recorder)
+                recorder.open(build, adopted[1], inherited)
                 undo.pop_all()
         except OSError as error:
             self._prefix = ""
@@ -180,6 +180,18 @@ class Probe:
             handover.drop(self._prefix, handles)
         self._warn([text for text in self.warnings if text != _NOT_STORED] + [_NOT_STORED] * (not kept and last_try))
 
+    def store_rings(self) -> None:
+        recorder = self.recorder
+        if recorder and recorder.readers and recorder.journal.is_kept:
+            # With no descriptors to spare, the next daemon opens its own rings.
+            with contextlib.suppress(OSError), contextlib.ExitStack() as borrower:
+                rings = self._host.loop.call(lambda: recorder.lend_rings(borrower))
+                self._host.handover.keep_rings(self._prefix, rings)
+
+    def _unstore(self, recorder: Recorder) -> None:
+        self._host.handover.keep_rings(self._prefix, {})
+        self._host.handover.drop(self._prefix, _roles(recorder))
+
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:
             if warning not in self.warnings:
@@ -218,7 +230,7 @@ class Probe:
     def close(self) -> None:
         self.detach()
         if recorder := self.recorder:
-            self._host.handover.drop(self._prefix, _roles(recorder))
+            self._unstore(recorder)
 
             def stop() -> None:
                 self._host.recorders.discard(recorder)

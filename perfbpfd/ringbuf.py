@@ -89,17 +89,21 @@ def split(data: bytes) -> Records:
 
 
 class PerfRing:
-    """An enabled event on one CPU with `pages` (a power of two) of ring."""
+    """An enabled event on one CPU with `pages` (a power of two) of ring.
 
-    def __init__(self, attr: perf.Attr, cpu: int, pages: int) -> None:
-        self.event: Handle = perf.open_event(attr, cpu)
+    Given an `event` whose last ring has been unmapped, it takes that over and opens none.
+    """
+
+    def __init__(self, attr: perf.Attr, cpu: int, pages: int, event: Handle | None = None) -> None:
+        self.event: Handle = event or perf.open_event(attr, cpu)
         try:
+            # Empty without PERF_FORMAT_LOST.
+            self._lost_before = perf.read_event(self.event)[2:] if attr.read_format & perf.FORMAT_LOST else ()
             self._memory = mmap.mmap(self.event.fd, (1 + pages) * mmap.PAGESIZE)
         except OSError:
             self.event.close()
             raise
         self._ring = Ring(self._memory)
-        self._counts_lost = bool(attr.read_format & perf.FORMAT_LOST)
         self._reported_lost = 0
 
     def read(self) -> Records:
@@ -109,7 +113,7 @@ class PerfRing:
 
     def lost(self) -> int:
         """Records dropped so far. A LOST record comes only with the next that fits, so the event is asked."""
-        return perf.read_event(self.event)[2] if self._counts_lost else self._reported_lost
+        return perf.read_event(self.event)[2] - self._lost_before[0] if self._lost_before else self._reported_lost
 
     def close(self) -> None:
         self._ring.release()
@@ -130,16 +134,16 @@ class RingSet:
         """The CPUs that lack a working ring."""
         return [cpu for cpu in online if cpu not in self.rings or not perf.is_running(self.rings[cpu].event, cpu)]
 
-    def open(self, cpu: int) -> PerfRing:
-        """Replaces the CPU's ring, if it has one: read that first."""
+    def open(self, cpu: int, event: Handle | None = None) -> PerfRing:
+        """Replaces the CPU's ring, if it has one: read that first. `event` is as for PerfRing."""
         if old := self.rings.pop(cpu, None):
             self._lost_by_closed += old.lost()
             old.close()
         counting = replace(self._attr, read_format=self._attr.read_format | perf.FORMAT_LOST)
         try:
-            self.rings[cpu] = PerfRing(counting, cpu, self._pages)
+            self.rings[cpu] = PerfRing(counting, cpu, self._pages, event)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # EINVAL: a kernel without PERF_FORMAT_LOST
+            if event or error.errno != errno.EINVAL:  # EINVAL: a kernel without PERF_FORMAT_LOST
                 raise
             self.rings[cpu] = PerfRing(self._attr, cpu, self._pages)
         return self.rings[cpu]

@@ -149,8 +149,13 @@ class Supervisor:
         )
         for probe in probes.values():
             probe.store_hooks()
+        self.store_rings()
         if self.watched_paths() and "CAP_SYS_PTRACE" not in privileges.capabilities():
             log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
+
+    def store_rings(self) -> None:
+        for probe in self.probes.values():
+            probe.store_rings()
 
     def _publish(self, probes: dict[str, Probe]) -> None:
         self._host.loop.call(lambda: setattr(self, "probes", probes))
@@ -169,6 +174,7 @@ class Supervisor:
             ):
                 self._bring_up(probe, result, facts)
                 probe.store_hooks()
+                probe.store_rings()
             del facts
         except HostError as error:
             log.error("%s", error)

@@ -13,6 +13,7 @@ from perfbpfd.export.events import Formatter, wall_clock_offset
 from perfbpfd.export.ledger import Ledger
 from perfbpfd.kernel import bpf, perf
 from perfbpfd.kernel.ordering import fence_for
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.measures import measures
 from perfbpfd.model import arena as parts
 from perfbpfd.model.snapshot import Family
@@ -32,7 +33,7 @@ class ArenaRecorder(Recorder):
         assert self.plan.recording
         return self.plan.recording
 
-    def open(self, build: Build, saved: dict[str, Any] | None) -> None:
+    def open(self, build: Build, saved: dict[str, Any] | None, inherited: dict[str, Handle]) -> None:
         spec, recording, arena = self.plan.spec, self._recording, self._recording.arena
         memory = self._undo.enter_context(self.maps[parts.ARENA].mmap())
         self._words = self._undo.enter_context(memoryview(memory).cast("Q"))
@@ -60,11 +61,11 @@ class ArenaRecorder(Recorder):
             )
             self._sweeper = Sweeper(self._words, arena, self.maps[parts.PENDING], self._undo.enter_context(program))
         if recording.event:
-            # What lay unread in the last daemon's rings went with them. Nothing more is sent until new ones open.
+            # What lay unread in the last daemon's rings went with them. Nothing more is sent until they are mapped.
             journal = self.journal
             journal.add("orphaned", max(self._book("events_sent") - journal["delivered"] - journal["orphaned"], 0))
             self._record = struct.Struct(f"={RAW_PAYLOAD}x{recording.event.layout.unpacker().format[1:]}")
-            self.add_output(parts.EVENTS, self._lines)
+            self.add_output(parts.EVENTS, self._lines, inherited)
 
     def start(self, loop: Loop) -> None:
         super().start(loop)

@@ -9,7 +9,7 @@ from perfbpfd.kernel.systemd import ServiceManager
 
 # At `systemctl stop`, systemd 252 closes stored events one by one in PID 1, at up to 0.2 s each.
 MAX_STORED_HOOKS = 64
-EVENT_ROLE, PROGRAM_ROLE = "event-", "program-"
+EVENT_ROLE, PROGRAM_ROLE, RING_ROLE = "event-", "program-", "ring-"
 
 
 class Handover:
@@ -34,13 +34,26 @@ class Handover:
         return {name.removeprefix(f"{prefix}."): self._inherited.pop(name) for name in names}
 
     def keep(self, prefix: str, handles: Mapping[str, Handle]) -> bool:
-        """Store all of these, or, if they do not fit, none that is not there already."""
-        new = {f"{prefix}.{role}": handle for role, handle in handles.items() if f"{prefix}.{role}" not in self._stored}
-        hooks = sum(f".{EVENT_ROLE}" in name for name in (*self._stored, *new))
-        if len(self._stored) + len(new) > self._manager.store_size or hooks > MAX_STORED_HOOKS:
+        """Store all of these, or, if they do not fit, none that is not there already. Rings make way for them."""
+        named = {f"{prefix}.{role}": handle for role, handle in handles.items()}
+        wanted = self._stored | named.keys()
+        rings = sorted(name for name in wanted if f".{RING_ROLE}" in name)
+        excess = len(wanted) - self._manager.store_size
+        if excess > len(rings) or sum(f".{EVENT_ROLE}" in name for name in wanted) > MAX_STORED_HOOKS:
             return False
-        self._stored.update(new)
-        sent = [self._manager.store(name, handle) for name, handle in new.items()]
+        self._drop(set(rings[: max(excess, 0)]))
+        return self._store(named)
+
+    def keep_rings(self, prefix: str, handles: Mapping[str, Handle]) -> None:
+        """Make these the owner's stored rings, if there is room."""
+        named = {f"{prefix}.{role}": handle for role, handle in handles.items()}
+        self._drop({name for name in self._stored - named.keys() if name.startswith(f"{prefix}.{RING_ROLE}")})
+        if len(self._stored | named.keys()) <= self._manager.store_size:
+            self._store(named)
+
+    def _store(self, named: Mapping[str, Handle]) -> bool:
+        sent = [self._manager.store(name, handle) for name, handle in named.items() if name not in self._stored]
+        self._stored.update(named)
         return all(sent)
 
     def drop(self, prefix: str, roles: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from perfbpfd.kernel.syscalls import Handle
 
 VERSION = 1
 # Counters that are written in place as they grow, so that a crash cannot set them back.
-TALLIES = ("delivered", "orphaned", "unwritten", "missed", "ring_lost", "loads", "unloads", "missed_mark")
+TALLIES = ("delivered", "orphaned", "unwritten", "missed", "ring_lost", "loads", "unloads", "missed_mark", "rings")
 
 _MAGIC = int.from_bytes(b"perfbpfd", "little")
 _CURRENT, _FIRST_TALLY = 2, 8

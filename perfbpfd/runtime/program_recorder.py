@@ -13,6 +13,7 @@ from perfbpfd.compiler.tables import ExportedMap, Exports, Output
 from perfbpfd.export.events import Formatter, wall_clock_offset
 from perfbpfd.export.ledger import Ledger
 from perfbpfd.kernel import bpf, perf
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.measures import measures
 from perfbpfd.model.captured import CapturedColumn, label_set
 from perfbpfd.model.layout import round_up
@@ -91,7 +92,7 @@ class ProgramRecorder(Recorder):
         assert self.plan.exports
         return self.plan.exports
 
-    def open(self, build: Build, saved: dict[str, Any] | None) -> None:
+    def open(self, build: Build, saved: dict[str, Any] | None, inherited: dict[str, Handle]) -> None:
         spec = self.plan.spec
         self._tables = [TableReader(each, self.maps[each.placeholder], spec.max_series) for each in self._exports.maps]
         for table, state in zip(self._tables, (saved or {}).get("tables", ()), strict=False):
@@ -100,7 +101,9 @@ class ProgramRecorder(Recorder):
         self._lost_by_rings = 0
         for output in self._exports.outputs:
             formatter = Formatter({"probe": spec.name, "output": output.name}, _columns(output))
-            self.add_output(output.placeholder, functools.partial(self._lines, output, formatter), timed=True)
+            self.add_output(
+                output.placeholder, functools.partial(self._lines, output, formatter), inherited, timed=True
+            )
 
     def update(self, build: Build) -> None:
         super().update(build)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,8 +14,11 @@ from typing import Any
 from perfbpfd.compiler.build import Build
 from perfbpfd.export.events import EventBus
 from perfbpfd.kernel import bpf, cpus, perf
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.model.snapshot import Family
+from perfbpfd.model.text import digest
 from perfbpfd.ringbuf import PerfRing, Records
+from perfbpfd.runtime.handover import RING_ROLE
 from perfbpfd.runtime.journal import Journal
 from perfbpfd.runtime.loop import Loop
 from perfbpfd.runtime.names import HostNames
@@ -39,14 +43,15 @@ class Recorder:
         self.journal = journal
         self.names = names
         self.readers: list[RingReader] = []
+        self._ring_roles: list[Callable[[int], str]] = []
         self._bus = bus
         self._undo = contextlib.ExitStack()
         self._undo.callback(journal.close)
         for each in maps.values():
             self._undo.callback(each.handle.close)
 
-    def open(self, build: Build, saved: dict[str, Any] | None) -> None:
-        """`saved` is the last daemon's state, if the maps were its own."""
+    def open(self, build: Build, saved: dict[str, Any] | None, inherited: dict[str, Handle]) -> None:
+        """`saved` is the last daemon's state, if the maps were its own. Its rings are taken out of `inherited`."""
         raise NotImplementedError
 
     def read(self) -> None:
@@ -86,8 +91,18 @@ class Recorder:
         rings = len(self.readers) * len(cpus.online()) * (self.plan.spec.ring_pages + 1) * mmap.PAGESIZE
         return rings + sum(bpf.charged_memory(each.handle) for each in self.maps.values())
 
-    def add_output(self, placeholder: int, lines: Callable[[list[Records]], bytes], timed: bool = False) -> None:
-        """Open rings for a perf event array. With `timed`, each sample carries its time before its payload."""
+    def add_output(
+        self,
+        placeholder: int,
+        lines: Callable[[list[Records]], bytes],
+        inherited: dict[str, Handle],
+        timed: bool = False,
+    ) -> None:
+        """Open rings for a perf event array. With `timed`, each sample carries its time before its payload.
+
+        Inherited events are in the array already. Putting a new one there may sleep while the kernel holds off
+        every kprobe and tracepoint program on this CPU, so that other tasks' hits are skipped.
+        """
         pages = self.plan.spec.ring_pages
         attr = perf.Attr(
             perf.TYPE_SOFTWARE,
@@ -98,7 +113,12 @@ class Recorder:
             clock=time.CLOCK_MONOTONIC,
         )
 
+        def role(cpu: int) -> str:
+            """Each new event changes all roles, so that one which has left the array is never adopted."""
+            return RING_ROLE + digest(self.journal["rings"], placeholder, cpu, attr)
+
         def opened(cpu: int, ring: PerfRing) -> None:
+            self.journal.add("rings", 1)
             self.maps[placeholder].update(cpu.to_bytes(4, "little"), ring.event.fd.to_bytes(4, "little"))
 
         def consume(batches: list[Records]) -> None:
@@ -107,8 +127,17 @@ class Recorder:
             if count and self._bus.wanted:
                 self._bus.publish(self.plan.spec.name, lines(batches), functools.partial(self.journal.add, "unwritten"))
 
-        self.readers.append(RingReader(attr, pages, consume, opened))
+        self.readers.append(RingReader(attr, pages, consume, opened, lambda cpu: inherited.pop(role(cpu), None)))
+        self._ring_roles.append(role)
         self._undo.callback(self.readers[-1].close)
+
+    def lend_rings(self, borrower: contextlib.ExitStack) -> dict[str, Handle]:
+        """Copies of the rings' events, by role, since the loop may replace a ring at any time."""
+        return {
+            role(cpu): borrower.enter_context(Handle(os.dup(ring.event.fd)))
+            for reader, role in zip(self.readers, self._ring_roles, strict=True)
+            for cpu, ring in reader.rings.rings.items()
+        }
 
     def start(self, loop: Loop) -> None:
         for reader in self.readers:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 from collections.abc import Callable
 
 from perfbpfd.kernel import cpus, perf
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.ringbuf import PerfRing, Records, RingSet
 from perfbpfd.runtime.loop import Loop
 
@@ -15,7 +17,10 @@ _BUSY, _IDLE, _SLOWING = 0.05, 1.0, 1.1
 
 
 class RingReader:
-    """May be made on any thread. From `start` on, it belongs to the loop."""
+    """May be made on any thread. From `start` on, it belongs to the loop.
+
+    `opened` is told of each new event. `inherit` may give up one that the last daemon had on a CPU.
+    """
 
     def __init__(
         self,
@@ -23,6 +28,7 @@ class RingReader:
         pages: int,
         consume: Callable[[list[Records]], None],
         opened: Callable[[int, PerfRing], None] = lambda cpu, ring: None,
+        inherit: Callable[[int], Handle | None] = lambda cpu: None,
     ) -> None:
         self.rings = RingSet(attr, pages)
         self._consume = consume
@@ -30,6 +36,10 @@ class RingReader:
         self._loop: Loop | None = None
         self._pause = _BUSY
         try:
+            for cpu in cpus.online():
+                if event := inherit(cpu):
+                    with contextlib.suppress(OSError):  # the CPU then gets a new one
+                        self.rings.open(cpu, event)
             self.follow_cpus()
         except OSError:
             self.rings.close()

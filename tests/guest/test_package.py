@@ -108,13 +108,8 @@ def test_the_package_installs_upgrades_without_a_gap_and_leaves_nothing(packages
         with contextlib.suppress(OSError, http.client.HTTPException):
             scrapes.append(scrape())
 
-    def call() -> None:
-        # Away from a crowded guest's first CPU, where the kernel skips probes while the daemon opens a ring.
-        os.sched_setaffinity(0, {1})
-        made.append(os.getppid())
-
     made = []
-    with repeating(call, 0.02), repeating(scrape_if_listening, 2):
+    with repeating(lambda: made.append(os.getppid()), 0.02), repeating(scrape_if_listening, 2):
         wait_for(lambda: scrapes[-1].value(CALLS), "a call counted")
         sh(f"dpkg --install {new}")
     assert service("ActiveState", "NRestarts") == ("active", "0")

@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import threading
 from pathlib import Path
 
 import pytest
 
+from perfbpfd.kernel import bpf
 from perfbpfd.kernel.facts import Facts
 from tests.support.daemon import sh, wait_for
 from tests.support.kernel import GETPPID, kprobes, tracing_programs
@@ -97,12 +99,21 @@ def test_rings_and_samples_follow_a_cpu_off_and_on(service, work):
     assert after.value("faults_total", cpu=1) - before.value("faults_total", cpu=1) == 100
 
 
+def be_skipped():
+    """One hit of the probe `skipped`, whose function runs while the kernel holds probes off."""
+    array = bpf.Map.create(bpf.MapSpec("test", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, 1), 1)
+    with array.handle, pytest.raises(OSError, match="Bad file descriptor"):
+        array.update(bytes(4), b"\xff" * 4)
+
+
 def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
     attached, first = tracing_programs(), service.wait()
-    # Not on the daemon's CPU, where the kernel skips probes while the daemon is inside a call on a map.
-    with paused(work, "cpu", 1, "name", "steady", "steady", 5000) as load, scraping(service) as scrapes:
+    with paused(work, "cpu", 0, "name", "steady", "steady", 5000) as load, scraping(service) as scrapes:
         for limit, how in enumerate(("restart", "kill", "restart", "kill", "restart"), 2):
             pid = service.show("MainPID")
+            if how == "kill":
+                os.kill(int(pid), signal.SIGSTOP)
+                be_skipped()
             service.systemctl("restart" if how == "restart" else "kill --kill-who=main -s KILL")
             wait_for(
                 lambda old=pid: service.show("MainPID") not in (old, "0") and service.show("SubState") == "running"
@@ -113,9 +124,11 @@ def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
     assert metrics.value("calls_total") == metrics.value("timed_seconds_count") == made, metrics.text
     books = metrics.books("noted")
     assert books["recorded"] == made + first.value("noted_total") == books["events_delivered"] + books["events_lost"]
-    # Each start makes one such call for each ring of `noted`.
+    # No daemon put a ring into its map, and the two hits that none saw being skipped are on the books.
     missed = [each.value("probe_missed_total", probe="skipped") for each in (first, metrics)]
-    assert missed == ([missed[0], missed[0] + 5 * os.cpu_count()] if Facts().counts_skipped_hits else [None, None])
+    assert missed == ([missed[0], missed[0] + 2] if Facts().counts_skipped_hits else [None, None])
+    run(work, "name", "returned", "cpu", 0, "getppid", 10, "cpu", 1, "getppid", 10)
+    assert service.wait().books("noted")["events_delivered"] == books["events_delivered"] + 20
     # Only the sweeper is loaded anew; every attached program is still the first daemon's.
     assert len(set(attached) - set(tracing_programs())) == 1
     for name in ("calls_total", "timed_seconds_count", "bpf_program_loads_total"):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from perfbpfd.runtime.handover import MAX_STORED_HOOKS
-from tests.support.daemon import Daemon
+from tests.support.daemon import PATIENCE, Daemon
 from tests.support.metrics import falls
 from tests.support.workloads import paused, run
 
@@ -33,7 +33,7 @@ os.execve(sys.argv[2], sys.argv[2:], {**os.environ, "LISTEN_PID": str(os.getpid(
 
 class Keeper:
     def __init__(self, folder):
-        self.folder, self.stored = folder, {}
+        self.folder, self.stored, self.size = folder, {}, 250
         self.notify = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.notify.bind(str(folder / "notify"))
         self.giver = socket.create_server(str(folder / "giver"), family=socket.AF_UNIX)
@@ -45,6 +45,7 @@ class Keeper:
             fields = dict(line.split("=", 1) for line in message.decode().splitlines())
             if "FDSTORE" in fields:
                 assert fields["FDPOLL"] == "0"
+                assert len(self.stored) < self.size
                 self.stored[fields["FDNAME"]] = fds.pop()
             elif "FDSTOREREMOVE" in fields:
                 fds.append(self.stored.pop(fields["FDNAME"]))
@@ -52,14 +53,31 @@ class Keeper:
                 os.close(fd)
 
     def start(self, config):
-        env = {"NOTIFY_SOCKET": str(self.folder / "notify"), "FDSTORE": "250", "LISTEN_FDNAMES": ":".join(self.stored)}
+        env = {
+            "NOTIFY_SOCKET": str(self.folder / "notify"),
+            "FDSTORE": str(self.size),
+            "LISTEN_FDNAMES": ":".join(self.stored),
+        }
         prefix = [sys.executable, "-c", PASS_ON, self.folder / "giver"]
         daemon = Daemon(self.folder, config, "--cache-dir", self.folder / "cache", prefix=prefix, env=env, wait=False)
         with self.giver.accept()[0] as connection:
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", self.stored.values()))]
             connection.sendmsg([b"."], rights if self.stored else [])
         daemon.wait_for_log("ready: ")
+        self._catch_up()
         return daemon
+
+    def _catch_up(self):
+        ours, theirs = socket.socketpair()
+        with ours, theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+            channel.connect(str(self.folder / "notify"))
+            socket.send_fds(channel, [b"BARRIER=1"], [theirs.fileno()])
+            theirs.close()
+            ours.settimeout(PATIENCE)
+            ours.recv(1)
+
+    def named(self, role):
+        return {name for name in list(self.stored) if f".{role}" in name}
 
 
 def renamed(program, old, new):
@@ -96,6 +114,58 @@ def test_totals_go_on_through_stops_and_crashes(keeper, configure, target):
     assert metrics.books("few")["events_delivered"] + metrics.books("few")["events_lost"] == made
 
 
+def test_rings_are_adopted_and_their_losses_count_once(keeper, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(
+        "BPF_PERF_OUTPUT(out); struct note { long n; };\n"
+        "int f(struct pt_regs *ctx, long n) { struct note note = {n}; return out.perf_submit(ctx, &note, 8); }"
+    )
+    config = configure("""
+        own: {ring_pages: 1, program: {file: own.c, attach: {f: {uprobe: "TARGET:call"}}}}
+        made: {ring_pages: 1, uprobe: "TARGET:call", events: [arg0]}
+    """)
+    stored = []
+    for total in (3000, 6000, 9000):
+        daemon = keeper.start(config)
+        stored.append(keeper.named("ring-"))
+        daemon.process.send_signal(signal.SIGSTOP)
+        run(target, "count", 3000)
+        daemon.process.send_signal(signal.SIGCONT)
+        for name in ("own", "made"):
+            books = daemon.scrape().books(name)
+            assert books["events_delivered"] + books["events_lost"] == total
+            assert daemon.events(name, 1)
+        daemon.stop(signal.SIGKILL)
+    assert stored[0] == stored[1] == stored[2]
+    assert len(stored[0]) == 2 * os.cpu_count()
+
+
+def test_a_ring_that_has_left_its_map_is_not_adopted(keeper, configure, target):
+    config = configure('calls: {uprobe: "TARGET:call", events: [arg0]}')
+    keeper.start(config).stop(signal.SIGKILL)
+    replaced = {name: keeper.stored.pop(name) for name in keeper.named("ring-")}
+    keeper.start(config).stop(signal.SIGKILL)
+    for name in keeper.named("ring-"):
+        os.close(keeper.stored.pop(name))
+    keeper.stored |= replaced
+    with keeper.start(config) as daemon:
+        run(target, "count", 5)
+        assert daemon.scrape().books("calls")["events_delivered"] == 5
+    assert replaced and not replaced.keys() & keeper.named("ring-")
+
+
+def test_rings_make_way_for_totals_and_hooks(keeper, configure, target):
+    noted, plain = 'noted: {uprobe: "TARGET:call", events: [arg0]}', 'plain: {uprobe: "TARGET:call"}'
+    keeper.start(configure(f"{noted}\n{plain}")).stop(signal.SIGKILL)
+    keeper.size = len(keeper.stored) - len(keeper.named("ring-"))
+    keeper.start(configure(noted)).stop(signal.SIGKILL)
+    for total in (5, 10):
+        with keeper.start(configure(f"{noted}\n{plain}")) as daemon:
+            run(target, "count", 5)
+            metrics = daemon.scrape()
+            assert metrics.value("plain_total") == metrics.books("noted")["events_delivered"] == total
+            assert "it will miss the hits" not in daemon.log
+
+
 def test_a_crash_does_not_rename_what_was_counted(keeper, configure, target):
     config = configure('calls: {uprobe: "TARGET:cal[lx]", labels: [function]}')
     daemon = keeper.start(config)
@@ -112,7 +182,7 @@ def test_a_start_from_before_a_gap_is_not_paired_with_a_later_end(keeper, config
     config = configure('t: {uprobe: "TARGET:begin", latency: {key: arg0, until: {uprobe: "TARGET:finish"}}}')
     with keeper.start(config):
         run(target, "begin", 1, 0)
-    for name in [name for name in keeper.stored if ".event-" in name]:
+    for name in keeper.named("event-"):
         os.close(keeper.stored.pop(name))
     with keeper.start(config) as daemon:
         run(target, "finish", 1, 0)
@@ -137,12 +207,7 @@ def test_what_is_stale_or_damaged_starts_afresh(keeper, configure, target):
             "damaged": 2,
             "partial": 2,
         }
-    assert sorted(name.split(".")[0] for name in keeper.stored if ".event-" in name) == [
-        "changed",
-        "damaged",
-        "kept",
-        "partial",
-    ]
+    assert sorted(name.split(".")[0] for name in keeper.named("event-")) == ["changed", "damaged", "kept", "partial"]
 
 
 def test_totals_wait_for_a_probe_that_cannot_run_yet(keeper, configure, target):
@@ -161,4 +226,4 @@ def test_what_is_stored_is_capped(keeper, configure):
     with keeper.start(configure(probes)) as daemon:
         assert daemon.scrape().value("probe_up") == 5
         assert "it will miss the hits during a restart" in daemon.log
-    assert 0 < sum(".event-" in name for name in keeper.stored) <= MAX_STORED_HOOKS
+    assert 0 < len(keeper.named("event-")) <= MAX_STORED_HOOKS

@@ -20,7 +20,7 @@ class Service:
         unit = unit.replace(
             "/usr/bin/perfbpfd run", f"/usr/bin/perfbpfd run --config {_CONFIG} --listen 127.0.0.1:{PORT}"
         )
-        # The checkout may lie under /tmp, which the unit would hide.
+        # The checkout may lie under /tmp, which the unit would hide. The CPU is fixed so that a load can share it.
         _UNIT.write_text(
             unit.replace("/usr/bin/perfbpfd", " ".join(PERFBPFD))
             + f"[Service]\nBindReadOnlyPaths={ROOT}\nCPUAffinity=0\n"
