@@ -1,6 +1,6 @@
 """python -m benchmarks [MEASUREMENT]...: as root, measure perfbpfd beside bpftrace and bcc.
 
-The exit status is 1 if a target is missed or a probe miscounts.
+The exit status is 1 if a target is missed or a measurement gives no figure.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.results import Miscount, Row, table
+from benchmarks.results import NoFigure, Row, table
 from tests.support.daemon import ROOT
 
 # Each is a module with a `measure`.
@@ -49,15 +49,15 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     options.out.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
-    miscounted = False
+    incomplete = False
     for name in options.names or MEASUREMENTS:
         result = options.out / f"{name}.json"
         try:
             if not options.report:
                 measure(name, result)
-        except Miscount as error:
+        except NoFigure as error:
             print(f"{name}: {error}", file=sys.stderr)
-            miscounted = True
+            incomplete = True
         if result.exists():
             rows += [Row(**row) for row in json.loads(result.read_text())]
     print(table(rows))
@@ -66,7 +66,7 @@ def main() -> int:
 
         draw(rows, options.out / "performance.png")
         print(f"\nThe plot is {options.out / 'performance.png'}")
-    return int(miscounted or any(row.is_missed for row in rows))
+    return int(incomplete or any(row.is_missed for row in rows))
 
 
 if __name__ == "__main__":

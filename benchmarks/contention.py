@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from benchmarks import tools, workload
-from benchmarks.results import Row, expect
+from benchmarks.results import NoFigure, Row, expect
 from perfbpfd.attach import attach
 from perfbpfd.compiler.build import source_of
 from perfbpfd.compiler.bytecode import Bytecode
@@ -78,7 +78,7 @@ def _nanoseconds(program: Path, tool: Tool) -> float:
             if len(means) == RACES:
                 check(races * TURNS * CALLS * 2)
                 return statistics.median(means)
-    raise RuntimeError("two CPUs were too seldom free at once; try again on a quieter machine")
+    raise NoFigure("two CPUs were too seldom free at once; try again on a quieter machine")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from benchmarks import tools, workload
-from benchmarks.results import Miscount, Row, expect
+from benchmarks.results import NoFigure, Row, expect
 
 RATE, SECONDS, TRIES = 20_000, 2, 3
 LADDER = (25_000, 35_000, 50_000, 70_000, 100_000, 140_000, 200_000, 280_000, 400_000, 560_000, 800_000, 1_100_000)
@@ -50,7 +50,7 @@ class Reader:
                 costs.append(cost)
             if len(costs) == TRIES:
                 return statistics.median(costs)
-        raise Miscount(f"{self.name} keeps losing events at {RATE} a second")
+        raise NoFigure(f"{self.name} keeps losing events at {RATE} a second")
 
     def _sustained(self, rate: int) -> float | None:
         for _ in range(TRIES):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 TOOLS = ("perfbpfd", "bpftrace", "bcc")
 
 
-class Miscount(Exception):
-    """A probe did not see exactly the calls that were made, so its cost means nothing."""
+class NoFigure(Exception):
+    """A probe miscounted or the machine was too busy, so the measurement means nothing."""
 
 
 def expect(what: str, seen: object, wanted: object) -> None:
     if seen != wanted:
-        raise Miscount(f"{what}: saw {seen!s:.300}, wanted {wanted!s:.300}")
+        raise NoFigure(f"{what}: saw {seen!s:.300}, wanted {wanted!s:.300}")
 
 
 @dataclass(frozen=True)
