@@ -15,7 +15,6 @@ from pathlib import Path
 
 from benchmarks import tools, workload
 from benchmarks.results import NoFigure, Row, expect
-from perfbpfd.attach import attach
 from perfbpfd.compiler.build import source_of
 from perfbpfd.compiler.bytecode import Bytecode
 from perfbpfd.compiler.toolchain import run_bcc
@@ -41,6 +40,7 @@ _STOP = (
 Tool = AbstractContextManager[Callable[[int], None]]
 
 
+@functools.cache
 def _opener(program: Path) -> Callable[[], Handle]:
     [function] = Binary(str(program)).functions("site0")
     return functools.partial(open_uprobe, str(program), function.offset)
@@ -56,16 +56,11 @@ def _nanoseconds(program: Path, tool: Tool) -> float:
     with contextlib.ExitStack() as stack:
         times = bpf.Map.create(bpf.MapSpec("times", bpf.MAP_ARRAY, 4, 8 * _WORDS * _CPUS, 1), 1)
         stack.enter_context(times.handle)
-
-        def hook(code: Bytecode) -> None:
-            loaded = bpf.load_program(bpf.PROG_KPROBE, bytes(code.patched({0: times.handle.fd})), "stopwatch")
-            stack.enter_context(attach(_opener(program), stack.enter_context(loaded)))
-
+        start, stop = (bytes(code.patched({0: times.handle.fd})) for code in _stopwatch())
         # The uprobes of a function run from the newest to the oldest.
-        start, stop = _stopwatch()
-        hook(stop)
+        stack.enter_context(tools.hooked(_opener(program), stop, "stopwatch"))
         check = stack.enter_context(tool)
-        hook(start)
+        stack.enter_context(tools.hooked(_opener(program), start, "stopwatch"))
         means = []
         for races in range(1, MOST_RACES + 1):
             times.update(bytes(4), bytes(times.value_size))

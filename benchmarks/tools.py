@@ -52,9 +52,13 @@ def in_guest(module: str, program: Path, *options: str) -> None:
 
 
 @contextlib.contextmanager
-def empty_program(open_event: Callable[[], Handle]) -> Iterator[Handle]:
-    with bpf.load_program(bpf.PROG_KPROBE, _EMPTY_PROGRAM, "empty") as program, attach(open_event, program):
+def hooked(open_event: Callable[[], Handle], code: bytes, name: str) -> Iterator[Handle]:
+    with bpf.load_program(bpf.PROG_KPROBE, code, name) as program, attach(open_event, program):
         yield program
+
+
+def empty_program(open_event: Callable[[], Handle]) -> contextlib.AbstractContextManager[Handle]:
+    return hooked(open_event, _EMPTY_PROGRAM, "empty")
 
 
 def _configuration(probes: Probes, **top: object) -> str:

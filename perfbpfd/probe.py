@@ -211,7 +211,7 @@ class Probe:
         def withdraw() -> None:
             self._count_misses()
             self.attached = {name: each for name, each in self.attached.items() if name not in doomed}
-            self._count_misses()
+            self._count_misses()  # lowers the mark to what the remaining programs show
 
         if leaving:
             self._host.loop.call(withdraw)

@@ -97,13 +97,14 @@ class PerfRing:
     def __init__(self, attr: perf.Attr, cpu: int, pages: int, event: Handle | None = None) -> None:
         self.event: Handle = event or perf.open_event(attr, cpu)
         try:
-            # Empty without PERF_FORMAT_LOST.
-            self._lost_before = perf.read_event(self.event)[2:] if attr.read_format & perf.FORMAT_LOST else ()
+            counts = perf.read_event(self.event)
             self._memory = mmap.mmap(self.event.fd, (1 + pages) * mmap.PAGESIZE)
         except OSError:
             self.event.close()
             raise
         self._ring = Ring(self._memory)
+        # None for an event without PERF_FORMAT_LOST.
+        self._lost_before = counts[2] if len(counts) > 2 else None
         self._reported_lost = 0
 
     def read(self) -> Records:
@@ -113,7 +114,9 @@ class PerfRing:
 
     def lost(self) -> int:
         """Records dropped so far. A LOST record comes only with the next that fits, so the event is asked."""
-        return perf.read_event(self.event)[2] - self._lost_before[0] if self._lost_before else self._reported_lost
+        if self._lost_before is None:
+            return self._reported_lost
+        return perf.read_event(self.event)[2] - self._lost_before
 
     def close(self) -> None:
         self._ring.release()
