@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import workloads
 from tests.support.daemon import Daemon
+from tests.support.keeper import Keeper
 
 
 @pytest.fixture
@@ -35,3 +36,9 @@ def start(tmp_path, configure):
             return stack.enter_context(Daemon(tmp_path, configure(probes, top), *arguments, **options))
 
         yield begin
+
+
+@pytest.fixture
+def keeper(tmp_path):
+    with contextlib.closing(Keeper(tmp_path)) as made:
+        yield made

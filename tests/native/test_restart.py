@@ -1,83 +1,13 @@
 """Handing over to the next daemon. A small keeper stands in for systemd; the guest tier uses the real one."""
 
-import array
 import os
 import shutil
 import signal
-import socket
-import sys
-import threading
 from pathlib import Path
 
-import pytest
-
 from perfbpfd.runtime.handover import MAX_STORED_HOOKS
-from tests.support.daemon import PATIENCE, Daemon
 from tests.support.metrics import falls
 from tests.support.workloads import paused, run
-
-# Takes the stored descriptors from a socket, and passes them on as systemd would.
-PASS_ON = """
-import fcntl, os, socket, sys
-with socket.socket(socket.AF_UNIX) as keeper:
-    keeper.connect(sys.argv[1])
-    received = socket.recv_fds(keeper, 1, 250)[1]
-fds = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 500) for fd in received]
-for fd in received:
-    os.close(fd)
-for n, fd in enumerate(fds):
-    os.dup2(fd, 3 + n)
-os.execve(sys.argv[2], sys.argv[2:], {**os.environ, "LISTEN_PID": str(os.getpid()), "LISTEN_FDS": str(len(fds))})
-"""
-
-
-class Keeper:
-    def __init__(self, folder):
-        self.folder, self.stored, self.size = folder, {}, 250
-        self.notify = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-        self.notify.bind(str(folder / "notify"))
-        self.giver = socket.create_server(str(folder / "giver"), family=socket.AF_UNIX)
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self):
-        while True:
-            message, fds, *_ = socket.recv_fds(self.notify, 4096, 1)
-            fields = dict(line.split("=", 1) for line in message.decode().splitlines())
-            if "FDSTORE" in fields:
-                assert fields["FDPOLL"] == "0"
-                assert len(self.stored) < self.size
-                self.stored[fields["FDNAME"]] = fds.pop()
-            elif "FDSTOREREMOVE" in fields:
-                fds.append(self.stored.pop(fields["FDNAME"]))
-            for fd in fds:
-                os.close(fd)
-
-    def start(self, config):
-        env = {
-            "NOTIFY_SOCKET": str(self.folder / "notify"),
-            "FDSTORE": str(self.size),
-            "LISTEN_FDNAMES": ":".join(self.stored),
-        }
-        prefix = [sys.executable, "-c", PASS_ON, self.folder / "giver"]
-        daemon = Daemon(self.folder, config, "--cache-dir", self.folder / "cache", prefix=prefix, env=env, wait=False)
-        with self.giver.accept()[0] as connection:
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", self.stored.values()))]
-            connection.sendmsg([b"."], rights if self.stored else [])
-        daemon.wait_for_log("ready: ")
-        self._catch_up()
-        return daemon
-
-    def _catch_up(self):
-        ours, theirs = socket.socketpair()
-        with ours, theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-            channel.connect(str(self.folder / "notify"))
-            socket.send_fds(channel, [b"BARRIER=1"], [theirs.fileno()])
-            theirs.close()
-            ours.settimeout(PATIENCE)
-            ours.recv(1)
-
-    def named(self, role):
-        return {name for name in list(self.stored) if f".{role}" in name}
 
 
 def renamed(program, old, new):
@@ -85,14 +15,6 @@ def renamed(program, old, new):
     upgrade = Path(shutil.copy(program, f"{program}.new"))
     upgrade.write_bytes(upgrade.read_bytes().replace(old, new))
     return upgrade
-
-
-@pytest.fixture
-def keeper(tmp_path):
-    made = Keeper(tmp_path)
-    yield made
-    for fd in made.stored.values():
-        os.close(fd)
 
 
 def test_totals_go_on_through_stops_and_crashes(keeper, configure, target):

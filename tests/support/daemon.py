@@ -54,18 +54,23 @@ def get(port, path="/metrics", headers=None, host="127.0.0.1"):
 
 
 class Daemon:
-    """`perfbpfd run` on a free port, with its files in `folder`. As a context, it must stop cleanly."""
+    """`perfbpfd run` on a free port, with its files in `folder`. As a context, it must stop cleanly.
 
-    def __init__(self, folder, config, *arguments, prefix=(), stdout=None, env=None, wait=True):
+    `tree` is the source tree that runs, and `module` the module of it that Python starts.
+    """
+
+    def __init__(
+        self, folder, config, *arguments, prefix=(), stdout=None, env=None, wait=True, tree=ROOT, module="perfbpfd"
+    ):
         self.folder = Path(folder)
         self.config, self.control = self.folder / "perfbpfd.yaml", self.folder / "control.sock"
         self._log, self._out = self.folder / "stderr", self.folder / "stdout"
         self.write(config)
         options = ["--config", self.config, "--listen", "127.0.0.1:0", "--control", self.control, *arguments]
         with self._log.open("w") as log, self._out.open("w") as out:
-            command = [*prefix, *PERFBPFD, "run", *map(str, options)]
+            command = [*prefix, sys.executable, "-m", module, "run", *map(str, options)]
             self.process = subprocess.Popen(
-                command, stdout=stdout or out, stderr=log, env=env and {**os.environ, **env}
+                command, stdout=stdout or out, stderr=log, env=env and {**os.environ, **env}, cwd=tree
             )
         if wait:
             self.wait_for_log("ready: ")

@@ -61,5 +61,7 @@ class Metrics:
 
 
 def falls(before, after):
+    """The counters that are lower in the later scrape, or missing from it (None), with both values."""
     later = after.counters()
-    return {key: (value, later[key]) for key, value in before.counters().items() if later.get(key, value) < value}
+    pairs = {key: (value, later.get(key)) for key, value in before.counters().items()}
+    return {key: (old, new) for key, (old, new) in pairs.items() if new is None or new < old}

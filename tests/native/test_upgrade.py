@@ -1,0 +1,131 @@
+"""The first release counts, then hands over to this checkout. Every total must arrive whole."""
+
+import signal
+
+import pytest
+
+from tests.support.metrics import falls
+from tests.support.releases import release
+from tests.support.workloads import paused, run
+
+EACH_MEASURE = """
+    plain: {uprobe: "TARGET:call"}
+    keyed: {uprobe: "TARGET:call", filter: "arg0 < 6, unit != none.service", labels: [arg0, comm], max_series: 4}
+    folded: {uprobe: "TARGET:call", labels: {n: {value: arg0, map: {0..2: low}, default: high}, s: str(arg1)}}
+    added: {uprobe: "TARGET:call", sum: {value: arg0, unit: bytes}, labels: [function, cgroup]}
+    level: {uprobe: "TARGET:narrow", gauge: arg0.as(int)}
+    levels: {uprobe: "TARGET:narrow", gauge: arg0.as(int), labels: {odd: arg0 & 1}}
+    sizes: {uprobe: "TARGET:call", histogram: {value: arg0, buckets: [1, 4]}, labels: [comm]}
+    timed: {uprobe: "TARGET:call", latency: , filter: retval != 3, labels: {sum: retval + arg0}}
+    noted: {uprobe: "TARGET:call", events: [arg0, comm]}
+"""
+PROGRAM = """
+struct note { long n; };
+BPF_HASH(calls, u64, u64);
+BPF_HASH(last, u32, u64);
+BPF_PERF_OUTPUT(notes);
+int on_call(struct pt_regs *ctx, long n)
+{
+    u64 key = n;
+    u32 zero = 0;
+    struct note note = {n};
+    calls.atomic_increment(key);
+    last.update(&zero, &key);
+    return notes.perf_submit(ctx, &note, sizeof(note));
+}
+"""
+OWN = """
+    own:
+      program:
+        file: own.c
+        attach: {on_call: {uprobe: "TARGET:call"}}
+        metrics: {calls: {}, last: {type: gauge, labels: []}}
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_each_measure_keeps_its_totals(keeper, configure, target, how):
+    config = configure(EACH_MEASURE)
+    old = keeper.start(config, tree=release())
+    run(target, "count", 3, "narrow", -7, "narrow", 4)
+    old.scrape()
+    run(target, "count", 3)
+    before = old.scrape()
+    old.stop(how)
+    # No daemon sees these calls, and some of them make new series.
+    run(target, "count", 8, "narrow", 9)
+    made = [*range(3), *range(3), *range(8)]
+
+    for _ in ("upgraded", "restarted again"):
+        with keeper.start(config) as new:
+            assert falls(before, new.scrape()) == {}
+            run(target, "count", 2)
+            made += range(2)
+            before = metrics = new.scrape()
+        assert metrics.value("plain_total") == len(made)
+        keyed = {str(n): made.count(n) for n in range(4)}
+        assert metrics.by("keyed_total", "arg0") == {**keyed, "__overflow__": 2}
+        assert metrics.books("keyed") == {"hits": len(made), "recorded": len(made) - 2, "filtered": 2}
+        assert metrics.by("folded_total", "n", "s") == {("low", ""): len(made) - 5, ("high", ""): 5}
+        assert metrics.by("added_bytes_total", "function") == {"call": sum(made)}
+        assert (metrics.value("level"), metrics.by("levels", "odd")) == (9, {"0": 4, "1": 9})
+        buckets = {le: sum(n <= float(le) for n in made) for le in ("1.0", "4.0", "+Inf")}
+        assert (metrics.by("sizes_bucket", "le"), metrics.value("sizes_sum")) == (buckets, sum(made))
+        assert metrics.by("timed_seconds_count", "sum") == {str(2 * n): made.count(n) for n in made if n != 3}
+        assert metrics.books("timed") == {"hits": len(made), "recorded": len(made) - 1, "filtered": 1}
+        events = {"events_delivered": len(made) - 8, "events_lost": 8}
+        assert metrics.books("noted") == {"hits": len(made), "recorded": len(made), **events}
+
+
+def test_no_hit_is_lost_or_doubled_under_load(keeper, configure, target):
+    config = configure(EACH_MEASURE)
+    old = keeper.start(config, tree=release())
+    with paused(target, "steady", 200) as load:
+        before = old.wait(lambda metrics: metrics.value("plain_total") > 100)
+        old.stop()
+        new = keeper.start(config)
+        assert falls(before, new.scrape()) == {}
+    with new:
+        metrics, made = new.scrape(), int(load.output)
+    assert set(metrics.by("probe_hits_total", "probe").values()) == {0, made}
+    assert metrics.value("added_bytes_total") == sum(n % 7 for n in range(made))
+    assert metrics.value("timed_seconds_count") == sum(n % 7 != 3 for n in range(made))
+    assert metrics.books("noted")["events_delivered"] + metrics.books("noted")["events_lost"] == made
+
+
+def test_a_start_that_waits_through_the_upgrade_is_recorded_or_lost(keeper, configure, target):
+    config = configure('t: {uprobe: "TARGET:begin", latency: {key: arg0, until: {uprobe: "TARGET:finish"}}}')
+    with keeper.start(config, tree=release()):
+        run(target, "begin", 1, 0, "finish", 1, 0, "begin", 2, 0)
+    with keeper.start(config) as new:
+        run(target, "finish", 2, 0, "begin", 3, 0, "finish", 3, 0)
+        assert new.scrape().books("t") in ({"hits": 3, "recorded": 3}, {"hits": 3, "recorded": 2, "expired": 1})
+
+
+def test_a_users_program_keeps_its_tables_and_its_rings(keeper, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(PROGRAM)
+    config = configure(OWN)
+    with keeper.start(config, tree=release()) as old:
+        run(target, "count", 3)
+        assert old.scrape().value("own_calls_total") == 3
+    rings = keeper.named("ring-")
+    for round_ in (1, 2):
+        run(target, "one", 7)
+        with keeper.start(config) as new:
+            assert new.scrape().value("own_last") == 7
+            run(target, "count", 3)
+            metrics = new.scrape()
+            assert [event["n"] for event in new.events("own", 3)] == [0, 1, 2]
+        assert metrics.by("own_calls_total", "key") == {**dict.fromkeys("012", 1 + round_), "7": round_}
+        assert metrics.books("own") == {"events_delivered": 3 + 3 * round_}
+        assert rings and keeper.named("ring-") == rings
+
+
+def test_a_probe_that_was_edited_with_the_upgrade_starts_afresh(keeper, configure, target):
+    probes = 'same: {{uprobe: "TARGET:call", filter: arg0 < {}}}\nedited: {{uprobe: "TARGET:call", filter: arg0 {} 2}}'
+    with keeper.start(configure(probes.format(2, "<")), tree=release()):
+        run(target, "count", 5)
+    with keeper.start(configure(probes.format(4, ">"))) as new:
+        run(target, "count", 5)
+        assert new.scrape().by("probe_recorded_total", "probe") == {"same": 2 + 4, "edited": 2}
+    assert sorted(name.split(".")[0] for name in keeper.named("event-")) == ["edited", "same"]
