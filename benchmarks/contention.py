@@ -15,13 +15,13 @@ from pathlib import Path
 
 from benchmarks import tools, workload
 from benchmarks.results import NoFigure, Row, expect
-from perfbpfd.compiler.build import source_of
-from perfbpfd.compiler.bytecode import Bytecode
-from perfbpfd.compiler.toolchain import run_bcc
+from perfbpfd.host.elf import Binary
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.elf import Binary
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
+from perfbpfd.loaders.build import source_of
+from perfbpfd.loaders.bytecode import Bytecode
+from perfbpfd.loaders.toolchain import run_bcc
 
 TURNS, CALLS, RACES, TRIES = 20, 1000, 5, 7
 MOST_RACES = 200

@@ -19,9 +19,9 @@ import psutil
 
 from benchmarks.results import expect
 from perfbpfd.attach import attach
-from perfbpfd.compiler import toolchain
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.loaders import toolchain
 from tests.support.daemon import ROOT, Daemon, wait_for
 
 PEERS = Path(__file__).resolve().parent / "peers"

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from perfbpfd import __version__
-from perfbpfd.model.errors import ConfigError, HostError, ProbeError
-from perfbpfd.model.text import printable
+from perfbpfd.base.errors import ConfigError, HostError, ProbeError
+from perfbpfd.base.text import printable
 
 COMMANDS = {
     "run": "run the daemon",

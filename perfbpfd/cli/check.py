@@ -7,16 +7,16 @@ import json
 import sys
 from typing import Any
 
+from perfbpfd.base.errors import ConfigError, ProbeError, Problem
+from perfbpfd.base.text import printable
 from perfbpfd.cli import options
-from perfbpfd.compiler.build import Builder, source_of
-from perfbpfd.compiler.cache import Cache
 from perfbpfd.compiler.plan import Plan, plan_all
 from perfbpfd.config.load import load
-from perfbpfd.kernel import privileges
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.model.errors import ConfigError, Fault, ProbeError
-from perfbpfd.model.spec import ProbeSpec
-from perfbpfd.model.text import printable
+from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.host import privileges
+from perfbpfd.host.facts import Facts
+from perfbpfd.loaders.build import Builder, source_of
+from perfbpfd.loaders.cache import Cache
 
 EXAMPLES = ("sudo perfbpfd check --config probes.yaml", "perfbpfd check --offline --config /etc/perfbpfd")
 
@@ -39,14 +39,14 @@ def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
 def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> dict[str, Any]:
     if isinstance(result, ProbeError):
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
-    unchecked = () if result.recording or result.exports else ("its C was not compiled, which needs root",)
+    unchecked = () if result.recording or privileges.may_trace() else ("its C was not compiled, which needs root",)
     sites = [group.function for group in result.groups]
     return {"name": spec.name, "state": "ok", "sites": sites, "warnings": [*result.warnings, *unchecked]}
 
 
 def main(arguments: argparse.Namespace) -> int:
     if arguments.offline and arguments.emit_c:
-        raise ConfigError([Fault("--emit-c needs this kernel's types", "leave out --offline")])
+        raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
     specs = load(arguments.config).probes
     results = [] if arguments.offline else list(map(_with_program, plan_all([(spec, ()) for spec in specs], Facts())))
     reports = list(map(_describe, specs, results))

@@ -9,13 +9,13 @@ import resource
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+from perfbpfd.base.errors import HostError
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import progress, show, table, text
-from perfbpfd.compiler.toolchain import CompileError, run_bcc
-from perfbpfd.kernel import privileges
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.model.errors import HostError
-from perfbpfd.runtime import budget
+from perfbpfd.engine import budget
+from perfbpfd.host import privileges
+from perfbpfd.host.facts import Facts
+from perfbpfd.loaders.toolchain import CompileError, run_bcc
 
 EXAMPLES = ("sudo perfbpfd doctor",)
 _STYLES = {"ok": "green", "warn": "yellow", "fail": "red"}

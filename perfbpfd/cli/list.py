@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from perfbpfd import catalog
+from perfbpfd.base.errors import ConfigError, HostError, ProbeError, Problem
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import progress, show, text
 from perfbpfd.config.load import load
-from perfbpfd.config.names import name_fault
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import is_glob
-from perfbpfd.model.errors import ConfigError, Fault, HostError, ProbeError
+from perfbpfd.config.names import name_problem
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.sources import sources
 from perfbpfd.sources.functions import Function, is_traceable, is_whole
 from perfbpfd.sources.kprobe import signature_of
@@ -122,7 +122,7 @@ _FINDERS = {
 
 def _in_file(source: FileSource, target: str, facts: Facts) -> list[Entry]:
     if not re.fullmatch(source.pattern, target):
-        raise ConfigError([Fault(f"write {source.name}:{source.form}")])
+        raise ConfigError([Problem(f"write {source.name}:{source.form}")])
     try:
         sites = source.find(target, facts, False).sites
     except ProbeError as error:
@@ -149,7 +149,7 @@ def starter(entry: Entry) -> str:
     if entry.kind == "bundled":
         return f"include: [{entry.name}]"
     name = re.sub(r"\W+", "_", entry.name.rpartition(":")[2], flags=re.ASCII).strip("_")[:50]
-    name = f"calls_of_{name}" if name_fault(name, None) else name
+    name = f"calls_of_{name}" if name_problem(name, None) else name
     target = entry.name if re.fullmatch(r"[\w/.:-]+", entry.name) else json.dumps(entry.name)
     return f"probes:\n  {name}:\n    {entry.kind}: {target}\n    labels: [comm]"
 

@@ -6,7 +6,7 @@ import argparse
 import os
 from pathlib import Path
 
-from perfbpfd.runtime.control import default_path
+from perfbpfd.daemon.control import default_path
 
 
 def add_config(parser: argparse.ArgumentParser, default: str = "/etc/perfbpfd, else the bundled default set") -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 
+from perfbpfd.base.errors import HostError
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import show, table, text
+from perfbpfd.daemon.control import ask_once
 from perfbpfd.export.summary import amount
 from perfbpfd.inventory.listing import listing
-from perfbpfd.model.errors import HostError
-from perfbpfd.runtime.control import ask_once
 
 EXAMPLES = ("sudo perfbpfd programs", "sudo perfbpfd programs --json | jq '.programs[].name'")
 

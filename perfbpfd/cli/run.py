@@ -7,13 +7,13 @@ import logging
 import signal
 import sys
 
+from perfbpfd.base.errors import Problem
+from perfbpfd.base.text import printable
 from perfbpfd.cli import options
 from perfbpfd.config.load import load
 from perfbpfd.config.web import parse_address
-from perfbpfd.daemon import Daemon, Options
+from perfbpfd.daemon.daemon import Daemon, Options
 from perfbpfd.export.writer import LogHandler
-from perfbpfd.model.errors import Fault
-from perfbpfd.model.text import printable
 
 EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
 
@@ -27,8 +27,8 @@ class _Format(logging.Formatter):
 def _address(text: str) -> tuple[str, int]:
     try:
         return parse_address(text)
-    except Fault as fault:
-        raise argparse.ArgumentTypeError("; ".join(fault.cause.split("\n  "))) from None
+    except Problem as problem:
+        raise argparse.ArgumentTypeError("; ".join(problem.cause.split("\n  "))) from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

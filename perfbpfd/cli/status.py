@@ -8,7 +8,7 @@ from typing import Any
 
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import STATE_STYLES, show, table, text
-from perfbpfd.runtime.control import ask_once
+from perfbpfd.daemon.control import ask_once
 
 EXAMPLES = ("sudo perfbpfd status", "sudo perfbpfd status --json | jq '.probes[].books'")
 _BOOKS = ("hits", "recorded", "filtered", "lost", "pending")

@@ -9,9 +9,9 @@ import sys
 import time
 from typing import Any
 
+from perfbpfd.base.text import printable
 from perfbpfd.cli import options
-from perfbpfd.model.text import printable
-from perfbpfd.runtime.control import ask
+from perfbpfd.daemon.control import ask
 
 EXAMPLES = ("sudo perfbpfd tail", "sudo perfbpfd tail oom_kills --json | jq .comm")
 _WIDEST_PADDING = 28

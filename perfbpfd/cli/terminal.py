@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from perfbpfd.model.text import printable
+from perfbpfd.base.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -15,14 +15,14 @@ from dataclasses import replace
 from typing import Any
 
 from perfbpfd import catalog
+from perfbpfd.base.errors import ConfigError, HostError, Problem
+from perfbpfd.base.loop import Worker
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import console, progress, show
 from perfbpfd.cli.top_view import render
+from perfbpfd.config.spec import Config
+from perfbpfd.daemon.control import ask_once
 from perfbpfd.export.summary import summarize
-from perfbpfd.model.errors import ConfigError, Fault, HostError
-from perfbpfd.model.spec import Config
-from perfbpfd.runtime.control import ask_once
-from perfbpfd.runtime.loop import Worker
 
 EXAMPLES = (
     "sudo perfbpfd top                             # the running daemon",
@@ -65,11 +65,11 @@ def _word(text: str) -> str:
 
 def config_of(arguments: argparse.Namespace) -> Config:
     from perfbpfd.config.load import load, load_text
-    from perfbpfd.config.names import name_fault
+    from perfbpfd.config.names import name_problem
     from perfbpfd.sources import sources
 
     if arguments.config and arguments.targets:
-        raise ConfigError([Fault("give targets or --config, not both")])
+        raise ConfigError([Problem("give targets or --config, not both")])
     if arguments.config:
         return load(arguments.config)
     include = [target for target in arguments.targets if target in catalog.bundled()]
@@ -85,18 +85,18 @@ def config_of(arguments: argparse.Namespace) -> Config:
         probe = {name: value for name, value in {**probe, "filter": arguments.filter}.items() if value}
         name = target if target in include else _word(rest.rpartition(":")[2]) or source
         if target not in include:
-            name = f"{source}_{name}" if name_fault(name, None) or name in (*probes, *include) else name
+            name = f"{source}_{name}" if name_problem(name, None) or name in (*probes, *include) else name
             probe |= {source: rest, **({"latency": {}} if arguments.latency else {})}
         probes[name] = probe
     try:
         return load_text(json.dumps({"include": include, "probes": probes}, ensure_ascii=False))
     except ConfigError as error:
-        raise ConfigError(Fault(fault.message, *fault.hints) for fault in error.faults) from None
+        raise ConfigError(Problem(problem.message, *problem.hints) for problem in error.problems) from None
 
 
 @contextlib.contextmanager
 def _for_the_moment(arguments: argparse.Namespace) -> Iterator[Look]:
-    from perfbpfd.daemon import Daemon, Options
+    from perfbpfd.daemon.daemon import Daemon, Options
 
     config = config_of(arguments)
     logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
@@ -159,7 +159,7 @@ def _watch(look: Look, arguments: argparse.Namespace) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if not arguments.targets and (arguments.by or arguments.filter or arguments.latency):
         raise ConfigError(
-            [Fault("--by, --filter and --latency need a target", "for example: top syscall:fsync --latency")]
+            [Problem("--by, --filter and --latency need a target", "for example: top syscall:fsync --latency")]
         )
     if arguments.targets or arguments.config:
         with _for_the_moment(arguments) as look:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from perfbpfd.base.errors import Problem, mismatch
 from perfbpfd.compiler import matching
 from perfbpfd.compiler.scope import Scope, Want
-from perfbpfd.model.captured import Captured, CapturedColumn
-from perfbpfd.model.code import literal
-from perfbpfd.model.errors import Fault, mismatch
-from perfbpfd.model.layout import WORD, Layout, round_up
-from perfbpfd.model.spec import Column, Rule
-from perfbpfd.model.values import Value
+from perfbpfd.config.spec import Column, Rule
+from perfbpfd.language.code import literal
+from perfbpfd.language.columns import Captured, CapturedColumn
+from perfbpfd.language.layout import WORD, Layout, round_up
+from perfbpfd.language.values import Value
 
 
 def store(scope: Scope, layout: Layout, value: Value) -> tuple[str, str]:
@@ -81,6 +81,6 @@ def capture(layout: Layout, columns: Sequence[tuple[Scope, Column]], string_size
         try:
             with scope.code.block():
                 captured.append(_column(scope, layout, column, string_size, bit))
-        except Fault as fault:
-            raise fault.at(column.place) from None
+        except Problem as problem:
+            raise problem.at(column.place) from None
     return Captured(layout, tuple(captured))

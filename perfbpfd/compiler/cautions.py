@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from perfbpfd.compiler.terms import TASK_TERMS
-from perfbpfd.model import expr as ast
-from perfbpfd.model.spec import ProbeSpec
+from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.language import syntax as ast
 from perfbpfd.sources.base import Site
+from perfbpfd.sources.terms import TASK_TERMS
 from perfbpfd.sources.tracepoint import runs_for_others
 
 
@@ -17,7 +17,7 @@ def cautions(spec: ProbeSpec, ends: Sequence[Sequence[Site]]) -> Iterator[str]:
     cast = [part.base for part in parts if isinstance(part, ast.Cast | ast.Decode)]
     if parts.count(ast.Term("retval")) > cast.count(ast.Term("retval")) and not all(site.typed for site in ends[-1]):
         yield "retval has no type here and is read as 64 bits; if the function returns an int, write retval.as(int)"
-    for end, sites in zip(spec.ends, ends, strict=True):
+    for end, sites in zip(spec.hooks, ends, strict=True):
         expressions = list(end.expressions())
         if end is spec.body:
             expressions += [column.value for column in spec.events]

@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
+from perfbpfd.base.errors import mismatch
 from perfbpfd.compiler import matching
 from perfbpfd.compiler.scope import Scope
-from perfbpfd.model.errors import mismatch
-from perfbpfd.model.expr import MAX_FILTER_ENTRIES, Clause, Comparison, Expr
-from perfbpfd.model.values import Value
+from perfbpfd.language.syntax import MAX_FILTER_ENTRIES, Clause, Comparison, Expr
+from perfbpfd.language.values import Value
 
 # perf's numbers for its operations, and ours for a prefix.
 OPERATIONS = {"==": 0, "!=": 1, ">": 2, ">=": 3, "<": 4, "<=": 5, "&": 6, "~": 10}

@@ -6,23 +6,23 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from perfbpfd.base.errors import Place, ProbeError, Problem, Reason, mismatch
 from perfbpfd.compiler import matching
+from perfbpfd.compiler.arena import CGROUP_NAME_SIZE, Arena
 from perfbpfd.compiler.capture import capture, store
 from perfbpfd.compiler.filters import Table, emit_clause
 from perfbpfd.compiler.scope import EndScope, Scope, Want
-from perfbpfd.compiler.terms import COMM
+from perfbpfd.config.spec import HookSpec, ProbeSpec
 from perfbpfd.decoders.base import need_number
-from perfbpfd.kernel.facts import Facts, KernelTypes
+from perfbpfd.host.facts import Facts, KernelTypes
+from perfbpfd.language.code import Code
+from perfbpfd.language.columns import Captured
+from perfbpfd.language.layout import WORD, Layout
+from perfbpfd.language.syntax import LATE_TERMS, Filter, terms
+from perfbpfd.language.values import Printer
 from perfbpfd.measures import measures
-from perfbpfd.model.arena import CGROUP_NAME_SIZE, Arena
-from perfbpfd.model.captured import Captured
-from perfbpfd.model.code import Code
-from perfbpfd.model.errors import Fault, Place, ProbeError, mismatch
-from perfbpfd.model.expr import LATE_TERMS, Filter, terms
-from perfbpfd.model.layout import WORD, Layout
-from perfbpfd.model.spec import End, ProbeSpec
-from perfbpfd.model.values import Printer
-from perfbpfd.sources.base import Point, Site
+from perfbpfd.sources.base import AttachPoint, Site
+from perfbpfd.sources.terms import COMM
 
 EVENT_STRING_SIZE = 256
 # Of the 512 bytes of stack, what is left is for the compiler.
@@ -51,7 +51,7 @@ class Anchor:
     at_return: bool = False
 
     @property
-    def point(self) -> Point:
+    def point(self) -> AttachPoint:
         return self.site.exit if self.at_return and self.site.exit else self.site.entry
 
 
@@ -59,15 +59,15 @@ class Anchor:
 def _at(place: Place) -> Iterator[None]:
     try:
         yield
-    except Fault as fault:
-        raise fault.at(place) from None
+    except Problem as problem:
+        raise problem.at(place) from None
 
 
 class Programs:
     """`first` is the body for the first or only hook; `last` for the second, if there is one."""
 
     def __init__(self, spec: ProbeSpec, facts: Facts, functions: Printer, start: Anchor, end: Anchor | None) -> None:
-        assert isinstance(spec.body, End)
+        assert isinstance(spec.body, HookSpec)
         self._spec, self._body, self._facts = spec, spec.body, facts
         self._table = Table()
         self._text_size = 0
@@ -110,7 +110,7 @@ class Programs:
         self._call = last.call
         self._call.add("since")
         self._call.add("thread")
-        if spec.measure.kind == "latency" or any("latency" in terms(expr) for expr in spec.expressions()):
+        if spec.metrics[0].measure.kind == "latency" or any("latency" in terms(expr) for expr in spec.expressions()):
             last.code.once("ended", "now()")
 
         if until is None:
@@ -147,7 +147,7 @@ class Programs:
         scope.code.emit(f"F->match.id = ({scope.term('tid').code} << 40 | {frame} << 24 >> 24) ^ SITE;")
 
     @staticmethod
-    def _join(scope: Scope, end: End, on_fault: str) -> Layout:
+    def _join(scope: Scope, end: HookSpec, on_fault: str) -> Layout:
         layout = Layout("match")
         if not end.key:
             thread = scope.term("tid").code
@@ -160,11 +160,11 @@ class Programs:
 
     def _record(self, scope: Scope, until_scope: Scope) -> None:
         spec, code = self._spec, scope.code
-        measure = measures()[spec.measure.kind]
+        measure = measures()[spec.metrics[0].measure.kind]
         amount = "0"
-        if spec.measure.value:
-            with _at(spec.measure.place):
-                value = need_number(scope.read(spec.measure.value, Want.NUMBER, WORD), "a measure")
+        if spec.metrics[0].measure.value:
+            with _at(spec.metrics[0].measure.place):
+                value = need_number(scope.read(spec.metrics[0].measure.value, Want.NUMBER, WORD), "a measure")
             amount = code.let(value.code)
             code.emit(f"if (FAILED({value.fault or 0})) LEAVE(read_fault);")
             if value.signed and not measure.allows_negative:
@@ -174,7 +174,7 @@ class Programs:
         if labels:
             self._key = capture(Layout("key"), labels, matching.STRING_SIZE)
         code.emit(f"u64 *series = {'FIND_SERIES()' if labels else 'CPU->home'};")
-        measure.update(code, spec.measure, amount)
+        measure.update(code, spec.metrics[0].measure, amount)
         if spec.events:
             layout = Layout("event")
             code.emit(f"F->event.{layout.add('time')} = now();")
@@ -200,7 +200,7 @@ class Programs:
         spec, table = self._spec, self._table.finished()
         if uses_cgroups and self._facts.cgroup_root is None:
             raise ProbeError(
-                "unsupported",
+                Reason.UNSUPPORTED,
                 "cgroup, unit, container_id and pod_uid need cgroup v2, which is not mounted",
                 "boot with systemd.unified_cgroup_hierarchy=1",
             )
@@ -211,7 +211,7 @@ class Programs:
         spread = max((column.printer.spread for column in self._key.columns), default=1) if self._key else 0
         arena = Arena(
             cpus=self._facts.cpu_count,
-            series_words=measures()[spec.measure.kind].words(spec.measure),
+            series_words=measures()[spec.metrics[0].measure.kind].columns(spec.metrics[0].measure),
             table_words=(self._table.entries + 1) * (1 + 2 * spare) if spare else len(table),
             scratch_words=max([*needs, _CGROUP_WORK_WORDS if uses_cgroups else 0]),
             scratch_levels=2 if self._exclusive else 8,
@@ -224,7 +224,7 @@ class Programs:
         )
         if arena.layout.size > _LARGEST_ARENA:
             raise ProbeError(
-                "limit",
+                Reason.LIMIT,
                 f"its series would take {arena.layout.size >> 20} MiB; the limit is {_LARGEST_ARENA >> 20}",
                 "lower max_series, or use fewer buckets",
             )

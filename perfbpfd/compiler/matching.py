@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from perfbpfd.base.errors import mismatch
+from perfbpfd.base.quantities import U64
 from perfbpfd.compiler.scope import Scope, Want
-from perfbpfd.compiler.terms import COMM
 from perfbpfd.decoders.owner import Cgroup
-from perfbpfd.model.errors import mismatch
-from perfbpfd.model.expr import Constant
-from perfbpfd.model.layout import round_up
-from perfbpfd.model.quantities import U64
-from perfbpfd.model.types import REGISTER
-from perfbpfd.model.values import Value
+from perfbpfd.language.layout import round_up
+from perfbpfd.language.syntax import Constant
+from perfbpfd.language.types import REGISTER
+from perfbpfd.language.values import Value
+from perfbpfd.sources.terms import COMM
 
 STRING_SIZE = 64
 

@@ -6,19 +6,19 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from perfbpfd.base.errors import ProbeError, Reason, mismatch
+from perfbpfd.base.text import digest
+from perfbpfd.compiler import arena
+from perfbpfd.compiler import description as where
 from perfbpfd.compiler.cautions import cautions
 from perfbpfd.compiler.generate import Anchor, Programs, Recording
-from perfbpfd.compiler.tables import Exports
+from perfbpfd.config.spec import MAX_TOTAL_SITES, HookSpec, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.decoders.plain import Named
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.model import arena
-from perfbpfd.model.errors import ProbeError, mismatch
-from perfbpfd.model.expr import terms
-from perfbpfd.model.spec import MAX_TOTAL_SITES, End, ProbeSpec, ProgramSpec, Targets
-from perfbpfd.model.text import digest
+from perfbpfd.language.syntax import terms
 from perfbpfd.sources import sources
-from perfbpfd.sources.base import Point, Site, cap
+from perfbpfd.sources.base import AttachPoint, Site, cap
 
 _MOST_CGROUPS = 4096
 
@@ -27,13 +27,15 @@ _MOST_CGROUPS = 4096
 class Hook:
     """`body` is generated C, or the name of a function in the user's program."""
 
-    point: Point
+    point: AttachPoint
     body: str
     site_id: int = 0
+    # It only closes starts that another hook of the probe has saved, so it needs no switch of its own.
+    is_end: bool = False
 
 
 @dataclass(frozen=True)
-class Group:
+class SiteHooks:
     """Hooks that stand or fall together, in the order of attaching: an end before its start."""
 
     function: str
@@ -48,10 +50,9 @@ class Plan:
     """Holds nothing of the kernel's facts, so that their memory can go."""
 
     spec: ProbeSpec
-    groups: tuple[Group, ...]
+    groups: tuple[SiteHooks, ...]
     maps: Mapping[int, bpf.MapSpec] = field(default_factory=dict)
     recording: Recording | None = None
-    exports: Exports | None = None
     sweeper: str | None = None
     loses_returns: bool = False
     warnings: tuple[str, ...] = ()
@@ -59,18 +60,17 @@ class Plan:
     chosen: tuple[str, ...] = ()
 
     @property
+    def filter_table(self) -> tuple[int, ...]:
+        return self.recording.table if self.recording else ()
+
+    @property
+    def arena(self) -> where.ArenaDescription | None:
+        return self.recording and _describe(self.recording)
+
+    @property
     def bodies(self) -> list[str]:
         found = [hook.body for group in self.groups for hook in group.hooks]
         return list(dict.fromkeys(filter(None, (*found, self.sweeper))))
-
-    @property
-    def fingerprint(self) -> str:
-        """Plans with the same fingerprint can use the same maps."""
-        layouts = self.recording and (
-            self.recording.arena.layout,
-            self.recording.event and self.recording.event.layout,
-        )
-        return digest(self.spec.identity, dict(self.maps), layouts)
 
 
 @dataclass
@@ -79,8 +79,44 @@ class _Resolved:
     anchors: list[tuple[str, Anchor]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def group(self, target: str, site: Site, *hooks: Hook) -> Group:
-        return Group(site.function, self.targets.source, target, hooks, site.optional)
+    def group(self, target: str, site: Site, *hooks: Hook) -> SiteHooks:
+        return SiteHooks(site.function, self.targets.source, target, hooks, site.optional)
+
+
+def _describe(recording: Recording) -> where.ArenaDescription:
+    memory, key, event = recording.arena, recording.key, recording.event
+    word = memory.layout.word
+
+    def per_cpu(name: str) -> where.Run:
+        return where.Run(word("cpus") + memory.cpu.word(name), memory.cpus, memory.cpu.words)
+
+    books: dict[where.Book, tuple[where.Run, ...]] = {book: (per_cpu(book),) for book in where.Book}
+    for n, book in enumerate(where.SWEPT):
+        books[book] += (where.Run(word("swept") + n),)
+    slots = key and where.SlotsDescription(
+        where.Run(word("slots"), memory.capacity, memory.slot.words),
+        memory.slot.word("key"),
+        memory.slot.word("series"),
+        where.RecordFormat(key.layout.unpacker().format, key.columns),
+        arena.KEYS,
+        *map(word, ("free", "free_count", "cursor", "claims")),
+    )
+    calls = memory.match and where.CallsDescription(
+        where.Run(word("cells"), arena.CELLS, memory.cell.words) if memory.by_thread else None,
+        word("spilled"),
+        word("doomed_cell"),
+        word("doomed_since"),
+        word("doomed"),
+        None,
+    )
+    return where.ArenaDescription(
+        books,
+        (where.MetricDescription(tuple((n, 0) for n in range(memory.series_words)), per_cpu("home"), slots),),
+        where.FilterDescription(word("bank"), word("tables"), memory.table_words),
+        calls,
+        event and where.RecordFormat(event.layout.unpacker().format, event.columns),
+        word("cgroups_met") if recording.uses_cgroups else None,
+    )
 
 
 def _site_id(site: Site) -> int:
@@ -131,7 +167,9 @@ def _agree(reference: Programs, other: Programs, names: tuple[str, str], same_te
         )
 
 
-def _one_site_each(spec: ProbeSpec, facts: Facts, targets: Targets) -> tuple[Programs, list[Group], list[_Resolved]]:
+def _one_site_each(
+    spec: ProbeSpec, facts: Facts, targets: Targets
+) -> tuple[Programs, list[SiteHooks], list[_Resolved]]:
     """A lone hook at each site, or its entry and its return."""
     paired = spec.needs_end or sources()[targets.source].returns
     start = _resolve(targets, facts, paired, at_return=False)
@@ -142,7 +180,7 @@ def _one_site_each(spec: ProbeSpec, facts: Facts, targets: Targets) -> tuple[Pro
         programs = Programs(spec, facts, functions, anchor, end)
         reference = reference or programs
         _agree(reference, programs, (start.anchors[0][1].site.function, anchor.site.function))
-        hooks = [Hook(end.point, programs.last, _site_id(anchor.site))] if end else []
+        hooks = [Hook(end.point, programs.last, _site_id(anchor.site), is_end=True)] if end else []
         groups.append(
             start.group(target, anchor.site, *hooks, Hook(anchor.point, programs.first, _site_id(anchor.site)))
         )
@@ -152,7 +190,7 @@ def _one_site_each(spec: ProbeSpec, facts: Facts, targets: Targets) -> tuple[Pro
 
 def _any_to_any(
     spec: ProbeSpec, facts: Facts, first: Targets, last: Targets
-) -> tuple[Programs, list[Group], list[_Resolved]]:
+) -> tuple[Programs, list[SiteHooks], list[_Resolved]]:
     """With `until`: any end closes any start with its key."""
     assert spec.until
     starts_at_return = sources()[first.source].returns
@@ -172,7 +210,9 @@ def _any_to_any(
             (closer.site.function, anchor.site.function),
             programs.first == reference.first,
         )
-        groups.append(end.group(target, anchor.site, Hook(anchor.point, programs.last, _site_id(anchor.site))))
+        groups.append(
+            end.group(target, anchor.site, Hook(anchor.point, programs.last, _site_id(anchor.site), is_end=True))
+        )
     for target, anchor in start.anchors:
         programs = Programs(spec, facts, functions, anchor, closer)
         _agree(reference, programs, (opener.site.function, anchor.site.function), programs.last == reference.last)
@@ -226,14 +266,14 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Collection[str] = ()) -> Plan:
     """Raises ProbeError. `refused` are the alternatives of `any` that would not attach."""
     if facts.lockdown == "confidentiality":
         message = "kernel lockdown (confidentiality) forbids kprobes and reads of the kernel's memory"
-        raise ProbeError("permission", message, "boot with lockdown=integrity").at(spec.place, spec.name)
+        raise ProbeError(Reason.PERMISSION, message, "boot with lockdown=integrity").at(spec.place, spec.name)
     errors: list[ProbeError] = []
     for targets in itertools.islice(itertools.product(*map(_alternatives, spec.targets)), 256):
         chosen = tuple(each.names[0] for each in targets if each.first)
         if any(name in refused for name in chosen):
             continue
         try:
-            made = (_plan_generated if isinstance(spec.body, End) else _plan_program)(spec, facts, targets)
+            made = (_plan_generated if isinstance(spec.body, HookSpec) else _plan_program)(spec, facts, targets)
             return replace(made, chosen=chosen)
         except ProbeError as error:
             error.at(spec.place, spec.name)
@@ -243,7 +283,7 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Collection[str] = ()) -> Plan:
         raise errors[0]
     reason = next(
         (error.reason for error in errors if error.state == "waiting"),
-        errors[0].reason if errors else "attach",
+        errors[0].reason if errors else Reason.ATTACH,
     )
     raise ProbeError(reason, "none of the targets under `any` works here", *causes).at(spec.place, spec.name)
 
@@ -258,7 +298,7 @@ def plan_all(
             made = plan(spec, facts, refused)
             if other_sites + len(made.groups) > MAX_TOTAL_SITES:
                 message = f"its {len(made.groups)} sites would pass the limit of {MAX_TOTAL_SITES} for all probes"
-                raise ProbeError("limit", message, "narrow the globs")
+                raise ProbeError(Reason.LIMIT, message, "narrow the globs")
             other_sites += len(made.groups)
             results.append(made)
         except ProbeError as error:

@@ -6,18 +6,18 @@ import enum
 import re
 from dataclasses import dataclass, field, replace
 
-from perfbpfd.compiler.terms import EVENT_TERMS, TERMS
+from perfbpfd.base.errors import mismatch, suggest
 from perfbpfd.decoders import decoders
 from perfbpfd.decoders.base import need_number
 from perfbpfd.decoders.plain import by_type
 from perfbpfd.decoders.string import STRING_TYPE, is_string
-from perfbpfd.model import expr as ast
-from perfbpfd.model.code import Code, literal, narrow
-from perfbpfd.model.errors import mismatch, suggest
-from perfbpfd.model.layout import WORD, Layout
-from perfbpfd.model.types import INT64, UINT64, Array, Int, Pointer, Struct, pointer_to
-from perfbpfd.model.values import Printer, Value, any_fault
+from perfbpfd.language import syntax as ast
+from perfbpfd.language.code import Code, literal, narrow
+from perfbpfd.language.layout import WORD, Layout
+from perfbpfd.language.types import INT64, UINT64, Array, Int, Pointer, Struct, pointer_to
+from perfbpfd.language.values import Printer, Value, any_fault
 from perfbpfd.sources.base import Site
+from perfbpfd.sources.terms import EVENT_TERMS, TERMS
 
 
 class Want(enum.Enum):

@@ -6,12 +6,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import Place, Problem
+from perfbpfd.base.shapes import Node, Option, Shape
 from perfbpfd.config.expressions import constant, parse_expression
-from perfbpfd.model import expr as ast
-from perfbpfd.model import shapes
-from perfbpfd.model.errors import Fault, Place
-from perfbpfd.model.shapes import Node, Option, Shape
-from perfbpfd.model.spec import Column, Rule
+from perfbpfd.config.spec import Column, Rule
+from perfbpfd.language import syntax as ast
 
 MAX_LABELS = 16
 MAX_EVENT_FIELDS = 32
@@ -26,7 +26,7 @@ def _rule(key: str) -> tuple[ast.Constant, ast.Constant | None]:
         return constant(key), None
     low, high = constant(found[1]), constant(found[2])
     if low.number is not None and high.number is not None and low.number > high.number:
-        raise Fault(f"the range {key} is empty", "put the lower bound first")
+        raise Problem(f"the range {key} is empty", "put the lower bound first")
     return low, high
 
 
@@ -39,16 +39,16 @@ _OPTIONS = {
 }
 
 
-def _from_record(record: shapes.Record, place: Place) -> Column:
+def _from_record(record: shapes.Settings, place: Place) -> Column:
     rules = tuple(Rule(low, high, text) for (low, high), text, _ in record.values.get("map", ()))
     if "default" in record.values and not rules:
-        raise Fault("default is for values that `map` lacks, and there is no map")
+        raise Problem("default is for values that `map` lacks, and there is no map")
     return Column("", record.values["value"], rules, **record.pick("default", "size"))
 
 
 def _self_named(expr: ast.Expr, place: Place) -> Column:
     if not isinstance(expr, ast.Term | ast.Argument | ast.Member | ast.Decode):
-        raise Fault(f"{expr} has no name of its own", "write a map: {name: expression}")
+        raise Problem(f"{expr} has no name of its own", "write a map: {name: expression}")
     return Column(expr.name, expr, place=place)
 
 
@@ -60,15 +60,15 @@ def _columns(value: Shape, listed: Shape, most: int, reserved: tuple[str, ...], 
         shapes.one_or_more(listed, most, least=0), shapes.then(shapes.map_of(shapes.TEXT, value, most), named)
     )
 
-    def convert(node: Node, faults: list[Fault]) -> Any:
-        found = either.read(node, faults) or ()
+    def convert(node: Node, problems: list[Problem]) -> Any:
+        found = either.read(node, problems) or ()
         for column in found:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", column.name):
                 hint = "use up to 64 letters, digits and _, and no digit first"
-                faults.append(Fault(f'"{column.name:.60}" is no name for {what}', hint, place=column.place))
+                problems.append(Problem(f'"{column.name:.60}" is no name for {what}', hint, place=column.place))
             elif column.name in reserved or column.name.startswith("__"):
-                faults.append(
-                    Fault(f'"{column.name}" is reserved as {what}', "choose another name", place=column.place)
+                problems.append(
+                    Problem(f'"{column.name}" is reserved as {what}', "choose another name", place=column.place)
                 )
         return found
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 
-from perfbpfd.compiler.terms import EVENT_TERMS, TERMS
+from perfbpfd.base import quantities
+from perfbpfd.base.errors import Problem, suggest
 from perfbpfd.decoders import decoders
-from perfbpfd.model import expr as ast
-from perfbpfd.model import quantities
-from perfbpfd.model.errors import Fault, suggest
+from perfbpfd.language import syntax as ast
+from perfbpfd.sources.terms import EVENT_TERMS, TERMS
 
 MAX_LENGTH = 8192
 MAX_STEPS = 32
@@ -30,20 +30,20 @@ def constant(text: str) -> ast.Constant:
     if number is None and seconds is not None:
         number = int(seconds / quantities.NANOSECOND)
     if number is not None and not -(1 << 63) <= number <= quantities.U64:
-        raise Fault(f"{text} does not fit in 64 bits")
+        raise Problem(f"{text} does not fit in 64 bits")
     return _word(text, number)
 
 
 def _word(text: str, number: int | None = None) -> ast.Constant:
     if len(text.encode(errors="replace")) > MAX_STRING:
-        raise Fault(f"a string may have at most {MAX_STRING} bytes", "compare a prefix, with ~")
+        raise Problem(f"a string may have at most {MAX_STRING} bytes", "compare a prefix, with ~")
     return ast.Constant(text, number)
 
 
 class _Parser:
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
-            raise Fault(f"it is longer than {MAX_LENGTH} characters")
+            raise Problem(f"it is longer than {MAX_LENGTH} characters")
         self._text = text
         self._at = 0
         self._steps = 0
@@ -61,22 +61,22 @@ class _Parser:
             return found
         rest = self._text[self._at :].strip()
         if rest.startswith("&&"):
-            raise Fault("&& is not part of the filter language", "write a comma for AND; it binds looser than ||")
+            raise Problem("&& is not part of the filter language", "write a comma for AND; it binds looser than ||")
         if rest.startswith("->"):
             hints = ("write . where C has ->",)
         where = f'at "{rest:.24}"' if rest else "at the end"
-        raise Fault(f'expected {what} {where} of "{self._text:.80}"', *hints)
+        raise Problem(f'expected {what} {where} of "{self._text:.80}"', *hints)
 
     def _step(self) -> None:
         self._steps += 1
         if self._steps > MAX_STEPS:
-            raise Fault(f"an expression may have at most {MAX_STEPS} parts")
+            raise Problem(f"an expression may have at most {MAX_STEPS} parts")
 
     def _number(self, what: str, low: int, high: int) -> int:
         text = self.need(_NUMBER, what)
         number = constant(text).number
         if number is None or not low <= number <= high:
-            raise Fault(f"{text} will not do as {what}", f"write a whole number from {low} to {high}")
+            raise Problem(f"{text} will not do as {what}", f"write a whole number from {low} to {high}")
         return number
 
     def expression(self) -> ast.Expr:
@@ -119,7 +119,7 @@ class _Parser:
             return expr
         if text := self.take(_NUMBER):
             if constant(text).number is None:
-                raise Fault(f"{text} is not a number")
+                raise Problem(f"{text} is not a number")
             return constant(text)
         name = self.need(_NAME, "a term such as pid, or args.NAME")
         if name == "args":
@@ -127,20 +127,20 @@ class _Parser:
             return ast.Argument(self.need(_NAME, "an argument's name"))
         if self.take(r"\("):
             if name not in decoders():
-                raise Fault(f"unknown decoder {name}()", suggest(name, decoders()))
+                raise Problem(f"unknown decoder {name}()", suggest(name, decoders()))
             expr = ast.Decode(self.expression(), name)
             self.need(r"\)", '")"', "a decoder takes one argument")
             return expr
         if _SAMPLED.fullmatch(name):
-            raise Fault(
+            raise Problem(
                 f"{name} needs hardware sampling data, which the kernel does not show to probes",
                 "use perf record",
             )
         if name == "id":
-            raise Fault("id names one of perf's events, and a probe has only one", "use function to tell sites apart")
+            raise Problem("id names one of perf's events, and a probe has only one", "use function to tell sites apart")
         if name not in KNOWN_TERMS:
             hint = suggest(name, KNOWN_TERMS)
-            raise Fault(f'unknown term "{name:.60}"', hint, f"an argument is written args.{name:.60}")
+            raise Problem(f'unknown term "{name:.60}"', hint, f"an argument is written args.{name:.60}")
         return ast.Term(name)
 
     def _comparison(self) -> ast.Comparison:
@@ -156,9 +156,9 @@ class _Parser:
         else:
             right = constant(self.need(r"""[^\s,|&()"'=<>]+""", "a value"))
             if right.text.startswith("args."):
-                raise Fault(f"the right side of {operator} must be a constant, and {right} is not")
+                raise Problem(f"the right side of {operator} must be a constant, and {right} is not")
         if operator == "~" and re.search(r"[*?\[]", right.text.removesuffix("*")):
-            raise Fault(f'~ matches only a prefix, and "{right}" is another kind of glob', "put one * at the end")
+            raise Problem(f'~ matches only a prefix, and "{right}" is another kind of glob', "put one * at the end")
         if isinstance(left, ast.Term) and left.name == "cgroup" and right.number is None and operator != "~":
             right = ast.Constant("/" + right.text.removeprefix("/sys/fs/cgroup").strip("/"))
         return ast.Comparison(left, operator, right)
@@ -187,7 +187,7 @@ def parse_filter(text: str) -> ast.Filter:
     parser.need(r"\Z", '"," or "||"', "quote a string that holds spaces")
     entries = ast.table_entries(clauses)
     if entries > ast.MAX_FILTER_ENTRIES:
-        raise Fault(
+        raise Problem(
             f"the filter needs {entries} entries; the limit is {ast.MAX_FILTER_ENTRIES}",
             "a comparison takes one entry, and each group of || two more",
         )

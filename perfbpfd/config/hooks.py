@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import Place, Problem
+from perfbpfd.base.shapes import Node, Option, Settings, Shape
 from perfbpfd.config.columns import EXPRESSION, LABELS
 from perfbpfd.config.expressions import parse_filter
-from perfbpfd.model import shapes
-from perfbpfd.model.errors import Fault, Place
-from perfbpfd.model.shapes import Node, Option, Record, Shape
-from perfbpfd.model.spec import MAX_SITES, End, Targets
+from perfbpfd.config.spec import HookSpec, Targets
 from perfbpfd.sources import sources
-from perfbpfd.sources.base import Source
+from perfbpfd.sources.base import MAX_SITES, Source
 
 MAX_KEY_PARTS = 4
 
@@ -21,11 +21,11 @@ def _targets(source: Source) -> Shape:
     listed = shapes.one_or_more(one, MAX_SITES)
     first = shapes.record({"any": Option(shapes.list_of(one, 16, least=1), "The first of these that works", True)})
 
-    def convert(node: Node, faults: list[Fault]) -> Any:
+    def convert(node: Node, problems: list[Problem]) -> Any:
         if isinstance(node.value, dict) and ("any" in node.value or dict not in one.accepts):
-            record = first.read(node, faults)
+            record = first.read(node, problems)
             return record and Targets(source.name, record.values["any"], True, node.head)
-        names = listed.read(node, faults)
+        names = listed.read(node, problems)
         return names and Targets(source.name, tuple(dict.fromkeys(names)), False, node.head)
 
     return Shape(listed.expected, (str, list, dict), convert, {"anyOf": [listed.schema, first.schema]})
@@ -40,23 +40,23 @@ END_OPTIONS = {
 }
 
 
-def only_one(record: Record, names: Any, what: str, needed: bool) -> str | None:
+def only_one(record: Settings, names: Any, what: str, needed: bool) -> str | None:
     """Which of these keys the record has."""
     given = [name for name in record.places if name in names]
     if len(given) > 1:
-        raise Fault(
+        raise Problem(
             f"{given[0]} and {given[1]} are both {what}s",
             "keep one, or make two probes",
             place=record.places[given[1]],
         )
     if needed and not given:
-        raise Fault(f"it has no {what}", "add one of: " + ", ".join(names), place=record.place)
+        raise Problem(f"it has no {what}", "add one of: " + ", ".join(names), place=record.place)
     return given[0] if given else None
 
 
-def end_of(record: Record, key: Any = ()) -> End:
-    """From a record whose source was read without fault."""
-    return End(
+def end_of(record: Settings, key: Any = ()) -> HookSpec:
+    """From a record whose source was read without problem."""
+    return HookSpec(
         record.values[str(only_one(record, SOURCE_OPTIONS, "source", needed=True))],
         key=record.values.get("key", key),
         filter_place=record.places.get("filter", record.place),
@@ -64,7 +64,7 @@ def end_of(record: Record, key: Any = ()) -> End:
     )
 
 
-def _until(record: Record, _: Place) -> End:
+def _until(record: Settings, _: Place) -> HookSpec:
     return end_of(record)
 
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from perfbpfd import catalog
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import ConfigError, Place, Problem, suggest
+from perfbpfd.base.shapes import Node, Option, Schema, Shape
 from perfbpfd.config import names, yamlfile
 from perfbpfd.config.measure import MEASURE_OPTIONS
 from perfbpfd.config.probe import KINDS, OPTIONS, read_probe
+from perfbpfd.config.spec import MAX_PROBES, Config
 from perfbpfd.config.web import parse_address, read_web
-from perfbpfd.model import shapes
-from perfbpfd.model.errors import ConfigError, Fault, Place, suggest
-from perfbpfd.model.shapes import Node, Option, Schema, Shape
-from perfbpfd.model.spec import MAX_PROBES, Config
 
 DEFAULT_PATH = "/etc/perfbpfd"
 MAX_FILES = 256
@@ -23,7 +23,7 @@ MAX_FILES = 256
 
 def _bundled(name: str) -> str:
     if name != "default" and name not in catalog.bundled():
-        raise Fault(f'no bundled probe is named "{name:.60}"', suggest(name, ["default", *catalog.bundled()]))
+        raise Problem(f'no bundled probe is named "{name:.60}"', suggest(name, ["default", *catalog.bundled()]))
     return name
 
 
@@ -31,7 +31,7 @@ def _event_log(target: str, place: Place) -> str:
     if target in ("", "stdout", "stderr"):
         return target
     if (word := unicodedata.normalize("NFKC", target).lower().strip(". ")) in ("stdout", "stderr"):
-        raise Fault(f'"{target}" would be a file', f"did you mean {word}? For a file, write ./{target}")
+        raise Problem(f'"{target}" would be a file', f"did you mean {word}? For a file, write ./{target}")
     return _beside(place, target)
 
 
@@ -63,7 +63,7 @@ TOP_OPTIONS = {
     ),
     "inventory": Option(
         shapes.either(
-            shapes.then(shapes.BOOLEAN, lambda enabled, place: shapes.Record(place, {"enabled": enabled})),
+            shapes.then(shapes.BOOLEAN, lambda enabled, place: shapes.Settings(place, {"enabled": enabled})),
             shapes.record(_INVENTORY),
         ),
         "Whether to track the host's BPF programs",
@@ -95,7 +95,7 @@ def _files(folder: str) -> list[str]:
     try:
         listed = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except OSError as error:
-        raise ConfigError([Fault(f"cannot read it: {error.strerror}", place=Place(folder))]) from None
+        raise ConfigError([Problem(f"cannot read it: {error.strerror}", place=Place(folder))]) from None
     return [os.path.join(folder, name) for name in listed if name.lower().endswith((".yaml", ".yml"))]
 
 
@@ -103,9 +103,9 @@ def _beside(place: Place, path: str) -> str:
     return os.path.join(os.path.dirname(place.file), path)
 
 
-def _bundled_node(name: str, faults: list[Fault]) -> Node:
+def _bundled_node(name: str, problems: list[Problem]) -> Node:
     path = str(catalog.bundled()[name])
-    root = shapes.read_record(TOP_OPTIONS, yamlfile.parse(yamlfile.read_text(path), path, faults), faults)
+    root = shapes.read_record(TOP_OPTIONS, yamlfile.parse(yamlfile.read_text(path), path, problems), problems)
     node: Node = root.values["probes"][name]
     return node
 
@@ -122,22 +122,26 @@ def _override(base: Node, own: Node | None) -> Node:
     return replace(own, value={**kept, **given})
 
 
-def _combine(roots: list[Node], faults: list[Fault]) -> shapes.Record:
+def _option_names(node: Node | None) -> frozenset[str]:
+    return frozenset(node.value if node and isinstance(node.value, dict) else ())
+
+
+def _combine(roots: list[Node], problems: list[Problem]) -> shapes.Settings:
     """One record for all files, with `include` and `probes` joined."""
-    whole = shapes.Record(Place(""), {"include": [], "probes": {}})
+    whole = shapes.Settings(Place(""), {"include": [], "probes": {}})
     for root in roots:
-        record = shapes.read_record(TOP_OPTIONS, root, faults)
+        record = shapes.read_record(TOP_OPTIONS, root, problems)
         whole.values["include"] += record.values.pop("include", ())
         for name, node in record.values.pop("probes", {}).items():
             first = whole.values["probes"].setdefault(name, node)
             if first is not node:
-                faults.append(
-                    Fault(f'the probe "{name:.60}" is repeated', f"it is also at {first.head}", place=node.head)
+                problems.append(
+                    Problem(f'the probe "{name:.60}" is repeated', f"it is also at {first.head}", place=node.head)
                 )
         for name, value in record.values.items():
             if name in whole.places:
-                faults.append(
-                    Fault(
+                problems.append(
+                    Problem(
                         f"{name} is repeated",
                         f"it is also at {whole.places[name]}",
                         place=record.places[name],
@@ -147,38 +151,42 @@ def _combine(roots: list[Node], faults: list[Fault]) -> shapes.Record:
     return whole
 
 
-def _build(roots: list[Node], faults: list[Fault], web_file: str | None) -> Config:
-    if not faults and all(root.value is None for root in roots):
+def _build(roots: list[Node], problems: list[Problem], web_file: str | None) -> Config:
+    if not problems and all(root.value is None for root in roots):
         # Likelier a file cut short than a wish to drop every probe and its totals.
         raise ConfigError(
-            [Fault("the configuration is empty", "to run no probe, write probes: {}", place=roots[0].place)]
+            [Problem("the configuration is empty", "to run no probe, write probes: {}", place=roots[0].place)]
         )
-    record = _combine(roots, faults)
+    record = _combine(roots, problems)
     values = record.values
     included = [each for name, _ in values["include"] for each in (catalog.DEFAULT if name == "default" else (name,))]
-    nodes = {name: _override(_bundled_node(name, faults), values["probes"].get(name)) for name in included}
+    nodes = {name: _override(_bundled_node(name, problems), values["probes"].get(name)) for name in included}
     nodes |= {name: node for name, node in values["probes"].items() if name not in nodes}
     if len(nodes) > MAX_PROBES:
         place = list(nodes.values())[MAX_PROBES].head
         raise ConfigError(
-            [Fault(f"there are {len(nodes)} probes; the limit is {MAX_PROBES}", "remove some", place=place)]
+            [Problem(f"there are {len(nodes)} probes; the limit is {MAX_PROBES}", "remove some", place=place)]
         )
-    faults += filter(None, (names.name_fault(name, node.head) for name, node in nodes.items()))
-    probes = tuple(filter(None, (read_probe(name, node, faults) for name, node in nodes.items())))
-    faults += names.collisions(probes)
+    problems += filter(None, (names.name_problem(name, node.head) for name, node in nodes.items()))
+    probes = tuple(filter(None, (read_probe(name, node, problems) for name, node in nodes.items())))
+    problems += names.collisions(probes)
+    probes = tuple(
+        replace(spec, overrides=_option_names(values["probes"].get(spec.name))) if spec.name in included else spec
+        for spec in probes
+    )
 
     config = Config(probes, **record.pick("listen", "event_log"))
     if inventory := values.get("inventory"):
         config = replace(config, inventory=inventory.values.get("enabled", True), **inventory.pick("run_time"))
     if web_file:
         try:
-            config = replace(config, web=read_web(web_file, faults))
-        except Fault as fault:
-            faults.append(fault)
-    if faults:
-        places = [fault.place or Place("") for fault in faults]
-        order = sorted(range(len(faults)), key=lambda n: (places[n].file, places[n].line))
-        raise ConfigError({str(faults[n]): faults[n] for n in order}.values())
+            config = replace(config, web=read_web(web_file, problems))
+        except Problem as problem:
+            problems.append(problem)
+    if problems:
+        places = [problem.place or Place("") for problem in problems]
+        order = sorted(range(len(problems)), key=lambda n: (places[n].file, places[n].line))
+        raise ConfigError({str(problems[n]): problems[n] for n in order}.values())
     return config
 
 
@@ -191,32 +199,32 @@ def _web_file(roots: dict[str, Node]) -> str | None:
 
 
 def load_text(text: str, name: str = "<text>", web_file: str | None = None) -> Config:
-    """Raises ConfigError with every fault. `name` stands for the file in messages."""
-    faults: list[Fault] = []
+    """Raises ConfigError with every problem. `name` stands for the file in messages."""
+    problems: list[Problem] = []
     try:
-        root = yamlfile.parse(text, name, faults)
-    except Fault as fault:
-        raise ConfigError([*faults, fault]) from None
-    return _build([root], faults, web_file or _web_file({name: root}))
+        root = yamlfile.parse(text, name, problems)
+    except Problem as problem:
+        raise ConfigError([*problems, problem]) from None
+    return _build([root], problems, web_file or _web_file({name: root}))
 
 
 def load(path: str | Path | None = None, web_file: str | None = None) -> Config:
-    """A file or a folder; with neither, /etc/perfbpfd or else the default set. Raises ConfigError with every fault."""
+    """A file or a folder; with neither, /etc/perfbpfd or else the default set. Raises ConfigError."""
     if path is None and not (os.path.isdir(DEFAULT_PATH) and _files(DEFAULT_PATH)):
         return load_text("include: [default]", web_file=web_file)
     path = os.fspath(DEFAULT_PATH if path is None else path)
     files = _files(path) if os.path.isdir(path) else [path]
     if not 0 < len(files) <= MAX_FILES:
         message = f"the folder has {len(files)} *.yaml files; it may have from 1 to {MAX_FILES}"
-        raise ConfigError([Fault(message, place=Place(path))])
-    faults: list[Fault] = []
+        raise ConfigError([Problem(message, place=Place(path))])
+    problems: list[Problem] = []
     roots = {}
     for file in files:
         try:
-            roots[os.path.abspath(file)] = yamlfile.parse(yamlfile.read_text(file), file, faults)
-        except Fault as fault:
-            faults.append(fault)
+            roots[os.path.abspath(file)] = yamlfile.parse(yamlfile.read_text(file), file, problems)
+        except Problem as problem:
+            problems.append(problem)
     web_file = web_file or _web_file(roots)
     if web_file and len(files) > 1:  # it may lie in the same folder
         roots.pop(os.path.abspath(web_file), None)
-    return _build(list(roots.values()), faults, web_file)
+    return _build(list(roots.values()), problems, web_file)

@@ -6,15 +6,15 @@ import itertools
 from dataclasses import dataclass
 from fractions import Fraction
 
+from perfbpfd.base import quantities, shapes
+from perfbpfd.base.errors import Place, Problem
+from perfbpfd.base.shapes import Option, Settings, Shape
 from perfbpfd.config.columns import EXPRESSION
 from perfbpfd.config.hooks import KEY, UNTIL
+from perfbpfd.language.syntax import Term
 from perfbpfd.measures import measures
 from perfbpfd.measures.base import Measure
-from perfbpfd.model import quantities, shapes
-from perfbpfd.model.errors import Fault, Place
-from perfbpfd.model.expr import Term
-from perfbpfd.model.shapes import Option, Record, Shape
-from perfbpfd.model.spec import MeasureSpec
+from perfbpfd.measures.spec import MeasureSpec
 
 MAX_BUCKETS = 64
 # Frozen: dashboards and recording rules depend on them.
@@ -37,7 +37,7 @@ def _bound(text: str) -> _Bound | None:
     if seconds is not None:
         return _Bound(seconds, True)
     if text.lower().lstrip("+.") == "inf":
-        raise Fault("+Inf is always there", "leave it out")
+        raise Problem("+Inf is always there", "leave it out")
     return _Bound(number, False) if number is not None and number >= 0 else None
 
 
@@ -64,33 +64,33 @@ OPTIONS = {
 }
 
 
-def unit_and_factor(record: Record, default_unit: str = "") -> tuple[str, Fraction, Fraction]:
+def unit_and_factor(record: Settings, default_unit: str = "") -> tuple[str, Fraction, Fraction]:
     """The exported unit, one raw unit in it, and one written unit in it."""
     unit = record.values.get("unit", default_unit)
     written = quantities.SECONDS_IN[_TIME_UNITS[unit]] if unit in _TIME_UNITS else Fraction(1)
     return "seconds" if unit in _TIME_UNITS else unit, written * record.values.get("scale", 1), written
 
 
-def _bounds(record: Record, unit: str, written: Fraction) -> tuple[Fraction, ...]:
+def _bounds(record: Settings, unit: str, written: Fraction) -> tuple[Fraction, ...]:
     if "buckets" not in record.values:
         return TIME_BUCKETS if unit == "seconds" else SIZE_BUCKETS
     given, place = record.values["buckets"], record.places["buckets"]
     if unit != "seconds" and any(bound.is_duration for bound in given):
-        raise Fault(
+        raise Problem(
             "the buckets are durations, but the value has no unit of time",
             "add one, as in unit: ns",
             place=place,
         )
     bounds = tuple(bound.number * (1 if bound.is_duration else written) for bound in given)
     if any(float(low) >= float(high) for low, high in itertools.pairwise(bounds)):
-        raise Fault("the buckets do not rise", "sort them, and list each once", place=place)
+        raise Problem("the buckets do not rise", "sort them, and list each once", place=place)
     return bounds
 
 
 def _shape(measure: Measure) -> Shape:
     """Reads as the spec, and the record for the options that belong to the probe as a whole."""
 
-    def finish(record: Record, place: Place) -> tuple[MeasureSpec, Record]:
+    def finish(record: Settings, place: Place) -> tuple[MeasureSpec, Settings]:
         value = Term(measure.implied_value) if measure.implied_value else record.values["value"]
         unit, factor, written = unit_and_factor(record, "ns" if value == Term("latency") else "")
         # Where the user names no unit, a bare number is in the exported one.
@@ -100,9 +100,9 @@ def _shape(measure: Measure) -> Shape:
 
     full = shapes.record({name: OPTIONS[name] for name in measure.options})
     if measure.implied_value:
-        short = shapes.then(shapes.NOTHING, lambda _, place: Record(place))
+        short = shapes.then(shapes.NOTHING, lambda _, place: Settings(place))
     else:
-        short = shapes.then(EXPRESSION, lambda value, place: Record(place, {"value": value}))
+        short = shapes.then(EXPRESSION, lambda value, place: Settings(place, {"value": value}))
     return shapes.then(shapes.either(full, short), finish)
 
 

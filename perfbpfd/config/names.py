@@ -5,24 +5,24 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
+from perfbpfd.base.errors import Place, Problem
+from perfbpfd.config.spec import ProbeSpec, ProgramSpec
 from perfbpfd.measures import measures
-from perfbpfd.model.errors import Fault, Place
-from perfbpfd.model.spec import ProbeSpec, ProgramSpec
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
 RESERVED = ("probe_", "bpf_", "build_", "config_")
 
 
-def name_fault(name: str, place: Place | None) -> Fault | None:
+def name_problem(name: str, place: Place | None) -> Problem | None:
     if not re.fullmatch(NAME, name):
-        return Fault(
+        return Problem(
             f'"{name:.70}" is no name for a probe',
             "use up to 64 letters, digits and _, and no digit first",
             place=place,
         )
     if f"{name}_".startswith(RESERVED):
         hint = f"the daemon's own metrics begin {', '.join(RESERVED)}; choose another name"
-        return Fault(f'the name "{name}" is reserved', hint, place=place)
+        return Problem(f'the name "{name}" is reserved', hint, place=place)
     return None
 
 
@@ -31,7 +31,7 @@ def _claims(spec: ProbeSpec) -> Iterator[tuple[list[str], Place]]:
     if isinstance(spec.body, ProgramSpec):
         metrics = [(f"{spec.name}_{export.name}", export.measure, export.place) for export in spec.body.metrics]
     else:
-        metrics = [(spec.name, spec.measure, spec.place)]
+        metrics = [(spec.name, spec.metrics[0].measure, spec.place)]
     for name, measure_spec, place in metrics:
         measure = measures()[measure_spec.kind]
         metric = measure.metric(name, measure_spec)
@@ -43,12 +43,12 @@ def _claims(spec: ProbeSpec) -> Iterator[tuple[list[str], Place]]:
         yield [stem + suffix for suffix in suffixes.get(measure.type, ("",))], place
 
 
-def collisions(specs: Iterable[ProbeSpec]) -> Iterator[Fault]:
+def collisions(specs: Iterable[ProbeSpec]) -> Iterator[Problem]:
     owners: dict[str, tuple[str, Place]] = {}
     for spec in specs:
         for names, place in _claims(spec):
             if taken := next((name for name in names if name in owners), None):
                 other, other_place = owners[taken]
                 message = f'the metric name {taken} collides with that of probe "{other}" ({other_place})'
-                yield Fault(message, "rename one of them").at(place, spec.name)
+                yield Problem(message, "rename one of them").at(place, spec.name)
             owners.update(dict.fromkeys(names, (spec.name, place)))

@@ -7,16 +7,17 @@ import re
 from dataclasses import replace
 from fractions import Fraction
 
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import Place, Problem, suggest
+from perfbpfd.base.shapes import Option, Settings
 from perfbpfd.config import measure
 from perfbpfd.config.columns import labels_of
 from perfbpfd.config.hooks import SOURCE_OPTIONS, only_one
+from perfbpfd.config.spec import MapExport, ProgramSpec, Targets
 from perfbpfd.config.yamlfile import read_text
 from perfbpfd.decoders import decoders
-from perfbpfd.model import expr as ast
-from perfbpfd.model import shapes
-from perfbpfd.model.errors import Fault, Place, suggest
-from perfbpfd.model.shapes import Option, Record
-from perfbpfd.model.spec import MapExport, MeasureSpec, ProgramSpec, Targets
+from perfbpfd.language import syntax as ast
+from perfbpfd.measures.spec import MeasureSpec
 
 _KINDS = {"counter": "count", "gauge": "gauge", "histogram": "histogram"}
 _NAME = shapes.pattern("a name of letters, digits and _", r"[A-Za-z_][A-Za-z0-9_]{0,127}")
@@ -26,16 +27,16 @@ _FIELD = shapes.pattern("a field's name", r"[A-Za-z_][A-Za-z0-9_.]{0,127}")
 def _key_field(text: str) -> ast.Expr | None:
     found = re.fullmatch(r"(\w+)\(([\w.]+)\)|([\w.]+)", text)
     if found and found[1] and found[1] not in decoders():
-        raise Fault(f"unknown decoder {found[1]}()", suggest(found[1], decoders()))
+        raise Problem(f"unknown decoder {found[1]}()", suggest(found[1], decoders()))
     return found and (ast.Decode(ast.Term(found[2]), found[1]) if found[1] else ast.Term(found[3]))
 
 
-def _export(record: Record, place: Place) -> MapExport:
+def _export(record: Settings, place: Place) -> MapExport:
     values = record.values
     type_ = values.get("type", "counter")
     for name in ("bucket", "buckets", "slots") if type_ != "histogram" else ():
         if name in values:
-            raise Fault(f"{name} is for histograms", "add type: histogram", place=record.places[name])
+            raise Problem(f"{name} is for histograms", "add type: histogram", place=record.places[name])
     unit, factor, _ = measure.unit_and_factor(record)
     linear = values.get("buckets") == "linear"
     # bpf_log2l() puts the values up to 2^n - 1 in slot n, and has no use for slot 0.
@@ -54,21 +55,21 @@ def _export(record: Record, place: Place) -> MapExport:
     )
 
 
-def _targets(record: Record, _: Place) -> Targets:
+def _targets(record: Settings, _: Place) -> Targets:
     targets: Targets = record.values[str(only_one(record, SOURCE_OPTIONS, "source", needed=True))]
     return targets
 
 
-def _program(record: Record, place: Place) -> ProgramSpec:
+def _program(record: Settings, place: Place) -> ProgramSpec:
     values = record.values
     path = os.path.join(os.path.dirname(place.file), values["file"])
     try:
         text = read_text(path)
-    except Fault as fault:
-        raise Fault(f"{path}: {fault.message}", *fault.hints, place=record.places["file"]) from None
+    except Problem as problem:
+        raise Problem(f"{path}: {problem.message}", *problem.hints, place=record.places["file"]) from None
     hooks = tuple((function, targets) for function, several, _ in values["attach"] for targets in several)
     if not hooks:
-        raise Fault("attach names no function", "write, for example: my_function: {kprobe: vfs_read}")
+        raise Problem("attach names no function", "write, for example: my_function: {kprobe: vfs_read}")
     metrics = tuple(
         replace(export, name=name, map=export.map or name, place=at) for name, export, at in values.get("metrics", ())
     )

@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 import re
 
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import Problem
+from perfbpfd.base.shapes import Option, Settings
+from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.config import yamlfile
-from perfbpfd.model import shapes
-from perfbpfd.model.errors import Fault
-from perfbpfd.model.shapes import Option, Record
-from perfbpfd.model.spec import WebSpec
 
 
 def _bcrypt_hash(text: str) -> str:
     # The text may be a password, so the message does not repeat it.
     if not re.fullmatch(r"\$2[aby]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{53}", text):
-        raise Fault("this is not a bcrypt hash", "make one with: htpasswd -nB USER")
+        raise Problem("this is not a bcrypt hash", "make one with: htpasswd -nB USER")
     return text
 
 
@@ -50,25 +50,31 @@ _OPTIONS = {
 def parse_address(text: str) -> tuple[str, int]:
     found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|([A-Za-z0-9_.-]{0,253})):([0-9]{1,5})", text.strip())
     if not found or int(found[3]) > 65535:
-        raise Fault(f'"{text:.60}" is not an address', "write HOST:PORT, as in 127.0.0.1:19435, [::1]:19435 or :19435")
+        raise Problem(
+            f'"{text:.60}" is not an address', "write HOST:PORT, as in 127.0.0.1:19435, [::1]:19435 or :19435"
+        )
     return found[1] or found[2], int(found[3])
 
 
-def read_web(path: str, faults: list[Fault]) -> WebSpec:
-    before = len(faults)
-    record = shapes.read_record(_OPTIONS, yamlfile.parse(yamlfile.read_text(path), path, faults), faults)
-    if len(faults) > before:
+def read_web(path: str, problems: list[Problem]) -> WebSpec:
+    before = len(problems)
+    record = shapes.read_record(_OPTIONS, yamlfile.parse(yamlfile.read_text(path), path, problems), problems)
+    if len(problems) > before:
         return WebSpec()
-    tls, http = (record.values.get(name, Record(record.place)) for name in ("tls_server_config", "http_server_config"))
+    tls, http = (
+        record.values.get(name, Settings(record.place)) for name in ("tls_server_config", "http_server_config")
+    )
     files = {name: os.path.join(os.path.dirname(path), file) for name, file in tls.pick(*_FILES).items()}
     for name, file in files.items():
         if not os.access(file, os.R_OK):
-            faults.append(Fault(f"cannot read {file}", "check the path and its permissions", place=tls.places[name]))
+            problems.append(
+                Problem(f"cannot read {file}", "check the path and its permissions", place=tls.places[name])
+            )
     client_auth = tls.values.get("client_auth_type", "NoClientCert")
     verifies = client_auth in _VERIFYING
     if verifies != ("client_ca_file" in files) or ("client_allowed_sans" in tls.values and not verifies):
         hint = "give both client_ca_file and client_auth_type: RequireAndVerifyClientCert"
-        faults.append(Fault("clients' certificates would not be checked", hint, place=tls.place))
+        problems.append(Problem("clients' certificates would not be checked", hint, place=tls.place))
     return WebSpec(
         client_auth=client_auth,
         client_sans=tls.values.get("client_allowed_sans", ()),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from perfbpfd.base.registry import discover
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.model.registry import discover
 
 
 @functools.cache

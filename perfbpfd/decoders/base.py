@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from perfbpfd.model.code import Code
-from perfbpfd.model.errors import mismatch
-from perfbpfd.model.types import Int, Pointer
-from perfbpfd.model.values import Printer, Value
+from perfbpfd.base.errors import mismatch
+from perfbpfd.language.code import Code
+from perfbpfd.language.types import Int, Pointer
+from perfbpfd.language.values import Printer, Value
 
 
 def need_number(value: Value, use: str) -> Value:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.model.values import Names, Printer, Shown
+from perfbpfd.language.values import Names, Printer, Shown, Topic
 
 _MINOR_BITS = 20
 
 
 @dataclass(frozen=True)
 class Device(Printer):
-    topic = "devices"
+    kind = "device"
+    topic = Topic.DEVICES
 
     def show(self, raw: int, names: Names) -> Shown:
         major, minor = divmod(raw, 1 << _MINOR_BITS)

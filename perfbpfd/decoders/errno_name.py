@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 from dataclasses import dataclass
 
+from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.base import Decoder, need_number
 from perfbpfd.decoders.plain import Named
-from perfbpfd.model.code import Code
-from perfbpfd.model.quantities import signed
-from perfbpfd.model.types import INT64, SYSCALL_RESULT, Pointer
-from perfbpfd.model.values import Names, Shown, Value
+from perfbpfd.language.code import Code
+from perfbpfd.language.types import INT64, SYSCALL_RESULT, Pointer
+from perfbpfd.language.values import Names, Shown, Value
 
 _MAX_ERRNO = 4095
 # Where a number has two names, the first here is the kernel's own.
@@ -23,6 +23,8 @@ _PUBLIC = {name: number for name, number in vars(errno).items() if name.startswi
 
 @dataclass(frozen=True)
 class Errno(Named):
+    kind = "errno"
+
     def show(self, raw: int, names: Names) -> Shown:
         return super().show(abs(signed(raw)), names)
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.model.quantities import signed
-from perfbpfd.model.values import Names, Printer, Shown
+from perfbpfd.language.values import Names, Printer, Shown, Topic
 
 
 @dataclass(frozen=True)
 class Interface(Printer):
-    topic = "interfaces"
+    kind = "interface"
+    topic = Topic.INTERFACES
 
     def show(self, raw: int, names: Names) -> Shown:
         return names.interface(raw) or str(signed(raw))

@@ -5,11 +5,11 @@ from __future__ import annotations
 import socket
 from dataclasses import dataclass
 
+from perfbpfd.base.errors import mismatch
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.model.code import Code, narrow
-from perfbpfd.model.errors import mismatch
-from perfbpfd.model.types import UINT32, Array, Int, Pointer
-from perfbpfd.model.values import Names, Printer, Shown, Value, any_fault
+from perfbpfd.language.code import Code, narrow
+from perfbpfd.language.types import UINT32, Array, Int, Pointer
+from perfbpfd.language.values import Names, Printer, Shown, Value, any_fault
 
 
 def _packed(family: int, word: str) -> bytes | None:
@@ -21,6 +21,8 @@ def _packed(family: int, word: str) -> bytes | None:
 
 @dataclass(frozen=True)
 class Inet(Printer):
+    kind = "inet"
+
     def show(self, raw: int | bytes, names: Names) -> Shown:
         packed = (raw & 0xFFFFFFFF).to_bytes(4, "little") if isinstance(raw, int) else raw
         return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)

@@ -6,9 +6,9 @@ import itertools
 from dataclasses import dataclass
 
 from perfbpfd.decoders.base import Decoder, need_number
-from perfbpfd.model.code import Code
-from perfbpfd.model.types import UINT64, Array
-from perfbpfd.model.values import Names, Printer, Shown, Value
+from perfbpfd.language.code import Code
+from perfbpfd.language.types import UINT64, Array
+from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
 
 STACK_DEPTH = 32
 
@@ -19,7 +19,8 @@ def _name(address: int, names: Names) -> str:
 
 @dataclass(frozen=True)
 class Symbol(Printer):
-    topic = "symbols"
+    kind = "symbol"
+    topic = Topic.SYMBOLS
     spread = 8
 
     def show(self, raw: int, names: Names) -> Shown:
@@ -28,7 +29,8 @@ class Symbol(Printer):
 
 @dataclass(frozen=True)
 class Stack(Printer):
-    topic = "symbols"
+    kind = "stack"
+    topic = Topic.SYMBOLS
 
     def show(self, raw: bytes, names: Names) -> Shown:
         return [_name(address, names) for address in itertools.takewhile(bool, memoryview(raw).cast("Q"))]

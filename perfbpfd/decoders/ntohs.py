@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from perfbpfd.decoders.base import Decoder, need_number
 from perfbpfd.decoders.plain import Number
-from perfbpfd.model.code import Code
-from perfbpfd.model.types import BUILTIN_INTS
-from perfbpfd.model.values import Names, Printer, Shown, Value
+from perfbpfd.language.code import Code
+from perfbpfd.language.types import BUILTIN_INTS
+from perfbpfd.language.values import Names, Printer, Shown, Value
 
 
 @dataclass(frozen=True)
 class Swapped(Printer):
+    kind = "swapped"
+
     def show(self, raw: int, names: Names) -> Shown:
         return raw >> 8 & 0xFF | (raw & 0xFF) << 8
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from perfbpfd.base.errors import mismatch
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.string import STRING, STRING_TYPE
-from perfbpfd.model.code import Code
-from perfbpfd.model.errors import mismatch
-from perfbpfd.model.types import UINT64, Pointer, Struct
-from perfbpfd.model.values import Names, Printer, Shown, Value, any_fault
+from perfbpfd.language.code import Code
+from perfbpfd.language.types import UINT64, Pointer, Struct
+from perfbpfd.language.values import Names, Printer, Shown, Value, any_fault
 
 # The way from each kind of struct to a cgroup or to a controller's state.
 _ROUTES = {
@@ -31,6 +31,9 @@ _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-
 
 @dataclass(frozen=True)
 class Cgroup(Printer):
+    kind = "cgroup"
+    may_wait = True
+
     def is_gone(self, raw: int, names: Names) -> bool:
         return not names.has_cgroup(raw)
 
@@ -44,6 +47,8 @@ class Cgroup(Printer):
 
 @dataclass(frozen=True)
 class Unit(Cgroup):
+    kind = "unit"
+
     def part(self, path: str) -> str:
         first = next((name for name in path.split("/") if name and not name.endswith(".slice")), "")
         return first if first.endswith((".service", ".scope", ".socket", ".mount", ".swap")) else ""
@@ -51,12 +56,16 @@ class Unit(Cgroup):
 
 @dataclass(frozen=True)
 class Container(Cgroup):
+    kind = "container"
+
     def part(self, path: str) -> str:
         return str("".join(_CONTAINER.findall(path)[-1:]))
 
 
 @dataclass(frozen=True)
 class Pod(Cgroup):
+    kind = "pod"
+
     def part(self, path: str) -> str:
         return str("".join(_POD.findall(path)[-1:])).replace("_", "-")
 

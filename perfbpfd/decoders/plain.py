@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from perfbpfd.base.errors import mismatch
+from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.string import STRING, is_string
-from perfbpfd.model.code import Code
-from perfbpfd.model.errors import mismatch
-from perfbpfd.model.quantities import signed
-from perfbpfd.model.types import Int, Pointer, Struct
-from perfbpfd.model.values import Names, Printer, Shown, Value
+from perfbpfd.language.code import Code
+from perfbpfd.language.types import Int, Pointer, Struct
+from perfbpfd.language.values import Names, Printer, Shown, Value
 
 
 @dataclass(frozen=True)
 class Number(Printer):
+    kind = "number"
+    is_plain_number = True
+
     signed: bool = True
 
     def show(self, raw: int, names: Names) -> Shown:
@@ -23,12 +26,16 @@ class Number(Printer):
 
 @dataclass(frozen=True)
 class ProcessId(Number):
+    kind = "process_id"
+
     def is_gone(self, raw: int, names: Names) -> bool:
         return not names.has_task(raw)
 
 
 @dataclass(frozen=True)
 class Address(Printer):
+    kind = "address"
+
     def show(self, raw: int, names: Names) -> Shown:
         return hex(raw)
 
@@ -37,6 +44,7 @@ class Address(Printer):
 class Named(Printer):
     """Numbers with names. An unknown one prints as a number."""
 
+    kind = "named"
     table: tuple[tuple[str, int], ...]
 
     def show(self, raw: int, names: Names) -> Shown:

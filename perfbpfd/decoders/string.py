@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from perfbpfd.base.errors import mismatch
+from perfbpfd.base.text import from_c
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.model.code import Code
-from perfbpfd.model.errors import mismatch
-from perfbpfd.model.layout import WORD, round_up
-from perfbpfd.model.text import from_c
-from perfbpfd.model.types import CHAR, Array, Int, Pointer, Struct, Type, pointer_to
-from perfbpfd.model.values import Names, Printer, Shown, Value, any_fault
+from perfbpfd.language.code import Code
+from perfbpfd.language.layout import WORD, round_up
+from perfbpfd.language.types import CHAR, Array, Int, Pointer, Struct, Type, pointer_to
+from perfbpfd.language.values import Names, Printer, Shown, Value, any_fault
 
 STRING_TYPE = pointer_to(CHAR)
 
 
 @dataclass(frozen=True)
 class Text(Printer):
+    kind = "text"
+
     def show(self, raw: bytes, names: Names) -> Shown:
         return from_c(raw)
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.model.quantities import signed
-from perfbpfd.model.values import Names, Printer, Shown
+from perfbpfd.language.values import Names, Printer, Shown
 
 
 @functools.cache
@@ -28,6 +28,7 @@ def table(machine: str) -> dict[int, str]:
 
 @dataclass(frozen=True)
 class Syscall(Printer):
+    kind = "syscall"
     machine: str = MACHINE
 
     def show(self, raw: int, names: Names) -> Shown:

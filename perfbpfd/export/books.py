@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from perfbpfd.model.snapshot import Family, LabelSet, ProbeStatus
+from perfbpfd.export.snapshot import Family, ProbeStatus
+from perfbpfd.language.columns import LabelSet
 
 # By a book's key in ProbeStatus.books: the end of its metric's name, and its help.
 BOOKS = {

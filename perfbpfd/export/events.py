@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from perfbpfd.decoders.plain import Number
+from perfbpfd.base.errors import HostError
 from perfbpfd.export.writer import Dropped, Writer
-from perfbpfd.model.captured import CapturedColumn
-from perfbpfd.model.errors import HostError
-from perfbpfd.model.values import Names
+from perfbpfd.language.columns import CapturedColumn
+from perfbpfd.language.values import Names
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ class Formatter:
             parts.append(fields[column.fault[0]])
         if len(parts) > 1:
             keys = list(zip(*parts, strict=True))
-        elif isinstance(column.printer, Number) and not max(keys) >> 63:
+        elif column.printer.is_plain_number and not max(keys) >> 63:
             return keys
         shown = {key: json.dumps(column.show(row, names)) for key, row in dict(zip(keys, rows, strict=True)).items()}
         return map(shown.__getitem__, keys)

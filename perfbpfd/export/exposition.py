@@ -17,7 +17,8 @@ from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
 from perfbpfd.export.books import book_families
-from perfbpfd.model.snapshot import Family, LabelSet, Snapshot
+from perfbpfd.export.snapshot import Family, Snapshot
+from perfbpfd.language.columns import LabelSet
 
 
 def _escaped(text: str, quotes: bool = True) -> str:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from perfbpfd import __version__
+from perfbpfd.base.text import printable
+from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.export.summary import amount, label_text, quantile, summarize
-from perfbpfd.model.snapshot import Snapshot
-from perfbpfd.model.text import printable
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _SHOWN_SERIES = 10

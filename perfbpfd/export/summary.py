@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Any
 
-from perfbpfd.model.snapshot import Family, ProbeStatus, Snapshot
+from perfbpfd.export.snapshot import Family, ProbeStatus, Snapshot
 
 TOP_SERIES = 100
 _BARS = " ▁▂▃▄▅▆▇█"

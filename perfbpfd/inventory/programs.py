@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfbpfd.base.errors import HostError
+from perfbpfd.host.btf import Btf
+from perfbpfd.host.kallsyms import Kallsyms
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.btf import Btf
-from perfbpfd.kernel.kallsyms import Kallsyms
 from perfbpfd.kernel.program_info import ProgramInfo, program_info
-from perfbpfd.model.errors import HostError
 
 # The kernel cuts a program's own name at this length; BTF may have the rest.
 _NAME_LENGTH = 15

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from perfbpfd.base.text import from_c
 from perfbpfd.inventory.programs import CodeSymbol
 from perfbpfd.kernel import perf
-from perfbpfd.model.text import from_c
 from perfbpfd.ringbuf import HEADER, Records
 
 # These are no samples, so only a watermark in bytes wakes the reader.

@@ -6,8 +6,8 @@ import ctypes
 import functools
 from collections.abc import Callable
 
+from perfbpfd.base.errors import HostError
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.model.errors import HostError
 
 _SEQ_CST = 5
 

@@ -6,9 +6,9 @@ import ctypes
 import struct
 from dataclasses import dataclass
 
+from perfbpfd.base.text import from_c
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.model.text import from_c
 
 _SIZE = 232
 _TYPES = """unspec socket_filter kprobe sched_cls sched_act tracepoint xdp perf_event cgroup_skb cgroup_sock

@@ -6,7 +6,7 @@ import ctypes
 import errno
 import os
 
-from perfbpfd.model.errors import HostError
+from perfbpfd.base.errors import HostError
 
 MACHINE = os.uname().machine
 _NUMBERS = {

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 
+from perfbpfd.base.registry import discover
 from perfbpfd.measures.base import Measure
-from perfbpfd.model.registry import discover
 
 
 @functools.cache

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from perfbpfd.model.code import Code
-from perfbpfd.model.spec import MeasureSpec
+from perfbpfd.language.code import Code
+from perfbpfd.measures.spec import MeasureSpec
 
 
 class Measure:
@@ -22,7 +22,7 @@ class Measure:
     # Whether the words after the first are a value and its time, not totals.
     keeps_latest = False
 
-    def words(self, spec: MeasureSpec) -> int:
+    def columns(self, spec: MeasureSpec) -> int:
         raise NotImplementedError
 
     def tallies(self, spec: MeasureSpec) -> int:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from perfbpfd.language.code import Code
 from perfbpfd.measures.base import Measure
-from perfbpfd.model.code import Code
-from perfbpfd.model.spec import MeasureSpec
+from perfbpfd.measures.spec import MeasureSpec
 
 
 class Count(Measure):
     name = "count"
     help = "Hits"
 
-    def words(self, spec: MeasureSpec) -> int:
+    def columns(self, spec: MeasureSpec) -> int:
         return 1
 
     def update(self, code: Code, spec: MeasureSpec, value: str) -> None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from perfbpfd.language.code import Code
 from perfbpfd.measures.base import Measure
-from perfbpfd.model.code import Code
-from perfbpfd.model.spec import MeasureSpec
+from perfbpfd.measures.spec import MeasureSpec
 
 
 class Gauge(Measure):
@@ -17,7 +17,7 @@ class Gauge(Measure):
     allows_negative = True
     keeps_latest = True
 
-    def words(self, spec: MeasureSpec) -> int:
+    def columns(self, spec: MeasureSpec) -> int:
         return 3
 
     def update(self, code: Code, spec: MeasureSpec, value: str) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from perfbpfd.base.quantities import U64
+from perfbpfd.language.code import Code, literal
 from perfbpfd.measures.base import Measure
-from perfbpfd.model.code import Code, literal
-from perfbpfd.model.quantities import U64
-from perfbpfd.model.spec import MeasureSpec
+from perfbpfd.measures.spec import MeasureSpec
 
 
 def _search(value: str, limits: Sequence[int], first: int) -> str:
@@ -27,7 +27,7 @@ class Histogram(Measure):
     type = "histogram"
     options: tuple[str, ...] = ("value", "unit", "scale", "buckets")
 
-    def words(self, spec: MeasureSpec) -> int:
+    def columns(self, spec: MeasureSpec) -> int:
         return len(spec.bounds) + 2
 
     def tallies(self, spec: MeasureSpec) -> int:

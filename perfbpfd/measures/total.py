@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from perfbpfd.language.code import Code
 from perfbpfd.measures.base import Measure
-from perfbpfd.model.code import Code
-from perfbpfd.model.spec import MeasureSpec
+from perfbpfd.measures.spec import MeasureSpec
 
 
 class Sum(Measure):
@@ -14,7 +14,7 @@ class Sum(Measure):
     help = "The sum of a value"
     options = ("value", "unit", "scale")
 
-    def words(self, spec: MeasureSpec) -> int:
+    def columns(self, spec: MeasureSpec) -> int:
         return 2
 
     def update(self, code: Code, spec: MeasureSpec, value: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from perfbpfd.model.registry import discover
+from perfbpfd.base.registry import discover
 from perfbpfd.sources.base import Source
 
 

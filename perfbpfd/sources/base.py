@@ -7,21 +7,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from perfbpfd.kernel.facts import Facts
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Problem, Reason
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.syscalls import Handle, describe
-from perfbpfd.model import shapes
-from perfbpfd.model.code import Code, Operand
-from perfbpfd.model.errors import Fault, ProbeError
-from perfbpfd.model.spec import MAX_SITES
-from perfbpfd.model.types import Type
-from perfbpfd.model.values import Value
+from perfbpfd.language.code import Code, Operand
+from perfbpfd.language.types import Type
+from perfbpfd.language.values import Value
 
 NAME = r"[A-Za-z0-9_*?\[\]!-]{1,200}"
-PRIVILEGE_REMEDY = "run as root, or with CAP_SYS_ADMIN as the systemd unit does"
+MAX_SITES = 512
 
 
 @dataclass(frozen=True)
-class Point:
+class AttachPoint:
     """One place for one program: a perf event to open, or else a link to a raw tracepoint or a function.
 
     Points of equal `identity` are the same place, so it changes when a module or a binary does.
@@ -49,8 +48,8 @@ class Site:
     """A place to probe, and how to read what it offers."""
 
     function: str
-    entry: Point
-    exit: Point | None = None
+    entry: AttachPoint
+    exit: AttachPoint | None = None
     arguments: Mapping[str, Operand] = field(default_factory=dict)
     positional: tuple[Operand, ...] = ()
     terms: Mapping[str, Operand] = field(default_factory=dict)
@@ -92,7 +91,7 @@ class Source:
         return shapes.pattern(self.form, self.pattern)
 
     def check(self, target: str, at_return: bool) -> None:
-        """Raise a Fault for what no kernel would allow."""
+        """Raise a Problem for what no kernel would allow."""
 
     def find(self, target: str, facts: Facts, at_return: bool) -> Found:
         """The sites of one target, or a ProbeError."""
@@ -102,10 +101,10 @@ class Source:
         """What an errno from attaching means."""
         message = f"cannot attach to {function}: {describe(error)}"
         if error.errno in (errno.EPERM, errno.EACCES):
-            return ProbeError("permission", message, PRIVILEGE_REMEDY, "`perfbpfd doctor` tells what is lacking")
+            return ProbeError(Reason.PERMISSION, message, PRIVILEGE_REMEDY, "`perfbpfd doctor` tells what is lacking")
         if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.E2BIG):
-            return ProbeError("resources", message, "probe fewer sites, or raise the limit (LimitNOFILE=)")
-        return ProbeError("attach", message, "the kernel's log (dmesg) may say more")
+            return ProbeError(Reason.RESOURCES, message, "probe fewer sites, or raise the limit (LimitNOFILE=)")
+        return ProbeError(Reason.ATTACH, message, "the kernel's log (dmesg) may say more")
 
 
 def word_at(offset: int, type_: Type) -> Operand:
@@ -119,14 +118,14 @@ def _word_at(offset: int, type_: Type, code: Code) -> Value:
 
 def unreadable(why: str) -> Operand:
     def refuse(code: Code) -> Value:
-        raise ProbeError("mismatch", why)
+        raise ProbeError(Reason.MISMATCH, why)
 
     return refuse
 
 
 def cap(target: str, count: int) -> None:
     if count > MAX_SITES:
-        raise ProbeError("limit", f"{target} matches {count} sites; the limit is {MAX_SITES}", "narrow the glob")
+        raise ProbeError(Reason.LIMIT, f"{target} matches {count} sites; the limit is {MAX_SITES}", "narrow the glob")
 
 
 def absent(facts: Facts, name: str, message: str, *hints: str, module: str = "") -> ProbeError:
@@ -134,16 +133,16 @@ def absent(facts: Facts, name: str, message: str, *hints: str, module: str = "")
     stems = (name[:n] for n in range(len(name), 0, -1) if name[n : n + 1] in ("_", ""))
     likely = module or next((stem for stem in stems if stem in facts.installed_modules), "")
     if likely and not facts.has_module(likely):
-        return ProbeError("module", f"waiting for module {likely}: {message}", f"load it with: modprobe {likely}")
-    return ProbeError("absent", message, *hints)
+        return ProbeError(Reason.MODULE, f"waiting for module {likely}: {message}", f"load it with: modprobe {likely}")
+    return ProbeError(Reason.ABSENT, message, *hints)
 
 
-def in_module(point: Point, facts: Facts, module: str) -> Point:
+def in_module(point: AttachPoint, facts: Facts, module: str) -> AttachPoint:
     """A probe dies with its module and stays dead, so each load of the module is another place."""
     if not module:
         return point
     return replace(point, identity=f"{point.identity}@{facts.module_instance(module)}", module=module)
 
 
-def no_return(target: str) -> Fault:
-    return Fault(f"{target} is inside a function, so it has no return", "probe the function's entry instead")
+def no_return(target: str) -> Problem:
+    return Problem(f"{target} is inside a function, so it has no return", "probe the function's entry instead")

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from perfbpfd.kernel.registers import Registers
-from perfbpfd.model.code import Code, Operand
-from perfbpfd.model.types import REGISTER, RESULT_REGISTER, UINT64, Int, Pointer, Signature, Type
-from perfbpfd.model.values import Value
+from perfbpfd.language.code import Code, Operand
+from perfbpfd.language.types import REGISTER, RESULT_REGISTER, UINT64, Int, Pointer, Signature, Type
+from perfbpfd.language.values import Value
 from perfbpfd.sources.base import Site, unreadable, word_at
 
 POSITIONAL = 6

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from functools import partial
 
+from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.host.btf import FUNC
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.btf import FUNC
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import is_glob
-from perfbpfd.model.code import Code, Operand
-from perfbpfd.model.errors import ProbeError
-from perfbpfd.model.types import UINT64, Pointer, Type
-from perfbpfd.model.values import Value
-from perfbpfd.sources.base import NAME, Found, Point, Site, Source, in_module
+from perfbpfd.language.code import Code, Operand
+from perfbpfd.language.types import UINT64, Pointer, Type
+from perfbpfd.language.values import Value
+from perfbpfd.sources.base import NAME, AttachPoint, Found, Site, Source, in_module
 from perfbpfd.sources.calls import by_value, is_scalar
 from perfbpfd.sources.functions import Function, find_functions
 
@@ -50,7 +50,7 @@ class Fentry(Source):
             else:
                 found.skipped.append(f"{function.symbol.name} (no BTF)")
         if not found.sites:
-            raise ProbeError("unsupported", f"fentry needs BTF for {name}, and this kernel has none", "use kprobe")
+            raise ProbeError(Reason.UNSUPPORTED, f"fentry needs BTF for {name}, and this kernel has none", "use kprobe")
         return found
 
     def _site(self, function: Function, facts: Facts, optional: bool) -> Site | None:
@@ -64,9 +64,9 @@ class Fentry(Source):
             return None
         btf_id = btf.find(signature.name, FUNC)
 
-        def point(attach_type: int) -> Point:
+        def point(attach_type: int) -> AttachPoint:
             identity = f"fentry:{symbol.module}:{symbol.address or btf_id}:{attach_type}"
-            plain = Point(identity, bpf.PROG_TRACING, attach_type=attach_type, btf_id=btf_id, counts_misses=True)
+            plain = AttachPoint(identity, bpf.PROG_TRACING, attach_type=attach_type, btf_id=btf_id, counts_misses=True)
             return in_module(plain, facts, symbol.module)
 
         arguments: dict[str, Operand] = {}

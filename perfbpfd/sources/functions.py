@@ -7,11 +7,10 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import Symbol, is_glob
-from perfbpfd.model.errors import ProbeError, suggest
-from perfbpfd.model.spec import MAX_SITES
-from perfbpfd.sources.base import absent, cap
+from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import Symbol, is_glob
+from perfbpfd.sources.base import MAX_SITES, absent, cap
 
 # A whole function under a compiler's new name. `.cold` and `.part` are pieces of one, and never do.
 _CLONE = re.compile(r"\w+(\.(isra|constprop|llvm|lto_priv)\.\d+)+")
@@ -57,16 +56,16 @@ def _obstacle(symbols: list[Symbol], facts: Facts) -> ProbeError | None:
     if len(symbols) > 1:
         modules = sorted({symbol.module for symbol in symbols} - {""})
         return ProbeError(
-            "ambiguous",
+            Reason.AMBIGUOUS,
             f"{name} is ambiguous: {len(symbols)} functions have that name",
             "choose one of: " + ", ".join(f"{module}:{name}" for module in modules) if modules else "",
             "or probe a caller whose name is unique" if modules else "probe a caller whose name is unique",
         )
     if name in facts.blacklist:
-        return ProbeError("blacklisted", f"{name} is on the kernel's kprobe blacklist", "probe one of its callers")
+        return ProbeError(Reason.BLACKLISTED, f"{name} is on the kernel's kprobe blacklist", "probe one of its callers")
     if not is_traceable(symbols[0], facts):
         return ProbeError(
-            "untraceable",
+            Reason.UNTRACEABLE,
             f"{name} is untraceable: it is marked notrace or runs only at boot",
             "probe one of its callers",
         )
@@ -97,7 +96,7 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
     """The functions, and the reasons for those that a glob skipped."""
     if facts.read("proc/sys/kernel/ftrace_enabled") == "0":
         raise ProbeError(
-            "unsupported",
+            Reason.UNSUPPORTED,
             "ftrace is off, so the probe would never fire",
             "set: sysctl kernel.ftrace_enabled=1",
         )
@@ -127,6 +126,8 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
             else:
                 found.append(Function(symbols[0], warnings))
     if not found:
-        raise ProbeError("untraceable", f"{name} matches only functions that a glob skips: {', '.join(skipped):.300}")
+        raise ProbeError(
+            Reason.UNTRACEABLE, f"{name} matches only functions that a glob skips: {', '.join(skipped):.300}"
+        )
     cap(name, len(found))
     return found, skipped

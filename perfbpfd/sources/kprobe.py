@@ -6,24 +6,24 @@ import errno
 from dataclasses import replace
 from functools import partial
 
+from perfbpfd.base.errors import ProbeError, Problem, Reason
+from perfbpfd.base.quantities import integer
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import is_glob
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
-from perfbpfd.model.errors import Fault, ProbeError
-from perfbpfd.model.quantities import integer
-from perfbpfd.model.types import Signature
-from perfbpfd.sources.base import Found, Point, Site, Source, in_module, no_return
+from perfbpfd.language.types import Signature
+from perfbpfd.sources.base import AttachPoint, Found, Site, Source, in_module, no_return
 from perfbpfd.sources.calls import register, with_call
 from perfbpfd.sources.functions import Function, find_functions
 
 NO_PMU = "this kernel has no kprobe PMU; use one with CONFIG_KPROBE_EVENTS, as Debian's and Ubuntu's have"
 _ERRORS = {
-    errno.ENOENT: ("absent", "is not in this kernel"),
-    errno.EADDRNOTAVAIL: ("ambiguous", "is ambiguous; name it as module:symbol, or probe a caller"),
-    errno.EINVAL: ("untraceable", "is blacklisted or untraceable; probe one of its callers"),
-    errno.EILSEQ: ("untraceable", "has no instruction that starts at that offset"),
+    errno.ENOENT: (Reason.ABSENT, "is not in this kernel"),
+    errno.EADDRNOTAVAIL: (Reason.AMBIGUOUS, "is ambiguous; name it as module:symbol, or probe a caller"),
+    errno.EINVAL: (Reason.UNTRACEABLE, "is blacklisted or untraceable; probe one of its callers"),
+    errno.EILSEQ: (Reason.UNTRACEABLE, "has no instruction that starts at that offset"),
 }
 
 
@@ -54,11 +54,11 @@ class Kprobe(Source):
         if offset and at_return:
             raise no_return(target)
         if offset and is_glob(name):
-            raise Fault(f"{target} joins a glob with an offset", "name one function")
+            raise Problem(f"{target} joins a glob with an offset", "name one function")
 
     def find(self, target: str, facts: Facts, at_return: bool) -> Found:
         if not facts.has_pmu("kprobe"):
-            raise ProbeError("no_pmu", NO_PMU)
+            raise ProbeError(Reason.NO_PMU, NO_PMU)
         module, name, offset = _split(target)
         functions, skipped = find_functions(name, module, facts)
         sites = [self._site(function, offset, facts, at_return) for function in functions]
@@ -70,9 +70,9 @@ class Kprobe(Source):
         # By address where it is known, so that two names of one function are one site.
         place = f"{symbol.address + offset:x}" if symbol.address else f"{text}+{offset}"
 
-        def point(retprobe: bool) -> Point:
+        def point(retprobe: bool) -> AttachPoint:
             opener = partial(open_kprobe, text, offset, retprobe)
-            plain = Point(f"kprobe:{place}:{retprobe}", bpf.PROG_KPROBE, opener, exclusive=True)
+            plain = AttachPoint(f"kprobe:{place}:{retprobe}", bpf.PROG_KPROBE, opener, exclusive=True)
             return in_module(replace(plain, counts_misses=facts.counts_skipped_hits), facts, symbol.module)
 
         why_untyped = "this kernel has no BTF for it"

@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 from functools import partial
 
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import Place, ProbeError, Problem, Reason
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf, perf
-from perfbpfd.kernel.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.model import shapes
-from perfbpfd.model.errors import Fault, Place, ProbeError
-from perfbpfd.model.types import UINT64
-from perfbpfd.sources.base import Found, Point, Site, Source, unreadable, word_at
+from perfbpfd.language.types import UINT64
+from perfbpfd.sources.base import AttachPoint, Found, Site, Source, unreadable, word_at
 from perfbpfd.sources.calls import register
 
 _SOFTWARE = (
@@ -33,7 +33,7 @@ _OPTIONS = {
 def _target(event: str, frequency: int | None = None, period: int | None = None) -> str:
     """In perf's own notation. Clocks and hardware default to 99 a second, other events to every one."""
     if frequency and period:
-        raise Fault("give frequency or period, not both")
+        raise Problem("give frequency or period, not both")
     if period or not (frequency or event in _HARDWARE or event.endswith("-clock")):
         return f"{event}/period={period or 1}/"
     return f"{event}/freq={frequency or 99}/"
@@ -45,7 +45,7 @@ class PerfEvent(Source):
     terms = frozenset({"ip", "period", "addr"})
 
     def target(self) -> shapes.Shape:
-        def from_record(record: shapes.Record, _: Place) -> str:
+        def from_record(record: shapes.Settings, _: Place) -> str:
             return _target(**record.values)
 
         return shapes.either(
@@ -58,7 +58,7 @@ class PerfEvent(Source):
         mode, _, number = setting.partition("=")
         most = int(facts.read("proc/sys/kernel/perf_event_max_sample_rate") or 100_000)
         if mode == "freq" and int(number) > most:
-            raise ProbeError("limit", f"this kernel allows {most} samples a second", "lower the frequency")
+            raise ProbeError(Reason.LIMIT, f"this kernel allows {most} samples a second", "lower the frequency")
         kind, names = (perf.TYPE_HARDWARE, _HARDWARE) if event in _HARDWARE else (perf.TYPE_SOFTWARE, _SOFTWARE)
         flags = perf.DISABLED | (perf.FREQ if mode == "freq" else 0)
         attr = perf.Attr(kind, names.index(event), int(number), flags=flags)
@@ -74,7 +74,7 @@ class PerfEvent(Source):
 
         def site(cpu: int) -> Site:
             opener = partial(perf.open_event, attr, cpu)
-            point = Point(f"{target}{cpu}", bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
+            point = AttachPoint(f"{target}{cpu}", bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
             return Site(event, point, terms=terms)
 
         return Found([site(cpu) for cpu in facts.online_cpus])
@@ -82,7 +82,7 @@ class PerfEvent(Source):
     def explain(self, function: str, error: OSError) -> ProbeError:
         if function in _HARDWARE and error.errno in (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV):
             return ProbeError(
-                "unsupported",
+                Reason.UNSUPPORTED,
                 f"this machine has no PMU that samples {function}",
                 "use cpu-clock instead",
             )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from perfbpfd.base.errors import suggest
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import is_glob
-from perfbpfd.model.errors import suggest
-from perfbpfd.model.types import REGISTER, Signature
-from perfbpfd.sources.base import NAME, Found, Point, Site, Source, absent, cap, in_module, word_at
+from perfbpfd.language.types import REGISTER, Signature
+from perfbpfd.sources.base import NAME, AttachPoint, Found, Site, Source, absent, cap, in_module, word_at
 from perfbpfd.sources.calls import POSITIONAL, by_value, is_scalar
 
 _PREFIX = "__traceiter_"
@@ -44,7 +44,7 @@ class RawTracepoint(Source):
         return Found([self._site(name, module, facts, is_glob(pattern)) for name, module in modules.items()])
 
     def _site(self, name: str, module: str, facts: Facts, optional: bool) -> Site:
-        point = Point(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
+        point = AttachPoint(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
         signature = raw_signature(name, module, facts)
         parameters = signature.parameters if signature else (("", REGISTER),) * POSITIONAL
         operands = [

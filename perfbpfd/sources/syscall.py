@@ -6,10 +6,10 @@ import fnmatch
 import re
 from functools import partial
 
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import is_glob
-from perfbpfd.model.errors import ProbeError, suggest
-from perfbpfd.model.types import SYSCALL_RESULT
+from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import is_glob
+from perfbpfd.language.types import SYSCALL_RESULT
 from perfbpfd.sources.base import NAME, Found, Site, Source, cap, word_at
 from perfbpfd.sources.tracepoint import describe_fields, need_tracefs, read_field, tracepoint_point
 
@@ -54,7 +54,9 @@ class Syscall(Source):
         cap(target, len(calls))
         sites = [site for shown, call in calls.items() if (site := self._site(shown, call, facts, is_glob(name)))]
         if not sites:
-            raise ProbeError("absent", f"no system call {name} in this kernel", suggest(name, [*known(), *_ALIASES]))
+            raise ProbeError(
+                Reason.ABSENT, f"no system call {name} in this kernel", suggest(name, [*known(), *_ALIASES])
+            )
         return Found(sites)
 
     def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:

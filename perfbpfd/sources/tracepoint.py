@@ -6,16 +6,16 @@ import fnmatch
 import re
 from functools import partial
 
+from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import is_glob
+from perfbpfd.host.tracefs import Format, FormatField
 from perfbpfd.kernel import bpf, cpus, perf
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import is_glob
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.kernel.tracefs import Format, FormatField
-from perfbpfd.model.code import Code, Types
-from perfbpfd.model.errors import ProbeError, suggest
-from perfbpfd.model.types import VOID, Array, Int, Opaque, Pointer, Type, pointer_to
-from perfbpfd.model.values import Value
-from perfbpfd.sources.base import NAME, Found, Point, Site, Source, absent, cap, in_module
+from perfbpfd.language.code import Code, Types
+from perfbpfd.language.types import VOID, Array, Int, Opaque, Pointer, Type, pointer_to
+from perfbpfd.language.values import Value
+from perfbpfd.sources.base import NAME, AttachPoint, Found, Site, Source, absent, cap, in_module
 
 _NOISE = re.compile(r"\b(const|volatile|__user|__rcu|__data_loc|__rel_loc)\b|__attribute__\(\(.*\)\)|\[\]")
 # They fire in interrupts, or for somebody other than the task that happens to be running.
@@ -74,8 +74,8 @@ def _open(tracepoint_id: int) -> Handle:
     return perf.open_event(perf.Attr(perf.TYPE_TRACEPOINT, tracepoint_id), cpus.online()[0])
 
 
-def tracepoint_point(name: str, format_: Format, facts: Facts) -> Point:
-    return Point(
+def tracepoint_point(name: str, format_: Format, facts: Facts) -> AttachPoint:
+    return AttachPoint(
         f"tracepoint:{name}:{format_.id}",
         bpf.PROG_TRACEPOINT,
         partial(_open, format_.id),
@@ -88,7 +88,7 @@ def tracepoint_point(name: str, format_: Format, facts: Facts) -> Point:
 def need_tracefs(facts: Facts) -> None:
     if facts.tracefs is None:
         raise ProbeError(
-            "permission",
+            Reason.PERMISSION,
             "tracefs is not mounted, or may not be read",
             "as root: mount -t tracefs tracefs /sys/kernel/tracing",
         )

@@ -7,27 +7,27 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.host.binaries import Copy
+from perfbpfd.host.elf import Binary, ElfFunction
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.binaries import Copy
-from perfbpfd.kernel.elf import Binary, ElfFunction
-from perfbpfd.kernel.facts import Facts
-from perfbpfd.kernel.kallsyms import is_glob
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
-from perfbpfd.model.errors import ProbeError, suggest
-from perfbpfd.sources.base import Found, Point, Site, Source, cap
+from perfbpfd.sources.base import AttachPoint, Found, Site, Source, cap
 from perfbpfd.sources.calls import register, with_call
 
 PATH = r"/[^\x00]{1,2000}"
 
 
-def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0) -> Point:
+def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0) -> AttachPoint:
     def opener() -> Handle:
         with copy.pinned() as path:
             return open_uprobe(path, offset, retprobe, semaphore)
 
-    return Point(f"uprobe:{copy.identity}:{offset}:{retprobe}", bpf.PROG_KPROBE, opener)
+    return AttachPoint(f"uprobe:{copy.identity}:{offset}:{retprobe}", bpf.PROG_KPROBE, opener)
 
 
 def _whole(functions: list[ElfFunction]) -> list[ElfFunction]:
@@ -52,12 +52,12 @@ class FileSource(Source):
 
     def explain(self, function: str, error: OSError) -> ProbeError:
         if error.errno in (errno.ESTALE, errno.ENOENT):
-            return ProbeError("binary", f"the file with {function} has just been replaced")
+            return ProbeError(Reason.BINARY, f"the file with {function} has just been replaced")
         return super().explain(function, error)
 
     def in_copies(self, target: str, facts: Facts, find: Callable[[Copy, Binary], list[Site]]) -> Found:
         if not facts.has_pmu("uprobe"):
-            raise ProbeError("no_pmu", "this kernel has no uprobe PMU; use one with CONFIG_UPROBE_EVENTS")
+            raise ProbeError(Reason.NO_PMU, "this kernel has no uprobe PMU; use one with CONFIG_UPROBE_EVENTS")
         path = self.path(target)
         found, errors = Found(), []
         for copy in facts.copies(path):
@@ -68,14 +68,14 @@ class FileSource(Source):
             except (OSError, ValueError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
                 errors.append(
-                    ProbeError("unreadable", f"cannot read {copy.path}: {cause}", "name the executable itself")
+                    ProbeError(Reason.UNREADABLE, f"cannot read {copy.path}: {cause}", "name the executable itself")
                 )
             else:
                 found.sites += [replace(site, optional=site.optional or not copy.own) for site in sites]
                 continue
             found.skipped.append(f"{copy.path} ({errors[-1].message})")
         if not found.sites:
-            raise errors[0] if errors else ProbeError("binary", f"waiting for {path}: there is no such file")
+            raise errors[0] if errors else ProbeError(Reason.BINARY, f"waiting for {path}: there is no such file")
         cap(target, len(found.sites))
         return found
 
@@ -94,7 +94,7 @@ class Uprobe(FileSource):
         def find(copy: Copy, binary: Binary) -> list[Site]:
             if at_return and binary.is_go:
                 raise ProbeError(
-                    "unsafe",
+                    Reason.UNSAFE,
                     f"{path} is a Go program, and a return probe would crash it when Go moves a stack",
                     "count entries with uprobe, without retval or latency",
                 )
@@ -102,13 +102,13 @@ class Uprobe(FileSource):
             functions = [function for function in matches if not function.indirect]
             if matches and not functions:
                 raise ProbeError(
-                    "untraceable",
+                    Reason.UNTRACEABLE,
                     f"{pattern} is an indirect function: its symbol only chooses the code that runs",
                     "probe the implementation that this CPU uses",
                 )
             if not functions:
                 hint = suggest(pattern, (function.name for function in binary.functions(pattern[:2] + "*")))
-                raise ProbeError("absent", f"no function {pattern} in {path}", hint or "the file may be stripped")
+                raise ProbeError(Reason.ABSENT, f"no function {pattern} in {path}", hint or "the file may be stripped")
             warnings = (f"{path} is a Go program, whose arguments are not where arg0 to arg5 look",) * binary.is_go
             sites = (
                 Site(

@@ -6,15 +6,15 @@ import fnmatch
 import re
 from functools import partial
 
-from perfbpfd.kernel.binaries import Copy
-from perfbpfd.kernel.elf import Binary, UsdtNote
-from perfbpfd.kernel.facts import Facts
+from perfbpfd.base.errors import ProbeError, Reason, mismatch, suggest
+from perfbpfd.base.quantities import integer
+from perfbpfd.host.binaries import Copy
+from perfbpfd.host.elf import Binary, UsdtNote
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS, Registers
-from perfbpfd.model.code import Code, literal, narrow
-from perfbpfd.model.errors import ProbeError, mismatch, suggest
-from perfbpfd.model.quantities import integer
-from perfbpfd.model.types import Int
-from perfbpfd.model.values import Value
+from perfbpfd.language.code import Code, literal, narrow
+from perfbpfd.language.types import Int
+from perfbpfd.language.values import Value
 from perfbpfd.sources.base import Found, Site
 from perfbpfd.sources.calls import register
 from perfbpfd.sources.uprobe import PATH, FileSource, file_point
@@ -92,7 +92,7 @@ class Usdt(FileSource):
             names = [f"{note.provider}:{note.name}" for note in binary.notes]
             notes = [note for note, name in zip(binary.notes, names, strict=True) if fnmatch.fnmatchcase(name, pattern)]
             if not notes:
-                raise ProbeError("absent", f"no USDT probe {pattern} in {path}", suggest(pattern, names))
+                raise ProbeError(Reason.ABSENT, f"no USDT probe {pattern} in {path}", suggest(pattern, names))
             return [site(copy, binary, note) for note in notes]
 
         return self.in_copies(target, facts, find)

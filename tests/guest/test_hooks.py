@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from perfbpfd.kernel.facts import Facts
+from perfbpfd.host.facts import Facts
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import GETPPID, kprobes, tracing_programs
 from tests.support.random_probes import random_probes

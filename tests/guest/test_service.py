@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.facts import Facts
 from tests.support.daemon import sh, wait_for
 from tests.support.kernel import GETPPID, kprobes, tracing_programs
 from tests.support.metrics import falls

@@ -12,7 +12,7 @@ import subprocess
 import bcrypt
 import pytest
 
-from perfbpfd.export.http import MAX_CONNECTIONS
+from perfbpfd.serve.http import MAX_CONNECTIONS
 from tests.support.daemon import get, sh
 from tests.support.workloads import run
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from perfbpfd.kernel.facts import Facts
+from perfbpfd.host.facts import Facts
 from tests.support.workloads import paused, run
 
 

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from perfbpfd.kernel import binaries
-from perfbpfd.kernel.facts import Facts
+from perfbpfd.host import binaries
+from perfbpfd.host.facts import Facts
 from perfbpfd.sources import sources
 
 

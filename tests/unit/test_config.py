@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perfbpfd import catalog
+from perfbpfd.base.errors import ConfigError
 from perfbpfd.config.load import TOP_OPTIONS, load, load_text
 from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
 from perfbpfd.config.probe import OPTIONS
-from perfbpfd.model.errors import ConfigError
+from perfbpfd.state.v1.names import content_name
 from tests.support.daemon import cli
 
 CLEAN = """probes:
@@ -26,7 +27,7 @@ CLEAN = """probes:
 def faults(text):
     with pytest.raises(ConfigError) as raised:
         load_text(text, "f.yaml")
-    return [str(fault) for fault in raised.value.faults]
+    return [str(fault) for fault in raised.value.problems]
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,7 @@ def test_a_folder_is_merged_but_nothing_may_repeat(tmp_path):
 def test_a_bundled_probe_is_overridden_option_by_option():
     [plain] = load_text("include: [oom_kills]").probes
     [changed] = load_text("include: [oom_kills]\nprobes: {oom_kills: {fentry: f, events: null, max_series: 7}}").probes
-    assert (changed.hook, changed.events, changed.max_series, changed.labels) == ("fentry f", (), 7, plain.labels)
+    assert (changed.hook_text, changed.events, changed.max_series, changed.labels) == ("fentry f", (), 7, plain.labels)
 
 
 def test_the_default_set_has_no_hot_probe():
@@ -165,7 +166,7 @@ def test_the_default_set_has_no_hot_probe():
 
 def test_only_filter_values_and_housekeeping_leave_a_probe_the_same():
     def identity(options):
-        return load_text(f"probes: {{p: {{kprobe: f, {options}}}}}").probes[0].identity
+        return content_name(load_text(f"probes: {{p: {{kprobe: f, {options}}}}}").probes[0], {})
 
     assert identity("filter: pid == 1") == identity(
         "filter: pid == 2, help: x, expire: 1h, max_rate: 5, required: true"

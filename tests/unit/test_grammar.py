@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perfbpfd.base.errors import ConfigError, ProbeError, Problem
 from perfbpfd.compiler.filters import DONE, GROUP_BEGIN, GROUP_END
 from perfbpfd.config.expressions import parse_expression, parse_filter
-from perfbpfd.model import expr as ast
-from perfbpfd.model.errors import ConfigError, Fault, ProbeError
+from perfbpfd.language import syntax as ast
 from tests.support.recorded import plan_of
 
 WORDS = """pid comm retval latency task unit cgroup container_id function ip arg0 arg5 args.file args.count args.buf
@@ -49,7 +49,7 @@ def test_the_table_holds_exactly_64_entries(singles, group, fits):
         assert ast.table_entries(parse_filter(text)) == 64
         assert plan_of(kprobe="vfs_write", filter=text).recording.table[-1] != DONE
     else:
-        with pytest.raises(Fault, match="needs 65 entries; the limit is 64"):
+        with pytest.raises(Problem, match="needs 65 entries; the limit is 64"):
             parse_filter(text)
 
 
@@ -75,7 +75,7 @@ def test_the_table_is_perfs():
     ],
 )
 def test_a_wrong_filter_gets_its_remedy(text, remedy):
-    with pytest.raises(Fault) as raised:
+    with pytest.raises(Problem) as raised:
         parse_filter(text)
     assert remedy in str(raised.value)
 

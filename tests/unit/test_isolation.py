@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from perfbpfd.config.load import load_text
+from perfbpfd.engine.probe import Probe
 from perfbpfd.export.exposition import Exposition
-from perfbpfd.model.snapshot import Snapshot
-from perfbpfd.probe import Probe
+from perfbpfd.export.snapshot import Snapshot
 from tests.support.metrics import Metrics
 
 

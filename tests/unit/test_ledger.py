@@ -7,8 +7,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfbpfd.export.ledger import MAKE_ROOM_AFTER, Ledger
-from perfbpfd.runtime.slots import Series
+from perfbpfd.readers.ledger import MAKE_ROOM_AFTER, Ledger
+from perfbpfd.readers.slots import Series
 
 SLOTS = st.integers(0, 7)
 STEPS = st.lists(

@@ -2,12 +2,12 @@
 
 import pytest
 
-from perfbpfd.compiler.build import Build, Builder
-from perfbpfd.compiler.cache import Cache
-from perfbpfd.compiler.plan import Group, Hook, Plan
+from perfbpfd.base.errors import ProbeError
+from perfbpfd.compiler.plan import Hook, Plan, SiteHooks
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.model.code import Code
-from perfbpfd.model.errors import ProbeError
+from perfbpfd.language.code import Code
+from perfbpfd.loaders.build import Build, Builder
+from perfbpfd.loaders.cache import Cache
 from perfbpfd.sources.usdt import read_argument
 from tests.support.recorded import facts, plan_of
 
@@ -130,7 +130,7 @@ def test_usdt_operands(machine, text, expected):
 def test_compiling_needs_no_privilege_and_one_failure_stays_alone():
     good = plan_of(kprobe="vfs_write", labels=["unit", "comm"], latency=None, events=["args.buf"])
     hook = Hook(good.groups[0].hooks[0].point, "no C at all")
-    bad = Plan(good.spec, (Group("f", "kprobe", "f", (hook,), False),), recording=good.recording)
+    bad = Plan(good.spec, (SiteHooks("f", "kprobe", "f", (hook,), False),), recording=good.recording)
     built, failed = Builder(Cache(None)).build([good, bad])
     assert isinstance(built, Build) and len(built.code) == 3
     assert failed.reason == "compile"

@@ -8,8 +8,8 @@ from perfbpfd.cli.top import config_of
 from perfbpfd.decoders import decoders
 from perfbpfd.decoders.plain import enum_printer
 from perfbpfd.decoders.syscall_name import table
-from perfbpfd.kernel.kallsyms import AddressTable
-from perfbpfd.runtime.throttle import Throttle
+from perfbpfd.engine.throttle import Throttle
+from perfbpfd.host.kallsyms import AddressTable
 
 ID, POD = "ab" * 32, "0f8e2d1c-3b4a-4c5d-9e6f-7a8b9c0d1e2f"
 

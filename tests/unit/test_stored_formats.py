@@ -7,9 +7,10 @@ import zlib
 
 import pytest
 
-from perfbpfd.compiler.cache import Cache
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.runtime.journal import Journal
+from perfbpfd.loaders.cache import Cache
+from perfbpfd.state.journal import Journal
+from perfbpfd.state.v1.names import content_name, hash_of
 from tests.support.recorded import plan_of
 
 KEY = "0" * 24
@@ -71,4 +72,5 @@ def test_a_damaged_journal_is_not_adopted(damage):
 def test_an_upgrade_finds_the_maps_that_this_version_stored():
     """The fingerprint names a probe's stored maps. If it must change, migrate them: else every total resets."""
     made = plan_of(kprobe="vfs_write", filter="uid == 0", labels=["comm"], events=["pid"], latency=None)
-    assert made.fingerprint == "64adfae6d4023616deeb8777"
+    layouts = repr((made.recording.arena.layout, made.recording.event.layout))
+    assert content_name(made.spec, made.maps, layouts) == hash_of("1", "'64adfae6d4023616deeb8777'")

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, text, quantities, the loop and the clock."""

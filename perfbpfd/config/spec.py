@@ -1,0 +1,184 @@
+"""What a configuration asks for, before any kernel is consulted. Everything here is frozen.
+
+Two specs are equal if they ask for the same thing, wherever they stand in a file. Whether two probes
+may share their totals is another question, which state/identity.py answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from perfbpfd.base.errors import NOWHERE, Place
+from perfbpfd.base.web_spec import WebSpec
+from perfbpfd.language.syntax import Constant, Expr, Filter, is_late
+from perfbpfd.measures.spec import MeasureSpec
+
+MAX_PROBES = 512
+MAX_TOTAL_SITES = 4096
+DEFAULT_LISTEN = ("127.0.0.1", 19435)
+
+_LONGEST_HOOK_TEXT = 200
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One line of a label's `map`: a value, the range from `low` to `high`, or a prefix ending in `*`."""
+
+    low: Constant
+    high: Constant | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Column:
+    """A label, or a field of an event."""
+
+    name: str
+    value: Expr
+    rules: tuple[Rule, ...] = ()
+    default: str | None = None
+    size: int | None = None
+    place: Place = field(default=NOWHERE, compare=False)
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A source and where to hook it: at all of `names`, or with `first` (`any` in YAML) at the first that works."""
+
+    source: str
+    names: tuple[str, ...]
+    first: bool = False
+    place: Place = field(default=NOWHERE, compare=False)
+
+
+@dataclass(frozen=True)
+class HookSpec:
+    """Where to hook and what to read there. A probe has one, and a second with `until`."""
+
+    targets: Targets
+    filter: Filter = ()
+    labels: tuple[Column, ...] = ()
+    key: tuple[Expr, ...] = ()
+    filter_place: Place = field(default=NOWHERE, compare=False)
+
+    def expressions(self) -> Iterator[Expr]:
+        yield from (comparison.left for clause in self.filter for comparison in clause)
+        yield from (column.value for column in self.labels)
+        yield from self.key
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    """One metric of a probe. Its labels are the probe's, followed by its own.
+
+    `name` is added to the probe's name in the metric's; it is empty for a probe's only metric.
+    """
+
+    measure: MeasureSpec = field(default_factory=MeasureSpec)
+    name: str = ""
+    labels: tuple[Column, ...] = ()
+
+
+@dataclass(frozen=True)
+class MapExport:
+    """A map of a user's program, and how to export it as a metric."""
+
+    name: str
+    map: str
+    type: str
+    # None stands for every field of the key.
+    labels: tuple[Column, ...] | None
+    value: str
+    bucket: str
+    measure: MeasureSpec
+    linear: bool
+    help: str = ""
+    place: Place = field(default=NOWHERE, compare=False)
+
+
+@dataclass(frozen=True)
+class ProgramSpec:
+    """A user's own bcc program: its text, the hook of each function, and what to read from it."""
+
+    path: str
+    text: str
+    hooks: tuple[tuple[str, Targets], ...]
+    metrics: tuple[MapExport, ...]
+    outputs: tuple[str, ...]
+    # The texts of the user's own files that it includes, directly or not.
+    headers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class ProbeSpec:
+    """One probe. docs/configuration.md describes each option."""
+
+    name: str
+    body: HookSpec | ProgramSpec
+    until: HookSpec | None = None
+    # Not used by a user's program, whose metrics are in its body.
+    metrics: tuple[MetricSpec, ...] = (MetricSpec(),)
+    events: tuple[Column, ...] = ()
+    restart: str = "replace"
+    max_series: int = 1024
+    max_pending: int = 10240
+    ring_pages: int = 64
+    timeout: float | None = None
+    help: str = ""
+    expire: float | None = None
+    max_rate: int | None = None
+    required: bool = False
+    hot: bool = False
+    # For a bundled probe, the options that the user's file replaces or removes. None for any other probe.
+    overrides: frozenset[str] | None = None
+    place: Place = field(default=NOWHERE, compare=False)
+
+    @property
+    def hooks(self) -> tuple[HookSpec, ...]:
+        """The probe's own hook, then that of `until`. A user's program has neither."""
+        return tuple(hook for hook in (self.body, self.until) if isinstance(hook, HookSpec))
+
+    @property
+    def labels(self) -> tuple[Column, ...]:
+        """The labels that all of its metrics have."""
+        return tuple(column for hook in self.hooks for column in hook.labels)
+
+    @property
+    def targets(self) -> tuple[Targets, ...]:
+        if isinstance(self.body, ProgramSpec):
+            return tuple(targets for _, targets in self.body.hooks)
+        return tuple(hook.targets for hook in self.hooks)
+
+    @property
+    def hook_text(self) -> str:
+        """Its targets in a few words, for people."""
+        texts = (f"{each.source} {(' or ' if each.first else ', ').join(each.names)}" for each in self.targets)
+        text = (" until " if self.until else "; ").join(texts)
+        return text if len(text) <= _LONGEST_HOOK_TEXT else text[: _LONGEST_HOOK_TEXT - 3] + "..."
+
+    def expressions(self) -> Iterator[Expr]:
+        for hook in self.hooks:
+            yield from hook.expressions()
+        yield from (column.value for column in self.events)
+        for metric in self.metrics:
+            yield from (column.value for column in metric.labels)
+            if metric.measure.value:
+                yield metric.measure.value
+
+    @property
+    def needs_end(self) -> bool:
+        """Whether a hit is recorded only at a second hook: that of `until`, or the return."""
+        return self.until is not None or any(map(is_late, self.expressions()))
+
+
+@dataclass(frozen=True)
+class Config:
+    """A whole configuration."""
+
+    probes: tuple[ProbeSpec, ...] = ()
+    listen: tuple[str, int] = DEFAULT_LISTEN
+    event_log: str = ""
+    web: WebSpec = field(default_factory=WebSpec)
+    inventory: bool = True
+    run_time: bool = False

@@ -1,0 +1,120 @@
+"""Expressions and filters, parsed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# Terms that only the end of a timed call can supply.
+LATE_TERMS = frozenset({"retval", "latency"})
+# perf's MAX_FILTERS.
+MAX_FILTER_ENTRIES = 64
+
+
+@dataclass(frozen=True)
+class Constant:
+    """As written. What a word means depends on what it is compared with."""
+
+    text: str
+    number: int | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+
+    def __str__(self) -> str:
+        return f"args.{self.name}"
+
+
+@dataclass(frozen=True)
+class Member:
+    base: Expr
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.base}.{self.name}"
+
+
+@dataclass(frozen=True)
+class Index:
+    base: Expr
+    position: int
+
+    def __str__(self) -> str:
+        return f"{self.base}[{self.position}]"
+
+
+@dataclass(frozen=True)
+class Cast:
+    base: Expr
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.base}.as({self.name})"
+
+
+@dataclass(frozen=True)
+class Decode:
+    base: Expr
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name}({self.base})"
+
+
+@dataclass(frozen=True)
+class Binary:
+    base: Expr
+    operator: str
+    right: Expr
+
+    def __str__(self) -> str:
+        return f"({self.base} {self.operator} {self.right})"
+
+
+Expr = Constant | Term | Argument | Member | Index | Cast | Decode | Binary
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    yield expr
+    if not isinstance(expr, Constant | Term | Argument):
+        yield from walk(expr.base)
+    if isinstance(expr, Binary):
+        yield from walk(expr.right)
+
+
+def terms(expr: Expr) -> set[str]:
+    return {part.name for part in walk(expr) if isinstance(part, Term)}
+
+
+def is_late(expr: Expr) -> bool:
+    return bool(terms(expr) & LATE_TERMS)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    left: Expr
+    operator: str
+    right: Constant
+
+
+# A clause holds when any of its comparisons does; a filter, when all of its clauses do.
+Clause = tuple[Comparison, ...]
+Filter = tuple[Clause, ...]
+
+
+def table_entries(clauses: Filter) -> int:
+    """The entries of perf's table, without DONE: an OR group adds its two brackets."""
+    return sum(1 if len(clause) == 1 else len(clause) + 2 for clause in clauses)

@@ -1,1 +1,0 @@
-"""Frozen specs, types, layouts and errors. Nothing here touches the kernel."""

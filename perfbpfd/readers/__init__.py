@@ -1,0 +1,1 @@
+"""Turning kernel memory into totals: series, books, pending calls, tables and rings."""

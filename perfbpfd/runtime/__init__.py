@@ -1,1 +1,0 @@
-"""The parts of a running daemon and of its live probes."""

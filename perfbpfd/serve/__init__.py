@@ -1,0 +1,1 @@
+"""The HTTP endpoint, with TLS and passwords."""

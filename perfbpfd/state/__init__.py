@@ -1,0 +1,1 @@
+"""What outlives the process: a probe's identity, its journal, and systemd's descriptor store."""
