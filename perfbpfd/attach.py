@@ -10,7 +10,7 @@ from perfbpfd.kernel.syscalls import Handle
 
 
 def set_bpf(event: Handle, program: Handle) -> bool:
-    """Attach with PERF_EVENT_IOC_SET_BPF. Returns False if the event already had a program.
+    """Attach a program to an event with PERF_EVENT_IOC_SET_BPF. Returns False if the event already had a program.
 
     EEXIST is success: a restarted daemon meets its own live probe. The kernel says the same when
     the event holds some other program, so a changed program must always get a new event.

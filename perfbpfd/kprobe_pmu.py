@@ -1,4 +1,4 @@
-"""Private kprobes and uprobes, through the perf_kprobe PMU and its sister.
+"""Private kprobes and uprobes, made through perf's kprobe and uprobe PMUs.
 
 Such a probe belongs to its descriptor: it is in no tracefs list and goes when the descriptor does.
 There is no fallback to tracefs, whose probes outlive a killed process.
@@ -16,24 +16,30 @@ _DEVICES = Path("/sys/bus/event_source/devices")
 
 
 def _first_bit(pmu: str, name: str) -> int:
-    """From a format file such as `config:0` or `config:32-63`."""
-    return int((_DEVICES / pmu / "format" / name).read_text().partition(":")[2].partition("-")[0])
+    """Where a PMU wants a setting in an event's `config`. Its format file reads `config:0` or `config:32-63`."""
+    _, _, bits = (_DEVICES / pmu / "format" / name).read_text().partition(":")
+    first, _, _ = bits.partition("-")
+    return int(first)
 
 
 def _open(pmu: str, text: bytes, offset: int, retprobe: bool, config: int = 0) -> Handle:
     if retprobe:
         config |= 1 << _first_bit(pmu, "retprobe")
-    attr = perf.Attr(int((_DEVICES / pmu / "type").read_text()), config, text=text, config2=offset)
+    pmu_type = int((_DEVICES / pmu / "type").read_text())
+    attr = perf.Attr(pmu_type, config, text=text, config2=offset)
     # One event is enough: its program runs on every CPU, even while the event is disabled.
     return perf.open_event(attr, cpus.online()[0])
 
 
 def open_kprobe(symbol: str, offset: int = 0, retprobe: bool = False) -> Handle:
-    """`symbol` may be `module:symbol`. Raises OSError with the kernel's errno."""
+    """Open a probe in the kernel. `symbol` may be `module:symbol`. Raises OSError with the kernel's errno."""
     return _open("kprobe", symbol.encode(), offset, retprobe)
 
 
 def open_uprobe(path: str, offset: int, retprobe: bool = False, semaphore: int = 0) -> Handle:
-    """`offset` and `semaphore` are places in the file. Raises OSError with the kernel's errno."""
+    """Open a probe in an executable or a library. Raises OSError with the kernel's errno.
+
+    `offset` and `semaphore` (a USDT probe's) are offsets in the file, not addresses.
+    """
     config = semaphore << _first_bit("uprobe", "ref_ctr_offset") if semaphore else 0
     return _open("uprobe", os.fsencode(path), offset, retprobe, config)

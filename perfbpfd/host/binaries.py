@@ -1,4 +1,8 @@
-"""The files behind a path: ours, those of other mount namespaces, and replaced ones still in use."""
+"""Finding all the files that processes may be running under one path.
+
+Beside the file that this process sees there, containers have their own, and a process may still be running
+one that an upgrade has replaced. A uprobe belongs to a file, so each of these copies needs its own.
+"""
 
 from __future__ import annotations
 
@@ -9,99 +13,126 @@ import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+from perfbpfd.host.reading import link_target, names_in, read_if_allowed, status_of
 from perfbpfd.kernel.syscalls import Handle
 
+# The kernel gives up on a path after as many symbolic links.
 _MOST_LINKS = 40
+_DELETED = " (deleted)"
 
 
-def _content(status: os.stat_result) -> str:
+def _fingerprint(status: os.stat_result) -> str:
+    """A text that outlasts a rename or an unlink of a file, and changes with its content."""
     return f"{status.st_ino & 0xFFFFFFFF}-{status.st_size}-{status.st_mtime_ns}"
 
 
 @dataclass(frozen=True)
 class Copy:
-    """`identity` outlasts a rename or an unlink, and changes with the content."""
+    """One of the files behind a path."""
 
+    # How this process can open it.
     path: str
+    # Its fingerprint, then a number that tells apart files with the same one.
     identity: str
+    # Whether it is the file that this process sees under the path.
     own: bool
 
     @property
     def is_replaced(self) -> bool:
+        """Whether it has lost its name, and exists only because some process still runs it."""
         return not self.own and "/map_files/" in self.path
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[str]:
         """A path that cannot lead to another file. An offset meant for one binary would corrupt its successor."""
+        fingerprint, _, _ = self.identity.rpartition("-")
         with Handle(os.open(self.path, os.O_PATH)) as handle:
-            if _content(os.fstat(handle.fd)) != self.identity.rpartition("-")[0]:
+            if _fingerprint(os.fstat(handle.fd)) != fingerprint:
                 raise OSError(errno.ESTALE, "the file has just been replaced")
             yield f"/proc/self/fd/{handle.fd}"
 
 
 def _pids() -> list[str]:
-    return [name for name in os.listdir("/proc") if name.isdigit()]
+    """All processes. By the time that one is looked at it may have ended, or it may be closed to this one."""
+    return [name for name in names_in("/proc") if name.isdigit()]
 
 
 def other_roots() -> list[str]:
-    """The root folder of each mount namespace but ours."""
-    roots = {os.readlink("/proc/self/ns/mnt"): ""}
+    """The root folder of each mount namespace but this process's."""
+    own_namespace = link_target("/proc/self/ns/mnt")
+    roots: dict[str, str] = {}
     for pid in _pids():
-        with contextlib.suppress(OSError):
-            roots.setdefault(os.readlink(f"/proc/{pid}/ns/mnt"), f"/proc/{pid}/root")
-    return [root for root in roots.values() if root]
+        namespace = link_target(f"/proc/{pid}/ns/mnt")
+        if namespace and namespace != own_namespace:
+            roots.setdefault(namespace, f"/proc/{pid}/root")
+    return list(roots.values())
 
 
 def inside(root: str, path: str) -> str:
-    """The path under another root. The kernel would follow an absolute link from ours."""
-    done: list[str] = []
-    todo, links = path.split("/")[::-1], 0
-    while todo and links <= _MOST_LINKS:
-        part = todo.pop()
+    """Resolve a path under another root. The kernel would follow an absolute link from this process's root."""
+    resolved: list[str] = []
+    remaining = path.split("/")
+    links_followed = 0
+    while remaining and links_followed <= _MOST_LINKS:
+        part = remaining.pop(0)
+        if part in ("", "."):
+            continue
         if part == "..":
-            done = done[:-1]
-        elif part not in ("", "."):
-            try:
-                target = os.readlink("/".join((root, *done, part)))
-            except OSError:
-                done.append(part)
-                continue
-            links, done = links + 1, [] if target.startswith("/") else done
-            todo += target.split("/")[::-1]
-    return "/".join((root, *done))
+            resolved = resolved[:-1]
+            continue
+        target = link_target("/".join((root, *resolved, part)))
+        if target is None:
+            resolved.append(part)
+            continue
+        links_followed += 1
+        if target.startswith("/"):
+            resolved = []
+        remaining = target.split("/") + remaining
+    return "/".join((root, *resolved))
+
+
+def _deleted_code(pid: str) -> Iterator[tuple[str, str]]:
+    """The deleted files that a process has mapped as code: the former path of each, and a way to open it."""
+    maps = os.fsdecode(read_if_allowed(Path(f"/proc/{pid}/maps")) or b"")
+    if _DELETED not in maps:
+        return
+    for line in maps.split("\n"):
+        if not line.endswith(_DELETED):
+            continue
+        addresses, permissions, *_, path = line.split(None, 5)
+        if "x" in permissions:
+            # The names in map_files lack the leading zeros that maps has.
+            start, end = (int(address, 16) for address in addresses.split("-"))
+            yield path.removesuffix(_DELETED), f"/proc/{pid}/map_files/{start:x}-{end:x}"
 
 
 def mapped_but_deleted() -> dict[str, list[str]]:
-    """For each deleted or replaced file that a process still runs, ways to open it."""
+    """For each deleted or replaced file that a process still runs, by its former path: ways to open it."""
     found: dict[str, list[str]] = {}
     for pid in _pids():
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as file:
-            maps = file.read()
-            for line in maps.splitlines() if b" (deleted)" in maps else ():
-                span, permissions, *_, path = os.fsdecode(line).split(None, 5)
-                if "x" in permissions and path.endswith(" (deleted)"):
-                    span = "-".join(f"{int(end, 16):x}" for end in span.split("-"))
-                    found.setdefault(path.removesuffix(" (deleted)"), []).append(f"/proc/{pid}/map_files/{span}")
+        for former_path, way_to_open in _deleted_code(pid):
+            found.setdefault(former_path, []).append(way_to_open)
     return found
 
 
 def distinct(own: str, others: Iterable[str]) -> list[Copy]:
-    """One Copy for each inode. Two uprobes on one inode would count every call twice.
+    """One Copy for each inode among these paths. Two uprobes on one inode would count every call twice.
 
     The device number is no guide: overlay mounts give one underlying file a different one in each container.
     """
-    seen = set()
-    alike: Counter[str] = Counter()
+    seen_inodes = set()
+    files_by_fingerprint: Counter[str] = Counter()
     copies = []
     for path in (own, *others):
-        try:
-            status = os.stat(path)
-        except OSError:
+        status = status_of(path)
+        if status is None or not stat.S_ISREG(status.st_mode):
             continue
-        content = _content(status)
-        if stat.S_ISREG(status.st_mode) and (content, status.st_ctime_ns) not in seen:
-            seen.add((content, status.st_ctime_ns))
-            alike[content] += 1
-            copies.append(Copy(path, f"{content}-{alike[content]}", path == own))
+        fingerprint = _fingerprint(status)
+        inode = (fingerprint, status.st_ctime_ns)
+        if inode not in seen_inodes:
+            seen_inodes.add(inode)
+            files_by_fingerprint[fingerprint] += 1
+            copies.append(Copy(path, f"{fingerprint}-{files_by_fingerprint[fingerprint]}", own=path == own))
     return copies

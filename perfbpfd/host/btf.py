@@ -1,129 +1,152 @@
-"""BTF, through libbpf."""
+"""C types from BTF, the description of its types that the kernel carries. libbpf parses and searches it."""
 
 from __future__ import annotations
 
 import bisect
 import ctypes
+import errno
 import functools
+import logging
 import os
-import struct
 import weakref
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
-from perfbpfd.base.errors import HostError
+from perfbpfd.host.libbpf import libbpf
+from perfbpfd.host.reading import os_error, raise_if_temporary, read_public, status_of, unreadable
+from perfbpfd.kernel import btf_structs as abi
+from perfbpfd.kernel.structs import KernelStruct, u32
+from perfbpfd.kernel.syscalls import describe
 from perfbpfd.language.types import VOID, Array, Int, Opaque, Signature, Struct, StructMember, Type, pointer_to
 
-INT, PTR, ARRAY, STRUCT, UNION, ENUM, FWD, TYPEDEF, VOLATILE, CONST, RESTRICT, FUNC, FUNC_PROTO = range(1, 14)
-TYPE_TAG, ENUM64 = 18, 19
-_KINDS = {
-    "struct": (STRUCT,),
-    "union": (UNION,),
-    "enum": (ENUM, ENUM64),
-    "": (TYPEDEF, STRUCT, UNION, ENUM, INT),
+# The kind that `Btf.find` takes for a function.
+FUNC = abi.KIND_FUNC
+
+_ENUM_KINDS = (abi.KIND_ENUM, abi.KIND_ENUM64)
+# The kinds that a name can have, by the keyword before it, in the order in which they are tried.
+_KINDS_BY_KEYWORD = {
+    "struct": (abi.KIND_STRUCT,),
+    "union": (abi.KIND_UNION,),
+    "enum": _ENUM_KINDS,
+    "": (abi.KIND_TYPEDEF, abi.KIND_STRUCT, abi.KIND_UNION, abi.KIND_ENUM, abi.KIND_INT),
 }
-_HEADER = struct.Struct("=III")
+_IGNORED_QUALIFIERS = (abi.KIND_VOLATILE, abi.KIND_RESTRICT, abi.KIND_TYPE_TAG)
+_POSSIBLE_TYPE_IDS = range(1, 1 << 20)
+_BEYOND_EVERY_ADDRESS = 1 << 64
+
+Item = TypeVar("Item", bound=KernelStruct)
+
+log = logging.getLogger(__name__)
 
 
-@functools.cache
-def _libbpf() -> ctypes.CDLL:
-    for name in ("libbpf.so.1", "libbpf.so.0"):
-        try:
-            lib = ctypes.CDLL(name)
-            break
-        except OSError:
-            continue
-    else:
-        raise HostError("libbpf is missing; it comes with bcc: apt install python3-bpfcc")
-    pointer, text, u32 = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint32
-    prototypes: dict[str, tuple[type | None, list[type]]] = {
-        "btf__parse_raw_split": (pointer, [text, pointer]),
-        "btf__load_from_kernel_by_id": (pointer, [u32]),
-        "btf__free": (None, [pointer]),
-        "btf__type_by_id": (pointer, [pointer, u32]),
-        "btf__name_by_offset": (text, [pointer, u32]),
-        "btf__find_by_name_kind": (ctypes.c_int32, [pointer, text, u32]),
-        "libbpf_get_error": (ctypes.c_long, [pointer]),
-        "libbpf_set_print": (pointer, [pointer]),
-    }
-    for function, (result, arguments) in prototypes.items():
-        getattr(lib, function).restype = result
-        getattr(lib, function).argtypes = arguments
-    lib.libbpf_set_print(None)
-    return lib
+def _checked(pointer: int | None) -> int:
+    """The pointer that libbpf returned, or OSError. Version 1 fails with NULL, and version 0 with a negative errno."""
+    number = -libbpf().libbpf_get_error(pointer)
+    if number or not pointer:
+        raise os_error(number or errno.EINVAL)
+    return pointer
+
+
+def _uses_of_name(raw: bytes, name: str) -> Iterator[int]:
+    """The offsets in the type section of a BTF file whose bytes could be a reference to this name."""
+    header = abi.BtfHeader.from_buffer_copy(raw)
+    strings_start = header.hdr_len + header.str_off
+    preceding_nul = raw.find(b"\0" + name.encode() + b"\0", strings_start)
+    if preceding_nul < 0:
+        return
+    reference = bytes(u32(preceding_nul + 1 - strings_start))
+    types_start = header.hdr_len + header.type_off
+    position = types_start - 1
+    while (position := raw.find(reference, position + 1, types_start + header.type_len)) >= 0:
+        yield position - types_start
 
 
 class Btf:
     """The types of the kernel, of a module on top of them, or of a BPF program."""
 
     def __init__(self, pointer: int, path: Path | None = None, base: Btf | None = None) -> None:
-        self._lib = _libbpf()
+        self._lib = libbpf()
         self._pointer = pointer
         self._path = path
         self._base = base  # libbpf reads it for as long as this one lives
         self._types: dict[int, Type] = {0: VOID}
-        self._found: dict[tuple[str, int], int] = {}
+        self._ids: dict[tuple[str, int], int] = {}
         weakref.finalize(self, self._lib.btf__free, pointer)
 
     @classmethod
     def read(cls, path: Path, base: Btf | None = None) -> Btf | None:
-        if not path.exists():
+        """Parse a file. None if there is none that libbpf understands; ProbeError if it cannot be read just now."""
+        if status_of(path) is None:
             return None
-        pointer = _libbpf().btf__parse_raw_split(os.fsencode(path), base._pointer if base else None)
-        return cls(pointer, path, base) if pointer and not _libbpf().libbpf_get_error(pointer) else None
+        try:
+            pointer = _checked(libbpf().btf__parse_raw_split(os.fsencode(path), base._pointer if base else None))
+        except FileNotFoundError:  # Its module has just been unloaded.
+            return None
+        except PermissionError as error:
+            raise unreadable(path, error) from None
+        except OSError as error:
+            raise_if_temporary(path, error)
+            log.warning("libbpf cannot parse %s: %s; it may be too old for this kernel", path, describe(error))
+            return None
+        return cls(pointer, path, base)
 
     @classmethod
-    def loaded(cls, btf_id: int) -> Btf | None:
-        pointer = _libbpf().btf__load_from_kernel_by_id(btf_id)
-        return cls(pointer) if pointer and not _libbpf().libbpf_get_error(pointer) else None
+    def loaded(cls, btf_id: int) -> Btf:
+        """The types that a BPF program was loaded with. Raises OSError if the kernel does not hand them out."""
+        return cls(_checked(libbpf().btf__load_from_kernel_by_id(btf_id)))
 
     def find(self, name: str, kind: int) -> int:
-        """The type's id, or 0."""
-        if (name, kind) not in self._found:
-            self._found[name, kind] = max(0, self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind))
-        return self._found[name, kind]
+        """The id of the type with this name and kind, or 0."""
+        if (name, kind) not in self._ids:
+            id_or_error = self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind)
+            self._ids[name, kind] = max(0, id_or_error)
+        return self._ids[name, kind]
 
     def name_of(self, type_id: int) -> str:
-        return self._header(type_id)[0]
+        return self._string(self._record(type_id).name_off)
 
     def named(self, spelling: str) -> Type | None:
-        """By a name such as `struct file`, `file` or `dev_t`."""
+        """The type with a name such as `struct file`, `file` or `dev_t`."""
         keyword, _, name = spelling.partition(" ")
-        if keyword not in _KINDS:
+        if keyword not in _KINDS_BY_KEYWORD:
             keyword, name = "", spelling
-        type_id = next(filter(None, (self.find(name, kind) for kind in _KINDS[keyword])), 0)
-        return self.type(type_id) if type_id else None
+        for kind in _KINDS_BY_KEYWORD[keyword]:
+            if type_id := self.find(name, kind):
+                return self.type(type_id)
+        return None
 
     def signature(self, function: str) -> Signature | None:
-        type_id = self.find(function, FUNC)
-        return self._prototype(function, self._header(type_id)[4]) if type_id else None
+        """The parameters and the result of a function."""
+        type_id = self.find(function, abi.KIND_FUNC)
+        return self._prototype(function, self._record(type_id).type) if type_id else None
 
     def callback(self, typedef: str) -> Signature | None:
         """The prototype behind a typedef for a pointer to a function. It has no parameter names."""
-        type_id = self.find(typedef, TYPEDEF)
-        return self._prototype(typedef, self._header(self._header(type_id)[4])[4]) if type_id else None
+        type_id = self.find(typedef, abi.KIND_TYPEDEF)
+        if not type_id:
+            return None
+        pointer_id = self._record(type_id).type
+        return self._prototype(typedef, self._record(pointer_id).type)
 
     def enumerator(self, name: str) -> int | None:
-        """The value of a constant of any enum, anonymous ones too.
+        """The value of a constant of any of the kernel's enums, anonymous ones too.
 
         Walking 100,000 types from Python is slow, so this looks in the raw bytes for uses of the name.
         """
         assert self._path
-        raw = self._path.read_bytes()
-        header_size, types_at, types_size, strings_at = struct.unpack_from("=4I", raw, 4)
-        offset = raw.find(b"\0" + name.encode() + b"\0", header_size + strings_at) + 1
-        if not offset:
+        raw = read_public(self._path)
+        if raw is None:
             return None
-        use = struct.pack("=I", offset - header_size - strings_at)
-        types = raw[header_size + types_at :][:types_size]
-        first = self._lib.btf__type_by_id(self._pointer, 1)
-        position = -1
-        while (position := types.find(use, position + 1)) >= 0:
-            type_id = bisect.bisect(range(1, 1 << 20), first + position, key=self._address)
-            if self._header(type_id)[1] in (ENUM, ENUM64):
-                found = self.type(type_id)
-                if isinstance(found, Int) and name in dict(found.enumerators):
-                    return dict(found.enumerators)[name]
+        types_address = self._address(1)
+        for offset in _uses_of_name(raw, name):
+            # The records lie in the order of their ids, so this is the one that the offset falls into.
+            type_id = bisect.bisect(_POSSIBLE_TYPE_IDS, types_address + offset, key=self._address)
+            if self._record(type_id).kind in _ENUM_KINDS:
+                enum = self.type(type_id)
+                if isinstance(enum, Int) and name in (values := dict(enum.enumerators)):
+                    return values[name]
         return None
 
     def type(self, type_id: int) -> Type:
@@ -132,65 +155,84 @@ class Btf:
         return self._types[type_id]
 
     def _address(self, type_id: int) -> int:
-        return int(self._lib.btf__type_by_id(self._pointer, type_id) or 1 << 64)
+        """Where libbpf keeps a type's record."""
+        return int(self._lib.btf__type_by_id(self._pointer, type_id) or _BEYOND_EVERY_ADDRESS)
 
     def _string(self, offset: int) -> str:
         return (self._lib.btf__name_by_offset(self._pointer, offset) or b"").decode(errors="replace")
 
-    def _header(self, type_id: int) -> tuple[str, int, int, bool, int]:
-        """Name, kind, number of items, the kind's flag, and the size or the id referred to."""
+    def _record(self, type_id: int) -> abi.BtfType:
+        """A type's record, or an empty one for an id that does not exist. It lies in libbpf's memory."""
         address = self._lib.btf__type_by_id(self._pointer, type_id)
-        name, info, last = _HEADER.unpack(ctypes.string_at(address, _HEADER.size)) if address else (0, 0, 0)
-        return self._string(name), info >> 24 & 0x1F, info & 0xFFFF, bool(info >> 31), last
-
-    def _items(self, type_id: int, layout: str, count: int) -> list[tuple[int, ...]]:
-        raw = ctypes.string_at(self._address(type_id) + _HEADER.size, struct.calcsize(layout) * count)
-        return list(struct.iter_unpack(layout, raw))
+        return abi.BtfType.from_address(address) if address else abi.BtfType()
 
     def _prototype(self, name: str, type_id: int) -> Signature:
-        _, _, count, _, result = self._header(type_id)
-        items = self._items(type_id, "=II", count)
-        parameters = tuple((self._string(offset), self.type(kind)) for offset, kind in items if kind)
-        return Signature(name, self.type(result), parameters)
+        record = self._record(type_id)
+        parameters = tuple(
+            (self._string(parameter.name_off), self.type(parameter.type))
+            for parameter in _items(record, abi.BtfParam)
+            if parameter.type
+        )
+        return Signature(name, self.type(record.type), parameters)
 
     def _members(self, type_id: int) -> list[StructMember]:
-        _, _, count, has_bit_sizes, _ = self._header(type_id)
-        return [
-            StructMember(
-                self._string(name),
-                self.type(kind),
-                *((at & 0xFFFFFF, at >> 24) if has_bit_sizes else (at, 0)),
-            )
-            for name, kind, at in self._items(type_id, "=III", count)
-        ]
+        record = self._record(type_id)
+        has_bit_widths = record.kind_flag
+        members = []
+        for member in _items(record, abi.BtfMember):
+            bits, bit_offset = divmod(member.offset, 1 << 24) if has_bit_widths else (0, member.offset)
+            members.append(StructMember(self._string(member.name_off), self.type(member.type), bit_offset, bits))
+        return members
+
+    def _enumerators(self, record: abi.BtfType) -> Iterator[tuple[str, int]]:
+        is_signed = record.kind_flag
+        if record.kind == abi.KIND_ENUM:
+            for item in _items(record, abi.BtfEnum):
+                yield self._string(item.name_off), item.val if is_signed else u32(item.val).value
+        else:
+            for wide in _items(record, abi.BtfEnum64):
+                value = wide.val_hi32 << 32 | wide.val_lo32
+                yield self._string(wide.name_off), ctypes.c_int64(value).value if is_signed else value
 
     def _build(self, type_id: int) -> Type:
-        name, kind, count, flag, last = self._header(type_id)
-        if kind == INT:
-            signed = bool(self._items(type_id, "=I", 1)[0][0] >> 24 & 1)
-            return Int(last, signed, name, character=name.endswith("char"))
-        if kind == PTR:
-            return pointer_to(self.type(last))
-        if kind == ARRAY:
-            element, _, length = self._items(type_id, "=III", 1)[0]
-            return Array(self.type(element), length, f"{self.type(element).spelling}[{length}]")
-        if kind in (STRUCT, UNION):
-            spelling = f"{'struct' if kind == STRUCT else 'union'} {name}".strip()
-            return Struct(name, last, spelling, functools.cache(lambda: self._members(type_id)))
-        if kind in (ENUM, ENUM64):
-            layout = "=I" + ("q" if kind == ENUM64 else "i")
-            items = self._items(type_id, layout if flag else layout.upper(), count)
-            enumerators = tuple((self._string(offset), value) for offset, value in items)
-            return Int(last, flag, f"enum {name}".strip(), enumerators)
-        if kind == FWD:
-            spelling = f"{'union' if flag else 'struct'} {name}"
-            return self.named(spelling) or Opaque(spelling)
-        if kind == TYPEDEF:
-            target = replace(self.type(last), spelling=name)
+        record = self._record(type_id)
+        name, kind = self._string(record.name_off), record.kind
+        if kind == abi.KIND_INT:
+            encoding = u32.from_address(_end_of(record)).value
+            return Int(record.size, bool(encoding & abi.INT_SIGNED), name, character=name.endswith("char"))
+        if kind == abi.KIND_PTR:
+            return pointer_to(self.type(record.type))
+        if kind == abi.KIND_ARRAY:
+            array = abi.BtfArray.from_address(_end_of(record))
+            element = self.type(array.type)
+            return Array(element, array.nelems, f"{element.spelling}[{array.nelems}]")
+        if kind in (abi.KIND_STRUCT, abi.KIND_UNION):
+            keyword = "struct" if kind == abi.KIND_STRUCT else "union"
+            load_members = functools.cache(lambda: self._members(type_id))
+            return Struct(name, record.size, f"{keyword} {name}".strip(), load_members)
+        if kind in _ENUM_KINDS:
+            return Int(record.size, record.kind_flag, f"enum {name}".strip(), tuple(self._enumerators(record)))
+        if kind == abi.KIND_FWD:
+            keyword = "union" if record.kind_flag else "struct"
+            return self.named(f"{keyword} {name}") or Opaque(f"{keyword} {name}")
+        if kind == abi.KIND_TYPEDEF:
+            target = replace(self.type(record.type), spelling=name)
             # A u8 is an unsigned char underneath, but an array of them is no string.
             return replace(target, character=False) if isinstance(target, Int) else target
-        if kind == CONST:
-            return replace(self.type(last), spelling=f"const {self.type(last).spelling}")
-        if kind in (VOLATILE, RESTRICT, TYPE_TAG):
-            return self.type(last)
-        return Opaque("function" if kind == FUNC_PROTO else name)
+        if kind == abi.KIND_CONST:
+            target = self.type(record.type)
+            return replace(target, spelling=f"const {target.spelling}")
+        if kind in _IGNORED_QUALIFIERS:
+            return self.type(record.type)
+        return Opaque("function" if kind == abi.KIND_FUNC_PROTO else name)
+
+
+def _end_of(record: abi.BtfType) -> int:
+    """The address of what follows a type's record."""
+    return ctypes.addressof(record) + ctypes.sizeof(record)
+
+
+def _items(record: abi.BtfType, item_type: type[Item]) -> list[Item]:
+    """The members, parameters or enumerators that follow a type's record."""
+    first, size = _end_of(record), ctypes.sizeof(item_type)
+    return [item_type.from_address(first + n * size) for n in range(record.vlen)]

@@ -1,19 +1,28 @@
-"""Functions and USDT notes of executables and libraries, through pyelftools."""
+"""The functions and USDT probes of executables and libraries, read with pyelftools."""
 
 from __future__ import annotations
 
+import ctypes
 import fnmatch
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-_SYMBOL = struct.Struct("<IBBHQQ")
-_FUNC, _GNU_IFUNC = 2, 10
+from perfbpfd.host.reading import raise_if_temporary
+from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC, ElfSymbol
+
+_SYMBOL_SIZE = ctypes.sizeof(ElfSymbol)
+_GO_SECTIONS = {".go.buildinfo", ".gopclntab", ".note.go.buildid"}
+# A USDT note begins with three addresses: of the probe, of the section .stapsdt.base, and of the semaphore.
+_USDT_ADDRESSES = struct.Struct("<3Q")
 
 
 @dataclass(frozen=True)
 class ElfFunction:
+    """A function and its offset in the file. An indirect one only chooses the code that is really called."""
+
     name: str
     offset: int
     indirect: bool
@@ -21,7 +30,7 @@ class ElfFunction:
 
 @dataclass(frozen=True)
 class UsdtNote:
-    """`offset` and `semaphore` are places in the file; the latter is 0 if there is none."""
+    """One site of a USDT probe. `offset` and `semaphore` are offsets in the file; the latter is 0 if there is none."""
 
     provider: str
     name: str
@@ -32,17 +41,17 @@ class UsdtNote:
 
 
 class Binary:
-    """Raises ValueError for anything but a 64-bit ELF file."""
+    """An executable or a library. Raises ValueError for anything but a 64-bit ELF file."""
 
     def __init__(self, path: str) -> None:
         from elftools.elf.elffile import ELFFile
 
-        self._tables: list[tuple[bytes, bytes]] = []
-        self.notes: list[UsdtNote] = []
         with open(path, "rb") as file:
             try:
                 self._read(ELFFile(file))
-            except Exception as error:  # on damaged files pyelftools raises errors of many kinds
+            except Exception as error:  # On damaged files pyelftools raises errors of many kinds.
+                if isinstance(error, OSError):
+                    raise_if_temporary(path, error)
                 raise ValueError(f"not a 64-bit ELF file ({error})") from None
 
     def _read(self, elf: Any) -> None:
@@ -52,41 +61,63 @@ class Binary:
             (segment["p_vaddr"], segment["p_filesz"], segment["p_offset"]) for segment in elf.iter_segments("PT_LOAD")
         ]
         sections = {section.name: section for section in elf.iter_sections()}
-        self.is_go = bool(sections.keys() & {".go.buildinfo", ".gopclntab", ".note.go.buildid"})
+        self.is_go = not _GO_SECTIONS.isdisjoint(sections)
+        # Each table of symbols with the strings that hold their names. pyelftools is slow to parse symbols.
+        self._symbol_tables: list[tuple[ctypes.Array[ElfSymbol], bytes]] = []
         for section in sections.values():
-            if section["sh_type"] in ("SHT_SYMTAB", "SHT_DYNSYM") and section["sh_size"] % _SYMBOL.size == 0:
-                self._tables.append((section.data(), elf.get_section(section["sh_link"]).data()))
-        for note in sections[".note.stapsdt"].iter_notes() if ".note.stapsdt" in sections else ():
-            address, base, semaphore = struct.unpack_from("<3Q", note["n_descdata"])
-            provider, name, arguments = note["n_descdata"][24:].decode(errors="replace").split("\0")[:3]
+            if section["sh_type"] in ("SHT_SYMTAB", "SHT_DYNSYM") and section["sh_size"] % _SYMBOL_SIZE == 0:
+                raw = section.data()
+                symbols = (ElfSymbol * (len(raw) // _SYMBOL_SIZE)).from_buffer_copy(raw)
+                self._symbol_tables.append((symbols, elf.get_section(section["sh_link"]).data()))
+        self.notes = list(self._usdt_notes(sections))
+
+    def _usdt_notes(self, sections: dict[str, Any]) -> Iterator[UsdtNote]:
+        if ".note.stapsdt" not in sections:
+            return
+        for note in sections[".note.stapsdt"].iter_notes():
+            content = note["n_descdata"]
+            address, base, semaphore = _USDT_ADDRESSES.unpack_from(content)
+            provider, name, arguments, *_ = content[_USDT_ADDRESSES.size :].decode(errors="replace").split("\0")
             # Prelinking moves the sections but not the addresses in the notes.
             shift = sections[".stapsdt.base"]["sh_addr"] - base if ".stapsdt.base" in sections else 0
-            offsets = self._offset(address + shift), self._offset(semaphore + shift) if semaphore else 0
-            self.notes.append(UsdtNote(provider, name, address + shift, *offsets, arguments))
+            yield UsdtNote(
+                provider=provider,
+                name=name,
+                address=address + shift,
+                offset=self._file_offset(address + shift),
+                semaphore=self._file_offset(semaphore + shift) if semaphore else 0,
+                arguments=arguments,
+            )
 
-    def _offset(self, address: int) -> int:
-        return next((address - start + at for start, size, at in self._segments if 0 <= address - start < size), 0)
+    def _file_offset(self, address: int) -> int:
+        """Where in the file the byte that is loaded at an address lies, or 0 if it lies in no segment."""
+        for start, size, offset in self._segments:
+            if start <= address < start + size:
+                return int(address - start + offset)
+        return 0
 
-    def _symbols(self, pattern: str) -> list[tuple[str, int, int]]:
+    def _symbols(self, pattern: str) -> Iterator[tuple[str, ElfSymbol]]:
+        """The defined symbols whose name, without any @VERSION, matches a glob."""
         matches = re.compile(fnmatch.translate(pattern)).match
-        found = []
-        for symbols, strings in self._tables:
-            for name_at, info, _, section, address, _ in _SYMBOL.iter_unpack(symbols):
-                if section and address:
-                    name = strings[name_at : strings.find(b"\0", name_at)].decode(errors="replace")
-                    name = name.partition("@")[0]
+        for symbols, strings in self._symbol_tables:
+            for symbol in symbols:
+                if symbol.st_shndx and symbol.st_value:
+                    start = symbol.st_name
+                    versioned_name = strings[start : strings.find(b"\0", start)].decode(errors="replace")
+                    name = versioned_name.partition("@")[0]
                     if matches(name):
-                        found.append((name, info & 0xF, address))
-        return found
+                        yield name, symbol
 
     def functions(self, pattern: str) -> list[ElfFunction]:
+        """The functions that match a name or a glob, each once."""
         found = (
-            ElfFunction(name, self._offset(address), kind == _GNU_IFUNC)
-            for name, kind, address in self._symbols(pattern)
-            if kind in (_FUNC, _GNU_IFUNC)
+            ElfFunction(name, self._file_offset(symbol.st_value), indirect=symbol.type == STT_GNU_IFUNC)
+            for name, symbol in self._symbols(pattern)
+            if symbol.type in (STT_FUNC, STT_GNU_IFUNC)
         )
         return [function for function in dict.fromkeys(found) if function.offset]
 
     def address_of(self, name: str) -> int | None:
-        addresses = {address for _, _, address in self._symbols(name)}
+        """The address of a symbol, or None if there is no such symbol or more than one."""
+        addresses: set[int] = {symbol.st_value for _, symbol in self._symbols(name)}
         return addresses.pop() if len(addresses) == 1 else None

@@ -1,9 +1,10 @@
-"""What the planner may know of a kernel. Each fact is read once, when first asked for."""
+"""All that planning a probe may know about a host: its kernel's symbols, types and modules, and its binaries."""
 
 from __future__ import annotations
 
 import os
 import re
+import stat
 from functools import cached_property
 from pathlib import Path
 
@@ -11,14 +12,28 @@ from perfbpfd.host import binaries
 from perfbpfd.host.btf import Btf
 from perfbpfd.host.elf import Binary
 from perfbpfd.host.kallsyms import Kallsyms
+from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed, read_public, status_of
 from perfbpfd.host.tracefs import Format, parse_format
 from perfbpfd.kernel import cpus
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.language.types import BUILTIN_INTS, Struct, Type
 
 
+def _is_folder(path: Path) -> bool:
+    status = status_of(path)
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+def _as_text(content: bytes | None) -> str | None:
+    return None if content is None else content.decode(errors="replace").strip()
+
+
 class Facts:
-    """`root` holds the kernel's proc and sys: `/`, or a folder of recorded files."""
+    """A view of the host. Each fact is read once, when first asked for; make a new Facts to see changes.
+
+    A fact that exists but cannot be read just now raises ProbeError, with Reason.RESOURCES or Reason.PERMISSION.
+    `root` holds the kernel's proc and sys: `/`, or a folder of recorded files.
+    """
 
     def __init__(self, root: Path = Path("/"), machine: str = MACHINE) -> None:
         self.root = root
@@ -28,102 +43,125 @@ class Facts:
         self._copies: dict[str, list[binaries.Copy]] = {}
 
     def read(self, path: str | Path) -> str | None:
-        try:
-            return (self.root / path).read_text(errors="replace").strip()
-        except OSError:
-            return None
+        """The text of a file under the root, or None if it does not exist or is closed to this user."""
+        return _as_text(read_if_allowed(self.root / path))
+
+    def _read_public(self, path: str) -> str | None:
+        """The text of a file that is normally open to every user, or None if it does not exist."""
+        return _as_text(read_public(self.root / path))
 
     @cached_property
     def cpu_count(self) -> int:
         """One more than the highest possible CPU number."""
-        return max(cpus.parse_list(self.read("sys/devices/system/cpu/possible") or "0")) + 1
+        return max(cpus.parse_list(self._read_public("sys/devices/system/cpu/possible") or "0")) + 1
 
     @cached_property
     def online_cpus(self) -> list[int]:
-        return cpus.parse_list(self.read("sys/devices/system/cpu/online") or "0")
+        return cpus.parse_list(self._read_public("sys/devices/system/cpu/online") or "0")
 
     def has_pmu(self, name: str) -> bool:
-        return (self.root / "sys/bus/event_source/devices" / name).exists()
+        """Whether perf has this source of events, such as "kprobe"."""
+        return status_of(self.root / "sys/bus/event_source/devices" / name) is not None
 
     @cached_property
     def lockdown(self) -> str:
-        found = re.search(r"\[(\w+)\]", self.read("sys/kernel/security/lockdown") or "")
-        return found[1] if found else "none"
+        """The kernel's lockdown mode: "none", "integrity" or "confidentiality"."""
+        chosen = re.search(r"\[(\w+)\]", self.read("sys/kernel/security/lockdown") or "")
+        return chosen[1] if chosen else "none"
 
     @cached_property
     def cgroup_root(self) -> str | None:
-        """Where the unified hierarchy is mounted."""
-        found = re.search(r"^\S+ (\S+) cgroup2 ", self.read("proc/self/mounts") or "", re.MULTILINE)
-        return found[1] if found else None
+        """Where the unified cgroup hierarchy is mounted."""
+        mount = re.search(r"^\S+ (\S+) cgroup2 ", self._read_public("proc/self/mounts") or "", re.MULTILINE)
+        return mount[1] if mount else None
 
     @cached_property
     def symbols(self) -> Kallsyms:
-        try:
-            return Kallsyms((self.root / "proc/kallsyms").read_bytes())
-        except OSError:
-            return Kallsyms(b"")
+        """The symbols of the kernel and of its modules."""
+        return Kallsyms(read_public(self.root / "proc/kallsyms") or b"")
 
     @cached_property
     def tracefs(self) -> Path | None:
-        folders = (self.root / "sys/kernel/tracing", self.root / "sys/kernel/debug/tracing")
-        return next((folder for folder in folders if os.path.isdir(folder / "events")), None)
+        """Where tracefs is mounted, if this user may look into it."""
+        for folder in (self.root / "sys/kernel/tracing", self.root / "sys/kernel/debug/tracing"):
+            if _is_folder(folder / "events"):
+                return folder
+        return None
+
+    def _read_tracefs(self, path: str | Path) -> str | None:
+        return _as_text(read_if_allowed(self.tracefs / path)) if self.tracefs else None
 
     @cached_property
     def traceable(self) -> frozenset[str] | None:
-        text = self.read(self.tracefs / "available_filter_functions") if self.tracefs else None
+        """The functions that ftrace can hook, or None if that is not known."""
+        text = self._read_tracefs("available_filter_functions")
         return frozenset(text.split()) if text else None
 
     @cached_property
     def blacklist(self) -> frozenset[str]:
+        """The functions that the kernel refuses to put a kprobe on, as far as this user may know them."""
         return frozenset((self.read("sys/kernel/debug/kprobes/blacklist") or "").split())
 
     @cached_property
     def tracepoints(self) -> list[str]:
-        """As `category:name`."""
-        return (self.read(self.tracefs / "available_events") or "").split() if self.tracefs else []
+        """All tracepoints, as `category:name`."""
+        return (self._read_tracefs("available_events") or "").split()
 
     def format(self, tracepoint: str) -> Format | None:
-        path = Path("events", *tracepoint.split(":"), "format")
-        text = self.read(self.tracefs / path) if self.tracefs else None
+        """The layout of the record of a tracepoint, given as `category:name`."""
+        text = self._read_tracefs(Path("events", *tracepoint.split(":"), "format"))
         return parse_format(text) if text else None
 
     def module_instance(self, module: str) -> int | None:
         """A number that is new at each load of the module; None while it is not loaded."""
-        try:
-            return (self.root / "sys/module" / module).stat().st_ino
-        except OSError:
-            return None
+        status = status_of(self.root / "sys/module" / module)
+        return status.st_ino if status else None
 
     @cached_property
     def loaded_modules(self) -> dict[str, int | None]:
-        """With their instances. Only those that have finished loading: symbols show before they can be probed."""
+        """The modules that have finished loading, with their instances. Symbols show before they can be probed."""
         names = re.findall(r"^(\S+) .* Live ", self.read("proc/modules") or "", re.MULTILINE)
         return {name: self.module_instance(name) for name in names}
 
     def has_module(self, module: str) -> bool:
-        """Loaded, or built in."""
+        """Whether a module is loaded or built in."""
+        if module in self.loaded_modules:
+            return True
+        # Only a module that was loaded from a file has an `initstate`.
         folder = self.root / "sys/module" / module
-        return module in self.loaded_modules or (os.path.isdir(folder) and not os.path.exists(folder / "initstate"))
+        return _is_folder(folder) and status_of(folder / "initstate") is None
 
     @cached_property
     def installed_modules(self) -> frozenset[str]:
-        text = self.read(f"lib/modules/{self.read('proc/sys/kernel/osrelease')}/modules.dep") or ""
-        return frozenset(name.replace("-", "_") for name in re.findall(r"/([\w-]+)\.ko[.\w]*:", text))
+        """The modules on disk for this kernel, loaded or not."""
+        release = self.read("proc/sys/kernel/osrelease")
+        dependencies = self.read(f"lib/modules/{release}/modules.dep") or ""
+        return frozenset(name.replace("-", "_") for name in re.findall(r"/([\w-]+)\.ko[.\w]*:", dependencies))
 
     @cached_property
     def btf_modules(self) -> list[str]:
-        return sorted(path.name for path in (self.root / "sys/kernel/btf").glob("*") if path.name != "vmlinux")
+        """The loaded modules that have BTF."""
+        return sorted(name for name in names_in(self.root / "sys/kernel/btf") if name != "vmlinux")
 
     def btf(self, module: str = "") -> Btf | None:
+        """The types of the kernel proper, or of a module together with them. None if there is no BTF."""
         if module not in self._btf:
-            path = self.root / "sys/kernel/btf" / (module or "vmlinux")
-            base = self.btf() if module else None
-            self._btf[module] = Btf.read(path, base) if base or not module else None
+            self._btf[module] = self._read_btf(module)
         return self._btf[module]
+
+    def _read_btf(self, module: str) -> Btf | None:
+        folder = self.root / "sys/kernel/btf"
+        if not module:
+            return Btf.read(folder / "vmlinux")
+        base = self.btf()
+        return Btf.read(folder / module, base) if base else None
 
     @cached_property
     def counts_skipped_hits(self) -> bool:
-        """Whether kprobe and tracepoint programs get `recursion_misses`, which came with links' `missed`."""
+        """Whether the kernel counts the hits for which it skips a kprobe or tracepoint program.
+
+        That came together with the field `perf_event.kprobe.missed` of struct bpf_link_info, which BTF shows.
+        """
         found = KernelTypes(self).named("struct bpf_link_info")
         for name in ("perf_event", "kprobe", "missed"):
             member = found.member(name) if isinstance(found, Struct) else None
@@ -135,34 +173,41 @@ class Facts:
         return binaries.other_roots()
 
     @cached_property
-    def _deleted(self) -> dict[str, list[str]]:
+    def _replaced_files(self) -> dict[str, list[str]]:
         return binaries.mapped_but_deleted()
 
     def copies(self, path: str, replaced: bool = True) -> list[binaries.Copy]:
         """The files that processes may be running under this path. Finding `replaced` ones is slow."""
         if replaced and path in self._copies:
             return self._copies[path]
-        others = [binaries.inside(root, path) for root in self._other_roots]
+        in_containers = [binaries.inside(root, path) for root in self._other_roots]
         if not replaced:
-            return binaries.distinct(path, others)
-        self._copies[path] = binaries.distinct(path, others + self._deleted.get(os.path.realpath(path), []))
+            return binaries.distinct(path, in_containers)
+        still_running = self._replaced_files.get(os.path.realpath(path), [])
+        self._copies[path] = binaries.distinct(path, in_containers + still_running)
         return self._copies[path]
 
     def binary(self, copy: binaries.Copy) -> Binary:
+        """The symbols of one file. Raises OSError or ValueError if the fault lies with the file itself."""
         if copy.identity not in self._binaries:
-            with copy.pinned() as path:
-                self._binaries[copy.identity] = Binary(path)
+            try:
+                with copy.pinned() as path:
+                    self._binaries[copy.identity] = Binary(path)
+            except OSError as error:
+                raise_if_temporary(copy.path, error)
+                raise
         return self._binaries[copy.identity]
 
 
 class KernelTypes:
-    """Types by name, as seen from the kernel proper or from one module."""
+    """The kernel's types by name, as seen from the kernel proper or from one module."""
 
     def __init__(self, facts: Facts, module: str = "") -> None:
         self._facts = facts
         self._module = module
 
     def named(self, name: str) -> Type | None:
+        """The type of this name: the module's own, or else the kernel's, or else that of any other module."""
         if name in BUILTIN_INTS:
             return BUILTIN_INTS[name]
         for module in (self._module, "", *self._facts.btf_modules):
@@ -172,5 +217,6 @@ class KernelTypes:
         return None
 
     def enumerator(self, name: str) -> int | None:
+        """The value of a constant of one of the enums of the kernel proper."""
         btf = self._facts.btf()
         return btf.enumerator(name) if btf else None

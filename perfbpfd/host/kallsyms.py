@@ -1,4 +1,7 @@
-"""/proc/kallsyms. Searched as bytes: making an object of each of its 150,000 lines is slow."""
+"""The kernel's symbols, from the text of /proc/kallsyms.
+
+The text is searched as bytes, because making an object of each of its 150,000 lines is slow.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 # Pseudo-modules: their symbols come and go with BPF programs, kprobes and ftrace.
-_TRANSIENT = ("bpf", "__builtin__")
+_PSEUDO_MODULES = ("bpf", "__builtin__")
+# The letters that mark code: text and weak symbols, local or global.
+_CODE_KINDS = "tTwW"
+_ADDRESS_DIGITS = 16
+# kallsyms has no sizes. No function is this long, so an address further from a symbol belongs to something else.
+_LONGEST_FUNCTION = 1 << 17
 
 
 @dataclass(frozen=True)
 class Symbol:
-    """The address is 0 where the kernel hides addresses."""
+    """One line of kallsyms. The address is 0 where the kernel hides addresses."""
 
     address: int
     kind: str
@@ -28,29 +36,44 @@ class Symbol:
 
     @property
     def is_function(self) -> bool:
-        return self.kind in "tTwW" and not self.module.startswith(_TRANSIENT)
+        return self.kind in _CODE_KINDS and not self.module.startswith(_PSEUDO_MODULES)
 
 
 def is_glob(pattern: str) -> bool:
     return any(char in pattern for char in "*?[")
 
 
+def _longest_literal(pattern: str) -> str:
+    """The longest text that every line which matches a glob must contain. In a line, a space precedes the name."""
+    return max(re.split(r"[*?]|\[[^]]*\]?", " " + pattern), key=len)
+
+
+def _line_start(text: bytes, position: int) -> int:
+    """Where the line that holds this position begins."""
+    return text.rfind(b"\n", 0, position) + 1
+
+
 class Kallsyms:
+    """Finds symbols by name."""
+
     def __init__(self, text: bytes) -> None:
         self._text = text
 
     def containing(self, part: str) -> Iterator[Symbol]:
-        text, needle, position = self._text, part.encode(), 0
-        while position < len(text) and (found := text.find(needle, position)) >= 0:
-            position = text.find(b"\n", found) + 1 or len(text)
-            yield Symbol.parse(text[text.rfind(b"\n", 0, found) + 1 : position])
+        """The symbols whose line contains this text."""
+        text, needle = self._text, part.encode()
+        line_end = 0
+        while line_end < len(text) and (found := text.find(needle, line_end)) >= 0:
+            newline = text.find(b"\n", found)
+            line_end = newline + 1 if newline >= 0 else len(text)
+            yield Symbol.parse(text[_line_start(text, found) : line_end])
 
     def functions(self, pattern: str) -> Iterator[Symbol]:
-        """Functions whose name, without any compiler's suffix, matches a name or a glob."""
+        """The functions whose name, without any compiler's suffix such as `.isra.0`, matches a name or a glob."""
         matches = re.compile(fnmatch.translate(pattern)).match
-        literal = max(re.split(r"[*?]|\[[^]]*\]?", " " + pattern), key=len)
-        for symbol in self.containing(literal):
-            if symbol.is_function and (matches(symbol.name.partition(".")[0]) or symbol.name == pattern):
+        for symbol in self.containing(_longest_literal(pattern)):
+            plain_name = symbol.name.partition(".")[0]
+            if symbol.is_function and (matches(plain_name) or symbol.name == pattern):
                 yield symbol
 
     def aliases(self, symbol: Symbol) -> list[str]:
@@ -63,26 +86,30 @@ class AddressTable:
     """Finds the kernel or module function that holds an address, by bisecting the sorted text."""
 
     def __init__(self, text: bytes) -> None:
-        # The kernel's own symbols come first and in order; those of modules do not.
-        split = text.rfind(b"\n", 0, text.find(b"\t")) + 1 if b"\t" in text else len(text)
-        self._parts = (text[:split], b"".join(sorted(text[split:].splitlines(keepends=True))))
+        # The kernel's own symbols come first and in order. Those of modules, which have a tab, are not in order.
+        first_tab = text.find(b"\t")
+        modules_start = _line_start(text, first_tab) if first_tab >= 0 else len(text)
+        module_lines = text[modules_start:].splitlines(keepends=True)
+        self._sorted_parts = (text[:modules_start], b"".join(sorted(module_lines)))
 
     def function(self, address: int) -> Symbol | None:
-        below = filter(None, (self._at_or_below(part, b"%016x" % address) for part in self._parts))
-        symbol = max(below, key=lambda symbol: symbol.address, default=None)
-        # kallsyms has no sizes. No function is this long, so beyond it lies something else.
-        near = symbol and symbol.address and address - symbol.address < 1 << 17
-        return symbol if symbol and near and symbol.is_function else None
-
-    @staticmethod
-    def _at_or_below(text: bytes, address: bytes) -> Symbol | None:
-        def line_address(position: int) -> bytes:
-            start = text.rfind(b"\n", 0, position) + 1
-            return text[start : start + 16]
-
-        end = bisect.bisect_right(range(len(text)), address, key=line_address)
-        if not end:
+        candidates = filter(None, (_symbol_at_or_below(part, address) for part in self._sorted_parts))
+        nearest = max(candidates, key=lambda symbol: symbol.address, default=None)
+        if nearest is None or not nearest.address or not nearest.is_function:
             return None
-        # Of several names for one address, the kernel prints the first.
-        start = bisect.bisect_left(range(end), line_address(end - 1), key=line_address)
-        return Symbol.parse(text[start : text.find(b"\n", start)])
+        return nearest if address - nearest.address < _LONGEST_FUNCTION else None
+
+
+def _symbol_at_or_below(text: bytes, address: int) -> Symbol | None:
+    """The last symbol of a sorted text that is not above an address."""
+
+    def address_of_line(position: int) -> bytes:
+        start = _line_start(text, position)
+        return text[start : start + _ADDRESS_DIGITS]
+
+    end = bisect.bisect_right(range(len(text)), b"%016x" % address, key=address_of_line)
+    if not end:
+        return None
+    # Of several names for one address, the kernel prints the first.
+    start = bisect.bisect_left(range(end), address_of_line(end - 1), key=address_of_line)
+    return Symbol.parse(text[start : text.find(b"\n", start)])

@@ -1,16 +1,21 @@
-"""Tracepoints' format files. tracefs is only ever read."""
+"""The format files in tracefs, which describe each tracepoint's record. perfbpfd never writes to tracefs."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
-_FIELD = re.compile(r"field:(.*?)\s*(\w+)(?:\[([^]]*)\])?;\s*offset:(\d+);\s*size:(\d+);\s*signed:(\d)")
+_FIELD = re.compile(
+    r"field:(?P<declared>.*?)\s*(?P<name>\w+)(?:\[(?P<length>[^]]*)\])?;"
+    r"\s*offset:(?P<offset>\d+);\s*size:(?P<size>\d+);\s*signed:(?P<signed>\d)"
+)
+# Every record begins with the same header, which BPF programs may not read.
+_COMMON_HEADER_SIZE = 8
 
 
 @dataclass(frozen=True)
 class FormatField:
-    """`length` is the text between an array's brackets."""
+    """A field of a tracepoint's record. `declared` is its C type; `length` is the text in an array's brackets."""
 
     declared: str
     name: str
@@ -22,15 +27,25 @@ class FormatField:
 
 @dataclass(frozen=True)
 class Format:
+    """A tracepoint's id for perf, and the fields of its record that a program may read."""
+
     id: int
     fields: tuple[FormatField, ...]
 
 
-def parse_format(text: str) -> Format:
-    """Leaves out the common header, which BPF programs may not read."""
-    fields = (
-        FormatField(match[1], match[2], match[3], int(match[4]), int(match[5]), match[6] == "1")
-        for match in _FIELD.finditer(text)
+def _field(found: re.Match[str]) -> FormatField:
+    return FormatField(
+        declared=found["declared"],
+        name=found["name"],
+        length=found["length"],
+        offset=int(found["offset"]),
+        size=int(found["size"]),
+        signed=found["signed"] == "1",
     )
-    found = re.search(r"^ID: (\d+)", text, re.MULTILINE)
-    return Format(int(found[1]) if found else 0, tuple(field for field in fields if field.offset >= 8))
+
+
+def parse_format(text: str) -> Format:
+    fields = (_field(found) for found in _FIELD.finditer(text))
+    readable = tuple(field for field in fields if field.offset >= _COMMON_HEADER_SIZE)
+    id_line = re.search(r"^ID: (\d+)", text, re.MULTILINE)
+    return Format(int(id_line[1]) if id_line else 0, readable)

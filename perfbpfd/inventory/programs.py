@@ -1,8 +1,8 @@
-"""Describing loaded programs, and naming their code as the kernel does."""
+"""Describing the loaded BPF programs, and naming their code as the kernel does."""
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,15 +11,21 @@ from pathlib import Path
 from perfbpfd.base.errors import HostError
 from perfbpfd.host.btf import Btf
 from perfbpfd.host.kallsyms import Kallsyms
+from perfbpfd.host.reading import read_public
 from perfbpfd.kernel import bpf
+from perfbpfd.kernel.bpf_structs import OBJ_NAME_LEN
 from perfbpfd.kernel.program_info import ProgramInfo, program_info
 
-# The kernel cuts a program's own name at this length; BTF may have the rest.
-_NAME_LENGTH = 15
+# What the kernel calls a subprogram that has no BTF.
+_NAMELESS_FUNCTION = "F"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class CodeSymbol:
+    """A piece of machine code that the kernel has made for BPF, under its name in kallsyms."""
+
     name: str
     address: int
     size: int
@@ -27,6 +33,8 @@ class CodeSymbol:
 
 @dataclass(frozen=True)
 class Program:
+    """A loaded BPF program. Its `tag` is the kernel's hash of its instructions."""
+
     id: int
     type: str
     name: str
@@ -36,44 +44,59 @@ class Program:
 
 
 def _function_names(info: ProgramInfo) -> list[str]:
-    with contextlib.suppress(HostError):
-        if btf := Btf.loaded(info.btf_id) if info.function_type_ids else None:
+    """The name of each of a program's functions: from its BTF, or else as the kernel names them without."""
+    if info.function_type_ids:
+        try:
+            btf = Btf.loaded(info.btf_id)
             return [btf.name_of(type_id) for type_id in info.function_type_ids]
-    return [info.name, *["F"] * len(info.tags[1:])]
+        except (HostError, OSError) as error:
+            # The program may just have gone, and libbpf is optional here.
+            log.debug("no function names for BPF program %d: %s", info.id, error)
+    return [info.name, *(_NAMELESS_FUNCTION for _ in info.tags[1:])]
+
+
+def _symbol_name(tag: str, function: str) -> str:
+    return f"bpf_prog_{tag}_{function}" if function else f"bpf_prog_{tag}"
 
 
 def describe(program_id: int) -> Program:
-    """Raises FileNotFoundError if the program has gone."""
+    """Ask the kernel about one program. Raises FileNotFoundError if it has gone."""
     with bpf.by_id("program", program_id) as handle:
         info = program_info(handle)
     functions = _function_names(info)
     # The first function goes by the whole program's tag, the others by their own.
     tags = [info.tag, *(tag.hex() for tag in info.tags[1:])]
     subprograms = tuple(
-        CodeSymbol(f"bpf_prog_{tag}_{function}".removesuffix("" if function else "_"), address, size)
+        CodeSymbol(_symbol_name(tag, function), address, size)
         for tag, function, address, size in zip(tags, functions, info.addresses, info.lengths, strict=False)
     )
-    cut = len(info.name) == _NAME_LENGTH and functions[0].startswith(info.name)
-    return Program(info.id, info.type, functions[0] if cut else info.name, info.tag, subprograms, info.map_ids)
+    # The kernel cuts a program's own name short; BTF may have the rest.
+    name_was_cut = len(info.name) == OBJ_NAME_LEN - 1 and functions[0].startswith(info.name)
+    name = functions[0] if name_was_cut else info.name
+    return Program(info.id, info.type, name, info.tag, subprograms, info.map_ids)
 
 
 def loaded_programs() -> Iterator[Program]:
-    """One that cannot be described is still listed. Raises PermissionError without CAP_SYS_ADMIN."""
+    """All programs of the host, even those that cannot be described. Raises PermissionError without CAP_SYS_ADMIN."""
     for program_id in bpf.ids("program"):
         try:
-            yield describe(program_id)
-        except FileNotFoundError:
+            program = describe(program_id)
+        except FileNotFoundError:  # It was unloaded during the walk.
             continue
-        except OSError:
-            yield Program(program_id, "unknown", "", "")
+        except OSError as error:
+            log.warning("cannot describe BPF program %d: %s", program_id, error.strerror)
+            program = Program(program_id, "unknown", "", "")
+        yield program
 
 
 def images() -> list[CodeSymbol]:
-    """Trampolines and dispatchers. Only kallsyms lists them, without sizes; none is over a page."""
-    try:
-        symbols = Kallsyms(Path("/proc/kallsyms").read_bytes()).containing("\t[bpf]")
-    except OSError:
-        return []
+    """The trampolines and dispatchers: BPF code that is no program. Raises ProbeError if kallsyms cannot be read.
+
+    Only kallsyms lists them, and without their sizes; none is larger than a page.
+    """
+    kallsyms = Kallsyms(read_public(Path("/proc/kallsyms")) or b"")
     return [
-        CodeSymbol(each.name, each.address, mmap.PAGESIZE) for each in symbols if not each.name.startswith("bpf_prog_")
+        CodeSymbol(symbol.name, symbol.address, mmap.PAGESIZE)
+        for symbol in kallsyms.containing("\t[bpf]")
+        if not symbol.name.startswith("bpf_prog_")
     ]

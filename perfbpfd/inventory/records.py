@@ -1,18 +1,19 @@
-"""PERF_RECORD_KSYMBOL and PERF_RECORD_BPF_EVENT."""
+"""The perf records in which the kernel announces that BPF programs and their symbols come and go."""
 
 from __future__ import annotations
 
-import struct
 import time
 from collections.abc import Iterator
+from ctypes import sizeof
 from dataclasses import dataclass
 
 from perfbpfd.base.text import from_c
 from perfbpfd.inventory.programs import CodeSymbol
 from perfbpfd.kernel import perf
-from perfbpfd.ringbuf import HEADER, Records
+from perfbpfd.kernel import perf_structs as abi
+from perfbpfd.ringbuf import Records
 
-# These are no samples, so only a watermark in bytes wakes the reader.
+# The event that receives these records. They are not samples, so only a watermark in bytes wakes the reader.
 ATTR = perf.Attr(
     perf.TYPE_SOFTWARE,
     perf.SW_DUMMY,
@@ -21,15 +22,11 @@ ATTR = perf.Attr(
     wakeup=1,
     clock=time.CLOCK_MONOTONIC,
 )
-_TRAILER = struct.Struct("=IIQ")
-_KSYMBOL = struct.Struct("=QIHH")
-_BPF_EVENT = struct.Struct("=HHI8s")
-_TYPE_BPF, _UNREGISTER, _LOAD, _UNLOAD = 1, 1, 1, 2
 
 
 @dataclass(frozen=True)
 class Change:
-    """Of a symbol, or else of a program."""
+    """The arrival or departure of a symbol or, if `symbol` is None, of a program; with when and by which thread."""
 
     time: int
     pid: int
@@ -40,18 +37,34 @@ class Change:
     tag: str = ""
 
 
+def _sample_id_offset(start: int, header: abi.RecordHeader) -> int:
+    """Where the time and the thread are, at the end of the record that begins at `start`."""
+    return int(start + header.size - sizeof(abi.SampleId))
+
+
+def _symbol_change(data: bytes, start: int) -> Change | None:
+    record = abi.KsymbolRecord.from_buffer_copy(data, start)
+    if record.ksym_type != abi.RECORD_KSYMBOL_TYPE_BPF:
+        return None
+    name_end = _sample_id_offset(start, record.header)
+    origin = abi.SampleId.from_buffer_copy(data, name_end)
+    symbol = CodeSymbol(from_c(data[start + sizeof(record) : name_end]), record.addr, record.len)
+    arrives = not record.flags & abi.RECORD_KSYMBOL_FLAGS_UNREGISTER
+    return Change(origin.time, origin.pid, origin.tid, arrives, symbol)
+
+
+def _program_change(data: bytes, start: int) -> Change | None:
+    record = abi.BpfEventRecord.from_buffer_copy(data, start)
+    if record.type not in (abi.BPF_EVENT_PROG_LOAD, abi.BPF_EVENT_PROG_UNLOAD):
+        return None
+    origin = abi.SampleId.from_buffer_copy(data, _sample_id_offset(start, record.header))
+    arrives = record.type == abi.BPF_EVENT_PROG_LOAD
+    return Change(origin.time, origin.pid, origin.tid, arrives, program_id=record.id, tag=bytes(record.tag).hex())
+
+
 def changes(records: Records) -> Iterator[Change]:
-    data = records.data
-    for kind in (perf.RECORD_KSYMBOL, perf.RECORD_BPF_EVENT):
+    """The changes that a batch of records tells of. They are not in order of time."""
+    for kind, parse in ((perf.RECORD_KSYMBOL, _symbol_change), (perf.RECORD_BPF_EVENT, _program_change)):
         for start in records.starts.get(kind, ()):
-            body, trailer = start + HEADER.size, start + HEADER.unpack_from(data, start)[2] - _TRAILER.size
-            pid, tid, when = _TRAILER.unpack_from(data, trailer)
-            if kind == perf.RECORD_KSYMBOL:
-                address, size, type_, flags = _KSYMBOL.unpack_from(data, body)
-                if type_ == _TYPE_BPF:
-                    symbol = CodeSymbol(from_c(data[body + _KSYMBOL.size : trailer]), address, size)
-                    yield Change(when, pid, tid, not flags & _UNREGISTER, symbol)
-            else:
-                type_, _, program_id, tag = _BPF_EVENT.unpack_from(data, body)
-                if type_ in (_LOAD, _UNLOAD):
-                    yield Change(when, pid, tid, type_ == _LOAD, program_id=program_id, tag=tag.hex())
+            if change := parse(records.data, start):
+                yield change

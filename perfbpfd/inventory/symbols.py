@@ -1,4 +1,4 @@
-"""Addresses in BPF code."""
+"""Naming the addresses that lie in BPF code."""
 
 from __future__ import annotations
 
@@ -8,22 +8,29 @@ from perfbpfd.inventory.programs import CodeSymbol
 
 
 class SymbolTable:
+    """The symbols of the BPF code that is loaded now."""
+
     def __init__(self) -> None:
         self.by_address: dict[int, CodeSymbol] = {}
-        self._sorted: list[int] | None = None
+        # None after a change, until the next lookup sorts them again.
+        self._sorted_addresses: list[int] | None = None
 
     def add(self, symbol: CodeSymbol) -> None:
+        """Add a symbol, unless the kernel has hidden its address or its name."""
         if symbol.address and symbol.name:
             self.by_address[symbol.address] = symbol
-            self._sorted = None
+            self._sorted_addresses = None
 
     def remove(self, address: int) -> None:
         self.by_address.pop(address, None)
-        self._sorted = None
+        self._sorted_addresses = None
 
     def name(self, address: int) -> str | None:
-        if self._sorted is None:
-            self._sorted = sorted(self.by_address)
-        position = bisect.bisect_right(self._sorted, address)
-        symbol = self.by_address[self._sorted[position - 1]] if position else None
-        return symbol.name if symbol and address < symbol.address + symbol.size else None
+        """The name of the symbol whose code holds an address."""
+        if self._sorted_addresses is None:
+            self._sorted_addresses = sorted(self.by_address)
+        count_at_or_below = bisect.bisect_right(self._sorted_addresses, address)
+        if not count_at_or_below:
+            return None
+        symbol = self.by_address[self._sorted_addresses[count_at_or_below - 1]]
+        return symbol.name if address < symbol.address + symbol.size else None

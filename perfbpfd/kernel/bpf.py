@@ -1,4 +1,4 @@
-"""bpf(2): maps, programs and links."""
+"""The bpf(2) system call: maps, programs and links."""
 
 from __future__ import annotations
 
@@ -6,46 +6,102 @@ import ctypes
 import errno
 import mmap
 import re
-import struct
 from collections.abc import Iterator
+from ctypes import addressof, sizeof
 from dataclasses import dataclass
+from typing import TypeVar
 
+from perfbpfd.kernel import bpf_structs as structs
+from perfbpfd.kernel.instructions import INSTRUCTION_SIZE
+from perfbpfd.kernel.structs import KernelStruct
 from perfbpfd.kernel.syscalls import Handle, syscall
 
-MAP_HASH, MAP_ARRAY, MAP_PERF_EVENT_ARRAY, MAP_PERCPU_HASH, MAP_PERCPU_ARRAY = 1, 2, 4, 5, 6
-MAP_LRU_HASH, MAP_LRU_PERCPU_HASH = 9, 10
-F_MMAPABLE = 0x400
-PROG_KPROBE, PROG_TRACEPOINT, PROG_PERF_EVENT, PROG_RAW_TRACEPOINT, PROG_TRACING = 2, 5, 7, 17, 26
-TRACE_FENTRY, TRACE_FEXIT = 24, 25
+# enum bpf_map_type
+MAP_HASH = 1
+MAP_ARRAY = 2
+MAP_PERF_EVENT_ARRAY = 4
+MAP_PERCPU_HASH = 5
+MAP_PERCPU_ARRAY = 6
+MAP_LRU_HASH = 9
+MAP_LRU_PERCPU_HASH = 10
 
-_MAP_CREATE, _MAP_LOOKUP, _MAP_UPDATE, _MAP_DELETE, _PROG_LOAD = 0, 1, 2, 3, 5
-_PROG_TEST_RUN, _OBJ_GET_INFO, _RAW_TRACEPOINT_OPEN, _MAP_LOOKUP_BATCH, _ENABLE_STATS = 10, 15, 17, 24, 32
-# The commands for the next id, and for a descriptor by id.
-_BY_ID = {"program": (11, 13), "map": (12, 14), "btf": (23, 19)}
-_LOG_SIZE = 1 << 24
+# The flag of an array that can be mapped into memory.
+F_MMAPABLE = 0x400
+
+# enum bpf_prog_type
+PROG_KPROBE = 2
+PROG_TRACEPOINT = 5
+PROG_PERF_EVENT = 7
+PROG_RAW_TRACEPOINT = 17
+PROG_TRACING = 26
+
+# enum bpf_attach_type
+TRACE_FENTRY = 24
+TRACE_FEXIT = 25
+
+# enum bpf_stats_type
+STATS_RUN_TIME = 0
+
+# enum bpf_cmd
+CMD_MAP_CREATE = 0
+CMD_MAP_LOOKUP_ELEM = 1
+CMD_MAP_UPDATE_ELEM = 2
+CMD_MAP_DELETE_ELEM = 3
+CMD_PROG_LOAD = 5
+CMD_PROG_TEST_RUN = 10
+CMD_PROG_GET_NEXT_ID = 11
+CMD_MAP_GET_NEXT_ID = 12
+CMD_PROG_GET_FD_BY_ID = 13
+CMD_MAP_GET_FD_BY_ID = 14
+CMD_OBJ_GET_INFO_BY_FD = 15
+CMD_RAW_TRACEPOINT_OPEN = 17
+CMD_BTF_GET_FD_BY_ID = 19
+CMD_BTF_GET_NEXT_ID = 23
+CMD_MAP_LOOKUP_BATCH = 24
+CMD_ENABLE_STATS = 32
+
+_NEXT_ID_COMMANDS = {"program": CMD_PROG_GET_NEXT_ID, "map": CMD_MAP_GET_NEXT_ID, "btf": CMD_BTF_GET_NEXT_ID}
+_OPEN_BY_ID_COMMANDS = {"program": CMD_PROG_GET_FD_BY_ID, "map": CMD_MAP_GET_FD_BY_ID, "btf": CMD_BTF_GET_FD_BY_ID}
+_PER_CPU_MAPS = (MAP_PERCPU_HASH, MAP_PERCPU_ARRAY, MAP_LRU_PERCPU_HASH)
+# What the kernel answers when it is asked about a descriptor that is no BPF object.
+_NOT_A_BPF_OBJECT = (errno.EINVAL, errno.EBADF, errno.EBADFD)
+
+_VERIFIER_LOG_SIZE = 1 << 24
+_LOAD_ATTEMPTS = 5
+_MODULE_NAME_SIZE = 64
+_BATCH_BYTES = 1 << 15
 # A batch must have room for all the keys of one bucket of a hash map.
-_BATCH_BYTES, _LARGEST_BUCKET = 1 << 15, 32
+_LARGEST_BUCKET = 32
 
 Buffer = ctypes.Array[ctypes.c_char]
+Info = TypeVar("Info", bound=KernelStruct)
 
 
 def buffer(content: bytes | int) -> Buffer:
+    """Memory for the kernel to read or fill. Keep it in a variable for as long as its address is in use."""
     return ctypes.create_string_buffer(content)
 
 
-def _command(number: int, layout: str, *fields: int | bytes | Buffer) -> tuple[int, bytes]:
-    """A buffer among the fields is passed by address. Returns the result and the updated attributes."""
-    packed = (ctypes.addressof(field) if isinstance(field, ctypes.Array) else field for field in fields)
-    attr = buffer(struct.pack("=" + layout, *packed))
-    return syscall("bpf", number, ctypes.addressof(attr), len(attr) - 1), attr.raw
+def _bpf(command: int, attr: KernelStruct) -> int:
+    """Make the system call. The kernel may write results into `attr`."""
+    return syscall("bpf", command, addressof(attr), sizeof(attr))
 
 
 def _object_name(name: str) -> bytes:
-    return re.sub(r"[^A-Za-z0-9_]", "_", name)[:15].encode()
+    """The name of a map or a program, changed and cut to what the kernel accepts."""
+    return re.sub(r"[^A-Za-z0-9_]", "_", name)[: structs.OBJ_NAME_LEN - 1].encode()
+
+
+def fill_info(handle: Handle, info: Info) -> Info:
+    """Have the kernel fill in an object's info struct, and return it. Fields that this kernel lacks stay 0."""
+    _bpf(CMD_OBJ_GET_INFO_BY_FD, structs.GetInfoAttr(bpf_fd=handle.fd, info_len=sizeof(info), info=addressof(info)))
+    return info
 
 
 @dataclass(frozen=True)
 class MapSpec:
+    """All that is needed to create a map."""
+
     name: str
     type: int
     key_size: int
@@ -55,71 +111,94 @@ class MapSpec:
 
 
 class Map:
-    """`value_size` is what a lookup returns: for a per-CPU map, a padded value for each possible CPU."""
+    """An open map. `value_size` is what a lookup returns: for a per-CPU map, a padded value for each possible CPU."""
 
     def __init__(self, spec: MapSpec, handle: Handle, cpus: int) -> None:
         self.spec = spec
         self.handle = handle
-        per_cpu = spec.type in (MAP_PERCPU_HASH, MAP_PERCPU_ARRAY, MAP_LRU_PERCPU_HASH)
-        self.value_size = (spec.value_size + 7) // 8 * 8 * cpus if per_cpu else spec.value_size
+        padded_size = (spec.value_size + 7) // 8 * 8
+        self.value_size = padded_size * cpus if spec.type in _PER_CPU_MAPS else spec.value_size
 
     @classmethod
     def create(cls, spec: MapSpec, cpus: int) -> Map:
-        shape = (spec.type, spec.key_size, spec.value_size, spec.entries, spec.flags)
-        fd, _ = _command(_MAP_CREATE, "5I8x16s", *shape, _object_name(spec.name))
-        return cls(spec, Handle(fd), cpus)
+        attr = structs.MapCreateAttr(
+            map_type=spec.type,
+            key_size=spec.key_size,
+            value_size=spec.value_size,
+            max_entries=spec.entries,
+            map_flags=spec.flags,
+            map_name=_object_name(spec.name),
+        )
+        return cls(spec, Handle(_bpf(CMD_MAP_CREATE, attr)), cpus)
+
+    @property
+    def id(self) -> int:
+        """The kernel's id of the map, which is the same through every descriptor for it."""
+        return int(fill_info(self.handle, structs.MapInfo()).id)
 
     def fits(self) -> bool:
-        """Whether the descriptor really is a map of the spec's shape."""
-        spec = self.spec
+        """Whether the descriptor really is a map of the spec's shape. Raises OSError if the kernel cannot tell."""
         try:
-            type_, _, *shape = struct.unpack_from("=5I", object_info(self.handle, bytes(24)))
-        except OSError:
-            return False
-        return (type_, *shape) == (spec.type, spec.key_size, spec.value_size, spec.entries)
+            info = fill_info(self.handle, structs.MapInfo())
+        except OSError as error:
+            if error.errno in _NOT_A_BPF_OBJECT:
+                return False
+            raise
+        shape = (info.type, info.key_size, info.value_size, info.max_entries)
+        return shape == (self.spec.type, self.spec.key_size, self.spec.value_size, self.spec.entries)
+
+    def _element_command(self, command: int, key: bytes, value: Buffer | None = None) -> None:
+        key_buffer = buffer(key)
+        value_address = 0 if value is None else addressof(value)
+        _bpf(command, structs.MapElementAttr(map_fd=self.handle.fd, key=addressof(key_buffer), value=value_address))
 
     def lookup(self, key: bytes) -> bytes | None:
+        """The key's value, or None if the map has no such key."""
         value = buffer(self.value_size)
         try:
-            _command(_MAP_LOOKUP, "I4xQQQ", self.handle.fd, buffer(key), value, 0)
+            self._element_command(CMD_MAP_LOOKUP_ELEM, key, value)
         except FileNotFoundError:
             return None
         return value.raw
 
     def update(self, key: bytes, value: bytes) -> None:
-        _command(_MAP_UPDATE, "I4xQQQ", self.handle.fd, buffer(key), buffer(value), 0)
+        self._element_command(CMD_MAP_UPDATE_ELEM, key, buffer(value))
 
     def delete(self, key: bytes) -> bool:
+        """Remove a key. Returns whether the map had it."""
         try:
-            _command(_MAP_DELETE, "I4xQ", self.handle.fd, buffer(key))
+            self._element_command(CMD_MAP_DELETE_ELEM, key)
         except FileNotFoundError:
             return False
         return True
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
-        """Read in batches, which go bucket by bucket: the walk ends even while keys come and go."""
+        """All keys with their values. Batches go bucket by bucket, so the walk ends even while keys come and go."""
         key_size, value_size = self.spec.key_size, self.value_size
-        most = min(self.spec.entries, max(_BATCH_BYTES // (key_size + value_size), _LARGEST_BUCKET))
-        keys, values, cursor = buffer(key_size * most), buffer(value_size * most), buffer(max(key_size, 8))
-        start, more = 0, True
-        while more:
-            places = map(ctypes.addressof, (cursor, keys, values))
-            attr = buffer(struct.pack("=4Q2I2Q", start, *places, most, self.handle.fd, 0, 0))
+        batch_size = min(self.spec.entries, max(_BATCH_BYTES // (key_size + value_size), _LARGEST_BUCKET))
+        keys, values = buffer(key_size * batch_size), buffer(value_size * batch_size)
+        cursor = buffer(max(key_size, 8))
+        attr = structs.MapBatchAttr(
+            map_fd=self.handle.fd, out_batch=addressof(cursor), keys=addressof(keys), values=addressof(values)
+        )
+        is_last_batch = False
+        while not is_last_batch:
+            attr.count = batch_size
             try:
-                syscall("bpf", _MAP_LOOKUP_BATCH, ctypes.addressof(attr), len(attr) - 1)
-            except FileNotFoundError:
-                more = False
-            start = ctypes.addressof(cursor)
-            count = struct.unpack_from("=I", attr, 32)[0]
-            raw_keys = ctypes.string_at(keys, count * key_size)
-            raw_values = ctypes.string_at(values, count * value_size)
-            for n in range(count):
+                _bpf(CMD_MAP_LOOKUP_BATCH, attr)
+            except FileNotFoundError:  # The end of the map. This batch may still have entries.
+                is_last_batch = True
+            attr.in_batch = addressof(cursor)
+            raw_keys = ctypes.string_at(keys, attr.count * key_size)
+            raw_values = ctypes.string_at(values, attr.count * value_size)
+            for n in range(attr.count):
                 yield (
                     raw_keys[n * key_size : (n + 1) * key_size],
                     raw_values[n * value_size : (n + 1) * value_size],
                 )
 
     def mmap(self) -> mmap.mmap:
+        """The values of an array with F_MMAPABLE, as memory that is shared with its programs."""
         return mmap.mmap(self.handle.fd, self.value_size * self.spec.entries)
 
 
@@ -137,77 +216,92 @@ class VerifierError(OSError):
 
 
 def load_program(type_: int, code: bytes, name: str, attach_type: int = 0, btf_id: int = 0, btf_fd: int = 0) -> Handle:
-    def load(log: Buffer | None) -> Handle:
-        logging = (1, len(log), log) if log else (0, 0, 0)
-        program = (type_, len(code) // 8, buffer(code), buffer(b"GPL"))
-        target = (attach_type, btf_id, btf_fd)
-        return Handle(
-            _command(_PROG_LOAD, "IIQQIIQ8x16s4xI36xII4x", *program, *logging, _object_name(name), *target)[0]
-        )
-
-    for _ in range(5):
+    """Load a program, or raise VerifierError. The last three arguments name the function of an fentry or fexit."""
+    instructions, license_name = buffer(code), buffer(b"GPL")
+    attr = structs.ProgLoadAttr(
+        prog_type=type_,
+        insn_cnt=len(code) // INSTRUCTION_SIZE,
+        insns=addressof(instructions),
+        license=addressof(license_name),
+        prog_name=_object_name(name),
+        expected_attach_type=attach_type,
+        attach_btf_id=btf_id,
+        attach_btf_obj_fd=btf_fd,
+    )
+    for _ in range(_LOAD_ATTEMPTS):
         try:
-            return load(None)
+            return Handle(_bpf(CMD_PROG_LOAD, attr))
         except OSError as error:
             refusal = VerifierError(error.errno, error.strerror)
             if error.errno != errno.EAGAIN:  # EAGAIN: a signal interrupted the verifier
                 break
-    log = buffer(_LOG_SIZE - 1)
+
+    # The log slows the verifier down, so it is asked for only after a refusal.
+    log = buffer(_VERIFIER_LOG_SIZE - 1)
+    attr.log_level, attr.log_size, attr.log_buf = 1, len(log), addressof(log)
     try:
-        return load(log)
-    except OSError:
+        return Handle(_bpf(CMD_PROG_LOAD, attr))
+    except OSError:  # The first errno is the true one: this one may only say that the log is full.
         refusal.log = log.value.decode(errors="replace")
         raise refusal from None
 
 
 def open_raw_tracepoint(program: Handle, name: str | None) -> Handle:
     """Attach to a raw tracepoint, or with no name to the function that the program was loaded for."""
-    return Handle(_command(_RAW_TRACEPOINT_OPEN, "QI4x", buffer(name.encode()) if name else 0, program.fd)[0])
+    name_buffer = buffer((name or "").encode())
+    attr = structs.RawTracepointAttr(name=addressof(name_buffer) if name else 0, prog_fd=program.fd)
+    return Handle(_bpf(CMD_RAW_TRACEPOINT_OPEN, attr))
 
 
 def run_once(program: Handle, arguments: bytes) -> int:
     """Run a raw tracepoint program on these arguments, and return its result."""
-    _, attr = _command(_PROG_TEST_RUN, "I36xI4xQ24x", program.fd, len(arguments), buffer(arguments))
-    return int(struct.unpack_from("=I", attr, 4)[0])
-
-
-def object_info(handle: Handle, request: bytes) -> bytes:
-    """The object's info struct, cut to the length that this kernel fills."""
-    info = buffer(request)
-    _, attr = _command(_OBJ_GET_INFO, "IIQ", handle.fd, len(request), info)
-    return info.raw[: struct.unpack_from("=I", attr, 4)[0]]
+    context = buffer(arguments)
+    attr = structs.ProgTestRunAttr(prog_fd=program.fd, ctx_size_in=len(arguments), ctx_in=addressof(context))
+    _bpf(CMD_PROG_TEST_RUN, attr)
+    return int(attr.retval)
 
 
 def ids(kind: str) -> Iterator[int]:
-    last = 0
+    """The ids of all the host's objects of one kind: "program", "map" or "btf"."""
+    last_id = 0
     while True:
+        attr = structs.GetIdAttr(start_id=last_id)
         try:
-            _, attr = _command(_BY_ID[kind][0], "III", last, 0, 0)
-        except FileNotFoundError:
+            _bpf(_NEXT_ID_COMMANDS[kind], attr)
+        except FileNotFoundError:  # There are no more.
             return
-        last = struct.unpack_from("=I", attr, 4)[0]
-        yield last
+        last_id = attr.next_id
+        yield last_id
 
 
 def by_id(kind: str, object_id: int) -> Handle:
-    return Handle(_command(_BY_ID[kind][1], "III", object_id, 0, 0)[0])
+    """Open an object that `ids` listed. Raises FileNotFoundError if it has gone since."""
+    return Handle(_bpf(_OPEN_BY_ID_COMMANDS[kind], structs.GetIdAttr(start_id=object_id)))
+
+
+def _is_btf_of_module(btf: Handle, module: str) -> bool:
+    name = buffer(_MODULE_NAME_SIZE)
+    info = fill_info(btf, structs.BtfInfo(name=addressof(name), name_len=len(name)))
+    return bool(info.kernel_btf) and name.value == module.encode()
 
 
 def module_btf(module: str) -> Handle:
-    """The kernel's BTF object for a module, which an fentry program there must name."""
+    """Open the kernel's BTF object for a module, which an fentry program in that module must name."""
     for btf_id in ids("btf"):
         try:
             handle = by_id("btf", btf_id)
-        except FileNotFoundError:
+        except FileNotFoundError:  # It was unloaded during the walk.
             continue
-        name = buffer(64)
-        info = object_info(handle, struct.pack("=QIIQII", 0, 0, 0, ctypes.addressof(name), len(name), 0))
-        if name.value == module.encode() and struct.unpack_from("=I", info, 28)[0]:
-            return handle
+        try:
+            if _is_btf_of_module(handle, module):
+                return handle
+        except BaseException:
+            handle.close()
+            raise
         handle.close()
     raise FileNotFoundError(errno.ENOENT, f"module {module} has no BTF")
 
 
 def enable_run_time_statistics() -> Handle:
-    """On for every program of the host, for as long as the handle is open."""
-    return Handle(_command(_ENABLE_STATS, "I", 0)[0])
+    """Have the kernel count and time the runs of every program of the host, for as long as the handle is open."""
+    return Handle(_bpf(CMD_ENABLE_STATS, structs.EnableStatsAttr(type=STATS_RUN_TIME)))

@@ -1,4 +1,4 @@
-"""perf_event_open(2) and its ioctls."""
+"""The perf_event_open(2) system call, and what can be done with the events that it opens."""
 
 from __future__ import annotations
 
@@ -6,29 +6,62 @@ import contextlib
 import ctypes
 import fcntl
 import os
-import struct
 import time
 from dataclasses import dataclass
 
+from perfbpfd.kernel.perf_structs import PerfEventAttr
 from perfbpfd.kernel.syscalls import Handle, syscall
 
-TYPE_HARDWARE, TYPE_SOFTWARE, TYPE_TRACEPOINT = 0, 1, 2
-SW_DUMMY, SW_BPF_OUTPUT = 9, 10
-SAMPLE_TID, SAMPLE_TIME, SAMPLE_RAW = 0x2, 0x4, 0x400
-FORMAT_TIME_ENABLED, FORMAT_LOST = 0x1, 0x10
-DISABLED, FREQ, WATERMARK, SAMPLE_ID_ALL = 1 << 0, 1 << 10, 1 << 14, 1 << 18
-USE_CLOCKID, KSYMBOL, BPF_EVENT = 1 << 25, 1 << 29, 1 << 30
-RECORD_LOST, RECORD_SAMPLE, RECORD_KSYMBOL, RECORD_BPF_EVENT = 2, 9, 17, 18
-IOC_ENABLE, IOC_SET_BPF = 0x2400, 0x40042408
+# enum perf_type_id
+TYPE_HARDWARE = 0
+TYPE_SOFTWARE = 1
+TYPE_TRACEPOINT = 2
 
-_FD_CLOEXEC = 8
-_LATEST_TICK = 1.0
-_ATTR = struct.Struct("=IIQQQQQI4xQQ20xi32x")
+# enum perf_sw_ids
+SW_DUMMY = 9
+SW_BPF_OUTPUT = 10
+
+# enum perf_event_sample_format
+SAMPLE_TID = 1 << 1
+SAMPLE_TIME = 1 << 2
+SAMPLE_RAW = 1 << 10
+
+# enum perf_event_read_format
+FORMAT_TIME_ENABLED = 1 << 0
+FORMAT_LOST = 1 << 4
+
+# The bit fields of perf_event_attr, for `Attr.flags`.
+DISABLED = 1 << 0
+FREQ = 1 << 10
+WATERMARK = 1 << 14
+SAMPLE_ID_ALL = 1 << 18
+USE_CLOCKID = 1 << 25
+KSYMBOL = 1 << 29
+BPF_EVENT = 1 << 30
+
+# enum perf_event_type
+RECORD_LOST = 2
+RECORD_SAMPLE = 9
+RECORD_KSYMBOL = 17
+RECORD_BPF_EVENT = 18
+
+# The ioctls of an event.
+IOC_ENABLE = 0x2400
+IOC_SET_BPF = 0x40042408
+
+_FLAG_FD_CLOEXEC = 8
+_EVERY_TASK = -1
+_NO_GROUP = -1
+_LONGEST_READING = 64
+_MOST_SECONDS_BETWEEN_TICKS = 1.0
 
 
 @dataclass(frozen=True)
 class Attr:
-    """The fields of perf_event_attr that are used here. `text` goes to config1, by address."""
+    """The description of an event: those fields of perf_event_attr that are used here.
+
+    `text` is a kprobe's symbol or a uprobe's path. The kernel gets its address in `config1`.
+    """
 
     type: int
     config: int = 0
@@ -43,23 +76,25 @@ class Attr:
 
 
 def open_event(attr: Attr, cpu: int) -> Handle:
-    """An event for every task on one CPU."""
+    """Open an event for every task on one CPU."""
     text = ctypes.create_string_buffer(attr.text)
-    packed = _ATTR.pack(
-        attr.type,
-        _ATTR.size,
-        attr.config,
-        attr.period,
-        attr.sample_type,
-        attr.read_format,
-        attr.flags,
-        attr.wakeup,
-        ctypes.addressof(text) if attr.text else 0,
-        attr.config2,
-        attr.clock,
+    raw = PerfEventAttr(
+        type=attr.type,
+        size=ctypes.sizeof(PerfEventAttr),
+        config=attr.config,
+        sample_period=attr.period,
+        sample_type=attr.sample_type,
+        read_format=attr.read_format,
+        flags=attr.flags,
+        wakeup_events=attr.wakeup,
+        config1=ctypes.addressof(text) if attr.text else 0,
+        config2=attr.config2,
+        clockid=attr.clock,
     )
-    raw = ctypes.create_string_buffer(packed)
-    return Handle(syscall("perf_event_open", ctypes.addressof(raw), -1, cpu, -1, _FD_CLOEXEC))
+    # ctypes cuts a number that is too large without a word, and a probe would then land somewhere else.
+    if (raw.config, raw.sample_period, raw.config2) != (attr.config, attr.period, attr.config2):
+        raise OverflowError(f"a number does not fit in 64 bits: {attr}")
+    return Handle(syscall("perf_event_open", ctypes.addressof(raw), _EVERY_TASK, cpu, _NO_GROUP, _FLAG_FD_CLOEXEC))
 
 
 def enable(event: Handle) -> None:
@@ -67,21 +102,33 @@ def enable(event: Handle) -> None:
 
 
 def read_event(event: Handle) -> tuple[int, ...]:
-    """The count, the time enabled, and with FORMAT_LOST the records lost."""
-    return tuple(memoryview(os.read(event.fd, 64)).cast("Q"))
+    """An event's count, the time that it has been enabled, and with FORMAT_LOST the number of records lost."""
+    return tuple(memoryview(os.read(event.fd, _LONGEST_READING)).cast("Q"))
+
+
+def _time_enabled(event: Handle) -> int:
+    return read_event(event)[1]
+
+
+def _wait_for_clock(cpu: int) -> None:
+    """Wait until the CPU's clock has moved, as a new event on that CPU shows."""
+    with open_event(Attr(TYPE_SOFTWARE, SW_DUMMY, flags=0), cpu) as witness:
+        began = _time_enabled(witness)
+        deadline = time.monotonic() + _MOST_SECONDS_BETWEEN_TICKS
+        while _time_enabled(witness) == began and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 def is_running(event: Handle, cpu: int) -> bool:
-    """An event whose CPU has been offline stays off for good, and its clock stands still.
+    """Whether an enabled event still works. One whose CPU has been offline stays off for good.
 
-    Without a stable TSC, so does the CPU's own clock while its tick is late. A new event there tells the two apart.
+    The clock of such an event stands still. But without a stable TSC, so does the CPU's own clock while
+    its tick is late. So before giving up on an event, this waits for the CPU's clock to move.
     """
-    first = read_event(event)[1]
-    if read_event(event)[1] != first:
+    before = _time_enabled(event)
+    if _time_enabled(event) != before:
         return True
-    # The CPU may be offline, or go now.
-    with contextlib.suppress(OSError), open_event(Attr(TYPE_SOFTWARE, SW_DUMMY, flags=0), cpu) as witness:
-        began, deadline = read_event(witness)[1], time.monotonic() + _LATEST_TICK
-        while read_event(witness)[1] == began and time.monotonic() < deadline:
-            time.sleep(0.001)
-    return read_event(event)[1] != first
+    # The CPU may be offline, or go offline now. The event's clock then gives the answer.
+    with contextlib.suppress(OSError):
+        _wait_for_clock(cpu)
+    return _time_enabled(event) != before

@@ -1,32 +1,28 @@
-"""struct bpf_prog_info."""
+"""What the kernel reports about a loaded BPF program."""
 
 from __future__ import annotations
 
-import ctypes
-import struct
+from ctypes import addressof, sizeof
 from dataclasses import dataclass
 
 from perfbpfd.base.text import from_c
 from perfbpfd.kernel import bpf
+from perfbpfd.kernel.bpf_structs import FuncInfo, ProgInfo
+from perfbpfd.kernel.structs import u8, u32, u64
 from perfbpfd.kernel.syscalls import Handle
 
-_SIZE = 232
-_TYPES = """unspec socket_filter kprobe sched_cls sched_act tracepoint xdp perf_event cgroup_skb cgroup_sock
+# The names in enum bpf_prog_type, in its order.
+TYPE_NAMES = """unspec socket_filter kprobe sched_cls sched_act tracepoint xdp perf_event cgroup_skb cgroup_sock
 lwt_in lwt_out lwt_xmit sock_ops sk_skb cgroup_device sk_msg raw_tracepoint cgroup_sock_addr lwt_seg6local
 lirc_mode2 sk_reuseport flow_dissector cgroup_sysctl raw_tracepoint_writable cgroup_sockopt tracing
 struct_ops ext lsm sk_lookup syscall netfilter""".split()  # noqa: SIM905
-# For each array: where its count is, where its pointer goes, and its item.
-_ARRAYS = {
-    "map_ids": (52, 56, "I"),
-    "addresses": (104, 112, "Q"),
-    "lengths": (108, 120, "I"),
-    "functions": (144, 136, "4xI"),
-    "tags": (180, 184, "8s"),
-}
+_Tag = u8 * 8
 
 
 @dataclass(frozen=True)
 class Statistics:
+    """A program's runs, which are counted only while statistics are enabled, and the hits that it was skipped for."""
+
     run_time_ns: int
     runs: int
     misses: int
@@ -34,7 +30,7 @@ class Statistics:
 
 @dataclass(frozen=True)
 class ProgramInfo:
-    """The last four have an item for each subprogram. The kernel may hide addresses."""
+    """A program's description. The last four fields have an item per subprogram; the kernel may hide addresses."""
 
     id: int
     type: str
@@ -49,26 +45,41 @@ class ProgramInfo:
 
 
 def statistics(program: Handle) -> Statistics:
-    info = bpf.object_info(program, bytes(_SIZE)).ljust(_SIZE, b"\0")
-    return Statistics(*struct.unpack_from("=3Q", info, 192))
+    info = bpf.fill_info(program, ProgInfo())
+    return Statistics(run_time_ns=info.run_time_ns, runs=info.run_cnt, misses=info.recursion_misses)
 
 
 def program_info(program: Handle) -> ProgramInfo:
-    counts = bpf.object_info(program, bytes(_SIZE)).ljust(_SIZE, b"\0")
-    request = bytearray(_SIZE)
-    struct.pack_into("=I", request, 132, 8)  # func_info_rec_size
-    buffers = {}
-    for name, (count_at, pointer_at, item) in _ARRAYS.items():
-        count = struct.unpack_from("=I", counts, count_at)[0]
-        buffers[name] = bpf.buffer(count * struct.calcsize("=" + item))
-        struct.pack_into("=I", request, count_at, count)
-        struct.pack_into("=Q", request, pointer_at, ctypes.addressof(buffers[name]))
-    bpf.object_info(program, bytes(request))
-    arrays = (
-        tuple(row[0] for row in struct.iter_unpack("=" + _ARRAYS[name][2], content.raw))
-        for name, content in buffers.items()
+    """Describe a program. This asks the kernel twice: first for the lengths of the arrays, then for their items."""
+    info = bpf.fill_info(program, ProgInfo())
+    map_ids = (u32 * info.nr_map_ids)()
+    addresses = (u64 * info.nr_jited_ksyms)()
+    lengths = (u32 * info.nr_jited_func_lens)()
+    functions = (FuncInfo * info.nr_func_info)()
+    tags = (_Tag * info.nr_prog_tags)()
+    request = ProgInfo(
+        nr_map_ids=len(map_ids),
+        map_ids=addressof(map_ids),
+        nr_jited_ksyms=len(addresses),
+        jited_ksyms=addressof(addresses),
+        nr_jited_func_lens=len(lengths),
+        jited_func_lens=addressof(lengths),
+        nr_func_info=len(functions),
+        func_info=addressof(functions),
+        func_info_rec_size=sizeof(FuncInfo),
+        nr_prog_tags=len(tags),
+        prog_tags=addressof(tags),
     )
-    type_, program_id, tag = struct.unpack_from("=II8s", counts)
-    type_name = _TYPES[type_] if type_ < len(_TYPES) else str(type_)
-    btf_id = struct.unpack_from("=I", counts, 128)[0]
-    return ProgramInfo(program_id, type_name, from_c(counts[64:80]), tag.hex(), btf_id, *arrays)
+    bpf.fill_info(program, request)
+    return ProgramInfo(
+        id=info.id,
+        type=TYPE_NAMES[info.type] if info.type < len(TYPE_NAMES) else str(info.type),
+        name=from_c(info.name),
+        tag=bytes(info.tag).hex(),
+        btf_id=info.btf_id,
+        map_ids=tuple(map_ids),
+        addresses=tuple(addresses),
+        lengths=tuple(lengths),
+        function_type_ids=tuple(function.type_id for function in functions),
+        tags=tuple(bytes(tag) for tag in tags),
+    )

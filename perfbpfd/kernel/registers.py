@@ -7,23 +7,29 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Registers:
+    """The calling convention of one architecture."""
+
+    # The offset of each register in struct pt_regs.
     offsets: dict[str, int]
+    # The registers that hold a function's arguments, in order, and the one that holds its result.
     arguments: tuple[str, ...]
     result: str
-    # The bytes that a call leaves on the stack, and the length of a breakpoint already run when a kprobe sees ip.
+    # The bytes that a call leaves on the stack.
     return_address: int
+    # How far ip has moved past the probed instruction when a kprobe sees it: the length of the breakpoint.
     breakpoint: int
     # The size of the registers at the head of a perf_event program's context.
     size: int
 
 
-def _words(names: str) -> dict[str, int]:
+def _offsets(names: str) -> dict[str, int]:
+    """The offsets of 64-bit registers that are stored in this order."""
     return {name: 8 * n for n, name in enumerate(names.split())}
 
 
 CONVENTIONS = {
     "x86_64": Registers(
-        offsets=_words("r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss"),
+        offsets=_offsets("r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss"),
         arguments=("di", "si", "dx", "cx", "r8", "r9"),
         result="ax",
         return_address=8,
@@ -31,7 +37,7 @@ CONVENTIONS = {
         size=168,
     ),
     "aarch64": Registers(
-        offsets=_words(" ".join(f"x{n}" for n in range(31)) + " sp ip pstate"),
+        offsets=_offsets(" ".join(f"x{n}" for n in range(31)) + " sp ip pstate"),
         arguments=tuple(f"x{n}" for n in range(8)),
         result="x0",
         return_address=0,

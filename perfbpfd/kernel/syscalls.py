@@ -13,13 +13,15 @@ _NUMBERS = {
     "x86_64": {"perf_event_open": 298, "bpf": 321},
     "aarch64": {"perf_event_open": 241, "bpf": 280},
 }
+_MOST_ARGUMENTS = 5
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
-_libc.syscall.argtypes = [ctypes.c_long] * 6
+_libc.syscall.argtypes = [ctypes.c_long] * (1 + _MOST_ARGUMENTS)
 
 
 class Handle:
-    """Owns a descriptor. Closing twice is harmless."""
+    """The owner of a file descriptor. Closing it twice is harmless."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -40,9 +42,10 @@ class Handle:
 
 
 def syscall(name: str, *arguments: int) -> int:
+    """Make a system call, again if a signal interrupts it. Raises OSError with the kernel's errno."""
     if MACHINE not in _NUMBERS:
-        raise HostError(f"{MACHINE} is not supported; use an x86-64 or arm64 host")
-    padded = (*arguments, 0, 0, 0, 0)[:5]
+        raise HostError(f"{MACHINE} is not supported", "use an x86-64 or arm64 host")
+    padded = arguments + (0,) * (_MOST_ARGUMENTS - len(arguments))
     while (result := _libc.syscall(_NUMBERS[MACHINE][name], *padded)) < 0:
         number = ctypes.get_errno()
         if number != errno.EINTR:
@@ -51,6 +54,7 @@ def syscall(name: str, *arguments: int) -> int:
 
 
 def describe(error: OSError) -> str:
+    """An error's text and its name, as in "Permission denied (EACCES)"."""
     return f"{error.strerror} ({errno.errorcode.get(error.errno or 0, error.errno)})"
 
 

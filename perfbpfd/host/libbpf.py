@@ -1,0 +1,38 @@
+"""The functions of libbpf that parse and search BTF."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+from perfbpfd.kernel.libraries import load_library
+
+_POINTER, _TEXT, _U32 = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint32
+# Each function's result and arguments.
+_PROTOTYPES: dict[str, tuple[type | None, list[type]]] = {
+    "btf__parse_raw_split": (_POINTER, [_TEXT, _POINTER]),
+    "btf__load_from_kernel_by_id": (_POINTER, [_U32]),
+    "btf__free": (None, [_POINTER]),
+    "btf__type_by_id": (_POINTER, [_POINTER, _U32]),
+    "btf__name_by_offset": (_TEXT, [_POINTER, _U32]),
+    "btf__find_by_name_kind": (ctypes.c_int32, [_POINTER, _TEXT, _U32]),
+    "libbpf_get_error": (ctypes.c_long, [_POINTER]),
+    "libbpf_set_print": (_POINTER, [_POINTER]),
+}
+
+
+@functools.cache
+def libbpf() -> ctypes.CDLL:
+    """The library, with its own messages switched off. Raises HostError if it cannot be loaded."""
+    library = load_library(
+        ["libbpf.so.1", "libbpf.so.0"],
+        "it comes with bcc: apt install python3-bpfcc",
+        # libbpf_get_error() reads the errno of the call before it, which ctypes must therefore preserve.
+        functools.partial(ctypes.CDLL, use_errno=True),
+    )
+    for name, (result, arguments) in _PROTOTYPES.items():
+        function = getattr(library, name)
+        function.restype = result
+        function.argtypes = arguments
+    library.libbpf_set_print(None)
+    return library
