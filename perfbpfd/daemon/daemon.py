@@ -32,7 +32,6 @@ from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.inventory.listing import listing
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.language.values import Topic
-from perfbpfd.loaders import toolchain
 from perfbpfd.loaders.build import Builder
 from perfbpfd.loaders.cache import Cache
 from perfbpfd.serve.access import Access
@@ -68,7 +67,8 @@ class Daemon:
         self.loop = Loop()
         self._host = Host(self.loop, Handover(self._manager))
         self._worker = Worker("worker")
-        self._supervisor = Supervisor(self._host, Builder(Cache(options.cache)), self._note_progress)
+        builder = Builder(Cache(options.cache), self._host.stopping)
+        self._supervisor = Supervisor(self._host, builder, self._note_progress)
         self._chores = Chores(self._host, self._supervisor, self._worker)
         self._inventory: LiveInventory | None = None
         self._inventory_refused = False
@@ -225,10 +225,10 @@ class Daemon:
         self.loop.post(self._begin_stopping)
 
     def _begin_stopping(self) -> None:
-        if toolchain.stopping.is_set():  # told twice: do not wait for the worker
+        if self._host.stopping.is_set():  # told twice: do not wait for the worker
             self._finish()
         else:
-            toolchain.stopping.set()
+            self._host.stopping.set()
             self._manager.notify("STOPPING=1")
             self._stop_serving()
             # Under systemd the probes stay on for the next daemon. If none comes, systemd closes them.

@@ -29,6 +29,7 @@ class Host:
         self.handover = handover
         self.names = HostNames()
         self.bus = EventBus()
+        self.stopping = threading.Event()
         # The loop's own.
         self.recorders: set[Recorder] = set()
         self._followed: set[str] = set()

@@ -21,7 +21,6 @@ from perfbpfd.export.snapshot import ProbeStatus
 from perfbpfd.host.binaries import Copy
 from perfbpfd.kernel import bpf, cpus
 from perfbpfd.kernel.syscalls import Handle, describe
-from perfbpfd.loaders import toolchain
 from perfbpfd.loaders.build import Build
 from perfbpfd.sources import sources
 from perfbpfd.state import journal
@@ -162,7 +161,7 @@ class Probe:
     def _attach(self, group: SiteHooks, build: Build, recorder: Recorder) -> None:
         for hook in group.hooks:
             name = _hook_name(hook, build)
-            if toolchain.stopping.is_set():
+            if self._host.stopping.is_set():
                 raise Stopped
             if name not in self.attached:
                 try:

@@ -1,6 +1,7 @@
-"""Runs alone, under an interpreter that has the distribution's bcc: C on stdin, JSON on stdout.
+"""The script that compiles with bcc: C on stdin, JSON on stdout, the compiler's messages on stderr.
 
-It calls libbcc directly. bcc's BPF class would attach functions by their names, and fall back to tracefs.
+It runs under an interpreter that has the distribution's bcc, so it imports nothing of perfbpfd.
+It calls libbcc directly: bcc's BPF class would attach functions by their names, and fall back to tracefs.
 """
 
 from __future__ import annotations
@@ -12,40 +13,60 @@ import os
 import sys
 from typing import Any
 
+# The exit statuses, apart from 0.
+DOES_NOT_COMPILE = 1
 NO_BCC = 3
+CANNOT_LOAD_BCC = 4
+
+# bcc's flag for listing each instruction beside its source line.
 _DEBUG_SOURCE = 8
 _NOBODY = 65534
 
 
+def _functions(lib: Any, module: int) -> dict[str, str]:
+    """The code of each function, in hexadecimal."""
+    functions = {}
+    for index in range(lib.bpf_num_functions(module)):
+        name = lib.bpf_function_name(module, index)
+        code = ctypes.string_at(lib.bpf_function_start(module, name), lib.bpf_function_size(module, name))
+        functions[name.decode()] = code.hex()
+    return functions
+
+
+def _table(lib: Any, module: int, index: int) -> dict[str, Any]:
+    """The description of one table. Its placeholder is the number that stands for it in the code."""
+    name = lib.bpf_table_name(module, index)
+    event_fields = (lib.bpf_perf_event_field(module, name, n) for n in range(lib.bpf_perf_event_fields(module, name)))
+    return {
+        "name": name.decode(),
+        "placeholder": lib.bpf_table_fd(module, name),
+        "type": lib.bpf_table_type_id(module, index),
+        "key_size": lib.bpf_table_key_size_id(module, index),
+        "value_size": lib.bpf_table_leaf_size_id(module, index),
+        "entries": lib.bpf_table_max_entries_id(module, index),
+        "flags": lib.bpf_table_flags_id(module, index),
+        "key": (lib.bpf_table_key_desc(module, name) or b"null").decode(),
+        "value": (lib.bpf_table_leaf_desc(module, name) or b"null").decode(),
+        "event": [field.decode() for field in event_fields],
+    }
+
+
 def _tables(lib: Any, module: int) -> list[dict[str, Any]]:
-    by_id = [ctypes.c_void_p, ctypes.c_size_t]
+    # bcc's Python binding does not declare these functions.
     lib.bpf_num_tables.argtypes = [ctypes.c_void_p]
-    lib.bpf_table_name.argtypes = lib.bpf_table_key_size_id.argtypes = lib.bpf_table_leaf_size_id.argtypes = by_id
+    for function in (lib.bpf_table_name, lib.bpf_table_key_size_id, lib.bpf_table_leaf_size_id):
+        function.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     lib.bpf_table_name.restype = ctypes.c_char_p
-    tables = []
-    for n in range(lib.bpf_num_tables(module)):
-        name = lib.bpf_table_name(module, n)
-        fields = (lib.bpf_perf_event_field(module, name, i) for i in range(lib.bpf_perf_event_fields(module, name)))
-        tables.append(
-            {
-                "name": name.decode(),
-                "placeholder": lib.bpf_table_fd(module, name),
-                "type": lib.bpf_table_type_id(module, n),
-                "key_size": lib.bpf_table_key_size_id(module, n),
-                "value_size": lib.bpf_table_leaf_size_id(module, n),
-                "entries": lib.bpf_table_max_entries_id(module, n),
-                "flags": lib.bpf_table_flags_id(module, n),
-                "key": (lib.bpf_table_key_desc(module, name) or b"null").decode(),
-                "value": (lib.bpf_table_leaf_desc(module, name) or b"null").decode(),
-                "event": [field.decode() for field in fields],
-            }
-        )
-    return tables
+    return [_table(lib, module, index) for index in range(lib.bpf_num_tables(module))]
 
 
 def _skip_kernel_symbols() -> None:
-    """For root, libbcc reads all of kallsyms to choose among helpers that generated code calls by number anyway."""
+    """Stop being root, to save time.
+
+    For root, libbcc reads all of kallsyms to choose among helpers that generated code calls by number anyway.
+    """
     if os.geteuid() == 0:
+        # Without CAP_SETUID this fails, and the compile only takes longer.
         with contextlib.suppress(OSError):
             os.seteuid(_NOBODY)
             # The stub headers are in a folder that only root may read.
@@ -53,24 +74,27 @@ def _skip_kernel_symbols() -> None:
 
 
 def main() -> int:
-    """An argument marks a user's program: each instruction is then listed beside its source line on stderr."""
+    """Compile one source. An argument marks a user's program, whose instructions are then listed on stderr."""
     try:
         from bcc.libbcc import lib
-    except (ImportError, OSError):
-        return NO_BCC
-    flags, options = (_DEBUG_SOURCE, []) if sys.argv[1:] else (0, [b"-g0"])
-    if not flags:
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("bcc", "bcc.libbcc"):
+            return NO_BCC
+        print(str(error) or type(error).__name__, file=sys.stderr)
+        return CANNOT_LOAD_BCC
+
+    wants_listing = len(sys.argv) > 1
+    if wants_listing:
+        flags, options = _DEBUG_SOURCE, []
+    else:
+        flags, options = 0, [b"-g0"]
         _skip_kernel_symbols()
-    array = (ctypes.c_char_p * len(options))(*options)
-    module = lib.bpf_module_create_c_from_string(sys.stdin.buffer.read(), flags, array, len(options), True, None)
+    source = sys.stdin.buffer.read()
+    option_array = (ctypes.c_char_p * len(options))(*options)
+    module = lib.bpf_module_create_c_from_string(source, flags, option_array, len(options), True, None)
     if not module:
-        return 1
-    functions = {}
-    for n in range(lib.bpf_num_functions(module)):
-        name = lib.bpf_function_name(module, n)
-        code = ctypes.string_at(lib.bpf_function_start(module, name), lib.bpf_function_size(module, name))
-        functions[name.decode()] = code.hex()
-    print(json.dumps({"functions": functions, "tables": _tables(lib, module)}))
+        return DOES_NOT_COMPILE
+    print(json.dumps({"functions": _functions(lib, module), "tables": _tables(lib, module)}))
     return 0
 
 

@@ -1,4 +1,4 @@
-"""From plans to bytecode: all generated programs in one run of the compiler, less those in the cache."""
+"""Turning plans into bytecode. All generated programs that are not in the cache share one run of the compiler."""
 
 from __future__ import annotations
 
@@ -10,19 +10,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.base.text import digest
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.config.spec import ProgramSpec
+from perfbpfd.kernel.instructions import code_from_hex
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.loaders import toolchain, user_program
+from perfbpfd.loaders import user_program
 from perfbpfd.loaders.bytecode import Bytecode
-from perfbpfd.loaders.cache import Cache
+from perfbpfd.loaders.cache import Cache, cache_key
 from perfbpfd.loaders.tables import Exports, describe_exports
-from perfbpfd.loaders.toolchain import CompileError, run_bcc
+from perfbpfd.loaders.toolchain import BrokenCompiler, CompileError, Compiler, CompilerFailure, CompilerTimeout
 
 
 @dataclass(frozen=True)
 class Build:
+    """A plan, with the code for its hooks."""
+
     plan: Plan
     # By each hook's body.
     code: Mapping[str, Bytecode]
@@ -36,69 +38,113 @@ def _prelude() -> str:
 
 
 def source_of(bodies: Iterable[str]) -> str:
+    """One C source: the prelude, then a function for each body, named p0, p1 and so on."""
     functions = (f"int p{n}(char *ctx)\n{{\n{textwrap.indent(body, '    ')}\n}}\n" for n, body in enumerate(bodies))
     return "\n".join((_prelude(), *functions))
 
 
-def _compile(bodies: Sequence[str]) -> dict[str, str | CompileError]:
-    """Code in hexadecimal. After a failure the halves are compiled apart, so that a program fails alone."""
-    if not bodies:
-        return {}
-    try:
-        functions = run_bcc(source_of(bodies))[0]["functions"]
-        return {body: functions[f"p{n}"] for n, body in enumerate(bodies)}
-    except CompileError as error:
-        if len(bodies) == 1:
-            return {bodies[0]: error}
-    return {**_compile(bodies[: len(bodies) // 2]), **_compile(bodies[len(bodies) // 2 :])}
+def _compile_together(bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes]:
+    result, _ = compiler.run(source_of(bodies))
+    return {body: bytes.fromhex(result["functions"][f"p{n}"]) for n, body in enumerate(bodies)}
+
+
+def _compile(bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes | CompileError]:
+    """The code of each body, or why it has none.
+
+    After a failure the halves are compiled apart, so that a program fails alone. That goes for a program that
+    crashes the compiler too, but only for as many crashes as it takes to find one such program.
+    """
+    results: dict[str, bytes | CompileError] = {}
+    batches = [bodies] if bodies else []
+    crashes_left = len(bodies).bit_length()
+    while batches:
+        batch = batches.pop()
+        try:
+            results.update(_compile_together(batch, compiler))
+        except (BrokenCompiler, CompilerTimeout) as error:
+            # Its halves would fail as well, or take far too long to try.
+            results.update(dict.fromkeys(batch, error))
+        except CompileError as error:
+            is_crash = isinstance(error, CompilerFailure)
+            if len(batch) == 1 or (is_crash and not crashes_left):
+                results.update(dict.fromkeys(batch, error))
+                continue
+            if is_crash:
+                crashes_left -= 1
+            middle = len(batch) // 2
+            batches += [batch[middle:], batch[:middle]]
+    return results
+
+
+def _explain(error: CompileError) -> ProbeError:
+    """Why a probe's generated program has no code."""
+    if isinstance(error, CompilerFailure):
+        return error.for_probe()
+    return ProbeError(Reason.COMPILE, "its program does not compile", *error.error_lines)
 
 
 class Builder:
-    """Remembers what it has compiled for as long as some probe uses it, so replanning needs no compiler."""
+    """Compiles plans. It remembers code for as long as some probe uses it, so planning again needs no compiler."""
 
-    def __init__(self, cache: Cache, cancelled: threading.Event = toolchain.stopping) -> None:
+    def __init__(self, cache: Cache, cancelled: threading.Event | None = None) -> None:
         """Once `cancelled` is set, a running compiler is killed and `build` raises Stopped."""
-        toolchain.stopping = cancelled
         self._cache = cache
-        self._by_probe: dict[str, dict[str, str]] = {}
-        self._programs: dict[str, tuple[ProgramSpec, user_program.Compiled]] = {}
+        self._cancelled = cancelled
+        # By each probe's name: the code of its bodies, or its user's program.
+        self._generated: dict[str, dict[str, bytes]] = {}
+        self._programs: dict[str, user_program.Compiled] = {}
 
     def keep_only(self, names: Iterable[str]) -> None:
-        self._by_probe = {name: self._by_probe[name] for name in names if name in self._by_probe}
-        self._programs = {name: self._programs[name] for name in names if name in self._programs}
+        """Forget the code of all probes but these."""
+        kept = set(names)
+        self._generated = {name: code for name, code in self._generated.items() if name in kept}
+        self._programs = {name: compiled for name, compiled in self._programs.items() if name in kept}
 
     def build(self, plans: Sequence[Plan]) -> list[Build | ProbeError]:
-        """A result for each plan. Raises HostError if bcc is needed and missing."""
-        prelude = digest(_prelude(), MACHINE)
-        keys = {body: digest(prelude, body) for plan in plans if plan.recording for body in plan.bodies}
-        remembered = {key: code for codes in self._by_probe.values() for key, code in codes.items()}
-        found = {body: remembered.get(key) or self._cache.get(key) for body, key in keys.items()}
-        fresh = _compile([body for body, code in found.items() if code is None])
-        self._cache.put({keys[body]: code for body, code in fresh.items() if isinstance(code, str)})
-        found.update(fresh)
-
+        """A result for each plan, in their order. Raises HostError if bcc is needed and cannot be run."""
+        compiler = Compiler(self._cancelled)
+        generated_plans = [plan for plan in plans if plan.recording]
+        code = self._code_of([body for plan in generated_plans for body in plan.bodies], compiler)
         results: list[Build | ProbeError] = []
         for plan in plans:
             try:
                 if isinstance(plan.spec.body, ProgramSpec):
-                    results.append(self._program(plan, plan.spec.body))
-                    continue
-                for body in plan.bodies:
-                    if isinstance(found[body], CompileError):
-                        said = [line for line in str(found[body]).splitlines() if "error" in line.lower()]
-                        raise ProbeError(Reason.COMPILE, "its program does not compile", *said[:3])
-                self._by_probe[plan.spec.name] = {keys[body]: found[body] for body in plan.bodies}
-                results.append(Build(plan, {body: Bytecode(bytes.fromhex(found[body])) for body in plan.bodies}))
+                    results.append(self._build_user_program(plan, plan.spec.body, compiler))
+                else:
+                    results.append(self._build_generated(plan, code))
             except ProbeError as error:
                 error.at(plan.spec.place, plan.spec.name)
                 results.append(error)
         return results
 
-    def _program(self, plan: Plan, program: ProgramSpec) -> Build:
+    def _code_of(self, bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes | CompileError]:
+        """The code of each body: from memory, or else from the cache, or else from the compiler."""
+        remembered = {body: code for of_probe in self._generated.values() for body, code in of_probe.items()}
+        prelude = _prelude()
+        common_key = cache_key(prelude, MACHINE)
+        keys = {body: cache_key(common_key, body) for body in bodies}
+        known = {}
+        for body, key in keys.items():
+            if code := remembered.get(body) or self._cache.get(key, code_from_hex):
+                known[body] = code
+        compiled = _compile([body for body in keys if body not in known], compiler)
+        self._cache.put({keys[body]: code.hex() for body, code in compiled.items() if isinstance(code, bytes)})
+        return {**known, **compiled}
+
+    def _build_generated(self, plan: Plan, all_code: Mapping[str, bytes | CompileError]) -> Build:
+        own_code = {}
+        for body in plan.bodies:
+            code = all_code[body]
+            if isinstance(code, CompileError):
+                raise _explain(code)
+            own_code[body] = code
+        self._generated[plan.spec.name] = own_code
+        return Build(plan, {body: Bytecode(code) for body, code in own_code.items()})
+
+    def _build_user_program(self, plan: Plan, program: ProgramSpec, compiler: Compiler) -> Build:
         name = plan.spec.name
-        if name not in self._programs or self._programs[name][0] != program:
-            self._programs[name] = program, user_program.compile_program(program, self._cache)
-        compiled = self._programs[name][1]
+        compiled = user_program.compile_program(program, self._cache, compiler, previous=self._programs.get(name))
+        self._programs[name] = compiled
         code = {function: compiled.function(function, targets.place) for function, targets in program.hooks}
         maps = {table.placeholder: table.spec for table in compiled.tables}
         return Build(replace(plan, maps=maps), code, describe_exports(program, compiled.tables))

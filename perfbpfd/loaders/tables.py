@@ -1,12 +1,11 @@
-"""The tables of a user's program, laid out as bcc describes them."""
+"""How to read the tables of a user's program (bcc's word for its maps) as metrics and events."""
 
 from __future__ import annotations
 
 import ctypes
 import json
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from perfbpfd.base.errors import ProbeError, mismatch, suggest
@@ -18,28 +17,29 @@ from perfbpfd.decoders.string import Text
 from perfbpfd.kernel import bpf, cpus
 from perfbpfd.language import syntax as ast
 from perfbpfd.language.columns import CapturedColumn
-from perfbpfd.language.types import BUILTIN_INTS
 from perfbpfd.language.values import Names, Printer, Shown
+from perfbpfd.loaders.bcc_types import Leaf, c_type_of, leaves_of
 
-_SIGNED = {1: ctypes.c_int8, 2: ctypes.c_int16, 4: ctypes.c_int32, 8: ctypes.c_int64}
-_UNSIGNED = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
-_OTHER_NAMES = {
-    "unsigned long long": "u64",
-    "signed char": "s8",
-    "_Bool": "u8",
-    "uid_t": "u32",
-    "gid_t": "u32",
-}
-_OTHER_NAMES |= {"dev_t": "u32", "loff_t": "s64", "uintptr_t": "u64", "__be16": "u16", "__be32": "u32"}
-_READABLE = (
-    bpf.MAP_HASH, bpf.MAP_ARRAY, bpf.MAP_PERCPU_HASH, bpf.MAP_PERCPU_ARRAY, bpf.MAP_LRU_HASH, bpf.MAP_LRU_PERCPU_HASH
-)  # fmt: skip
+_READABLE_MAPS = (
+    bpf.MAP_HASH,
+    bpf.MAP_ARRAY,
+    bpf.MAP_PERCPU_HASH,
+    bpf.MAP_PERCPU_ARRAY,
+    bpf.MAP_LRU_HASH,
+    bpf.MAP_LRU_PERCPU_HASH,
+)
+_PROCESS_ID_FIELDS = ("pid", "tid", "tgid")
+_IP_ADDRESS_SIZES = (4, 16)
 
 
 @dataclass(frozen=True)
 class Table:
+    """One table, as bcc describes it."""
+
+    # The number that stands for it in the code.
     placeholder: int
     spec: bpf.MapSpec
+    # The descriptions of its key's and its value's types; see bcc_types.py.
     key: Any
     value: Any
     # For a perf output: the fields of what is submitted, as `name#type`.
@@ -47,122 +47,122 @@ class Table:
 
     @classmethod
     def from_bcc(cls, table: dict[str, Any]) -> Table:
-        spec = bpf.MapSpec(*(table[name] for name in ("name", "type", "key_size", "value_size", "entries", "flags")))
-        if spec.type == bpf.MAP_PERF_EVENT_ARRAY:
-            spec = replace(spec, entries=max(cpus.possible()) + 1)
+        is_output = table["type"] == bpf.MAP_PERF_EVENT_ARRAY
+        spec = bpf.MapSpec(
+            name=table["name"],
+            type=table["type"],
+            key_size=table["key_size"],
+            value_size=table["value_size"],
+            entries=max(cpus.possible()) + 1 if is_output else table["entries"],
+            flags=table["flags"],
+        )
         return cls(table["placeholder"], spec, json.loads(table["key"]), json.loads(table["value"]), table["event"])
-
-
-def _scalar(name: str) -> Any:
-    if name == "char":
-        return ctypes.c_char
-    if name.endswith("__int128"):
-        return ctypes.c_uint8 * 16
-    name = re.sub(r"^(u?)int(\d+)_t$", lambda found: (found[1] or "s") + found[2], name)
-    name = "u64" if name.endswith("*") else "u32" if name.startswith("enum ") else _OTHER_NAMES.get(name, name)
-    if name not in BUILTIN_INTS:
-        raise mismatch(f"a field of type {name} cannot be exported", "use integers and arrays of char")
-    return (_SIGNED if BUILTIN_INTS[name].signed else _UNSIGNED)[BUILTIN_INTS[name].size]
-
-
-def _c_type(description: Any) -> Any:
-    """From bcc's description: a type's name, or [name, fields, kind] with fields [name, type, length or bits]."""
-    if isinstance(description, str):
-        return _scalar(description)
-    fields: list[tuple[Any, ...]] = []
-    for n, (name, inner, *extra) in enumerate(description[1]):
-        if extra and isinstance(extra[0], str):  # an anonymous struct or union stands in the list as itself
-            fields.append((f"${n}", _c_type([name, inner, *extra])))
-        elif extra and isinstance(extra[0], list):
-            fields.append((name, _c_type(inner) * extra[0][0]))
-        else:
-            fields.append((name or f"${n}", _c_type(inner), *extra))
-    kind = description[2] if len(description) > 2 else "struct"
-    packing = {"_pack_": 1, "_layout_": "ms"} if kind == "struct_packed" else {}
-    return type("described", (ctypes.Union if kind == "union" else ctypes.Structure,), {**packing, "_fields_": fields})
-
-
-def _leaves(c_type: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for name, inner, *_ in c_type._fields_:
-        if hasattr(inner, "_fields_"):
-            yield from _leaves(inner, (*path, name))
-        elif not name.startswith("__pad"):
-            yield (*path, name), inner
 
 
 @dataclass(frozen=True)
 class Hex(Printer):
+    """Prints an array of anything but `char` as hexadecimal digits."""
+
+    kind = "hex"
+
     def show(self, raw: bytes, names: Names) -> Shown:
         return raw.hex()
 
 
+def _plain_printer(leaf: Leaf) -> Printer:
+    """How a field prints if the user names no decoder."""
+    if not leaf.is_number:
+        return Text() if leaf.c_type._type_ is ctypes.c_char else Hex()
+    if leaf.name in _PROCESS_ID_FIELDS:
+        return ProcessId()
+    # A row has every number sign-extended to 64 bits, so only a u64 may have its top bit set and be positive.
+    may_be_negative = leaf.c_type is not ctypes.c_uint64
+    return Number(may_be_negative)
+
+
+def _decoder_applies(decoder: str, leaf: Leaf) -> bool:
+    if leaf.is_number:
+        return decoder != "str"
+    return decoder == "str" or (decoder == "inet" and ctypes.sizeof(leaf.c_type) in _IP_ADDRESS_SIZES)
+
+
 class Unpacker:
-    """Reads a described value as a row: 64-bit words for numbers, bytes for arrays."""
+    """Reads a key, a value or an event as a row of fields: 64-bit words for numbers, and bytes for arrays."""
 
     def __init__(self, description: Any, scalar_name: str, size: int | None = None) -> None:
-        self._type = _c_type(["", [[scalar_name, description]]] if isinstance(description, str) else description)
+        """A type that is no struct has one field, `scalar_name`. `size` is what the kernel's map has for the type."""
+        if isinstance(description, str):
+            description = ["", [[scalar_name, description]]]
+        self._type = c_type_of(description)
         self.size = ctypes.sizeof(self._type)
         if size is not None and size != self.size:
             raise mismatch(
                 f"bcc's description covers {self.size} of {size} bytes", "use plain integer fields and arrays"
             )
-        self._leaves = list(_leaves(self._type))
-        self.names = [".".join(part for part in path if not part.startswith("$")) for path, _ in self._leaves]
+        self._leaves = list(leaves_of(self._type))
+        self.names = [leaf.name for leaf in self._leaves]
 
     def row(self, raw: bytes, offset: int = 0) -> list[Any]:
-        whole, row = self._type.from_buffer_copy(raw, offset), []
-        for path, c_type in self._leaves:
-            item = whole
-            for name in path:
-                item = getattr(item, name)
-            row.append(item & U64 if isinstance(item, int) else item[0] if c_type is ctypes.c_char else bytes(item))
+        """The fields of the value that begins at `offset`, in the order of `names`."""
+        whole = self._type.from_buffer_copy(raw, offset)
+        row: list[int | bytes] = []
+        for leaf in self._leaves:
+            if leaf.is_number:
+                item = whole
+                for name in leaf.path:
+                    item = getattr(item, name)
+                row.append(ord(item) if leaf.c_type is ctypes.c_char else item & U64)
+            else:
+                # Straight from the bytes: ctypes would end an array of char at its first zero.
+                start = offset + leaf.offset
+                row.append(raw[start : start + ctypes.sizeof(leaf.c_type)])
         return row
 
     def position(self, name: str) -> int:
+        """Where a field is in a row."""
         if name not in self.names:
             raise mismatch(f'there is no field "{name}"', suggest(name, self.names))
         return self.names.index(name)
 
-    def is_number(self, position: int) -> bool:
-        return not issubclass(self._leaves[position][1], ctypes.Array)
-
     def number(self, name: str) -> int:
-        if not self.is_number(self.position(name)):
+        """Where a field that must be a number is in a row."""
+        position = self.position(name)
+        if not self._leaves[position].is_number:
             raise mismatch(f'the field "{name}" is not a number')
-        return self.position(name)
+        return position
 
     def column(self, label: str, name: str, decoder: str = "") -> CapturedColumn:
+        """The field `name` as a label or as a field of an event."""
         position = self.position(name)
-        c_type = self._leaves[position][1]
-        printer: Printer
-        if decoder:
-            takes_bytes = decoder == "str" or (decoder == "inet" and ctypes.sizeof(c_type) in (4, 16))
-            if decoder == "str" if self.is_number(position) else not takes_bytes:
-                raise mismatch(f'{decoder}() does not apply to the field "{name}"')
-            printer = decoders()[decoder].printer
-        elif self.is_number(position):
-            printer = ProcessId() if name in ("pid", "tid", "tgid") else Number(c_type is not ctypes.c_uint64)
-        else:
-            printer = Text() if c_type._type_ is ctypes.c_char else Hex()
+        leaf = self._leaves[position]
+        if decoder and not _decoder_applies(decoder, leaf):
+            raise mismatch(f'{decoder}() does not apply to the field "{name}"')
+        printer = decoders()[decoder].printer if decoder else _plain_printer(leaf)
         return CapturedColumn(label, printer, position)
 
     def columns(self, leave_out: str = "") -> tuple[CapturedColumn, ...]:
+        """A column for each field, under the field's own name."""
         return tuple(self.column(name.replace(".", "_"), name) for name in self.names if name != leave_out)
 
 
 @dataclass(frozen=True)
 class ExportedMap:
+    """A table that is read as a metric."""
+
     export: MapExport
     placeholder: int
     key: Unpacker
     value: Unpacker
     labels: tuple[CapturedColumn, ...]
+    # Where the number to export is in a value's row, and where a histogram's slot is in a key's row.
     value_position: int
     bucket_position: int | None
 
 
 @dataclass(frozen=True)
 class Output:
+    """A BPF_PERF_OUTPUT that is read as events."""
+
     name: str
     placeholder: int
     record: Unpacker
@@ -170,6 +170,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Exports:
+    """All that is read from one program."""
+
     maps: tuple[ExportedMap, ...]
     outputs: tuple[Output, ...]
 
@@ -181,45 +183,62 @@ def _label(key: Unpacker, column: Column) -> CapturedColumn:
     return key.column(column.name, str(value))
 
 
-def _exported(export: MapExport, table: Table) -> ExportedMap:
-    if table.spec.type not in _READABLE:
+def _exported_map(export: MapExport, table: Table) -> ExportedMap:
+    if table.spec.type not in _READABLE_MAPS:
         raise mismatch(f"{export.map} is neither a hash nor an array")
     key = Unpacker(table.key, "key", table.spec.key_size)
     value = Unpacker(table.value, "value", table.spec.value_size)
-    # bcc's own histograms keep the bucket in the last field of the key.
-    bucket = (export.bucket or key.names[-1]) if export.type == "histogram" else ""
-    labels = key.columns(bucket) if export.labels is None else tuple(_label(key, column) for column in export.labels)
+
+    bucket_field = ""
+    if export.measure.bounds:
+        # bcc's own histograms keep the bucket in the last field of the key.
+        bucket_field = export.bucket or key.names[-1]
+    if export.labels is None:
+        labels = key.columns(leave_out=bucket_field)
+    else:
+        labels = tuple(_label(key, column) for column in export.labels)
     for column in labels:
         if column.name in ("le", "quantile") or column.name.startswith("__"):
             raise mismatch(f'the field "{column.name}" is a reserved label', "rename it under `labels`")
-    position = value.number(export.value or (value.names[0] if len(value.names) == 1 else "value"))
-    return ExportedMap(export, table.placeholder, key, value, labels, position, key.number(bucket) if bucket else None)
+
+    default_value_field = value.names[0] if len(value.names) == 1 else "value"
+    value_position = value.number(export.value or default_value_field)
+    bucket_position = key.number(bucket_field) if bucket_field else None
+    return ExportedMap(export, table.placeholder, key, value, labels, value_position, bucket_position)
+
+
+def _event_field(table: Table, field: str) -> list[Any]:
+    """From an event's `name#type` or `name#type[length]` to the form in which bcc describes a table's fields."""
+    name, _, declared = field.partition("#")
+    element, _, dimensions = declared.replace("const ", "").partition("[")
+    if not dimensions:
+        return [name, element.strip()]
+    length = dimensions.rstrip("]")
+    if not length.isdigit():
+        raise mismatch(f'the field "{name}" of {table.spec.name} has several dimensions', "make it flat")
+    return [name, element.strip(), [int(length)]]
 
 
 def _output(table: Table) -> Output:
-    fields = []
-    for field in table.event:
-        name, _, declared = field.partition("#")
-        base, _, length = declared.replace("const ", "").partition("[")
-        if not length.rstrip("]").isdigit() and length:
-            raise mismatch(f'the field "{name}" of {table.spec.name} has several dimensions', "make it flat")
-        fields.append([name, base.strip(), *([[int(length.rstrip("]"))]] if length else [])])
+    fields = [_event_field(table, field) for field in table.event]
     if not fields:
         raise mismatch(f"bcc does not describe what goes into {table.spec.name}", "submit a pointer to a struct")
     return Output(table.spec.name, table.placeholder, Unpacker(["", fields], ""))
 
 
 def describe_exports(program: ProgramSpec, tables: Sequence[Table]) -> Exports:
+    """Match the metrics and events that the configuration asks for with the tables that the program has."""
     by_name = {table.spec.name: table for table in tables}
-    outputs = {name: table for name, table in by_name.items() if table.spec.type == bpf.MAP_PERF_EVENT_ARRAY}
     maps = []
     for export in program.metrics:
         try:
             if export.map not in by_name:
                 raise mismatch(f'{program.path} has no table "{export.map}"', suggest(export.map, by_name))
-            maps.append(_exported(export, by_name[export.map]))
+            maps.append(_exported_map(export, by_name[export.map]))
         except ProbeError as error:
             raise error.at(export.place) from None
+
+    outputs = {name: table for name, table in by_name.items() if table.spec.type == bpf.MAP_PERF_EVENT_ARRAY}
     for name in program.outputs:
         if name not in outputs:
             raise mismatch(f'{program.path} has no BPF_PERF_OUTPUT "{name}"', suggest(name, outputs))

@@ -4,118 +4,167 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason, suggest
-from perfbpfd.base.text import digest
 from perfbpfd.config.spec import ProgramSpec
+from perfbpfd.kernel.instructions import code_from_hex
+from perfbpfd.loaders import includes
 from perfbpfd.loaders.bytecode import Bytecode
-from perfbpfd.loaders.cache import Cache
+from perfbpfd.loaders.cache import Cache, cache_key
 from perfbpfd.loaders.tables import Table
-from perfbpfd.loaders.toolchain import CompileError, run_bcc
+from perfbpfd.loaders.toolchain import CompileError, Compiler, CompilerFailure
 
 # bcc rewrites the source and adds lines, so each line carries its own number in a comment.
-_MARK = re.compile(r" //@(\d+)@")
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*([<"])(.*?)[>"]', re.MULTILINE)
+_LINE_MARK = re.compile(r" //@(\d+)@")
+_LISTED_FUNCTION = re.compile(r"Disassembly of (?:function |section \.bpf\.fn\.)(\w+)")
+_LISTED_INSTRUCTION = re.compile(r" *(\d+):\t")
+# One of clang's errors, and the line of source that it prints below.
+_ERROR = re.compile(
+    r"^(?:(?P<file>\S+?):(?P<line>\d+):\d+: )?(?:fatal )?error: (?P<message>.*)\n?(?P<source>.*)", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
 class Compiled:
-    program: ProgramSpec
-    made: dict[str, Any]
+    """What bcc made of a user's program."""
 
-    @property
-    def tables(self) -> list[Table]:
-        return [Table.from_bcc(table) for table in self.made["tables"]]
+    program: ProgramSpec
+    functions: Mapping[str, Bytecode]
+    tables: list[Table]
+    # Whether it depends on no file that could change without a change of `program`.
+    is_self_contained: bool
+
+    @classmethod
+    def from_bcc(cls, program: ProgramSpec, result: dict[str, Any]) -> Compiled:
+        """Read the JSON from the compiler, with `lines` added; the cache holds the same."""
+        functions = {}
+        for name, code in result["functions"].items():
+            lines = {index: _source_line(program, number) for index, number in result["lines"].get(name, ())}
+            functions[name] = Bytecode(code_from_hex(code), lines, generated=False)
+        tables = [Table.from_bcc(table) for table in result["tables"]]
+        return cls(program, functions, tables, includes.is_self_contained(program))
+
+    def has_source_of(self, program: ProgramSpec) -> bool:
+        """Whether it was compiled from the same texts. Hooks, metrics and help have no bearing on the code."""
+        own = self.program
+        return (own.path, own.text, own.headers) == (program.path, program.text, program.headers)
 
     def function(self, name: str, place: Place) -> Bytecode:
-        functions = self.made["functions"]
-        if name not in functions:
-            raise ProbeError(
-                Reason.COMPILE,
-                f'{self.program.path} has no function "{name}"',
-                suggest(name, functions),
-                place=place,
-            )
-        lines = {at: _line(self.program, number) for at, number in self.made["lines"].get(name, ())}
-        return Bytecode(bytes.fromhex(functions[name]), lines, generated=False)
+        """The code of a function. `place` is where the configuration names it."""
+        if name not in self.functions:
+            message = f'{self.program.path} has no function "{name}"'
+            raise ProbeError(Reason.COMPILE, message, suggest(name, self.functions), place=place)
+        return self.functions[name]
 
 
-def _line(program: ProgramSpec, number: int) -> tuple[Place, str]:
-    return Place(program.path, number), "".join(program.text.split("\n")[number - 1 : number]).strip()
+def _source_line(program: ProgramSpec, number: int) -> tuple[Place, str]:
+    """The place and the text of a line of the program. The text is empty if there is no such line."""
+    lines = program.text.split("\n")
+    text = lines[number - 1].strip() if 1 <= number <= len(lines) else ""
+    return Place(program.path, number), text
 
 
-def _marked(program: ProgramSpec) -> str:
-    def beside_the_file(found: re.Match[str]) -> str:
-        path = os.path.join(os.path.dirname(os.path.abspath(program.path)), found[2])
-        return f'#include "{path}"' if found[1] == '"' and os.path.exists(path) else found[0]
-
-    lines = _INCLUDE.sub(beside_the_file, program.text).split("\n")
-    return "".join(f"{line}\n" if line.endswith("\\") else f"{line} //@{n}@\n" for n, line in enumerate(lines, 1))
+def _with_line_marks(text: str) -> str:
+    marked = []
+    for number, line in enumerate(text.split("\n"), 1):
+        # A comment after a backslash would cut a macro short.
+        marked.append(f"{line}\n" if line.endswith("\\") else f"{line} //@{number}@\n")
+    return "".join(marked)
 
 
 def _instruction_lines(listing: str) -> dict[str, list[tuple[int, int]]]:
-    found: dict[str, list[tuple[int, int]]] = {}
-    current: list[tuple[int, int]] = []
-    number = 0
+    """For each function in bcc's listing: the instructions at which lines of source begin, with their numbers."""
+    by_function: dict[str, list[tuple[int, int]]] = {}
+    current_function: list[tuple[int, int]] = []
+    line_number = 0
     for line in listing.splitlines():
-        if heading := re.match(r"Disassembly of (?:function |section \.bpf\.fn\.)(\w+)", line):
-            current = found.setdefault(heading[1], [])
-        elif mark := _MARK.search(line):
-            number = int(mark[1])
-        elif number and (instruction := re.match(r" *(\d+):\t", line)):
-            current.append((int(instruction[1]), number))
-            number = 0
-    return found
+        if heading := _LISTED_FUNCTION.match(line):
+            current_function = by_function.setdefault(heading[1], [])
+        elif mark := _LINE_MARK.search(line):
+            line_number = int(mark[1])
+        elif line_number and (instruction := _LISTED_INSTRUCTION.match(line)):
+            current_function.append((int(instruction[1]), line_number))
+            line_number = 0
+    return by_function
 
 
-def _complaint(program: ProgramSpec, said: str) -> ProbeError:
-    if "could not open bpf map" in said and "not permitted" in said:
+def _explain(program: ProgramSpec, error: CompileError) -> ProbeError:
+    """The first thing that the compiler complains of, at its place in the user's files."""
+    if isinstance(error, CompilerFailure):
+        return error.for_probe()
+    messages = str(error)
+    if "could not open bpf map" in messages and "not permitted" in messages:
         return ProbeError(Reason.PERMISSION, "bcc may not create the program's maps", PRIVILEGE_REMEDY)
-    found = re.search(r"^(?:(\S+?):(\d+):\d+: )?(?:fatal )?error: (.*)\n?(.*)", said, re.MULTILINE)
+    found = _ERROR.search(messages)
     if not found:
-        return ProbeError(
-            Reason.COMPILE, "the program does not compile", *said.splitlines()[-3:], place=Place(program.path)
-        )
-    file, number, message, echoed = found.groups()
-    if file and not file.endswith("main.c"):
-        return ProbeError(Reason.COMPILE, message, echoed.strip(), place=Place(file, int(number)))
-    mark = _MARK.search(echoed)
-    place, text = _line(program, int(mark[1] if mark else number or 0))
-    return ProbeError(Reason.COMPILE, message, text, place=place)
+        last_lines = messages.splitlines()[-3:]
+        return ProbeError(Reason.COMPILE, "the program does not compile", *last_lines, place=Place(program.path))
+    # bcc calls the program itself main.c.
+    if found["file"] and not found["file"].endswith("main.c"):
+        place, text = Place(found["file"], int(found["line"])), found["source"].strip()
+    else:
+        mark = _LINE_MARK.search(found["source"])
+        place, text = _source_line(program, int(mark[1] if mark else found["line"] or 0))
+    return ProbeError(Reason.COMPILE, found["message"], text, place=place)
 
 
-def _need_headers(program: ProgramSpec, include: re.Match[str]) -> None:
-    release = os.uname().release
-    folders = (
+def _has_kernel_headers() -> bool:
+    places = (
         os.environ.get("BCC_KERNEL_SOURCE", ""),
-        f"/lib/modules/{release}/build",
+        f"/lib/modules/{os.uname().release}/build",
         "/sys/kernel/kheaders.tar.xz",
     )
-    if not any(map(os.path.exists, folders)):
-        raise ProbeError(
-            Reason.HEADERS,
-            f"including {include[2]} needs the kernel's headers",
-            f"install them with: apt install linux-headers-{release}",
-            "or drop the #include: integer types, struct pt_regs and TASK_COMM_LEN need none",
-            place=Place(program.path, program.text.count("\n", 0, include.start()) + 1),
-        )
+    return any(map(os.path.exists, places))
 
 
-def compile_program(program: ProgramSpec, cache: Cache) -> Compiled:
-    includes = list(_INCLUDE.finditer(program.text))
-    of_kernel = [found for found in includes if found[1] == "<" and not found[2].startswith("bcc/")]
-    # Included files can change unseen, so a program that has any is not cached.
-    key = None if includes else digest(program.text, tuple(os.uname())[2:])
-    made = cache.get(key) if key else None
-    if made is None:
-        if of_kernel:
-            _need_headers(program, of_kernel[0])
-        try:
-            made, said = run_bcc(_marked(program), headers=bool(of_kernel), listing=True)
-        except CompileError as error:
-            raise _complaint(program, str(error)) from None
-        made["lines"] = _instruction_lines(said)
-        cache.put({key: made} if key else {})
-    return Compiled(program, made)
+def _needs_kernel_headers(program: ProgramSpec, include: includes.Include) -> ProbeError:
+    return ProbeError(
+        Reason.HEADERS,
+        f"including {include.name} needs the kernel's headers",
+        f"install them with: apt install linux-headers-{os.uname().release}",
+        "or drop the #include: integer types, struct pt_regs and TASK_COMM_LEN need none",
+        place=Place(program.path, include.line),
+    )
+
+
+def _cache_key(program: ProgramSpec) -> str | None:
+    """The program's key in the cache. Included files can change unseen, so a program that has any is not cached."""
+    if includes.includes_anything(program.text):
+        return None
+    kernel = os.uname()
+    return cache_key(program.text, kernel.release, kernel.version, kernel.machine)
+
+
+def compile_program(
+    program: ProgramSpec, cache: Cache, compiler: Compiler, previous: Compiled | None = None
+) -> Compiled:
+    """Compile a program, unless the cache or `previous`, the probe's last result, is still right for it."""
+    if previous and not previous.has_source_of(program):
+        previous = None
+    if previous and previous.is_self_contained:
+        return previous
+
+    key = _cache_key(program)
+    cached: Compiled | None = cache.get(key, lambda content: Compiled.from_bcc(program, content)) if key else None
+    if cached:
+        return cached
+
+    kernel_includes = [include for include in includes.includes_in(program.text) if include.is_of_kernel]
+    if kernel_includes and not _has_kernel_headers():
+        # The headers have been removed since, but the kernel that they described is still running.
+        if previous:
+            return previous
+        raise _needs_kernel_headers(program, kernel_includes[0])
+
+    source = _with_line_marks(includes.with_absolute_includes(program))
+    try:
+        result, listing = compiler.run(source, headers=bool(kernel_includes), listing=True)
+    except CompileError as error:
+        raise _explain(program, error) from None
+    result["lines"] = _instruction_lines(listing)
+    if key:
+        cache.put({key: result})
+    return Compiled.from_bcc(program, result)

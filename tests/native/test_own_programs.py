@@ -91,3 +91,40 @@ def test_complaints_show_the_users_own_line(start, tmp_path):
     assert 'unsafe.c:8: probe "unsafe": the verifier refuses' in daemon.log
     assert "\n  *value += 1;\n" in daemon.log
     assert "did you mean table" in daemon.log
+
+
+def test_zero_bytes_in_an_array_of_char_are_kept(start, target, tmp_path):
+    (tmp_path / "own.c").write_text("""
+        struct key { u32 first; struct { char address[4]; char text[4]; } inner; };
+        BPF_HASH(table, struct key, u64);
+        int f(struct pt_regs *ctx, long n)
+        {
+            struct key key = {};
+            *(u32 *)key.inner.address = n;
+            key.inner.text[0] = 'a', key.inner.text[2] = 'z';
+            table.increment(key);
+            return 0;
+        }
+    """)
+    daemon = start("""
+        own:
+          program:
+            file: own.c
+            attach: {f: {uprobe: "TARGET:call"}}
+            metrics: {table: {labels: {ip: inet(inner.address), text: inner.text}}}
+    """)
+    run(target, "one", 0x0100000A)
+    assert daemon.scrape().by("own_table_total", "ip", text="a") == {"10.0.0.1": 1}
+
+
+def test_a_reload_notices_an_edited_header(start, target, tmp_path):
+    (tmp_path / "step.h").write_text("#define STEP 1\n")
+    (tmp_path / "own.c").write_text(
+        '#include "step.h"\nBPF_HASH(table, u32, u64);\n'
+        "int f(struct pt_regs *ctx) { u32 key = 0; table.increment(key, STEP); return 0; }\n"
+    )
+    daemon = start('own: {program: {file: own.c, attach: {f: {uprobe: "TARGET:call"}}, metrics: {table: {}}}}')
+    (tmp_path / "step.h").write_text("#define STEP 1000\n")
+    assert daemon.cli("reload").returncode == 0
+    run(target, "one", 1)
+    assert daemon.scrape().value("own_table_total") == 1000

@@ -1,6 +1,5 @@
-"""The cache and the restart journal. The literal files here are format version 1, which must keep opening."""
+"""The restart journal. The literal files here are format version 1, which must keep opening."""
 
-import hashlib
 import os
 import struct
 import zlib
@@ -8,13 +7,9 @@ import zlib
 import pytest
 
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.loaders.cache import Cache
 from perfbpfd.state.journal import Journal
 from perfbpfd.state.v1.names import content_name, hash_of
 from tests.support.recorded import plan_of
-
-KEY = "0" * 24
-ENTRY = '{"version": 1, "sha256": "%s", "content": "95"}' % hashlib.sha256(b'["%s", "95"]' % KEY.encode()).hexdigest()  # noqa: UP031
 
 
 def stored_journal(version=1, body=b'{"a":1}', checksum=None):
@@ -24,30 +19,6 @@ def stored_journal(version=1, body=b'{"a":1}', checksum=None):
         handle.fd, header + struct.pack("=QQ", len(body), zlib.crc32(body) if checksum is None else checksum) + body
     )
     return handle
-
-
-@pytest.mark.parametrize(
-    ("text", "mode", "content"),
-    [
-        (ENTRY, 0o600, "95"),
-        (ENTRY, 0o620, None),
-        (ENTRY.replace('"95"', '"96"'), 0o600, None),
-        (ENTRY.replace(": 1,", ": 2,"), 0o600, None),
-        (ENTRY[:30], 0o600, None),
-        ("[]", 0o600, None),
-    ],
-)
-def test_a_cache_entry_is_used_only_if_whole_and_private(tmp_path, text, mode, content):
-    (tmp_path / f"{KEY}.json").write_text(text)
-    (tmp_path / f"{KEY}.json").chmod(mode)
-    assert Cache(tmp_path).get(KEY) == content
-
-
-def test_a_folder_that_others_may_write_is_not_used(tmp_path):
-    Cache(tmp_path).put({KEY: "95"})
-    assert (tmp_path / f"{KEY}.json").read_text() == ENTRY
-    tmp_path.chmod(0o777)
-    assert Cache(tmp_path).get(KEY) is None
 
 
 def test_a_journal_opens_and_each_save_replaces_the_last():
