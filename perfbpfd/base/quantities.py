@@ -1,12 +1,14 @@
-"""Numbers and durations as users write them."""
+"""Parses numbers and durations as users write them. Each parser returns None for text that it does not understand."""
 
 from __future__ import annotations
 
 import re
 from fractions import Fraction
 
+# The largest unsigned 64-bit number, and so also the mask for one word.
 U64 = (1 << 64) - 1
 NANOSECOND = Fraction(1, 10**9)
+# The length of each unit of time, in seconds.
 SECONDS_IN = {
     "ns": NANOSECOND,
     "us": Fraction(1, 10**6),
@@ -24,7 +26,7 @@ _DURATION = re.compile(rf"({_DECIMAL}) ?({'|'.join(SECONDS_IN)})")
 
 
 def integer(text: str) -> int | None:
-    """Decimal or hexadecimal. As in perf, a leading zero does not mean octal."""
+    """Parse a whole number, decimal or hexadecimal. As in perf, a leading zero does not mean octal."""
     match = _INTEGER.fullmatch(text)
     if not match:
         return None
@@ -33,6 +35,7 @@ def integer(text: str) -> int | None:
 
 
 def decimal(text: str) -> Fraction | None:
+    """Parse a number exactly. It may have a fraction and an exponent."""
     whole = integer(text)
     if whole is not None:
         return Fraction(whole)
@@ -40,10 +43,11 @@ def decimal(text: str) -> Fraction | None:
 
 
 def duration(text: str) -> Fraction | None:
-    """Seconds, from a number with its unit."""
+    """Parse a number with a unit of time, such as 1.5ms, into seconds."""
     match = _DURATION.fullmatch(text)
     return Fraction(match[1]) * SECONDS_IN[match[2]] if match else None
 
 
 def signed(word: int) -> int:
+    """Read an unsigned 64-bit word as two's complement."""
     return word - (1 << 64) if word >> 63 else word

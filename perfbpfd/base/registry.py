@@ -8,9 +8,10 @@ from typing import Any
 
 
 def discover(package: str, attribute: str) -> dict[str, Any]:
-    """By name, everything that a module of the package lists under `attribute`."""
+    """Import every module of the package, and collect by name the items that each lists in `attribute`."""
     found = {}
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        for item in getattr(importlib.import_module(f"{package}.{module.name}"), attribute, ()):
+    for entry in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        module = importlib.import_module(f"{package}.{entry.name}")
+        for item in getattr(module, attribute, ()):
             found[item.name] = item
     return found

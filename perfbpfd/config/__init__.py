@@ -1,1 +1,1 @@
-"""YAML, expressions and filters to frozen specs. Nothing here touches the kernel."""
+"""Turns YAML, with its expressions and filters, into frozen specs. Nothing here touches the kernel."""

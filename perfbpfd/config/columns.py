@@ -1,15 +1,16 @@
-"""`labels` and `events`."""
+"""The options `labels` and `events`. Each is a set of columns: named expressions to read at a hit."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import Place, Problem
-from perfbpfd.base.shapes import Node, Option, Shape
+from perfbpfd.base.shapes import Node, Option, Settings, Shape
 from perfbpfd.config.expressions import constant, parse_expression
+from perfbpfd.config.names import NAME, NAME_HINT
 from perfbpfd.config.spec import Column, Rule
 from perfbpfd.language import syntax as ast
 
@@ -20,17 +21,18 @@ MAX_RULES = 64
 EXPRESSION = shapes.scalar("an expression", parse_expression, {"type": ["string", "integer"]})
 
 
-def _rule(key: str) -> tuple[ast.Constant, ast.Constant | None]:
-    found = re.fullmatch(r"(-?\w+) *\.\. *(-?\w+)", key)
-    if not found:
+def _parse_rule_key(key: str) -> tuple[ast.Constant, ast.Constant | None]:
+    """A key of `map`: the two ends of a range such as 1..9, or else one constant and None."""
+    ends = re.fullmatch(r"(-?\w+) *\.\. *(-?\w+)", key)
+    if not ends:
         return constant(key), None
-    low, high = constant(found[1]), constant(found[2])
+    low, high = constant(ends[1]), constant(ends[2])
     if low.number is not None and high.number is not None and low.number > high.number:
         raise Problem(f"the range {key} is empty", "put the lower bound first")
     return low, high
 
 
-_RULES = shapes.map_of(shapes.scalar("a value, a range or a prefix", _rule), shapes.TEXT, MAX_RULES)
+_RULES = shapes.map_of(shapes.scalar("a value, a range or a prefix", _parse_rule_key), shapes.TEXT, MAX_RULES)
 _OPTIONS = {
     "value": Option(EXPRESSION, "The expression to read", required=True),
     "map": Option(_RULES, "Texts for values, for ranges (1..9) and for prefixes (nginx*); the first match wins"),
@@ -39,62 +41,54 @@ _OPTIONS = {
 }
 
 
-def _from_record(record: shapes.Settings, place: Place) -> Column:
-    rules = tuple(Rule(low, high, text) for (low, high), text, _ in record.values.get("map", ()))
-    if "default" in record.values and not rules:
+def _column_with_options(settings: Settings, _: Place) -> Column:
+    """A column written as a map of options. Its name is filled in later, from its key."""
+    rules = tuple(Rule(low, high, text) for (low, high), text, _ in settings.values.get("map", ()))
+    if "default" in settings.values and not rules:
         raise Problem("default is for values that `map` lacks, and there is no map")
-    return Column("", record.values["value"], rules, **record.pick("default", "size"))
+    return Column("", settings.values["value"], rules, **settings.pick("default", "size"))
 
 
-def _self_named(expr: ast.Expr, place: Place) -> Column:
+def _column_named_after(expr: ast.Expr, place: Place) -> Column:
+    """An item of a list, which takes the name of its outermost term, field or decoder."""
     if not isinstance(expr, ast.Term | ast.Argument | ast.Member | ast.Decode):
         raise Problem(f"{expr} has no name of its own", "write a map: {name: expression}")
     return Column(expr.name, expr, place=place)
 
 
-def _columns(value: Shape, listed: Shape, most: int, reserved: tuple[str, ...], what: str) -> Shape:
-    def named(entries: Any, _: Place) -> tuple[Column, ...]:
-        return tuple(replace(column, name=name, place=place) for name, column, place in entries)
+def _columns_named_by_key(entries: Iterable[tuple[str, Column, Place]], _: Place) -> tuple[Column, ...]:
+    return tuple(replace(column, name=name, place=place) for name, column, place in entries)
 
-    either = shapes.either(
-        shapes.one_or_more(listed, most, least=0), shapes.then(shapes.map_of(shapes.TEXT, value, most), named)
+
+def _columns_shape(expression: Shape, with_options: bool, most: int, reserved: tuple[str, ...], what: str) -> Shape:
+    """A list of expressions, or a map of names to columns. `what` is the word for one column in messages."""
+    column = shapes.then(expression, lambda expr, _: Column("", expr))
+    if with_options:
+        column = shapes.either(column, shapes.then(shapes.record(_OPTIONS), _column_with_options))
+    list_or_map = shapes.either(
+        shapes.one_or_more(shapes.then(expression, _column_named_after), most, least=0),
+        shapes.then(shapes.map_of(shapes.TEXT, column, most), _columns_named_by_key),
     )
 
-    def convert(node: Node, problems: list[Problem]) -> Any:
-        found = either.read(node, problems) or ()
-        for column in found:
-            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", column.name):
-                hint = "use up to 64 letters, digits and _, and no digit first"
-                problems.append(Problem(f'"{column.name:.60}" is no name for {what}', hint, place=column.place))
-            elif column.name in reserved or column.name.startswith("__"):
-                problems.append(
-                    Problem(f'"{column.name}" is reserved as {what}', "choose another name", place=column.place)
-                )
-        return found
+    def read_and_check_names(node: Node, problems: list[Problem]) -> tuple[Column, ...]:
+        columns: tuple[Column, ...] = list_or_map.read(node, problems) or ()
+        for each in columns:
+            if not re.fullmatch(NAME, each.name):
+                problems.append(Problem(f'"{each.name:.60}" is no name for {what}', NAME_HINT, place=each.place))
+            elif each.name in reserved or each.name.startswith("__"):
+                message = f'"{each.name}" is reserved as {what}'
+                problems.append(Problem(message, "choose another name", place=each.place))
+        return columns
 
-    return replace(either, convert=convert)
+    return replace(list_or_map, convert=read_and_check_names)
 
 
-def labels_of(expression: Shape, maps: bool = True) -> Shape:
-    return _columns(
-        _column(expression, maps),
-        shapes.then(expression, _self_named),
-        MAX_LABELS,
-        ("le", "quantile"),
-        "a label",
-    )
-
-
-def _column(expression: Shape, maps: bool) -> Shape:
-    plain = shapes.then(expression, lambda expr, _: Column("", expr))
-    return shapes.either(plain, shapes.then(shapes.record(_OPTIONS), _from_record)) if maps else plain
+def labels_of(expression: Shape, with_options: bool = True) -> Shape:
+    """The shape of `labels`, given that of one expression. `with_options` allows `{value: ..., map: ...}`."""
+    return _columns_shape(expression, with_options, MAX_LABELS, reserved=("le", "quantile"), what="a label")
 
 
 LABELS = labels_of(EXPRESSION)
-EVENTS = _columns(
-    _column(EXPRESSION, True),
-    shapes.then(EXPRESSION, _self_named),
-    MAX_EVENT_FIELDS,
-    ("probe", "timestamp"),
-    "an event's field",
+EVENTS = _columns_shape(
+    EXPRESSION, with_options=True, most=MAX_EVENT_FIELDS, reserved=("probe", "timestamp"), what="an event's field"
 )

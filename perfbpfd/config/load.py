@@ -1,230 +1,205 @@
-"""A file or a folder of them, with the bundled probes that they include, as one Config."""
+"""Loads a configuration: a file, a folder of files or a text, with the bundled probes that it includes."""
 
 from __future__ import annotations
 
 import os
-import unicodedata
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from perfbpfd import catalog
 from perfbpfd.base import shapes
-from perfbpfd.base.errors import ConfigError, Place, Problem, suggest
-from perfbpfd.base.shapes import Node, Option, Schema, Shape
-from perfbpfd.config import names, yamlfile
-from perfbpfd.config.measure import MEASURE_OPTIONS
-from perfbpfd.config.probe import KINDS, OPTIONS, read_probe
-from perfbpfd.config.spec import MAX_PROBES, Config
-from perfbpfd.config.web import parse_address, read_web
+from perfbpfd.base.errors import NOWHERE, ConfigError, Place, Problem
+from perfbpfd.base.shapes import Node, RedactableProblem, Settings
+from perfbpfd.base.web_spec import WebSpec
+from perfbpfd.config import include, names, yamlfile
+from perfbpfd.config.probe import read_probe
+from perfbpfd.config.redaction import redacted, shows_signs_of_secrets
+from perfbpfd.config.spec import MAX_PROBES, Config, ProbeSpec
+from perfbpfd.config.top_level import TOP_OPTIONS, json_schema
+from perfbpfd.config.web import WEB_OPTIONS, read_web
+
+__all__ = ["DEFAULT_PATH", "MAX_FILES", "TOP_OPTIONS", "json_schema", "load", "load_text"]
 
 DEFAULT_PATH = "/etc/perfbpfd"
 MAX_FILES = 256
 
-
-def _bundled(name: str) -> str:
-    if name != "default" and name not in catalog.bundled():
-        raise Problem(f'no bundled probe is named "{name:.60}"', suggest(name, ["default", *catalog.bundled()]))
-    return name
+_SEPARATE_FILE_HINT = "keep TLS and passwords in a file of their own, and name it with web_config_file"
 
 
-def _event_log(target: str, place: Place) -> str:
-    if target in ("", "stdout", "stderr"):
-        return target
-    if (word := unicodedata.normalize("NFKC", target).lower().strip(". ")) in ("stdout", "stderr"):
-        raise Problem(f'"{target}" would be a file', f"did you mean {word}? For a file, write ./{target}")
-    return _beside(place, target)
+@dataclass
+class _File:
+    """One configuration file, parsed as far as was possible."""
+
+    path: str
+    text: str = ""
+    # None if the file could not be read or parsed.
+    root: Node | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def entries(self) -> dict[str, Node]:
+        """The keys at its top level, and their values."""
+        return self.root.value if self.root and isinstance(self.root.value, dict) else {}
+
+    @property
+    def may_hold_secrets(self) -> bool:
+        """Whether it has signs of a web configuration, or nothing to show that it is a file of probes."""
+        return self.entries.keys().isdisjoint(TOP_OPTIONS) or shows_signs_of_secrets(self.text)
 
 
-def _as_is(schema: Schema) -> Shape:
-    return Shape("a map of names to probes", (dict, type(None)), lambda node, _: node.value or {}, schema)
-
-
-_PROBE_SCHEMA = {**shapes.record(OPTIONS).schema, "type": ["object", "null"]}
-# An option set to null removes that of a bundled probe.
-_PROBE_SCHEMA["properties"] = {
-    name: {"description": option.help, "anyOf": [option.shape.schema, {"type": "null"}]}
-    for name, option in OPTIONS.items()
-}
-_INCLUDED = shapes.then(
-    shapes.scalar("a bundled probe's name", _bundled, {"enum": ["default", *catalog.bundled()]}),
-    lambda *pair: pair,
-)
-_INVENTORY = {
-    "enabled": Option(shapes.BOOLEAN, "true by default"),
-    "run_time": Option(shapes.BOOLEAN, "Export each program's run time; this slows every BPF program of the host"),
-}
-TOP_OPTIONS = {
-    "listen": Option(shapes.scalar("HOST:PORT", parse_address), "The address of the endpoint"),
-    "web_config_file": Option(
-        shapes.TEXT, "TLS and basic authentication, in the format of Prometheus's web.config.file"
-    ),
-    "event_log": Option(
-        shapes.then(shapes.TEXT, _event_log), "Where events go as JSON lines: stdout, stderr or a path"
-    ),
-    "inventory": Option(
-        shapes.either(
-            shapes.then(shapes.BOOLEAN, lambda enabled, place: shapes.Settings(place, {"enabled": enabled})),
-            shapes.record(_INVENTORY),
-        ),
-        "Whether to track the host's BPF programs",
-    ),
-    "include": Option(
-        shapes.either(shapes.one_or_more(_INCLUDED, MAX_PROBES, least=0), shapes.NOTHING),
-        "Bundled probes to run",
-    ),
-    "probes": Option(
-        _as_is(
-            {
-                "type": ["object", "null"],
-                "propertyNames": {"pattern": f"^{names.NAME}$"},
-                "additionalProperties": _PROBE_SCHEMA,
-                "maxProperties": MAX_PROBES,
-            }
-        ),
-        "The probes, by name",
-    ),
-}
-
-
-def json_schema() -> Schema:
-    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "perfbpfd configuration"}
-    return {**header, **shapes.record(TOP_OPTIONS).schema}
-
-
-def _files(folder: str) -> list[str]:
+def _parse(path: str, text: str | None = None) -> _File:
+    """Parse `text`, or without one the file at `path`."""
+    file = _File(path)
     try:
-        listed = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        file.text = yamlfile.read_text(path) if text is None else text
+        file.root = yamlfile.parse(file.text, path, file.problems)
+    except Problem as problem:
+        file.problems.append(problem)
+    return file
+
+
+def _yaml_files(folder: str) -> list[str]:
+    try:
+        visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     except OSError as error:
         raise ConfigError([Problem(f"cannot read it: {error.strerror}", place=Place(folder))]) from None
-    return [os.path.join(folder, name) for name in listed if name.lower().endswith((".yaml", ".yml"))]
+    return [os.path.join(folder, name) for name in visible if name.lower().endswith((".yaml", ".yml"))]
 
 
-def _beside(place: Place, path: str) -> str:
-    return os.path.join(os.path.dirname(place.file), path)
+def _top_level_settings(root: Node, problems: list[Problem]) -> Settings:
+    """Read one file's top level. The sections of a web configuration get a better answer than "unknown key"."""
+    if isinstance(root.value, dict):
+        for name in root.value.keys() & WEB_OPTIONS.keys():
+            message = f"{name} belongs in the web configuration file"
+            problems.append(RedactableProblem(message, _SEPARATE_FILE_HINT, place=root.value[name].head))
+        root = replace(root, value={name: node for name, node in root.value.items() if name not in WEB_OPTIONS})
+    return shapes.read_record(TOP_OPTIONS, root, problems)
 
 
-def _bundled_node(name: str, problems: list[Problem]) -> Node:
-    path = str(catalog.bundled()[name])
-    root = shapes.read_record(TOP_OPTIONS, yamlfile.parse(yamlfile.read_text(path), path, problems), problems)
-    node: Node = root.values["probes"][name]
-    return node
-
-
-def _override(base: Node, own: Node | None) -> Node:
-    """Option by option. A source replaces the source, a measure the measure, and null removes."""
-    if own is None or own.value is None:
-        return base
-    if not isinstance(own.value, dict) or not isinstance(base.value, dict):
-        return own
-    replaced = {name for family in (KINDS, MEASURE_OPTIONS) if own.value.keys() & set(family) for name in family}
-    kept = {name: node for name, node in base.value.items() if name not in replaced and name not in own.value}
-    given = {name: node for name, node in own.value.items() if node.value is not None or name not in base.value}
-    return replace(own, value={**kept, **given})
-
-
-def _option_names(node: Node | None) -> frozenset[str]:
-    return frozenset(node.value if node and isinstance(node.value, dict) else ())
-
-
-def _combine(roots: list[Node], problems: list[Problem]) -> shapes.Settings:
-    """One record for all files, with `include` and `probes` joined."""
-    whole = shapes.Settings(Place(""), {"include": [], "probes": {}})
+def _merge(roots: list[Node], problems: list[Problem]) -> Settings:
+    """The settings of all files together. `include` and `probes` are joined, and nothing else may repeat."""
+    included: list[str] = []
+    probes: dict[str, Node] = {}
+    merged = Settings(NOWHERE, {"include": included, "probes": probes})
     for root in roots:
-        record = shapes.read_record(TOP_OPTIONS, root, problems)
-        whole.values["include"] += record.values.pop("include", ())
-        for name, node in record.values.pop("probes", {}).items():
-            first = whole.values["probes"].setdefault(name, node)
+        settings = _top_level_settings(root, problems)
+        included += settings.values.pop("include", ())
+        for name, node in settings.values.pop("probes", {}).items():
+            first = probes.setdefault(name, node)
             if first is not node:
-                problems.append(
-                    Problem(f'the probe "{name:.60}" is repeated', f"it is also at {first.head}", place=node.head)
-                )
-        for name, value in record.values.items():
-            if name in whole.places:
-                problems.append(
-                    Problem(
-                        f"{name} is repeated",
-                        f"it is also at {whole.places[name]}",
-                        place=record.places[name],
-                    )
-                )
-            whole.values[name], whole.places[name] = value, record.places[name]
-    return whole
+                hint = f"it is also at {first.head}"
+                problems.append(Problem(f'the probe "{name:.60}" is repeated', hint, place=node.head))
+        for name, value in settings.values.items():
+            if name in merged.places:
+                hint = f"it is also at {merged.places[name]}"
+                problems.append(RedactableProblem(f"{name} is repeated", hint, place=settings.places[name]))
+            merged.values[name] = value
+            merged.places[name] = settings.places[name]
+    return merged
 
 
-def _build(roots: list[Node], problems: list[Problem], web_file: str | None) -> Config:
-    if not problems and all(root.value is None for root in roots):
-        # Likelier a file cut short than a wish to drop every probe and its totals.
-        raise ConfigError(
-            [Problem("the configuration is empty", "to run no probe, write probes: {}", place=roots[0].place)]
-        )
-    record = _combine(roots, problems)
-    values = record.values
-    included = [each for name, _ in values["include"] for each in (catalog.DEFAULT if name == "default" else (name,))]
-    nodes = {name: _override(_bundled_node(name, problems), values["probes"].get(name)) for name in included}
-    nodes |= {name: node for name, node in values["probes"].items() if name not in nodes}
+def _read_probes(settings: Settings, problems: list[Problem]) -> tuple[ProbeSpec, ...]:
+    """The included probes, followed by the user's own."""
+    own: dict[str, Node] = settings.values["probes"]
+    included = include.expand_default(settings.values["include"])
+    nodes = {name: include.override(include.bundled_node(name, problems), own.get(name)) for name in included}
+    nodes |= {name: node for name, node in own.items() if name not in nodes}
     if len(nodes) > MAX_PROBES:
-        place = list(nodes.values())[MAX_PROBES].head
-        raise ConfigError(
-            [Problem(f"there are {len(nodes)} probes; the limit is {MAX_PROBES}", "remove some", place=place)]
-        )
-    problems += filter(None, (names.name_problem(name, node.head) for name, node in nodes.items()))
-    probes = tuple(filter(None, (read_probe(name, node, problems) for name, node in nodes.items())))
-    problems += names.collisions(probes)
-    probes = tuple(
-        replace(spec, overrides=_option_names(values["probes"].get(spec.name))) if spec.name in included else spec
-        for spec in probes
-    )
+        first_too_many = list(nodes.values())[MAX_PROBES]
+        message = f"there are {len(nodes)} probes; the limit is {MAX_PROBES}"
+        raise ConfigError([Problem(message, "remove some", place=first_too_many.head)])
+    specs = []
+    for name, node in nodes.items():
+        if problem := names.name_problem(name, node.head):
+            problems.append(problem)
+        if spec := read_probe(name, node, problems):
+            if name in included:
+                spec = replace(spec, overrides=include.overridden_options(own.get(name)))
+            specs.append(spec)
+    problems += names.collisions(specs)
+    return tuple(specs)
 
-    config = Config(probes, **record.pick("listen", "event_log"))
-    if inventory := values.get("inventory"):
+
+def _named_web_file(files: list[_File]) -> tuple[str | None, Place | None]:
+    """The path that `web_config_file` gives, and the line that gives it."""
+    for file in files:
+        node = file.entries.get("web_config_file")
+        if node and isinstance(node.value, str) and "\0" not in node.value:
+            return yamlfile.path_beside(node.place, node.value), node.head
+    return None, None
+
+
+def _read_web_file(path: str, named_at: Place | None, problems: list[Problem]) -> WebSpec:
+    """Read the web configuration. A path that leads nowhere may be pasted contents, so it is not repeated."""
+    if not os.path.exists(path) and (named_at or shows_signs_of_secrets(path)):
+        message = "cannot read the web configuration file"
+        hint = "give the path of a file, not its contents, and check the path and its permissions"
+        problems.append(RedactableProblem(message, hint, place=named_at))
+        return WebSpec()
+    return read_web(path, problems)
+
+
+def _without_secrets(problems: list[Problem], files: list[_File]) -> Iterator[Problem]:
+    """The same problems, redacted if they lie in a file that may hold secrets."""
+    sensitive = {file.path for file in files if file.may_hold_secrets}
+    for problem in problems:
+        is_sensitive = problem.place is not None and problem.place.file in sensitive
+        yield redacted(problem, _SEPARATE_FILE_HINT) if is_sensitive else problem
+
+
+def _config_error(problems: list[Problem], files: list[_File]) -> ConfigError:
+    """One error that lists each problem once, by file and line."""
+
+    def file_and_line(problem: Problem) -> tuple[str, int]:
+        place = problem.place or NOWHERE
+        return place.file, place.line
+
+    ordered = sorted(_without_secrets(problems, files), key=file_and_line)
+    return ConfigError({str(problem): problem for problem in ordered}.values())
+
+
+def _build(files: list[_File], web_file: str | None) -> Config:
+    web_file, web_named_at = (web_file, None) if web_file else _named_web_file(files)
+    if web_file and len(files) > 1:
+        # The web configuration may lie in the same folder as the others.
+        files = [file for file in files if os.path.realpath(file.path) != os.path.realpath(web_file)] or files
+    problems = [problem for file in files for problem in file.problems]
+    roots = [file.root for file in files if file.root]
+    if not problems and all(root.value is None for root in roots):
+        # This is likelier a file cut short than a wish to drop every probe and its totals.
+        hint = "to run no probe, write probes: {}"
+        raise ConfigError([Problem("the configuration is empty", hint, place=roots[0].place)])
+
+    settings = _merge(roots, problems)
+    config = Config(_read_probes(settings, problems), **settings.pick("listen", "event_log"))
+    if inventory := settings.values.get("inventory"):
         config = replace(config, inventory=inventory.values.get("enabled", True), **inventory.pick("run_time"))
     if web_file:
-        try:
-            config = replace(config, web=read_web(web_file, problems))
-        except Problem as problem:
-            problems.append(problem)
+        config = replace(config, web=_read_web_file(web_file, web_named_at, problems))
     if problems:
-        places = [problem.place or Place("") for problem in problems]
-        order = sorted(range(len(problems)), key=lambda n: (places[n].file, places[n].line))
-        raise ConfigError({str(problems[n]): problems[n] for n in order}.values())
+        raise _config_error(problems, files)
     return config
 
 
-def _web_file(roots: dict[str, Node]) -> str | None:
-    for root in roots.values():
-        node = root.value.get("web_config_file") if isinstance(root.value, dict) else None
-        if node and isinstance(node.value, str) and "\0" not in node.value:
-            return _beside(node.place, node.value)
-    return None
-
-
 def load_text(text: str, name: str = "<text>", web_file: str | None = None) -> Config:
-    """Raises ConfigError with every problem. `name` stands for the file in messages."""
-    problems: list[Problem] = []
-    try:
-        root = yamlfile.parse(text, name, problems)
-    except Problem as problem:
-        raise ConfigError([*problems, problem]) from None
-    return _build([root], problems, web_file or _web_file({name: root}))
+    """Load a configuration from text, or raise ConfigError with every problem.
+
+    `name` stands for the file in messages, and paths in the text are relative to it.
+    """
+    return _build([_parse(name, text)], web_file)
 
 
 def load(path: str | Path | None = None, web_file: str | None = None) -> Config:
-    """A file or a folder; with neither, /etc/perfbpfd or else the default set. Raises ConfigError."""
-    if path is None and not (os.path.isdir(DEFAULT_PATH) and _files(DEFAULT_PATH)):
+    """Load a file or a folder, or raise ConfigError with every problem.
+
+    With no path, this loads /etc/perfbpfd, or the default set of probes if that folder has no files.
+    `web_file` takes the place of the configuration's `web_config_file`.
+    """
+    if path is None and not (os.path.isdir(DEFAULT_PATH) and _yaml_files(DEFAULT_PATH)):
         return load_text("include: [default]", web_file=web_file)
     path = os.fspath(DEFAULT_PATH if path is None else path)
-    files = _files(path) if os.path.isdir(path) else [path]
-    if not 0 < len(files) <= MAX_FILES:
-        message = f"the folder has {len(files)} *.yaml files; it may have from 1 to {MAX_FILES}"
+    paths = _yaml_files(path) if os.path.isdir(path) else [path]
+    if not 0 < len(paths) <= MAX_FILES:
+        message = f"the folder has {len(paths)} *.yaml files; it may have from 1 to {MAX_FILES}"
         raise ConfigError([Problem(message, place=Place(path))])
-    problems: list[Problem] = []
-    roots = {}
-    for file in files:
-        try:
-            roots[os.path.abspath(file)] = yamlfile.parse(yamlfile.read_text(file), file, problems)
-        except Problem as problem:
-            problems.append(problem)
-    web_file = web_file or _web_file(roots)
-    if web_file and len(files) > 1:  # it may lie in the same folder
-        roots.pop(os.path.abspath(web_file), None)
-    return _build(list(roots.values()), problems, web_file)
+    return _build([_parse(each) for each in paths], web_file)

@@ -1,4 +1,4 @@
-"""`sum`, `gauge`, `histogram` and `latency`."""
+"""The options of the measures: the value to measure, its unit, its buckets, and how a start meets its end."""
 
 from __future__ import annotations
 
@@ -17,22 +17,25 @@ from perfbpfd.measures.base import Measure
 from perfbpfd.measures.spec import MeasureSpec
 
 MAX_BUCKETS = 64
-# Frozen: dashboards and recording rules depend on them.
+# The default buckets must never change: dashboards and recording rules depend on them.
 TIME_BUCKETS = tuple(Fraction(step) * Fraction(10) ** power for power in range(-6, 1) for step in ("1", "2.5", "5"))
 TIME_BUCKETS += (Fraction(10),)
 SIZE_BUCKETS = tuple(Fraction(4**power) for power in range(16))
 
+_ELAPSED_TIME = Term("latency")
 _TIME_UNITS = {"nanoseconds": "ns", "microseconds": "us", "milliseconds": "ms", "seconds": "s"}
 _TIME_UNITS |= {short: short for short in _TIME_UNITS.values()}
 
 
 @dataclass(frozen=True)
 class _Bound:
+    """A bucket's bound as the user wrote it: a bare number, or a duration in seconds."""
+
     number: Fraction
     is_duration: bool
 
 
-def _bound(text: str) -> _Bound | None:
+def _parse_bound(text: str) -> _Bound | None:
     seconds, number = quantities.duration(text), quantities.decimal(text)
     if seconds is not None:
         return _Bound(seconds, True)
@@ -41,20 +44,24 @@ def _bound(text: str) -> _Bound | None:
     return _Bound(number, False) if number is not None and number >= 0 else None
 
 
-def _scale(text: str) -> Fraction | None:
+def _parse_scale(text: str) -> Fraction | None:
     number = quantities.decimal(text)
     return number if number and number > 0 else None
 
 
-_NUMBER = {"type": ["number", "string"]}
-_BOUNDS = shapes.list_of(shapes.scalar("a number from 0, or a duration", _bound, _NUMBER), MAX_BUCKETS, least=1)
+_NUMBER_SCHEMA = {"type": ["number", "string"]}
+_BOUNDS = shapes.list_of(
+    shapes.scalar("a number from 0, or a duration", _parse_bound, _NUMBER_SCHEMA), MAX_BUCKETS, least=1
+)
 OPTIONS = {
     "value": Option(EXPRESSION, "The expression to measure", required=True),
     "unit": Option(
         shapes.pattern("a word such as bytes, or one of ns, us, ms and s", "[a-z][a-z0-9_]{0,31}"),
         "The value's unit, for the metric's name; times export as seconds",
     ),
-    "scale": Option(shapes.scalar("a number above 0", _scale, _NUMBER), "A factor, such as 512 from sectors to bytes"),
+    "scale": Option(
+        shapes.scalar("a number above 0", _parse_scale, _NUMBER_SCHEMA), "A factor, such as 512 from sectors to bytes"
+    ),
     "buckets": Option(_BOUNDS, "Inclusive upper bounds, rising"),
     "key": KEY,
     "until": Option(UNTIL, "The hook that ends the time; by default the return"),
@@ -64,48 +71,67 @@ OPTIONS = {
 }
 
 
-def unit_and_factor(record: Settings, default_unit: str = "") -> tuple[str, Fraction, Fraction]:
-    """The exported unit, one raw unit in it, and one written unit in it."""
-    unit = record.values.get("unit", default_unit)
-    written = quantities.SECONDS_IN[_TIME_UNITS[unit]] if unit in _TIME_UNITS else Fraction(1)
-    return "seconds" if unit in _TIME_UNITS else unit, written * record.values.get("scale", 1), written
+@dataclass(frozen=True)
+class Unit:
+    """How a measured value becomes an exported one."""
+
+    # The unit in the metric's name. Every unit of time exports as seconds.
+    exported: str
+    # One of the units that the user named, in the exported unit: 1/1000 for ms.
+    named_factor: Fraction
+    # One raw unit from the kernel, in the exported unit: `named_factor` times `scale`.
+    factor: Fraction
 
 
-def _bounds(record: Settings, unit: str, written: Fraction) -> tuple[Fraction, ...]:
-    if "buckets" not in record.values:
-        return TIME_BUCKETS if unit == "seconds" else SIZE_BUCKETS
-    given, place = record.values["buckets"], record.places["buckets"]
-    if unit != "seconds" and any(bound.is_duration for bound in given):
-        raise Problem(
-            "the buckets are durations, but the value has no unit of time",
-            "add one, as in unit: ns",
-            place=place,
-        )
-    bounds = tuple(bound.number * (1 if bound.is_duration else written) for bound in given)
+def read_unit(settings: Settings, default_unit: str = "") -> Unit:
+    """Interpret the options `unit` and `scale`."""
+    name = settings.values.get("unit", default_unit)
+    scale = settings.values.get("scale", Fraction(1))
+    if name in _TIME_UNITS:
+        seconds = quantities.SECONDS_IN[_TIME_UNITS[name]]
+        return Unit("seconds", seconds, seconds * scale)
+    return Unit(name, Fraction(1), scale)
+
+
+def _bucket_bounds(settings: Settings, unit: Unit) -> tuple[Fraction, ...]:
+    """The upper bounds of the buckets, in the exported unit."""
+    is_time = unit.exported == "seconds"
+    if "buckets" not in settings.values:
+        return TIME_BUCKETS if is_time else SIZE_BUCKETS
+    given, place = settings.values["buckets"], settings.places["buckets"]
+    if not is_time and any(bound.is_duration for bound in given):
+        message = "the buckets are durations, but the value has no unit of time"
+        raise Problem(message, "add one, as in unit: ns", place=place)
+    # A bare number is in the unit that the user names, or without one in the exported unit.
+    bare_factor = unit.named_factor if "unit" in settings.values else 1
+    bounds = tuple(bound.number if bound.is_duration else bound.number * bare_factor for bound in given)
+    # They are compared as floats, because that is how they are exported.
     if any(float(low) >= float(high) for low, high in itertools.pairwise(bounds)):
         raise Problem("the buckets do not rise", "sort them, and list each once", place=place)
     return bounds
 
 
-def _shape(measure: Measure) -> Shape:
-    """Reads as the spec, and the record for the options that belong to the probe as a whole."""
+def _measure_shape(measure: Measure) -> Shape:
+    """The shape of one measure's options, written out or in short form.
 
-    def finish(record: Settings, place: Place) -> tuple[MeasureSpec, Settings]:
-        value = Term(measure.implied_value) if measure.implied_value else record.values["value"]
-        unit, factor, written = unit_and_factor(record, "ns" if value == Term("latency") else "")
-        # Where the user names no unit, a bare number is in the exported one.
-        bounds = _bounds(record, unit, written if "unit" in record.values else Fraction(1))
-        spec = MeasureSpec(measure.name, value, unit, factor, bounds if "buckets" in measure.options else (), place)
-        return spec, record
+    It reads as a MeasureSpec and the Settings, because some options, such as `until`, belong to the whole probe.
+    """
 
-    full = shapes.record({name: OPTIONS[name] for name in measure.options})
+    def finish(settings: Settings, place: Place) -> tuple[MeasureSpec, Settings]:
+        value = Term(measure.implied_value) if measure.implied_value else settings.values["value"]
+        unit = read_unit(settings, default_unit="ns" if value == _ELAPSED_TIME else "")
+        bounds = _bucket_bounds(settings, unit) if "buckets" in measure.options else ()
+        return MeasureSpec(measure.name, value, unit.exported, unit.factor, bounds, place), settings
+
+    written_out = shapes.record({name: OPTIONS[name] for name in measure.options})
     if measure.implied_value:
         short = shapes.then(shapes.NOTHING, lambda _, place: Settings(place))
     else:
         short = shapes.then(EXPRESSION, lambda value, place: Settings(place, {"value": value}))
-    return shapes.then(shapes.either(full, short), finish)
+    return shapes.then(shapes.either(written_out, short), finish)
 
 
+# A measure without options has no key of its own: it is what a probe does by default.
 MEASURE_OPTIONS = {
-    name: Option(_shape(measure), measure.help) for name, measure in measures().items() if measure.options
+    name: Option(_measure_shape(measure), measure.help) for name, measure in measures().items() if measure.options
 }

@@ -1,4 +1,4 @@
-"""The names of probes and of their metrics."""
+"""Checks the names of probes, and that no two metrics share a name."""
 
 from __future__ import annotations
 
@@ -7,48 +7,46 @@ from collections.abc import Iterable, Iterator
 
 from perfbpfd.base.errors import Place, Problem
 from perfbpfd.config.spec import ProbeSpec, ProgramSpec
+from perfbpfd.export.metric_types import METRIC_TYPES
 from perfbpfd.measures import measures
 
 NAME = r"[A-Za-z_][A-Za-z0-9_]{0,63}"
+NAME_HINT = "use up to 64 letters, digits and _, and no digit first"
+# The daemon's own metrics begin with these, after "perfbpfd_".
 RESERVED = ("probe_", "bpf_", "build_", "config_")
 
 
 def name_problem(name: str, place: Place | None) -> Problem | None:
+    """What is wrong with this name for a probe, if anything."""
     if not re.fullmatch(NAME, name):
-        return Problem(
-            f'"{name:.70}" is no name for a probe',
-            "use up to 64 letters, digits and _, and no digit first",
-            place=place,
-        )
+        return Problem(f'"{name:.70}" is no name for a probe', NAME_HINT, place=place)
+    # Metric names go on with _, so the probe "bpf" would clash too.
     if f"{name}_".startswith(RESERVED):
         hint = f"the daemon's own metrics begin {', '.join(RESERVED)}; choose another name"
         return Problem(f'the name "{name}" is reserved', hint, place=place)
     return None
 
 
-def _claims(spec: ProbeSpec) -> Iterator[tuple[list[str], Place]]:
-    """For each metric, every name that it takes in either format."""
+def _sample_names(spec: ProbeSpec) -> Iterator[tuple[list[str], Place]]:
+    """For each metric of the probe, every name that it takes up in either text format, and its place."""
     if isinstance(spec.body, ProgramSpec):
         metrics = [(f"{spec.name}_{export.name}", export.measure, export.place) for export in spec.body.metrics]
     else:
         metrics = [(spec.name, spec.metrics[0].measure, spec.place)]
     for name, measure_spec, place in metrics:
         measure = measures()[measure_spec.kind]
-        metric = measure.metric(name, measure_spec)
-        suffixes = {
-            "counter": ("_total", "", "_created"),
-            "histogram": ("", "_bucket", "_sum", "_count", "_created"),
-        }
-        stem = metric.removesuffix("_total") if measure.type == "counter" else metric
-        yield [stem + suffix for suffix in suffixes.get(measure.type, ("",))], place
+        metric_type = METRIC_TYPES[measure.type]
+        family = metric_type.family_name(measure.metric(name, measure_spec))
+        yield [family + suffix for suffix in metric_type.sample_suffixes], place
 
 
 def collisions(specs: Iterable[ProbeSpec]) -> Iterator[Problem]:
+    """A problem for each metric that needs a name which an earlier metric has taken."""
     owners: dict[str, tuple[str, Place]] = {}
     for spec in specs:
-        for names, place in _claims(spec):
-            if taken := next((name for name in names if name in owners), None):
-                other, other_place = owners[taken]
-                message = f'the metric name {taken} collides with that of probe "{other}" ({other_place})'
+        for names, place in _sample_names(spec):
+            if taken := [name for name in names if name in owners]:
+                other, other_place = owners[taken[0]]
+                message = f'the metric name {taken[0]} collides with that of probe "{other}" ({other_place})'
                 yield Problem(message, "rename one of them").at(place, spec.name)
             owners.update(dict.fromkeys(names, (spec.name, place)))

@@ -1,4 +1,4 @@
-"""Addresses, and Prometheus's web configuration file: TLS and basic authentication."""
+"""The web configuration file, in Prometheus's format: TLS, passwords and extra headers."""
 
 from __future__ import annotations
 
@@ -7,39 +7,48 @@ import re
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import Problem
-from perfbpfd.base.shapes import Option, Settings
+from perfbpfd.base.shapes import Option, RedactableProblem, Settings
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.config import yamlfile
+from perfbpfd.config.address import parse_address
+from perfbpfd.config.redaction import redacted
+
+__all__ = ["WEB_OPTIONS", "parse_address", "read_web"]
+
+_BCRYPT_HASH = re.compile(r"\$2[aby]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{53}")
+_LAYOUT_HINT = "write each entry as NAME: VALUE, indented under its section, with a plain space after the colon"
 
 
 def _bcrypt_hash(text: str) -> str:
-    # The text may be a password, so the message does not repeat it.
-    if not re.fullmatch(r"\$2[aby]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{53}", text):
-        raise Problem("this is not a bcrypt hash", "make one with: htpasswd -nB USER")
+    if not _BCRYPT_HASH.fullmatch(text):
+        raise RedactableProblem("this is not a bcrypt hash", "make one with: htpasswd -nB USER")
     return text
 
 
-_VERSION = shapes.choice("TLS10", "TLS11", "TLS12", "TLS13")
-_VERIFYING = ("VerifyClientCertIfGiven", "RequireAndVerifyClientCert")
-_FILES = ("cert_file", "key_file", "client_ca_file")
-_TLS = {
+_TLS_VERSION = shapes.choice("TLS10", "TLS11", "TLS12", "TLS13")
+_VERIFYING_AUTH_TYPES = ("VerifyClientCertIfGiven", "RequireAndVerifyClientCert")
+_FILE_OPTIONS = ("cert_file", "key_file", "client_ca_file")
+_TLS_OPTIONS = {
     "cert_file": Option(shapes.TEXT, "The server's certificate", required=True),
     "key_file": Option(shapes.TEXT, "Its private key", required=True),
     "client_ca_file": Option(shapes.TEXT, "The authority that signs clients' certificates"),
-    "client_auth_type": Option(shapes.choice("NoClientCert", *_VERIFYING), "Whether clients need a certificate"),
+    "client_auth_type": Option(
+        shapes.choice("NoClientCert", *_VERIFYING_AUTH_TYPES), "Whether clients need a certificate"
+    ),
     "client_allowed_sans": Option(shapes.list_of(shapes.TEXT, 256), "Names of which a client's certificate needs one"),
-    "min_version": Option(_VERSION, "TLS12 by default"),
-    "max_version": Option(_VERSION, "TLS13 by default"),
+    "min_version": Option(_TLS_VERSION, "TLS12 by default"),
+    "max_version": Option(_TLS_VERSION, "TLS13 by default"),
 }
-_HEADERS = shapes.map_of(shapes.pattern("a header's name", r"[A-Za-z-]+"), shapes.pattern("one line", r"[ -~]*"), 16)
-_HTTP = {
+_HEADERS = shapes.map_of(
+    shapes.pattern("a header's name", r"[A-Za-z-]+"), shapes.pattern("one line of ASCII", r"[ -~]*"), 16
+)
+_HTTP_OPTIONS = {
     "http2": Option(shapes.BOOLEAN, "Accepted; only HTTP/1.1 is spoken"),
     "headers": Option(_HEADERS, "Added to every response"),
 }
-
-_OPTIONS = {
-    "tls_server_config": Option(shapes.record(_TLS), "TLS"),
-    "http_server_config": Option(shapes.record(_HTTP), "HTTP"),
+WEB_OPTIONS = {
+    "tls_server_config": Option(shapes.record(_TLS_OPTIONS), "TLS"),
+    "http_server_config": Option(shapes.record(_HTTP_OPTIONS), "HTTP"),
     "basic_auth_users": Option(
         shapes.map_of(shapes.TEXT, shapes.scalar("a bcrypt hash", _bcrypt_hash), 256),
         "Users and the bcrypt hashes of their passwords",
@@ -47,39 +56,54 @@ _OPTIONS = {
 }
 
 
-def parse_address(text: str) -> tuple[str, int]:
-    found = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+(?:%\w+)?)\]|([A-Za-z0-9_.-]{0,253})):([0-9]{1,5})", text.strip())
-    if not found or int(found[3]) > 65535:
-        raise Problem(
-            f'"{text:.60}" is not an address', "write HOST:PORT, as in 127.0.0.1:19435, [::1]:19435 or :19435"
-        )
-    return found[1] or found[2], int(found[3])
+def _tls_files(tls: Settings, problems: list[Problem]) -> dict[str, str]:
+    """The path for each option that names a file."""
+    paths = {option: yamlfile.path_beside(tls.place, name) for option, name in tls.pick(*_FILE_OPTIONS).items()}
+    for option, path in paths.items():
+        if os.path.isdir(path) or not os.access(path, os.R_OK):
+            hint = "give the path of a PEM file, not its contents, and check the path and its permissions"
+            message = f"cannot read the file that {option} names"
+            problems.append(RedactableProblem(message, hint, place=tls.places[option]))
+    return paths
 
 
-def read_web(path: str, problems: list[Problem]) -> WebSpec:
-    before = len(problems)
-    record = shapes.read_record(_OPTIONS, yamlfile.parse(yamlfile.read_text(path), path, problems), problems)
-    if len(problems) > before:
-        return WebSpec()
-    tls, http = (
-        record.values.get(name, Settings(record.place)) for name in ("tls_server_config", "http_server_config")
-    )
-    files = {name: os.path.join(os.path.dirname(path), file) for name, file in tls.pick(*_FILES).items()}
-    for name, file in files.items():
-        if not os.access(file, os.R_OK):
-            problems.append(
-                Problem(f"cannot read {file}", "check the path and its permissions", place=tls.places[name])
-            )
-    client_auth = tls.values.get("client_auth_type", "NoClientCert")
-    verifies = client_auth in _VERIFYING
-    if verifies != ("client_ca_file" in files) or ("client_allowed_sans" in tls.values and not verifies):
+def _client_auth(tls: Settings, problems: list[Problem]) -> str:
+    """The value of `client_auth_type`, which must agree with the other options about clients."""
+    auth_type: str = tls.values.get("client_auth_type", "NoClientCert")
+    verifies = auth_type in _VERIFYING_AUTH_TYPES
+    has_authority = "client_ca_file" in tls.values
+    lists_names = "client_allowed_sans" in tls.values
+    if verifies != has_authority or (lists_names and not verifies):
         hint = "give both client_ca_file and client_auth_type: RequireAndVerifyClientCert"
-        problems.append(Problem("clients' certificates would not be checked", hint, place=tls.place))
+        problems.append(RedactableProblem("clients' certificates would not be checked", hint, place=tls.place))
+    return auth_type
+
+
+def _read(path: str, problems: list[Problem]) -> WebSpec:
+    root = yamlfile.parse(yamlfile.read_text(path), path, problems)
+    settings = shapes.read_record(WEB_OPTIONS, root, problems)
+    if problems:
+        return WebSpec()
+    tls = settings.values.get("tls_server_config", Settings(settings.place))
+    http = settings.values.get("http_server_config", Settings(settings.place))
+    files = _tls_files(tls, problems)
     return WebSpec(
-        client_auth=client_auth,
+        client_auth=_client_auth(tls, problems),
         client_sans=tls.values.get("client_allowed_sans", ()),
-        users=tuple((user, hashed) for user, hashed, _ in record.values.get("basic_auth_users", ())),
+        users=tuple((user, hashed) for user, hashed, _ in settings.values.get("basic_auth_users", ())),
         headers=tuple((name, value) for name, value, _ in http.values.get("headers", ())),
         **files,
         **tls.pick("min_version", "max_version"),
     )
+
+
+def read_web(path: str, problems: list[Problem]) -> WebSpec:
+    """Read a web configuration file. The problems that it adds repeat none of the file's text."""
+    found: list[Problem] = []
+    try:
+        web = _read(path, found)
+    except Problem as problem:
+        found.append(problem)
+        web = WebSpec()
+    problems += (redacted(problem, _LAYOUT_HINT) for problem in found)
+    return web
