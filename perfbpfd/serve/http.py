@@ -23,136 +23,124 @@ from perfbpfd.export import page
 from perfbpfd.export.exposition import Exposition
 from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.serve.access import Access
+from perfbpfd.serve.request_reader import REQUEST_TIME, RequestReader
 
 MAX_CONNECTIONS = 64
-MAX_REQUEST_BYTES = 16384
-# Seconds to send a request, to take a response, and between requests on one connection.
-REQUEST_TIME, RESPONSE_TIME, IDLE_TIME = 10.0, 60.0, 120.0
+# The seconds that a client has to take a response, and then to begin its next request.
+RESPONSE_TIME = 60.0
+IDLE_TIME = 120.0
 
-_PLAIN = "text/plain; charset=utf-8"
+# The thread of a dropped client takes a moment to end, so there may be more threads than connections.
+_MAX_THREADS = 4 * MAX_CONNECTIONS
+# In Accept-Encoding: gzip, unless it comes with a weight of 0.
+_ACCEPTS_GZIP = re.compile(r"\bgzip\b(?! *; *q=0(\.0*)? *(,|$))")
 
 log = logging.getLogger(__name__)
 
 
 def address_text(host: str, port: int) -> str:
+    """HOST:PORT, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-class _Head:
-    """Reads the head of each request, within one limit on its size and one on its time."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        self._buffer = b""
-        self.begin(REQUEST_TIME)
-
-    def begin(self, patience: float) -> None:
-        self._deadline, self._left = time.monotonic() + patience, MAX_REQUEST_BYTES
-
-    def readline(self, _: int = -1) -> bytes:
-        while b"\n" not in self._buffer and len(self._buffer) <= self._left:
-            self._connection.settimeout(max(self._deadline - time.monotonic(), 1e-6))
-            if not (received := self._connection.recv(4096)):
-                return b""
-            self._deadline = min(self._deadline, time.monotonic() + REQUEST_TIME)
-            self._buffer += received
-        line, newline, self._buffer = self._buffer.partition(b"\n")
-        self._left -= len(line) + 1
-        if self._left < 0:
-            self._connection.sendall(b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n")
-            raise ConnectionAbortedError
-        return line + newline
-
-    def close(self) -> None:
-        pass
 
 
 @dataclass
 class _Client:
-    """`since` is when it last began to keep us waiting; None while we keep it waiting."""
+    """An open connection."""
 
     socket: socket.socket
-    since: float | None
+    # When we began to wait for the client to send or to read. None while it is the client that waits for us.
+    awaited_since: float | None
+
+
+@dataclass(frozen=True)
+class _Response:
+    status: HTTPStatus
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Serves the requests of one connection, on a thread of its own."""
+
     protocol_version = "HTTP/1.1"
     server: Endpoint
 
     def setup(self) -> None:
+        # The client is missing from the list if it was dropped before this thread started.
         self._client = self.server.clients.get(self.request) or _Client(self.request, None)
-        self._access = self.server.access
+        self._access_at_connect = self.server.access
         self.connection = self.request
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._head = _Head(self.connection)
-        self.rfile = self._head  # type: ignore[assignment]
+        self._reader = RequestReader(self.connection)
+        self.rfile = self._reader  # type: ignore[assignment]
         self.wfile = self.connection.makefile("wb")
 
     def handle(self) -> None:
         if isinstance(self.connection, ssl.SSLSocket):
             self.connection.settimeout(REQUEST_TIME)
             self.connection.do_handshake()
-            if not self._access.accepts_peer(self.connection.getpeercert()):
+            if not self._access_at_connect.accepts_peer(self.connection.getpeercert()):
                 return
         super().handle()
 
-    def _route(self, path: str) -> tuple[HTTPStatus, bytes, str]:
-        server = self.server
-        accepted = server.access.accepts(self.headers.get("Authorization", ""))
+    def _route(self, path: str) -> _Response:
+        accepted = self.server.access.accepts(self.headers.get("Authorization", ""))
         if accepted is None:
-            return HTTPStatus.TOO_MANY_REQUESTS, b"Too many passwords to check\n", _PLAIN
+            return _Response(HTTPStatus.TOO_MANY_REQUESTS, b"Too many passwords to check\n")
         if not accepted:
-            return HTTPStatus.UNAUTHORIZED, b"Unauthorized\n", _PLAIN
+            return _Response(HTTPStatus.UNAUTHORIZED, b"Unauthorized\n")
         if path == "/-/healthy":
-            return HTTPStatus.OK, b"Healthy\n", _PLAIN
+            return _Response(HTTPStatus.OK, b"Healthy\n")
         if path == "/-/ready":
-            return (
-                (HTTPStatus.OK, b"Ready\n", _PLAIN)
-                if server.ready
-                else (HTTPStatus.SERVICE_UNAVAILABLE, b"Starting\n", _PLAIN)
-            )
+            if self.server.ready:
+                return _Response(HTTPStatus.OK, b"Ready\n")
+            return _Response(HTTPStatus.SERVICE_UNAVAILABLE, b"Starting\n")
         if path not in ("/metrics", "/"):
-            return HTTPStatus.NOT_FOUND, b"Not found. Metrics are at /metrics\n", _PLAIN
-        self._client.since = None
-        snapshot = server.snapshot()
+            return _Response(HTTPStatus.NOT_FOUND, b"Not found. Metrics are at /metrics\n")
+        self._client.awaited_since = None
+        snapshot = self.server.snapshot()
         if snapshot is None:
-            return HTTPStatus.SERVICE_UNAVAILABLE, b"The daemon does not answer\n", _PLAIN
+            # This includes the time in which stored totals are adopted, when a scrape would miss some.
+            return _Response(HTTPStatus.SERVICE_UNAVAILABLE, b"The daemon does not answer\n")
         if path == "/":
-            return HTTPStatus.OK, page.status_page(snapshot), "text/html; charset=utf-8"
-        return HTTPStatus.OK, *server.exposition.render(snapshot, self.headers.get("Accept", ""))
+            return _Response(HTTPStatus.OK, page.status_page(snapshot), "text/html; charset=utf-8")
+        return _Response(HTTPStatus.OK, *self.server.exposition.render(snapshot, self.headers.get("Accept", "")))
+
+    def _must_close(self) -> bool:
+        """Whether the connection ends with this response."""
+        # A request's body is never read, so it would be taken for the next request.
+        has_body = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
+        # After a reload a client must connect again, under the new rules.
+        return has_body or self._access_at_connect is not self.server.access
 
     def do_GET(self) -> None:
-        status, body, content_type = self._route(self.path.partition("?")[0])
+        response = self._route(self.path.partition("?")[0])
+        body = response.body
         headers = {
-            "Content-Type": content_type,
+            "Content-Type": response.content_type,
             "Content-Security-Policy": page.POLICY,
             "X-Content-Type-Options": "nosniff",
         }
-        if re.search(r"\bgzip\b(?! *; *q=0(\.0*)? *(,|$))", self.headers.get("Accept-Encoding", "")):
-            body, headers["Content-Encoding"] = gzip.compress(body, compresslevel=1), "gzip"
-        if status == HTTPStatus.UNAUTHORIZED:
+        if _ACCEPTS_GZIP.search(self.headers.get("Accept-Encoding", "")):
+            body = gzip.compress(body, compresslevel=1)
+            headers["Content-Encoding"] = "gzip"
+        if response.status == HTTPStatus.UNAUTHORIZED:
             headers["WWW-Authenticate"] = 'Basic realm="perfbpfd"'
-        # A body is never read. After a reload a client must come again, under the new rules.
-        if (
-            "Content-Length" in self.headers
-            or "Transfer-Encoding" in self.headers
-            or self._access is not self.server.access
-        ):
+        if self._must_close():
             headers["Connection"] = "close"
-        self._client.since = time.monotonic()
+        headers.update(self._access_at_connect.web.headers)
+        headers["Content-Length"] = str(len(body))
+
+        self._client.awaited_since = time.monotonic()
         self.connection.settimeout(RESPONSE_TIME)
-        self.send_response(status)
-        for name, value in {
-            **headers,
-            **dict(self._access.web.headers),
-            "Content-Length": str(len(body)),
-        }.items():
+        self.send_response(response.status)
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.flush()
         if self.command != "HEAD":
             self.connection.sendall(body)
-        self._head.begin(IDLE_TIME)
+        self._reader.expect_request(within=IDLE_TIME)
 
     do_HEAD = do_GET
 
@@ -165,11 +153,15 @@ class _Handler(BaseHTTPRequestHandler):
         return "perfbpfd"
 
     def log_message(self, format: str, *args: Any) -> None:
-        pass
+        """Log nothing: a line per request, good or bad, would let any client flood the journal."""
 
 
 class Endpoint(ThreadingTCPServer):
-    """The daemon's loop calls `handle_request` when the socket is readable; each client then gets a thread."""
+    """The HTTP server. Making one binds the address, or raises HostError.
+
+    The daemon's loop calls `handle_request` when the socket is readable, and each client then gets a thread.
+    The daemon sets `ready` once it has started, and replaces `access` at a reload.
+    """
 
     daemon_threads = True
     block_on_close = False
@@ -189,15 +181,18 @@ class Endpoint(ThreadingTCPServer):
             self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
             super().__init__(address, _Handler)  # type: ignore[arg-type]
         except (OSError, UnicodeError) as error:
-            in_use = getattr(error, "errno", 0) == errno.EADDRINUSE
-            remedy = ("stop what uses the port, or " if in_use else "") + "choose another address with --listen"
+            remedy = "choose another address with --listen"
+            if getattr(error, "errno", 0) == errno.EADDRINUSE:
+                remedy = f"stop what uses the port, or {remedy}"
             cause = getattr(error, "strerror", error)
-            raise HostError(f"cannot listen on {address_text(*listen)}: {cause}; {remedy}") from None
+            raise HostError(f"cannot listen on {address_text(*listen)}: {cause}", remedy) from None
         self.socket.setblocking(False)
 
     @property
     def url(self) -> str:
-        return f"http{'s' if self.access.tls else ''}://{address_text(*self.socket.getsockname()[:2])}"
+        """Where it listens, with the real port if port 0 was asked for."""
+        scheme = "https" if self.access.tls else "http"
+        return f"{scheme}://{address_text(*self.socket.getsockname()[:2])}"
 
     def server_bind(self) -> None:
         if self.address_family == socket.AF_INET6:
@@ -207,17 +202,19 @@ class Endpoint(ThreadingTCPServer):
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, address = self.socket.accept()
         if self.access.tls:
+            # The handshake is left to the client's thread, so that a slow client cannot stall the loop.
             connection = self.access.tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
         return connection, address
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        """At the cap, the client that has kept us waiting longest gives way."""
+        """Admit a new client. At the limit, the client that has kept us waiting longest is dropped to make room."""
         clients = list(self.clients.values())
         if len(clients) >= MAX_CONNECTIONS:
-            slowest = min(clients, key=lambda client: client.since or float("inf"))
-            if slowest.since is None or threading.active_count() > 4 * MAX_CONNECTIONS:
+            slowest = min(clients, key=lambda client: client.awaited_since or float("inf"))
+            if slowest.awaited_since is None or threading.active_count() > _MAX_THREADS:
                 return False
             self.clients.pop(slowest.socket, None)
+            # It may have closed by itself meanwhile. The plain socket's method leaves TLS state to its own thread.
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(slowest.socket, socket.SHUT_RDWR)
         self.clients[request] = _Client(request, time.monotonic())
@@ -228,6 +225,7 @@ class Endpoint(ThreadingTCPServer):
         super().shutdown_request(request)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
+        # Clients that hang up, time out or fail the TLS handshake are routine, and no fault of the daemon.
         with contextlib.suppress(OSError):
             super().finish_request(request, client_address)
 

@@ -118,8 +118,9 @@ def test_the_status_page_in_a_browser_keeps_markup_as_text(start, target, tmp_pa
         "--disable-sync",
         "--disable-component-update",
         f"--user-data-dir={tmp_path}/browser",
-        *["--no-sandbox"] * (os.geteuid() == 0),
     ]
+    if os.geteuid() == 0:
+        options.append("--no-sandbox")
     browser = ["chromium", *options, "--dump-dom", f"http://127.0.0.1:{daemon.port}/"]
     page = subprocess.run(browser, capture_output=True, text=True, check=True, timeout=300).stdout
     assert "<td>comm=&lt;img src=x&gt;&amp;lt;</td><td>1,234</td>" in page

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError
+from perfbpfd.config.headers import MAX_HEADERS
 from perfbpfd.config.load import TOP_OPTIONS, load, load_text
 from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
 from perfbpfd.config.probe import OPTIONS
@@ -24,10 +25,10 @@ CLEAN = """probes:
 """
 
 
-def faults(text):
+def problems_of(text):
     with pytest.raises(ConfigError) as raised:
         load_text(text, "f.yaml")
-    return [str(fault) for fault in raised.value.problems]
+    return [str(problem) for problem in raised.value.problems]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_a_file_saved_another_way_reads_the_same(tmp_path, content):
     assert load(tmp_path) == load_text(CLEAN)
 
 
-def test_all_faults_are_listed_at_once_with_exit_2(tmp_path):
+def test_all_problems_are_listed_at_once_with_exit_2(tmp_path):
     path = tmp_path / "bad.yaml"
     path.write_text("""listn: 1
 probes:
@@ -104,9 +105,9 @@ probes:
         ("{program: {file: missing.c, attach: {f: {kprobe: g}}}}", "cannot read it"),
     ],
 )
-def test_a_fault_has_its_line_and_cause(probe, words):
-    [fault] = faults(f"probes:\n  p: {probe}\n")
-    assert fault.startswith("f.yaml:2: ") and words in fault
+def test_a_problem_has_its_line_and_cause(probe, words):
+    [problem] = problems_of(f"probes:\n  p: {probe}\n")
+    assert problem.startswith("f.yaml:2: ") and words in problem
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_a_fault_has_its_line_and_cause(probe, words):
     ids=range(6),
 )
 def test_limits(text, words):
-    assert words in faults(text)[0]
+    assert words in problems_of(text)[0]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_limits(text, words):
     ],
 )
 def test_slips_are_not_taken_at_their_word(text, words):
-    assert words in faults(text)[0]
+    assert words in problems_of(text)[0]
 
 
 def test_an_endless_file_is_refused():
@@ -174,6 +175,69 @@ def test_only_filter_values_and_housekeeping_leave_a_probe_the_same():
     assert identity("filter: pid == 1") != identity("filter: pid != 1")
 
 
+@pytest.mark.parametrize(
+    ("probe", "refused"),
+    [
+        ("{kretprobe: f, latency: {until: {kprobe: g+4}}}", None),
+        ("{kretprobe: f, filter: retval == 0, latency: {until: {kprobe: g+4}}}", None),
+        ("{kprobe: f+4, latency: {until: {kretprobe: g}}}", None),
+        ("{kprobe: f+4, filter: retval == 0, latency: {until: {kprobe: g}}}", None),
+        ("{kprobe: f, latency: {until: {kretprobe: g+4}}}", "g+4"),
+        ("{kprobe: f, latency: {until: {kprobe: g+4, filter: retval == 0}}}", "g+4"),
+        ("{kprobe: f, labels: [retval], latency: {until: {kprobe: g+4}}}", "g+4"),
+        ("{kretprobe: f+4, latency: {until: {kprobe: g}}}", "f+4"),
+    ],
+)
+def test_an_offset_is_refused_only_in_a_hook_that_is_at_a_return(probe, refused):
+    text = f"probes: {{p: {probe}}}"
+    if refused:
+        [problem] = problems_of(text)
+        assert f"{refused} is inside a function" in problem
+    else:
+        assert load_text(text).probes
+
+
+@pytest.mark.parametrize(
+    ("probe", "words"),
+    [
+        ("{kprobe: f, filter: pid}", '"p": filter: expected one of'),
+        ("{kprobe: f, latency: {timeout: soon}}", '"p": timeout: expected a duration'),
+        ("just text", "expected a map of options"),
+    ],
+)
+def test_a_wrong_value_is_reported_once_under_its_nearest_option(probe, words):
+    [problem] = problems_of(f"probes: {{p: {probe}}}")
+    assert words in problem
+
+
+def load_program(folder, source):
+    (folder / "own.c").write_text(source)
+    text = "probes: {p: {program: {file: own.c, attach: {f: {kprobe: g}}}}}"
+    return load_text(text, str(folder / "probes.yaml")).probes[0]
+
+
+def test_a_program_carries_its_own_headers(tmp_path):
+    (tmp_path / "lib").mkdir()
+    outer = '#include "inner.h"\n#include "../own.c"\n'
+    (tmp_path / "lib/outer.h").write_text(outer)
+    (tmp_path / "lib/inner.h").write_bytes(b'# include "outer.h" /* \xe9 */\n')
+    (tmp_path / "inner.h").write_text("not included")
+    source = '#include <inner.h>\n#include "lib/outer.h"\n#include "./lib/outer.h"\n#include "absent.h"\n'
+    before = load_program(tmp_path, source)
+    assert before.body.headers == (outer, '# include "outer.h" /* \\xe9 */\n')
+    assert load_program(tmp_path, source) == before
+    (tmp_path / "lib/inner.h").write_text("#define STEP 2\n")
+    assert load_program(tmp_path, source) != before
+
+
+def test_the_number_of_headers_is_limited(tmp_path):
+    for n in range(MAX_HEADERS + 1):
+        (tmp_path / f"{n}.h").write_text(f'#include "{n + 1}.h"')
+    assert len(load_program(tmp_path, '#include "1.h"').body.headers) == MAX_HEADERS
+    with pytest.raises(ConfigError, match=f"more than {MAX_HEADERS} files"):
+        load_program(tmp_path, '#include "0.h"')
+
+
 KEYS = st.sampled_from(
     [*TOP_OPTIONS, *OPTIONS, *MEASURE_OPTIONS, "any", "map", "file", "attach", "event", "<<", "1..2"]
 )
@@ -187,7 +251,7 @@ TREES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dict
 
 @settings(max_examples=500)
 @given(TREES, st.dictionaries(KEYS, TREES, max_size=2), st.text(max_size=20))
-def test_any_input_gives_a_config_or_clean_faults(tree, options, text):
+def test_any_input_gives_a_config_or_clean_problems(tree, options, text):
     for content in (json.dumps(tree), json.dumps({"probes": {"p": {"kprobe": "f", **options}}}), text):
         with contextlib.suppress(ConfigError):
             assert len(load_text(content).probes) <= 6

@@ -37,8 +37,8 @@ def test_every_yaml_block_is_valid(kind, text, tmp_path):
         for name in re.findall(r"_file: (\S+)", text):
             (tmp_path / name).touch()
         (tmp_path / "web.yml").write_text(text)
-        read_web(str(tmp_path / "web.yml"), faults := [])
-        assert faults == []
+        read_web(str(tmp_path / "web.yml"), problems := [])
+        assert problems == []
     elif kind == "prometheus":
         assert data
     else:
