@@ -1,7 +1,7 @@
-"""Prometheus's text format and OpenMetrics.
+"""Renders a snapshot in Prometheus's text format or in OpenMetrics.
 
-prometheus-client negotiates and renders the process's own metrics. Families are rendered from one
-cached template each, which is many times faster; a property test holds the two equal.
+prometheus-client renders the metrics of the daemon's own process. Each family of ours is rendered from a cached
+template instead, which is many times faster; a property test checks that the two ways agree.
 """
 
 from __future__ import annotations
@@ -10,15 +10,44 @@ import itertools
 import operator
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from email.message import Message
+from fractions import Fraction
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.exposition import choose_encoder
+import prometheus_client
+from prometheus_client.openmetrics import exposition as open_metrics_exposition
 from prometheus_client.utils import floatToGoString
 
 from perfbpfd.export.books import book_families
+from perfbpfd.export.metric_types import METRIC_TYPES, bucket_columns
 from perfbpfd.export.snapshot import Family, Snapshot
 from perfbpfd.language.columns import LabelSet
+
+# The versions that the templates write. They are named here because prometheus-client's own constants and its
+# negotiation differ from release to release.
+_OPEN_METRICS_VERSION = "1.0.0"
+OPEN_METRICS = f"application/openmetrics-text; version={_OPEN_METRICS_VERSION}; charset=utf-8"
+TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def _prefers_open_metrics(accept: str) -> bool:
+    """Whether an Accept header asks for our version of OpenMetrics, and wants it no less than plain text."""
+    open_metrics_weight = text_weight = 0.0
+    for entry in accept.split(","):
+        parsed = Message()
+        parsed["Content-Type"] = entry
+        try:
+            weight = float(str(parsed.get_param("q", "1")))
+            version = parsed.get_param("version", _OPEN_METRICS_VERSION)
+        except (ValueError, TypeError):
+            # A client may send anything, and an entry that makes no sense asks for nothing.
+            continue
+        media_type = entry.partition(";")[0].strip().lower()
+        if media_type == "application/openmetrics-text" and version == _OPEN_METRICS_VERSION:
+            open_metrics_weight = max(open_metrics_weight, weight)
+        elif media_type == "text/plain":
+            text_weight = max(text_weight, weight)
+    return open_metrics_weight > 0 and open_metrics_weight >= text_weight
 
 
 def _escaped(text: str, quotes: bool = True) -> str:
@@ -26,84 +55,116 @@ def _escaped(text: str, quotes: bool = True) -> str:
     return text.replace('"', '\\"') if quotes else text
 
 
-def _values(family: Family, counts: bool) -> Iterable[float]:
-    if family.type != "histogram":
-        return family.scaled(family.columns[0])
-    buckets = family.columns[: len(family.bounds) + 1]
-    columns: list[Sequence[float]] = list(itertools.accumulate(buckets, lambda a, b: list(map(operator.add, a, b))))
-    if counts:
-        columns.append(columns[-1])
-    if family.has_sum:
-        columns.append(family.scaled(family.columns[-1]))
-    return itertools.chain.from_iterable(zip(*columns, strict=True))
+def _add_columns(left: Sequence[float], right: Sequence[float]) -> Sequence[float]:
+    return list(map(operator.add, left, right))
 
 
-@dataclass
+@dataclass(frozen=True)
+class _Lines:
+    """Which lines each series of a family has. A template serves for as long as this stays the same."""
+
+    name: str
+    labels: tuple[str, ...]
+    has_buckets: bool
+    bounds: tuple[Fraction, ...]
+    has_count: bool
+    has_sum: bool
+
+    @classmethod
+    def of(cls, family: Family, open_metrics: bool) -> _Lines:
+        has_buckets = METRIC_TYPES[family.type].has_buckets
+        # OpenMetrics allows no count without a sum.
+        has_count = has_buckets and (family.has_sum or not open_metrics)
+        return cls(family.name, family.labels, has_buckets, family.bounds, has_count, family.has_sum)
+
+
 class _Template:
-    """A family's lines with %s for each value."""
+    """A family's lines, with %s in place of each value. Only the lines of new series are ever built."""
 
-    shape: object
-    series: tuple[LabelSet, ...] = ()
-    text: str = ""
-    parts: dict[LabelSet, str] = field(default_factory=dict)
+    def __init__(self, lines: _Lines) -> None:
+        self.lines = lines
+        self._bound_texts = [floatToGoString(float(bound)) for bound in lines.bounds]  # type: ignore[no-untyped-call]
+        self._bound_texts.append("+Inf")
+        self._series: tuple[LabelSet, ...] = ()
+        self._text_by_series: dict[LabelSet, str] = {}
+        self._text = ""
 
-    def fit(self, family: Family, counts: bool) -> str:
-        if family.series is not self.series and family.series != self.series:
-            bounds = [floatToGoString(float(bound)) for bound in family.bounds] + ["+Inf"]  # type: ignore[no-untyped-call]
-            known = self.parts
-            self.parts = {
-                labels: known.get(labels) or _lines(family, labels, bounds, counts) for labels in family.series
-            }
-            self.text = "".join(self.parts.values())
-        self.series = family.series
-        return self.text
+    def render(self, family: Family) -> str:
+        # Comparing identity first saves comparing every label set at most scrapes.
+        if family.series is not self._series and family.series != self._series:
+            known = self._text_by_series
+            self._text_by_series = {labels: known.get(labels) or self._series_text(labels) for labels in family.series}
+            self._text = "".join(self._text_by_series.values())
+        self._series = family.series
+        return self._text % tuple(self._values(family))
 
+    def _series_text(self, label_values: LabelSet) -> str:
+        metric = self.lines.name
+        pairs = [
+            f'{name}="{_escaped(value)}"'.replace("%", "%%")
+            for name, value in zip(self.lines.labels, label_values, strict=True)
+        ]
+        braces = "{" + ",".join(pairs) + "}" if pairs else ""
+        if not self.lines.has_buckets:
+            return f"{metric}{braces} %s\n"
+        before_le = "".join(pair + "," for pair in pairs)
+        texts = [f'{metric}_bucket{{{before_le}le="{bound}"}} %s\n' for bound in self._bound_texts]
+        if self.lines.has_count:
+            texts.append(f"{metric}_count{braces} %s\n")
+        if self.lines.has_sum:
+            texts.append(f"{metric}_sum{braces} %s\n")
+        return "".join(texts)
 
-def _lines(family: Family, labels: LabelSet, bounds: list[str], counts: bool) -> str:
-    pairs = [
-        f'{name}="{_escaped(value)}"'.replace("%", "%%") for name, value in zip(family.labels, labels, strict=True)
-    ]
-    braces = "{" + ",".join(pairs) + "}" if pairs else ""
-    if family.type != "histogram":
-        return f"{family.name}{braces} %s\n"
-    opening = "".join(pair + "," for pair in pairs)
-    lines = [f'{family.name}_bucket{{{opening}le="{bound}"}} %s\n' for bound in bounds]
-    lines += [f"{family.name}_count{braces} %s\n"] * counts + [f"{family.name}_sum{braces} %s\n"] * family.has_sum
-    return "".join(lines)
+    def _values(self, family: Family) -> Iterable[float]:
+        """The family's numbers, in the order of the template's lines."""
+        if not self.lines.has_buckets:
+            return family.scaled(family.columns[0])
+        # A snapshot's buckets are separate counts, and the exported ones are cumulative.
+        columns: list[Sequence[float]] = list(itertools.accumulate(bucket_columns(family), _add_columns))
+        if self.lines.has_count:
+            columns.append(columns[-1])
+        if self.lines.has_sum:
+            columns.append(family.scaled(family.columns[-1]))
+        return itertools.chain.from_iterable(zip(*columns, strict=True))
 
 
 class Exposition:
+    """Renders scrapes, and keeps the templates from one to the next. Any thread may call it."""
+
     def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
+        self._process_metrics = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=self._process_metrics)
         self._templates: dict[str, _Template] = {}
         self._lock = threading.Lock()
 
     def families(self, families: Iterable[Family], open_metrics: bool) -> str:
+        """The text of these families. The templates of all others are forgotten."""
         parts = []
-        templates: dict[str, _Template] = {}
+        used: dict[str, _Template] = {}
         with self._lock:
             for family in families:
                 if not family.series:
                     continue
-                # OpenMetrics allows no count without a sum.
-                counts = family.type == "histogram" and (family.has_sum or not open_metrics)
-                shape = family.type, family.labels, family.bounds, family.has_sum, counts
-                known = self._templates.get(family.name)
-                template = templates[family.name] = known if known and known.shape == shape else _Template(shape)
-                name = family.name.removesuffix("_total") if open_metrics and family.type == "counter" else family.name
-                parts.append(f"# HELP {name} {_escaped(family.help, open_metrics)}\n# TYPE {name} {family.type}\n")
-                parts.append(template.fit(family, counts) % tuple(_values(family, counts)))
-            self._templates = templates
+                lines = _Lines.of(family, open_metrics)
+                template = self._templates.get(family.name)
+                if template is None or template.lines != lines:
+                    template = _Template(lines)
+                used[family.name] = template
+                name = METRIC_TYPES[family.type].family_name(family.name) if open_metrics else family.name
+                help_text = _escaped(family.help, quotes=open_metrics)
+                parts.append(f"# HELP {name} {help_text}\n# TYPE {name} {family.type}\n")
+                parts.append(template.render(family))
+            self._templates = used
         return "".join(parts)
 
     def render(self, snapshot: Snapshot, accept: str) -> tuple[bytes, str]:
-        """The body and its content type."""
-        try:
-            encode, content_type = choose_encoder(accept)
-        except ValueError:
-            encode, content_type = choose_encoder("")
-        own = (family for probe in snapshot.probes for family in probe.families)
-        families = itertools.chain(own, book_families(snapshot.probes), snapshot.families)
-        text = self.families(families, "openmetrics" in content_type)
-        return text.encode(errors="replace") + encode(self._registry), content_type
+        """The body of a scrape and its content type, given the request's Accept header."""
+        open_metrics = _prefers_open_metrics(accept)
+        of_probes = (family for probe in snapshot.probes for family in probe.families)
+        families = itertools.chain(of_probes, book_families(snapshot.probes), snapshot.families)
+        body = self.families(families, open_metrics).encode(errors="replace")
+        # The library's part goes last, because in OpenMetrics it ends with "# EOF".
+        if open_metrics:
+            ending = open_metrics_exposition.generate_latest(self._process_metrics)  # type: ignore[no-untyped-call]
+            return body + ending, OPEN_METRICS
+        return body + prometheus_client.generate_latest(self._process_metrics), TEXT_FORMAT

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from perfbpfd.export.snapshot import Family
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,8 @@ GAUGE = MetricType("gauge", ("",), is_cumulative=False)
 HISTOGRAM = MetricType("histogram", ("", "_bucket", "_sum", "_count", "_created"), has_buckets=True)
 
 METRIC_TYPES = {each.name: each for each in (COUNTER, GAUGE, HISTOGRAM)}
+
+
+def bucket_columns(family: Family) -> Sequence[Sequence[int]]:
+    """A family's column for each bucket, the last being +Inf. There are none if its type has no buckets."""
+    return family.columns[: len(family.bounds) + 1] if METRIC_TYPES[family.type].has_buckets else ()

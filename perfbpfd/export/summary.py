@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from perfbpfd.export.metric_types import bucket_columns
 from perfbpfd.export.snapshot import Family, ProbeStatus, Snapshot
 
+# What `summarize` returns, or a part of that: one probe, one metric or one series.
+Summary = dict[str, Any]
+
+# A summary has this many of each metric's series, the largest first.
 TOP_SERIES = 100
+
+_LARGEST_WRITTEN_OUT = 100_000
+_PLAIN_MULTIPLES = ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
+_MULTIPLES_BY_UNIT: dict[str, Sequence[tuple[float, str]]] = {
+    "seconds": ((1.0, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")),
+    "bytes": ((1 << 40, "TiB"), (1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB"), (1, "B")),
+}
 _BARS = " ▁▂▃▄▅▆▇█"
 
 
-def _metric(family: Family) -> dict[str, Any]:
-    """`total` and `value` are a histogram's count, and otherwise the metric's own value."""
-    buckets = family.columns[: len(family.bounds) + 1] if family.type == "histogram" else ()
+def _metric(family: Family) -> Summary:
+    """Summarize one metric. For a histogram, `total` and each series' `value` are counts of hits."""
+    buckets = bucket_columns(family)
     values = list(map(sum, zip(*buckets, strict=True))) if buckets else family.scaled(family.columns[0])
     largest = heapq.nlargest(TOP_SERIES, range(len(values)), key=values.__getitem__)
     return {
@@ -35,12 +48,13 @@ def _metric(family: Family) -> dict[str, Any]:
     }
 
 
-def _probe(probe: ProbeStatus) -> dict[str, Any]:
+def _probe(probe: ProbeStatus) -> Summary:
     plain = {name: value for name, value in vars(probe).items() if name != "families"}
     return {**plain, "metrics": [_metric(family) for family in probe.families]}
 
 
-def summarize(snapshot: Snapshot) -> dict[str, Any]:
+def summarize(snapshot: Snapshot) -> Summary:
+    """The snapshot as JSON-ready data, with only the largest series of each metric."""
     return {
         "time": snapshot.time,
         "ready": snapshot.ready,
@@ -48,36 +62,55 @@ def summarize(snapshot: Snapshot) -> dict[str, Any]:
     }
 
 
+def books_with_lost(probe: Summary) -> dict[str, int]:
+    """A probe's books, and under "lost" its losses for all reasons together, if it keeps count of those."""
+    books = dict(probe["books"])
+    if probe["lost"]:
+        books["lost"] = sum(probe["lost"].values())
+    return books
+
+
+def _three_digits(value: float) -> str:
+    """Three significant digits, but never an exponent for a large number."""
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 def amount(value: float, metric: str = "") -> str:
-    """Short, and in the unit that the metric's name ends with."""
+    """A number in short form, such as 1.5ms or 12KiB, in the unit with which the metric's name ends."""
     unit = metric.removesuffix("_total").rpartition("_")[2]
-    if unit == "seconds":
-        steps = [(1.0, "s"), (1e-3, "ms"), (1e-6, "us"), (1e-9, "ns")]
-    elif unit == "bytes":
-        steps = [(1024.0**power, name) for power, name in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB"), (0, "B"))]
-    elif abs(value) < 100_000:
-        return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else f"{value:.3g}"
-    else:
-        steps = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")]
-    step, name = next((pair for pair in steps if abs(value) >= pair[0]), steps[-1])
-    return f"{value / step:.0f}{name}" if abs(value / step) >= 100 else f"{value / step:.3g}{name}"
+    if unit not in _MULTIPLES_BY_UNIT and abs(value) < _LARGEST_WRITTEN_OUT:
+        return f"{value:,.0f}" if value == int(value) or abs(value) >= 100 else _three_digits(value)
+    multiples = _MULTIPLES_BY_UNIT.get(unit, _PLAIN_MULTIPLES)
+    size, suffix = next(((size, suffix) for size, suffix in multiples if abs(value) >= size), multiples[-1])
+    return _three_digits(value / size) + suffix
 
 
-def quantile(share: float, metric: dict[str, Any], buckets: Sequence[int]) -> str:
-    """The bound of the bucket that holds the quantile. Buckets say no more than that."""
-    seen, total = 0, sum(buckets)
-    for bound, count in zip(metric["bounds"], buckets, strict=False):
-        seen += count
-        if total and seen >= share * total:
+def quantile(share: float, metric: Summary, buckets: Sequence[int]) -> str:
+    """The bound of the bucket that holds the quantile, such as ≤5ms. Buckets tell no more than that."""
+    total = sum(buckets)
+    if not total:
+        return ""
+    for bound, up_to_bound in zip(metric["bounds"], itertools.accumulate(buckets), strict=False):
+        if up_to_bound >= share * total:
             return "≤" + amount(bound, metric["name"])
-    return ">" + amount(metric["bounds"][-1], metric["name"]) if total else ""
+    return ">" + amount(metric["bounds"][-1], metric["name"])
+
+
+def _divide_rounding_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 def sparkline(buckets: Sequence[int], width: int) -> str:
-    step = -(-len(buckets) // width) or 1
-    merged = [sum(buckets[n : n + step]) for n in range(0, len(buckets), step)]
-    return "".join(_BARS[-(-8 * count // (max(merged) or 1))] for count in merged)
+    """A histogram as at most `width` bars on one line. Only a bar with no hits at all is blank."""
+    if not buckets:
+        return ""
+    buckets_per_bar = _divide_rounding_up(len(buckets), width)
+    counts = [sum(buckets[first : first + buckets_per_bar]) for first in range(0, len(buckets), buckets_per_bar)]
+    largest = max(counts) or 1
+    tallest_bar = len(_BARS) - 1
+    return "".join(_BARS[_divide_rounding_up(tallest_bar * count, largest)] for count in counts)
 
 
 def label_text(labels: dict[str, str]) -> str:
+    """A series' labels on one line, as in `comm=bash unit=ssh.service`."""
     return " ".join(f"{name}={value}" for name, value in labels.items())

@@ -14,7 +14,7 @@ from prometheus_client.openmetrics import parser as open_parser
 
 from perfbpfd.base.text import from_c
 from perfbpfd.export.exposition import Exposition
-from perfbpfd.export.snapshot import Family
+from perfbpfd.export.snapshot import Family, Snapshot
 
 TEXTS = (st.binary(max_size=8) | st.text('"\\\n%{},= a', max_size=6).map(str.encode)).map(from_c)
 BOUNDS = (Fraction(1, 10**6), Fraction(1), Fraction(2**20))
@@ -60,3 +60,29 @@ def test_a_histogram_without_a_sum_is_valid_open_metrics():
     family = Family("m", "histogram", "h", (), ((),), [[1], [2]], bounds=(Fraction(1),))
     [parsed] = open_parser.text_string_to_metric_families(SHARED.families([family], True) + "# EOF\n")
     assert [sample.value for sample in parsed.samples] == [1, 3]
+
+
+OPEN_METRICS = "application/openmetrics-text"
+
+
+@pytest.mark.parametrize(
+    ("accept", "open_metrics"),
+    [
+        ("", False),
+        ("*/*", False),
+        ("text/plain;version=1.0.0;escaping=allow-utf-8", False),
+        (OPEN_METRICS, True),
+        (f'{OPEN_METRICS}; version="1.0.0"; escaping=dots', True),
+        (f"{OPEN_METRICS};version=1.0.0,{OPEN_METRICS};version=0.0.1;q=0.75,text/plain;version=0.0.4;q=0.5", True),
+        (f"{OPEN_METRICS};version=2.0.0;q=0.6,{OPEN_METRICS};version=1.0.0;q=0.5,*/*;q=0.1", True),
+        (f"{OPEN_METRICS};version=9.9.9", False),
+        (f"{OPEN_METRICS};version=x;q=y", False),
+        (f"{OPEN_METRICS};q=0", False),
+        (f"text/plain;q=0.5,{OPEN_METRICS};q=0.4", False),
+    ],
+)
+def test_the_content_type_names_a_version_that_we_write(accept, open_metrics):
+    body, content_type = SHARED.render(Snapshot(time=0.0, ready=True, probes=(), families=()), accept)
+    spoken = f"{OPEN_METRICS}; version=1.0.0" if open_metrics else "text/plain; version=0.0.4"
+    assert content_type == f"{spoken}; charset=utf-8"
+    assert body.endswith(b"# EOF\n") == open_metrics
