@@ -1,4 +1,7 @@
-"""The command line: one file a command, imported only when it runs."""
+"""The command line: one file per command, imported only when that command runs.
+
+Each command's module has `EXAMPLES`, `add_arguments(parser)` and `main(arguments)`, which returns the exit status.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from perfbpfd import __version__
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError
@@ -25,13 +29,26 @@ COMMANDS = {
     "programs": "list the BPF programs loaded on this host",
     "schema": "print the configuration's JSON Schema",
 }
+# What a shell reports for a process that SIGINT ended.
+_EXIT_INTERRUPTED = 130
 _EXAMPLES = """examples:
   perfbpfd list 'tcp_*connect'
   sudo perfbpfd top kprobe:tcp_connect
   sudo perfbpfd run --config probes.yaml"""
 
 
+def _import_command(name: str) -> ModuleType:
+    # Imports make many objects and next to no garbage, so the collector need never look at them.
+    gc.disable()
+    try:
+        return importlib.import_module(f"{__name__}.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    """A parser that lists every command, but knows the arguments only of the one that `argv` names."""
     raw = argparse.RawDescriptionHelpFormatter
     description = "Prometheus metrics about any kernel function, from a few lines of YAML."
     parser = argparse.ArgumentParser("perfbpfd", description=description, epilog=_EXAMPLES, formatter_class=raw)
@@ -42,13 +59,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
             name, help=summary, description=summary[0].upper() + summary[1:] + ".", formatter_class=raw
         )
         if name in argv[:1]:
-            # Imports make many objects and next to no garbage, so the collector need never look at them.
-            gc.disable()
-            try:
-                module = importlib.import_module(f"{__name__}.{name}")
-            finally:
-                gc.freeze()
-                gc.enable()
+            module = _import_command(name)
             command.epilog = "examples:\n" + "\n".join(f"  {line}" for line in module.EXAMPLES)
             command.set_defaults(main=module.main)
             module.add_arguments(command)
@@ -56,7 +67,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit status: 0 good, 1 failure on this host, 2 wrong configuration or usage."""
+    """Run a command. Returns 0 for success, 1 for a failure on this host, and 2 for a wrong configuration or usage."""
     argv = sys.argv[1:] if argv is None else argv
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
@@ -75,7 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"perfbpfd: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
+        return _EXIT_INTERRUPTED
     except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python flushes stdout again at exit, which must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

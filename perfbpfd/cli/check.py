@@ -1,13 +1,13 @@
-"""`perfbpfd check`"""
+"""`perfbpfd check`: validates a configuration, and resolves its probes against this kernel without attaching them."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import sys
-from typing import Any
+from typing import Any, TextIO
 
-from perfbpfd.base.errors import ConfigError, ProbeError, Problem
+from perfbpfd.base.errors import ConfigError, ProbeError, ProbeState, Problem
 from perfbpfd.base.text import printable
 from perfbpfd.cli import options
 from perfbpfd.compiler.plan import Plan, plan_all
@@ -19,6 +19,10 @@ from perfbpfd.loaders.build import Builder, source_of
 from perfbpfd.loaders.cache import Cache
 
 EXAMPLES = ("sudo perfbpfd check --config probes.yaml", "perfbpfd check --offline --config /etc/perfbpfd")
+_SHOWN_SITES = 4
+
+# What was found about one probe, as --json prints it.
+Report = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
-    """A user's program is compiled too, where bcc may create its maps."""
+    """Compile a user's own program as well, if we have the privileges that bcc needs to create its maps."""
     if isinstance(result, ProbeError) or result.recording or not privileges.may_trace():
         return result
     [built] = Builder(Cache(None)).build([result])
     return built if isinstance(built, ProbeError) else built.plan
 
 
-def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> dict[str, Any]:
+def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
     if isinstance(result, ProbeError):
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
     unchecked = () if result.recording or privileges.may_trace() else ("its C was not compiled, which needs root",)
@@ -44,36 +48,45 @@ def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> dict[str, Any]:
     return {"name": spec.name, "state": "ok", "sites": sites, "warnings": [*result.warnings, *unchecked]}
 
 
+def _is_failure(spec: ProbeSpec, report: Report) -> bool:
+    """Whether the probe fails the check. One that only waits, as for a module, passes unless it is required."""
+    return bool(report["state"] == ProbeState.FAILED or (spec.required and report["state"] != "ok"))
+
+
+def _print_report(spec: ProbeSpec, report: Report, out: TextIO) -> None:
+    if report["state"] != "ok":
+        print(report["cause"], file=sys.stderr)
+        return
+    sites = list(dict.fromkeys(report["sites"]))
+    more = f" and {len(sites) - _SHOWN_SITES} more" if len(sites) > _SHOWN_SITES else ""
+    print(printable(f"ok  {spec.name}: {', '.join(sites[:_SHOWN_SITES])}{more}"), file=out, flush=True)
+    for warning in report["warnings"]:
+        print(printable(f'{spec.place}: warning: probe "{spec.name}": {warning}'), file=sys.stderr)
+
+
+def _verdict(probes: int, failures: int) -> str:
+    count = "1 probe" if probes == 1 else f"{probes} probes"
+    return f"{failures} of {count} cannot run on this host" if failures else f"the configuration is valid: {count}"
+
+
 def main(arguments: argparse.Namespace) -> int:
     if arguments.offline and arguments.emit_c:
         raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
     specs = load(arguments.config).probes
     results = [] if arguments.offline else list(map(_with_program, plan_all([(spec, ()) for spec in specs], Facts())))
+    # With --offline there are no results, and so no reports.
     reports = list(map(_describe, specs, results))
-    failed = [
-        each
-        for spec, each in zip(specs, reports, strict=False)
-        if each["state"] == "failed" or (spec.required and each["state"] != "ok")
-    ]
+    failures = sum(map(_is_failure, specs, reports))
+    status = 1 if failures else 0
     if arguments.json:
-        print(json.dumps({"ok": not failed, "probes": reports or [{"name": spec.name} for spec in specs]}, indent=2))
-        return int(bool(failed))
+        print(json.dumps({"ok": not failures, "probes": reports or [{"name": spec.name} for spec in specs]}, indent=2))
+        return status
+    # With --emit-c, stdout carries nothing but C.
     out = sys.stderr if arguments.emit_c else sys.stdout
     for spec, report in zip(specs, reports, strict=False):
-        if report["state"] != "ok":
-            print(report["cause"], file=sys.stderr)
-            continue
-        sites = list(dict.fromkeys(report["sites"]))
-        more = f" and {len(sites) - 4} more" if len(sites) > 4 else ""
-        print(printable(f"ok  {spec.name}: {', '.join(sites[:4])}{more}"), file=out, flush=True)
-        for warning in report["warnings"]:
-            print(printable(f'{spec.place}: warning: probe "{spec.name}": {warning}'), file=sys.stderr)
+        _print_report(spec, report, out)
     if arguments.emit_c:
         plans = [each for each in results if isinstance(each, Plan) and each.recording]
         print(source_of(f"/* probe {n} */\n{body}" for n, plan in enumerate(plans, 1) for body in plan.bodies))
-    count = f"{len(specs)} probe{'s' * (len(specs) != 1)}"
-    print(
-        f"{len(failed)} of {count} cannot run on this host" if failed else f"the configuration is valid: {count}",
-        file=out,
-    )
-    return int(bool(failed))
+    print(_verdict(len(specs), failures), file=out)
+    return status

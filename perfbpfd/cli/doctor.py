@@ -1,4 +1,4 @@
-"""`perfbpfd doctor`"""
+"""`perfbpfd doctor`: shows what this host allows, and the remedy for what it does not."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import resource
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from perfbpfd.base.errors import HostError
+from perfbpfd.base.errors import HostError, Keyword
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import progress, show, table, text
 from perfbpfd.engine import budget
@@ -18,127 +18,168 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.loaders.toolchain import CompileError, run_bcc
 
 EXAMPLES = ("sudo perfbpfd doctor",)
-_STYLES = {"ok": "green", "warn": "yellow", "fail": "red"}
+_AS_ROOT = "run as root, or through the systemd unit"
+# Above this level, which only some distributions have, perf events need CAP_SYS_ADMIN.
+_USUAL_PARANOID_LEVEL = 2
+_ENOUGH_OPEN_FILES = 4096
+_ENOUGH_LOCKED_BYTES_PER_CPU = 1 << 20
+_AS_GOOD_AS_UNLIMITED = 1 << 60
+
+
+class Status(Keyword):
+    """How one check came out."""
+
+    OK = "ok"
+    # Some probes cannot run.
+    WARN = "warn"
+    # No probe can run.
+    FAIL = "fail"
+
+
+_STYLES = {Status.OK: "green", Status.WARN: "yellow", Status.FAIL: "red"}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`fail` stops every probe; `warn`, only some."""
+    """The result of one check: a line of the output."""
 
     name: str
-    status: str
+    status: Status
     detail: str
     remedy: str = ""
 
 
-def _finding(name: str, good: object, detail: str, problem: str, remedy: str, status: str = "warn") -> Finding:
-    return Finding(name, "ok", detail) if good else Finding(name, status, problem, remedy)
+def _check(name: str, passed: object, *, good: str, bad: str, remedy: str, severity: Status = Status.WARN) -> Finding:
+    """A finding that says `good` if the check passed, and otherwise `bad` with the remedy."""
+    return Finding(name, Status.OK, good) if passed else Finding(name, severity, bad, remedy)
 
 
 def _compiler() -> Finding:
     try:
         run_bcc("int nothing(void *ctx) { return 0; }")
     except HostError as error:
-        problem, _, remedy = str(error).partition("; ")
-        return Finding("bcc", "fail", problem, remedy)
+        return Finding("bcc", Status.FAIL, error.problem, error.remedy)
     except CompileError as error:
-        return Finding(
-            "bcc",
-            "fail",
-            f"does not compile: {str(error).strip():.200}",
-            "apt install --reinstall python3-bpfcc",
-        )
-    return Finding("bcc", "ok", "compiles without kernel headers")
+        detail = f"does not compile: {str(error).strip():.200}"
+        return Finding("bcc", Status.FAIL, detail, "apt install --reinstall python3-bpfcc")
+    return Finding("bcc", Status.OK, "compiles without kernel headers")
 
 
-def _types(facts: Facts) -> Finding:
+def _kernel_types(facts: Facts) -> Finding:
     try:
         btf = facts.btf()
     except HostError as error:
-        problem, _, remedy = str(error).partition("; ")
-        return Finding("BTF", "fail", problem, remedy)
-    problem = "missing: no args.NAME, fentry or cgroup labels"
-    return _finding("BTF", btf, "arguments have names and types", problem, "use a kernel with CONFIG_DEBUG_INFO_BTF")
+        return Finding("BTF", Status.FAIL, error.problem, error.remedy)
+    return _check(
+        "BTF",
+        btf,
+        good="arguments have names and types",
+        bad="missing: no args.NAME, fentry or cgroup labels",
+        remedy="use a kernel with CONFIG_DEBUG_INFO_BTF",
+    )
 
 
-def _kernel(facts: Facts) -> Iterator[Finding]:
+def _kernel_features(facts: Facts) -> Iterator[Finding]:
     for pmu in ("kprobe", "uprobe"):
         remedy = f"use a kernel with CONFIG_{pmu.upper()}_EVENTS"
-        yield _finding(f"{pmu} PMU", facts.has_pmu(pmu), "present", f"missing: no {pmu}s", remedy)
-    yield _types(facts)
-    problem = "not mounted or not readable: no tracepoint or syscall probes"
-    yield _finding(
+        yield _check(f"{pmu} PMU", facts.has_pmu(pmu), good="present", bad=f"missing: no {pmu}s", remedy=remedy)
+    yield _kernel_types(facts)
+    yield _check(
         "tracefs",
         facts.tracefs,
-        str(facts.tracefs),
-        problem,
-        "as root: mount -t tracefs tracefs /sys/kernel/tracing",
+        good=str(facts.tracefs),
+        bad="not mounted or not readable: no tracepoint or syscall probes",
+        remedy="as root: mount -t tracefs tracefs /sys/kernel/tracing",
     )
-    running = facts.read("proc/sys/kernel/ftrace_enabled") != "0"
-    yield _finding(
-        "ftrace", running, "not switched off", "off: kprobes would not fire", "sysctl kernel.ftrace_enabled=1"
+    yield _check(
+        "ftrace",
+        facts.read("proc/sys/kernel/ftrace_enabled") != "0",
+        good="not switched off",
+        bad="off: kprobes would not fire",
+        remedy="sysctl kernel.ftrace_enabled=1",
     )
-    problem = "not mounted: no cgroup, unit or container labels"
-    yield _finding(
+    yield _check(
         "cgroup v2",
         facts.cgroup_root,
-        str(facts.cgroup_root),
-        problem,
-        "boot with systemd.unified_cgroup_hierarchy=1",
+        good=str(facts.cgroup_root),
+        bad="not mounted: no cgroup, unit or container labels",
+        remedy="boot with systemd.unified_cgroup_hierarchy=1",
     )
-    problem = "confidentiality: no kprobes, and no reads of kernel memory"
-    yield _finding(
+    yield _check(
         "lockdown",
         facts.lockdown != "confidentiality",
-        facts.lockdown,
-        problem,
-        "boot with lockdown=integrity",
-        "fail",
+        good=facts.lockdown,
+        bad="confidentiality: no kprobes, and no reads of kernel memory",
+        remedy="boot with lockdown=integrity",
+        severity=Status.FAIL,
     )
 
 
-def _process(facts: Facts) -> Iterator[Finding]:
-    held, as_root = privileges.capabilities(), "run as root, or through the systemd unit"
-    yield _finding(
+def _permissions(facts: Facts) -> Iterator[Finding]:
+    """What this process is allowed to do and to see."""
+    yield _check(
         "privileges",
         privileges.may_trace(),
-        "may load BPF programs",
-        "may not load BPF programs",
-        as_root,
-        "fail",
+        good="may load BPF programs",
+        bad="may not load BPF programs",
+        remedy=_AS_ROOT,
+        severity=Status.FAIL,
     )
-    level = int(facts.read("proc/sys/kernel/perf_event_paranoid") or 2)
-    problem = f"{level}: perf events need CAP_SYS_ADMIN here; CAP_PERFMON is not enough"
-    yield _finding("paranoid level", level <= 2 or "CAP_SYS_ADMIN" in held, str(level), problem, as_root, "fail")
-    visible = any(symbol.address for symbol in facts.symbols.containing(" _stext"))
-    problem = f"hidden (kptr_restrict={facts.read('proc/sys/kernel/kptr_restrict')}): ksym() and stack print [unknown]"
-    yield _finding(
+    level = int(facts.read("proc/sys/kernel/perf_event_paranoid") or _USUAL_PARANOID_LEVEL)
+    yield _check(
+        "paranoid level",
+        level <= _USUAL_PARANOID_LEVEL or "CAP_SYS_ADMIN" in privileges.capabilities(),
+        good=str(level),
+        bad=f"{level}: perf events need CAP_SYS_ADMIN here; CAP_PERFMON is not enough",
+        remedy=_AS_ROOT,
+        severity=Status.FAIL,
+    )
+    yield _check(
         "kernel addresses",
-        visible,
-        "visible",
-        problem,
-        "give CAP_SYSLOG, with kernel.kptr_restrict at 1 or 0",
+        any(symbol.address for symbol in facts.symbols.containing(" _stext")),
+        good="visible",
+        bad=f"hidden (kptr_restrict={facts.read('proc/sys/kernel/kptr_restrict')}): ksym() and stack print [unknown]",
+        remedy="give CAP_SYSLOG, with kernel.kptr_restrict at 1 or 0",
     )
-    problem = "not the host's: dead processes are not noticed"
-    yield _finding(
+    yield _check(
         "pid namespace",
         privileges.in_initial_namespace("pid"),
-        "the host's",
-        problem,
-        "run with the host's pids",
+        good="the host's",
+        bad="not the host's: dead processes are not noticed",
+        remedy="run with the host's pids",
     )
+
+
+def _limits(facts: Facts) -> Iterator[Finding]:
+    """This process's resource limits, once raised as the daemon would raise them."""
     privileges.raise_limits()
     files = privileges.limit(resource.RLIMIT_NOFILE)
-    yield _finding(
+    yield _check(
         "open files",
-        files >= 4096,
-        f"{files:,}",
-        f"{files:,}: too few for wide globs",
-        "raise LimitNOFILE= or ulimit -Hn",
+        files >= _ENOUGH_OPEN_FILES,
+        good=f"{files:,}",
+        bad=f"{files:,}: too few for wide globs",
+        remedy="raise LimitNOFILE= or ulimit -Hn",
     )
-    locked, wanted = budget.lockable(facts), len(facts.online_cpus) << 20
-    detail = "unlimited" if locked >> 60 else f"{locked >> 10:,} KiB for rings"
-    yield _finding("locked memory", locked >= wanted, detail, f"only {detail}", "raise LimitMEMLOCK= or ulimit -Hl")
+    lockable = budget.lockable(facts)
+    detail = "unlimited" if lockable >= _AS_GOOD_AS_UNLIMITED else f"{lockable >> 10:,} KiB for rings"
+    yield _check(
+        "locked memory",
+        lockable >= len(facts.online_cpus) * _ENOUGH_LOCKED_BYTES_PER_CPU,
+        good=detail,
+        bad=f"only {detail}",
+        remedy="raise LimitMEMLOCK= or ulimit -Hl",
+    )
+
+
+def _print_findings(findings: list[Finding]) -> None:
+    rows = table("", "", "")
+    rows.columns[0].no_wrap = rows.columns[1].no_wrap = True
+    for finding in findings:
+        rows.add_row(text(finding.status, _STYLES[finding.status]), text(finding.name), text(finding.detail))
+        if finding.remedy:
+            rows.add_row("", "", text(f"remedy: {finding.remedy}", "bold"))
+    show(rows)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -148,16 +189,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     facts = Facts()
     with progress("checking"):
-        kernel = Finding("kernel", "ok", f"{os.uname().release} on {facts.machine}")
-        findings = [kernel, *_kernel(facts), _compiler(), *_process(facts)]
+        kernel = Finding("kernel", Status.OK, f"{os.uname().release} on {facts.machine}")
+        findings = [kernel, *_kernel_features(facts), _compiler(), *_permissions(facts), *_limits(facts)]
     if arguments.json:
         print(json.dumps([asdict(finding) for finding in findings], indent=2))
     else:
-        rows = table("", "", "")
-        rows.columns[0].no_wrap = rows.columns[1].no_wrap = True
-        for finding in findings:
-            rows.add_row(text(finding.status, _STYLES[finding.status]), text(finding.name), text(finding.detail))
-            if finding.remedy:
-                rows.add_row("", "", text(f"remedy: {finding.remedy}", "bold"))
-        show(rows)
-    return int(any(finding.status == "fail" for finding in findings))
+        _print_findings(findings)
+    return 1 if any(finding.status is Status.FAIL for finding in findings) else 0

@@ -14,14 +14,15 @@ def add_config(parser: argparse.ArgumentParser, default: str = "/etc/perfbpfd, e
 
 
 def add_control(parser: argparse.ArgumentParser) -> None:
-    text = "the daemon's control socket (default: %(default)s)"
-    parser.add_argument("--control", metavar="PATH", default=default_path(), help=text)
+    help_text = "the daemon's control socket (default: %(default)s)"
+    parser.add_argument("--control", metavar="PATH", default=default_path(), help=help_text)
 
 
 def add_cache(parser: argparse.ArgumentParser) -> None:
+    # systemd sets this variable, and separates several folders with colons.
     default = os.environ.get("CACHE_DIRECTORY", "").partition(":")[0] or None
-    text = "keep compiled programs here (default: $CACHE_DIRECTORY, if set)"
-    parser.add_argument("--cache-dir", metavar="DIR", type=Path, default=default, help=text)
+    help_text = "keep compiled programs here (default: $CACHE_DIRECTORY, if set)"
+    parser.add_argument("--cache-dir", metavar="DIR", type=Path, default=default, help=help_text)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

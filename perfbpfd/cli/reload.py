@@ -1,4 +1,4 @@
-"""`perfbpfd reload`"""
+"""`perfbpfd reload`: makes a running daemon read its configuration again, and prints how that went."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`perfbpfd schema`"""
+"""`perfbpfd schema`: prints the JSON Schema of a configuration file, for editors."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ EXAMPLES = ("perfbpfd schema > perfbpfd.schema.json",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Add nothing: this command has no arguments."""
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -1,18 +1,28 @@
-"""`perfbpfd status`"""
+"""`perfbpfd status`: shows the state and the books of each probe of a running daemon."""
 
 from __future__ import annotations
 
 import argparse
 import json
-from typing import Any
 
+from perfbpfd.base.errors import ProbeState
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import STATE_STYLES, show, table, text
 from perfbpfd.daemon.control import ask_once
+from perfbpfd.export.summary import Summary, books_with_lost
 
 EXAMPLES = ("sudo perfbpfd status", "sudo perfbpfd status --json | jq '.probes[].books'")
-_BOOKS = ("hits", "recorded", "filtered", "lost", "pending")
-_NOTED = ("events_delivered", "events_lost", "events_unwritten", "overflow", "missed", "unmatched_ends")
+_TABLE_BOOKS = ("hits", "recorded", "filtered", "lost", "pending")
+# These are shown below the table, and only when they are not 0.
+_NOTED_BOOKS = (
+    "events_delivered",
+    "events_lost",
+    "events_unwritten",
+    "events_uncertain",
+    "overflow",
+    "missed",
+    "unmatched_ends",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,17 +30,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def _notes(probe: dict[str, Any]) -> list[str]:
-    counts = [f"{name.replace('_', ' ')} {probe['books'][name]:,}" for name in _NOTED if probe["books"].get(name)]
+def _notes(probe: Summary) -> list[str]:
+    """The lines to print about one probe below the table."""
+    books = probe["books"]
+    counts = [f"{name.replace('_', ' ')} {books[name]:,}" for name in _NOTED_BOOKS if books.get(name)]
     counts += [f"lost to {reason} {count:,}" for reason, count in probe["lost"].items() if count]
-    chosen = [f"chose {target}" for target in probe["chosen"]]
-    warnings = [f"warning: {warning}" for warning in probe["warnings"]]
-    return [
-        *(line.strip() for line in probe["cause"].splitlines()),
-        *chosen,
-        *filter(None, [", ".join(counts)]),
-        *warnings,
-    ]
+    notes = [line.strip() for line in probe["cause"].splitlines()]
+    notes += [f"chose {target}" for target in probe["chosen"]]
+    if counts:
+        notes.append(", ".join(counts))
+    notes += [f"warning: {warning}" for warning in probe["warnings"]]
+    return notes
+
+
+def _print_table(probes: list[Summary]) -> None:
+    rows = table("PROBE", "STATE", *(f">{name.upper()}" for name in _TABLE_BOOKS))
+    for probe in probes:
+        books = books_with_lost(probe)
+        state = ProbeState(probe["state"])
+        numbers = (f"{books[name]:,}" if name in books else "-" for name in _TABLE_BOOKS)
+        rows.add_row(text(probe["name"]), text(state, STATE_STYLES[state]), *numbers)
+    show(rows)
+
+
+def _print_notes(probe: Summary) -> None:
+    notes = _notes(probe)
+    if not notes:
+        return
+    print()
+    show(text(f"{probe['name']} ({probe['reason']})" if probe["reason"] else probe["name"], "bold"))
+    # In a table, a long note stays indented when it wraps.
+    lines = table("", "")
+    for note in notes:
+        lines.add_row(" ", text(note))
+    show(lines)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -38,20 +71,9 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(status, indent=2))
         return 0
-    rows = table("PROBE", "STATE", *(f">{name.upper()}" for name in _BOOKS))
+    _print_table(status["probes"])
     for probe in status["probes"]:
-        books = {**probe["books"], **({"lost": sum(probe["lost"].values())} if probe["lost"] else {})}
-        numbers = (f"{books[name]:,}" if name in books else "-" for name in _BOOKS)
-        rows.add_row(text(probe["name"]), text(probe["state"], STATE_STYLES[probe["state"]]), *numbers)
-    show(rows)
-    for probe in status["probes"]:
-        if notes := _notes(probe):
-            print()
-            show(text(probe["name"] + (f" ({probe['reason']})" if probe["reason"] else ""), "bold"))
-            lines = table("", "")
-            for note in notes:
-                lines.add_row(" ", text(note))
-            show(lines)
+        _print_notes(probe)
     if not status["ready"]:
         print("\nThe daemon is still starting; probes appear as they are tried.")
     return 0

@@ -1,4 +1,4 @@
-"""`perfbpfd tail`"""
+"""`perfbpfd tail`: prints a running daemon's events as they happen."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import contextlib
 import json
 import sys
-import time
+from datetime import datetime
 from typing import Any
 
 from perfbpfd.base.text import printable
@@ -24,43 +24,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def aligned(event: dict[str, Any], widths: dict[object, int]) -> str:
-    """Each column is as wide as its widest value so far."""
-    when, probe = event.pop("timestamp"), event.pop("probe")
-    cells: dict[object, str] = {None: probe}
-    for name, value in event.items():
-        shown = "-" if value is None else " < ".join(value) if isinstance(value, list) else value
-        cells[probe, name] = printable(f"{name}={shown}")
-    for key, cell in cells.items():
-        widths[key] = max(widths.get(key, 0), min(len(cell), _WIDEST_PADDING))
-    clock = time.strftime("%H:%M:%S", time.localtime(when)) + f"{when % 1:.6f}"[1:5]
-    return "  ".join((clock, *(cell.ljust(widths[key]) for key, cell in cells.items()))).rstrip()
+def _field_text(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, list):
+        # A stack, with the innermost frame first.
+        return " < ".join(map(str, value))
+    return str(value)
+
+
+def _time_of_day(timestamp: float) -> str:
+    """The local time, to the millisecond."""
+    return datetime.fromtimestamp(timestamp).time().isoformat(timespec="milliseconds")
+
+
+class _Aligner:
+    """Formats events in columns. Each column is as wide as its widest value so far, up to a limit."""
+
+    def __init__(self, probes: list[str]) -> None:
+        self._name_width = max(map(len, probes), default=0)
+        # By probe and field, since each probe's events have fields of their own.
+        self._field_widths: dict[tuple[str, str], int] = {}
+
+    def line(self, event: dict[str, Any]) -> str:
+        probe = event["probe"]
+        self._name_width = max(self._name_width, min(len(probe), _WIDEST_PADDING))
+        cells = [_time_of_day(event["timestamp"]), probe.ljust(self._name_width)]
+        for name, value in event.items():
+            if name not in ("timestamp", "probe"):
+                cell = printable(f"{name}={_field_text(value)}")
+                width = max(self._field_widths.get((probe, name), 0), min(len(cell), _WIDEST_PADDING))
+                self._field_widths[probe, name] = width
+                cells.append(cell.ljust(width))
+        return "  ".join(cells).rstrip()
 
 
 def main(arguments: argparse.Namespace) -> int:
     lines = ask(arguments.control, "tail", probe=arguments.probe)
     probes = json.loads(next(lines))["probes"]
-    print(
-        f"waiting for events of {', '.join(probes) or 'any probe; none has `events` yet'}",
-        file=sys.stderr,
-        flush=True,
-    )
-    widths: dict[object, int] = {None: max(map(len, probes), default=0)}
-    count = 0
+    awaited = ", ".join(probes) or "any probe; none has `events` yet"
+    print(f"waiting for events of {awaited}", file=sys.stderr, flush=True)
+    aligner = _Aligner(probes)
+    printed = 0
+    # Ctrl-C is the usual way to end this command.
     with contextlib.suppress(KeyboardInterrupt):
         for line in lines:
+            if not line.endswith(b"\n"):
+                # The daemon stopped in the middle of this line.
+                break
             if line.startswith(b'{"dropped"'):
-                print(
-                    f"{json.loads(line)['dropped']:,} events skipped: this reader is too slow",
-                    file=sys.stderr,
-                )
-            elif line.endswith(b"\n"):
-                print(
-                    line.decode().rstrip("\n") if arguments.json else aligned(json.loads(line), widths),
-                    flush=True,
-                )
-                count += 1
-                if count == arguments.count:
-                    return 0
+                print(f"{json.loads(line)['dropped']:,} events skipped: this reader is too slow", file=sys.stderr)
+                continue
+            print(line.decode().rstrip("\n") if arguments.json else aligner.line(json.loads(line)), flush=True)
+            printed += 1
+            if printed == arguments.count:
+                return 0
         print("the daemon has stopped", file=sys.stderr)
     return 0

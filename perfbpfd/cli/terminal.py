@@ -1,4 +1,8 @@
-"""Output for people. rich sees to pipes, NO_COLOR and the terminal's width."""
+"""Tables, colours and spinners for the commands' output.
+
+The library rich takes care of pipes, NO_COLOR and the terminal's width. It is slow to import, so each function
+imports what it needs, and a command that prints only JSON never does.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from perfbpfd.base.errors import ProbeState
 from perfbpfd.base.text import printable
 
 if TYPE_CHECKING:
@@ -15,13 +20,18 @@ if TYPE_CHECKING:
     from rich.table import Table
     from rich.text import Text
 
-STATE_STYLES = {"attached": "green", "waiting": "yellow", "suspended": "yellow", "failed": "red"}
+STATE_STYLES = {
+    ProbeState.ATTACHED: "green",
+    ProbeState.WAITING: "yellow",
+    ProbeState.SUSPENDED: "yellow",
+    ProbeState.FAILED: "red",
+}
 _PIPE_WIDTH = 200
 
 
 @functools.cache
 def console(stderr: bool = False) -> Console:
-    """Takes nothing in the text for markup. Into a pipe, it does not squeeze lines into 80 columns."""
+    """The console for stdout or stderr. It reads no markup in text, and does not squeeze a pipe into 80 columns."""
     from rich.console import Console
 
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else _PIPE_WIDTH
@@ -29,13 +39,14 @@ def console(stderr: bool = False) -> Console:
 
 
 def text(content: object, style: str = "") -> Text:
+    """Any value as styled text, with its control characters escaped."""
     from rich.text import Text
 
     return Text(printable(str(content)), style)
 
 
 def table(*headings: str) -> Table:
-    """A heading that starts with > is aligned right."""
+    """An empty table without borders. A column whose heading starts with > is aligned to the right."""
     from rich.table import Table
 
     made = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="bold", show_header=any(headings))
@@ -46,7 +57,7 @@ def table(*headings: str) -> Table:
 
 
 def show(renderable: object) -> None:
-    """Without the spaces that pad a table's lines."""
+    """Print text or a table, without the spaces that pad the ends of its lines."""
     with console().capture() as captured:
         console().print(renderable)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
@@ -54,7 +65,7 @@ def show(renderable: object) -> None:
 
 @contextlib.contextmanager
 def progress(first: str) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and nothing elsewhere. Yields the way to change its text."""
+    """Show a spinner while the block runs, if stderr is a terminal. Yields a function that changes its text."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return

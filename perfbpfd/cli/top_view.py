@@ -1,91 +1,130 @@
-"""One frame of `perfbpfd top`, from two summaries."""
+"""Draws one frame of `perfbpfd top`. Rates come from the difference between two summaries of the daemon."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
 
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from perfbpfd.base.errors import ProbeState
 from perfbpfd.cli.terminal import STATE_STYLES, table, text
-from perfbpfd.export.summary import amount, label_text, quantile, sparkline
+from perfbpfd.export.metric_types import METRIC_TYPES
+from perfbpfd.export.summary import Summary, amount, label_text, quantile, sparkline
 
-_SPARK_WIDTH = 12
+_SPARKLINE_WIDTH = 12
+_NARROWEST_NAMES = 12
+# Lines of the terminal that are kept for the heading and the prompt, and for the note on a probe that is not attached.
+_RESERVED_LINES = 4
+_LINES_PER_NOTE = 3
 _HEADINGS = (">RATE/S", ">TOTAL", ">P50", ">P99", "HISTOGRAM", ">LOST")
 
-Data = dict[str, Any]
+
+@dataclass(frozen=True)
+class _Row:
+    """One line of the table: a name, and a cell under each of the headings."""
+
+    name: Text
+    cells: list[str]
 
 
-def _rate(metric: Data, now: float, before: float | None, seconds: float) -> float | None:
-    return None if before is None or metric["type"] == "gauge" or not seconds else max(now - before, 0) / seconds
+def _rate(metric: Summary, now: float, before: float | None, seconds: float) -> float | None:
+    """The growth per second, or None if that is unknown or means nothing."""
+    if before is None or not seconds or not METRIC_TYPES[metric["type"]].is_cumulative:
+        return None
+    return max(now - before, 0) / seconds
 
 
-def _numbers(metric: Data, value: float, rate: float | None, buckets: list[int]) -> list[str]:
-    unit = "" if buckets else metric["name"]
-    shape = [
+def _number_cells(metric: Summary, value: float, rate: float | None, buckets: list[int]) -> list[str]:
+    """The cells under every heading but LOST."""
+    # A histogram's value is a count of hits, which has no unit.
+    name_for_unit = "" if buckets else metric["name"]
+    return [
+        "" if rate is None else amount(rate, name_for_unit),
+        amount(value, name_for_unit),
         quantile(0.5, metric, buckets),
         quantile(0.99, metric, buckets),
-        sparkline(buckets, _SPARK_WIDTH),
+        sparkline(buckets, _SPARKLINE_WIDTH),
     ]
-    return ["" if rate is None else amount(rate, unit), amount(value, unit), *shape]
 
 
-def _busiest(metric: Data, earlier: Data | None, seconds: float) -> list[tuple[Data, float | None]]:
-    """A series that the earlier summary lacks began at 0, unless that summary was cut short."""
-    known = {label_text(series["labels"]): series["value"] for series in earlier["top"]} if earlier else {}
-    start = 0 if earlier and earlier["series"] == len(earlier["top"]) else None
-    rated = [
-        (series, _rate(metric, series["value"], known.get(label_text(series["labels"]), start), seconds))
-        for series in metric["top"]
-        if series["labels"]
-    ]
+def _busiest_series(metric: Summary, earlier: Summary | None, seconds: float) -> list[tuple[Summary, float | None]]:
+    """The metric's labelled series with their rates, the busiest first."""
+    earlier_values = {label_text(series["labels"]): series["value"] for series in earlier["top"]} if earlier else {}
+    # A series that the earlier summary lacks began at 0, unless that summary was cut short.
+    earlier_is_complete = earlier is not None and earlier["series"] == len(earlier["top"])
+    rated = []
+    for series in metric["top"]:
+        if series["labels"]:
+            before = earlier_values.get(label_text(series["labels"]), 0 if earlier_is_complete else None)
+            rated.append((series, _rate(metric, series["value"], before, seconds)))
     return sorted(rated, key=lambda pair: (pair[1] or 0, pair[0]["value"]), reverse=True)
 
 
-def _table(lines: list[tuple[Text, list[str]]], width: int) -> Table:
-    """Columns with nothing in them are left out, and the names get all the room that the numbers leave."""
-    used = [n for n in range(len(_HEADINGS)) if any(cells[n] for _, cells in lines)]
-    taken = sum(1 + max(len(_HEADINGS[n].lstrip(">")), *(len(cells[n]) for _, cells in lines)) for n in used)
-    rows = table("PROBE", *(_HEADINGS[n] for n in used))
-    rows.columns[0].no_wrap, rows.columns[0].overflow = True, "ellipsis"
-    rows.columns[0].max_width = max(width - taken - 1, 12)
-    for name, cells in lines:
-        rows.add_row(name, *(cells[n] for n in used))
+def _total_row(probe: Summary, metric: Summary, earlier: Summary | None, seconds: float) -> _Row:
+    """The row for a whole metric."""
+    name = probe["name"] if len(probe["metrics"]) == 1 else metric["name"].removeprefix("perfbpfd_")
+    rate = _rate(metric, metric["total"], earlier["total"] if earlier else None, seconds)
+    lost = sum(probe["lost"].values()) + probe["books"].get("events_lost", 0)
+    lost_cell = amount(lost) if probe["lost"] or lost else "-"
+    cells = [*_number_cells(metric, metric["total"], rate, metric["buckets"]), lost_cell]
+    return _Row(text(name, "bold red" if lost else "bold"), cells)
+
+
+def _series_rows(metric: Summary, earlier: Summary | None, seconds: float, room: int) -> list[_Row]:
+    """Up to `room` rows for the busiest series. If some do not fit, the last row says how many."""
+    busiest = _busiest_series(metric, earlier, seconds)
+    shown = busiest if len(busiest) <= room else busiest[: max(room - 1, 0)]
+    rows = []
+    for series, rate in shown:
+        cells = [*_number_cells(metric, series["value"], rate, series["buckets"]), ""]
+        rows.append(_Row(text("  " + label_text(series["labels"]), "cyan"), cells))
+    hidden = metric["series"] - len(shown)
+    if room and busiest and hidden > 0:
+        rows.append(_Row(text(f"  and {hidden:,} more", "dim"), [""] * len(_HEADINGS)))
     return rows
 
 
-def render(now: Data, before: Data, width: int, height: int) -> Group:
-    seconds = now["time"] - before["time"]
-    earlier = {metric["name"]: metric for probe in before["probes"] for metric in probe["metrics"]}
-    metrics = [metric for probe in now["probes"] for metric in probe["metrics"]]
-    troubled = [probe for probe in now["probes"] if probe["state"] != "attached"]
-    labelled = sum(any(series["labels"] for series in metric["top"]) for metric in metrics)
-    room = max(height - 4 - len(metrics) - 3 * len(troubled), 0) // max(labelled, 1)
+def _table(rows: list[_Row], width: int) -> Table:
+    """Lay out the rows. Empty columns are left out, and the names get all the room that the numbers leave."""
 
-    lines: list[tuple[Text, list[str]]] = []
+    def column_width(column: int) -> int:
+        return max(len(_HEADINGS[column].lstrip(">")), *(len(row.cells[column]) for row in rows))
+
+    used = [column for column in range(len(_HEADINGS)) if any(row.cells[column] for row in rows)]
+    width_of_numbers = sum(1 + column_width(column) for column in used)
+    result = table("PROBE", *(_HEADINGS[column] for column in used))
+    names = result.columns[0]
+    names.no_wrap = True
+    names.overflow = "ellipsis"
+    names.max_width = max(width - width_of_numbers - 1, _NARROWEST_NAMES)
+    for row in rows:
+        result.add_row(row.name, *(row.cells[column] for column in used))
+    return result
+
+
+def _note(probe: Summary) -> Text:
+    first_line = probe["cause"].partition("\n")[0]
+    return text(f"{probe['name']} {probe['state']}: {first_line}", STATE_STYLES[ProbeState(probe["state"])])
+
+
+def render(now: Summary, before: Summary, width: int, height: int) -> Group:
+    """One frame for a terminal of this size. The metrics with labels share the spare lines equally."""
+    seconds = now["time"] - before["time"]
+    earlier_metrics = {metric["name"]: metric for probe in before["probes"] for metric in probe["metrics"]}
+    metrics = [metric for probe in now["probes"] for metric in probe["metrics"]]
+    labelled = [metric for metric in metrics if any(series["labels"] for series in metric["top"])]
+    notes = [_note(probe) for probe in now["probes"] if probe["state"] != ProbeState.ATTACHED]
+    spare_lines = max(height - _RESERVED_LINES - len(metrics) - _LINES_PER_NOTE * len(notes), 0)
+    room_per_metric = spare_lines // max(len(labelled), 1)
+
+    rows = []
     for probe in now["probes"]:
-        lost = sum(probe["lost"].values()) + probe["books"].get("events_lost", 0)
         for metric in probe["metrics"]:
-            old = earlier.get(metric["name"])
-            rate = _rate(metric, metric["total"], old["total"] if old else None, seconds)
-            name = probe["name"] if len(probe["metrics"]) == 1 else metric["name"].removeprefix("perfbpfd_")
-            numbers = _numbers(metric, metric["total"], rate, metric["buckets"])
-            lines.append(
-                (text(name, "bold red" if lost else "bold"), [*numbers, amount(lost) if probe["lost"] or lost else "-"])
-            )
-            busiest = _busiest(metric, old, seconds)
-            shown = busiest if len(busiest) <= room else busiest[: max(room - 1, 0)]
-            for series, rate in shown:
-                numbers = _numbers(metric, series["value"], rate, series["buckets"])
-                lines.append((text("  " + label_text(series["labels"]), "cyan"), [*numbers, ""]))
-            if room and busiest and metric["series"] > len(shown):
-                lines.append((text(f"  and {metric['series'] - len(shown):,} more", "dim"), [""] * len(_HEADINGS)))
-    notes: list[Text] = [
-        text(
-            f"{probe['name']} {probe['state']}: {probe['cause'].splitlines()[0]}",
-            STATE_STYLES[probe["state"]],
-        )
-        for probe in troubled
-    ]
-    return Group(_table(lines, width), *notes, *([] if now["ready"] else [text("the daemon is still starting")]))
+            earlier = earlier_metrics.get(metric["name"])
+            rows.append(_total_row(probe, metric, earlier, seconds))
+            rows += _series_rows(metric, earlier, seconds, room_per_metric)
+    if not now["ready"]:
+        notes.append(text("the daemon is still starting"))
+    return Group(_table(rows, width), *notes)

@@ -1,0 +1,32 @@
+"""What `status`, `doctor` and the status page make of what they are told."""
+
+import json
+
+import pytest
+
+from perfbpfd.base.errors import HostError, ProbeState, Reason
+from perfbpfd.cli import doctor, main, status
+from perfbpfd.export.page import status_page
+from perfbpfd.export.snapshot import ProbeStatus, Snapshot
+from perfbpfd.export.summary import summarize
+
+
+@pytest.mark.parametrize("uncertain", [0, 1234])
+def test_uncertain_events_are_shown_only_if_there_are_any(uncertain, monkeypatch, capsys):
+    probe = ProbeStatus("p", "", "", ProbeState.ATTACHED, Reason.NONE, "", books={"events_uncertain": uncertain})
+    snapshot = Snapshot(time=0.0, ready=True, probes=(probe,), families=())
+    monkeypatch.setattr(status, "ask_once", lambda *_: json.loads(json.dumps(summarize(snapshot))))
+    assert main(["status"]) == 0
+    for shown in (capsys.readouterr().out, status_page(snapshot).decode()):
+        assert "attached" in shown
+        assert ("events uncertain 1,234" in shown) if uncertain else ("uncertain" not in shown)
+
+
+def test_the_doctor_keeps_a_problem_apart_from_its_remedy(monkeypatch, capsys):
+    def fail(*_, **__):
+        raise HostError("one thing; and another", "mend both")
+
+    monkeypatch.setattr(doctor, "run_bcc", fail)
+    assert main(["doctor", "--json"]) == 1
+    expected = {"name": "bcc", "status": "fail", "detail": "one thing; and another", "remedy": "mend both"}
+    assert expected in json.loads(capsys.readouterr().out)
