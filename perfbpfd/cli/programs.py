@@ -28,7 +28,8 @@ def _read_listing(control: str) -> dict[str, Any]:
     except OSError as error:
         kernel_error = error
     try:
-        return ask_once(control, "programs")
+        answer: dict[str, Any] = ask_once(control, "programs")
+        return answer
     except HostError:
         # The daemon was only a second chance, so the failure to report is the first.
         if isinstance(kernel_error, PermissionError):

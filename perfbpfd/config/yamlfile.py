@@ -91,7 +91,7 @@ class _TreeBuilder:
         """The node that begins with this event."""
         place = Place(self._path, event.start_mark.line + 1)
         if isinstance(event, yaml.AliasEvent):
-            return self._aliased_node(event.anchor, place)
+            return self._aliased_node(str(event.anchor), place)
         count_before = self._node_count
         self._count_nodes(1, place)
         if depth > MAX_DEPTH:
