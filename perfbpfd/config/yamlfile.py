@@ -28,9 +28,11 @@ _STANDARD_TAGS = (":str", ":int", ":float", ":bool", ":map", ":seq")
 _NULL_WORDS = ("", "~", "null", "Null", "NULL")
 _MERGE_KEY = "<<"
 _QUOTING_HINT = "quote a value that starts with * & ! % or @, holds ': ' or ' #', or holds [ ] { } inside { } or [ ]"
-_INVISIBLE_CHARACTER_HINTS = {
+# Text that slips in unnoticed, and the hint to give if it is near a syntax error.
+_STRAY_TEXT_HINTS = {
     "\t": "indent with spaces, not tabs",
     "\xa0": "a no-break space is near; type a plain one",
+    "```": "remove the lines of ``` that were copied with the text",
 }
 
 
@@ -160,7 +162,7 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: str) -> Proble
     mark = error.context_mark if lacks_colon else error.problem_mark
     line = min(mark.line + 1, len(lines)) if mark else 1
     nearby = "".join(lines[max(line - 2, 0) : line])
-    hints = [hint for character, hint in _INVISIBLE_CHARACTER_HINTS.items() if character in nearby]
+    hints = [hint for stray, hint in _STRAY_TEXT_HINTS.items() if stray in nearby]
     hint = hints[0] if hints else f"check the indentation, and {_QUOTING_HINT}"
     detail = str(error.problem)
     if _LOADER is yaml.SafeLoader:

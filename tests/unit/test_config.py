@@ -132,6 +132,7 @@ def test_limits(text, words):
         ("event_log: STDOUT", "did you mean stdout?"),
         ("# cut short", "is empty"),
         ("listen:\xa0x\nprobes: {}", "no-break space"),
+        ("```yaml\nprobes: {}\n```", "remove the lines of ```"),
     ],
 )
 def test_slips_are_not_taken_at_their_word(text, words):
