@@ -10,9 +10,9 @@ import itertools
 import operator
 import threading
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from email.message import Message
 from fractions import Fraction
+from typing import NamedTuple
 
 import prometheus_client
 from prometheus_client.openmetrics import exposition as open_metrics_exposition
@@ -59,8 +59,7 @@ def _add_columns(left: Sequence[float], right: Sequence[float]) -> Sequence[floa
     return list(map(operator.add, left, right))
 
 
-@dataclass(frozen=True)
-class _Lines:
+class _Lines(NamedTuple):
     """Which lines each series of a family has. A template serves for as long as this stays the same."""
 
     name: str
