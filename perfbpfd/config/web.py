@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 
@@ -17,6 +18,8 @@ __all__ = ["WEB_OPTIONS", "parse_address", "read_web"]
 
 _BCRYPT_HASH = re.compile(r"\$2[aby]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{53}")
 _LAYOUT_HINT = "write each entry as NAME: VALUE, indented under its section, with a plain space after the colon"
+
+log = logging.getLogger(__name__)
 
 
 def _bcrypt_hash(text: str) -> str:
@@ -81,6 +84,9 @@ def _client_auth(tls: Settings, problems: list[Problem]) -> str:
 
 def _read(path: str, problems: list[Problem]) -> WebSpec:
     root = yamlfile.parse(yamlfile.read_text(path), path, problems)
+    if root.value is None:
+        # Prometheus's format allows this, but the file may have been cut short.
+        log.warning("%s is empty, so the endpoint has no TLS and asks for no password", path)
     settings = shapes.read_record(WEB_OPTIONS, root, problems)
     if problems:
         return WebSpec()

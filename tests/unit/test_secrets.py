@@ -179,3 +179,8 @@ def test_a_section_in_the_wrong_file_is_told_where_it_belongs(tmp_path):
 def test_an_ordinary_file_is_still_quoted(tmp_path):
     write(tmp_path, "# basic_auth_users go in web.yml\nweb_config_file: web.yml\nlistn: x\n", WEB)
     assert 'unknown key "listn"' in messages(tmp_path)
+
+
+def test_an_empty_web_file_is_accepted_with_a_warning(tmp_path, caplog):
+    assert named(tmp_path, "") == ""
+    assert "asks for no password" in caplog.text
