@@ -1,3 +1,20 @@
 """Prometheus metrics about any kernel function, from a few lines of YAML."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from perfbpfd.base.errors import ConfigError, HostError, ProbeError
+    from perfbpfd.engine.engine import Engine
+
 __version__ = "0.1.0"
+__all__ = ["ConfigError", "Engine", "HostError", "ProbeError"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import the public names when they are first used, so that a command which needs none starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(".engine.engine" if name == "Engine" else ".base.errors", __name__), name)

@@ -1,4 +1,4 @@
-"""The mmapped ring of a perf event."""
+"""The mmapped ring of a perf event: its arithmetic, its records, and one such ring on each CPU."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from perfbpfd.kernel import perf
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.kernel.syscalls import Handle
 
-# Words of struct perf_event_mmap_page.
+# Where struct perf_event_mmap_page has data_head, data_tail, data_offset and data_size, in 64-bit words.
 HEAD, TAIL, DATA_OFFSET, DATA_SIZE = 128, 129, 130, 131
 HEADER = struct.Struct("=IHH")
+# A LOST record: after the header and an event's id, how many records were dropped.
+_LOST = struct.Struct("=16xQ")
 # In a sample of PERF_SAMPLE_RAW alone, the payload follows the header and a 32-bit length.
 RAW_PAYLOAD = HEADER.size + 4
 
@@ -60,8 +62,8 @@ class Records:
     damaged: bool = False
 
 
-def _like_samples(data: bytes) -> range | None:
-    """Where they begin, if `data` is nothing but samples with one header. That is usual, and needs no walk."""
+def _uniform_samples(data: bytes) -> range | None:
+    """Where each sample begins, if `data` holds only samples of one size. That is usual, and needs no walk."""
     kind, _, size = HEADER.unpack_from(data) if len(data) >= HEADER.size else (0, 0, 0)
     if kind != perf.RECORD_SAMPLE or not size or size % HEADER.size or len(data) % size:
         return None
@@ -70,18 +72,18 @@ def _like_samples(data: bytes) -> range | None:
 
 
 def split(data: bytes) -> Records:
-    """Records of any type are stepped over by their size; one whose size cannot be right ends the walk."""
-    if starts := _like_samples(data):
+    """Find the records in a ring's data. One whose size cannot be right ends the walk, and sets `damaged`."""
+    if starts := _uniform_samples(data):
         return Records(data, {perf.RECORD_SAMPLE: list(starts)})
     records = Records(data)
     position, end, header = 0, len(data), HEADER.unpack_from
     while position < end:
         kind, _, size = header(data, position) if end - position >= HEADER.size else (0, 0, 0)
-        if size < HEADER.size or position + size > end or (kind == perf.RECORD_LOST and size < 24):
+        if size < HEADER.size or position + size > end or (kind == perf.RECORD_LOST and size < _LOST.size):
             records.damaged = True
             break
         if kind == perf.RECORD_LOST:
-            records.lost += struct.unpack_from("=Q", data, position + 16)[0]
+            records.lost += _LOST.unpack_from(data, position)[0]
         else:
             records.starts.setdefault(kind, []).append(position)
         position += size
@@ -139,17 +141,29 @@ class RingSet:
 
     def open(self, cpu: int, event: Handle | None = None) -> PerfRing:
         """Replaces the CPU's ring, if it has one: read that first. `event` is as for PerfRing."""
-        if old := self.rings.pop(cpu, None):
-            self._lost_by_closed += old.lost()
-            old.close()
+        self._close_ring(cpu)
+        self.rings[cpu] = self.make(cpu, event)
+        return self.rings[cpu]
+
+    def make(self, cpu: int, event: Handle | None = None) -> PerfRing:
+        """A ring that is not in the set yet. With `put`, this is `open` in two steps, which two threads can share."""
         counting = replace(self._attr, read_format=self._attr.read_format | perf.FORMAT_LOST)
         try:
-            self.rings[cpu] = PerfRing(counting, cpu, self._pages, event)
+            return PerfRing(counting, cpu, self._pages, event)
         except OSError as error:
             if event or error.errno != errno.EINVAL:  # EINVAL: a kernel without PERF_FORMAT_LOST
                 raise
-            self.rings[cpu] = PerfRing(self._attr, cpu, self._pages)
-        return self.rings[cpu]
+            return PerfRing(self._attr, cpu, self._pages)
+
+    def put(self, cpu: int, ring: PerfRing) -> None:
+        """Make this the CPU's ring, and close the one that it had."""
+        self._close_ring(cpu)
+        self.rings[cpu] = ring
+
+    def _close_ring(self, cpu: int) -> None:
+        if old := self.rings.pop(cpu, None):
+            self._lost_by_closed += old.lost()
+            old.close()
 
     def lost(self) -> int:
         return self._lost_by_closed + sum(ring.lost() for ring in self.rings.values())

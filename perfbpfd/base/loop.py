@@ -1,20 +1,20 @@
-"""The one loop that owns maps, ledgers and rings, and the workers that take slow jobs off it."""
+"""An event loop: one thread that runs short jobs when a descriptor is readable, a time has come, or it is asked to."""
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import itertools
 import logging
 import os
-import queue
 import selectors
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from perfbpfd.base.clock import Clock
+from perfbpfd.base.errors import Stopped
 
 T = TypeVar("T")
 Job = Callable[[], object]
@@ -22,91 +22,98 @@ Job = Callable[[], object]
 log = logging.getLogger(__name__)
 
 
-def settle(future: Future[T], job: Callable[[], T]) -> None:
+def run_into(future: Future[T], job: Callable[[], T]) -> None:
+    """Run a job, and give its result or its exception to the future."""
     try:
         future.set_result(job())
     except Exception as error:
         future.set_exception(error)
 
 
-class Loop:
-    """`post` and `call` are for any thread, and `post` for signal handlers too. The rest is for the loop's own."""
+def run_and_report(job: Job) -> None:
+    """Run a job whose result nobody waits for. An exception is logged, and goes no further."""
+    try:
+        job()
+    except Stopped:
+        log.debug("a job was given up at the stop")
+    except Exception:
+        log.exception("internal error; please report it")
 
-    def __init__(self) -> None:
+
+class Loop:
+    """Any thread may use `post`, `call` and `stop`; a signal handler, `post`. The rest is for the loop's thread."""
+
+    def __init__(self, clock: Clock | None = None) -> None:
+        self.clock = clock or Clock()
         self._selector = selectors.DefaultSelector()
         self._posted: deque[Job] = deque()
         self._timers: list[tuple[float, int, Job]] = []
-        self._order = itertools.count()
-        self._running = True
+        self._timer_numbers = itertools.count()
+        self._is_running = True
+        self._is_closed = False
+        # Reentrant, since a signal handler may post while the thread that it interrupted is posting.
+        self._posting = threading.RLock()
         self._woken, self.waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.watch(self._woken, lambda: os.read(self._woken, 4096))
 
-    def watch(self, fd: int, readable: Job) -> None:
-        self._selector.register(fd, selectors.EVENT_READ, readable)
+    def watch(self, fd: int, when_readable: Job) -> None:
+        self._selector.register(fd, selectors.EVENT_READ, when_readable)
 
-    def forget(self, fd: int) -> None:
-        with contextlib.suppress(KeyError):
+    def unwatch(self, fd: int) -> None:
+        if fd in self._selector.get_map():
             self._selector.unregister(fd)
 
     def later(self, seconds: float, job: Job) -> None:
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), job))
+        heapq.heappush(self._timers, (self.clock.now() + seconds, next(self._timer_numbers), job))
 
-    def post(self, job: Job) -> None:
-        self._posted.append(job)
-        with contextlib.suppress(BlockingIOError):
-            os.write(self.waker, b"\0")
+    def post(self, job: Job) -> bool:
+        """Have a job run soon. Returns False if it never will, because the loop is closed."""
+        with self._posting:
+            if self._is_closed:
+                return False
+            self._posted.append(job)
+            try:
+                os.write(self.waker, b"\0")
+            except BlockingIOError:
+                log.debug("the loop is behind, and has been woken already")
+            return True
 
     def call(self, job: Callable[[], T]) -> T:
-        """Run a job on the loop and wait for it."""
+        """Run a job on the loop and wait for its result. Raises Stopped if the loop is closed."""
         future: Future[T] = Future()
-        self.post(lambda: settle(future, job))
+        if not self.post(lambda: run_into(future, job)):
+            raise Stopped
         return future.result()
 
     def stop(self) -> None:
-        self._running = False
+        def end() -> None:
+            self._is_running = False
+
+        self.post(end)
 
     def run(self) -> None:
-        while self._running:
-            timeout = max(self._timers[0][0] - time.monotonic(), 0) if self._timers else None
-            jobs = [key.data for key, _ in self._selector.select(timeout)]
-            jobs += [self._posted.popleft() for _ in range(len(self._posted))]
-            now = time.monotonic()
-            while self._timers and self._timers[0][0] <= now:
-                jobs.append(heapq.heappop(self._timers)[2])
-            for job in jobs:
-                try:
-                    job()
-                except Exception:
-                    log.exception("internal error; please report it")
+        """Returns after `stop`, when all that was posted has run."""
+        while self._is_running:
+            for job in self._due_jobs():
+                run_and_report(job)
+        with self._posting:
+            self._is_closed = True
+        while self._posted:
+            run_and_report(self._posted.popleft())
 
+    def _due_jobs(self) -> list[Job]:
+        timeout = max(self._timers[0][0] - self.clock.now(), 0) if self._timers else None
+        jobs: list[Job] = [key.data for key, _ in self._selector.select(timeout)]
+        jobs += [self._posted.popleft() for _ in range(len(self._posted))]
+        now = self.clock.now()
+        while self._timers and self._timers[0][0] <= now:
+            jobs.append(heapq.heappop(self._timers)[2])
+        return jobs
 
-class Worker:
-    """One job at a time, on a thread that never holds up the exit."""
-
-    def __init__(self, name: str) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Future[Any], Job]] = queue.SimpleQueue()
-        self._queued: set[str] = set()
-        threading.Thread(target=self._run, name=name, daemon=True).start()
-
-    def submit(self, job: Callable[[], T]) -> Future[T]:
-        future: Future[T] = Future()
-        self._jobs.put((future, job))
-        return future
-
-    def ensure(self, name: str, job: Job) -> None:
-        """Queue a job whose result nobody waits for, unless one of that name is waiting already."""
-
-        def run() -> None:
-            self._queued.discard(name)
-            try:
-                job()
-            except Exception:
-                log.exception("internal error; please report it")
-
-        if name not in self._queued:
-            self._queued.add(name)
-            self.submit(run)
-
-    def _run(self) -> None:
-        while True:
-            settle(*self._jobs.get())
+    def close(self) -> None:
+        """Give back the loop's descriptors. It must not be running."""
+        with self._posting:
+            self._is_closed = True
+        self._selector.close()
+        os.close(self._woken)
+        os.close(self.waker)

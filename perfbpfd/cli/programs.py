@@ -9,7 +9,7 @@ from typing import Any
 from perfbpfd.base.errors import HostError
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import show, table, text
-from perfbpfd.daemon.control import ask_once
+from perfbpfd.daemon.client import ask_once
 from perfbpfd.export.summary import amount
 from perfbpfd.inventory.listing import listing
 

@@ -7,7 +7,7 @@ import sys
 
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import progress
-from perfbpfd.daemon.control import ask_once
+from perfbpfd.daemon.client import ask_once
 
 EXAMPLES = ("sudo perfbpfd reload",)
 

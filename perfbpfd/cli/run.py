@@ -1,27 +1,22 @@
-"""`perfbpfd run`"""
+"""`perfbpfd run`: the daemon."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import logging
 import signal
 import sys
 
 from perfbpfd.base.errors import Problem
-from perfbpfd.base.text import printable
 from perfbpfd.cli import options
 from perfbpfd.config.load import load
 from perfbpfd.config.web import parse_address
 from perfbpfd.daemon.daemon import Daemon, Options
-from perfbpfd.export.writer import LogHandler
+from perfbpfd.daemon.log_output import LogHandler
 
 EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
-
-
-class _Format(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        level = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        return level + printable(super().format(record), keep="\n")
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -42,30 +37,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    # Until there is a daemon to tell, a stop needs no cleaning up and a reload can wait.
-    stops = (signal.SIGTERM, signal.SIGINT)
-    for number in stops:
+    # Until there is a daemon to tell, a stop needs no cleaning up, and a reload can wait.
+    for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
-    handler = LogHandler()
-    handler.setFormatter(_Format())
-    logging.getLogger("perfbpfd").addHandler(handler)
-    logging.getLogger("perfbpfd").setLevel(logging.INFO)
-    try:
+    with contextlib.closing(LogHandler()) as handler:
+        logging.getLogger("perfbpfd").addHandler(handler)
+        logging.getLogger("perfbpfd").setLevel(logging.INFO)
         daemon = Daemon(
             Options(
-                lambda: load(arguments.config, arguments.web),
-                arguments.listen,
-                arguments.cache_dir,
-                arguments.control,
+                load=lambda: load(arguments.config, arguments.web),
+                listen=arguments.listen,
+                cache=arguments.cache_dir,
+                control=arguments.control,
             )
         )
+        # A signal may reach any thread, but its handler runs only once the main one wakes.
         signal.set_wakeup_fd(daemon.loop.waker, warn_on_full_buffer=False)
-        for number in stops:
+        for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: daemon.stop())
         signal.signal(signal.SIGHUP, lambda *_: daemon.reload())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
         daemon.run()
-    finally:
-        handler.close()
     return 0

@@ -8,7 +8,7 @@ import json
 from perfbpfd.base.errors import ProbeState
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import STATE_STYLES, show, table, text
-from perfbpfd.daemon.control import ask_once
+from perfbpfd.daemon.client import ask_once
 from perfbpfd.export.summary import Summary, books_with_lost
 
 EXAMPLES = ("sudo perfbpfd status", "sudo perfbpfd status --json | jq '.probes[].books'")

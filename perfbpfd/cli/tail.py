@@ -11,7 +11,7 @@ from typing import Any
 
 from perfbpfd.base.text import printable
 from perfbpfd.cli import options
-from perfbpfd.daemon.control import ask
+from perfbpfd.daemon.client import ask
 
 EXAMPLES = ("sudo perfbpfd tail", "sudo perfbpfd tail oom_kills --json | jq .comm")
 _WIDEST_PADDING = 28

@@ -1,8 +1,9 @@
-"""`perfbpfd top`"""
+"""`perfbpfd top`: live rates, totals and quantiles, of a running daemon or of probes run for the moment."""
 
 from __future__ import annotations
 
 import argparse
+import concurrent.futures
 import contextlib
 import json
 import logging
@@ -12,17 +13,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from perfbpfd import catalog
-from perfbpfd.base.errors import ConfigError, HostError, Problem
-from perfbpfd.base.loop import Worker
+from perfbpfd.base.errors import ConfigError, ProbeState, Problem
+from perfbpfd.base.worker import Worker
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import console, progress, show
 from perfbpfd.cli.top_view import render
-from perfbpfd.config.spec import Config
-from perfbpfd.daemon.control import ask_once
+from perfbpfd.daemon.client import ask_once
 from perfbpfd.export.summary import summarize
+
+if TYPE_CHECKING:
+    from perfbpfd.engine.engine import Engine
 
 EXAMPLES = (
     "sudo perfbpfd top                             # the running daemon",
@@ -31,6 +33,8 @@ EXAMPLES = (
     "sudo perfbpfd top block_io_duration           # a bundled probe",
     "sudo perfbpfd top --config probes.yaml",
 )
+_PROGRESS_EVERY = 0.05
+# Returns the present summary of the probes that are watched.
 Look = Callable[[], dict[str, Any]]
 
 
@@ -59,80 +63,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def _word(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[-48:]
-
-
-def config_of(arguments: argparse.Namespace) -> Config:
-    from perfbpfd.config.load import load, load_text
-    from perfbpfd.config.names import name_problem
-    from perfbpfd.sources import sources
-
-    if arguments.config and arguments.targets:
-        raise ConfigError([Problem("give targets or --config, not both")])
-    if arguments.config:
-        return load(arguments.config)
-    include = [target for target in arguments.targets if target in catalog.bundled()]
-    labels: dict[str, str] = {}
-    for expr in arguments.by:
-        # Named after the last field or term that it mentions.
-        name = "".join(re.findall(r"(?<!\w)_*([A-Za-z]\w*)(?![\w(])", re.sub(r"\.as\(.*?\)", "", expr))[-1:])
-        labels[name if name and name not in labels else f"by{len(labels) + 1}"] = expr
-    probes: dict[str, Any] = {}
-    for target in arguments.targets:
-        source, _, rest = target.partition(":") if target.partition(":")[0] in sources() else ("kprobe", "", target)
-        probe = {"labels": {**({"function": "function"} if re.search(r"[*?\[]", rest) else {}), **labels}}
-        probe = {name: value for name, value in {**probe, "filter": arguments.filter}.items() if value}
-        name = target if target in include else _word(rest.rpartition(":")[2]) or source
-        if target not in include:
-            name = f"{source}_{name}" if name_problem(name, None) or name in (*probes, *include) else name
-            probe |= {source: rest, **({"latency": {}} if arguments.latency else {})}
-        probes[name] = probe
-    try:
-        return load_text(json.dumps({"include": include, "probes": probes}, ensure_ascii=False))
-    except ConfigError as error:
-        raise ConfigError(Problem(problem.message, *problem.hints) for problem in error.problems) from None
+def _run_with_progress(engine: Engine, job: Callable[[], None]) -> None:
+    """Run a slow job of the Engine's while showing what it is busy with."""
+    done = Worker("top").submit(job)
+    with progress(engine.progress) as update:
+        while not concurrent.futures.wait([done], _PROGRESS_EVERY).done:
+            update(engine.progress)
+        done.result()
 
 
 @contextlib.contextmanager
-def _for_the_moment(arguments: argparse.Namespace) -> Iterator[Look]:
-    from perfbpfd.daemon.daemon import Daemon, Options
+def _temporary_probes(arguments: argparse.Namespace) -> Iterator[Look]:
+    """Run the probes that the command line names, with no daemon. Watching a daemon needs none of these imports."""
+    from perfbpfd.cli.targets import config_of
+    from perfbpfd.engine.engine import Engine
 
     config = config_of(arguments)
     logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
     # Only names in BPF code need the inventory.
     names_code = any("ksym(" in str(expr) for spec in config.probes for expr in spec.expressions())
-    config = replace(config, inventory=names_code, event_log="")
-    daemon = Daemon(Options(lambda: config, cache=arguments.cache_dir, serve=False))
-    running = Worker("daemon").submit(daemon.run)
-
-    def wait_until(condition: Callable[[], bool]) -> None:
-        with progress(daemon.progress) as update:
-            while not (condition() or running.done()):
-                update(daemon.progress)
-                time.sleep(0.05)
-
-    def look() -> dict[str, Any]:
-        snapshot = daemon.snapshot()
-        if snapshot is None:
-            raise HostError("the probes do not answer")
-        return summarize(snapshot)
-
+    engine = Engine(arguments.cache_dir)
     try:
-        wait_until(lambda: daemon.ready)
-        if not running.done():
-            probes = look()["probes"]
-            if probes and all(probe["state"] == "failed" for probe in probes):
-                print("\n".join(probe["cause"] for probe in probes), file=sys.stderr)
-                raise SystemExit(1)
-            yield look
+        _run_with_progress(engine, lambda: engine.apply(replace(config, inventory=names_code, event_log="")))
+        probes = engine.snapshot().probes
+        if probes and all(probe.state is ProbeState.FAILED for probe in probes):
+            print("\n".join(probe.cause for probe in probes), file=sys.stderr)
+            raise SystemExit(1)
+        yield lambda: summarize(engine.snapshot())
     finally:
-        daemon.stop()
-        wait_until(lambda: False)
-        running.result()
+        _run_with_progress(engine, engine.close)
 
 
 def _watch(look: Look, arguments: argparse.Namespace) -> None:
+    """Show a frame at each interval: in place on a terminal, and one after another elsewhere."""
     from rich.live import Live
 
     with contextlib.ExitStack() as stack:
@@ -162,7 +125,7 @@ def main(arguments: argparse.Namespace) -> int:
             [Problem("--by, --filter and --latency need a target", "for example: top syscall:fsync --latency")]
         )
     if arguments.targets or arguments.config:
-        with _for_the_moment(arguments) as look:
+        with _temporary_probes(arguments) as look:
             _watch(look, arguments)
     else:
         _watch(lambda: ask_once(arguments.control, "status"), arguments)

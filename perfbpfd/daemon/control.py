@@ -1,4 +1,4 @@
-"""The control socket: one JSON line asks, JSON lines answer. Only the daemon's user and root may use it."""
+"""The control socket: one JSON line asks, and JSON lines answer. Only the daemon's user and root may use it."""
 
 from __future__ import annotations
 
@@ -11,16 +11,18 @@ import socket
 import stat
 import struct
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from perfbpfd.base.errors import HostError
+from perfbpfd.base.errors import HostError, ProbeError, Stopped
 
 MAX_CLIENTS = 32
 _MAX_REQUEST = 4096
 _PATIENCE = 10.0
+# struct ucred: a process, its user and its group.
+_CREDENTIALS = struct.Struct("=iII")
 
-# Given the request and the connection; returns the answer, or None if it has answered by itself.
+# Given the request and the connection, it returns the answer, or None if it has answered by itself.
 Command = Callable[[dict[str, Any], socket.socket], Any]
 
 log = logging.getLogger(__name__)
@@ -30,89 +32,85 @@ def default_path() -> str:
     return os.path.join(os.environ.get("RUNTIME_DIRECTORY", "/run/perfbpfd").partition(":")[0], "control.sock")
 
 
-def _is_answered(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        return probe.connect_ex(path) in (0, errno.EAGAIN)
+def _is_abandoned(path: str) -> bool:
+    """Whether there is a socket at the path on which nobody listens."""
+    if not (os.path.lexists(path) and stat.S_ISSOCK(os.lstat(path).st_mode)):
+        return False
+    with socket.socket(socket.AF_UNIX) as caller:
+        caller.setblocking(False)
+        return caller.connect_ex(path) not in (0, errno.EAGAIN)
 
 
 class ControlServer:
-    """The loop calls `accept` when the socket is readable; each client then gets a thread."""
+    """A loop calls `accept` when the socket is readable. Each client then gets a thread."""
 
     def __init__(self, path: str, commands: Mapping[str, Command]) -> None:
-        self._path, self._commands = path, commands
+        self._path = path
+        self._commands = commands
         self._room = threading.Semaphore(MAX_CLIENTS)
         self.socket = socket.socket(socket.AF_UNIX)
         try:
             os.makedirs(os.path.dirname(path) or ".", mode=0o700, exist_ok=True)
-            if os.path.lexists(path) and stat.S_ISSOCK(os.lstat(path).st_mode) and not _is_answered(path):
+            if _is_abandoned(path):
                 os.unlink(path)
             self.socket.bind(path)
             os.chmod(path, 0o600)
             self.socket.listen(MAX_CLIENTS)
         except OSError as error:
             self.socket.close()
-            cause = error.strerror or error
-            raise HostError(f"cannot make the control socket {path}: {cause}; choose another with --control") from None
+            problem = f"cannot make the control socket {path}: {error.strerror or error}"
+            raise HostError(problem, "choose another with --control") from None
         self.socket.setblocking(False)
 
     def accept(self) -> None:
-        with contextlib.suppress(OSError):
+        try:
             connection, _ = self.socket.accept()
-            _, uid, _ = struct.unpack("=iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            if uid in (0, os.geteuid()) and self._room.acquire(blocking=False):
-                threading.Thread(target=self._serve, args=(connection,), name="control", daemon=True).start()
-            else:
-                connection.close()
+        except (BlockingIOError, ConnectionAbortedError):  # the client has left again
+            return
+        except OSError as error:
+            log.warning("cannot accept a client of the control socket: %s", error.strerror)
+            return
+        _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+        if uid in (0, os.geteuid()) and self._room.acquire(blocking=False):
+            threading.Thread(target=self._serve, args=(connection,), name="control", daemon=True).start()
+        else:
+            connection.close()
 
     def _serve(self, connection: socket.socket) -> None:
         try:
-            with connection, connection.makefile("rb") as reader, contextlib.suppress(OSError):
+            with connection, connection.makefile("rb") as reader:
                 connection.settimeout(_PATIENCE)
-                try:
-                    request = json.loads(reader.readline(_MAX_REQUEST))
-                    command = self._commands[request["command"]]
-                except (ValueError, KeyError, TypeError, RecursionError):
-                    answer = {"error": "the daemon does not know this request; are they of the same version?"}
-                else:
-                    answer = command(request, connection)
+                answer = self._answer(reader.readline(_MAX_REQUEST), connection)
                 if answer is not None:
                     connection.sendall(json.dumps(answer).encode() + b"\n")
-        except Exception:
-            log.exception("internal error; please report it")
+        except OSError as error:
+            log.debug("a client of the control socket has left: %s", error)
         finally:
             self._room.release()
 
+    def _answer(self, line: bytes, connection: socket.socket) -> Any:
+        """The answer to a request. A command that fails is answered with its cause."""
+        try:
+            request = json.loads(line)
+            command = self._commands[request["command"]]
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return {"error": "the daemon does not know this request; are they of the same version?"}
+        try:
+            return command(request, connection)
+        except ConnectionError:
+            raise
+        except Stopped:
+            return {"error": "the daemon is stopping"}
+        except (HostError, ProbeError) as error:
+            return {"error": str(error)}
+        except OSError as error:
+            log.warning("the command %s failed: %s", request["command"], error)
+            return {"error": f"the daemon cannot do that: {error.strerror or error}"}
+        except Exception:
+            log.exception("internal error; please report it")
+            return {"error": "internal error; see the daemon's log"}
+
     def close(self) -> None:
         self.socket.close()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)
-
-
-def ask(path: str, command: str, **arguments: Any) -> Iterator[bytes]:
-    """The lines of the answer."""
-    with socket.socket(socket.AF_UNIX) as connection:
-        try:
-            connection.connect(path)
-            connection.sendall(json.dumps({"command": command, **arguments}).encode() + b"\n")
-            with connection.makefile("rb") as reader:
-                first = reader.readline()
-                if not first:
-                    raise ConnectionResetError
-                if first.startswith(b'{"error"'):
-                    raise HostError(json.loads(first)["error"])
-                yield first
-                yield from reader
-        except PermissionError:
-            raise HostError(f"may not use {path}; run as root or as the daemon's user") from None
-        except (ConnectionResetError, BrokenPipeError):
-            raise HostError(
-                f"the daemon at {path} hung up; it takes {MAX_CLIENTS} clients, of its own user or root"
-            ) from None
-        except OSError:
-            remedy = "start one with `perfbpfd run`, or name its socket with --control"
-            raise HostError(f"no daemon answers at {path}; {remedy}") from None
-
-
-def ask_once(path: str, command: str) -> Any:
-    return json.loads(b"".join(ask(path, command)))

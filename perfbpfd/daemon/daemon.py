@@ -1,311 +1,212 @@
-"""The loop's duties: start, reload and stop; kernel notifications; sweeps; snapshots."""
+"""The daemon: an Engine with an endpoint, a control socket, reloads, and notices to systemd."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
-import platform
 import socket
 import threading
-import time
 from collections.abc import Callable
-from concurrent import futures
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from perfbpfd import __version__
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, ConfigError, HostError, ProbeError, Stopped
-from perfbpfd.base.loop import Loop, Worker, settle
+from perfbpfd.base.errors import ConfigError, HostError, ProbeError, ProbeState, Stopped
+from perfbpfd.base.loop import Loop
+from perfbpfd.base.worker import Worker
 from perfbpfd.config.spec import Config
 from perfbpfd.daemon import control, tail
-from perfbpfd.engine.chores import Chores
-from perfbpfd.engine.host import Host
-from perfbpfd.engine.live_inventory import OWNER, LiveInventory
-from perfbpfd.engine.supervisor import Supervisor, follows_modules, is_sampling, tidy
-from perfbpfd.export.events import check_event_log
-from perfbpfd.export.snapshot import Snapshot, single
+from perfbpfd.engine.engine import SNAPSHOT_PATIENCE, Engine
+from perfbpfd.export.event_log import check_event_log
+from perfbpfd.export.family import single
+from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.export.summary import summarize
-from perfbpfd.host import netlink, privileges
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.inventory.listing import listing
-from perfbpfd.kernel.syscalls import describe
-from perfbpfd.language.values import Topic
-from perfbpfd.loaders.build import Builder
-from perfbpfd.loaders.cache import Cache
 from perfbpfd.serve.access import Access
 from perfbpfd.serve.http import Endpoint
-from perfbpfd.state.handover import Handover
+from perfbpfd.state.store import Store
 
-_SNAPSHOT_PATIENCE = 30.0
+_PROGRESS_EVERY = 1.0
+_PINGS_PER_WATCHDOG_PERIOD = 4
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Options:
-    """`load` reads the configuration again at each reload. Without `serve` there is no HTTP and no control socket."""
+    """What the command line says. `load` reads the configuration, at the start and at each reload."""
 
     load: Callable[[], Config]
     listen: tuple[str, int] | None = None
     cache: Path | None = None
     control: str | None = None
-    serve: bool = True
 
 
 class Daemon:
-    """`stop`, `reload` and `snapshot` are for any thread, and the first two for signal handlers."""
+    """Its own loop, on the main thread, only accepts clients and keeps time. `stop` and `reload` are for signals."""
 
     def __init__(self, options: Options) -> None:
+        """Raises ConfigError or HostError."""
         self._options = options
-        self._config = options.load()
-        if not privileges.may_trace():
-            raise HostError(f"not privileged to load BPF programs; {PRIVILEGE_REMEDY}")
-        privileges.raise_limits()
+        self._first_config = options.load()
         self._manager = ServiceManager()
+        self._store = Store(self._manager)
+        self._engine = Engine(options.cache, store=self._store)
         self.loop = Loop()
-        self._host = Host(self.loop, Handover(self._manager))
-        self._worker = Worker("worker")
-        builder = Builder(Cache(options.cache), self._host.stopping)
-        self._supervisor = Supervisor(self._host, builder, self._note_progress)
-        self._chores = Chores(self._host, self._supervisor, self._worker)
-        self._inventory: LiveInventory | None = None
-        self._inventory_refused = False
+        # Reads and applies configurations, one after another.
+        self._configurer = Worker("configurer")
+        self._closer = Worker("stopper")
+        self._closed: Future[None] | None = None
         self._endpoint: Endpoint | None = None
         self._control: control.ControlServer | None = None
         self._failure: BaseException | None = None
-        self._reloaded = True
-        self._next_snapshot: futures.Future[Snapshot] | None = None
-        self._asking = threading.Lock()
-        self.ready = False
-        self.progress = "starting"
-
-    def _note_progress(self, text: str) -> None:
-        self.progress = text
+        self._last_reload_succeeded = True
+        self._ready = threading.Event()
 
     def run(self) -> None:
         """Returns after `stop`. Raises HostError, ConfigError or ProbeError if it cannot start."""
         try:
-            check_event_log(self._config.event_log)
-            if self._options.serve:
-                self._serve()
-            self._host.bus.log_to(self._config.event_log)
-            self._worker.submit(self._start)
-            self._chores.reschedule()
-            self._tell_manager()
-            self.loop.run()
-        finally:
+            check_event_log(self._first_config.event_log)
+            self._serve()
+        except BaseException:
             self._stop_serving()
-            self._host.bus.log_to("", patience=2)
+            self._engine.close()
+            raise
+        self._configurer.submit(self._start)
+        self._report_to_systemd()
+        self.loop.run()
+        if self._closed and self._closed.done():
+            self._closed.result()
+        else:
+            self._engine.flush_events()
         if self._failure:
             raise self._failure
 
     def _serve(self) -> None:
-        self._endpoint = Endpoint(self._options.listen or self._config.listen, Access(self._config.web), self.snapshot)
+        config, options = self._first_config, self._options
+        self._endpoint = Endpoint(options.listen or config.listen, Access(config.web), self._snapshot_to_scrape)
         self.loop.watch(self._endpoint.fileno(), self._endpoint.handle_request)
         commands: dict[str, control.Command] = {
             "status": self._status,
-            "reload": lambda *_: self._worker.submit(self._reload).result(),
+            "reload": lambda *_: self._configurer.submit(self._reload).result(),
             "programs": lambda *_: listing(),
             "tail": self._tail,
         }
         try:
-            self._control = control.ControlServer(self._options.control or control.default_path(), commands)
+            self._control = control.ControlServer(options.control or control.default_path(), commands)
             self.loop.watch(self._control.socket.fileno(), self._control.accept)
         except HostError as error:
-            if self._options.control:
+            if options.control:
                 raise
             log.warning("%s; status, reload, top and tail will not reach this daemon", error)
         log.info("serving %s/metrics", self._endpoint.url)
 
     def _stop_serving(self) -> None:
         if self._endpoint:
-            self.loop.forget(self._endpoint.fileno())
+            self.loop.unwatch(self._endpoint.fileno())
             self._endpoint.server_close()
         if self._control:
-            self.loop.forget(self._control.socket.fileno())
+            self.loop.unwatch(self._control.socket.fileno())
             self._control.close()
         self._endpoint = self._control = None
 
     def _start(self) -> None:
         try:
-            self._set_inventory(self._config)
-            self._supervisor.apply(self._config.probes, starting=True)
+            self._engine.apply(self._first_config)
         except Stopped:
             return
         except Exception as error:
             self._failure = error
-            self.stop()
+            self.loop.post(self._begin_stopping)
             return
-        self.loop.call(self._become_ready)
-        self._settle()
-
-    def _become_ready(self) -> None:
-        self.ready = True
-        if self._endpoint:
-            self._endpoint.ready = True
+        self._ready.set()
+        if endpoint := self._endpoint:
+            endpoint.ready = True
         self._manager.notify(f"READY=1\nSTATUS={self._headline()}")
         log.info("ready: %s", self._headline())
 
     def _headline(self) -> str:
-        probes = self._supervisor.probes.values()
-        return f"{sum(probe.state == 'attached' for probe in probes)} of {len(probes)} probes attached"
-
-    def _settle(self) -> None:
-        """Following the host costs memory and wake-ups, so it begins only when something depends on it."""
-        self.loop.post(self._chores.reschedule)
-        tidy()
-        supervisor = self._supervisor
-        if supervisor.watched_paths():
-            self._host.follow(
-                "files", supervisor.stirrings, lambda _: self._worker.ensure("files", supervisor.follow_files)
-            )
-        probes = supervisor.probes.values()
-        recorders = [probe.recorder for probe in probes if probe.recorder]
-        named = any(recorder.readers or recorder.topics() & {Topic.SYMBOLS, Topic.DEVICES} for recorder in recorders)
-        if self._inventory or named or any(follows_modules(probe) or is_sampling(probe) for probe in probes):
-            self._host.follow("uevents", netlink.uevents, self._uevent)
-
-    def _set_inventory(self, config: Config) -> None:
-        try:
-            if config.inventory and not self._inventory and not self._inventory_refused:
-                inventory = LiveInventory(self._host)
-                self.loop.call(inventory.start)
-                self._inventory = inventory
-            elif self._inventory and not config.inventory:
-                leaving, self._inventory = self._inventory, None
-                leaving.forget()
-                self.loop.call(leaving.stop)
-            if self._inventory:
-                self.loop.call(functools.partial(self._inventory.measure_run_time, config.run_time))
-        except OSError as error:
-            self._inventory_refused = True
-            log.warning("no inventory of BPF programs: %s; it needs CAP_SYS_ADMIN and Linux 5.8", describe(error))
+        views = self._engine.views()
+        return f"{sum(view.state is ProbeState.ATTACHED for view in views)} of {len(views)} probes attached"
 
     def reload(self) -> None:
-        self.loop.post(lambda: self._worker.ensure("reload", self._reload))
+        self.loop.post(lambda: self._configurer.ensure("reload", self._reload))
 
     def _reload(self) -> dict[str, Any]:
-        """The answer has the exit status for the caller, and what to tell it."""
+        """The answer has the exit status for `perfbpfd reload`, and what it is to print."""
         try:
             config = self._options.load()
             access = Access(config.web)
-            check_event_log(config.event_log)
-            self._supervisor.apply(config.probes, starting=False)
+            self._engine.apply(config)
         except Stopped:
             return {"status": 1, "messages": ["the daemon is stopping"]}
         except (ConfigError, HostError, ProbeError) as error:
-            self._reloaded = False
+            self._last_reload_succeeded = False
             log.error("reload refused; nothing has changed:\n%s", error)
-            return {
-                "status": 2 if isinstance(error, ConfigError) else 1,
-                "messages": [str(error), "nothing has changed"],
-            }
+            status = 2 if isinstance(error, ConfigError) else 1
+            return {"status": status, "messages": [str(error), "nothing has changed"]}
         except Exception:
-            self._reloaded = False
+            self._last_reload_succeeded = False
             log.exception("the reload failed halfway; please report it")
             return {"status": 1, "messages": ["the reload failed halfway; see the daemon's log"]}
-        self._set_inventory(config)
-        self.loop.call(lambda: self._host.bus.log_to(config.event_log))
-        if self._endpoint:
-            self._endpoint.access = access
-        probes = self._supervisor.probes.values()
-        messages = [f'probe "{probe.spec.name}" {probe.state}: {probe.cause}' for probe in probes if probe.cause]
-        if config.listen != self._config.listen and not self._options.listen:
+        if endpoint := self._endpoint:
+            endpoint.access = access
+        messages = [
+            f'probe "{view.spec.name}" {view.state}: {view.cause}' for view in self._engine.views() if view.cause
+        ]
+        if config.listen != self._first_config.listen and not self._options.listen:
             messages.append("a new listen address takes effect at the next restart")
             log.warning("%s", messages[-1])
-        self._reloaded = True
-        self._settle()
+        self._last_reload_succeeded = True
         self._manager.notify(f"STATUS={self._headline()}")
         log.info("reloaded: %s", self._headline())
         return {"status": 0, "messages": [*messages, f"reloaded: {self._headline()}"]}
 
     def stop(self) -> None:
-        self.loop.post(self._begin_stopping)
+        """Begin to stop. If it is told again, it does not wait for the probes to be detached."""
+        self.loop.post(lambda: self.loop.stop() if self._closed else self._begin_stopping())
 
     def _begin_stopping(self) -> None:
-        if self._host.stopping.is_set():  # told twice: do not wait for the worker
-            self._finish()
-        else:
-            self._host.stopping.set()
+        if self._closed is None:
             self._manager.notify("STOPPING=1")
             self._stop_serving()
-            # Under systemd the probes stay on for the next daemon. If none comes, systemd closes them.
-            closing = self._worker.submit((lambda: None) if self._host.handover.is_active else self._supervisor.close)
-            closing.add_done_callback(lambda _: self.loop.post(self._finish))
+            self._closed = self._closer.submit(self._engine.close)
+            self._closed.add_done_callback(lambda _: self.loop.stop())
 
-    def _finish(self) -> None:
-        self.loop.stop()
-        for recorder in self._host.recorders:
-            recorder.drain()
-            recorder.read()
-            recorder.checkpoint()
-
-    def _uevent(self, subsystem: str | None) -> None:
-        worker, supervisor = self._worker, self._supervisor
-        if subsystem in ("cpu", None):
-            worker.ensure("cpus", lambda: supervisor.refresh(is_sampling))
-            readers = [reader for recorder in self._host.recorders for reader in recorder.readers]
-            followers: list[Callable[[], object]] = [reader.follow_cpus for reader in readers]
-            for follow in followers + ([self._inventory.follow_cpus] if self._inventory else []):
-                try:
-                    follow()
-                except OSError as error:
-                    log.error("cannot open a ring on a new CPU: %s; check LimitMEMLOCK=", describe(error))
-            worker.ensure("rings", supervisor.store_rings)
-        if subsystem in ("module", None):
-            worker.ensure("modules", supervisor.follow_modules)
-            if self._host.names.kernel_symbols:
-                worker.ensure("symbols", self._host.refresh_symbols)
-        if subsystem in ("block", None):
-            self._host.devices_changed()
-
-    def _tell_manager(self) -> None:
-        """Progress until the daemon is ready; and, for the watchdog, that the loop still turns."""
-        manager = self._manager
+    def _report_to_systemd(self) -> None:
+        """Tell of the progress until the daemon is ready and, for the watchdog, that both loops still turn."""
+        manager, is_ready = self._manager, self._ready.is_set()
         if manager.watchdog:
-            manager.notify("WATCHDOG=1")
-        if not self.ready:
-            manager.notify(f"STATUS={self.progress}")
-        if manager.watchdog or not self.ready:
-            self.loop.later(manager.watchdog / 4 if self.ready else 1, self._tell_manager)
+            self._engine.when_responsive(lambda: self.loop.post(lambda: manager.notify("WATCHDOG=1")))
+        if not is_ready:
+            manager.notify(f"STATUS={self._engine.progress}")
+        pauses = [] if is_ready else [_PROGRESS_EVERY]
+        if manager.watchdog:
+            pauses.append(manager.watchdog / _PINGS_PER_WATCHDOG_PERIOD)
+        if pauses:
+            self.loop.later(min(pauses), self._report_to_systemd)
 
-    def snapshot(self) -> Snapshot | None:
-        """Taken after this call began, and shared with all who wait with it. None if the loop is stuck."""
-        with self._asking:
-            future = self._next_snapshot
-            if future is None:
-                future = self._next_snapshot = futures.Future()
-                self.loop.post(functools.partial(settle, future, self._take_snapshot))
-        with contextlib.suppress(futures.TimeoutError):
-            return future.result(_SNAPSHOT_PATIENCE)
+    def _snapshot(self) -> Snapshot:
+        snapshot = self._engine.snapshot()
+        succeeded = int(self._last_reload_succeeded)
+        reloaded = single("perfbpfd_config_last_reload_successful", "gauge", "0 after a refused reload", succeeded)
+        return replace(snapshot, families=(*snapshot.families, reloaded))
+
+    def _snapshot_to_scrape(self) -> Snapshot | None:
+        """None if there is no whole one. Until the last daemon's totals are adopted, their series would be missing."""
+        if self._store.has_inherited_any and not self._ready.wait(SNAPSHOT_PATIENCE):
+            return None
+        with contextlib.suppress(Stopped):
+            try:
+                return self._snapshot()
+            except HostError as error:
+                log.error("a scrape failed: %s", error.problem)
         return None
 
-    def _take_snapshot(self) -> Snapshot:
-        with self._asking:
-            self._next_snapshot = None
-        versions = {"version": __version__, "python": platform.python_version(), "kernel": platform.release()}
-        families = (
-            single("perfbpfd_build_info", "gauge", "The daemon's version", 1, **versions),
-            single(
-                "perfbpfd_config_last_reload_successful",
-                "gauge",
-                "0 after a refused reload",
-                int(self._reloaded),
-            ),
-            *(self._inventory.families() if self._inventory else ()),
-        )
-        probes = tuple(probe.status() for probe in self._supervisor.probes.values())
-        return Snapshot(time.monotonic(), self.ready, probes, families)
-
     def _status(self, *_: object) -> dict[str, Any]:
-        snapshot = self.snapshot()
-        return summarize(snapshot) if snapshot else {"error": "the daemon does not answer; see its log"}
+        return summarize(self._snapshot())
 
-    def _tail(self, request: dict[str, Any], connection: socket.socket) -> dict[str, Any] | None:
-        probes = self._supervisor.probes.values()
-        sending = [
-            probe.spec.name for probe in probes if probe.spec.events or (probe.recorder and probe.recorder.readers)
-        ]
-        return tail.serve(self._host, connection, request.get("probe"), sending + [OWNER] * bool(self._inventory))
+    def _tail(self, request: dict[str, Any], connection: socket.socket) -> None:
+        tail.serve(self._engine.bus, connection, request.get("probe"), self._engine.event_sources())

@@ -5,45 +5,53 @@ from __future__ import annotations
 import json
 import os
 import socket
-from typing import Any
+import threading
 
-from perfbpfd.base.errors import suggest
-from perfbpfd.engine.host import Host
-from perfbpfd.export.writer import Writer
+from perfbpfd.base.errors import HostError, suggest
+from perfbpfd.export.event_bus import EventBus
+from perfbpfd.export.line_output import LineOutput
+from perfbpfd.export.line_writer import LineWriter
 
 
-def serve(host: Host, connection: socket.socket, probe: object, sending: list[str]) -> dict[str, Any] | None:
+class _Client:
+    """Listens to the bus for one client, which wants one probe's events or, with None, all."""
+
+    def __init__(self, writer: LineWriter, probe: object) -> None:
+        self._writer = writer
+        self._probe = probe
+        self._missed = 0
+        self._lock = threading.Lock()
+
+    def subscribe(self, bus: EventBus, greeting: bytes) -> None:
+        """The greeting goes out before any event, and no event that comes after it is missed."""
+        with self._lock:
+            bus.listen(self)
+            self._writer.write(greeting)
+
+    def receive(self, probe: str, lines: bytes) -> None:
+        if self._probe in (None, probe):
+            with self._lock:
+                notice = b'{"dropped":%d}\n' % self._missed if self._missed else b""
+                self._missed = 0 if self._writer.write(notice + lines) else self._missed + lines.count(b"\n")
+
+    def missed(self, probe: str, count: int) -> None:
+        if self._probe in (None, probe):
+            with self._lock:
+                self._missed += count
+
+
+def serve(bus: EventBus, connection: socket.socket, probe: object, sources: list[str]) -> None:
     """Stream events until the client leaves. The first line names the probes; a slow client is told what it missed."""
-    if probe is not None and probe not in sending:
-        hint = suggest(str(probe), sending) or "add `events` to a probe"
-        return {"error": f'no probe named "{probe}" has events; {hint}'}
+    if probe is not None and probe not in sources:
+        hint = suggest(str(probe), sources) or "add `events` to a probe"
+        raise HostError(f'no probe named "{probe}" has events', hint)
     connection.settimeout(None)
-    fd = os.dup(connection.fileno())
-    writer = Writer(lambda: fd)
-    missed = 0
-
-    def dropped(count: int) -> None:
-        nonlocal missed
-        missed += count
-
-    def listen(name: str, lines: bytes) -> None:
-        nonlocal missed
-        if probe in (None, name):
-            if missed and writer.has_room:
-                count, missed = missed, 0
-                writer.write(b'{"dropped":%d}\n' % count)
-            writer.write(lines, dropped)
-
-    def subscribe() -> None:
-        writer.write(json.dumps({"probes": sending if probe is None else [probe]}).encode() + b"\n")
-        host.bus.listeners.add(listen)
-
-    host.loop.call(subscribe)
+    writer = LineWriter(LineOutput(lambda: os.dup(connection.fileno())))
+    client = _Client(writer, probe)
     try:
+        client.subscribe(bus, json.dumps({"probes": sources if probe is None else [probe]}).encode() + b"\n")
         while connection.recv(4096):
             pass
     finally:
-        host.loop.post(lambda: host.bus.listeners.discard(listen))
-        writer.close()
-        connection.shutdown(socket.SHUT_RDWR)
-    return None
+        bus.unlisten(client)
+        writer.close(patience=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import resource
+from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiler.plan import Plan
@@ -12,45 +13,53 @@ from perfbpfd.host import privileges
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 
-# Kept free for clients, the compiler's pipes and files being read.
-_SPARE_DESCRIPTORS = 96
+# Kept free for the endpoint's 64 clients, the compiler's pipes and files being read.
+SPARE_DESCRIPTORS = 96
+# What must stay free even for the moment in which a probe and its successor are both attached.
+LEAST_SPARE_DESCRIPTORS = 16
+_UNLIMITED = 1 << 62
 
 
-def _rings(plan: Plan, facts: Facts) -> int:
-    outputs = sum(spec.type == bpf.MAP_PERF_EVENT_ARRAY for spec in plan.maps.values())
-    return outputs * len(facts.online_cpus)
+class Cost(NamedTuple):
+    """What a probe takes of the process's limits."""
+
+    descriptors: int = 0
+    locked_bytes: int = 0
 
 
-def descriptors(plan: Plan, facts: Facts) -> int:
-    """A hook takes two. So do a ring, the arena and the journal, since a mapping holds one of its own."""
-    return 2 * sum(len(group.hooks) for group in plan.groups) + 2 * _rings(plan, facts) + len(plan.maps) + 4
-
-
-def locked_memory(plan: Plan, facts: Facts) -> int:
-    return _rings(plan, facts) * (plan.spec.ring_pages + 1) * mmap.PAGESIZE
+def cost(plan: Plan, facts: Facts) -> Cost:
+    """A hook takes two descriptors. So do a ring, the arena and the switch, since a mapping holds one of its own."""
+    hooks = sum(len(group.hooks) for group in plan.groups)
+    rings = sum(spec.type == bpf.MAP_PERF_EVENT_ARRAY for spec in plan.maps.values()) * len(facts.online_cpus)
+    arena_mapping, switch, journal = 1, 2, 1
+    descriptors = 2 * hooks + 2 * rings + len(plan.maps) + arena_mapping + switch + journal + bool(plan.sweeper)
+    return Cost(descriptors, rings * (plan.spec.ring_pages + 1) * mmap.PAGESIZE)
 
 
 def lockable(facts: Facts) -> int:
-    """Rings may take a share for each CPU, and then RLIMIT_MEMLOCK."""
+    """How many bytes of rings this process may have: a share for each CPU, and then RLIMIT_MEMLOCK."""
     if "CAP_IPC_LOCK" in privileges.capabilities() or facts.read("proc/sys/kernel/perf_event_paranoid") == "-1":
-        return 1 << 62
+        return _UNLIMITED
     share = int(facts.read("proc/sys/kernel/perf_event_mlock_kb") or 0) * 1024
     return share * len(facts.online_cpus) + privileges.limit(resource.RLIMIT_MEMLOCK)
 
 
-def check(plan: Plan, facts: Facts, locked_already: int) -> None:
-    needed, limit = descriptors(plan, facts), privileges.limit(resource.RLIMIT_NOFILE)
-    total = len(os.listdir("/proc/self/fd")) + needed + _SPARE_DESCRIPTORS
+def shortage(needed: Cost, freed: Cost, locked_now: int, facts: Facts, spare: int) -> ProbeError | None:
+    """Why a probe does not fit once its predecessor has `freed` its own share; None if it does."""
+    limit = privileges.limit(resource.RLIMIT_NOFILE)
+    total = len(os.listdir("/proc/self/fd")) - freed.descriptors + needed.descriptors + spare
     if total > limit:
-        raise ProbeError(
+        return ProbeError(
             Reason.RESOURCES,
-            f"it needs {needed} descriptors, which makes {total} in all; the limit is {limit}",
+            f"it needs {needed.descriptors} descriptors, which makes {total} in all; the limit is {limit}",
             "raise it (LimitNOFILE=, ulimit -n), or probe fewer sites",
         )
-    locked, left = locked_memory(plan, facts), max(lockable(facts) - locked_already, 0)
-    if locked > left:
-        raise ProbeError(
-            Reason.RESOURCES,
-            f"its rings need {locked >> 10} KiB of locked memory; {left >> 10} are left",
-            "raise the limit (LimitMEMLOCK=, ulimit -l), or lower ring_pages",
-        )
+    if needed.locked_bytes:
+        left = max(lockable(facts) - locked_now + freed.locked_bytes, 0)
+        if needed.locked_bytes > left:
+            return ProbeError(
+                Reason.RESOURCES,
+                f"its rings need {needed.locked_bytes >> 10} KiB of locked memory; {left >> 10} are left",
+                "raise the limit (LimitMEMLOCK=, ulimit -l), or lower ring_pages",
+            )
+    return None

@@ -1,185 +1,135 @@
-"""The inventory inside the daemon: its rings, metrics and events."""
+"""The inventory of the host's BPF programs as a part of an Engine: turning it on and off, and storing its totals."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import time
-from collections import Counter
-from pathlib import Path
-from typing import Any
+import logging
+from dataclasses import dataclass
 
-from perfbpfd.base.quantities import NANOSECOND
-from perfbpfd.base.text import from_c
-from perfbpfd.engine.host import Host
-from perfbpfd.export.events import wall_clock_offset
-from perfbpfd.export.snapshot import Family, single
-from perfbpfd.inventory import records
-from perfbpfd.inventory.programs import Program
-from perfbpfd.inventory.tracker import Tracker
+from perfbpfd.base.errors import ProbeError
+from perfbpfd.engine.board import Board
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.program_watch import INVENTORY, ProgramWatch
+from perfbpfd.export.family import Family
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.program_info import statistics
-from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.language.values import Topic
-from perfbpfd.readers.ledger import Ledger
-from perfbpfd.readers.rings import RingReader
-from perfbpfd.ringbuf import Records
-from perfbpfd.state.journal import VERSION, Journal
+from perfbpfd.kernel.syscalls import Handle, describe
+from perfbpfd.readers.run_times import RunTimes
+from perfbpfd.state.changes import Tables
+from perfbpfd.state.journal import VERSION, Contents, Damaged, Journal
+from perfbpfd.state.names import JOURNAL_ROLE, StoredName
+from perfbpfd.state.store import Holdings
+from perfbpfd.state.v1.journal import OldJournal
 
-MAX_SERIES = 256
-OWNER = "bpf_programs"
-_PREFIX = f"{OWNER}.{VERSION}"
-_PAGES = 32
-_LABELS = ("name", "type")
+_JOURNAL, _OLD_JOURNAL = StoredName(str(VERSION), JOURNAL_ROLE), StoredName("1", JOURNAL_ROLE)
+
+log = logging.getLogger(__name__)
 
 
-class LiveInventory:
-    """Made on the worker, where it raises OSError if it may not run. From `start` on it belongs to the loop."""
+@dataclass(frozen=True)
+class _Running:
+    """The parts of an inventory that is on."""
 
-    def __init__(self, host: Host) -> None:
-        self._host = host
-        self._statistics: Handle | None = None
-        self._run_times = Ledger(2, len(_LABELS), MAX_SERIES)
-        self._seen: dict[str, list[int]] = {}
-        self._lost = 0
-        self.reader = RingReader(records.ATTR, _PAGES, self._consume)
+    journal: Journal
+    watch: ProgramWatch
+    run_times: RunTimes
+
+
+class Inventory:
+    """The worker owns it, except that `families` is for the loop."""
+
+    def __init__(self, context: Context, board: Board) -> None:
+        self._context = context
+        self._board = board
+        self._running: _Running | None = None
+        # While this is open, the kernel times every BPF program of the host.
+        self._timing: Handle | None = None
+        self._last_failure = ""
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def configure(self, enabled: bool, run_time: bool) -> None:
+        """If it cannot run it says so, once, and the probes go on. The next call tries again."""
         try:
-            self.tracker = Tracker(self._report)
-        except OSError:
-            self.reader.close()
-            raise
-        inherited = host.handover.claim(_PREFIX).get("journal")
-        adopted = Journal.adopt(inherited) if inherited else None
-        if inherited and not adopted:
-            host.handover.drop(_PREFIX, ["journal"])
-            inherited.close()
-        self._journal, saved = adopted or (Journal.create(), {})
-        self._journal.is_kept = host.handover.keep(_PREFIX, {"journal": self._journal.handle})
-        if saved:
-            self._run_times.restore(saved["ledger"], time.monotonic())
-            self._seen = saved["seen"]
+            if enabled and not self._running:
+                self._start()
+            elif self._running and not enabled:
+                self.stop()
+                self._context.store.discard(INVENTORY)
+            self._time_programs(run_time and self.is_running)
+            self.store()
+        except (OSError, ProbeError) as error:
+            failure = describe(error) if isinstance(error, OSError) else error.message
+            if failure != self._last_failure:
+                log.warning("no inventory of BPF programs: %s; it needs CAP_SYS_ADMIN and Linux 5.8", failure)
+            self._last_failure = failure
 
-    def start(self) -> None:
-        self._host.names.bpf_symbol = lambda address: self.tracker.symbols.name(address)
-        self.reader.start(self._host.loop, timed=False)
+    def _start(self) -> None:
+        journal, tables = self._open_journal()
+        with contextlib.ExitStack() as undo:
+            undo.callback(journal.close)
+            run_times = RunTimes(journal, tables, self._context.now())
+            watch = ProgramWatch(journal, self._context, self._board)
+            undo.pop_all()
+        self._context.loop.call(watch.start)
+        self._running = _Running(journal, watch, run_times)
 
-    def measure_run_time(self, wanted: bool) -> None:
-        if wanted and not self._statistics:
-            self._statistics = bpf.enable_run_time_statistics()
-        elif self._statistics and not wanted:
-            self._statistics.close()
-            self._statistics = None
+    def _open_journal(self) -> tuple[Journal, Tables]:
+        """The last daemon's journal, or else a new one."""
+        store, contents = self._context.store, Contents()
+        try:
+            with contextlib.ExitStack() as undo:
+                if handle := store.borrow(INVENTORY, _JOURNAL):
+                    opened = Journal.open(undo.enter_context(handle))
+                    undo.pop_all()
+                    return opened
+                if handle := store.borrow(INVENTORY, _OLD_JOURNAL):
+                    contents = OldJournal(undo.enter_context(handle)).of_inventory()
+        except Damaged:
+            log.warning("what was stored of the inventory is damaged, so it starts afresh")
+            store.discard(INVENTORY)
+        return Journal.create(contents, outlives_process=store.is_active), contents.tables
 
-    def _consume(self, batches: list[Records]) -> None:
-        """The rings are read once more: all that happened before now is then in hand, whatever its CPU."""
-        if self._journal.handle.fd < 0:
-            return
-        until = time.monotonic_ns()
-        batches = batches + self.reader.read()
-        changes = [change for each in batches for change in records.changes(each)]
-        # Samples not yet read may lie in code that comes in this batch, or in code that goes.
-        for change in changes:
-            if change.symbol and change.arrives and change.symbol.address not in self.tracker.symbols.by_address:
-                self.tracker.symbols.add(change.symbol)
-        with self._host.renaming(Topic.SYMBOLS):
-            if self.tracker.apply(changes, until):
-                self._host.loop.later(0.01, lambda: self._consume([]))
-            lost = self.reader.rings.lost()
-            if lost > self._lost or any(each.damaged for each in batches):
-                self._journal.add("ring_lost", lost - self._lost)
-                self._lost = lost
-                self.tracker.walk()
+    def _time_programs(self, wanted: bool) -> None:
+        if wanted and not self._timing:
+            self._timing = bpf.enable_run_time_statistics()
+        elif self._timing and not wanted:
+            timing, self._timing = self._timing, None
+            timing.close()
+
+    def store(self) -> None:
+        if self._running and self._running.journal.handle:
+            self._context.store.keep(INVENTORY, Holdings({_JOURNAL: self._running.journal.handle}))
 
     def follow_cpus(self) -> None:
-        if self.reader.follow_cpus():
-            with self._host.renaming(Topic.SYMBOLS):
-                self.tracker.walk()
+        """Open rings on the CPUs that have come online. Raises OSError."""
+        if self._running and (rings := self._running.watch.reader.open_missing()):
+            watch = self._running.watch
+            self._context.loop.call(lambda: watch.reader.install(rings))
+            self._context.loop.call(watch.survey_again)
 
-    def _report(self, loaded: bool, program: Program, change: records.Change | None) -> None:
-        self._journal.add("loads" if loaded else "unloads", 1)
-        if not self._host.bus.wanted:
-            return
-        when = change.time if change else time.monotonic_ns()
-        event: dict[str, Any] = {"timestamp": round((when + wall_clock_offset()) / 1e9, 6), "probe": OWNER}
-        event |= {"event": "load" if loaded else "unload", "id": program.id, "type": program.type}
-        event |= {"name": program.name, "tag": program.tag}
-        if loaded:  # an unload may run in a kernel thread, so its process means nothing
-            event |= {"pid": change.pid if change else None, "comm": None}
-            with contextlib.suppress(OSError):
-                event["comm"] = from_c(Path(f"/proc/{event['pid']}/comm").read_bytes().removesuffix(b"\n"))
-        self._host.bus.publish(OWNER, json.dumps(event, separators=(",", ":")).encode() + b"\n")
-
-    def _run_time_families(self) -> list[Family]:
-        ledger, now, seen, keyed = self._run_times, time.monotonic(), {}, set()
-        for program in self.tracker.programs.values():
-            with contextlib.suppress(OSError), bpf.by_id("program", program.id) as handle:
-                counts = statistics(handle)
-                seen[str(program.id)] = totals = [counts.run_time_ns, counts.runs]
-                row = ledger.row((program.name, program.type), now)
-                keyed.add(row)
-                ledger.touched[row] = now
-                for column, new, old in zip(
-                    ledger.columns, totals, self._seen.get(str(program.id), (0, 0)), strict=True
-                ):
-                    column[row] += max(new - old, 0)
-        self._seen = seen
-        ledger.retire(now, None, keyed)
-        self._journal.save({"ledger": ledger.dump(), "seen": seen})
-        series, (times, runs) = ledger.snapshot()
-        return [
-            Family(
-                "perfbpfd_bpf_program_run_seconds_total",
-                "counter",
-                "Time spent in BPF programs",
-                _LABELS,
-                series,
-                [times],
-                NANOSECOND,
-            ),
-            Family("perfbpfd_bpf_program_runs_total", "counter", "Runs of BPF programs", _LABELS, series, [runs]),
-        ]
+    def compact_journal(self) -> None:
+        if self._running:
+            self._running.journal.compact()
 
     def families(self) -> list[Family]:
-        self.reader.drain()
-        loaded, journal = Ledger(1, len(_LABELS), MAX_SERIES), self._journal
-        for labels, count in Counter((each.name, each.type) for each in self.tracker.programs.values()).items():
-            row = loaded.row(labels, 0)
-            loaded.columns[0][row] += count
-        return [
-            Family("perfbpfd_bpf_programs", "gauge", "BPF programs that are loaded", _LABELS, *loaded.snapshot()),
-            single(
-                "perfbpfd_bpf_program_loads_total",
-                "counter",
-                "BPF programs that were loaded",
-                journal["loads"],
-            ),
-            single(
-                "perfbpfd_bpf_program_unloads_total",
-                "counter",
-                "BPF programs that were unloaded",
-                journal["unloads"],
-            ),
-            single(
-                "perfbpfd_bpf_records_lost_total",
-                "counter",
-                "Records that did not fit the inventory's rings",
-                journal["ring_lost"],
-            ),
-            single(
-                "perfbpfd_bpf_symbols",
-                "gauge",
-                "Known functions and trampolines in BPF code",
-                len(self.tracker.symbols.by_address),
-            ),
-            *(self._run_time_families() if self._statistics else ()),
-        ]
+        running = self._running
+        if running is None:
+            return []
+        try:
+            families = running.watch.families()
+            if self._timing:
+                families += running.run_times.families(running.watch.tracker.programs.values(), self._context.now())
+        except Exception:
+            log.exception("the inventory of BPF programs cannot be read; please report it")
+            return []
+        return families
 
     def stop(self) -> None:
-        """On the loop; then `forget` on the worker."""
-        self._host.names.bpf_symbol = lambda address: None
-        self.measure_run_time(False)
-        self.reader.close()
-        self._journal.close()
-
-    def forget(self) -> None:
-        self._host.handover.drop(_PREFIX, ["journal"])
+        """Stop watching, and close this process's descriptors."""
+        running, self._running = self._running, None
+        self._time_programs(False)
+        if running:
+            with contextlib.closing(running.journal), contextlib.closing(running.watch):
+                self._context.loop.call(running.watch.stop)

@@ -1,299 +1,365 @@
-"""One live probe: its maps, programs, sites and state."""
+"""One probe of the configuration, and the only code that changes it in the kernel."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason, Stopped
-from perfbpfd.base.text import digest
-from perfbpfd.compiler.arena import LOSSES
-from perfbpfd.compiler.plan import Hook, SiteHooks
-from perfbpfd.config.spec import HookSpec, ProbeSpec
-from perfbpfd.engine.arena_recorder import ArenaRecorder
-from perfbpfd.engine.attachment import Attachment
-from perfbpfd.engine.host import Host
-from perfbpfd.engine.program_recorder import ProgramRecorder
-from perfbpfd.engine.recorder import Reading, Recorder
-from perfbpfd.engine.throttle import Throttle
-from perfbpfd.export.snapshot import ProbeStatus
-from perfbpfd.host.binaries import Copy
-from perfbpfd.kernel import bpf, cpus
-from perfbpfd.kernel.syscalls import Handle, describe
+from perfbpfd.base.errors import ProbeError, ProbeState, Reason
+from perfbpfd.compiler.plan import Plan
+from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.engine import overlap
+from perfbpfd.engine.adoption import adopt
+from perfbpfd.engine.board import Board
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.deployment import Deployment, probe_table
+from perfbpfd.engine.hooks import HookSet
+from perfbpfd.engine.maps import ProbeMaps
+from perfbpfd.engine.switch import OFF, Switch
+from perfbpfd.engine.view import ProbeView
+from perfbpfd.host.facts import Facts
+from perfbpfd.language.values import Names
 from perfbpfd.loaders.build import Build
-from perfbpfd.sources import sources
-from perfbpfd.state import journal
-from perfbpfd.state.handover import MAX_STORED_HOOKS
-from perfbpfd.state.v1.names import content_name
+from perfbpfd.readers.events import EventAccount
+from perfbpfd.readers.metrics import shapes_of
+from perfbpfd.readers.records import event_formats
+from perfbpfd.state import names as stored
+from perfbpfd.state.store import MAX_STORED_HOOKS, Kept
 
-_NOT_STORED = f"it will miss the hits during a restart: systemd keeps at most {MAX_STORED_HOOKS} hooks for the daemon"
+_MOST_SKIPS_SHOWN = 8
+_STORE_WARNINGS = {
+    Kept.NOTHING: "it will start from 0 after a restart: systemd's descriptor store is full",
+    Kept.TOTALS: f"it will miss the hits during a restart: systemd keeps only {MAX_STORED_HOOKS} of the daemon's hooks",
+    Kept.UNKNOWN: "it may start from 0 after a restart: systemd did not take its descriptors",
+}
 
 log = logging.getLogger(__name__)
 
 
-class Refused(ProbeError):
-    """A target would not attach. `any` may have another."""
+@dataclass(frozen=True)
+class Prepared:
+    """All that a build needs in the kernel. What is new is attached but switched off, so nothing has changed yet."""
 
-    def __init__(self, error: ProbeError, target: str) -> None:
-        super().__init__(error.reason, error.message, *error.hints, place=error.place)
-        self.target = target
+    build: Build
+    deployment: Deployment
+    maps: ProbeMaps
+    hooks: HookSet
+    # Why optional sites were left out.
+    skipped: Sequence[ProbeError]
+    # Closing it takes back all that is new. `LiveProbe.commit` empties it.
+    undo: contextlib.ExitStack
 
 
-def _hook_name(hook: Hook, build: Build) -> str:
-    return digest(hook.point.identity, hook.site_id, build.code[hook.body].code)
+class LiveProbe:
+    """The worker owns it, and tells the loop of each change by publishing a view.
 
+    A change has two steps. `prepare` may fail, and changes nothing. `commit` then switches over.
+    """
 
-class Probe:
-    """The worker changes it, and swaps what the loop reads by way of the loop. `status` is for the loop."""
-
-    def __init__(self, spec: ProbeSpec, host: Host) -> None:
+    def __init__(self, spec: ProbeSpec, context: Context, board: Board) -> None:
         self.spec = spec
-        self.state, self.reason, self.cause = "waiting", "starting", ""
-        self.warnings: tuple[str, ...] = ()
-        self.recorder: Recorder | None = None
-        self.attached: dict[str, Attachment] = {}
-        self.refused: set[str] = set()
-        # The files, by path, and the modules that it was last planned for.
-        self.files: dict[str, list[Copy]] = {}
-        self.modules: object = None
-        self.throttle = Throttle()
-        self.swept_at = 0.0
-        self._host = host
-        self._prefix = ""
-        self._counts_misses = False
+        # What it runs, or last ran.
+        self.plan: Plan | None = None
+        self.view = ProbeView(spec, Reason.STARTING)
+        self._context = context
+        self._board = board
+        self._switch: Switch | None = None
+        self._deployment: Deployment | None = None
+        self._store_warning = ""
 
-    def bring_up(self, build: Build) -> None:
-        """Make the probe fit the build, changing only what differs. Raises ProbeError."""
-        recording = build.plan.recording
-        layouts = recording and (recording.arena.layout, recording.event and recording.event.layout)
-        prefix = f"{self.spec.name}.{content_name(self.spec, build.plan.maps, repr(layouts))}"
-        inherited = self._host.handover.claim(prefix)
-        hooks = {_hook_name(hook, build): hook for group in build.plan.groups for hook in group.hooks}
-        try:
-            if prefix != self._prefix:
-                self.close()
-                self._prefix = prefix
-                if self._open_recorder(build, inherited):
-                    adopted = (Attachment.adopt(name, hook.point, inherited) for name, hook in hooks.items())
-                    self.attached = {each.name: each for each in adopted if each}
-        finally:
-            # Old code must be off the maps before new code comes on, or both would count.
-            self._release(inherited)
-        recorder = self.recorder
-        assert recorder
-        self._detach([name for name, each in self.attached.items() if name not in hooks or not each.is_alive()])
+    @property
+    def state(self) -> ProbeState:
+        return self.view.state
 
-        def update() -> None:
-            # What the old code counted is read under the old plan's names.
-            recorder.drain()
-            recorder.read()
-            if not self.attached:
-                recorder.detached()
-            recorder.update(build)
+    @property
+    def locked_bytes(self) -> int:
+        return sum(maps.locked_bytes for maps in self._deployment.maps) if self._deployment else 0
 
-        self._host.loop.call(update)
+    def needs_nothing_new(self, build: Build, keeps_totals: bool) -> bool:
+        """Whether it can run this build on the maps and the set of hooks that it has."""
+        deployment = self._continued(build, keeps_totals)
+        return deployment is not None and deployment.reusable(build)[1] is not None
 
-        skipped = []
-        for group in build.plan.groups:
-            try:
-                self._attach(group, build, recorder)
-            except ProbeError as error:
-                if not group.optional or error.reason in ("permission", "resources"):
-                    raise Refused(error, group.target) from None
-                self._detach([_hook_name(hook, build) for hook in group.hooks])
-                skipped.append(error)
-        if len(skipped) == len(build.plan.groups):
-            raise Refused(skipped[0], build.plan.groups[0].target)
-        self._counts_misses = all(hook.point.counts_misses for hook in hooks.values())
-        self._warn([*build.plan.warnings, *(f"skipped: {error.message}" for error in skipped[:8])])
-        self.store_hooks(last_try=False)
-        self._host.loop.call(lambda: self._set_state("attached", "", ""))
+    def _continued(self, build: Build, keeps_totals: bool) -> Deployment | None:
+        deployment = self._deployment
+        return deployment if deployment and keeps_totals and deployment.has_metrics_of(build) else None
 
-    def _open_recorder(self, build: Build, inherited: dict[str, Handle]) -> bool:
-        """Returns whether it goes on from the last daemon's maps. What it does not use stays in `inherited`."""
-        host, specs, count = self._host, build.plan.maps, len(cpus.possible())
-        maps = {n: bpf.Map(spec, inherited[f"map-{n}"], count) for n, spec in specs.items() if f"map-{n}" in inherited}
-        whole = "journal" in inherited and len(maps) == len(specs) and all(each.fits() for each in maps.values())
-        adopted = journal.Journal.adopt(inherited["journal"]) if whole else None
-        try:
-            if adopted:
-                for role in ("journal", *(f"map-{n}" for n in maps)):
-                    del inherited[role]
+    def prepare(self, build: Build, keeps_totals: bool, facts: Facts) -> Prepared:
+        """Raises ProbeError or OSError."""
+        context = self._context
+        with contextlib.ExitStack() as undo:
+            if self._switch is None:
+                self._switch = Switch.of(self.spec.name, context.store)
+                undo.callback(self._close_switch)
+            deployment = self._continued(build, keeps_totals)
+            if deployment is None:
+                deployment = adopt(build, facts, self._switch, context) or Deployment.create(build, context)
+                undo.callback(deployment.close)
+            maps, hooks = deployment.reusable(build)
+            if maps is None:
+                maps = ProbeMaps.create(build, context)
+                undo.callback(maps.close)
+            maps.open(build, deployment.journal)
+            skipped: Sequence[ProbeError] = ()
+            if hooks is None:
+                hooks = HookSet.create(build, maps)
+                undo.callback(hooks.close)
+                # Ends passed unseen while no hook was there, and later ones must not be taken for theirs.
+                maps.close_all_starts()
+                skipped = hooks.attach_missing(build, self._switch, context)
+            return Prepared(build, deployment, maps, hooks, skipped, undo.pop_all())
+
+    def commit(self, prepared: Prepared) -> None:
+        """Make the probe run what was prepared, and let go of what it ran before.
+
+        If this raises, the probe keeps its totals, and the caller must take it down.
+        """
+        deployment, replaced = prepared.deployment, self._deployment
+        with prepared.undo:
+            if prepared.maps not in deployment.maps:
+                deployment.add_maps(prepared.maps, prepared.build, {})
+            prepared.undo.pop_all()
+        self._deployment, self.spec, self.plan = deployment, prepared.build.plan.spec, prepared.build.plan
+        with contextlib.ExitStack() as afterwards:
+            if replaced and replaced is not deployment:
+                afterwards.callback(self._dismantle, replaced)
+            if prepared.hooks is deployment.hooks:
+                self._adjust_hooks(prepared)
             else:
-                if inherited:
-                    log.warning('probe "%s": what was stored is damaged, so it starts afresh', self.spec.name)
-                self._release(inherited)
-                with contextlib.ExitStack() as undo:
-                    for n, spec in specs.items():
-                        maps[n] = bpf.Map.create(spec, count)
-                        undo.enter_context(maps[n].handle)
-                    adopted = journal.Journal.create(), {}
-                    undo.pop_all()
-                whole = False
-            kind = ArenaRecorder if build.plan.recording else ProgramRecorder
-            recorder = kind(build, maps, adopted[0], host.names, host.bus)
-            with contextlib.ExitStack() as undo:
-                undo.callback(recorder.close)
-                undo.callback(self._unstore, recorder)
-                recorder.open(build, adopted[1], inherited)
-                undo.pop_all()
-        except OSError as error:
-            self._prefix = ""
-            reason, remedy = (
-                (Reason.PERMISSION, PRIVILEGE_REMEDY) if isinstance(error, PermissionError) else (Reason.RESOURCES, "")
-            )
-            raise ProbeError(reason, f"cannot set up its maps and rings: {describe(error)}", remedy) from None
-        except ProbeError:
-            self._prefix = ""
-            raise
-        recorder.journal.is_kept = host.handover.keep(self._prefix, _roles(recorder))
-        host.prepare(recorder.topics())
+                afterwards.callback(self._retire_hooks, deployment, deployment.hooks)
+                self._switch_over(prepared, replaced)
+        self._retire_maps(deployment, but=prepared.maps)
 
-        def start() -> None:
-            recorder.start(host.loop)
-            host.recorders.add(recorder)
-            self.recorder = recorder
+    def _adjust_hooks(self, prepared: Prepared) -> None:
+        """Keep the hooks that still fit, detach the others, and attach what is missing."""
+        deployment, hooks, context = prepared.deployment, prepared.hooks, self._context
+        assert self._switch
+        if outdated := hooks.outdated(prepared.build):
+            deployment.with_totals(lambda names, now: deployment.misses.follow(hooks.programs_without(outdated)))
+            hooks.detach(context, outdated)
+        if not hooks:
+            prepared.maps.close_all_starts()
+        self._take_up(prepared)
+        skipped = hooks.attach_missing(prepared.build, self._switch, context)
+        self._publish_attached(replace(prepared, skipped=skipped))
 
-        host.loop.call(start)
-        return whole
+    def _switch_over(self, prepared: Prepared, replaced: Deployment | None) -> None:
+        """Let new hooks take over from whichever are on."""
+        deployment, old, switch = prepared.deployment, prepared.deployment.hooks, self._switch
+        assert switch
+        leaving = replaced.stored_names(switch) if replaced else deployment.stored_names(switch)
+        deployment.hooks = prepared.hooks
+        if old and old.token is None:
+            self._leave_version_1(prepared, old)
+        # The maps are stored before the journal names them, and the hooks before they are switched on.
+        self._context.store.keep(self.spec.name, deployment.holdings(prepared.hooks, switch, leaving))
+        self._take_up(prepared)
+        self._publish_attached(prepared)
 
-    def _attach(self, group: SiteHooks, build: Build, recorder: Recorder) -> None:
-        for hook in group.hooks:
-            name = _hook_name(hook, build)
-            if self._host.stopping.is_set():
-                raise Stopped
-            if name not in self.attached:
-                try:
-                    program = build.code[hook.body].load(hook.point, self.spec.name, recorder.descriptors, hook.site_id)
-                    self.attached = {**self.attached, name: Attachment.open(name, hook.point, program)}
-                except OSError as error:
-                    raise sources()[group.source].explain(group.function, error) from None
-
-    def store_hooks(self, last_try: bool = True) -> None:
-        """Hand the hooks to systemd. Those of a probe that is on its way out may still fill the store."""
-        handover = self._host.handover
-        if not (handover.is_active and self.recorder):
+    def _leave_version_1(self, prepared: Prepared, old: HookSet) -> None:
+        """Its hooks have no switch. An arena is cut off at a quiet moment, and a user's program is just detached."""
+        deployment, readers = prepared.deployment, prepared.deployment.arena_readers
+        assert self._switch and prepared.hooks.token
+        if old.maps.content not in readers:
+            deployment.with_totals(lambda names, now: deployment.misses.follow(()))
+            old.detach(self._context)
             return
-        handles = {role: handle for each in self.attached.values() for role, handle in each.roles.items()}
-        kept = self.recorder.journal.is_kept and handover.keep(self._prefix, handles)
-        if not kept and last_try:
-            handover.drop(self._prefix, handles)
-        self._warn([text for text in self.warnings if text != _NOT_STORED] + [_NOT_STORED] * (not kept and last_try))
+        self._take_up(prepared)
+        self._switch.turn_to(prepared.hooks.token)
+        contents = old.maps.content, prepared.maps.content
+        moment = overlap.find_quiet_moment(readers[contents[0]], readers[contents[1]])
+        deployment.with_totals(lambda names, now: deployment.totals.cut_over(contents, moment.copies, names, now))
+        if moment.doubtful_hits:
+            message = 'probe "%s": it was never quiet during the upgrade, so up to %d hits may count twice'
+            log.warning(message, self.spec.name, moment.doubtful_hits)
 
-    def store_rings(self) -> None:
-        recorder = self.recorder
-        if recorder and recorder.readers and recorder.journal.is_kept:
-            # With no descriptors to spare, the next daemon opens its own rings.
-            with contextlib.suppress(OSError), contextlib.ExitStack() as borrower:
-                rings = self._host.loop.call(lambda: recorder.lend_rings(borrower))
-                self._host.handover.keep_rings(self._prefix, rings)
+    def _take_up(self, prepared: Prepared) -> None:
+        """Give the maps and their readers what the build says: filter values, printers, help and limits."""
+        build, deployment, maps = prepared.build, prepared.deployment, prepared.maps
+        totals, formats = deployment.totals, event_formats(build)
+        maps.tune(build)
+        description, about_probe = maps.description.dump(), probe_table(build)
 
-    def _unstore(self, recorder: Recorder) -> None:
-        self._host.handover.keep_rings(self._prefix, {})
-        self._host.handover.drop(self._prefix, _roles(recorder))
+        def take_up(names: Names, now: float) -> None:
+            # What has been counted so far is read with the printers that it was counted under.
+            for stream in maps.streams.values():
+                stream.drain()
+            totals.read(names, now)
+            for placeholder, stream in maps.streams.items():
+                stream.format = formats[placeholder]
+            if build.plan.arena:
+                deployment.arena_readers[maps.content].describe_anew(build.plan.arena)
+            totals.reshape(shapes_of(build), build.plan.spec.max_series)
+            totals.describe_maps(maps.content, description)
+            totals.changes.set(stored.PROBE_TABLE, "identity", about_probe["identity"])
+            totals.write_journal()
 
-    def _warn(self, warnings: list[str]) -> None:
-        for warning in warnings:
-            if warning not in self.warnings:
+        deployment.with_totals(take_up)
+
+    def _publish_attached(self, prepared: Prepared) -> None:
+        """The one hand-off that switches the hooks on and shows the loop what they count into."""
+        plan, deployment, hooks, switch = prepared.build.plan, prepared.deployment, prepared.hooks, self._switch
+        counts_misses = all(hook.point.counts_misses for group in plan.groups for hook in group.hooks)
+        skips = [f"skipped: {error.message}" for error in prepared.skipped[:_MOST_SKIPS_SHOWN]]
+        programs, earlier_streams = hooks.programs, self.view.streams
+
+        def switch_on() -> None:
+            if switch and hooks.token:
+                switch.turn_to(hooks.token)
+            # The old hooks' events go out before any of the new ones'.
+            for stream in earlier_streams:
+                stream.drain()
+            deployment.totals.make_current(prepared.maps.content)
+            deployment.totals.write_journal()
+            deployment.misses.follow(programs)
+
+        view = ProbeView(
+            self.spec,
+            Reason.NONE,
+            warnings=(*plan.warnings, *skips, *filter(None, [self._store_warning])),
+            chosen=plan.chosen,
+            misses=deployment.misses if counts_misses else None,
+        )
+        self._publish(view, switch_on)
+
+    def _publish(self, view: ProbeView, first: Callable[[], None] = lambda: None) -> None:
+        """Show the loop a view, completed with the totals and rings. `first` runs on the loop just before."""
+        if deployment := self._deployment:
+            view = replace(
+                view,
+                totals=deployment.totals,
+                streams=tuple(stream for maps in deployment.maps for stream in maps.streams.values()),
+                map_bytes=sum(maps.map_bytes + maps.locked_bytes for maps in deployment.maps),
+            )
+            deployment.is_published = True
+        else:
+            has_stored_totals = bool(self._context.store.inherited(self.spec.name))
+            view = replace(view, totals=None, streams=(), misses=None, has_stored_totals=has_stored_totals)
+        for warning in view.warnings:
+            if warning not in self.view.warnings:
                 log.warning('probe "%s": %s', self.spec.name, warning)
-        self.warnings = tuple(warnings)
 
-    def _release(self, handles: dict[str, Handle]) -> None:
-        self._host.handover.drop(self._prefix, handles)
-        while handles:
-            handles.pop(next(iter(handles))).close()
+        def publish() -> None:
+            try:
+                first()
+            finally:
+                self._board.publish(view)
 
-    def _detach(self, names: Iterable[str]) -> None:
-        """Starts go before their ends."""
-        doomed = set(names)
-        leaving = [each for each in reversed(self.attached.values()) if each.name in doomed]
+        self.view = view
+        self._context.loop.call(publish)
 
-        def withdraw() -> None:
-            self._count_misses()
-            self.attached = {name: each for name, each in self.attached.items() if name not in doomed}
-            self._count_misses()  # lowers the mark to what the remaining programs show
+    def _retire_hooks(self, deployment: Deployment, hooks: HookSet | None) -> None:
+        """Detach hooks that are switched off, once the calls that they saw begin have had a moment to end."""
+        if hooks:
+            reader = deployment.arena_readers.get(hooks.maps.content)
+            if reader and hooks.token and not self._context.closing.is_set():
+                overlap.let_calls_end(reader)
+            hooks.detach(self._context)
 
-        if leaving:
-            self._host.loop.call(withdraw)
-            self._release({role: handle for each in leaving for role, handle in each.roles.items()})
-            if self.recorder and not self.attached:
-                self._host.loop.call(self.recorder.detached)
+    def _retire_maps(self, deployment: Deployment, but: ProbeMaps) -> None:
+        with contextlib.ExitStack() as retired:
+            leaving = [maps for maps in deployment.maps if maps is not but]
+            for maps in leaving:
+                deployment.retire(maps)
+                retired.callback(maps.close)
+                self._publish(self.view)
+            self.store(is_last_try=False)
 
-    def take_down(self, state: str, reason: str, cause: str) -> None:
-        """The totals stay."""
-        self._host.loop.call(lambda: self._set_state(state, reason, cause))
-        self.detach()
+    def _dismantle(self, deployment: Deployment) -> None:
+        """Take out of the kernel a deployment that the loop no longer shows. Its totals go with it."""
+        with contextlib.closing(deployment):
+            if deployment.hooks and deployment.hooks.token is None:
+                # Nothing can switch them off, so their events must be stopped here, or they would come twice.
+                deployment.stop_streams(deployment.maps)
+            self._retire_hooks(deployment, deployment.hooks)
+            deployment.stop_streams(deployment.maps)
 
-    def detach(self) -> None:
-        self._detach(self.attached)
+    def store(self, is_last_try: bool = True) -> None:
+        """Hand its descriptors to systemd. At the last try, warn of what does not fit."""
+        deployment, store = self._deployment, self._context.store
+        if deployment is None or self._switch is None:
+            return
+        kept = store.keep(self.spec.name, deployment.holdings(deployment.hooks, self._switch))
+        warning = _STORE_WARNINGS.get(kept, "") if store.is_active else ""
+        if warning != self._store_warning and (is_last_try or not warning):
+            others = [each for each in self.view.warnings if each != self._store_warning]
+            self._store_warning = warning
+            self._publish(replace(self.view, warnings=(*others, *filter(None, [warning]))))
+
+    def warn(self, warning: str) -> None:
+        """Add a warning, which shows until the next `commit`."""
+        if warning not in self.view.warnings:
+            self._publish(replace(self.view, warnings=(*self.view.warnings, warning)))
+
+    def take_down(self, spec: ProbeSpec, reason: Reason, cause: str, resume_at: float = 0.0) -> None:
+        """Detach its hooks, and show why. Its totals stay."""
+        deployment, self.spec = self._deployment, spec
+        view = replace(self.view, spec=spec, reason=reason, cause=cause, chosen=(), resume_at=resume_at)
+        if deployment is None:
+            self._publish(view)
+            return
+        self._switch_off()
+        hooks, deployment.hooks = deployment.hooks, None
+        try:
+            self._publish(view, lambda: deployment.misses.follow(()))
+        finally:
+            self._retire_hooks(deployment, hooks)
+        for maps in deployment.maps:
+            maps.close_all_starts()
+        self.store(is_last_try=False)
+
+    def _switch_off(self) -> None:
+        if self._switch:
+            self._switch.turn_to(OFF)
+
+    def remove(self) -> None:
+        """Take it out of the kernel and the store, totals and all. It can be prepared again afterwards."""
+        deployment, self._deployment, self.plan = self._deployment, None, None
+        self._switch_off()
+        with contextlib.ExitStack() as each_of:
+            each_of.callback(self._close_switch)
+            each_of.callback(self._context.store.discard, self.spec.name)
+            if deployment:
+                each_of.callback(self._dismantle, deployment)
+                self._publish(ProbeView(self.spec, Reason.STARTING))
+
+    def follow_cpus(self) -> None:
+        """Open rings on the CPUs that have come online. Raises OSError."""
+        if self._deployment and self.view.streams:
+            for maps in self._deployment.maps:
+                maps.follow_cpus(self._deployment.journal)
+            self.store()
+
+    def sweep(self) -> None:
+        """Do the housekeeping that is too slow for the loop."""
+        if self._deployment:
+            for maps in self._deployment.maps:
+                maps.sweep()
+            self._deployment.journal.compact()
+
+    def stop(self) -> None:
+        """The Engine is closing. Under systemd the hooks stay on for the next daemon; otherwise they go."""
+        if deployment := self._deployment:
+            if self._context.store.is_active:
+                self.store()
+            elif deployment.hooks:
+                self._switch_off()
+                deployment.hooks.detach(self._context)
+            deployment.stop_streams(deployment.maps)
+            deployment.with_totals(deployment.totals.read)
 
     def close(self) -> None:
-        self.detach()
-        if recorder := self.recorder:
-            self._unstore(recorder)
+        """Close this process's descriptors, after `stop` and after the event log is closed."""
+        if deployment := self._deployment:
+            if not self._context.bus.log_is_torn:
+                EventAccount(deployment.journal).log_is_whole()
+            deployment.close()
+        self._deployment = None
+        self._close_switch()
 
-            def stop() -> None:
-                self._host.recorders.discard(recorder)
-                self.recorder = None
-                with contextlib.closing(recorder):
-                    recorder.drain()
-
-            self._host.loop.call(stop)
-        self._prefix = ""
-
-    def _set_state(self, state: str, reason: str, cause: str) -> None:
-        self.state, self.reason, self.cause = state, reason, cause
-
-    def _count_misses(self) -> None:
-        """The mark is what the attached programs showed last. It is stored, as they count on through a restart."""
-        if self.recorder and self._counts_misses:
-            record = self.recorder.journal
-            growth = sum(each.misses() for each in self.attached.values()) - record["missed_mark"]
-            record.add("missed_mark", growth)
-            record.add("missed", max(growth, 0))
-
-    def status(self) -> ProbeStatus:
-        spec, recorder, reading = self.spec, self.recorder, Reading()
-        if recorder:
-            try:
-                reading = recorder.reading()
-                reading.books["map_bytes"] = recorder.memory
-                if self._counts_misses:
-                    self._count_misses()
-                    reading.books["missed"] = recorder.journal["missed"]
-            except Exception:
-                log.exception('probe "%s" cannot be read; please report it', spec.name)
-                return ProbeStatus(
-                    spec.name, spec.help, spec.hook_text, "failed", "internal", "it cannot be read; see the log"
-                )
-        elif isinstance(spec.body, HookSpec) and not self._host.handover.has_inherited(spec.name):
-            books = (
-                "hits",
-                "recorded",
-                "filtered",
-                "pending",
-                "series",
-                *("events_delivered", "events_lost") * bool(spec.events),
-            )
-            reading = Reading(dict.fromkeys(books, 0), dict.fromkeys(LOSSES, 0))
-        chosen = recorder.plan.chosen if recorder and self.state == "attached" else ()
-        return ProbeStatus(
-            spec.name,
-            spec.help,
-            spec.hook_text,
-            self.state,
-            self.reason,
-            self.cause,
-            self.warnings,
-            chosen,
-            **vars(reading),
-        )
-
-
-def _roles(recorder: Recorder) -> Mapping[str, Handle]:
-    """The journal goes last: where it is, the maps are too."""
-    return {
-        **{f"map-{n}": each.handle for n, each in recorder.maps.items()},
-        "journal": recorder.journal.handle,
-    }
+    def _close_switch(self) -> None:
+        if self._switch:
+            self._switch.close()
+        self._switch = None

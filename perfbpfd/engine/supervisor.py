@@ -1,227 +1,330 @@
-"""Making the live probes fit the configuration and the host. All changes are made on the worker."""
+"""Making the live probes fit the configuration and the host. All of this runs on the worker."""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import gc
 import logging
-import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from perfbpfd.base.errors import HostError, ProbeError, Stopped
-from perfbpfd.compiler.plan import Plan, plan_all
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, ProbeError, ProbeState, Reason, Stopped
+from perfbpfd.compiler.plan import Plan
 from perfbpfd.config.spec import ProbeSpec
-from perfbpfd.engine import budget, live_inventory
-from perfbpfd.engine.host import Host
-from perfbpfd.engine.probe import Probe, Refused
-from perfbpfd.host import privileges
-from perfbpfd.host.facts import Facts
-from perfbpfd.host.files import FileWatch
-from perfbpfd.host.kallsyms import is_glob
-from perfbpfd.kernel.syscalls import release_memory
+from perfbpfd.engine import budget
+from perfbpfd.engine.board import Board
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.diff import Action, Step, diff
+from perfbpfd.engine.hooks import Refused
+from perfbpfd.engine.planning import Batch
+from perfbpfd.engine.probe import LiveProbe, Prepared
+from perfbpfd.engine.throttle import Backoff
+from perfbpfd.host.files import Files
+from perfbpfd.kernel.syscalls import describe, release_memory
+from perfbpfd.language.values import Topic
 from perfbpfd.loaders.build import Build, Builder
-from perfbpfd.sources import sources
-from perfbpfd.sources.uprobe import FileSource
-from perfbpfd.state.v1.names import content_name
+from perfbpfd.readers.names import read_symbols
+from perfbpfd.readers.records import event_formats
 
 log = logging.getLogger(__name__)
 
 
-def paths_of(spec: ProbeSpec) -> set[str]:
-    found = ((sources()[targets.source], name) for targets in spec.targets for name in targets.names)
-    return {source.path(name) for source, name in found if isinstance(source, FileSource)}
+@dataclass
+class Supervised:
+    """A live probe, and what it was last planned for."""
+
+    probe: LiveProbe
+    files: Files = field(default_factory=dict)
+    modules: object = None
+    # The targets under `any` that the kernel would not attach to.
+    refused: set[str] = field(default_factory=set)
+    backoff: Backoff = field(default_factory=Backoff)
 
 
-def follows_modules(probe: Probe) -> bool:
-    """Whether loading or removing a module could change its sites."""
-    if all(isinstance(sources()[each.source], FileSource) for each in probe.spec.targets):
-        return False
-    flexible = any(each.first or any(map(is_glob, each.names)) for each in probe.spec.targets)
-    in_module = any(each.point.module for each in probe.attached.values())
-    return flexible or in_module or probe.state in ("waiting", "failed")
-
-
-def is_sampling(probe: Probe) -> bool:
-    return any(targets.source == "perf_event" for targets in probe.spec.targets)
-
-
-def _sites(plan: Plan) -> str:
-    return f"{len(plan.groups)} site{'s' * (len(plan.groups) != 1)}"
-
-
-class Supervisor:
-    def __init__(self, host: Host, builder: Builder, progress: Callable[[str], None]) -> None:
-        self._host, self._builder, self._progress = host, builder, progress
-        # The loop reads this, so it is only ever replaced whole.
-        self.probes: dict[str, Probe] = {}
-        self._watch = FileWatch()
-
-    def _build(self, wanted: Sequence[tuple[ProbeSpec, set[str]]], facts: Facts) -> list[Build | ProbeError]:
-        names = {spec.name for spec, _ in wanted}
-        others = sum(
-            len(each.recorder.plan.groups) for name, each in self.probes.items() if each.recorder and name not in names
-        )
-        self._progress("resolving")
-        facts.loaded_modules  # noqa: B018 (read before the symbols, so that a module in between counts as new)
-        plans = plan_all(wanted, facts, others)
-        self._progress("compiling")
-        built = iter(self._builder.build([each for each in plans if isinstance(each, Plan)]))
-        return [next(built) if isinstance(each, Plan) else each for each in plans]
-
-    def _bring_up(self, probe: Probe, result: Build | ProbeError, facts: Facts) -> ProbeError | None:
-        probe.modules = facts.loaded_modules
-        probe.files = {path: facts.copies(path) for path in paths_of(probe.spec)}
-        while isinstance(result, Build):
-            self._progress(f"attaching {probe.spec.name}: {_sites(result.plan)}")
-            try:
-                if not probe.recorder:
-                    locked = (
-                        budget.locked_memory(each.recorder.plan, facts)
-                        for each in self.probes.values()
-                        if each.recorder
-                    )
-                    budget.check(result.plan, facts, sum(locked))
-                was = probe.state
-                probe.bring_up(result)
-                if was != "attached":
-                    log.info('probe "%s": attached at %s', probe.spec.name, _sites(result.plan))
-                return None
-            except Refused as error:
-                if error.target not in result.plan.chosen:
-                    result = error
-                    break
-                log.info('probe "%s": trying the next target: %s', probe.spec.name, error.message)
-                probe.refused.add(error.target)
-                [result] = self._build([(probe.spec, probe.refused)], facts)
-            except ProbeError as error:
-                result = error
-        assert isinstance(result, ProbeError)
-        result.at(probe.spec.place, probe.spec.name)
-        probe.refused.clear()
-        if (probe.state, probe.cause) != (result.state, result.cause):
-            log.log(logging.ERROR if result.state == "failed" else logging.WARNING, "%s", result)
-        probe.take_down(result.state, result.reason, result.cause)
-        return result
-
-    def apply(self, specs: Sequence[ProbeSpec], starting: bool) -> None:
-        """Raises ProbeError if a required or running probe is at fault, or HostError; nothing has changed then."""
-        facts = Facts()
-        old = self.probes
-        same = {
-            spec.name
-            for spec in specs
-            if spec.name in old and content_name(old[spec.name].spec, {}) == content_name(spec, {})
-        }
-        probes = {spec.name: old[spec.name] if spec.name in same else Probe(spec, self._host) for spec in specs}
-        results = dict(
-            zip(probes, self._build([(spec, probes[spec.name].refused) for spec in specs], facts), strict=True)
-        )
-        errors = [result for result in results.values() if isinstance(result, ProbeError)]
-        if starting and errors and len(errors) == len(specs) and all(error.reason == "no_pmu" for error in errors):
-            raise HostError(errors[0].message)
-
-        fresh = [spec.name for spec in specs if spec.required and spec.name not in same]
-        required = {spec.name for spec in specs if spec.required}
-        # A slip of the pen must not cost a running probe its totals.
-        running = {name for name, probe in old.items() if probe.state == "attached"}
-        slips = (error for error in errors if error.probe in running and error.reason in ("mismatch", "compile"))
-        failure = next((error for error in errors if error.probe in required), next(slips, None))
-        for name in fresh:
-            failure = failure or self._bring_up(probes[name], results[name], facts)
-        if failure:
-            # A restarted daemon leaves what it has adopted as it is: the next may do better.
-            for name in () if starting else fresh:
-                probes[name].close()
-            raise failure
-
-        self._publish({name: probe for name, probe in old.items() if name in probes})
-        for spec in specs:
-            probe = probes[spec.name]
-            held_back = probe.state == "suspended" and spec.max_rate == probe.spec.max_rate
-            probe.spec = spec
-            if spec.name in old and spec.name not in same:
-                old[spec.name].detach()  # or both would send events under one name
-            if spec.name not in fresh and not held_back:
-                self._bring_up(probe, results[spec.name], facts)
-            self._publish({**self.probes, spec.name: probe})
-        self._publish(probes)
-        for name, probe in old.items():
-            if name not in same:
-                probe.close()
-        self._builder.keep_only(probes)
-        self._host.handover.discard_unclaimed(
-            [live_inventory.OWNER, *(name for name in probes if not probes[name].recorder)]
-        )
-        for probe in probes.values():
-            probe.store_hooks()
-        self.store_rings()
-        if self.watched_paths() and "CAP_SYS_PTRACE" not in privileges.capabilities():
-            log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
-
-    def store_rings(self) -> None:
-        for probe in self.probes.values():
-            probe.store_rings()
-
-    def _publish(self, probes: dict[str, Probe]) -> None:
-        self._host.loop.call(lambda: setattr(self, "probes", probes))
-
-    def refresh(self, concerns: Callable[[Probe], bool], resuming: bool = False) -> None:
-        """Plan some probes again, as the host has changed."""
-        probes = [
-            probe for probe in self.probes.values() if concerns(probe) and resuming == (probe.state == "suspended")
-        ]
-        if not probes:
-            return
-        try:
-            facts = Facts()
-            for probe, result in zip(
-                probes, self._build([(each.spec, each.refused) for each in probes], facts), strict=True
-            ):
-                self._bring_up(probe, result, facts)
-                probe.store_hooks()
-                probe.store_rings()
-            del facts
-        except HostError as error:
-            log.error("%s", error)
-        except Stopped:
-            return
-        tidy()
-
-    def watched_paths(self) -> set[str]:
-        return {path for probe in self.probes.values() for path in probe.files}
-
-    def stirrings(self) -> Iterator[None]:
-        """For a thread of its own: yields whenever `follow_files` may find something."""
-        return self._watch.stirrings(self.watched_paths)
-
-    def follow_modules(self) -> None:
-        loaded = Facts().loaded_modules
-        self.refresh(lambda probe: follows_modules(probe) and probe.modules != loaded)
-
-    def follow_files(self) -> None:
-        changed = self._watch.changed({name: probe.files for name, probe in self.probes.items()})
-        self.refresh(lambda probe: probe.spec.name in changed)
-
-    def suspend(self, probe: Probe, rate: float) -> None:
-        if probe.state == "attached" and self.probes.get(probe.spec.name) is probe:
-            probe.throttle.suspend(time.monotonic())
-            cause = (
-                f"{rate:,.0f} hits a second is over max_rate ({probe.spec.max_rate:,}); "
-                f"trying again in {probe.throttle.pause:.0f} s"
-            )
-            log.warning('probe "%s": suspended: %s', probe.spec.name, cause)
-            probe.take_down("suspended", "max_rate", cause)
-
-    def resume(self) -> None:
-        self.refresh(lambda probe: probe.throttle.resume_at <= time.monotonic(), resuming=True)
-
-    def close(self) -> None:
-        for probe in self.probes.values():
-            if probe.recorder:
-                self._progress(f"detaching {probe.spec.name}: {_sites(probe.recorder.plan)}")
-            probe.close()
-
-
-def tidy() -> None:
+def release_planning_memory() -> None:
     """Planning reads megabytes of BTF and symbols. Give them back."""
     gc.collect()
     release_memory()
+
+
+def _sites_text(plan: Plan) -> str:
+    return "1 site" if len(plan.groups) == 1 else f"{len(plan.groups)} sites"
+
+
+def _needs_symbols(build: Build) -> bool:
+    keys = [metric.slots.key for metric in build.plan.arena.metrics if metric.slots] if build.plan.arena else []
+    columns = [column for key in keys for column in key.columns]
+    columns += [column for table in (build.exports.maps if build.exports else ()) for column in table.labels]
+    of_events = (topic for format_ in event_formats(build).values() for topic in format_.topics)
+    return Topic.SYMBOLS in (*(column.printer.topic for column in columns), *of_events)
+
+
+@contextlib.contextmanager
+def _failing_alone(spec: ProbeSpec) -> Iterator[None]:
+    """Turn whatever goes wrong with one probe into a ProbeError that names it."""
+    try:
+        yield
+    except (Stopped, HostError):
+        raise
+    except ProbeError as error:
+        error.at(spec.place, spec.name)
+        raise
+    except OSError as error:
+        message = f"cannot set up its maps and rings: {describe(error)}"
+        if error.errno in (errno.EPERM, errno.EACCES):
+            raise ProbeError(Reason.PERMISSION, message, PRIVILEGE_REMEDY).at(spec.place, spec.name) from None
+        remedy = "check the limits on memory and descriptors, then reload"
+        raise ProbeError(Reason.RESOURCES, message, remedy).at(spec.place, spec.name) from None
+    except Exception as error:
+        log.exception('probe "%s": internal error; please report it', spec.name)
+        raise ProbeError(Reason.INTERNAL, f"internal error: {error!r}", "see the log").at(
+            spec.place, spec.name
+        ) from None
+
+
+class Supervisor:
+    """Owns the live probes. `probes` is replaced whole at each reload, so other threads may look at it."""
+
+    def __init__(self, context: Context, board: Board, builder: Builder, progress: Callable[[str], None]) -> None:
+        self.probes: dict[str, Supervised] = {}
+        self._context = context
+        self._board = board
+        self._builder = builder
+        self._progress = progress
+        # Probes that a reload removes. They go last, or sooner if their room is needed.
+        self._leaving: list[LiveProbe] = []
+
+    def apply(self, specs: Sequence[ProbeSpec], is_first: bool, accepted: Callable[[], None]) -> None:
+        """Run these probes, and no others.
+
+        It raises ProbeError or HostError if it refuses them, and then nothing has changed. `accepted` is called
+        once it is past that point, before any hit goes to a new probe.
+        """
+        steps = diff((each.probe.spec for each in self.probes.values()), specs)
+        removed = [self.probes[step.spec.name].probe for step in steps if step.action is Action.REMOVE]
+        steps = [step for step in steps if step.action is not Action.REMOVE]
+        probes = {
+            spec.name: self.probes.get(spec.name) or Supervised(LiveProbe(spec, self._context, self._board))
+            for spec in specs
+        }
+        refused = {step.spec.name: probes[step.spec.name].refused for step in steps if step.action.keeps_totals}
+        batch = Batch(specs, refused, 0, self._builder, self._progress)
+        self._refuse_if_unfit(steps, batch, is_first)
+
+        with contextlib.ExitStack() as undo:
+            prepared: dict[str, Prepared] = {}
+            for step in steps:
+                probe = probes[step.spec.name].probe
+                if step.spec.required and not self._stays_suspended(probe, step):
+                    prepared[step.spec.name] = self._prepare(probe, step, batch, may_break=False)
+                    undo.enter_context(prepared[step.spec.name].undo)
+            accepted()
+            self.probes, self._leaving = probes, removed
+            self._context.loop.call(lambda: self._board.show_only(list(probes)))
+            failures = [self._take_step(step, batch, prepared.get(step.spec.name)) for step in steps]
+
+        self._remove_leaving()
+        self._builder.keep_only(probes)
+        for each in probes.values():
+            each.probe.store()
+        for step, failure in zip(steps, failures, strict=True):
+            if failure and step.spec.required and is_first:
+                raise failure
+
+    def _refuse_if_unfit(self, steps: Sequence[Step], batch: Batch, is_first: bool) -> None:
+        """Raise the error that must stop this configuration before anything is attached, if there is one."""
+        failed = [(step, error) for step in steps if isinstance(error := batch.results[step.spec.name], ProbeError)]
+        if (
+            is_first
+            and failed
+            and len(failed) == len(steps)
+            and all(each.reason is Reason.NO_PMU for _, each in failed)
+        ):
+            raise HostError(failed[0][1].message)
+        for step, error in failed:
+            if step.spec.required:
+                raise error
+        # Neither a slip of the pen nor a passing shortage may cost a running probe its hooks or its totals.
+        for step, error in failed:
+            is_running = (
+                step.action is not Action.ADD and self.probes[step.spec.name].probe.state is ProbeState.ATTACHED
+            )
+            is_slip = error.reason in (Reason.MISMATCH, Reason.COMPILE)
+            is_held_up = error.reason.blames_the_daemon and step.action is not Action.KEEP
+            if is_running and (is_slip or is_held_up):
+                raise error
+
+    @staticmethod
+    def _stays_suspended(probe: LiveProbe, step: Step) -> bool:
+        is_the_same = step.action.keeps_totals and step.spec.max_rate == probe.spec.max_rate
+        return probe.state is ProbeState.SUSPENDED and is_the_same
+
+    def _take_step(self, step: Step, batch: Batch, prepared: Prepared | None) -> ProbeError | None:
+        probe = self.probes[step.spec.name].probe
+        if self._stays_suspended(probe, step):
+            probe.take_down(step.spec, probe.view.reason, probe.view.cause, probe.view.resume_at)
+            return None
+        return self._bring_up(step, batch, prepared)
+
+    def _bring_up(self, step: Step, batch: Batch, prepared: Prepared | None = None) -> ProbeError | None:
+        """Make one probe run its build. If it cannot, it shows why, and the error is returned."""
+        spec, supervised = step.spec, self.probes[step.spec.name]
+        probe, failure = supervised.probe, None
+        was_attached = probe.state is ProbeState.ATTACHED and step.action.keeps_totals
+        try:
+            prepared = prepared or self._prepare(probe, step, batch, may_break=True)
+        except ProbeError as error:
+            failure = error
+            self._fail(probe, step, error, could_be_built=isinstance(batch.results[spec.name], Build))
+        else:
+            try:
+                with _failing_alone(spec):
+                    probe.commit(prepared)
+            except ProbeError as error:
+                failure = error
+                self._take_down(probe, spec, error)
+                if isinstance(error, Refused) and error.target in prepared.build.plan.chosen:
+                    batch.build_without(spec, error.target)
+                    return self._bring_up(Step(Action.KEEP, spec), batch)
+            else:
+                if not was_attached:
+                    log.info('probe "%s": attached at %s', spec.name, _sites_text(prepared.build.plan))
+        supervised.refused = set() if failure else batch.refused[spec.name]
+        # After a passing shortage it is left as planned for the old host, so that it is tried again.
+        if not (failure and probe.state is ProbeState.ATTACHED):
+            supervised.modules = batch.modules
+            supervised.files = batch.files[spec.name]
+        return failure
+
+    def _prepare(self, probe: LiveProbe, step: Step, batch: Batch, may_break: bool) -> Prepared:
+        """Prepare a probe for the first of its alternatives under `any` that attaches. Raises ProbeError."""
+        spec = step.spec
+        while isinstance(build := batch.results[spec.name], Build):
+            self._progress(f"attaching {spec.name}: {_sites_text(build.plan)}")
+            try:
+                with _failing_alone(spec):
+                    if not probe.needs_nothing_new(build, step.action.keeps_totals):
+                        self._make_room(probe, step, build, batch, may_break)
+                    if self._context.names.kernel_symbols is None and _needs_symbols(build):
+                        self._context.names.kernel_symbols = read_symbols()
+                    return probe.prepare(build, step.action.keeps_totals, batch.facts)
+            except Refused as error:
+                if error.target not in build.plan.chosen or error.reason is Reason.RESOURCES:
+                    raise
+                log.info('probe "%s": trying the next target: %s', spec.name, error.message)
+                batch.build_without(spec, error.target)
+        raise build
+
+    def _make_room(self, probe: LiveProbe, step: Step, build: Build, batch: Batch, may_break: bool) -> None:
+        """See that the build fits the process's limits, or raise ProbeError.
+
+        With `may_break`, probes that are leaving go early if need be, and so does what this one runs now.
+        """
+        needed, nothing = budget.cost(build.plan, batch.facts), budget.Cost()
+        if probe.plan:
+            own = budget.cost(probe.plan, batch.facts)
+        else:
+            own = budget.Cost(descriptors=len(self._context.store.inherited(step.spec.name)))
+
+        def shortage(freed: budget.Cost, spare: int) -> ProbeError | None:
+            probes = (*(each.probe for each in self.probes.values()), *self._leaving)
+            locked = sum(each.locked_bytes for each in probes) if needed.locked_bytes else 0
+            return budget.shortage(needed, freed, locked, batch.facts, spare)
+
+        def shortage_beside_itself() -> ProbeError | None:
+            return shortage(nothing, budget.LEAST_SPARE_DESCRIPTORS) if probe.plan else None
+
+        if may_break and self._leaving and (shortage(own, budget.SPARE_DESCRIPTORS) or shortage_beside_itself()):
+            self._remove_leaving()
+        if error := shortage(own, budget.SPARE_DESCRIPTORS):
+            raise error
+        if error := shortage_beside_itself():
+            if not may_break:
+                raise error
+            log.warning('probe "%s": it misses some hits while it is changed: %s', step.spec.name, error.message)
+            if step.action.keeps_totals:
+                probe.take_down(probe.spec, Reason.STARTING, "")
+            else:
+                probe.remove()
+
+    def _remove_leaving(self) -> None:
+        while self._leaving:
+            self._leaving.pop().remove()
+
+    def _fail(self, probe: LiveProbe, step: Step, error: ProbeError, could_be_built: bool) -> None:
+        """Deal with a probe that could not be prepared."""
+        if step.action is Action.KEEP and probe.state is ProbeState.ATTACHED and error.reason.blames_the_daemon:
+            probe.warn(f"it goes on as it was, since it cannot be brought up to date: {error.message}")
+            return
+        if step.action is Action.REPLACE and probe.plan:
+            probe.remove()
+        # What the last daemon left goes on counting for the next try, unless this host has no place for it.
+        if not (could_be_built or error.reason.blames_the_daemon):
+            self._context.store.discard_hooks(step.spec.name)
+        self._take_down(probe, step.spec, error)
+
+    @staticmethod
+    def _take_down(probe: LiveProbe, spec: ProbeSpec, error: ProbeError) -> None:
+        if (probe.state, probe.view.cause) != (error.state, error.cause):
+            log.log(logging.ERROR if error.state is ProbeState.FAILED else logging.WARNING, "%s", error)
+        probe.take_down(spec, error.reason, error.cause)
+
+    def refresh(self, concerns: Callable[[Supervised], bool]) -> None:
+        """Plan some probes again, because the host has changed. Suspended ones are planned when they resume.
+
+        It raises HostError or ProbeError if some must be tried again later, and those then run on as they were.
+        """
+        chosen = [each for each in self.probes.values() if each.probe.state is not ProbeState.SUSPENDED]
+        self._replan(list(filter(concerns, chosen)))
+
+    def resume(self) -> None:
+        """Try again the suspended probes whose pause is over."""
+        suspended = [each for each in self.probes.values() if each.probe.state is ProbeState.SUSPENDED]
+        try:
+            self._replan([each for each in suspended if each.backoff.resume_at <= self._context.now()])
+        except (HostError, ProbeError) as error:
+            log.error("cannot resume a suspended probe: %s", error)
+
+    def _replan(self, chosen: Sequence[Supervised]) -> None:
+        if not chosen:
+            return
+        specs = [each.probe.spec for each in chosen]
+        refused = {each.probe.spec.name: each.refused for each in chosen}
+        others = (each.probe.plan for name, each in self.probes.items() if name not in refused)
+        batch = Batch(specs, refused, sum(len(plan.groups) for plan in others if plan), self._builder, self._progress)
+        failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
+        del batch
+        release_planning_memory()
+        for each in chosen:
+            each.probe.store()
+        for each, failure in zip(chosen, failures, strict=True):
+            if failure and each.probe.state is ProbeState.ATTACHED:
+                raise failure
+
+    def suspend(self, name: str, rate: float) -> None:
+        """Detach a probe for a while, unless a reload has meanwhile allowed its rate."""
+        supervised = self.probes.get(name)
+        if supervised is None or supervised.probe.state is not ProbeState.ATTACHED:
+            return
+        spec, backoff = supervised.probe.spec, supervised.backoff
+        if spec.max_rate and rate > spec.max_rate:
+            backoff.suspend(self._context.now())
+            cause = (
+                f"{rate:,.0f} hits per second is over max_rate ({spec.max_rate:,}); "
+                f"trying again in {backoff.pause:.0f} s"
+            )
+            log.warning('probe "%s": suspended: %s', name, cause)
+            supervised.probe.take_down(spec, Reason.MAX_RATE, cause, backoff.resume_at)
+
+    def all_probes(self) -> list[LiveProbe]:
+        """With those that a reload which was cut short had yet to remove."""
+        return [*(each.probe for each in self.probes.values()), *self._leaving]
+
+    def stop(self) -> None:
+        """The first half of closing, after which no event is published any more."""
+        with contextlib.ExitStack() as each_of:
+            for probe in reversed(self.all_probes()):
+                each_of.callback(probe.stop)
+                if probe.plan:
+                    each_of.callback(self._progress, f"detaching {probe.spec.name}: {_sites_text(probe.plan)}")

@@ -1,11 +1,16 @@
-"""The metrics that every probe has."""
+"""The metrics that every probe has: its state, and the books of its hits and events."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from perfbpfd.export.snapshot import Family, ProbeStatus
+from perfbpfd.base.errors import ProbeState
+from perfbpfd.export.family import Family
 from perfbpfd.language.columns import LabelSet
+
+if TYPE_CHECKING:
+    from perfbpfd.export.snapshot import ProbeStatus
 
 # By a book's key in ProbeStatus.books: the end of its metric's name, and its help.
 BOOKS = {
@@ -21,6 +26,10 @@ BOOKS = {
         "events_unwritten_total",
         "Delivered records that a blocked or failing event log did not take",
     ),
+    "events_uncertain": (
+        "events_uncertain_total",
+        "Unwritten records that may be in the log all the same, since a crash cut their write short",
+    ),
     "series": ("series", "Label sets in use, of max_series"),
     "overflow": ("overflow_total", "Recorded hits that went to the overflow series"),
     "map_bytes": ("map_bytes", "Kernel memory of the probe's maps and rings"),
@@ -29,14 +38,15 @@ BOOKS = {
 
 def _family(name: str, help_: str, labels: LabelSet, samples: dict[LabelSet, int]) -> Family:
     type_ = "counter" if name.endswith("_total") else "gauge"
-    return Family(
-        f"perfbpfd_probe_{name}", type_, help_, ("probe", *labels), tuple(samples), (tuple(samples.values()),)
-    )
+    values = tuple(samples.values())
+    return Family(f"perfbpfd_probe_{name}", type_, help_, ("probe", *labels), tuple(samples), (values,))
 
 
 def book_families(probes: Sequence[ProbeStatus]) -> Iterator[Family]:
-    yield _family("up", "1 while attached", (), {(probe.name,): int(probe.state == "attached") for probe in probes})
-    states: dict[LabelSet, int] = {(probe.name, probe.state, probe.reason): 1 for probe in probes}
+    """One family per book, with a series for each probe that keeps it."""
+    up: dict[LabelSet, int] = {(probe.name,): int(probe.state is ProbeState.ATTACHED) for probe in probes}
+    yield _family("up", "1 while attached", (), up)
+    states: dict[LabelSet, int] = {(probe.name, str(probe.state), str(probe.reason)): 1 for probe in probes}
     yield _family("state", "1 for the probe's present state", ("state", "reason"), states)
     chosen: dict[LabelSet, int] = {(probe.name, target): 1 for probe in probes for target in probe.chosen}
     yield _family("target_info", "The target that `any` chose", ("target",), chosen)

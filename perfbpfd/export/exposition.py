@@ -18,9 +18,9 @@ import prometheus_client
 from prometheus_client.openmetrics import exposition as open_metrics_exposition
 from prometheus_client.utils import floatToGoString
 
-from perfbpfd.export.books import book_families
+from perfbpfd.export.family import Family
 from perfbpfd.export.metric_types import METRIC_TYPES, bucket_columns
-from perfbpfd.export.snapshot import Family, Snapshot
+from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.language.columns import LabelSet
 
 # The versions that the templates write. They are named here because prometheus-client's own constants and its
@@ -159,9 +159,7 @@ class Exposition:
     def render(self, snapshot: Snapshot, accept: str) -> tuple[bytes, str]:
         """The body of a scrape and its content type, given the request's Accept header."""
         open_metrics = _prefers_open_metrics(accept)
-        of_probes = (family for probe in snapshot.probes for family in probe.families)
-        families = itertools.chain(of_probes, book_families(snapshot.probes), snapshot.families)
-        body = self.families(families, open_metrics).encode(errors="replace")
+        body = self.families(snapshot.all_families(), open_metrics).encode(errors="replace")
         # The library's part goes last, because in OpenMetrics it ends with "# EOF".
         if open_metrics:
             ending = open_metrics_exposition.generate_latest(self._process_metrics)  # type: ignore[no-untyped-call]

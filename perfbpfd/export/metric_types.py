@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perfbpfd.export.snapshot import Family
+from perfbpfd.export.family import Family
 
 
 @dataclass(frozen=True)

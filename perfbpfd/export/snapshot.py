@@ -1,69 +1,57 @@
-"""What the daemon knew at one moment. Never changed once made, so any thread may read it."""
+"""What an Engine knew at one moment. It never changes once it is made, so any thread may read it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 
-from perfbpfd.language.columns import LabelSet
-
-# Every label of the series that takes the hits of label sets past `max_series` has this value.
-OVERFLOW = "__overflow__"
-
-
-@dataclass(frozen=True)
-class Family:
-    """A metric. Each of `columns` has a number for each of `series`.
-
-    A counter or gauge has one column. A histogram has one a bucket (not cumulative, the last for
-    +Inf) and then the sum, if that is known. Values and sums are exported times `factor`.
-    """
-
-    name: str
-    type: str
-    help: str
-    labels: tuple[str, ...]
-    series: tuple[LabelSet, ...]
-    columns: Sequence[Sequence[int]]
-    factor: Fraction = Fraction(1)
-    bounds: tuple[Fraction, ...] = ()
-
-    @property
-    def has_sum(self) -> bool:
-        return len(self.columns) > len(self.bounds) + 1
-
-    def scaled(self, column: Sequence[int]) -> Sequence[float]:
-        top, bottom = self.factor.numerator, self.factor.denominator
-        if bottom == 1:
-            return column if top == 1 else [number * top for number in column]
-        return [number * top / bottom for number in column]
-
-
-def single(name: str, type_: str, help_: str, value: int, **labels: str) -> Family:
-    return Family(name, type_, help_, tuple(labels), (tuple(labels.values()),), ((value,),))
+from perfbpfd.base.errors import ProbeState, Reason
+from perfbpfd.export.books import book_families
+from perfbpfd.export.family import Family
 
 
 @dataclass(frozen=True)
 class ProbeStatus:
-    """`books` lacks whatever cannot be known."""
+    """One probe: its state, its books and its metrics."""
 
     name: str
     help: str
     hook: str
-    state: str
-    reason: str
+    state: ProbeState
+    reason: Reason
+    # Why it is not attached, for people.
     cause: str
     warnings: tuple[str, ...] = ()
+    # The targets that `any` settled on.
     chosen: tuple[str, ...] = ()
+    # By the keys of books.BOOKS. What cannot be known is left out.
     books: Mapping[str, int] = field(default_factory=dict)
+    # Lost hits, by reason.
     lost: Mapping[str, int] = field(default_factory=dict)
     families: tuple[Family, ...] = ()
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Every probe, and in `families` the metrics that belong to none."""
+
+    # In monotonic seconds.
     time: float
+    # Every probe of the first configuration has been tried.
     ready: bool
     probes: tuple[ProbeStatus, ...]
     families: tuple[Family, ...]
+
+    def all_families(self) -> Iterator[Family]:
+        """Every metric, in the order of a scrape."""
+        for probe in self.probes:
+            yield from probe.families
+        yield from book_families(self.probes)
+        yield from self.families
+
+    def value(self, name: str, /, **labels: object) -> float:
+        """The sum of the series that have this name and these labels, as a scrape would show them; 0 if none has.
+
+        A histogram goes by its name with `_count`, `_sum` or `_bucket`.
+        """
+        return sum(family.total(name, labels) for family in self.all_families())

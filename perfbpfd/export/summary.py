@@ -7,8 +7,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from perfbpfd.export.family import Family
 from perfbpfd.export.metric_types import bucket_columns
-from perfbpfd.export.snapshot import Family, ProbeStatus, Snapshot
+from perfbpfd.export.snapshot import ProbeStatus, Snapshot
 
 # What `summarize` returns, or a part of that: one probe, one metric or one series.
 Summary = dict[str, Any]

@@ -1,24 +1,29 @@
-"""Noticing that the files behind a uprobe's path are no longer those that it was planned for."""
+"""Noticing that the files behind a uprobe's path are no longer those that the probe was planned for."""
 
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from perfbpfd.base.clock import Clock
+from perfbpfd.base.watcher import StopSignal
 from perfbpfd.host import binaries
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.facts import Facts
 
-# How often to look into other mount namespaces, and whether replaced binaries are still in use.
-_NAMESPACES_EVERY, _REPLACED_EVERY = 10.0, 60.0
+# How often to look at each path, into other mount namespaces, and whether replaced binaries are still in use.
+_PATHS_EVERY, _NAMESPACES_EVERY, _REPLACED_EVERY = 1.0, 10.0, 60.0
+
+# For each path, the files that were found behind it.
+Files = Mapping[str, list[Copy]]
 
 
 def _identities(copies: Iterable[Copy]) -> set[str]:
     return {copy.identity for copy in copies}
 
 
-def _stamp(path: str) -> tuple[int, ...]:
+def _fingerprint(path: str) -> tuple[int, ...]:
+    """Something that changes when the path leads to another file or content. It is empty if there is no file."""
     try:
         status = os.stat(path)
     except OSError:
@@ -27,42 +32,46 @@ def _stamp(path: str) -> tuple[int, ...]:
 
 
 class FileWatch:
-    def __init__(self) -> None:
-        self._due = {period: time.monotonic() + period for period in (_NAMESPACES_EVERY, _REPLACED_EVERY)}
+    """A cheap look at each path every second, which says when the costly look of `outdated` is worth it."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._due = {period: clock.now() + period for period in (_NAMESPACES_EVERY, _REPLACED_EVERY)}
 
     def _is_due(self, period: float) -> bool:
-        if time.monotonic() < self._due[period]:
+        if self._clock.now() < self._due[period]:
             return False
-        self._due[period] = time.monotonic() + period
+        self._due[period] = self._clock.now() + period
         return True
 
-    def stirrings(self, paths: Callable[[], set[str]]) -> Iterator[None]:
-        """A glance each second. Yields when a path leads to another file, and when a closer look is due."""
-        last = None
-        while True:
-            time.sleep(1)
-            stamps = {path: _stamp(path) for path in paths()}
-            if stamps and (stamps != last or time.monotonic() >= min(self._due.values())):
+    def possible_changes(self, paths: Callable[[], Iterable[str]], stop: StopSignal) -> Iterator[None]:
+        """For a Watcher. Yields when a path leads to another file, and when a closer look is due."""
+        before = None
+        while stop.sleep(_PATHS_EVERY):
+            now = {path: _fingerprint(path) for path in paths()}
+            if now and (now != before or self._clock.now() >= min(self._due.values())):
                 yield
-            last = stamps
+            before = now
 
-    def changed(self, planned: Mapping[str, Mapping[str, list[Copy]]]) -> set[str]:
-        """`planned` has each probe's copies by path. Returns the probes that need planning again."""
-        namespaces, replaced, facts = self._is_due(_NAMESPACES_EVERY), self._is_due(_REPLACED_EVERY), Facts()
-        own = {path: binaries.distinct(path, ()) for path in {path for files in planned.values() for path in files}}
-        reachable = {path: facts.copies(path, replaced=False) for path in own if namespaces}
+    def outdated(self, planned: Mapping[str, Files]) -> set[str]:
+        """The names of the probes that need planning again, given the files that each was planned for."""
+        checks_namespaces, checks_replaced = self._is_due(_NAMESPACES_EVERY), self._is_due(_REPLACED_EVERY)
+        facts = Facts()
+        paths = {path for files in planned.values() for path in files}
+        own = {path: binaries.distinct(path, ()) for path in paths}
+        reachable = {path: facts.copies(path, replaced=False) for path in paths if checks_namespaces}
 
-        def differs(path: str, copies: list[Copy]) -> bool:
+        def has_changed(path: str, copies: list[Copy]) -> bool:
             current = [copy for copy in copies if not copy.is_replaced]
             if _identities(own[path]) != _identities(copy for copy in copies if copy.own):
                 return True
-            if namespaces and _identities(reachable[path]) != _identities(current):
+            if checks_namespaces and _identities(reachable[path]) != _identities(current):
                 return True
-            return replaced and current != copies and _identities(facts.copies(path)) != _identities(copies)
+            return checks_replaced and current != copies and _identities(facts.copies(path)) != _identities(copies)
 
-        # Probes that were planned together share one list for a path, so it is judged once.
+        # Probes that were planned together share one list for a path, so each list is judged once.
         lists = {(path, id(copies)): copies for files in planned.values() for path, copies in files.items()}
-        stale = {key for key, copies in lists.items() if differs(key[0], copies)}
-        if not stale:
+        changed = {key for key, copies in lists.items() if has_changed(key[0], copies)}
+        if not changed:
             return set()
-        return {name for name, files in planned.items() for path in files if (path, id(files[path])) in stale}
+        return {name for name, files in planned.items() for path in files if (path, id(files[path])) in changed}

@@ -1,18 +1,27 @@
-"""uevents and interface names, through pyroute2.
+"""The kernel's notices of modules, CPUs, devices and network interfaces, for a Watcher.
 
-These block and are meant for a thread of their own: pyroute2 buffers ahead of `select`,
-so its sockets cannot share a loop. Importing it is slow, so that waits until they run.
+pyroute2 parses the messages. The sockets are plain ones: pyroute2's own cannot be interrupted, and after
+an overrun they raise the same error again when they are closed. Importing it is slow, so that is put off.
 """
 
 from __future__ import annotations
 
 import errno
 import importlib.util
+import os
+import socket
 import sys
 import threading
 from collections.abc import Iterator
 
-_RTMGRP_LINK = 1
+from perfbpfd.base.errors import HostError
+from perfbpfd.base.text import from_c
+from perfbpfd.base.watcher import StopSignal
+
+_NETLINK_KOBJECT_UEVENT = 15
+# The multicast groups of the kernel's own uevents, and of changes to links.
+_KERNEL_UEVENTS, _RTMGRP_LINK = 1, 1
+_LARGEST_MESSAGE = 1 << 16
 # pyroute2's modules import each other in a circle, which fails if two threads enter it at once.
 _importing = threading.Lock()
 
@@ -35,42 +44,50 @@ def _defer_package() -> None:
     sys.modules["pyroute2"] = package
 
 
-def uevents() -> Iterator[str | None]:
-    """The subsystem of each uevent. None, first and after an overrun, means that anything may have changed."""
+def _messages(protocol: int, groups: int, stop: StopSignal) -> Iterator[bytes | None]:
+    """Each datagram of a netlink group. None comes first, and again whenever datagrams have been dropped."""
+    try:
+        channel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+    except OSError as error:
+        raise HostError(f"no netlink socket: {error.strerror}", "allow AF_NETLINK sockets") from None
+    with channel:
+        channel.bind((0, groups))
+        yield None
+        while stop.wait_for(channel.fileno()):
+            try:
+                yield channel.recv(_LARGEST_MESSAGE)
+            except OSError as error:
+                if error.errno != errno.ENOBUFS:
+                    raise
+                yield None
+
+
+def uevents(stop: StopSignal) -> Iterator[str | None]:
+    """The subsystem of each uevent. None means that anything may have changed."""
     with _importing:
         _defer_package()
-        from pyroute2.netlink.uevent import UeventSocket
+        from pyroute2.netlink.uevent import MarshalUevent
 
-    while True:
-        with UeventSocket() as socket:
-            socket.bind()
+    parser = MarshalUevent()
+    for datagram in _messages(_NETLINK_KOBJECT_UEVENT, _KERNEL_UEVENTS, stop):
+        if datagram is None:
             yield None
-            try:
-                while True:
-                    yield from (message.get("SUBSYSTEM") or "" for message in socket.get())
-            except UnicodeError:
-                continue
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    raise
+        else:
+            # A device's name need not be UTF-8, and pyroute2 fails on one that is not.
+            text = datagram.decode(errors="replace").encode()
+            yield from (message.get("SUBSYSTEM") or "" for message in parser.parse(text))
 
 
-def interfaces() -> Iterator[dict[int, str]]:
-    """Names by index: first of all interfaces, then of those that appear or change."""
+def interfaces(stop: StopSignal) -> Iterator[dict[int, str]]:
+    """The names of network interfaces by index: first of all, then of those that appear or change."""
     with _importing:
         _defer_package()
-        from pyroute2.iproute import IPRoute
+        from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 
-    while True:
-        with IPRoute() as watcher:
-            watcher.bind(groups=_RTMGRP_LINK)
-            with IPRoute() as asker:
-                links = list(asker.get_links())
-            try:
-                while True:
-                    names = {link["index"]: link.get_attr("IFLA_IFNAME") for link in links}
-                    yield {index: name for index, name in names.items() if isinstance(name, str)}
-                    links = list(watcher.get())
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    raise
+    parser = MarshalRtnl()
+    for datagram in _messages(socket.NETLINK_ROUTE, _RTMGRP_LINK, stop):
+        if datagram is None:
+            names = socket.if_nameindex()
+        else:
+            names = [(link.get("index"), link.get_attr("IFLA_IFNAME")) for link in parser.parse(datagram)]
+        yield {index: from_c(os.fsencode(name)) for index, name in names if name}

@@ -1,9 +1,10 @@
-"""The table of loaded programs, kept right by the kernel's records and, after a loss, by a walk."""
+"""The table of loaded programs, kept right by the kernel's records and, after a loss, by a survey."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from perfbpfd.inventory.programs import CodeSymbol, Program, describe, images, loaded_programs
 from perfbpfd.inventory.records import Change
@@ -13,41 +14,52 @@ from perfbpfd.inventory.symbols import SymbolTable
 Report = Callable[[bool, Program, Change | None], None]
 
 
-class Tracker:
-    """Subscribe before making one: it walks what is loaded already."""
+class Survey(NamedTuple):
+    """The programs that are loaded, by id, and the names of all BPF code."""
 
-    def __init__(self, report: Report) -> None:
+    programs: dict[int, Program]
+    symbols: SymbolTable
+
+
+def survey_host() -> Survey:
+    """Ask the kernel about every program. This is slow."""
+    programs = {program.id: program for program in loaded_programs()}
+    symbols = SymbolTable()
+    for symbol in (*images(), *(each for program in programs.values() for each in program.subprograms)):
+        symbols.add(symbol)
+    return Survey(programs, symbols)
+
+
+class Tracker:
+    """Subscribe to the records before making the survey that it starts from, so that no program is missed."""
+
+    def __init__(self, report: Report, survey: Survey) -> None:
         self._report = report
         self._held: list[Change] = []
         # By thread, the first symbol of the program that it is loading.
         self._loading: dict[int, str] = {}
-        self._walked_out: set[int] = set()
-        self.programs = {program.id: program for program in loaded_programs()}
-        self.symbols = self._all_symbols()
+        # The programs that the last survey found gone, whose records may still come.
+        self._found_gone: set[int] = set()
+        self.programs, self.symbols = survey
 
-    def _all_symbols(self) -> SymbolTable:
-        table = SymbolTable()
-        for symbol in (
-            *images(),
-            *(each for program in self.programs.values() for each in program.subprograms),
-        ):
-            table.add(symbol)
-        return table
-
-    def walk(self) -> None:
-        """What came or went unseen is reported now."""
-        before, self.programs = self.programs, {program.id: program for program in loaded_programs()}
-        self.symbols = self._all_symbols()
+    def catch_up(self, survey: Survey) -> None:
+        """Go by a new survey, after records were lost. What came or went unseen is reported now."""
+        before = self.programs
+        self.programs, self.symbols = survey
         self._loading.clear()
-        self._walked_out = before.keys() - self.programs.keys()
+        self._found_gone = before.keys() - self.programs.keys()
         for program_id in sorted(before.keys() ^ self.programs.keys()):
             arrived = program_id in self.programs
             self._report(arrived, (self.programs if arrived else before)[program_id], None)
 
+    def hold(self, changes: Iterable[Change]) -> None:
+        """Keep changes for the next `apply`, because a survey is under way."""
+        self._held += changes
+
     def apply(self, changes: Iterable[Change], until: int | None = None) -> bool:
         """Apply, in order of time, the changes up to the moment when the reading of the rings began.
 
-        Later ones wait, as the rings are read in turn: an unload could else be seen before its load.
+        Later ones wait. The rings are read in turn, so an unload could otherwise be seen before its load.
         Returns whether any wait.
         """
         until = until or time.monotonic_ns()
@@ -58,7 +70,7 @@ class Tracker:
                 self._symbol(change, change.symbol)
             elif change.arrives:
                 self._load(change)
-            elif change.program_id not in self._walked_out:
+            elif change.program_id not in self._found_gone:
                 program = self.programs.pop(change.program_id, Program(change.program_id, "unknown", "", change.tag))
                 for symbol in program.subprograms:
                     self.symbols.remove(symbol.address)
@@ -75,7 +87,7 @@ class Tracker:
 
     def _load(self, change: Change) -> None:
         symbol = self._loading.pop(change.tid, "")
-        if change.program_id in self.programs or change.program_id in self._walked_out:
+        if change.program_id in self.programs or change.program_id in self._found_gone:
             return
         try:
             program = describe(change.program_id)

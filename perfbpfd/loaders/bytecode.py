@@ -1,79 +1,114 @@
-"""Compiled code: patching its placeholders, and loading it."""
+"""Compiled code: filling in its placeholders, putting it behind a switch, and loading it."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import re
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason
 from perfbpfd.kernel import bpf
+from perfbpfd.kernel.instructions import INSTRUCTION_SIZE, Instruction
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.sources.base import AttachPoint
 
-_INSTRUCTION = struct.Struct("=BBhi")
-_LOAD_64, _EXIT, _JUMP, _MOVE = 0x18, 0x95, 0x05, 0xB7
+_LOAD_64, _LOAD_WORD, _JUMP, _JUMP_IF_EQUAL, _MOVE, _EXIT = 0x18, 0x79, 0x05, 0x15, 0xB7, 0x95
+# What the source register of a 64-bit load says that its constant stands for. The last is ours, not the kernel's.
 _MAP, _MAP_VALUE, _SITE = 1, 2, 7
+_RESULT_REGISTER, _SPARE_REGISTER = 0, 2
 _LOG_LINES = 4
+
+
+class Gate(NamedTuple):
+    """Lets a program run only while the first word of the map `fd` holds `token`."""
+
+    fd: int
+    token: int
+
+
+def _instruction(opcode: int, destination: int = 0, source: int = 0, offset: int = 0, constant: int = 0) -> bytes:
+    return bytes(Instruction(code=opcode, dst_reg=destination, src_reg=source, off=offset, imm=constant))
+
+
+def _returning(verdict: int) -> bytes:
+    return _instruction(_MOVE, _RESULT_REGISTER, constant=verdict) + _instruction(_EXIT)
+
+
+def _gate_code(gate: Gate, verdict: int) -> bytes:
+    """Code to put in front of a program. While the gate is open, it costs four machine instructions."""
+    leave = _returning(verdict)
+    return b"".join(
+        (
+            _instruction(_LOAD_64, _SPARE_REGISTER, _MAP_VALUE, constant=gate.fd),
+            _instruction(0),
+            _instruction(_LOAD_WORD, _SPARE_REGISTER, _SPARE_REGISTER),
+            _instruction(_JUMP_IF_EQUAL, _SPARE_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=gate.token),
+            leave,
+        )
+    )
+
+
+def _force_verdict(code: bytearray, verdict: int) -> None:
+    """Send every exit through one that returns `verdict`. bcc inlines all calls, so each exit ends the program."""
+    size = INSTRUCTION_SIZE
+    for at in range(0, len(code), size):
+        if code[at] == _EXIT:
+            code[at : at + size] = _instruction(_JUMP, offset=(len(code) - at) // size - 1)
+    code += _returning(verdict)
 
 
 @dataclass(frozen=True)
 class Bytecode:
+    """One compiled function, which names its maps and its site by placeholders."""
+
     code: bytes
     # For a user's program: the place and the text of the line that each instruction comes from.
     lines: Mapping[int, tuple[Place, str]] = field(default_factory=dict)
     generated: bool = True
 
     def patched(self, maps: Mapping[int, int], site_id: int = 0) -> bytearray:
-        """With descriptors for the maps' placeholders, and the site's number."""
-        code = bytearray(self.code)
-        for at in (8 * found.start() for found in re.finditer(bytes([_LOAD_64]), self.code[::8])):
-            _, registers, _, placeholder = _INSTRUCTION.unpack_from(code, at)
-            if registers >> 4 in (_MAP, _MAP_VALUE):
-                struct.pack_into("=i", code, at + 4, maps[placeholder])
-            elif registers >> 4 == _SITE:
-                struct.pack_into(
-                    "=BBhI4xI", code, at, _LOAD_64, registers & 0xF, 0, site_id & 0xFFFFFFFF, site_id >> 32
-                )
+        """The code with the maps' descriptors and the site's number in the place of their placeholders."""
+        code, size = bytearray(self.code), INSTRUCTION_SIZE
+        opcodes = self.code[::size]
+        for at in (size * found.start() for found in re.finditer(bytes([_LOAD_64]), opcodes)):
+            load = Instruction.from_buffer(code, at)
+            if load.src_reg in (_MAP, _MAP_VALUE):
+                load.imm = maps[load.imm]
+            elif load.src_reg == _SITE:
+                load.src_reg, load.imm = 0, site_id & 0xFFFFFFFF
+                Instruction.from_buffer(code, at + size).imm = site_id >> 32
         return code
 
-    def load(self, point: AttachPoint, name: str, maps: Mapping[int, int], site_id: int = 0) -> Handle:
+    def load(
+        self, point: AttachPoint, name: str, maps: Mapping[int, int], site_id: int = 0, gate: Gate | None = None
+    ) -> Handle:
+        """Load the program for this point. Raises ProbeError if the kernel refuses it."""
         code = self.patched(maps, site_id)
         if point.verdict and not self.generated:
             _force_verdict(code, point.verdict)
+        opening = _gate_code(gate, point.verdict) if gate else b""
         with contextlib.ExitStack() as stack:
             btf_fd = stack.enter_context(bpf.module_btf(point.module)).fd if point.module and point.btf_id else 0
             try:
-                return bpf.load_program(point.program_type, bytes(code), name, point.attach_type, point.btf_id, btf_fd)
+                whole = opening + code
+                return bpf.load_program(point.program_type, whole, name, point.attach_type, point.btf_id, btf_fd)
             except bpf.VerifierError as error:
-                raise self._explain(error) from error
+                raise self._explain(error, len(opening) // INSTRUCTION_SIZE) from error
 
-    def _explain(self, error: bpf.VerifierError) -> ProbeError:
+    def _explain(self, error: bpf.VerifierError, first_instruction: int) -> ProbeError:
+        """What the verifier said, with the user's own line if it is known."""
         said = [line for line in error.log.splitlines() if line.strip() and not line.startswith("processed ")]
         if not said:
-            reason, remedy = (
-                (Reason.PERMISSION, PRIVILEGE_REMEDY) if error.errno == errno.EPERM else (Reason.ATTACH, "")
-            )
-            return ProbeError(reason, f"the kernel does not load its program: {describe(error)}", remedy)
+            message = f"the kernel does not load its program: {describe(error)}"
+            if error.errno == errno.EPERM:
+                return ProbeError(Reason.PERMISSION, message, PRIVILEGE_REMEDY)
+            is_short = error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+            return ProbeError(Reason.RESOURCES if is_short else Reason.ATTACH, message)
         last = next(filter(None, (re.match(r"(\d+): \(", line) for line in reversed(said))), None)
-        before = [n for n in self.lines if last and n <= int(last[1])]
+        before = [number for number in self.lines if last and number <= int(last[1]) - first_instruction]
         place, text = self.lines[max(before)] if before else (None, "")
-        return ProbeError(
-            Reason.VERIFIER,
-            f"the verifier refuses its program: {said[-1]}",
-            text,
-            *said[-_LOG_LINES:-1],
-            place=place,
-        )
-
-
-def _force_verdict(code: bytearray, verdict: int) -> None:
-    """Send every exit through one that returns `verdict`. bcc inlines all calls, so each exit ends the program."""
-    end = len(code) // 8
-    for n in range(end):
-        if code[8 * n] == _EXIT:
-            _INSTRUCTION.pack_into(code, 8 * n, _JUMP, 0, end - n - 1, 0)
-    code += _INSTRUCTION.pack(_MOVE, 0, 0, verdict) + _INSTRUCTION.pack(_EXIT, 0, 0, 0)
+        message = f"the verifier refuses its program: {said[-1]}"
+        return ProbeError(Reason.VERIFIER, message, text, *said[-_LOG_LINES:-1], place=place)

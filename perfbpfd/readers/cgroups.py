@@ -1,65 +1,126 @@
-"""Cgroups' paths by id: as programs wrote them down, or else from the file system."""
+"""The paths of cgroups by id: as programs wrote them down, or else from the file system."""
 
 from __future__ import annotations
 
-import contextlib
 import os
+import threading
 import time
 from collections import OrderedDict
+from concurrent.futures import Future
 
 from perfbpfd.base.text import from_c
-from perfbpfd.compiler.arena import CGROUP_PATH_SIZE
+from perfbpfd.base.worker import Worker
+from perfbpfd.compiler.description import CGROUP_PATH_SIZE
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 
-_REMEMBERED = 16384
-_SECONDS_BETWEEN_WALKS = 10.0
+_MOST_REMEMBERED = 16384
+# After a walk of the tree, rest this many times as long as it took.
+_REST_FACTOR = 10
+
+
+class NameNotReady(Exception):
+    """A name is being looked up on another thread. Ask again later."""
 
 
 class CgroupNames:
+    """Any thread may use this. A program cannot write down a path if its map is full or the path is too long;
+    such an id takes a walk of the whole tree, which has a thread of its own.
+    """
+
     def __init__(self) -> None:
         self._root = os.fsencode(Facts().cgroup_root or "/sys/fs/cgroup")
-        self._paths: OrderedDict[int, bytes] = OrderedDict()
-        self._next_walk = 0.0
-        # The probes' maps of names, each with the ids that were found dead at its last sweep.
-        self.maps: dict[bpf.Map, set[int]] = {}
+        self._lock = threading.Lock()
+        # None for an id that a walk has not found.
+        self._paths: OrderedDict[int, bytes | None] = OrderedDict()
+        # The probes' maps of paths, each with the ids that were found dead at its last sweep.
+        self._maps: dict[bpf.Map, set[int]] = {}
+        self._walker = Worker("cgroups")
+        self._sought: set[int] = set()
+        self._next_walk_allowed = 0.0
+        self._closing = threading.Event()
+        # Done when every id that has been asked for so far is known, or known to be gone.
+        self.search: Future[None] = Future()
+        self.search.set_result(None)
 
-    def _remember(self, cgroup_id: int, raw: bytes) -> None:
-        self._paths[cgroup_id] = raw[:CGROUP_PATH_SIZE].partition(b"\0")[0]
-        if len(self._paths) > _REMEMBERED:
+    def add_map(self, paths: bpf.Map) -> None:
+        with self._lock:
+            self._maps[paths] = set()
+
+    def remove_map(self, paths: bpf.Map) -> None:
+        with self._lock:
+            self._maps.pop(paths, None)
+
+    def _remember(self, cgroup_id: int, raw: bytes | None) -> None:
+        self._paths[cgroup_id] = raw and raw[:CGROUP_PATH_SIZE].partition(b"\0")[0]
+        self._paths.move_to_end(cgroup_id)
+        if len(self._paths) > _MOST_REMEMBERED:
             self._paths.popitem(last=False)
 
-    def _raw_path(self, cgroup_id: int) -> bytes | None:
-        for names in self.maps:
-            if cgroup_id not in self._paths and (raw := names.lookup(cgroup_id.to_bytes(8, "little"))):
-                self._remember(cgroup_id, raw)
-        if cgroup_id and cgroup_id not in self._paths and time.monotonic() >= self._next_walk:
-            # A cgroup's id is its folder's inode number.
-            for folder, _, _ in os.walk(self._root):
-                with contextlib.suppress(OSError):
-                    self._remember(os.stat(folder).st_ino, folder[len(self._root) :] or b"/")
-            self._next_walk = time.monotonic() + _SECONDS_BETWEEN_WALKS
+    def _raw_path(self, cgroup_id: int, may_wait: bool) -> bytes | None:
+        with self._lock:
+            for paths in self._maps:
+                if cgroup_id not in self._paths and (raw := paths.lookup(cgroup_id.to_bytes(8, "little"))):
+                    self._remember(cgroup_id, raw)
+            if cgroup_id in self._paths or not cgroup_id:
+                return self._paths.get(cgroup_id)
+            if not self._sought:
+                self.search = self._walker.submit(self._walk)
+            self._sought.add(cgroup_id)
+            search = self.search
+        if not may_wait:
+            raise NameNotReady
+        search.result()
         return self._paths.get(cgroup_id)
 
-    def path(self, cgroup_id: int) -> str | None:
-        raw = self._raw_path(cgroup_id)
+    def _walk(self) -> None:
+        self._closing.wait(self._next_walk_allowed - time.monotonic())
+        with self._lock:
+            sought, self._sought = self._sought, set()
+        began, found = time.monotonic(), {}
+        for folder, _, _ in os.walk(self._root):
+            # A cgroup's id is its folder's inode number.
+            if cgroup_id := self._inode(folder):
+                found[cgroup_id] = folder[len(self._root) :] or b"/"
+        self._next_walk_allowed = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
+        with self._lock:
+            for cgroup_id in (*found, *sought):
+                self._remember(cgroup_id, found.get(cgroup_id) or self._paths.get(cgroup_id))
+
+    @staticmethod
+    def _inode(folder: bytes) -> int | None:
+        try:
+            return os.stat(folder).st_ino
+        except OSError:  # it has gone
+            return None
+
+    def path(self, cgroup_id: int, may_wait: bool) -> str | None:
+        """None for a cgroup that went before anybody wrote its path down. Raises NameNotReady unless it may wait."""
+        raw = self._raw_path(cgroup_id, may_wait)
         return None if raw is None else from_c(raw)
 
-    def exists(self, cgroup_id: int) -> bool:
-        raw = self._raw_path(cgroup_id)
-        try:
-            return raw is not None and os.stat(self._root + raw).st_ino == cgroup_id
-        except OSError:
-            return False
+    def exists(self, cgroup_id: int, may_wait: bool) -> bool:
+        raw = self._raw_path(cgroup_id, may_wait)
+        return raw is not None and self._inode(self._root + raw) == cgroup_id
 
-    def sweep(self, names: bpf.Map) -> None:
-        """Take cgroups that have been dead for a whole sweep out of a probe's map. Their names stay known here."""
+    def has_dead(self, paths: bpf.Map) -> bool:
+        """Whether the last sweep of this map left work for the next."""
+        return bool(self._maps[paths])
+
+    def sweep(self, paths: bpf.Map) -> None:
+        """Take cgroups that have been dead for a whole sweep out of a probe's map. Their paths stay known here."""
         dead = set()
-        for key, raw in names.items():
+        for key, raw in paths.items():
             cgroup_id = int.from_bytes(key, "little")
-            self._remember(cgroup_id, raw)
-            if cgroup_id in self.maps[names]:
-                names.delete(key)
-            elif not self.exists(cgroup_id):
+            with self._lock:
+                self._remember(cgroup_id, raw)
+            if cgroup_id in self._maps[paths]:
+                paths.delete(key)
+            elif not self.exists(cgroup_id, may_wait=True):
                 dead.add(cgroup_id)
-        self.maps[names] = dead
+        with self._lock:
+            self._maps[paths] = dead
+
+    def close(self, patience: float) -> None:
+        self._closing.set()
+        self._walker.close(patience)

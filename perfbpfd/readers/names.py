@@ -1,32 +1,33 @@
-"""What the host calls things. Used on the loop, except where a method says otherwise."""
+"""What the host calls the things that keys and events hold as numbers."""
 
 from __future__ import annotations
 
 import concurrent.futures
-import contextlib
 import functools
+import logging
 import os
 import pwd
 import socket
 from collections.abc import Callable
 from pathlib import Path
 
-from perfbpfd.base.loop import Worker
 from perfbpfd.base.text import from_c
+from perfbpfd.base.worker import Worker
 from perfbpfd.host import privileges
 from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.host.reading import read_public
 from perfbpfd.readers.cgroups import CgroupNames
 
 _LOOKUP_PATIENCE = 0.25
 _LONGEST_COMMAND_LINE = 4096
+_HIGHEST_TASK_ID = (1 << 31) - 1
+
+log = logging.getLogger(__name__)
 
 
 def read_symbols() -> AddressTable:
-    """Slow: for the worker."""
-    try:
-        return AddressTable(Path("/proc/kallsyms").read_bytes())
-    except OSError:
-        return AddressTable(b"")
+    """The kernel's and the modules' functions. This is slow. Raises ProbeError if they cannot be read just now."""
+    return AddressTable(read_public(Path("/proc/kallsyms")) or b"")
 
 
 def _command_line(pid: int) -> str | None:
@@ -34,7 +35,7 @@ def _command_line(pid: int) -> str | None:
 
     try:
         return from_c(os.fsencode(" ".join(psutil.Process(pid).cmdline()))[:_LONGEST_COMMAND_LINE]) or None
-    except (psutil.Error, OSError, ValueError):
+    except (psutil.Error, OSError, ValueError):  # the process has gone
         return None
 
 
@@ -42,19 +43,23 @@ def _command_line(pid: int) -> str | None:
 def _user(uid: int) -> str | None:
     try:
         return pwd.getpwuid(uid).pw_name
-    except (KeyError, OverflowError):
+    except (KeyError, OverflowError):  # no user has this id
         return None
 
 
 class HostNames:
+    """The host's names, for threads that may wait for one. The loop must not, and uses `without_waiting`."""
+
     def __init__(self) -> None:
         self.cgroups = CgroupNames()
         self.kernel_symbols: AddressTable | None = None
         self.bpf_symbol: Callable[[int], str | None] = lambda address: None
         self.interfaces: dict[int, str] = {}
-        self.devices: dict[tuple[int, int], str | None] = {}
+        self.devices: dict[tuple[int, int], str] = {}
+        self.without_waiting = _PromptNames(self)
         self._sees_host_pids = privileges.in_initial_namespace("pid")
-        self._lookup: concurrent.futures.Future[str | None] | None = None
+        self._lookups = Worker("lookups")
+        self._last_lookup: concurrent.futures.Future[str | None] | None = None
 
     def symbol(self, address: int) -> str | None:
         if name := self.bpf_symbol(address):
@@ -63,32 +68,35 @@ class HostNames:
         return symbol.name if symbol else None
 
     def interface(self, index: int) -> str | None:
-        if index not in self.interfaces:
-            with contextlib.suppress(OSError, OverflowError):
-                self.interfaces[index] = from_c(os.fsencode(socket.if_indextoname(index)))
-        return self.interfaces.get(index)
+        try:
+            return self.interfaces.get(index) or self.interfaces.setdefault(
+                index, from_c(os.fsencode(socket.if_indextoname(index)))
+            )
+        except (OSError, OverflowError):  # there is no such interface
+            return None
 
     def device(self, major: int, minor: int) -> str | None:
-        if (major, minor) not in self.devices:
-            with contextlib.suppress(OSError):
-                self.devices[major, minor] = os.path.basename(os.readlink(f"/sys/dev/block/{major}:{minor}"))
-        return self.devices.get((major, minor))
+        try:
+            return self.devices.get((major, minor)) or self.devices.setdefault(
+                (major, minor), os.path.basename(os.readlink(f"/sys/dev/block/{major}:{minor}"))
+            )
+        except OSError:  # there is no such device
+            return None
 
     def cgroup(self, cgroup_id: int) -> str | None:
-        return self.cgroups.path(cgroup_id)
+        return self.cgroups.path(cgroup_id, may_wait=True)
 
     def has_cgroup(self, cgroup_id: int) -> bool:
-        return self.cgroups.exists(cgroup_id)
+        return self.cgroups.exists(cgroup_id, may_wait=True)
 
     def has_task(self, tid: int) -> bool:
         """Programs see the host's ids. From another pid namespace there is no telling, and every task lives."""
+        if not self._sees_host_pids or not 0 < tid <= _HIGHEST_TASK_ID:
+            return True
         try:
-            if self._sees_host_pids and 0 < tid < 1 << 31:
-                os.kill(tid, 0)
-        except ProcessLookupError:
-            return False
-        except PermissionError:
-            pass
+            os.kill(tid, 0)
+        except OSError as error:
+            return not isinstance(error, ProcessLookupError)
         return True
 
     def command_line(self, pid: int) -> str | None:
@@ -97,16 +105,40 @@ class HostNames:
     def user(self, uid: int) -> str | None:
         return self._briefly(functools.partial(_user, uid))
 
-    @functools.cached_property
-    def _looker(self) -> Worker:
-        return Worker("lookups")
-
     def _briefly(self, lookup: Callable[[], str | None]) -> str | None:
-        """A stuck process or name service can block these for good, and the loop must not wait."""
-        if self._lookup and not self._lookup.done():
+        """Give a lookup a moment. A stuck process or name service can block one for good, and events must go on."""
+        if self._last_lookup and not self._last_lookup.done():
             return None
-        self._lookup = self._looker.submit(lookup)
+        self._last_lookup = self._lookups.submit(lookup)
         try:
-            return self._lookup.result(_LOOKUP_PATIENCE)
+            return self._last_lookup.result(_LOOKUP_PATIENCE)
         except concurrent.futures.TimeoutError:
+            log.warning("a lookup of a command line or a user hangs; events go without until it ends")
             return None
+
+    def close(self, patience: float) -> None:
+        self.cgroups.close(patience)
+        self._lookups.close(patience)
+
+
+class _PromptNames:
+    """The same names for the loop. Where one is not at hand, this starts looking for it and raises NameNotReady."""
+
+    def __init__(self, names: HostNames) -> None:
+        self._cgroups = names.cgroups
+        self.symbol = names.symbol
+        self.interface = names.interface
+        self.device = names.device
+        self.has_task = names.has_task
+
+    def cgroup(self, cgroup_id: int) -> str | None:
+        return self._cgroups.path(cgroup_id, may_wait=False)
+
+    def has_cgroup(self, cgroup_id: int) -> bool:
+        return self._cgroups.exists(cgroup_id, may_wait=False)
+
+    def command_line(self, pid: int) -> str | None:
+        raise AssertionError("only events have a command line, and such events are printed off the loop")
+
+    def user(self, uid: int) -> str | None:
+        raise AssertionError("only events have a user, and such events are printed off the loop")

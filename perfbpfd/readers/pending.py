@@ -1,4 +1,4 @@
-"""Starts that will never end. The daemon finds them; a program closes and books them, so no end is raced."""
+"""Starts that will never see their end. The daemon finds them; a program closes and books them, so no end is raced."""
 
 from __future__ import annotations
 
@@ -6,49 +6,66 @@ import itertools
 import struct
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from perfbpfd.compiler.arena import CELLS, SWEPT, Arena
+from perfbpfd.compiler.description import SWEPT, Book, CallsDescription
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.language.values import Names
 
-DEFAULT_TIMEOUT = 600.0
 # A start this young may still be half written.
 _SETTLED_NS = 100_000_000
-_CALL = struct.Struct("=QQ")
+# How a saved start begins: its time and its thread.
+_SAVED_START = struct.Struct("=QQ")
+
+
+class _Start(NamedTuple):
+    # The number of its cell, or the number of cells if it is in the map.
+    cell: int
+    key: bytes
+    since: int
+    thread: int
 
 
 class Sweeper:
-    def __init__(self, words: memoryview, arena: Arena, pending: bpf.Map, program: Handle) -> None:
-        self._words, self._arena, self._pending = words, arena, pending
-        self.program = program
+    """Closes abandoned starts. That takes a system call for each, so it is not for the loop."""
 
-    def _starts(self) -> Iterator[tuple[int, bytes, int, int]]:
-        """Each one's cell (CELLS if it is in the map), key, time and thread."""
-        arena, words = self._arena, self._words
-        if arena.by_thread:
-            first, stride = arena.layout.word("cells"), arena.cell.words
-            for cell in itertools.compress(range(CELLS), words[first : first + CELLS * stride : stride].tolist()):
-                at = first + cell * stride
-                yield cell, words[at : at + 1].tobytes(), words[at + 1], words[at + 2]
-        if not arena.by_thread or words[arena.layout.word("spilled")]:
-            for key, call in list(self._pending.items()):
-                since, thread = _CALL.unpack_from(call)
-                yield CELLS, key, since, thread
+    def __init__(self, words: memoryview, calls: CallsDescription, pending: bpf.Map, program: Handle) -> None:
+        self._words = words
+        self._calls = calls
+        self._pending = pending
+        self._program = program
+
+    def _starts(self) -> Iterator[_Start]:
+        words, cells = self._words, self._calls.cells
+        if cells:
+            for cell in itertools.compress(range(cells.count), words[cells.words()].tolist()):
+                first = cells.at(cell)
+                yield _Start(cell, words[first : first + 1].tobytes(), words[first + 1], words[first + 2])
+        if not cells or words[self._calls.spilled]:
+            for key, saved in list(self._pending.items()):
+                since, thread = _SAVED_START.unpack_from(saved)
+                yield _Start(cells.count if cells else 0, key, since, thread)
 
     def sweep(self, timeout: float | None, names: Names) -> None:
-        """A timeout of 0 closes every start."""
+        """Close the starts whose thread has ended, and those older than `timeout` seconds."""
         now = time.monotonic_ns()
-        for cell, key, since, thread in self._starts():
-            if timeout != 0 and (not since or now - since < _SETTLED_NS):
+        for start in self._starts():
+            age = now - start.since
+            if not start.since or age < _SETTLED_NS:
                 continue
-            if not names.has_task(thread):
-                self._close(cell, key, since, "missed_return")
-            elif timeout is not None and now - since >= timeout * 1e9:
-                self._close(cell, key, since, "expired")
+            if not names.has_task(start.thread):
+                self._close(start, Book.MISSED_RETURN)
+            elif timeout is not None and age >= timeout * 1e9:
+                self._close(start, Book.EXPIRED)
 
-    def _close(self, cell: int, key: bytes, since: int, book: str) -> None:
-        layout, words = self._arena.layout, self._words
-        words[layout.word("doomed_cell")], words[layout.word("doomed_since")] = cell, since
-        words[layout.word("doomed") : layout.word("doomed") + len(key) // 8] = memoryview(key).cast("Q")
-        bpf.run_once(self.program, struct.pack("=Q", SWEPT.index(book)))
+    def close_all(self, names: Names) -> None:
+        """Close every start. With no hook attached their ends pass unseen, and a later end is not theirs."""
+        for start in self._starts():
+            self._close(start, Book.EXPIRED if names.has_task(start.thread) else Book.MISSED_RETURN)
+
+    def _close(self, start: _Start, book: Book) -> None:
+        words, calls, key = self._words, self._calls, memoryview(start.key).cast("Q")
+        words[calls.sweep_cell], words[calls.sweep_since] = start.cell, start.since
+        words[calls.sweep_key : calls.sweep_key + len(key)] = key
+        bpf.run_once(self._program, struct.pack("=Q", SWEPT.index(book)))

@@ -1,174 +1,148 @@
-"""Reading a probe's series from its arena into its ledger, and freeing the keys that are done with."""
+"""The slots of a metric with labels: reading their series, and freeing the keys that are no longer needed."""
 
 from __future__ import annotations
 
 import array
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from perfbpfd.base.quantities import U64, signed
-from perfbpfd.compiler.arena import FREE, LIVE, ORPHAN, RETIRED, Arena
+from perfbpfd.compiler.description import MetricDescription, Run, SlotsDescription, SlotState
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.ordering import fence_for
-from perfbpfd.language.columns import Captured, LabelSet, label_set
+from perfbpfd.language.columns import LabelSet, label_set
 from perfbpfd.language.values import Names
-from perfbpfd.readers.ledger import Ledger
+from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.ledger import NO_ROW
+from perfbpfd.readers.metrics import MetricTotals
+from perfbpfd.readers.series import SeriesReader
 
-_LARGEST_IMAGE = 1 << 15
-
-
-class Series:
-    """Series at a fixed stride. The kernel's words are never reset: what counts is their growth."""
-
-    def __init__(self, words: memoryview, first: int, stride: int, ledger: Ledger, tallies: int, latest: bool) -> None:
-        self._words, self._first, self._stride = words, first, stride
-        self._ledger = ledger
-        self._tallies = tallies
-        self._latest = latest
-        self._image: bytes | None = None
-        self.seen: list[list[int]] = [[] for _ in ledger.columns]
-        # Each series' row in the ledger, or -1 while that is not known.
-        self.rows: list[int] = []
-
-    @property
-    def hits(self) -> int:
-        return sum(map(sum, self.seen[: self._tallies]))
-
-    def hits_of_each(self) -> list[int]:
-        return list(map(sum, zip(*self.seen[: self._tallies], strict=True)))
-
-    def read(self, count: int, labels: Callable[[int], LabelSet | None], now: float) -> None:
-        """The first `count` series. `labels` is asked only about those that have grown and have no row."""
-        ledger, rows = self._ledger, self.rows
-        count = max(count, len(self.seen[0]))
-        if self._is_untouched(count):
-            return
-        rows += [-1] * (count - len(rows))
-        for position, seen in enumerate(self.seen[: 1 if self._latest else None]):
-            start = self._first + position
-            fresh = self._words[start : start + count * self._stride : self._stride].tolist()
-            seen += [0] * (count - len(seen))
-            if fresh == seen:
-                continue
-            totals, touched = ledger.columns[position], ledger.touched
-            for n, (new, old) in enumerate(zip(fresh, seen, strict=True)):
-                if new != old:
-                    row = rows[n]
-                    if row < 0:
-                        row = rows[n] = ledger.row(labels(n), now)
-                        ledger.changed = True
-                    totals[row] += (new - old) & U64
-                    touched[row] = now
-                    if self._latest:
-                        self._take_latest(n, row)
-            self.seen[position] = fresh
-
-    def _is_untouched(self, count: int) -> bool:
-        """A few series are compared whole with their last image, which is quicker than column by column."""
-        span = self._words[self._first : self._first + (count - 1) * self._stride + len(self.seen)]
-        before, self._image = self._image, span.tobytes() if count and span.nbytes <= _LARGEST_IMAGE else None
-        return before is not None and before == self._image
-
-    def _take_latest(self, n: int, row: int) -> None:
-        fence_for()()
-        start = self._first + n * self._stride
-        _, values, times = self._ledger.columns
-        if self._words[start + 2] >= times[row]:
-            values[row], times[row] = signed(self._words[start + 1]), self._words[start + 2]
-
-    def move(self, moves: list[int]) -> None:
-        self.rows = [row if row < 0 else moves[row] for row in self.rows]
+_WORD = 8
+# A sweep looks at this many slots, and then lets the loop do other work.
+_SLOTS_PER_STEP = 1024
 
 
-class Slots:
-    """The labelled series. A key is freed in two sweeps: first it is made unreachable, then its slot is reused."""
+def _is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
+
+
+class SlotReader:
+    """A key is freed over two sweeps. The first makes it unreachable. The second, when no program can still
+    be adding to its slot, offers the slot again.
+    """
 
     def __init__(
-        self,
-        words: memoryview,
-        arena: Arena,
-        key: Captured,
-        keys: bpf.Map,
-        ledger: Ledger,
-        tallies: int,
-        latest: bool,
+        self, words: memoryview, metric: MetricDescription, keys: bpf.Map, totals: MetricTotals, table: str
     ) -> None:
-        self._words, self._arena, self._keys, self._ledger = words, arena, keys, ledger
-        self.key = key
-        self._unpack = key.layout.unpacker().unpack
-        self._first, self._stride = arena.layout.word("slots"), arena.slot.words
-        self.series = Series(words, self._first + arena.slot.word("series"), self._stride, ledger, tallies, latest)
+        assert metric.slots
+        self.description: SlotsDescription = metric.slots
+        self._words = words
+        self._keys = keys
+        self._totals = totals
+        self._key_format = struct.Struct(metric.slots.key.format)
+        slots = metric.slots.slots
+        series = Run(slots.first + metric.slots.series_offset, slots.count, slots.stride)
+        self.series = SeriesReader(series, metric.feeds, totals, table)
         self._claims = self._used = 0
-        self._hits_at_sweep: list[int] = []
+        self._hits_at_last_sweep: list[int] = []
+        # For each idle slot, for how many sweeps it has been so.
         self._idle_sweeps: dict[int, int] = {}
 
-    def _states(self) -> memoryview:
-        return self._words[self._first : self._first + self._arena.capacity * self._stride : self._stride]
+    def _states(self, words: memoryview) -> memoryview:
+        return words[self.description.slots.words()]
 
-    def _raw_key(self, slot: int) -> bytes:
-        fence_for()()
-        start = self._first + slot * self._stride + self._arena.slot.word("key")
-        return self._words[start : start + self.key.layout.words].tobytes()
-
-    def _row(self, slot: int) -> tuple[Any, ...]:
-        return self._unpack(self._raw_key(slot))
-
-    def read(self, names: Names, now: float) -> None:
+    def used(self, words: memoryview) -> int:
+        """How many slots, from the first on, may have taken a hit."""
         # A program counts its claim of a slot after taking it, and before any hit can go there.
-        if (claims := self._words[self._arena.layout.word("claims")]) != self._claims:
+        claims = words[self.description.claims]
+        if claims != self._claims:
             fence_for()()
-            self._claims, self._used = claims, -(-len(self._states().tobytes().rstrip(b"\0")) // 8)
-        self.series.read(self._used, lambda slot: label_set(self.key.columns, self._row(slot), names), now)
+            last_taken = len(self._states(words).tobytes().rstrip(b"\0"))
+            self._claims, self._used = claims, max(self._used, -(-last_taken // _WORD))
+        return max(self._used, len(self.series.rows))
 
-    def offer_free(self, first: list[int] | None = None) -> None:
+    def _raw_key(self, words: memoryview, slot: int) -> bytes:
+        fence_for()()
+        first = self.description.slots.at(slot) + self.description.key_offset
+        return words[first : first + self._key_format.size // _WORD].tobytes()
+
+    def _key(self, words: memoryview, slot: int) -> tuple[Any, ...]:
+        return self._key_format.unpack(self._raw_key(words, slot))
+
+    def _labels(self, words: memoryview, slot: int, names: Names) -> LabelSet:
+        return label_set(self.description.key.columns, self._key(words, slot), names)
+
+    def read(self, words: memoryview, names: Names, now: float) -> None:
+        self.series.read(words, self.used(words), lambda slot: self._labels(words, slot, names), now)
+
+    def offer_free(self, just_freed: Sequence[int] = ()) -> None:
         """Tell the programs which slots to try. They check each, so a list that is a little stale does no harm."""
-        layout, first = self._arena.layout, first or []
-        free = [slot for slot, state in enumerate(self._states().tolist()) if state == FREE]
+        where, words = self.description, self._words
+        is_free = SlotState.FREE.value
+        free = [slot for slot, state in enumerate(self._states(words).tolist()) if state == is_free]
         # What was free before may be taken meanwhile, so what has just been freed goes first.
-        ordered = array.array("Q", dict.fromkeys((*first, *free)))
-        self._words[layout.word("free") : layout.word("free") + len(ordered)] = memoryview(ordered)
-        self._words[layout.word("free_count")] = len(ordered)
-        self._words[layout.word("cursor")] = 0
+        ordered = array.array("Q", dict.fromkeys((*just_freed, *free)))
+        words[where.free : where.free + len(ordered)] = memoryview(ordered)
+        words[where.free_count] = len(ordered)
+        words[where.cursor] = 0
 
-    def sweep(self, names: Names, checkpoint: Callable[[], None]) -> set[int]:
-        """Call just after `read`. Returns the rows that still have a key."""
-        rows, hits = self.series.rows, self.series.hits_of_each()
-        states = self._states()[: len(hits)].tolist()
-        if retired := [slot for slot, state in enumerate(states) if state == RETIRED]:
-            # Their last growth must be on record before another key can add to their words.
-            for slot in retired:
-                rows[slot] = -1
-            checkpoint()
-            for slot in retired:
-                self._states()[slot] = FREE
-        if retired or self._words[self._arena.layout.word("cursor")] > self._arena.capacity // 2:
-            self.offer_free(retired)
+    def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
+        """Sweep in short steps, starting just after a `read`. The ledger rows that keep a key are added to `fed`."""
+        states = self._states(self._words)[: len(self.series.rows)].tolist()
+        self._free_retired(states, write_journal)
+        is_crowded = states.count(SlotState.LIVE) > self.description.slots.count // 2
 
-        before = self._hits_at_sweep + [-1] * (len(hits) - len(self._hits_at_sweep))
-        live = [slot for slot, state in enumerate(states) if state == LIVE]
-        idle = {slot: self._idle_sweeps.get(slot, 0) + 1 for slot in live if hits[slot] == before[slot]}
-        keyed = {rows[slot] for slot in live if slot not in idle}
-        crowded = len(live) > self._arena.capacity // 2
-        for slot, sweeps in idle.items():
-            if self._is_spare(slot, names, keyed if crowded else set(), crowded or not sweeps & (sweeps - 1)):
-                self._keys.delete(self._raw_key(slot))
-                self._states()[slot] = RETIRED
+        idle: dict[int, int] = {}
+        for first in range(0, len(states), _SLOTS_PER_STEP):
+            if first:
+                yield
+            self._find_idle(first, states[first : first + _SLOTS_PER_STEP], idle, fed)
+        self._idle_sweeps = idle
+        for looked_at, (slot, sweeps) in enumerate(idle.items(), start=1):
+            if looked_at % _SLOTS_PER_STEP == 0:
+                yield
+            # Looking for a key's owner takes system calls, so that is done ever more rarely while the key is idle.
+            looks_for_owner = is_crowded or _is_power_of_two(sweeps)
+            if self._is_spare(slot, names, fed if is_crowded else set(), looks_for_owner):
+                self._keys.delete(self._raw_key(self._words, slot))
+                self._states(self._words)[slot] = SlotState.RETIRED
             else:
-                keyed.add(rows[slot])
-        for slot in (slot for slot, state in enumerate(states) if state == ORPHAN):
-            self._states()[slot] = RETIRED
-        self._hits_at_sweep, self._idle_sweeps = hits, idle
-        return keyed
+                fed.add(self.series.rows[slot])
 
-    def _is_spare(self, slot: int, names: Names, served: set[int], look: bool) -> bool:
-        """An idle key goes if it has no series of its own, if another key serves that, or if its owner is gone.
+    def _free_retired(self, states: list[int], write_journal: Callable[[], bool]) -> None:
+        is_retired = SlotState.RETIRED.value
+        retired = [slot for slot, state in enumerate(states) if state == is_retired and slot not in self.series.unread]
+        self.series.release(retired)
+        # Their last growth must be in the journal before another key can add to their words.
+        freed = retired if retired and write_journal() else []
+        for slot in freed:
+            self._states(self._words)[slot] = SlotState.FREE
+        if freed or self._words[self.description.cursor] > self.description.slots.count // 2:
+            self.offer_free(freed)
 
-        Looking for owners takes system calls, so it is done ever more rarely while a key stays idle.
-        """
-        rows = self.series.rows
-        if rows[slot] < 0:
-            rows[slot] = self._ledger.find(label_set(self.key.columns, self._row(slot), names))
-            self._ledger.changed = True
-        if rows[slot] in (-1, self._ledger.overflow_row) or rows[slot] in served:
-            return True
-        return look and any(column.is_gone(self._row(slot), names) for column in self.key.columns)
+    def _find_idle(self, first: int, states: list[int], idle: dict[int, int], fed: set[int]) -> None:
+        """Sort the live slots from `first` on into the idle and the busy, and retire the orphans among them."""
+        end, is_live, is_orphan = first + len(states), SlotState.LIVE.value, SlotState.ORPHAN.value
+        hits, hits_before = self.series.hits_of_each(first, end), self._hits_at_last_sweep
+        for slot, state, count in zip(range(first, end), states, hits, strict=True):
+            if state == is_orphan:
+                self._states(self._words)[slot] = SlotState.RETIRED
+            elif state == is_live and slot < len(hits_before) and count == hits_before[slot]:
+                idle[slot] = self._idle_sweeps.get(slot, 0) + 1
+            elif state == is_live:
+                fed.add(self.series.rows[slot])
+        hits_before[first:end] = hits
+
+    def _is_spare(self, slot: int, names: Names, fed_by_others: set[int], looks_for_owner: bool) -> bool:
+        """Whether an idle key can go: it has no series of its own, another key feeds that, or its owner is gone."""
+        ledger = self._totals.ledger
+        try:
+            row = self.series.rows[slot]
+            if row == NO_ROW and (row := ledger.find(self._labels(self._words, slot, names))) != NO_ROW:
+                self.series.bind(slot, row)
+            if row in (NO_ROW, ledger.overflow_row) or row in fed_by_others:
+                return True
+            columns = self.description.key.columns
+            return looks_for_owner and any(column.is_gone(self._key(self._words, slot), names) for column in columns)
+        except NameNotReady:
+            return False

@@ -86,6 +86,8 @@ class Source:
     terms: frozenset[str] = frozenset()
     # It records at return even if nothing asks for `retval`.
     returns = False
+    # It has a site on each CPU, so it must be planned again when CPUs come and go.
+    follows_cpus = False
 
     def target(self) -> shapes.Shape:
         return shapes.pattern(self.form, self.pattern)

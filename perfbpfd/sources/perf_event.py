@@ -43,6 +43,7 @@ class PerfEvent(Source):
     name = "perf_event"
     help = "Samples of a software or hardware event"
     terms = frozenset({"ip", "period", "addr"})
+    follows_cpus = True
 
     def target(self) -> shapes.Shape:
         def from_record(record: shapes.Settings, _: Place) -> str:

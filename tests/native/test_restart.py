@@ -5,7 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
-from perfbpfd.state.handover import MAX_STORED_HOOKS
+from perfbpfd.state.store import MAX_STORED_HOOKS
 from tests.support.metrics import falls
 from tests.support.workloads import paused, run
 

@@ -9,11 +9,9 @@ from hypothesis import strategies as st
 
 from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError
-from perfbpfd.config.headers import MAX_HEADERS
 from perfbpfd.config.load import TOP_OPTIONS, load, load_text
 from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
 from perfbpfd.config.probe import OPTIONS
-from perfbpfd.state.v1.names import content_name
 from tests.support.daemon import cli
 
 CLEAN = """probes:
@@ -164,79 +162,6 @@ def test_the_default_set_has_no_hot_probe():
     assert [(spec.name, spec.hot) for spec in load_text("include: default").probes] == [
         (name, False) for name in catalog.DEFAULT
     ]
-
-
-def test_only_filter_values_and_housekeeping_leave_a_probe_the_same():
-    def identity(options):
-        return content_name(load_text(f"probes: {{p: {{kprobe: f, {options}}}}}").probes[0], {})
-
-    assert identity("filter: pid == 1") == identity(
-        "filter: pid == 2, help: x, expire: 1h, max_rate: 5, required: true"
-    )
-    assert identity("filter: pid == 1") != identity("filter: pid != 1")
-
-
-@pytest.mark.parametrize(
-    ("probe", "refused"),
-    [
-        ("{kretprobe: f, latency: {until: {kprobe: g+4}}}", None),
-        ("{kretprobe: f, filter: retval == 0, latency: {until: {kprobe: g+4}}}", None),
-        ("{kprobe: f+4, latency: {until: {kretprobe: g}}}", None),
-        ("{kprobe: f+4, filter: retval == 0, latency: {until: {kprobe: g}}}", None),
-        ("{kprobe: f, latency: {until: {kretprobe: g+4}}}", "g+4"),
-        ("{kprobe: f, latency: {until: {kprobe: g+4, filter: retval == 0}}}", "g+4"),
-        ("{kprobe: f, labels: [retval], latency: {until: {kprobe: g+4}}}", "g+4"),
-        ("{kretprobe: f+4, latency: {until: {kprobe: g}}}", "f+4"),
-    ],
-)
-def test_an_offset_is_refused_only_in_a_hook_that_is_at_a_return(probe, refused):
-    text = f"probes: {{p: {probe}}}"
-    if refused:
-        [problem] = problems_of(text)
-        assert f"{refused} is inside a function" in problem
-    else:
-        assert load_text(text).probes
-
-
-@pytest.mark.parametrize(
-    ("probe", "words"),
-    [
-        ("{kprobe: f, filter: pid}", '"p": filter: expected one of'),
-        ("{kprobe: f, latency: {timeout: soon}}", '"p": timeout: expected a duration'),
-        ("just text", "expected a map of options"),
-    ],
-)
-def test_a_wrong_value_is_reported_once_under_its_nearest_option(probe, words):
-    [problem] = problems_of(f"probes: {{p: {probe}}}")
-    assert words in problem
-
-
-def load_program(folder, source):
-    (folder / "own.c").write_text(source)
-    text = "probes: {p: {program: {file: own.c, attach: {f: {kprobe: g}}}}}"
-    return load_text(text, str(folder / "probes.yaml")).probes[0]
-
-
-def test_a_program_carries_its_own_headers(tmp_path):
-    (tmp_path / "lib").mkdir()
-    outer = '#include "inner.h"\n#include "../own.c"\n'
-    (tmp_path / "lib/outer.h").write_text(outer)
-    (tmp_path / "lib/inner.h").write_bytes(b'# include "outer.h" /* \xe9 */\n')
-    (tmp_path / "inner.h").write_text("not included")
-    source = '#include <inner.h>\n#include "lib/outer.h"\n#include "./lib/outer.h"\n#include "absent.h"\n'
-    before = load_program(tmp_path, source)
-    assert before.body.headers == (outer, '# include "outer.h" /* \\xe9 */\n')
-    assert load_program(tmp_path, source) == before
-    (tmp_path / "lib/inner.h").write_text("#define STEP 2\n")
-    assert load_program(tmp_path, source) != before
-
-
-def test_the_number_of_headers_is_limited(tmp_path):
-    for n in range(MAX_HEADERS + 1):
-        (tmp_path / f"{n}.h").write_text(f'#include "{n + 1}.h"')
-    assert len(load_program(tmp_path, '#include "1.h"').body.headers) == MAX_HEADERS
-    with pytest.raises(ConfigError, match=f"more than {MAX_HEADERS} files"):
-        load_program(tmp_path, '#include "0.h"')
 
 
 KEYS = st.sampled_from(

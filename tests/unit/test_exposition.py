@@ -14,7 +14,8 @@ from prometheus_client.openmetrics import parser as open_parser
 
 from perfbpfd.base.text import from_c
 from perfbpfd.export.exposition import Exposition
-from perfbpfd.export.snapshot import Family, Snapshot
+from perfbpfd.export.family import Family
+from perfbpfd.export.snapshot import Snapshot
 
 TEXTS = (st.binary(max_size=8) | st.text('"\\\n%{},= a', max_size=6).map(str.encode)).map(from_c)
 BOUNDS = (Fraction(1, 10**6), Fraction(1), Fraction(2**20))

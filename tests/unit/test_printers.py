@@ -4,11 +4,11 @@ from argparse import Namespace
 
 import pytest
 
-from perfbpfd.cli.top import config_of
+from perfbpfd.cli.targets import config_of
 from perfbpfd.decoders import decoders
 from perfbpfd.decoders.plain import enum_printer
 from perfbpfd.decoders.syscall_name import table
-from perfbpfd.engine.throttle import Throttle
+from perfbpfd.engine.throttle import Backoff
 from perfbpfd.host.kallsyms import AddressTable
 
 ID, POD = "ab" * 32, "0f8e2d1c-3b4a-4c5d-9e6f-7a8b9c0d1e2f"
@@ -72,7 +72,7 @@ def test_top_names_labels_after_what_they_read():
 
 
 def test_a_probe_that_stays_hot_rests_ever_longer():
-    throttle, pauses = Throttle(), []
+    throttle, pauses = Backoff(), []
     for calm in (1, 1, 1, 100):
         throttle.suspend(throttle.resume_at + calm)
         pauses.append(throttle.pause)

@@ -1,0 +1,26 @@
+"""What all the probes of one Engine share."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+
+from perfbpfd.base.loop import Loop
+from perfbpfd.export.event_bus import EventBus
+from perfbpfd.readers.names import HostNames
+from perfbpfd.state.store import Store
+
+
+@dataclass(frozen=True)
+class Context:
+    """The loop owns the bus, and the worker the store."""
+
+    loop: Loop
+    store: Store
+    bus: EventBus
+    names: HostNames = field(default_factory=HostNames)
+    # Set when the Engine closes, so that a long job on the worker gives up.
+    closing: threading.Event = field(default_factory=threading.Event)
+
+    def now(self) -> float:
+        return self.loop.clock.now()

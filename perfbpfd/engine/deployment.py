@@ -1,0 +1,134 @@
+"""A probe as it stands in the kernel, for as long as it means the same: its totals, its maps and its hooks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.hooks import HookSet
+from perfbpfd.engine.maps import ProbeMaps
+from perfbpfd.engine.switch import Switch
+from perfbpfd.language.values import Names
+from perfbpfd.loaders.build import Build
+from perfbpfd.readers.arena import ArenaReader
+from perfbpfd.readers.metrics import shapes_of
+from perfbpfd.readers.misses import MissCounter
+from perfbpfd.readers.tables import TablesReader
+from perfbpfd.readers.totals import ProbeTotals
+from perfbpfd.state import names
+from perfbpfd.state.changes import Tables
+from perfbpfd.state.identity import identity
+from perfbpfd.state.journal import Contents, Journal
+from perfbpfd.state.names import StoredName
+from perfbpfd.state.store import Holdings
+
+T = TypeVar("T")
+
+
+def probe_table(build: Build) -> dict[str, object]:
+    """What a journal says of its probe, so that the next daemon can tell whether it runs the same one."""
+    own = identity(build.plan.spec)
+    return {"identity": [own.meaning, own.bundled], "shapes": [shape.stored() for shape in shapes_of(build)]}
+
+
+class Deployment:
+    """The worker owns it. Once it is published the loop owns its totals, and `with_totals` is the way to them."""
+
+    def __init__(self, build: Build, content: str, journal: Journal, tables: Tables, context: Context) -> None:
+        """`content` is that under which the journal is stored, and `tables` are what it holds."""
+        self.journal = journal
+        self.totals = ProbeTotals(journal, tables, shapes_of(build), build.plan.spec.max_series, context.now())
+        self.misses = MissCounter(journal)
+        # Usually one set. Others are about to be retired.
+        self.maps: list[ProbeMaps] = []
+        # The hooks that are switched on.
+        self.hooks: HookSet | None = None
+        self.arena_readers: dict[str, ArenaReader] = {}
+        self.is_published = False
+        self._content = content
+        self._context = context
+
+    @classmethod
+    def create(cls, build: Build, context: Context) -> Deployment:
+        """One that has counted nothing, and has no maps yet."""
+        tables: Tables = {names.PROBE_TABLE: probe_table(build)}
+        journal = Journal.create(Contents(tables=tables), outlives_process=context.store.is_active)
+        return cls(build, names.new_content(), journal, tables, context)
+
+    def has_metrics_of(self, build: Build) -> bool:
+        ours = [metric.shape.stored() for metric in self.totals.metrics]
+        return ours == [shape.stored() for shape in shapes_of(build)]
+
+    def with_totals(self, job: Callable[[Names, float], T]) -> T:
+        """Run a job on the thread that owns the totals. It is given the names that it may use, and the time."""
+        context = self._context
+        if self.is_published:
+            return context.loop.call(lambda: job(context.names.without_waiting, context.now()))
+        return job(context.names, context.now())
+
+    def add_maps(self, maps: ProbeMaps, build: Build, tables: Tables) -> None:
+        """Take over maps and start reading them, from where a journal's `tables` say that the last reader was."""
+        reader: ArenaReader | TablesReader | None = None
+        if arena := maps.description.arena:
+            reader = ArenaReader(maps.content, maps.words, arena, maps.maps, self.totals.metrics)
+            reader.restore(tables, self._context.now())
+            reader.offer_free_slots()
+            self.arena_readers[maps.content] = reader
+        elif build.exports and maps.fit(build):
+            reader = TablesReader(maps.content, build.exports.maps, maps.maps, self.totals.metrics)
+            reader.restore(tables)
+        self.maps.append(maps)
+        if reader:
+            self.with_totals(lambda names, now: self.totals.add_reader(maps.content, reader))
+
+    def reusable(self, build: Build) -> tuple[ProbeMaps | None, HookSet | None]:
+        """The maps that a build can count in, and the hooks that it can go on with, where there are any."""
+        fitting = [maps for maps in self.maps if maps.fit(build)]
+        if self.hooks and self.hooks.maps in fitting:
+            if self.hooks.can_follow(build):
+                return self.hooks.maps, self.hooks
+            # End hooks have no switch, so those of two sets would take each other's starts out of one arena.
+            if build.plan.arena:
+                fitting.remove(self.hooks.maps)
+        return (fitting[0] if fitting else None), None
+
+    def holdings(self, hooks: HookSet | None, switch: Switch, leaving: Collection[StoredName] = ()) -> Holdings:
+        """What systemd is to keep, if `hooks` are the ones that count."""
+        totals = {name: handle for maps in self.maps for name, handle in maps.handles().items()}
+        if self.journal.handle:
+            totals[StoredName(self._content, names.JOURNAL_ROLE)] = self.journal.handle
+        rings = {name: handle for maps in self.maps for name, handle in maps.ring_handles().items()}
+        attached = {names.SWITCH: switch.handle, **hooks.handles()} if hooks else {}
+        return Holdings(totals, attached, rings, leaving)
+
+    def stored_names(self, switch: Switch) -> list[StoredName]:
+        holdings = self.holdings(self.hooks, switch)
+        return [*holdings.totals, *holdings.hooks, *holdings.rings]
+
+    def stop_streams(self, sets: Sequence[ProbeMaps]) -> None:
+        """Read these maps' rings for the last time, and see their events printed while the maps can still name them."""
+        for maps in sets:
+            if maps.streams:
+                self._context.loop.call(maps.stop_streams)
+                self._context.bus.wait_until_printed()
+
+    def retire(self, maps: ProbeMaps) -> None:
+        """Move what these maps have counted into the ledgers for good. No hook may be left on them."""
+        self.stop_streams([maps])
+        # A first read starts the search for names that are not at hand, so that the last one has them all.
+        self.with_totals(self.totals.read)
+        self._context.names.cgroups.search.result()
+        self.with_totals(lambda names, now: self.totals.retire(maps.content, names, now))
+        self.maps.remove(maps)
+        self.arena_readers.pop(maps.content, None)
+
+    def close(self) -> None:
+        """Close this process's descriptors. The loop must no longer use any of it."""
+        with contextlib.ExitStack() as each_of:
+            each_of.callback(self.journal.close)
+            for maps in self.maps:
+                each_of.callback(maps.close)
+            if self.hooks:
+                each_of.callback(self.hooks.close)

@@ -1,0 +1,216 @@
+"""Engine: the way to run probes from Python. The daemon and `perfbpfd top` both use it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from perfbpfd import __version__
+from perfbpfd.base.clock import Clock
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, Stopped
+from perfbpfd.base.loop import Loop, run_into
+from perfbpfd.base.worker import Worker
+from perfbpfd.config.load import load_text
+from perfbpfd.config.spec import Config
+from perfbpfd.engine.board import Board
+from perfbpfd.engine.chores import Chores
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.following import HostFollower
+from perfbpfd.engine.live_inventory import Inventory
+from perfbpfd.engine.program_watch import INVENTORY
+from perfbpfd.engine.supervisor import Supervisor, release_planning_memory
+from perfbpfd.engine.view import ProbeView
+from perfbpfd.export.event_bus import EventBus
+from perfbpfd.export.event_log import check_event_log
+from perfbpfd.export.family import single
+from perfbpfd.export.snapshot import Snapshot
+from perfbpfd.host import privileges
+from perfbpfd.loaders.build import Builder
+from perfbpfd.loaders.cache import Cache
+from perfbpfd.state import journal
+from perfbpfd.state.store import Store
+
+SNAPSHOT_PATIENCE = 30.0
+# How long a snapshot waits for a name that is being looked up, and `close` for a thread that may hang in the host.
+_NAME_PATIENCE = _THREAD_PATIENCE = 5.0
+
+
+class Engine:
+    """Runs the probes of a configuration, with no HTTP and no signal handlers.
+
+        with perfbpfd.Engine() as engine:
+            engine.apply(yaml_text)
+            engine.snapshot().value("perfbpfd_calls_total", comm="app")
+
+    Any thread may call any method. After `close` it leaves no thread and no descriptor behind.
+    """
+
+    def __init__(
+        self, cache_dir: str | os.PathLike[str] | None = None, *, clock: Clock | None = None, store: Store | None = None
+    ) -> None:
+        """`cache_dir` keeps compiled programs for later. `store` is systemd's, for the daemon. Raises HostError."""
+        if not privileges.may_trace():
+            raise HostError("not privileged to load BPF programs", PRIVILEGE_REMEDY)
+        privileges.raise_limits()
+        store = store or Store()
+        cache = Cache(Path(cache_dir) if cache_dir else None)
+        log_is_torn = any(journal.peek(each, journal.Tally.MID_LINE) for each in store.inherited_journals())
+        self._context = context = Context(Loop(clock), store, EventBus(log_is_torn))
+        self._worker = Worker("worker")
+        self._board = Board(context)
+        self._supervisor = Supervisor(context, self._board, Builder(cache, context.closing), self._note_progress)
+        self._inventory = Inventory(context, self._board)
+        self._follower = HostFollower(context, self._board, self._supervisor, self._inventory, self._worker)
+        self._chores = Chores(context, self._board, self._supervisor, self._inventory, self._worker)
+        self._next_snapshot: Future[Snapshot] | None = None
+        self._asking = threading.Lock()
+        self._closing = threading.Lock()
+        self._is_ready = False
+        # What it is busy with, in a few words.
+        self.progress = "starting"
+        self._loop_thread = threading.Thread(target=context.loop.run, name="loop", daemon=True)
+        self._loop_thread.start()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _note_progress(self, text: str) -> None:
+        self.progress = text
+
+    def apply(self, config: str | Config) -> None:
+        """Run this configuration, given as YAML, in the place of the last. It returns when each probe has been tried.
+
+        A probe that cannot attach fails alone, and `snapshot` says why. If the configuration is refused as a
+        whole, nothing changes, and this raises ConfigError for a wrong text, ProbeError for a probe that is
+        required or was running, or HostError.
+        """
+        parsed = load_text(config) if isinstance(config, str) else config
+        self._worker.submit(lambda: self._apply(parsed)).result()
+
+    def _apply(self, config: Config) -> None:
+        context = self._context
+        if context.closing.is_set():
+            raise Stopped
+
+        def accepted() -> None:
+            context.store.discard_all_but([INVENTORY, *(spec.name for spec in config.probes)])
+            context.loop.call(lambda: context.bus.log_to(config.event_log))
+            self._inventory.configure(config.inventory, config.run_time)
+
+        check_event_log(config.event_log)
+        try:
+            self._supervisor.apply(config.probes, not self._is_ready, accepted)
+            self._is_ready = True
+        finally:
+            self._worker.ensure("settle", self._settle)
+
+    def _settle(self) -> None:
+        """What follows a change of the probes, and need not hold up the caller."""
+        self._context.loop.post(self._chores.reschedule)
+        release_planning_memory()
+        self._follower.start_watchers()
+
+    def snapshot(self) -> Snapshot:
+        """Every metric and the state of every probe, read after this call began. Raises HostError if it is stuck."""
+        cgroups = self._context.names.cgroups
+        earlier_search = cgroups.search if cgroups.search.done() else None
+        snapshot = self._shared_snapshot()
+        if cgroups.search is not earlier_search:
+            # Some hits were left unread for want of a name. This thread can wait for that, as the loop cannot.
+            concurrent.futures.wait([cgroups.search], _NAME_PATIENCE)
+            return self._shared_snapshot()
+        return snapshot
+
+    def _shared_snapshot(self) -> Snapshot:
+        """All who ask before the loop gets round to it share one reading."""
+        with self._asking:
+            if self._context.closing.is_set():
+                raise Stopped
+            if self._next_snapshot is None:
+                new: Future[Snapshot] = Future()
+                self._next_snapshot = new
+                self._context.loop.post(lambda: run_into(new, self._take_snapshot))
+            future = self._next_snapshot
+        try:
+            return future.result(SNAPSHOT_PATIENCE)
+        except concurrent.futures.TimeoutError:
+            raise HostError("the probes do not answer", "see the log") from None
+
+    def _take_snapshot(self) -> Snapshot:
+        with self._asking:
+            self._next_snapshot = None
+        versions = {"version": __version__, "python": platform.python_version(), "kernel": platform.release()}
+        families = (single("perfbpfd_build_info", "gauge", "The daemon's version", 1, **versions),)
+        is_ready, statuses = self._is_ready, self._board.statuses()
+        return Snapshot(time.monotonic(), is_ready, statuses, (*families, *self._inventory.families()))
+
+    # What follows is for the daemon, and is no part of the public interface.
+
+    @property
+    def bus(self) -> EventBus:
+        return self._context.bus
+
+    def views(self) -> list[ProbeView]:
+        """Each probe's state, without reading the kernel."""
+        return list(self._board.views.values())
+
+    def event_sources(self) -> list[str]:
+        """The names under which events may come."""
+        probes = [view.spec.name for view in self.views() if view.spec.events or view.streams]
+        return [*probes, INVENTORY] if self._inventory.is_running else probes
+
+    def when_responsive(self, job: Callable[[], object]) -> None:
+        """Run a short job on the loop, which shows that the loop still turns."""
+        self._context.loop.post(job)
+
+    def flush_events(self) -> None:
+        """Write out the events in the rings, for a process that is about to exit without waiting for `close`."""
+
+        def drain() -> None:
+            for view in self._board.views.values():
+                for stream in view.streams:
+                    stream.stop()
+
+        with contextlib.suppress(Stopped):  # `close` has finished after all
+            self._context.loop.call(drain)
+            self._context.bus.close()
+
+    def close(self) -> None:
+        """Detach every probe, write out its last events, and give everything back. A second call does nothing."""
+        with self._closing:
+            if self._context.closing.is_set():
+                return
+            with self._asking:
+                self._context.closing.set()
+            with contextlib.ExitStack() as in_reverse:
+                in_reverse.callback(self._context.loop.close)
+                in_reverse.callback(self._loop_thread.join)
+                in_reverse.callback(self._context.loop.stop)
+                in_reverse.callback(self._context.names.close, _THREAD_PATIENCE)
+                closed = self._worker.submit(self._close_on_worker)
+                self._worker.close()
+                closed.result()
+
+    def _close_on_worker(self) -> None:
+        context = self._context
+        with contextlib.ExitStack() as in_reverse:
+            in_reverse.callback(context.store.close)
+            for probe in self._supervisor.all_probes():
+                in_reverse.callback(probe.close)
+            # The journals stay open until here, to take the count of the last lines.
+            in_reverse.callback(context.bus.close)
+            in_reverse.callback(context.loop.call, lambda: self._board.show_only(()))
+            in_reverse.callback(self._inventory.stop)
+            in_reverse.callback(self._inventory.store)
+            in_reverse.callback(self._supervisor.stop)
+            self._follower.close(_THREAD_PATIENCE)

@@ -1,0 +1,158 @@
+"""Following the host: modules, CPUs, devices, interfaces and probed binaries come and go."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from perfbpfd.base.errors import HostError, ProbeError, ProbeState
+from perfbpfd.base.watcher import StopSignal, Watcher
+from perfbpfd.base.worker import Worker
+from perfbpfd.engine.board import Board
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.live_inventory import Inventory
+from perfbpfd.engine.probe import LiveProbe
+from perfbpfd.engine.supervisor import Supervisor
+from perfbpfd.host import netlink, privileges
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.files import FileWatch
+from perfbpfd.host.kallsyms import is_glob
+from perfbpfd.kernel.syscalls import describe
+from perfbpfd.language.values import Topic
+from perfbpfd.readers.names import read_symbols
+from perfbpfd.sources import sources
+from perfbpfd.sources.uprobe import FileSource
+
+T = TypeVar("T")
+_MOST_INTERFACES = 16384
+# The seconds after which a change that could not be followed is looked at again.
+_RETRY = 10
+
+log = logging.getLogger(__name__)
+
+
+def _follows_modules(probe: LiveProbe) -> bool:
+    """Whether loading or removing a module could change its sites."""
+    targets = probe.spec.targets
+    if all(isinstance(sources()[each.source], FileSource) for each in targets):
+        return False
+    is_flexible = any(each.first or any(map(is_glob, each.names)) for each in targets)
+    hooks = (hook for group in probe.plan.groups for hook in group.hooks) if probe.plan else ()
+    is_in_module = any(hook.point.module for hook in hooks)
+    return is_flexible or is_in_module or probe.state in (ProbeState.WAITING, ProbeState.FAILED)
+
+
+def _follows_cpus(probe: LiveProbe) -> bool:
+    """Whether it has a site on each CPU."""
+    return any(sources()[each.source].follows_cpus for each in probe.spec.targets)
+
+
+class HostFollower:
+    """Keeps the watchers that the probes need, and has the worker or the loop act on what they see."""
+
+    def __init__(
+        self, context: Context, board: Board, supervisor: Supervisor, inventory: Inventory, worker: Worker
+    ) -> None:
+        self._context = context
+        self._board = board
+        self._supervisor = supervisor
+        self._inventory = inventory
+        self._worker = worker
+        self._file_watch = FileWatch(context.loop.clock)
+        self._watchers: dict[str, Watcher[Any]] = {}
+
+    def start_watchers(self) -> None:
+        """On the worker, whenever probes have changed. A watcher costs memory, so it starts only when it is needed."""
+        probes = [each.probe for each in self._supervisor.probes.values()]
+        topics = self._context.loop.call(self._board.topics)
+        if self._watched_paths():
+            if "files" not in self._watchers and "CAP_SYS_PTRACE" not in privileges.capabilities():
+                log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
+            changes = functools.partial(self._file_watch.possible_changes, self._watched_paths)
+            self._watch("files", changes, lambda _: self._on_worker("files", self._follow_files))
+        if Topic.INTERFACES in topics:
+            self._watch("interfaces", netlink.interfaces, self._interfaces_changed)
+        needs_uevents = any(probe.view.streams or _follows_modules(probe) or _follows_cpus(probe) for probe in probes)
+        if needs_uevents or self._inventory.is_running or topics & {Topic.SYMBOLS, Topic.DEVICES}:
+            self._watch("uevents", netlink.uevents, self._uevent)
+
+    def _watch(self, subject: str, changes: Callable[[StopSignal], Iterable[T]], act: Callable[[T], None]) -> None:
+        if subject not in self._watchers and not self._context.closing.is_set():
+            self._watchers[subject] = Watcher(subject, changes, act)
+
+    def _on_worker(self, name: str, job: Callable[[], None]) -> None:
+        """Queue a job that may attach probes. One that attaches for the first time may need another watcher."""
+
+        def run() -> None:
+            if self._context.closing.is_set():
+                return
+            try:
+                job()
+            except (HostError, ProbeError) as error:
+                log.error("cannot follow a change of the host's %s: %s; trying again in %d s", name, error, _RETRY)
+                loop = self._context.loop
+                loop.post(lambda: loop.later(_RETRY, lambda: self._on_worker(name, job)))
+            self.start_watchers()
+
+        self._worker.ensure(name, run)
+
+    def _watched_paths(self) -> set[str]:
+        return {path for each in self._supervisor.probes.values() for path in each.files}
+
+    def _follow_files(self) -> None:
+        outdated = self._file_watch.outdated({name: each.files for name, each in self._supervisor.probes.items()})
+        self._supervisor.refresh(lambda each: each.probe.spec.name in outdated)
+
+    def _uevent(self, subsystem: str | None) -> None:
+        if subsystem in ("cpu", None):
+            self._on_worker("cpus", self._follow_cpus)
+        if subsystem in ("module", None):
+            self._on_worker("modules", self._follow_modules)
+        if subsystem in ("block", None):
+            self._context.loop.post(self._forget_devices)
+
+    def _follow_cpus(self) -> None:
+        of_probes = (each.probe.follow_cpus for each in self._supervisor.probes.values())
+        for open_rings in (self._inventory.follow_cpus, *of_probes):
+            try:
+                open_rings()
+            except OSError as error:
+                log.error("cannot open a ring on a new CPU: %s; check LimitMEMLOCK=", describe(error))
+        self._supervisor.refresh(lambda each: _follows_cpus(each.probe))
+
+    def _follow_modules(self) -> None:
+        loaded, names = Facts().loaded_modules, self._context.names
+        if names.kernel_symbols:
+            symbols = read_symbols()
+
+            def install() -> None:
+                # The table goes in first: what has not been read yet may lie in a module that only it has.
+                names.kernel_symbols = symbols
+                with self._board.renaming(Topic.SYMBOLS):
+                    pass
+
+            self._context.loop.call(install)
+        self._supervisor.refresh(lambda each: each.modules != loaded and _follows_modules(each.probe))
+
+    def _forget_devices(self) -> None:
+        with self._board.renaming(Topic.DEVICES):
+            self._context.names.devices.clear()
+
+    def _interfaces_changed(self, names: dict[int, str]) -> None:
+        known = self._context.names.interfaces
+
+        def rename() -> None:
+            if any(known.get(index) != name for index, name in names.items()):
+                with self._board.renaming(Topic.INTERFACES):
+                    known.update(names)
+                    # Indexes are not reused soon, so a host with many containers would fill this for ever.
+                    for index in list(known)[:-_MOST_INTERFACES]:
+                        del known[index]
+
+        self._context.loop.post(rename)
+
+    def close(self, patience: float) -> None:
+        while self._watchers:
+            self._watchers.popitem()[1].close(patience)

@@ -1,0 +1,192 @@
+"""The programs of a probe that are attached to the kernel, and switched on and off together."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from perfbpfd.attach import attach, set_bpf
+from perfbpfd.base.errors import ProbeError, Reason, Stopped
+from perfbpfd.compiler.plan import Hook, SiteHooks
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.maps import ProbeMaps
+from perfbpfd.engine.switch import Switch, new_token
+from perfbpfd.kernel import bpf, perf
+from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.bytecode import Gate
+from perfbpfd.sources import sources
+from perfbpfd.sources.base import AttachPoint
+from perfbpfd.state import names
+from perfbpfd.state.digest import digest
+from perfbpfd.state.names import StoredName
+from perfbpfd.state.v1 import names as old_names
+
+# The length of each half of a hook's name: the hash of its place, and that of its code.
+_HALF = 16
+
+
+class Refused(ProbeError):
+    """The kernel would not attach to a target. With `any`, there may be another to try."""
+
+    def __init__(self, error: ProbeError, target: str) -> None:
+        super().__init__(error.reason, error.message, *error.hints, place=error.place)
+        self.target = target
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A loaded program, and the perf event or link that attaches it."""
+
+    program: Handle
+    event: Handle
+
+    @classmethod
+    def open(cls, point: AttachPoint, program: Handle) -> Attachment:
+        """Attach a program. If that fails, the program is closed."""
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(program)
+            if point.open_event:
+                event = undo.enter_context(attach(point.open_event, program))
+            else:
+                event = undo.enter_context(bpf.open_raw_tracepoint(program, point.raw_tracepoint))
+            if point.sampled_cpu is not None:
+                perf.enable(event)
+            undo.pop_all()
+        return cls(program, event)
+
+    def works_at(self, point: AttachPoint) -> bool:
+        """Whether hits at this point still reach the program. A sampling event dies when its CPU goes offline."""
+        if point.open_event:
+            try:
+                # The answer is EEXIST, unless a stored event has come back without its program.
+                set_bpf(self.event, self.program)
+            except OSError:
+                return False
+        return point.sampled_cpu is None or perf.is_running(self.event, point.sampled_cpu)
+
+    def close(self) -> None:
+        self.event.close()
+        self.program.close()
+
+
+def _choice(build: Build) -> str:
+    return digest(build.plan.chosen)[:8]
+
+
+class HookSet:
+    """Programs that count into `maps` while the probe's switch holds their token. The worker owns it.
+
+    It is stored under `content`. Hooks that version 1 attached have no token, and are always on.
+    """
+
+    def __init__(self, probe: str, content: str, maps: ProbeMaps, attachments: Mapping[str, Attachment]) -> None:
+        self.content = content
+        self.token = names.token_of(content)
+        self.maps = maps
+        self._probe = probe
+        self._attachments = dict(attachments)
+
+    @classmethod
+    def create(cls, build: Build, maps: ProbeMaps) -> HookSet:
+        """An empty set, with a token of its own."""
+        return cls(build.plan.spec.name, names.hooks_content(new_token(), _choice(build)), maps, {})
+
+    def __bool__(self) -> bool:
+        return bool(self._attachments)
+
+    @property
+    def programs(self) -> list[Handle]:
+        return [attachment.program for attachment in self._attachments.values()]
+
+    def handles(self, hooks: Iterable[str] | None = None) -> dict[StoredName, Handle]:
+        """The descriptors of these hooks, or of all, by their names in the store."""
+        found = {}
+        for name in self._attachments if hooks is None else hooks:
+            found[StoredName(self.content, names.PROGRAM_ROLE + name)] = self._attachments[name].program
+            found[StoredName(self.content, names.EVENT_ROLE + name)] = self._attachments[name].event
+        return found
+
+    def _name(self, hook: Hook, build: Build) -> str:
+        """A name that changes with the hook's place, with the module or file there, and with its code."""
+        code = build.code[hook.body].code
+        if self.token is None:
+            return old_names.hook_name(hook.point.identity, hook.site_id, code)
+        return digest([hook.point.identity, hook.site_id])[:_HALF] + hashlib.sha256(code).hexdigest()[:_HALF]
+
+    def _wanted(self, build: Build) -> dict[str, Hook]:
+        return {self._name(hook, build): hook for group in build.plan.groups for hook in group.hooks}
+
+    def can_follow(self, build: Build) -> bool:
+        """Whether adding and removing hooks is enough for this build.
+
+        It is not if a place needs other code, or `any` has chosen another target: a hit could then meet both
+        the old hook and the new one, or neither.
+        """
+        if self.token is None:
+            return True
+        wanted = self._wanted(build)
+        wanted_places = {name[:_HALF] for name in wanted}
+        needs_other_code = any(name[:_HALF] in wanted_places for name in self._attachments.keys() - wanted.keys())
+        return self.content == names.hooks_content(self.token, _choice(build)) and not needs_other_code
+
+    def outdated(self, build: Build) -> set[str]:
+        """The hooks that the build does not have, or that have died."""
+        wanted = self._wanted(build)
+        return {
+            name
+            for name, attachment in self._attachments.items()
+            if name not in wanted or not attachment.works_at(wanted[name].point)
+        }
+
+    def programs_without(self, hooks: Collection[str]) -> list[Handle]:
+        return [attachment.program for name, attachment in self._attachments.items() if name not in hooks]
+
+    def attach_missing(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
+        """Attach the build's hooks that are not attached. Returns why optional sites were skipped; raises Refused."""
+        skipped = []
+        for group in build.plan.groups:
+            if context.closing.is_set():
+                raise Stopped
+            try:
+                self._attach_site(group, build, switch)
+            except ProbeError as error:
+                if not group.optional or error.reason in (Reason.PERMISSION, Reason.RESOURCES):
+                    raise Refused(error, group.target) from None
+                skipped.append(error)
+        if len(skipped) == len(build.plan.groups):
+            raise Refused(skipped[0], build.plan.groups[0].target)
+        return skipped
+
+    def _attach_site(self, group: SiteHooks, build: Build, switch: Switch) -> None:
+        """Attach all the hooks of one site, or none."""
+        attached = {}
+        with contextlib.ExitStack() as undo:
+            for hook in group.hooks:
+                name = self._name(hook, build)
+                if name in self._attachments:
+                    continue
+                gate = None if self.token is None or hook.is_end else Gate(switch.handle.fd, self.token)
+                try:
+                    code = build.code[hook.body]
+                    program = code.load(hook.point, self._probe, self.maps.descriptors, hook.site_id, gate)
+                    attached[name] = Attachment.open(hook.point, program)
+                except OSError as error:
+                    raise sources()[group.source].explain(group.function, error) from None
+                undo.callback(attached[name].close)
+            undo.pop_all()
+        self._attachments |= attached
+
+    def detach(self, context: Context, hooks: Collection[str] | None = None) -> None:
+        """Detach these hooks, or all. Entry hooks go first, so that no call is left without its return hook."""
+        leaving = [name for name in reversed(self._attachments) if hooks is None or name in hooks]
+        context.store.discard(self._probe, self.handles(leaving))
+        for name in leaving:
+            self._attachments.pop(name).close()
+
+    def close(self) -> None:
+        """Close this process's descriptors. Hooks that systemd holds stay attached."""
+        while self._attachments:
+            self._attachments.popitem()[1].close()

@@ -1,0 +1,224 @@
+"""One set of a probe's maps, with the rings and the sweeper that work on them."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import functools
+import mmap
+import os
+from collections.abc import Mapping
+
+from perfbpfd.compiler.description import ArenaDescription, MapId
+from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.engine.context import Context
+from perfbpfd.kernel import bpf, cpus
+from perfbpfd.kernel.ordering import fence_for
+from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.loaders.build import Build
+from perfbpfd.measures import measures
+from perfbpfd.readers.events import EventStream
+from perfbpfd.readers.pending import Sweeper
+from perfbpfd.readers.records import event_formats
+from perfbpfd.sources.base import AttachPoint
+from perfbpfd.state import names
+from perfbpfd.state.descriptions import MapsDescription
+from perfbpfd.state.journal import Damaged, Journal
+from perfbpfd.state.names import StoredName
+
+DEFAULT_TIMEOUT = 600.0
+_NO_TIMEOUT_NS = (1 << 63) - 1
+# While no new cgroup comes, dead ones are in nobody's way, and this many seconds between looks will do.
+_QUIET_CGROUPS = 180.0
+
+
+def description_of(build: Build) -> MapsDescription:
+    return MapsDescription(build.plan.maps, build.plan.spec.ring_pages, build.plan.arena)
+
+
+def _timeout(spec: ProbeSpec, loses_returns: bool) -> float | None:
+    """How long a start may wait. A call that is only counted, by hooks that miss no return, may take any time."""
+    is_timed = any("timeout" in measures()[metric.measure.kind].options for metric in spec.metrics)
+    return spec.timeout or (DEFAULT_TIMEOUT if is_timed or loses_returns else None)
+
+
+class ProbeMaps:
+    """Maps that are stored under `content`. The worker owns them; the loop reads the arena and the rings."""
+
+    def __init__(
+        self, probe: str, content: str, description: MapsDescription, maps: Mapping[int, bpf.Map], context: Context
+    ) -> None:
+        """Takes over the maps' descriptors, unless it raises."""
+        self.content = content
+        self.description = description
+        self.maps = maps
+        self.streams: dict[int, EventStream] = {}
+        # By names.ring_key, the role of the event that the map holds there.
+        self.ring_roles: dict[str, str] = {}
+        self._probe = probe
+        self._context = context
+        self._sweeper: Sweeper | None = None
+        self._timeout: float | None = None
+        self._last_look_at_cgroups = (0, 0.0)
+        self._resources = contextlib.ExitStack()
+        self.words = memoryview(b"")
+        if description.arena:
+            memory = self._resources.enter_context(maps[MapId.ARENA].mmap())
+            self.words = self._resources.enter_context(memoryview(memory).cast("Q"))
+        for each in maps.values():
+            self._resources.enter_context(each.handle)
+        if description.arena and description.arena.cgroups_met is not None:
+            context.names.cgroups.add_map(maps[MapId.CGROUPS])
+            self._resources.callback(context.names.cgroups.remove_map, maps[MapId.CGROUPS])
+
+    @classmethod
+    def create(cls, build: Build, context: Context) -> ProbeMaps:
+        description, maps = description_of(build), {}
+        with contextlib.ExitStack() as undo:
+            for placeholder, spec in description.specs.items():
+                maps[placeholder] = bpf.Map.create(spec, len(cpus.possible()))
+                undo.enter_context(maps[placeholder].handle)
+            made = cls(build.plan.spec.name, names.new_content(), description, maps, context)
+            undo.pop_all()
+        return made
+
+    @classmethod
+    def borrow(cls, probe: str, content: str, description: MapsDescription, context: Context) -> ProbeMaps:
+        """The maps that the last daemon left. Raises Damaged if one is missing, or is not as described."""
+        maps = {}
+        with contextlib.ExitStack() as undo:
+            for placeholder, spec in description.specs.items():
+                handle = context.store.borrow(probe, StoredName(content, names.map_role(placeholder)))
+                if handle is None:
+                    raise Damaged
+                maps[placeholder] = bpf.Map(spec, undo.enter_context(handle), len(cpus.possible()))
+                if not maps[placeholder].fits():
+                    raise Damaged
+            made = cls(probe, content, description, maps, context)
+            undo.pop_all()
+        return made
+
+    def fit(self, build: Build) -> bool:
+        """Whether the build's programs can count here. None can share an arena with those of version 1."""
+        is_old_arena = self.description.arena is not None and not names.is_current(self.content)
+        return not is_old_arena and self.description.has_layout_of(description_of(build))
+
+    @property
+    def descriptors(self) -> dict[int, int]:
+        return {placeholder: each.handle.fd for placeholder, each in self.maps.items()}
+
+    def handles(self) -> dict[StoredName, Handle]:
+        return {StoredName(self.content, names.map_role(each)): self.maps[each].handle for each in self.maps}
+
+    def ring_handles(self) -> dict[StoredName, Handle]:
+        return {
+            StoredName(self.content, self.ring_roles[names.ring_key(placeholder, cpu)]): ring.event
+            for placeholder, stream in self.streams.items()
+            for cpu, ring in stream.reader.rings.rings.items()
+        }
+
+    @property
+    def locked_bytes(self) -> int:
+        """The memory of its rings."""
+        rings = sum(len(stream.reader.rings.rings) for stream in self.streams.values())
+        return rings * (self.description.ring_pages + 1) * mmap.PAGESIZE
+
+    @functools.cached_property
+    def map_bytes(self) -> int:
+        return sum(bpf.charged_memory(each.handle) for each in self.maps.values())
+
+    def open(self, build: Build, journal: Journal) -> None:
+        """Load the sweeper and map the rings, unless that is done. The maps must fit the build."""
+        arena = build.plan.arena
+        if arena and arena.calls and build.plan.sweeper and not self._sweeper:
+            nowhere = AttachPoint("", bpf.PROG_RAW_TRACEPOINT)
+            program = build.code[build.plan.sweeper].load(nowhere, "pb_sweeper", self.descriptors)
+            self._resources.enter_context(program)
+            self._sweeper = Sweeper(self.words, arena.calls, self.maps[MapId.PENDING], program)
+        context, pages = self._context, self.description.ring_pages
+        for placeholder, format_ in event_formats(build).items():
+            if placeholder not in self.streams:
+                stream = EventStream(self._probe, format_, pages, journal, context.bus, context.names)
+                self.streams[placeholder] = stream
+                self._resources.callback(stream.reader.close)
+                self._adopt_rings(placeholder)
+        self.follow_cpus(journal)
+
+    def _adopt_rings(self, placeholder: int) -> None:
+        """Map the rings of the last daemon's events, which are in the map already.
+
+        Putting a new event there may sleep while the kernel holds off every kprobe and tracepoint program on
+        this CPU, so that other tasks' hits are skipped.
+        """
+        for cpu in cpus.online():
+            role = self.ring_roles.get(names.ring_key(placeholder, cpu))
+            if role and (event := self._context.store.borrow(self._probe, StoredName(self.content, role))):
+                self.streams[placeholder].reader.adopt(cpu, event)
+
+    def follow_cpus(self, journal: Journal) -> None:
+        """Give a ring to each CPU that has none, or whose ring died when the CPU went offline."""
+        for placeholder, stream in self.streams.items():
+            rings = stream.reader.open_missing()
+            if not rings:
+                continue
+            roles = {names.ring_key(placeholder, cpu): names.new_ring_role() for cpu in rings}
+            # The journal is told first, so that an event which has left the map is never adopted.
+            changes = journal.new_changes()
+            for key, role in roles.items():
+                changes.set(names.rings_table(self.content), key, role)
+            journal.write(changes)
+            with contextlib.ExitStack() as undo:
+                for ring in rings.values():
+                    undo.callback(ring.close)
+                for cpu, ring in rings.items():
+                    # With a fresh time slice, the kernel is unlikely to take the CPU away during the update.
+                    os.sched_yield()
+                    self.maps[placeholder].update(cpu.to_bytes(4, "little"), ring.event.fd.to_bytes(4, "little"))
+                undo.pop_all()
+            self.ring_roles |= roles
+            self._context.loop.call(functools.partial(stream.reader.install, rings))
+
+    def tune(self, build: Build) -> None:
+        """Give the programs the build's filter values and timeout."""
+        self.description = description_of(build)
+        self._timeout = _timeout(build.plan.spec, build.plan.loses_returns)
+        if arena := build.plan.arena:
+            self._write_filter(arena, build.plan.filter_table)
+            if arena.calls and arena.calls.timeout is not None:
+                limit = _NO_TIMEOUT_NS if self._timeout is None else round(self._timeout * 1e9)
+                self.words[arena.calls.timeout] = limit
+
+    def _write_filter(self, arena: ArenaDescription, table: tuple[int, ...]) -> None:
+        """The values go into the bank that is not in use, and one store then switches banks."""
+        where = arena.filter
+        spare_bank = 1 - self.words[where.bank] % 2
+        first = where.tables + spare_bank * where.bank_words
+        self.words[first : first + len(table)] = memoryview(array.array("Q", table))
+        fence_for()()
+        self.words[where.bank] = spare_bank
+
+    def close_all_starts(self) -> None:
+        """Book every waiting start as lost. This is for when no hook is attached."""
+        if self._sweeper:
+            self._sweeper.close_all(self._context.names)
+
+    def sweep(self) -> None:
+        """Close abandoned starts, and take dead cgroups out of the map of their paths."""
+        if self._sweeper:
+            self._sweeper.sweep(self._timeout, self._context.names)
+        arena, cgroups = self.description.arena, self._context.names.cgroups
+        if arena and arena.cgroups_met is not None:
+            look = self.words[arena.cgroups_met], self._context.now() // _QUIET_CGROUPS
+            if look != self._last_look_at_cgroups or cgroups.has_dead(self.maps[MapId.CGROUPS]):
+                cgroups.sweep(self.maps[MapId.CGROUPS])
+                self._last_look_at_cgroups = look
+
+    def stop_streams(self) -> None:
+        """On the loop: read the rings for the last time."""
+        with contextlib.ExitStack() as each_of:
+            for stream in self.streams.values():
+                each_of.callback(stream.stop)
+
+    def close(self) -> None:
+        """The loop must no longer be reading them."""
+        self._resources.close()

@@ -1,0 +1,61 @@
+"""Turning several probes' specs into builds for this host, together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from perfbpfd.base.errors import ProbeError
+from perfbpfd.compiler.plan import Plan, plan_all
+from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.host.facts import Facts
+from perfbpfd.loaders.build import Build, Builder
+from perfbpfd.sources import sources
+from perfbpfd.sources.uprobe import FileSource
+
+
+def _paths(spec: ProbeSpec) -> set[str]:
+    """The paths of the binaries that a probe names."""
+    targets = ((sources()[each.source], name) for each in spec.targets for name in each.names)
+    return {source.path(name) for source, name in targets if isinstance(source, FileSource)}
+
+
+class Batch:
+    """Probes that are planned against one reading of the host's facts, and compiled in one run.
+
+    `refused` has, by probe, the targets under `any` that the kernel would not attach to. `other_sites` is how
+    many sites the probes outside the batch have, since there is a limit for all together.
+    """
+
+    def __init__(
+        self,
+        specs: Sequence[ProbeSpec],
+        refused: Mapping[str, Collection[str]],
+        other_sites: int,
+        builder: Builder,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.facts = Facts()
+        # Read before the symbols, so that a module which loads in between counts as new.
+        self.modules = self.facts.loaded_modules
+        self.files = {spec.name: {path: self.facts.copies(path) for path in _paths(spec)} for spec in specs}
+        self.refused = {spec.name: set(refused.get(spec.name, ())) for spec in specs}
+        self.results: dict[str, Build | ProbeError] = {}
+        self._builder = builder
+        self._progress = progress
+        self._other_sites = other_sites
+        self._build(specs)
+
+    def _build(self, specs: Sequence[ProbeSpec]) -> None:
+        self._progress("resolving")
+        sites = sum(len(result.plan.groups) for result in self.results.values() if isinstance(result, Build))
+        plans = plan_all([(spec, self.refused[spec.name]) for spec in specs], self.facts, self._other_sites + sites)
+        self._progress("compiling")
+        builds = iter(self._builder.build([each for each in plans if isinstance(each, Plan)]))
+        for spec, each in zip(specs, plans, strict=True):
+            self.results[spec.name] = next(builds) if isinstance(each, Plan) else each
+
+    def build_without(self, spec: ProbeSpec, target: str) -> None:
+        """Plan one probe again, without a target that the kernel has refused."""
+        self.refused[spec.name].add(target)
+        del self.results[spec.name]
+        self._build([spec])

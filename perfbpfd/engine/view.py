@@ -1,0 +1,102 @@
+"""What the loop knows of a probe, and the status that it makes from that."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+from perfbpfd.base.errors import ProbeState, Reason
+from perfbpfd.compiler.description import LOSSES, PAIR_LOSSES, Book
+from perfbpfd.config.spec import HookSpec, ProbeSpec
+from perfbpfd.export.snapshot import ProbeStatus
+from perfbpfd.language.values import Names, Topic
+from perfbpfd.readers.arena import pending_calls
+from perfbpfd.readers.base import RECORDED
+from perfbpfd.readers.events import EventStream
+from perfbpfd.readers.misses import MissCounter
+from perfbpfd.readers.totals import ProbeTotals
+from perfbpfd.state.journal import Tally
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ProbeView:
+    """The worker makes a new one at each change of a probe, and hands it to the loop."""
+
+    spec: ProbeSpec
+    reason: Reason
+    cause: str = ""
+    warnings: tuple[str, ...] = ()
+    chosen: tuple[str, ...] = ()
+    # None until the probe has first run.
+    totals: ProbeTotals | None = None
+    streams: tuple[EventStream, ...] = ()
+    # None where the kernel does not count the hits that it skips.
+    misses: MissCounter | None = None
+    map_bytes: int = 0
+    # The last daemon's totals are waiting for it, so it must not show 0.
+    has_stored_totals: bool = False
+    # When a suspended probe is to be tried again.
+    resume_at: float = 0.0
+
+    @property
+    def state(self) -> ProbeState:
+        return self.reason.state
+
+    def topics(self) -> set[Topic | None]:
+        """The kinds of name that its labels and events depend on."""
+        of_events = {topic for stream in self.streams for topic in stream.format.topics}
+        return of_events | (self.totals.topics() if self.totals else set())
+
+    def read(self, names: Names, now: float) -> None:
+        """Read its rings and its maps."""
+        for stream in self.streams:
+            stream.drain()
+        if self.totals:
+            self.totals.read(names, now)
+
+    def status(self, names: Names, now: float) -> ProbeStatus:
+        """Read it afresh. A probe that cannot be read fails alone."""
+        spec = self.spec
+        heading = (spec.name, spec.help, spec.hook_text)
+        try:
+            self.read(names, now)
+            books, lost = self._books(self.totals) if self.totals else self._books_before_first_run()
+            families = tuple(metric.family() for metric in self.totals.metrics) if self.totals else ()
+        except Exception:
+            log.exception('probe "%s" cannot be read; please report it', spec.name)
+            return ProbeStatus(*heading, ProbeState.FAILED, Reason.INTERNAL, "it cannot be read; see the log")
+        return ProbeStatus(
+            *heading, self.state, self.reason, self.cause, self.warnings, self.chosen, books, lost, families
+        )
+
+    def _books_before_first_run(self) -> tuple[dict[str, int], dict[str, int]]:
+        if self.has_stored_totals or not isinstance(self.spec.body, HookSpec):
+            return {}, {}
+        books = ["hits", "recorded", "filtered", "pending", "series"]
+        if self.spec.events:
+            books += ["events_delivered", "events_lost"]
+        return dict.fromkeys(books, 0), {str(reason): 0 for reason in LOSSES}
+
+    def _books(self, totals: ProbeTotals) -> tuple[dict[str, int], dict[str, int]]:
+        """The books by their keys in export.books.BOOKS, and the lost hits by reason."""
+        kernels, journal = totals.books(), totals.journal
+        books = {"series": sum(len(metric.ledger) for metric in totals.metrics), "map_bytes": self.map_bytes}
+        if RECORDED in kernels:
+            books["hits"] = kernels[Book.HITS]
+            books["recorded"] = kernels[RECORDED]
+            books["filtered"] = kernels[Book.FILTERED]
+            books["pending"] = pending_calls(kernels)
+            if any(metric.shape.labels for metric in totals.metrics):
+                books["overflow"] = max(metric.overflowed_hits() for metric in totals.metrics)
+        if Book.UNMATCHED in kernels:
+            books["unmatched_ends"] = kernels[Book.UNMATCHED]
+        if self.streams:
+            books["events_delivered"] = journal[Tally.DELIVERED]
+            books["events_lost"] = kernels.get(Book.EVENTS_LOST, 0) + journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
+            books["events_unwritten"] = journal[Tally.UNWRITTEN]
+            books["events_uncertain"] = journal[Tally.UNCERTAIN]
+        if self.misses:
+            books["missed"] = self.misses.total()
+        return books, {str(reason): kernels[reason] for reason in (*LOSSES, *PAIR_LOSSES) if reason in kernels}

@@ -1,0 +1,148 @@
+"""Reading the arena of a generated probe: its books and its series."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+
+from perfbpfd.compiler.description import LOSSES, PAIR_LOSSES, ArenaDescription, Book
+from perfbpfd.kernel import bpf
+from perfbpfd.language.values import Names, Topic
+from perfbpfd.readers.base import RECORDED
+from perfbpfd.readers.metrics import MetricTotals
+from perfbpfd.readers.series import SeriesReader
+from perfbpfd.readers.slots import SlotReader
+from perfbpfd.state import names as stored
+from perfbpfd.state.changes import Tables
+
+
+def closed_hits(books: Mapping[str, int]) -> int:
+    """The hits that are no longer pending: recorded, filtered or lost."""
+    return sum(books.get(book, 0) for book in (RECORDED, Book.FILTERED, *LOSSES, *PAIR_LOSSES))
+
+
+def pending_calls(books: Mapping[str, int]) -> int:
+    return max(books.get(Book.HITS, 0) - closed_hits(books), 0)
+
+
+class ArenaReader:
+    """A MapsReader for the arena in `words`, which is stored under `content`. It reads with plain loads.
+
+    Some methods can work on a `copy` of the arena instead, to see it as it was at one moment.
+    """
+
+    def __init__(
+        self,
+        content: str,
+        words: memoryview,
+        arena: ArenaDescription,
+        maps: Mapping[int, bpf.Map],
+        metrics: Sequence[MetricTotals],
+    ) -> None:
+        self._words = words
+        self._arena = arena
+        self._per_cpu: list[SeriesReader] = []
+        self._slots: dict[int, SlotReader] = {}
+        for position, (metric, totals) in enumerate(zip(arena.metrics, metrics, strict=True)):
+            table = stored.cpus_table(content, position)
+            self._per_cpu.append(SeriesReader(metric.per_cpu, metric.feeds, totals, table))
+            if metric.slots:
+                keys, table = maps[metric.slots.keys_map], stored.slots_table(content, position)
+                self._slots[position] = SlotReader(words, metric, keys, totals, table)
+        books = [Book.FILTERED, *LOSSES]
+        if arena.calls:
+            # The starts are read last, so that there are never fewer of them than ends.
+            books += [*PAIR_LOSSES, Book.UNMATCHED, Book.HITS]
+        if arena.event:
+            books += [Book.EVENTS_SENT, Book.EVENTS_LOST]
+        self._book_words = {book: [run.words() for run in arena.books[book]] for book in books}
+
+    def _series_of(self, metric: int) -> list[SeriesReader]:
+        slots = self._slots.get(metric)
+        return [self._per_cpu[metric], slots.series] if slots else [self._per_cpu[metric]]
+
+    def _all_series(self) -> Iterator[SeriesReader]:
+        return (series for metric in range(len(self._per_cpu)) for series in self._series_of(metric))
+
+    def restore(self, tables: Tables, now: float) -> None:
+        for series in self._all_series():
+            series.restore(tables, now)
+
+    def offer_free_slots(self) -> None:
+        for slots in self._slots.values():
+            slots.offer_free()
+
+    def describe_anew(self, arena: ArenaDescription) -> None:
+        """Take up a description of the same layout, whose printers may differ."""
+        self._arena = arena
+        for position, slots in self._slots.items():
+            slots.description = arena.metrics[position].slots or slots.description
+
+    def read(self, names: Names, now: float, copy: memoryview | None = None) -> None:
+        words = self._words if copy is None else copy
+        for slots in self._slots.values():
+            slots.read(words, names, now)
+        for series, metric in zip(self._per_cpu, self._arena.metrics, strict=True):
+            series.read(words, metric.per_cpu.count, lambda cpu: None, now)
+
+    def books(self) -> dict[str, int]:
+        # Every recorded hit goes to every metric, so the first one knows them all.
+        return self._books(self._words, sum(series.hits for series in self._series_of(0)))
+
+    def books_in(self, copy: memoryview) -> dict[str, int]:
+        """The books as a copy has them, whether it has been read or not."""
+        recorded = self._per_cpu[0].hits_in(copy, self._arena.metrics[0].per_cpu.count)
+        if slots := self._slots.get(0):
+            recorded += slots.series.hits_in(copy, slots.description.slots.count)
+        return self._books(copy, recorded)
+
+    def _books(self, words: memoryview, recorded: int) -> dict[str, int]:
+        books: dict[str, int] = {RECORDED: recorded}
+        for book, spans in self._book_words.items():
+            books[book] = sum(sum(words[span]) for span in spans)
+        # A lone hook books each hit in exactly one place, so counting it once more would only cost time.
+        books.setdefault(Book.HITS, closed_hits(books))
+        return books
+
+    def copy(self) -> memoryview:
+        """The arena as it is now. Unused slots at its end are left out, so that copying takes only a moment."""
+        if not self._slots:
+            return memoryview(self._words.tobytes()).cast("Q")
+        last = max(self._slots.values(), key=lambda slots: slots.description.slots.first)
+        where = last.description
+        is_at_the_end = where.slots.at(where.slots.count) == len(self._words)
+        claims = self._words[where.claims]
+        end = where.slots.at(last.used(self._words)) if is_at_the_end else len(self._words)
+        content = self._words[:end].tobytes()
+        if self._words[where.claims] != claims:
+            content = self._words.tobytes()
+        return memoryview(content).cast("Q")
+
+    def skip(self, copy: memoryview) -> None:
+        """Take the series in a copy as read, without adding them to the ledgers."""
+        for slots in self._slots.values():
+            slots.series.skip(copy, slots.used(copy))
+        for series, metric in zip(self._per_cpu, self._arena.metrics, strict=True):
+            series.skip(copy, metric.per_cpu.count)
+
+    def topics(self) -> set[Topic | None]:
+        return {column.printer.topic for slots in self._slots.values() for column in slots.description.key.columns}
+
+    def forget_labels(self) -> None:
+        for slots in self._slots.values():
+            slots.series.release_all()
+
+    def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
+        if slots := self._slots.get(metric):
+            yield from slots.sweep(names, write_journal, fed)
+
+    def release_rows(self, metric: int, rows: Container[int]) -> None:
+        for series in self._series_of(metric):
+            series.release_rows(rows)
+
+    def renumber(self, metric: int, new_numbers: Sequence[int]) -> None:
+        for series in self._series_of(metric):
+            series.renumber(new_numbers)
+
+    def close(self) -> None:
+        for series in self._all_series():
+            series.close()

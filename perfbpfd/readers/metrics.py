@@ -1,0 +1,145 @@
+"""One metric of a running probe: its shape, its ledger, and the part of the journal that holds its totals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from perfbpfd.config.spec import MetricSpec, ProbeSpec
+from perfbpfd.export.family import Family
+from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.tables import ExportedMap
+from perfbpfd.measures import measures
+from perfbpfd.readers.ledger import Ledger
+from perfbpfd.state import names
+from perfbpfd.state.changes import Changes, Tables
+
+Columns = Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class MetricShape:
+    """All that is known of a metric but its values."""
+
+    name: str
+    type: str
+    help: str
+    labels: tuple[str, ...]
+    # How many columns its ledger has, and how many of the first add up to the hits that a series took.
+    width: int
+    tallies: int = 0
+    factor: Fraction = Fraction(1)
+    bounds: tuple[Fraction, ...] = ()
+    # The columns are a count, the latest value and the time of that.
+    keeps_latest: bool = False
+    # Picks the columns of the metric's Family from those of its ledger.
+    exported: Callable[[Columns], Columns] = list
+
+    def stored(self) -> list[Any]:
+        """What must be the same for stored totals to fit this metric, as JSON."""
+        return [self.name, list(self.labels), self.width]
+
+
+def _generated_shape(spec: ProbeSpec, metric: MetricSpec) -> MetricShape:
+    measure = measures()[metric.measure.kind]
+    return MetricShape(
+        name=measure.metric(f"{spec.name}_{metric.name}" if metric.name else spec.name, metric.measure),
+        type=measure.type,
+        help=spec.help.strip() or f"{measure.help}, at {spec.hook_text}",
+        labels=tuple(column.name for column in (*spec.labels, *metric.labels)),
+        width=measure.columns(metric.measure),
+        tallies=measure.tallies(metric.measure),
+        factor=metric.measure.factor,
+        bounds=metric.measure.bounds,
+        keeps_latest=measure.keeps_latest,
+        exported=measure.exported,
+    )
+
+
+def _table_shape(spec: ProbeSpec, table: ExportedMap) -> MetricShape:
+    export = table.export
+    return MetricShape(
+        name=measures()[export.measure.kind].metric(f"{spec.name}_{export.name}", export.measure),
+        type=export.type,
+        help=export.help.strip() or spec.help.strip() or f"The table {export.map} of the program {spec.name}",
+        labels=tuple(column.name for column in table.labels),
+        width=len(export.measure.bounds) + 1,
+        factor=export.measure.factor,
+        bounds=export.measure.bounds,
+    )
+
+
+def shapes_of(build: Build) -> list[MetricShape]:
+    """The shapes of a probe's metrics."""
+    spec = build.plan.spec
+    if build.exports:
+        return [_table_shape(spec, table) for table in build.exports.maps]
+    return [_generated_shape(spec, metric) for metric in spec.metrics]
+
+
+class MetricTotals:
+    """The ledger of a probe's metric at `position`, with its journal.
+
+    The journal does not follow every hit. It holds what has been added to each row for good, and a reader
+    notes there which of the kernel's words hold the rest.
+    """
+
+    def __init__(self, shape: MetricShape, position: int, max_series: int, changes: Changes) -> None:
+        self.shape = shape
+        self.position = position
+        self.changes = changes
+        self.ledger = Ledger(shape.width, len(shape.labels), max_series)
+        self._totals_table, self._latest_table = names.totals_table(position), names.latest_table(position)
+
+    def restore(self, tables: Tables, now: float) -> None:
+        """Fill the ledger from a journal's tables."""
+        for table, columns in (
+            (self._totals_table, self.ledger.columns),
+            (self._latest_table, self.ledger.columns[1:]),
+        ):
+            for labels, numbers in tables.get(table, {}).items():
+                row = self.ledger.restored_row(labels, now)
+                for column, number in zip(columns, numbers, strict=False):
+                    column[row] = number
+
+    def note_added(self, row: int, amounts: Sequence[int]) -> None:
+        """Note for the journal that these amounts, which the ledger has already, belong to the row for good."""
+        labels = self.ledger.labels[row]
+        if self.shape.keeps_latest:
+            _, values, times = self.ledger.columns
+            self.changes.add(self._totals_table, labels, amounts[:1])
+            self.changes.set(self._latest_table, labels, [values[row], times[row]])
+        else:
+            self.changes.add(self._totals_table, labels, amounts)
+
+    def remove(self, rows: Collection[int]) -> list[int]:
+        """Remove series from the ledger and the journal. Returns each old row's new number."""
+        for row in rows:
+            self.changes.set(self._totals_table, self.ledger.labels[row], None)
+            if self.shape.keeps_latest:
+                self.changes.set(self._latest_table, self.ledger.labels[row], None)
+        return self.ledger.remove(rows)
+
+    def clear(self) -> None:
+        """Start with an empty ledger. This is for totals that are not in the journal."""
+        self.ledger = Ledger(self.shape.width, len(self.shape.labels), self.ledger.max_series)
+
+    def overflowed_hits(self) -> int:
+        row = self.ledger.overflow_row
+        return sum(column[row] for column in self.ledger.columns[: self.shape.tallies]) if row >= 0 else 0
+
+    def family(self) -> Family:
+        shape = self.shape
+        series, columns = self.ledger.snapshot()
+        return Family(
+            shape.name,
+            shape.type,
+            shape.help,
+            shape.labels,
+            series,
+            shape.exported(columns),
+            shape.factor,
+            shape.bounds,
+        )

@@ -1,0 +1,95 @@
+"""From the samples in a probe's rings to lines of JSON, for each of the two kinds of probe."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from dataclasses import replace
+
+from perfbpfd.base.clock import wall_clock_offset
+from perfbpfd.compiler.description import MapId, RecordFormat
+from perfbpfd.export.json_lines import Formatter, Row
+from perfbpfd.kernel import perf
+from perfbpfd.language.columns import CapturedColumn
+from perfbpfd.language.values import Names
+from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.tables import Output
+from perfbpfd.ringbuf import RAW_PAYLOAD, Records
+
+# A sample with its time: after the header, the time and the size of the payload that follows.
+_TIMED_SAMPLE = struct.Struct("=8xQI")
+# The keys that every line of a user's program has. A field with such a name gets `_` after it.
+_HEADING = ("timestamp", "probe", "output")
+
+
+class EventFormat:
+    """How to read the samples of one perf event array."""
+
+    # What the kernel is to put into each sample.
+    sample_type: int
+    # Whether the program keeps count of the records that did not fit.
+    books_its_losses: bool
+
+    def __init__(self, heading: dict[str, str], columns: Sequence[CapturedColumn]) -> None:
+        self._formatter = Formatter(heading, columns)
+        self.topics = {column.printer.topic for column in columns}
+        self.may_wait = any(column.printer.may_wait for column in columns)
+
+    def _rows(self, batches: Sequence[Records]) -> tuple[Sequence[Row], Sequence[int]]:
+        """Each sample's fields and its monotonic time, the oldest first."""
+        raise NotImplementedError
+
+    def lines(self, batches: Sequence[Records], names: Names) -> bytes:
+        (rows, times), offset = self._rows(batches), wall_clock_offset()
+        return self._formatter.lines(rows, [(time + offset) / 1e9 for time in times], names)
+
+
+class _GeneratedFormat(EventFormat):
+    """The events of a generated probe, whose records begin with their time."""
+
+    sample_type = perf.SAMPLE_RAW
+    books_its_losses = True
+
+    def __init__(self, probe: str, record: RecordFormat) -> None:
+        super().__init__({"probe": probe}, record.columns)
+        self._sample = struct.Struct(f"={RAW_PAYLOAD}x{record.format.removeprefix('=')}")
+
+    def _rows(self, batches: Sequence[Records]) -> tuple[Sequence[Row], Sequence[int]]:
+        unpack = self._sample.unpack_from
+        rows = [unpack(records.data, at) for records in batches for at in records.starts.get(perf.RECORD_SAMPLE, ())]
+        if len(batches) > 1:
+            rows.sort()
+        return rows, [row[0] for row in rows]
+
+
+class _ProgramFormat(EventFormat):
+    """One perf output of a user's program. The kernel adds the time."""
+
+    sample_type = perf.SAMPLE_RAW | perf.SAMPLE_TIME
+    books_its_losses = False
+
+    def __init__(self, probe: str, output: Output) -> None:
+        columns = [
+            replace(column, name=column.name + "_") if column.name in _HEADING else column
+            for column in output.record.columns()
+        ]
+        super().__init__({"probe": probe, "output": output.name}, columns)
+        self._record = output.record
+
+    def _rows(self, batches: Sequence[Records]) -> tuple[Sequence[Row], Sequence[int]]:
+        samples = []
+        for records in batches:
+            for at in records.starts.get(perf.RECORD_SAMPLE, ()):
+                time, size = _TIMED_SAMPLE.unpack_from(records.data, at)
+                payload = records.data[at + _TIMED_SAMPLE.size : at + _TIMED_SAMPLE.size + size]
+                samples.append((time, payload.ljust(self._record.size, b"\0")))
+        samples.sort()
+        return [self._record.row(payload) for _, payload in samples], [time for time, _ in samples]
+
+
+def event_formats(build: Build) -> dict[int, EventFormat]:
+    """The format of each of a probe's perf event arrays, by its placeholder."""
+    probe, arena = build.plan.spec.name, build.plan.arena
+    if build.exports:
+        return {output.placeholder: _ProgramFormat(probe, output) for output in build.exports.outputs}
+    return {MapId.EVENTS: _GeneratedFormat(probe, arena.event)} if arena and arena.event else {}

@@ -1,0 +1,165 @@
+"""The maps of a probe and the description of its arena, as the JSON that a journal holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from perfbpfd.compiler.description import (
+    ArenaDescription,
+    Book,
+    CallsDescription,
+    FilterDescription,
+    MetricDescription,
+    RecordFormat,
+    Run,
+    SlotsDescription,
+)
+from perfbpfd.decoders.stored import dump_printer, load_printer
+from perfbpfd.kernel.bpf import MapSpec
+from perfbpfd.language.columns import CapturedColumn
+from perfbpfd.state.digest import digest
+
+Json = dict[str, Any]
+
+
+def _dump_run(run: Run) -> list[int]:
+    return [run.first, run.count, run.stride]
+
+
+def _dump_record(record: RecordFormat, with_printers: bool) -> Json:
+    columns = [
+        {
+            "name": column.name,
+            "printer": dump_printer(column.printer) if with_printers else column.printer.kind,
+            "position": column.position,
+            "fold_position": column.fold_position,
+            "texts": column.texts,
+            "fault": column.fault,
+        }
+        for column in record.columns
+    ]
+    return {"format": record.format, "columns": columns}
+
+
+def _load_record(stored: Json) -> RecordFormat:
+    columns = (
+        CapturedColumn(
+            name=column["name"],
+            printer=load_printer(column["printer"]),
+            position=column["position"],
+            fold_position=column["fold_position"],
+            texts=tuple(column["texts"]),
+            fault=column["fault"] and tuple(column["fault"]),
+        )
+        for column in stored["columns"]
+    )
+    return RecordFormat(stored["format"], tuple(columns))
+
+
+def _dump_slots(slots: SlotsDescription, with_printers: bool) -> Json:
+    return {
+        "slots": _dump_run(slots.slots),
+        "key_offset": slots.key_offset,
+        "series_offset": slots.series_offset,
+        "key": _dump_record(slots.key, with_printers),
+        "keys_map": slots.keys_map,
+        "free": slots.free,
+        "free_count": slots.free_count,
+        "cursor": slots.cursor,
+        "claims": slots.claims,
+    }
+
+
+def _load_slots(stored: Json) -> SlotsDescription:
+    return SlotsDescription(
+        slots=Run(*stored["slots"]),
+        key_offset=stored["key_offset"],
+        series_offset=stored["series_offset"],
+        key=_load_record(stored["key"]),
+        keys_map=stored["keys_map"],
+        free=stored["free"],
+        free_count=stored["free_count"],
+        cursor=stored["cursor"],
+        claims=stored["claims"],
+    )
+
+
+def _dump_calls(calls: CallsDescription) -> Json:
+    return {
+        "cells": calls.cells and _dump_run(calls.cells),
+        "spilled": calls.spilled,
+        "sweep_request": [calls.sweep_cell, calls.sweep_since, calls.sweep_key],
+        "timeout": calls.timeout,
+    }
+
+
+def _load_calls(stored: Json) -> CallsDescription:
+    cell, since, key = stored["sweep_request"]
+    cells = stored["cells"] and Run(*stored["cells"])
+    return CallsDescription(cells, stored["spilled"], cell, since, key, stored["timeout"])
+
+
+def _dump_arena(arena: ArenaDescription, with_printers: bool) -> Json:
+    metrics = [
+        {
+            "feeds": metric.feeds,
+            "per_cpu": _dump_run(metric.per_cpu),
+            "slots": metric.slots and _dump_slots(metric.slots, with_printers),
+        }
+        for metric in arena.metrics
+    ]
+    return {
+        "books": {book.value: [_dump_run(run) for run in runs] for book, runs in arena.books.items()},
+        "metrics": metrics,
+        "filter": [arena.filter.bank, arena.filter.tables, arena.filter.bank_words],
+        "calls": arena.calls and _dump_calls(arena.calls),
+        "event": arena.event and _dump_record(arena.event, with_printers),
+        "cgroups_met": arena.cgroups_met,
+    }
+
+
+def _load_arena(stored: Json) -> ArenaDescription:
+    metrics = (
+        MetricDescription(
+            feeds=tuple((column, shift) for column, shift in metric["feeds"]),
+            per_cpu=Run(*metric["per_cpu"]),
+            slots=metric["slots"] and _load_slots(metric["slots"]),
+        )
+        for metric in stored["metrics"]
+    )
+    return ArenaDescription(
+        books={Book(book): tuple(Run(*run) for run in runs) for book, runs in stored["books"].items()},
+        metrics=tuple(metrics),
+        filter=FilterDescription(*stored["filter"]),
+        calls=stored["calls"] and _load_calls(stored["calls"]),
+        event=stored["event"] and _load_record(stored["event"]),
+        cgroups_met=stored["cgroups_met"],
+    )
+
+
+@dataclass(frozen=True)
+class MapsDescription:
+    """A probe's maps by placeholder, the size of its rings and, unless the program is a user's, its arena."""
+
+    specs: Mapping[int, MapSpec]
+    ring_pages: int
+    arena: ArenaDescription | None
+
+    def dump(self, with_printers: bool = True) -> Json:
+        specs = {
+            str(int(placeholder)): [spec.name, spec.type, spec.key_size, spec.value_size, spec.entries, spec.flags]
+            for placeholder, spec in self.specs.items()
+        }
+        arena = self.arena and _dump_arena(self.arena, with_printers)
+        return {"specs": specs, "ring_pages": self.ring_pages, "arena": arena}
+
+    @classmethod
+    def load(cls, stored: Json) -> MapsDescription:
+        specs = {int(placeholder): MapSpec(*fields) for placeholder, fields in stored["specs"].items()}
+        return cls(specs, stored["ring_pages"], stored["arena"] and _load_arena(stored["arena"]))
+
+    def has_layout_of(self, other: MapsDescription) -> bool:
+        """Whether programs for the other can use these maps. Printers may differ, as when a glob matches more."""
+        return digest(self.dump(with_printers=False)) == digest(other.dump(with_printers=False))

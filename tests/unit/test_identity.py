@@ -1,0 +1,33 @@
+"""Identities are stored, so they must come out the same in every release."""
+
+from perfbpfd.config.load import load_text
+from perfbpfd.state.identity import Identity, identity
+
+EVERY_PART = """
+probes:
+  p:
+    kprobe: {any: [f, g]}
+    filter: args.a.b[1].as(u8) & 3 == 1 || comm ~ "x*", retval > 0
+    labels: {n: {value: errno(arg0 + 1), map: {1..2: low, EIO: io}, default: other, size: 9}}
+    events: [pid]
+    latency:
+      buckets: [1ms, 0.5]
+      key: [arg0]
+      restart: keep
+      until: {kretprobe: h, filter: uid == 0, labels: [cpu]}
+"""
+
+
+def test_a_probe_with_every_part():
+    assert identity(load_text(EVERY_PART).probes[0]) == Identity("b2bb59e2301887d3dfa07be4", None)
+
+
+def test_a_bundled_probe_with_an_override():
+    [spec] = load_text("include: [forks]\nprobes: {forks: {filter: uid == 0, help: other}}").probes
+    assert identity(spec).bundled == "24862f5126bd2845e73a67f1"
+
+
+def test_a_program(tmp_path):
+    (tmp_path / "own.c").write_text("int f() {}")
+    text = "probes: {p: {program: {file: own.c, attach: {f: {kprobe: g}}, metrics: {m: {type: histogram, slots: 2}}}}}"
+    assert identity(load_text(text, str(tmp_path / "probes.yaml")).probes[0]) == Identity("56efa923a495c79a7d4dff49", None)
