@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from perfbpfd.base.errors import Keyword
+from perfbpfd.language import cgroups
 from perfbpfd.language.columns import CapturedColumn
 
 # A cgroup's entry in the map of names begins with its path, in this many bytes.
-CGROUP_PATH_SIZE = 768
+CGROUP_PATH_SIZE = cgroups.PATH_SIZE
 
 
 class MapId(enum.IntEnum):

@@ -1,31 +1,25 @@
-"""A spec resolved against one kernel: its maps, its sites and the C for each."""
+"""A plan: a spec resolved against one kernel, with its maps, its sites and the code for each."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from perfbpfd.base.errors import ProbeError, Reason, mismatch
-from perfbpfd.base.text import digest
-from perfbpfd.compiler import arena
-from perfbpfd.compiler import description as where
+from perfbpfd.base.errors import ProbeError, ProbeState, Reason
 from perfbpfd.compiler.cautions import cautions
-from perfbpfd.compiler.generate import Anchor, Programs, Recording
-from perfbpfd.config.spec import MAX_TOTAL_SITES, HookSpec, ProbeSpec, ProgramSpec, Targets
-from perfbpfd.decoders.plain import Named
+from perfbpfd.compiler.description import ArenaDescription
+from perfbpfd.compiler.passes import compile_probe
+from perfbpfd.compiler.sites import Placement, alternatives, resolve, resolve_hooks, site_id
+from perfbpfd.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
-from perfbpfd.language.syntax import terms
 from perfbpfd.sources import sources
-from perfbpfd.sources.base import AttachPoint, Site, cap
-
-_MOST_CGROUPS = 4096
+from perfbpfd.sources.base import AttachPoint
 
 
 @dataclass(frozen=True)
 class Hook:
-    """`body` is generated C, or the name of a function in the user's program."""
+    """One program at one point. `body` is generated C, or the name of a function in the user's program."""
 
     point: AttachPoint
     body: str
@@ -36,262 +30,123 @@ class Hook:
 
 @dataclass(frozen=True)
 class SiteHooks:
-    """Hooks that stand or fall together, in the order of attaching: an end before its start."""
+    """The hooks of one site. They stand or fall together, and are in the order of attaching: an end before its start."""
 
     function: str
     source: str
     target: str
     hooks: tuple[Hook, ...]
+    # The user did not name the site, so if it will not attach, the probe goes on.
     optional: bool
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds nothing of the kernel's facts, so that their memory can go."""
+    """All that is needed to load, attach and read a probe. It holds none of the facts, so their memory can go."""
 
     spec: ProbeSpec
     groups: tuple[SiteHooks, ...]
+    # By placeholder. Those of a user's program are known only once it is compiled.
     maps: Mapping[int, bpf.MapSpec] = field(default_factory=dict)
-    recording: Recording | None = None
+    # None for a user's program.
+    arena: ArenaDescription | None = None
+    # The words to write into a bank of the arena's filter table.
+    filter_table: tuple[int, ...] = ()
+    # For a probe with two hooks, the C of the program that closes abandoned starts.
     sweeper: str | None = None
+    # The kernel may skip the return of a call whose entry it has shown.
     loses_returns: bool = False
     warnings: tuple[str, ...] = ()
     # What `any` settled on.
     chosen: tuple[str, ...] = ()
 
     @property
-    def filter_table(self) -> tuple[int, ...]:
-        return self.recording.table if self.recording else ()
-
-    @property
-    def arena(self) -> where.ArenaDescription | None:
-        return self.recording and _describe(self.recording)
-
-    @property
     def bodies(self) -> list[str]:
-        found = [hook.body for group in self.groups for hook in group.hooks]
-        return list(dict.fromkeys(filter(None, (*found, self.sweeper))))
+        """The body of each of its programs, once."""
+        bodies = [hook.body for group in self.groups for hook in group.hooks]
+        if self.sweeper:
+            bodies.append(self.sweeper)
+        return list(dict.fromkeys(bodies))
 
 
-@dataclass
-class _Resolved:
-    targets: Targets
-    anchors: list[tuple[str, Anchor]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def group(self, target: str, site: Site, *hooks: Hook) -> SiteHooks:
-        return SiteHooks(site.function, self.targets.source, target, hooks, site.optional)
-
-
-def _describe(recording: Recording) -> where.ArenaDescription:
-    memory, key, event = recording.arena, recording.key, recording.event
-    word = memory.layout.word
-
-    def per_cpu(name: str) -> where.Run:
-        return where.Run(word("cpus") + memory.cpu.word(name), memory.cpus, memory.cpu.words)
-
-    books: dict[where.Book, tuple[where.Run, ...]] = {book: (per_cpu(book),) for book in where.Book}
-    for n, book in enumerate(where.SWEPT):
-        books[book] += (where.Run(word("swept") + n),)
-    slots = key and where.SlotsDescription(
-        where.Run(word("slots"), memory.capacity, memory.slot.words),
-        memory.slot.word("key"),
-        memory.slot.word("series"),
-        where.RecordFormat(key.layout.unpacker().format, key.columns),
-        arena.KEYS,
-        *map(word, ("free", "free_count", "cursor", "claims")),
-    )
-    calls = memory.match and where.CallsDescription(
-        where.Run(word("cells"), arena.CELLS, memory.cell.words) if memory.by_thread else None,
-        word("spilled"),
-        word("doomed_cell"),
-        word("doomed_since"),
-        word("doomed"),
-        None,
-    )
-    return where.ArenaDescription(
-        books,
-        (where.MetricDescription(tuple((n, 0) for n in range(memory.series_words)), per_cpu("home"), slots),),
-        where.FilterDescription(word("bank"), word("tables"), memory.table_words),
-        calls,
-        event and where.RecordFormat(event.layout.unpacker().format, event.columns),
-        word("cgroups_met") if recording.uses_cgroups else None,
-    )
-
-
-def _site_id(site: Site) -> int:
-    """A number for the function's name that stays the same when a glob's other matches change."""
-    return int(digest(site.function), 16) >> 34 | 1 << 62
-
-
-def _resolve(targets: Targets, facts: Facts, needs_return: bool, at_return: bool) -> _Resolved:
-    resolved, seen = _Resolved(targets), set()
-    try:
-        for target in targets.names:
-            found = sources()[targets.source].find(target, facts, needs_return)
-            if found.skipped:
-                more = f" and {len(found.skipped) - 8} more" if len(found.skipped) > 8 else ""
-                resolved.warnings.append(f"{target} skips {', '.join(found.skipped[:8])}{more}")
-            for site in found.sites:
-                if site.entry.identity not in seen:
-                    seen.add(site.entry.identity)
-                    resolved.anchors.append((target, Anchor(site, at_return)))
-                    resolved.warnings += site.warnings
-        cap("the list", len(seen))
-    except ProbeError as error:
-        raise error.at(targets.place) from None
-    return resolved
-
-
-def _maps(spec: ProbeSpec, recording: Recording) -> dict[int, bpf.MapSpec]:
-    memory = recording.arena
-    maps = {arena.ARENA: bpf.MapSpec("pb_arena", bpf.MAP_ARRAY, 4, memory.layout.size, 1, bpf.F_MMAPABLE)}
-    if memory.key:
-        maps[arena.KEYS] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, memory.key.size, 8, memory.capacity)
-    if memory.match and memory.call:
-        maps[arena.PENDING] = bpf.MapSpec(
-            "pb_pending", bpf.MAP_HASH, memory.match.size, memory.call.size, spec.max_pending
-        )
-    if recording.event:
-        maps[arena.EVENTS] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, memory.cpus)
-    if recording.uses_cgroups:
-        maps[arena.CGROUPS] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, 8, arena.CGROUP_NAME_SIZE, _MOST_CGROUPS)
-    return maps
-
-
-def _agree(reference: Programs, other: Programs, names: tuple[str, str], same_text: bool = True) -> None:
-    if other.recording != reference.recording or not same_text:
-        raise mismatch(
-            f"the types that this probe reads differ between {names[0]} and {names[1]}",
-            "cast them to one type with .as(), or make two probes",
-        )
-
-
-def _one_site_each(
-    spec: ProbeSpec, facts: Facts, targets: Targets
-) -> tuple[Programs, list[SiteHooks], list[_Resolved]]:
-    """A lone hook at each site, or its entry and its return."""
-    paired = spec.needs_end or sources()[targets.source].returns
-    start = _resolve(targets, facts, paired, at_return=False)
-    functions = _functions(start)
-    groups, reference = [], None
-    for target, anchor in start.anchors:
-        end = Anchor(anchor.site, at_return=True) if paired else None
-        programs = Programs(spec, facts, functions, anchor, end)
-        reference = reference or programs
-        _agree(reference, programs, (start.anchors[0][1].site.function, anchor.site.function))
-        hooks = [Hook(end.point, programs.last, _site_id(anchor.site), is_end=True)] if end else []
-        groups.append(
-            start.group(target, anchor.site, *hooks, Hook(anchor.point, programs.first, _site_id(anchor.site)))
-        )
-    assert reference
-    return reference, groups, [start]
-
-
-def _any_to_any(
-    spec: ProbeSpec, facts: Facts, first: Targets, last: Targets
-) -> tuple[Programs, list[SiteHooks], list[_Resolved]]:
-    """With `until`: any end closes any start with its key."""
-    assert spec.until
-    starts_at_return = sources()[first.source].returns
-    late = spec.until.expressions() if starts_at_return else spec.expressions()
-    ends_at_return = sources()[last.source].returns or any("retval" in terms(expr) for expr in late)
-    start = _resolve(first, facts, starts_at_return, starts_at_return)
-    end = _resolve(last, facts, ends_at_return, ends_at_return)
-    functions = _functions(start, end)
-    opener, closer = start.anchors[0][1], end.anchors[0][1]
-    reference = Programs(spec, facts, functions, opener, closer)
-    groups = []
-    for target, anchor in end.anchors:
-        programs = Programs(spec, facts, functions, opener, anchor)
-        _agree(
-            reference,
-            programs,
-            (closer.site.function, anchor.site.function),
-            programs.first == reference.first,
-        )
-        groups.append(
-            end.group(target, anchor.site, Hook(anchor.point, programs.last, _site_id(anchor.site), is_end=True))
-        )
-    for target, anchor in start.anchors:
-        programs = Programs(spec, facts, functions, anchor, closer)
-        _agree(reference, programs, (opener.site.function, anchor.site.function), programs.last == reference.last)
-        groups.append(start.group(target, anchor.site, Hook(anchor.point, programs.first, _site_id(anchor.site))))
-    return reference, groups, [start, end]
-
-
-def _functions(*ends: _Resolved) -> Named:
-    return Named(
-        tuple({anchor.site.function: _site_id(anchor.site) for end in ends for _, anchor in end.anchors}.items())
-    )
+def _site_hooks(placement: Placement, *hooks: Hook) -> SiteHooks:
+    return SiteHooks(placement.site.function, placement.source, placement.target, hooks, placement.site.optional)
 
 
 def _plan_generated(spec: ProbeSpec, facts: Facts, targets: tuple[Targets, ...]) -> Plan:
-    programs, groups, ends = (_any_to_any if spec.until else _one_site_each)(spec, facts, *targets)
-    sites = [[anchor.site for _, anchor in end.anchors] for end in ends]
-    warnings = (*(warning for end in ends for warning in end.warnings), *cautions(spec, sites))
+    resolved = resolve_hooks(spec, targets, facts)
+    compiled = compile_probe(spec, facts, resolved)
+    groups = []
+    for programs in compiled.programs:
+        hooks = (Hook(each.placement.point, each.body, site_id(each.placement.site), each.is_end) for each in programs)
+        groups.append(_site_hooks(programs[0].placement, *hooks))
+    sites = [[placement.site for placement in placements] for placements in compiled.placements]
+    warnings = [warning for each in resolved for warning in each.warnings]
+    warnings += compiled.warnings
+    warnings += cautions(spec, sites)
     return Plan(
         spec,
         tuple(groups),
-        _maps(spec, programs.recording),
-        programs.recording,
-        sweeper=programs.sweeper,
+        maps=compiled.layout.maps,
+        arena=compiled.layout.description,
+        filter_table=compiled.layout.table.words,
+        sweeper=compiled.sweeper,
         loses_returns=sites[0][0].loses_returns,
         warnings=tuple(dict.fromkeys(warnings)),
     )
 
 
-def _plan_program(spec: ProbeSpec, facts: Facts, targets: tuple[Targets, ...]) -> Plan:
-    """Its maps are known only once it is compiled."""
-    assert isinstance(spec.body, ProgramSpec)
-    groups, warnings = [], []
-    for (function, _), each in zip(spec.body.hooks, targets, strict=True):
+def _plan_program(spec: ProbeSpec, program: ProgramSpec, facts: Facts, targets: tuple[Targets, ...]) -> Plan:
+    groups: list[SiteHooks] = []
+    warnings: list[str] = []
+    for (function, _), each in zip(program.hooks, targets, strict=True):
         returns = sources()[each.source].returns
-        resolved = _resolve(each, facts, returns, returns)
-        groups += [
-            resolved.group(target, anchor.site, Hook(anchor.point, function)) for target, anchor in resolved.anchors
-        ]
+        resolved = resolve(each, facts, needs_return=returns, at_return=returns)
+        groups += (_site_hooks(placement, Hook(placement.point, function)) for placement in resolved.placements)
         warnings += resolved.warnings
     return Plan(spec, tuple(groups), warnings=tuple(dict.fromkeys(warnings)))
 
 
-def _alternatives(targets: Targets) -> Iterator[Targets]:
-    if targets.first:
-        yield from (replace(targets, names=(name,)) for name in targets.names)
-    else:
-        yield targets
+def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
+    """One error for those of all alternatives. If any of them may work later, the probe waits."""
+    causes = list(dict.fromkeys(error.message for error in errors))
+    if len(causes) == 1:
+        return errors[0]
+    waiting = [error for error in errors if error.state is ProbeState.WAITING]
+    telling = waiting or errors
+    reason = telling[0].reason if telling else Reason.ATTACH
+    return ProbeError(reason, "none of the targets under `any` works here", *causes)
 
 
 def plan(spec: ProbeSpec, facts: Facts, refused: Collection[str] = ()) -> Plan:
-    """Raises ProbeError. `refused` are the alternatives of `any` that would not attach."""
+    """Plan one probe, or raise ProbeError. `refused` are the alternatives of `any` that would not attach."""
     if facts.lockdown == "confidentiality":
         message = "kernel lockdown (confidentiality) forbids kprobes and reads of the kernel's memory"
         raise ProbeError(Reason.PERMISSION, message, "boot with lockdown=integrity").at(spec.place, spec.name)
     errors: list[ProbeError] = []
-    for targets in itertools.islice(itertools.product(*map(_alternatives, spec.targets)), 256):
+    for targets in alternatives(spec):
         chosen = tuple(each.names[0] for each in targets if each.first)
         if any(name in refused for name in chosen):
             continue
         try:
-            made = (_plan_generated if isinstance(spec.body, HookSpec) else _plan_program)(spec, facts, targets)
-            return replace(made, chosen=chosen)
+            if isinstance(spec.body, ProgramSpec):
+                made = _plan_program(spec, spec.body, facts, targets)
+            else:
+                made = _plan_generated(spec, facts, targets)
         except ProbeError as error:
-            error.at(spec.place, spec.name)
             errors.append(error)
-    causes = list(dict.fromkeys(error.message for error in errors))
-    if len(causes) == 1:
-        raise errors[0]
-    reason = next(
-        (error.reason for error in errors if error.state == "waiting"),
-        errors[0].reason if errors else Reason.ATTACH,
-    )
-    raise ProbeError(reason, "none of the targets under `any` works here", *causes).at(spec.place, spec.name)
+        else:
+            return replace(made, chosen=chosen)
+    raise _no_alternative_works(errors).at(spec.place, spec.name)
 
 
 def plan_all(
     specs: Sequence[tuple[ProbeSpec, Collection[str]]], facts: Facts, other_sites: int = 0
 ) -> list[Plan | ProbeError]:
-    """Each spec comes with the alternatives of `any` that have been refused."""
+    """A plan or an error for each spec, which comes with its refused alternatives of `any`.
+
+    `other_sites` is how many sites other probes hold, of the limit for all.
+    """
     results: list[Plan | ProbeError] = []
     for spec, refused in specs:
         try:
@@ -303,5 +158,6 @@ def plan_all(
             results.append(made)
         except ProbeError as error:
             error.at(spec.place, spec.name)
+            # Its traceback would keep the facts alive.
             results.append(error.with_traceback(None))
     return results

@@ -1,4 +1,4 @@
-"""One file a decoder: what it captures and how it prints. Each lists its own in `DECODERS`."""
+"""One file per decoder: what it captures and how that prints. Each file lists its decoders in `DECODERS`."""
 
 from __future__ import annotations
 
@@ -10,4 +10,5 @@ from perfbpfd.decoders.base import Decoder
 
 @functools.cache
 def decoders() -> dict[str, Decoder]:
+    """Every decoder, by its name in expressions."""
     return discover(__name__, "DECODERS")

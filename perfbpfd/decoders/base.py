@@ -5,30 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from perfbpfd.base.errors import mismatch
-from perfbpfd.language.code import Code
-from perfbpfd.language.types import Int, Pointer
+from perfbpfd.language.access import Types, need_number
 from perfbpfd.language.values import Printer, Value
-
-
-def need_number(value: Value, use: str) -> Value:
-    if value.copy or not isinstance(value.type, Int | Pointer):
-        raise mismatch(f"{use} needs a number, and this is {value.type.spelling}")
-    return value
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """`capture` runs in the kernel, before keys are formed; without one, a number goes as it is.
+    """A function of the expression language, such as `errno()`. It has one half in the kernel and one in the daemon.
 
-    `printer` also serves for the fields of users' own programs, which no capture has touched.
+    `capture` gives the value that the program stores and compares. Without it, a number is stored as it is.
+    `printer` prints that value, unless `capture` has chosen another printer. It also serves for the fields of users'
+    own programs, which no capture has touched.
     """
 
     name: str
     printer: Printer
-    capture: Callable[[Code, Value], Value] | None = None
+    capture: Callable[[Types, Value], Value] | None = None
 
-    def apply(self, code: Code, value: Value) -> Value:
-        value = replace(value, printer=None, as_text=None)
-        captured = self.capture(code, value) if self.capture else need_number(value, f"{self.name}()")
+    def apply(self, types: Types, argument: Value) -> Value:
+        """The value of `NAME(argument)`. Raises ProbeError if the argument's type does not fit."""
+        plain = Value(argument.type, argument.node)
+        captured = self.capture(types, plain) if self.capture else need_number(plain, f"{self.name}()")
         return replace(captured, printer=captured.printer or self.printer)

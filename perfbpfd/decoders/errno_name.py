@@ -6,18 +6,27 @@ import errno
 from dataclasses import dataclass
 
 from perfbpfd.base.quantities import signed
-from perfbpfd.decoders.base import Decoder, need_number
+from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.plain import Named
-from perfbpfd.language.code import Code
-from perfbpfd.language.types import INT64, SYSCALL_RESULT, Pointer
+from perfbpfd.language.access import Types, need_number
+from perfbpfd.language.nodes import Bound, Choice, Let, Literal, Narrow, Operation, Operator, Word
+from perfbpfd.language.types import INT64, SYSCALL_RESULT, Pointer, Type
 from perfbpfd.language.values import Names, Shown, Value
 
 _MAX_ERRNO = 4095
 # Where a number has two names, the first here is the kernel's own.
 _PREFERRED = {"OK": 0, "EAGAIN": 11, "EDEADLK": 35, "EOPNOTSUPP": 95, "EHWPOISON": 133}
 # Never seen by programs, but probes see them (include/linux/errno.h).
-_INTERNAL = {"ERESTARTSYS": 512, "ERESTARTNOINTR": 513, "ERESTARTNOHAND": 514, "ENOIOCTLCMD": 515}
-_INTERNAL |= {"ERESTART_RESTARTBLOCK": 516, "EPROBE_DEFER": 517, "ENOTSUPP": 524, "EIOCBQUEUED": 529}
+_INTERNAL = {
+    "ERESTARTSYS": 512,
+    "ERESTARTNOINTR": 513,
+    "ERESTARTNOHAND": 514,
+    "ENOIOCTLCMD": 515,
+    "ERESTART_RESTARTBLOCK": 516,
+    "EPROBE_DEFER": 517,
+    "ENOTSUPP": 524,
+    "EIOCBQUEUED": 529,
+}
 _PUBLIC = {name: number for name, number in vars(errno).items() if name.startswith("E")}
 
 
@@ -29,14 +38,24 @@ class Errno(Named):
         return super().show(abs(signed(raw)), names)
 
 
-def _capture(code: Code, value: Value) -> Value:
-    number = need_number(value, "errno()").code
-    if isinstance(value.type, Pointer) or value.type == SYSCALL_RESULT or value.type.spelling == "ssize_t":
-        # An address, a descriptor or a count of bytes is success, whatever error shares its number.
-        result = f"-{number} <= {_MAX_ERRNO} ? -{number} : 0"
-    else:
-        result = f"(s32){number} < 0 ? -(s64)(s32){number} : (s32){number}"
-    return Value(INT64, code.let(f"SETTLE({result})"), value.fault)
+def _is_result_or_error(type_: Type) -> bool:
+    """Whether a value is an address, a descriptor or a count of bytes, unless it is a small negative number."""
+    return isinstance(type_, Pointer) or type_ == SYSCALL_RESULT or type_.spelling == "ssize_t"
+
+
+def _negated(word: Word) -> Word:
+    return Operation(Operator.SUBTRACT, Literal(0), word)
+
+
+def _capture(types: Types, value: Value) -> Value:
+    """The error's positive number, or 0 for success."""
+    number = need_number(value, "errno()").word
+    if _is_result_or_error(value.type):
+        is_error = Operation(Operator.LESS, Bound(), Literal(_MAX_ERRNO + 1))
+        return Value(INT64, Let(_negated(number), Choice(is_error, Bound(), Literal(0))))
+    as_int = Narrow(number, size=4, signed=True)
+    is_negative = Operation(Operator.LESS, Bound(), Literal(0), signed=True)
+    return Value(INT64, Let(as_int, Choice(is_negative, _negated(Bound()), Bound())))
 
 
 DECODERS = [Decoder("errno", Errno(tuple({**_PREFERRED, **_PUBLIC, **_INTERNAL}.items())), _capture)]

@@ -7,9 +7,14 @@ from dataclasses import dataclass
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.language.code import Code, narrow
-from perfbpfd.language.types import UINT32, Array, Int, Pointer
-from perfbpfd.language.values import Names, Printer, Shown, Value, any_fault
+from perfbpfd.language.access import Types, load, typed
+from perfbpfd.language.nodes import LoadBytes
+from perfbpfd.language.types import UINT32, Array, Int, pointed_to
+from perfbpfd.language.values import Names, Printer, Shown, Value
+
+_IPV4_SIZE = 4
+_IPV6_SIZE = 16
+_IPV6_TYPE = Array(UINT32, 4, "an IPv6 address")
 
 
 def _packed(family: int, word: str) -> bytes | None:
@@ -21,11 +26,13 @@ def _packed(family: int, word: str) -> bytes | None:
 
 @dataclass(frozen=True)
 class Inet(Printer):
+    """Prints a word as an IPv4 address, and bytes by their length."""
+
     kind = "inet"
 
     def show(self, raw: int | bytes, names: Names) -> Shown:
-        packed = (raw & 0xFFFFFFFF).to_bytes(4, "little") if isinstance(raw, int) else raw
-        return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+        packed = (raw & 0xFFFFFFFF).to_bytes(_IPV4_SIZE, "little") if isinstance(raw, int) else raw
+        return socket.inet_ntop(socket.AF_INET if len(packed) == _IPV4_SIZE else socket.AF_INET6, packed)
 
     def constant(self, word: str) -> int | None:
         packed = _packed(socket.AF_INET, word)
@@ -35,22 +42,18 @@ class Inet(Printer):
         return _packed(socket.AF_INET6, word)
 
 
-def _capture(code: Code, value: Value) -> Value:
-    if isinstance(value.type, Int) and value.type.size >= 4:
-        return Value(UINT32, code.let(narrow(value.code, UINT32)), value.fault)
-    size = (value.type.target if isinstance(value.type, Pointer) else value.type).size
-    if value.copy or size not in (4, 16):
+def _capture(types: Types, value: Value) -> Value:
+    if isinstance(value.type, Int) and value.type.size >= _IPV4_SIZE:
+        return typed(value.word, UINT32)
+    size = pointed_to(value.type).size
+    if value.is_bytes or size not in (_IPV4_SIZE, _IPV6_SIZE):
         raise mismatch(
             f"inet() needs 4 or 16 bytes, and this is {value.type.spelling}",
             "for an untyped pointer, use .as(in_addr) or .as(in6_addr)",
         )
-    if size == 4:
-        return code.load(value.code, UINT32, value.fault)
-
-    def copy(destination: str, _: int) -> str:
-        return any_fault(value.fault, code.let(f"PEEK({destination}, 16, {value.code})"))
-
-    return Value(Array(UINT32, 4, "an IPv6 address"), "", copy=copy, size=16)
+    if size == _IPV4_SIZE:
+        return load(value.word, UINT32)
+    return Value(_IPV6_TYPE, LoadBytes(_IPV6_SIZE, value.word))
 
 
 DECODERS = [Decoder("inet", Inet(), _capture)]

@@ -5,23 +5,28 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
-from perfbpfd.decoders.base import Decoder, need_number
-from perfbpfd.language.code import Code
+from perfbpfd.decoders.base import Decoder
+from perfbpfd.language.access import Types, need_number
+from perfbpfd.language.nodes import Bound, KernelStack, Let, Operation, Operator, shift_right
 from perfbpfd.language.types import UINT64, Array
 from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
 
-STACK_DEPTH = 32
+_STACK_TYPE = Array(UINT64, 32, "a stack")
+_FIRST_KERNEL_ADDRESS = 1 << 63
 
 
 def _name(address: int, names: Names) -> str:
-    return (names.symbol(address) or "[unknown]") if address >> 63 else "[user]"
+    if address < _FIRST_KERNEL_ADDRESS:
+        return "[user]"
+    return names.symbol(address) or "[unknown]"
 
 
 @dataclass(frozen=True)
 class Symbol(Printer):
     kind = "symbol"
     topic = Topic.SYMBOLS
-    spread = 8
+    # Many addresses lie in one function.
+    keys_per_label = 8
 
     def show(self, raw: int, names: Names) -> Shown:
         return _name(raw, names)
@@ -33,21 +38,19 @@ class Stack(Printer):
     topic = Topic.SYMBOLS
 
     def show(self, raw: bytes, names: Names) -> Shown:
-        return [_name(address, names) for address in itertools.takewhile(bool, memoryview(raw).cast("Q"))]
+        frames = itertools.takewhile(lambda address: address != 0, memoryview(raw).cast("Q"))
+        return [_name(address, names) for address in frames]
 
 
-def _capture(code: Code, value: Value) -> Value:
-    # All user addresses print alike, so they need only one key.
-    address = need_number(value, "ksym()").code
-    return Value(UINT64, code.let(f"{address} & (u64)((s64){address} >> 63)"), value.fault)
+def _capture(types: Types, value: Value) -> Value:
+    """A kernel address as it is, and 0 for any user address: those all print alike, so they need only one key."""
+    all_ones_if_kernel = shift_right(Bound(), 63, signed=True)
+    return Value(UINT64, Let(need_number(value, "ksym()").word, Operation(Operator.AND, Bound(), all_ones_if_kernel)))
 
 
-def stack(code: Code) -> Value:
-    def copy(destination: str, size: int) -> str:
-        return code.let(f"get_stack(ctx, {destination}, {size}, 0)")
-
-    type_ = Array(UINT64, STACK_DEPTH, "a stack")
-    return Value(type_, "", printer=Stack(), copy=copy, size=type_.size)
+def stack(types: Types) -> Value:
+    """The `stack` term."""
+    return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size), Stack())
 
 
 DECODERS = [Decoder("ksym", Symbol(), _capture)]

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from perfbpfd.decoders.base import Decoder, need_number
+from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.plain import Number
-from perfbpfd.language.code import Code
+from perfbpfd.language.access import Types, need_number
+from perfbpfd.language.nodes import SwapBytes16
 from perfbpfd.language.types import BUILTIN_INTS
 from perfbpfd.language.values import Names, Printer, Shown, Value
 
 
 @dataclass(frozen=True)
 class Swapped(Printer):
+    """Prints a field of a user's program, which is still in network order."""
+
     kind = "swapped"
 
     def show(self, raw: int, names: Names) -> Shown:
-        return raw >> 8 & 0xFF | (raw & 0xFF) << 8
+        return int.from_bytes((raw & 0xFFFF).to_bytes(2, "little"), "big")
 
 
-def _capture(code: Code, value: Value) -> Value:
-    # Swapped in the kernel, so that filters and maps see the port as people write it.
-    number = need_number(value, "ntohs()").code
-    return Value(BUILTIN_INTS["u16"], code.let(f"__builtin_bswap16({number})"), value.fault, Number())
+def _capture(types: Types, value: Value) -> Value:
+    """Swap in the kernel, so that filters and maps see the port as people write it."""
+    return Value(BUILTIN_INTS["u16"], SwapBytes16(need_number(value, "ntohs()").word), Number())
 
 
 DECODERS = [Decoder("ntohs", Swapped(), _capture)]

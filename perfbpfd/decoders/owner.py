@@ -11,28 +11,38 @@ from dataclasses import dataclass
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.decoders.string import STRING, STRING_TYPE
-from perfbpfd.language.code import Code
-from perfbpfd.language.types import UINT64, Pointer, Struct
-from perfbpfd.language.values import Names, Printer, Shown, Value, any_fault
+from perfbpfd.decoders.string import STRING_TYPE, Text
+from perfbpfd.language import cgroups, nodes
+from perfbpfd.language.access import Types, member, offset_of
+from perfbpfd.language.types import UINT64, Struct, pointed_to
+from perfbpfd.language.values import Names, Printer, Shown, Value
 
-# The way from each kind of struct to a cgroup or to a controller's state.
+# The members that lead from each kind of struct to its cgroup.
 _ROUTES = {
     "cgroup": (),
     "task_struct": ("cgroups", "dfl_cgrp"),
     "css_set": ("dfl_cgrp",),
     "sock": ("sk_cgrp_data", "cgroup"),
 }
-# Where struct cgroup_name of prelude.h keeps the unit.
-_UNIT_OFFSET = 768
 _CONTAINER = re.compile(r"(?:^|/)(?![\w-]*conmon-)(?:[\w.:-]*[-:])?([0-9a-f]{64})(?:\.scope)?(?=/|$)")
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})")
 
 
+def _last_match(pattern: re.Pattern[str], path: str) -> str:
+    matches: list[str] = pattern.findall(path)
+    return matches[-1] if matches else ""
+
+
 @dataclass(frozen=True)
 class Cgroup(Printer):
+    """Prints a cgroup's id as its path. Subclasses print a part of that."""
+
     kind = "cgroup"
     may_wait = True
+    why_not_comparable = (
+        "a container or pod cannot be compared by name",
+        'compare the path: cgroup ~ "/kubepods.slice/*"',
+    )
 
     def is_gone(self, raw: int, names: Names) -> bool:
         return not names.has_cgroup(raw)
@@ -42,6 +52,7 @@ class Cgroup(Printer):
         return "[unknown]" if path is None else self.part(path)
 
     def part(self, path: str) -> str:
+        """What to print of the path."""
         return path
 
 
@@ -50,8 +61,7 @@ class Unit(Cgroup):
     kind = "unit"
 
     def part(self, path: str) -> str:
-        first = next((name for name in path.split("/") if name and not name.endswith(".slice")), "")
-        return first if first.endswith((".service", ".scope", ".socket", ".mount", ".swap")) else ""
+        return cgroups.unit_of(path)
 
 
 @dataclass(frozen=True)
@@ -59,7 +69,7 @@ class Container(Cgroup):
     kind = "container"
 
     def part(self, path: str) -> str:
-        return str("".join(_CONTAINER.findall(path)[-1:]))
+        return _last_match(_CONTAINER, path)
 
 
 @dataclass(frozen=True)
@@ -67,46 +77,71 @@ class Pod(Cgroup):
     kind = "pod"
 
     def part(self, path: str) -> str:
-        return str("".join(_POD.findall(path)[-1:])).replace("_", "-")
+        return _last_match(_POD, path).replace("_", "-")
 
 
-def _cgroup_of(code: Code, value: Value) -> Value:
-    holder = value.type.target if isinstance(value.type, Pointer) else value.type
-    if isinstance(holder, Struct) and holder.name in _ROUTES:
-        for name in _ROUTES[holder.name]:
-            value = code.member(value, name)
-        return value
-    if isinstance(holder, Struct) and (holder.name == "cgroup_subsys_state" or holder.member("css")):
-        cgroup = code.member(code.member(value, "css") if holder.member("css") else value, "cgroup")
-        # A controller on a v1 hierarchy has ids of its own, which mean nothing in the unified one.
-        hierarchy = code.member(code.member(cgroup, "root"), "hierarchy_id")
-        return Value(cgroup.type, cgroup.code, any_fault(hierarchy.fault, f"-{hierarchy.code}"))
+@dataclass(frozen=True)
+class CgroupPath(Text):
+    """A cgroup's path as a string. A constant may spell it as the file system does, or without its outer slashes."""
+
+    kind = "cgroup_path"
+
+    def encode(self, word: str) -> bytes:
+        return super().encode(cgroups.from_root(word.rstrip("/")))
+
+    def encode_prefix(self, word: str) -> bytes:
+        return super().encode(cgroups.from_root(word)).removesuffix(b"\0")
+
+
+def _cgroup_of(value: Value) -> Value:
+    """The `struct cgroup` that owns a task, a socket or a controller's state."""
+    holder = pointed_to(value.type)
+    if isinstance(holder, Struct):
+        if holder.name in _ROUTES:
+            for name in _ROUTES[holder.name]:
+                value = member(value, name)
+            return value
+        if holder.member("css"):
+            return _cgroup_of_controller(member(value, "css"))
+        if holder.name == "cgroup_subsys_state":
+            return _cgroup_of_controller(value)
     raise mismatch(
         f"a value of type {value.type.spelling} has no owner",
         "give a pointer to a task, a socket, a cgroup, or a controller's state such as a mem_cgroup",
     )
 
 
-def _decoder(name: str, printer: Cgroup, text_offset: int | None = None) -> Decoder:
-    def capture(code: Code, value: Value) -> Value:
-        node = code.member(_cgroup_of(code, value), "kn")
-        cgroup_id = code.member(node, "id")
-        offsets = code.offset("kernfs_node", "parent", "__parent"), code.offset("kernfs_node", "name")
-        code.uses_cgroups = True
-        lookup = f"CGROUP_NAME({node.code}, {cgroup_id.code}, {cgroup_id.fault}, {offsets[0]}, {offsets[1]})"
-        entry = code.let(lookup)
+def _cgroup_of_controller(state: Value) -> Value:
+    """A controller on a v1 hierarchy has ids of its own, which mean nothing in the unified one, so that read fails."""
+    cgroup = member(state, "cgroup")
+    hierarchy = member(member(Value(cgroup.type, nodes.Bound()), "root"), "hierarchy_id")
+    return Value(cgroup.type, nodes.Let(cgroup.word, nodes.FailUnlessZero(hierarchy.word, nodes.Bound())))
 
-        def as_text() -> Value:
-            return STRING.apply(code, Value(STRING_TYPE, code.let(f"PLAIN({entry}) + {text_offset}"), cgroup_id.fault))
 
-        return Value(UINT64, cgroup_id.code, cgroup_id.fault, as_text=None if text_offset is None else as_text)
+@dataclass(frozen=True)
+class _Capture:
+    """Captures a cgroup's id. If programs know the name too, `text` prints it and it lies at `text_offset`."""
 
-    return Decoder(name, printer, capture)
+    text: Text | None = None
+    text_offset: int = 0
+
+    def __call__(self, types: Types, value: Value) -> Value:
+        cgroup = nodes.KernfsNode(
+            member(_cgroup_of(value), "kn").word,
+            id_offset=offset_of(types, "kernfs_node", "id"),
+            parent_offset=offset_of(types, "kernfs_node", "parent", "__parent"),
+            name_offset=offset_of(types, "kernfs_node", "name"),
+        )
+        as_text = None
+        if self.text:
+            address = nodes.plus(nodes.CgroupNames(cgroup), self.text_offset)
+            as_text = Value(STRING_TYPE, nodes.LoadString(0, address), self.text)
+        return Value(UINT64, nodes.CgroupId(cgroup), as_text=as_text)
 
 
 DECODERS = [
-    _decoder("cgroup", Cgroup(), 0),
-    _decoder("unit", Unit(), _UNIT_OFFSET),
-    _decoder("container_id", Container()),
-    _decoder("pod_uid", Pod()),
+    Decoder("cgroup", Cgroup(), _Capture(CgroupPath())),
+    Decoder("unit", Unit(), _Capture(Text(), cgroups.PATH_SIZE)),
+    Decoder("container_id", Container(), _Capture()),
+    Decoder("pod_uid", Pod(), _Capture()),
 ]

@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from perfbpfd.base.errors import mismatch
 from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.string import STRING, is_string
-from perfbpfd.language.code import Code
+from perfbpfd.language.access import Types
 from perfbpfd.language.types import Int, Pointer, Struct
 from perfbpfd.language.values import Names, Printer, Shown, Value
+
+# The share of an enum's names that must have a prefix for it to be left out.
+_MOST_NAMES = 0.75
 
 
 @dataclass(frozen=True)
@@ -55,26 +58,33 @@ class Named(Printer):
         return self.table
 
 
+def _common_prefix(names: list[str]) -> str:
+    """The longest prefix, up to an underscore, that most of the names have. The name in the middle is the model."""
+    model = names[len(names) // 2] if names else ""
+    longest = ""
+    for position, character in enumerate(model):
+        if character == "_":
+            prefix = model[: position + 1]
+            sharing = sum(name.startswith(prefix) for name in names)
+            if sharing > 1 and sharing >= _MOST_NAMES * len(names):
+                longest = prefix
+    return longest
+
+
 def enum_printer(enumerators: tuple[tuple[str, int], ...]) -> Named:
-    """Prints without the prefix that most names share. Filters take a name with it or without."""
-    names = [name for name, _ in enumerators]
-    prefix = ""
-    for name in names[len(names) // 2 :][:1]:
-        for end in (n + 1 for n, char in enumerate(name) if char == "_"):
-            sharing = sum(other.startswith(name[:end]) for other in names)
-            if sharing > 1 and sharing >= 0.75 * len(names):
-                prefix = name[:end]
+    """A printer of an enum's names without the prefix that most of them share. Filters take a name either way."""
+    prefix = _common_prefix([name for name, _ in enumerators])
     short = [(name.removeprefix(prefix), value) for name, value in enumerators]
     return Named((*short, *enumerators))
 
 
-def by_type(code: Code, value: Value) -> Value:
-    """The value, ready to be captured and printed."""
+def by_type(types: Types, value: Value) -> Value:
+    """The value with a printer: the one that it has, or else the one for its type."""
     type_ = value.type
     if value.printer:
         return value
     if is_string(type_):
-        return STRING.apply(code, value)
+        return STRING.apply(types, value)
     if isinstance(type_, Pointer):
         return replace(value, printer=Address())
     if isinstance(type_, Int) and type_.enumerators:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from perfbpfd.base.errors import mismatch
 from perfbpfd.base.text import from_c
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.language.code import Code
+from perfbpfd.language.access import Types
 from perfbpfd.language.layout import WORD, round_up
+from perfbpfd.language.nodes import LoadString
 from perfbpfd.language.types import CHAR, Array, Int, Pointer, Struct, Type, pointer_to
-from perfbpfd.language.values import Names, Printer, Shown, Value, any_fault
+from perfbpfd.language.values import Names, Printer, Shown, Value
 
 STRING_TYPE = pointer_to(CHAR)
 
@@ -27,24 +28,23 @@ class Text(Printer):
 
 
 def is_string(type_: Type) -> bool:
-    item = type_.target if isinstance(type_, Pointer) else type_.element if isinstance(type_, Array) else None
-    return isinstance(item, Int) and item.character
+    """Whether it is a pointer to characters or an array of them."""
+    match type_:
+        case Pointer(target=Int(character=True)) | Array(element=Int(character=True)):
+            return True
+    return False
 
 
-def _capture(code: Code, value: Value) -> Value:
-    if value.copy:
+def _capture(types: Types, value: Value) -> Value:
+    if value.is_bytes:
         return value
-    if isinstance(value.type, Struct) or (isinstance(value.type, Int) and value.type.size < WORD):
-        raise mismatch(f"str() needs a pointer or an array, and this is {value.type.spelling}")
-    # An array that is full to its end has no NUL; one of length 0 runs on past its struct.
-    room = value.type.size + 1 if isinstance(value.type, Array) and value.type.length else 0
-
-    def copy(destination: str, size: int) -> str:
-        code.emit(f"ZERO({destination}, {size});")
-        status = code.let(f"PEEK_STRING({destination}, {min(size, room or size)}, {value.code})")
-        return any_fault(value.fault, status)
-
-    return Value(STRING_TYPE, value.code, copy=copy, size=round_up(room, WORD))
+    type_ = value.type
+    if isinstance(type_, Struct) or (isinstance(type_, Int) and type_.size < WORD):
+        raise mismatch(f"str() needs a pointer or an array, and this is {type_.spelling}")
+    if isinstance(type_, Array) and type_.length:
+        # An array that is full to its end has no NUL, so the copy needs a byte more.
+        return Value(STRING_TYPE, LoadString(round_up(type_.size + 1, WORD), value.word, longest=type_.size))
+    return Value(STRING_TYPE, LoadString(0, value.word))
 
 
 STRING = Decoder("str", Text(), _capture)

@@ -15,7 +15,10 @@ from perfbpfd.language.values import Names, Printer, Shown
 
 @functools.cache
 def table(machine: str) -> dict[int, str]:
-    """In the file, names follow each other in order, and a number sets that of the next name."""
+    """A machine's system calls by number.
+
+    In the file, names follow each other in order, and a number sets that of the next name.
+    """
     found, number = {}, 0
     for word in Path(__file__).with_name(f"syscalls_{machine}.txt").read_text().split():
         if word.isdigit():

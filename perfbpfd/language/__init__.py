@@ -1,1 +1,1 @@
-"""What expressions are made of: their syntax, C types, values and printers. Nothing here touches the kernel."""
+"""What expressions are made of: their syntax, C types, typed nodes and printers. Nothing here touches the kernel."""

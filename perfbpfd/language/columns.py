@@ -1,4 +1,4 @@
-"""Named values as a program laid them out, and the way back to labels."""
+"""Labels and event fields as a program captured them, and how they are printed."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perfbpfd.language.layout import Layout
 from perfbpfd.language.values import Names, Printer, Shown
 
 LabelSet = tuple[str, ...]
@@ -14,7 +13,7 @@ LabelSet = tuple[str, ...]
 
 @dataclass(frozen=True)
 class CapturedColumn:
-    """Positions are those of the unpacked tuple."""
+    """One label or event field. Its positions are those of the row, which is the unpacked key or record."""
 
     name: str
     printer: Printer
@@ -26,24 +25,22 @@ class CapturedColumn:
     fault: tuple[int, int] | None = None
 
     def show(self, row: Sequence[Any], names: Names) -> Shown:
-        if self.fault and row[self.fault[0]] >> self.fault[1] & 1:
-            return None
+        """The printed value, or None if it could not be read."""
+        if self.fault:
+            position, bit = self.fault
+            if row[position] & (1 << bit):
+                return None
         if self.fold_position is not None and row[self.fold_position]:
             return self.texts[int(row[self.fold_position]) - 1]
         return self.printer.show(row[self.position], names)
 
     def is_gone(self, row: Sequence[Any], names: Names) -> bool:
+        """Whether the value names something that has ended, such as a process."""
         folded = self.fold_position is not None and row[self.fold_position]
         return not folded and self.printer.is_gone(row[self.position], names)
 
 
-@dataclass(frozen=True)
-class Captured:
-    layout: Layout
-    columns: tuple[CapturedColumn, ...]
-
-
 def label_set(columns: Sequence[CapturedColumn], row: Sequence[Any], names: Names) -> LabelSet:
-    """What could not be read is an empty label."""
+    """The labels of a key. What could not be read is an empty label."""
     shown = (column.show(row, names) for column in columns)
     return tuple("" if value is None else str(value) for value in shown)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from dataclasses import dataclass, field
 
 WORD = 8
@@ -10,19 +9,21 @@ CACHE_LINE = 64
 
 
 def round_up(number: int, step: int) -> int:
-    return -(-number // step) * step
+    return (number + step - 1) // step * step
 
 
 def power_of_two(least: int) -> int:
+    """The smallest power of two that is not below `least`."""
     return 1 << max(least - 1, 0).bit_length()
 
 
 @dataclass(frozen=True)
 class Field:
+    """A word or an `inner` struct; with a `count`, an array of them. `offset` and `size` are in bytes."""
+
     name: str
     offset: int
     size: int
-    # None for one word; else how many words, or how many of `inner`.
     count: int | None
     inner: Layout | None
 
@@ -36,14 +37,17 @@ class Layout:
     size: int = 0
 
     def add(self, name: str, count: int | None = None, inner: Layout | None = None) -> str:
-        size = (inner.size if inner else WORD) * (1 if count is None else count)
+        """Append a field, and return its name."""
+        item_size = inner.size if inner else WORD
+        size = item_size if count is None else item_size * count
         self.fields[name] = Field(name, self.size, size, count, inner)
         self.size += size
         return name
 
-    def align(self, step: int = CACHE_LINE) -> None:
-        if self.size % step:
-            self.add(f"pad{self.size}", -self.size % step // WORD)
+    def align(self) -> None:
+        """Pad the struct to a whole number of cache lines."""
+        if padding := round_up(self.size, CACHE_LINE) - self.size:
+            self.add(f"pad{self.size}", padding // WORD)
 
     @property
     def words(self) -> int:
@@ -53,20 +57,15 @@ class Layout:
         """Where a field begins, in words."""
         return self.fields[name].offset // WORD
 
-    def declarations(self) -> dict[str, str]:
-        """C for this struct, after the structs inside it."""
-        found: dict[str, str] = {}
-        members = []
-        for member in self.fields.values():
-            if member.inner:
-                found.update(member.inner.declarations())
-            kind = f"struct {member.inner.name}" if member.inner else "u64"
-            members.append(f"{kind} {member.name}{'' if member.count is None else f'[{member.count}]'};")
-        return {**found, self.name: f"struct {self.name} {{ {' '.join(members)} }};"}
+    def position(self, name: str) -> int:
+        """Where a field is in the tuple that `format` unpacks to."""
+        return list(self.fields).index(name)
 
-    def unpacker(self) -> struct.Struct:
-        """Yields a number for each single word and bytes for anything else."""
-        codes = (
-            "Q" if member.count is None and not member.inner else f"{member.size}s" for member in self.fields.values()
-        )
-        return struct.Struct("=" + "".join(codes))
+    @property
+    def format(self) -> str:
+        """The format for the struct module. It gives a number for each single word, and bytes for anything else."""
+        codes = ["="]
+        for member in self.fields.values():
+            is_one_word = member.count is None and member.inner is None
+            codes.append("Q" if is_one_word else f"{member.size}s")
+        return "".join(codes)

@@ -1,4 +1,4 @@
-"""Expressions and filters, parsed."""
+"""Expressions and filters as they were written, before any type is known."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ MAX_FILTER_ENTRIES = 64
 
 @dataclass(frozen=True)
 class Constant:
-    """As written. What a word means depends on what it is compared with."""
+    """A number or a word. What a word means depends on what it is compared with."""
 
     text: str
     number: int | None = None
@@ -24,6 +24,8 @@ class Constant:
 
 @dataclass(frozen=True)
 class Term:
+    """A name that stands alone, such as `pid` or `arg0`."""
+
     name: str
 
     def __str__(self) -> str:
@@ -32,6 +34,8 @@ class Term:
 
 @dataclass(frozen=True)
 class Argument:
+    """`args.NAME`"""
+
     name: str
 
     def __str__(self) -> str:
@@ -40,6 +44,8 @@ class Argument:
 
 @dataclass(frozen=True)
 class Member:
+    """`BASE.NAME`"""
+
     base: Expr
     name: str
 
@@ -49,6 +55,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Index:
+    """`BASE[POSITION]`"""
+
     base: Expr
     position: int
 
@@ -58,6 +66,8 @@ class Index:
 
 @dataclass(frozen=True)
 class Cast:
+    """`BASE.as(NAME)`"""
+
     base: Expr
     name: str
 
@@ -67,6 +77,8 @@ class Cast:
 
 @dataclass(frozen=True)
 class Decode:
+    """`NAME(BASE)`, where the name is that of a decoder."""
+
     base: Expr
     name: str
 
@@ -76,6 +88,8 @@ class Decode:
 
 @dataclass(frozen=True)
 class Binary:
+    """`BASE OPERATOR RIGHT`"""
+
     base: Expr
     operator: str
     right: Expr
@@ -88,6 +102,7 @@ Expr = Constant | Term | Argument | Member | Index | Cast | Decode | Binary
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
+    """The expression and every part of it."""
     yield expr
     if not isinstance(expr, Constant | Term | Argument):
         yield from walk(expr.base)
@@ -96,15 +111,19 @@ def walk(expr: Expr) -> Iterator[Expr]:
 
 
 def terms(expr: Expr) -> set[str]:
+    """The names of the terms that an expression uses."""
     return {part.name for part in walk(expr) if isinstance(part, Term)}
 
 
 def is_late(expr: Expr) -> bool:
+    """Whether an expression can be read only when the call has ended."""
     return bool(terms(expr) & LATE_TERMS)
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """One test of a filter."""
+
     left: Expr
     operator: str
     right: Constant

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 
 @dataclass(frozen=True)
 class Int:
+    """An integer, a character or an enum. `spelling`, here and in the other types, is its name in messages."""
+
     size: int
     signed: bool
     spelling: str
@@ -24,6 +26,8 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Array:
+    """An array. One of length 0 runs on past the end of its struct."""
+
     element: Type
     length: int
     spelling: str
@@ -35,6 +39,8 @@ class Array:
 
 @dataclass(frozen=True)
 class StructMember:
+    """A member of a struct. `bits` is the width of a bit field, and 0 for any other member."""
+
     name: str
     type: Type
     bit_offset: int
@@ -83,35 +89,50 @@ REGISTER = Int(8, False, "register")
 RESULT_REGISTER = Int(8, True, "register")
 SYSCALL_RESULT = Int(8, True, "a system call's result")
 
-_WIDTHS = {"short": 2, "int": 4, "long": 8, "long long": 8}
-BUILTIN_INTS: dict[str, Int] = {
-    name: Int(size, signed, name, character=name.endswith("char"))
-    for name, size, signed in (
-        *((f"{prefix}u{8 * size}", size, False) for size in (1, 2, 4, 8) for prefix in ("", "__")),
-        *((f"{prefix}s{8 * size}", size, True) for size in (1, 2, 4, 8) for prefix in ("", "__")),
-        *((name, size, True) for name, size in _WIDTHS.items()),
-        *((f"unsigned {name}", size, False) for name, size in _WIDTHS.items()),
-        ("char", 1, True),
-        ("unsigned char", 1, False),
-        ("unsigned", 4, False),
-        ("bool", 1, False),
-        ("size_t", 8, False),
-        ("ssize_t", 8, True),
-        ("pid_t", 4, True),
-    )
-}
+
+def _builtin_ints() -> Iterator[Int]:
+    for size in (1, 2, 4, 8):
+        for prefix in ("", "__"):
+            yield Int(size, False, f"{prefix}u{8 * size}")
+            yield Int(size, True, f"{prefix}s{8 * size}")
+    for name, size in (("short", 2), ("int", 4), ("long", 8), ("long long", 8)):
+        yield Int(size, True, name)
+        yield Int(size, False, f"unsigned {name}")
+    yield CHAR
+    yield Int(1, False, "unsigned char", character=True)
+    yield Int(4, False, "unsigned")
+    yield Int(1, False, "bool")
+    yield Int(8, False, "size_t")
+    yield Int(8, True, "ssize_t")
+    yield Int(4, True, "pid_t")
+
+
+# The types that are known by name even on a kernel without BTF.
+BUILTIN_INTS = {type_.spelling: type_ for type_ in _builtin_ints()}
 
 
 def pointer_to(target: Type) -> Pointer:
     return Pointer(target, declare(target, "*"))
 
 
+def pointed_to(type_: Type) -> Type:
+    """The target of a pointer. Any other type is returned as it is."""
+    return type_.target if isinstance(type_, Pointer) else type_
+
+
+def is_signed(type_: Type) -> bool:
+    return isinstance(type_, Int) and type_.signed
+
+
 def declare(type_: Type, name: str) -> str:
+    """How C declares a name of this type."""
     return type_.spelling + ("" if type_.spelling.endswith("*") else " ") + name
 
 
 @dataclass(frozen=True)
 class Signature:
+    """A function's prototype."""
+
     name: str
     result: Type
     parameters: tuple[tuple[str, Type], ...]

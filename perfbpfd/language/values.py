@@ -1,14 +1,16 @@
-"""A value inside a program being written, and how the daemon prints it afterwards."""
+"""A typed value of a program, and how the daemon prints what was captured of it."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
-from perfbpfd.language.types import Int, Type
+from perfbpfd.language.nodes import Bytes, Node, Word
+from perfbpfd.language.types import Int, Pointer, Type, is_signed
 
+# A printed value. None stands for one that could not be read.
 Shown = int | str | list[str] | None
 
 
@@ -45,10 +47,13 @@ class Printer:
     may_wait: ClassVar[bool] = False
     # A word below 2**63 prints as itself.
     is_plain_number: ClassVar[bool] = False
-    # How many raw values to allow for each printed one.
-    spread: ClassVar[int] = 1
+    # How many different raw values to make room for, for each printed one.
+    keys_per_label: ClassVar[int] = 1
+    # Set if what it prints cannot be compared in the kernel: the message and the remedy.
+    why_not_comparable: ClassVar[tuple[str, str] | None] = None
 
     def show(self, raw: Any, names: Names) -> Shown:
+        """The printed form of a captured word or of captured bytes."""
         raise NotImplementedError
 
     def is_gone(self, raw: Any, names: Names) -> bool:
@@ -60,34 +65,45 @@ class Printer:
         return ()
 
     def constant(self, word: str) -> int | None:
+        """For values that are numbers: the one that a word stands for."""
         return dict(self.constants()).get(word)
 
     def encode(self, word: str) -> bytes | None:
         """For values that are bytes: those that a word stands for."""
         return None
 
+    def encode_prefix(self, word: str) -> bytes | None:
+        """The bytes at the start of every value whose text begins with `word`."""
+        encoded = self.encode(word)
+        return None if encoded is None else encoded.removesuffix(b"\0")
+
 
 @dataclass(frozen=True)
 class Value:
-    """`code` is C for a number or a pointer, or for the address of an array or a struct."""
+    """A node of the typed tree with its C type. The node of an array or a struct gives its address."""
 
     type: Type
-    code: str
-    # C that is negative when a read on the way to this value failed.
-    fault: str = ""
+    node: Node
+    # None until a decoder or the type has chosen one.
     printer: Printer | None = None
-    # For a value that is not one word: writes it, zero-padded, to (destination, bytes); returns a fault.
-    copy: Callable[[str, int], str] | None = None
-    # The bytes that `copy` needs; 0 when the caller chooses.
-    size: int = 0
-    # For a number that stands for a name which the kernel also has: that name.
-    as_text: Callable[[], Value] | None = None
+    # For a number that stands for a name which the kernel also has, such as a cgroup's id: that name.
+    as_text: Value | None = None
+
+    @property
+    def is_bytes(self) -> bool:
+        return isinstance(self.node, Bytes)
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it is an integer or a pointer."""
+        return not self.is_bytes and isinstance(self.type, Int | Pointer)
 
     @property
     def signed(self) -> bool:
-        return isinstance(self.type, Int) and self.type.signed
+        return is_signed(self.type)
 
-
-def any_fault(*faults: str) -> str:
-    found = [fault for fault in dict.fromkeys(faults) if fault]
-    return f"({' | '.join(found)})" if len(found) > 1 else "".join(found)
+    @property
+    def word(self) -> Word:
+        """The node of a value that is known not to be bytes."""
+        assert isinstance(self.node, Word)
+        return self.node

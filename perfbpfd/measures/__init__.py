@@ -1,4 +1,4 @@
-"""One file a kind of metric: its layout, update and family. Each lists its own in `MEASURES`."""
+"""One file per kind of metric: its totals, and how a hit changes them. Each file lists its own in `MEASURES`."""
 
 from __future__ import annotations
 
@@ -10,4 +10,5 @@ from perfbpfd.measures.base import Measure
 
 @functools.cache
 def measures() -> dict[str, Measure]:
+    """Every measure, by its name in the configuration."""
     return discover(__name__, "MEASURES")

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from perfbpfd.language.code import Code
+from perfbpfd.language.updates import CountHit, Update
 from perfbpfd.measures.base import Measure
 from perfbpfd.measures.spec import MeasureSpec
 
 
 class Count(Measure):
+    """Its one column is the number of hits."""
+
     name = "count"
     help = "Hits"
 
     def columns(self, spec: MeasureSpec) -> int:
         return 1
 
-    def update(self, code: Code, spec: MeasureSpec, value: str) -> None:
-        code.emit("ADD_SERIES(series[0], 1);")
+    def updates(self, spec: MeasureSpec) -> tuple[Update, ...]:
+        return (CountHit(0),)
 
 
 MEASURES = [Count()]

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from perfbpfd.language.code import Code
+from perfbpfd.language.updates import KeepLatest, Update
 from perfbpfd.measures.base import Measure
 from perfbpfd.measures.spec import MeasureSpec
 
 
 class Gauge(Measure):
+    """Its columns are the number of hits, the value and its time.
+
+    The time decides between CPUs, and between keys that print alike.
+    """
+
     name = "gauge"
     help = "The last value"
     type = "gauge"
@@ -20,10 +25,8 @@ class Gauge(Measure):
     def columns(self, spec: MeasureSpec) -> int:
         return 3
 
-    def update(self, code: Code, spec: MeasureSpec, value: str) -> None:
-        # The time decides between CPUs, and between keys that print alike. The count goes last:
-        # a reader that sees it grow finds the value there.
-        code.emit(f"ONCE(series[1]) = {value};", "ONCE(series[2]) = now();", "PUBLISH(series[0], 1);")
+    def updates(self, spec: MeasureSpec) -> tuple[Update, ...]:
+        return (KeepLatest(count_word=0, value_word=1, time_word=2),)
 
     def exported(self, columns: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
         return columns[1:2]

@@ -10,6 +10,7 @@ class Latency(Histogram):
     help = "The time from entry to return, or from one hook to another"
     options = ("buckets", "key", "until", "restart", "timeout", "max_pending")
     implied_value = "latency"
+    times_calls = True
 
 
 MEASURES = [Latency()]

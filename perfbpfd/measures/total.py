@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from perfbpfd.language.code import Code
+from perfbpfd.language.updates import CountHit, Update
 from perfbpfd.measures.base import Measure
 from perfbpfd.measures.spec import MeasureSpec
 
 
 class Sum(Measure):
+    """Its columns are the number of hits and the sum."""
+
     name = "sum"
     help = "The sum of a value"
     options = ("value", "unit", "scale")
@@ -17,8 +19,8 @@ class Sum(Measure):
     def columns(self, spec: MeasureSpec) -> int:
         return 2
 
-    def update(self, code: Code, spec: MeasureSpec, value: str) -> None:
-        code.emit(f"ADD_SERIES(series[1], {value});", "ADD_SERIES(series[0], 1);")
+    def updates(self, spec: MeasureSpec) -> tuple[Update, ...]:
+        return self.add_value(spec, column=1), CountHit(0)
 
     def exported(self, columns: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
         return columns[1:]

@@ -1,4 +1,4 @@
-"""One file a kind of hook: its options, sites, terms, and how it opens. Each lists its own in `SOURCES`."""
+"""One file per kind of hook: its targets, its sites and what they offer. Each file lists its own in `SOURCES`."""
 
 from __future__ import annotations
 
@@ -10,4 +10,5 @@ from perfbpfd.sources.base import Source
 
 @functools.cache
 def sources() -> dict[str, Source]:
+    """Every source, by its name in the configuration."""
     return discover(__name__, "SOURCES")

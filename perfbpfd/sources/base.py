@@ -5,16 +5,17 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from perfbpfd.base import shapes
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Problem, Reason
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.syscalls import Handle, describe
-from perfbpfd.language.code import Code, Operand
+from perfbpfd.language.access import Operand, Types, in_context
+from perfbpfd.language.nodes import Word
 from perfbpfd.language.types import Type
 from perfbpfd.language.values import Value
 
+# The pattern of a name or a glob in a target.
 NAME = r"[A-Za-z0-9_*?\[\]!-]{1,200}"
 MAX_SITES = 512
 
@@ -45,23 +46,29 @@ class AttachPoint:
 
 @dataclass(frozen=True)
 class Site:
-    """A place to probe, and how to read what it offers."""
+    """One function or event that a target matches: where to attach to it, and how to read what it offers."""
 
+    # What the `function` term prints for it.
     function: str
     entry: AttachPoint
     exit: AttachPoint | None = None
+    # `args.NAME`, `argN`, and the terms of its own source.
     arguments: Mapping[str, Operand] = field(default_factory=dict)
     positional: tuple[Operand, ...] = ()
     terms: Mapping[str, Operand] = field(default_factory=dict)
     retval: Operand | None = None
-    # A number that is the same at the entry and the return of one call, and differs in nested calls.
-    frames: tuple[Operand, Operand] | None = None
+    # At the entry and at the return: a number that is the same for one call, and differs in nested calls.
+    frames: tuple[Word, Word] | None = None
     # The prototype or the fields; for a site without named arguments, why it has none.
     signature: str = ""
     module: str = ""
-    # A glob found it, or it is another namespace's copy: if it will not attach, the probe goes on.
+    # The user did not name it, so if it will not attach, the probe goes on.
     optional: bool = False
+    # If it is in a container's copy of a binary, or in a replaced one, that file's path.
+    other_copy: str = ""
+    # Its arguments have names and types.
     typed: bool = True
+    # The kernel may skip its return hook.
     loses_returns: bool = False
     # Strings that could not be read at entry may be read at return.
     keeps_memory: bool = True
@@ -71,12 +78,16 @@ class Site:
 
 
 @dataclass
-class Found:
+class Matches:
+    """The sites that a target matches, and a few words on each match that was left out."""
+
     sites: list[Site] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
 
 class Source:
+    """A kind of hook, such as a kprobe."""
+
     name: str
     help: str
     # How a target is written: for errors, and as a pattern.
@@ -90,13 +101,14 @@ class Source:
     follows_cpus = False
 
     def target(self) -> shapes.Shape:
+        """How to read one target from the configuration."""
         return shapes.pattern(self.form, self.pattern)
 
     def check(self, target: str, at_return: bool) -> None:
         """Raise a Problem for what no kernel would allow."""
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
-        """The sites of one target, or a ProbeError."""
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+        """The sites of one target. Raises ProbeError if it has none."""
         raise NotImplementedError
 
     def explain(self, function: str, error: OSError) -> ProbeError:
@@ -109,42 +121,49 @@ class Source:
         return ProbeError(Reason.ATTACH, message, "the kernel's log (dmesg) may say more")
 
 
+def fixed(value: Value) -> Operand:
+    """An operand for a value that needs none of the kernel's types."""
+    return lambda types: value
+
+
 def word_at(offset: int, type_: Type) -> Operand:
     """An operand for one 64-bit word of the program's context."""
-    return partial(_word_at, offset, type_)
-
-
-def _word_at(offset: int, type_: Type, code: Code) -> Value:
-    return code.context(offset, type_)
+    return fixed(in_context(offset, type_))
 
 
 def unreadable(why: str) -> Operand:
-    def refuse(code: Code) -> Value:
+    """An operand that fails the probe that uses it."""
+
+    def refuse(types: Types) -> Value:
         raise ProbeError(Reason.MISMATCH, why)
 
     return refuse
 
 
-def cap(target: str, count: int) -> None:
+def check_site_count(target: str, count: int) -> None:
+    """Raise ProbeError if a target matches more sites than a probe may have."""
     if count > MAX_SITES:
         raise ProbeError(Reason.LIMIT, f"{target} matches {count} sites; the limit is {MAX_SITES}", "narrow the glob")
 
 
-def absent(facts: Facts, name: str, message: str, *hints: str, module: str = "") -> ProbeError:
-    """A name that an installed module seems to own is waited for; any other is a failure."""
-    stems = (name[:n] for n in range(len(name), 0, -1) if name[n : n + 1] in ("_", ""))
-    likely = module or next((stem for stem in stems if stem in facts.installed_modules), "")
+def _likely_module(facts: Facts, name: str) -> str:
+    """The installed module whose name is the longest run of words at the start of `name`, if there is one."""
+    stem = name
+    while stem and stem not in facts.installed_modules:
+        stem = stem.rpartition("_")[0]
+    return stem
+
+
+def missing_target(facts: Facts, name: str, message: str, *hints: str, module: str = "") -> ProbeError:
+    """The error for a name that the kernel lacks. If a module that is not loaded seems to own it, the probe waits."""
+    likely = module or _likely_module(facts, name)
     if likely and not facts.has_module(likely):
         return ProbeError(Reason.MODULE, f"waiting for module {likely}: {message}", f"load it with: modprobe {likely}")
     return ProbeError(Reason.ABSENT, message, *hints)
 
 
 def in_module(point: AttachPoint, facts: Facts, module: str) -> AttachPoint:
-    """A probe dies with its module and stays dead, so each load of the module is another place."""
+    """The point, tied to this load of its module: a hook dies with its module, and stays dead when that returns."""
     if not module:
         return point
     return replace(point, identity=f"{point.identity}@{facts.module_instance(module)}", module=module)
-
-
-def no_return(target: str) -> Problem:
-    return Problem(f"{target} is inside a function, so it has no return", "probe the function's entry instead")

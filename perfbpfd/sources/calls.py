@@ -3,72 +3,86 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from perfbpfd.kernel.registers import Registers
-from perfbpfd.language.code import Code, Operand
+from perfbpfd.language import nodes
+from perfbpfd.language.access import Operand, load
+from perfbpfd.language.layout import WORD, round_up
 from perfbpfd.language.types import REGISTER, RESULT_REGISTER, UINT64, Int, Pointer, Signature, Type
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import Site, unreadable, word_at
+from perfbpfd.sources.base import Site, fixed, unreadable, word_at
 
+# How many of arg0, arg1... a site without types offers.
 POSITIONAL = 6
+# The largest struct that is passed or returned in registers.
+_TWO_REGISTERS = 2 * WORD
 
 
-def register(registers: Registers, name: str, type_: Type = UINT64, plus: int = 0) -> Operand:
-    def read(code: Code) -> Value:
-        value = code.context(registers.offsets[name], type_)
-        return replace(value, code=code.let(f"{value.code} + {plus}")) if plus else value
-
-    return read
+def register(registers: Registers, name: str) -> nodes.Word:
+    """The content of a register, in a context that begins with `struct pt_regs`."""
+    return nodes.ContextField(registers.offsets[name], WORD)
 
 
-def _on_stack(registers: Registers, position: int, type_: Type, code: Code) -> Value:
-    stack = register(registers, "sp")(code)
-    return code.load(f"{stack.code} + {registers.return_address + 8 * position}", type_)
+def instruction_pointer(registers: Registers, already_run: int = 0) -> Operand:
+    """The `ip` term, where the register is `already_run` bytes past the probed instruction."""
+    return fixed(Value(UINT64, nodes.plus(register(registers, "ip"), -already_run)))
 
 
 def is_scalar(type_: Type) -> bool:
-    return isinstance(type_, Int | Pointer) and type_.size <= 8
+    """Whether it is a number or a pointer that fits one register."""
+    return isinstance(type_, Int | Pointer) and type_.size <= WORD
+
+
+def words_of(type_: Type) -> int:
+    """How many registers or words an argument of this type takes."""
+    return round_up(type_.size, WORD) // WORD
 
 
 def by_value(name: str, type_: Type) -> Operand:
+    """The operand for an argument that is no scalar."""
     return unreadable(f"{name} is a {type_.spelling} passed by value, which cannot be read")
+
+
+def _scalar(registers: Registers, position: int, type_: Type) -> Operand:
+    """The argument at a position that counts the argument registers, and then the words on the stack."""
+    if position < len(registers.arguments):
+        return word_at(registers.offsets[registers.arguments[position]], type_)
+    on_stack = registers.return_address + WORD * (position - len(registers.arguments))
+    return fixed(load(nodes.plus(register(registers, "sp"), on_stack), type_))
 
 
 def _parameters(registers: Registers, signature: Signature) -> list[Operand]:
     operands: list[Operand] = []
-    # A result too big for two registers takes a hidden first argument on x86-64.
-    slot: int | None = 1 if signature.result.size > 16 and registers.return_address else 0
+    # On x86-64, a result that is too big for two registers takes a hidden first argument.
+    has_hidden_argument = signature.result.size > _TWO_REGISTERS and registers.return_address > 0
+    position = 1 if has_hidden_argument else 0
+    is_position_known = True
     for name, type_ in signature.parameters:
-        if slot is None:
+        if not is_position_known:
             operands.append(unreadable(f"{name} follows a struct passed on the stack, so its place is not known"))
-        elif not is_scalar(type_):
-            operands.append(by_value(name, type_))
-            after = slot + (type_.size + 7) // 8
-            slot = after if type_.size <= 16 and after <= len(registers.arguments) else None
+        elif is_scalar(type_):
+            operands.append(_scalar(registers, position, type_))
+            position += 1
         else:
-            spilled = slot - len(registers.arguments)
-            if spilled < 0:
-                operands.append(word_at(registers.offsets[registers.arguments[slot]], type_))
-            else:
-                operands.append(partial(_on_stack, registers, spilled, type_))
-            slot += 1
+            operands.append(by_value(name, type_))
+            position += words_of(type_)
+            is_position_known = type_.size <= _TWO_REGISTERS and position <= len(registers.arguments)
     return operands
 
 
 def with_call(site: Site, registers: Registers, signature: Signature | None) -> Site:
     """Fill in how to read a call's arguments and result: typed if there is a signature, else as registers."""
-    frames = register(registers, "sp"), register(registers, "sp", plus=-registers.return_address)
-    result = partial(word_at, registers.offsets[registers.result])
+    stack_pointer = register(registers, "sp")
+    site = replace(site, frames=(stack_pointer, nodes.plus(stack_pointer, -registers.return_address)))
+    result_offset = registers.offsets[registers.result]
     if signature is None:
-        positional = tuple(register(registers, name, REGISTER) for name in registers.arguments[:POSITIONAL])
-        return replace(site, positional=positional, retval=result(RESULT_REGISTER), frames=frames, typed=False)
+        positional = tuple(word_at(registers.offsets[name], REGISTER) for name in registers.arguments[:POSITIONAL])
+        return replace(site, positional=positional, retval=word_at(result_offset, RESULT_REGISTER), typed=False)
     operands = _parameters(registers, signature)
     return replace(
         site,
         arguments={name: operand for (name, _), operand in zip(signature.parameters, operands, strict=True)},
         positional=tuple(operands),
-        retval=result(signature.result) if is_scalar(signature.result) else None,
-        frames=frames,
+        retval=word_at(result_offset, signature.result) if is_scalar(signature.result) else None,
         signature=str(signature),
     )

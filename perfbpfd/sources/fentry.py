@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.btf import FUNC
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
-from perfbpfd.language.code import Code, Operand
+from perfbpfd.language.access import Operand
+from perfbpfd.language.layout import WORD
+from perfbpfd.language.nodes import Builtin, ContextPointer, Fact
 from perfbpfd.language.types import UINT64, Pointer, Type
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import NAME, AttachPoint, Found, Site, Source, in_module
-from perfbpfd.sources.calls import by_value, is_scalar
+from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, fixed, in_module, word_at
+from perfbpfd.sources.calls import by_value, is_scalar, words_of
 from perfbpfd.sources.functions import Function, find_functions
 
+# The trampoline hands one frame of the stack to a call's entry and to its exit.
+_FRAME = Builtin(Fact.CONTEXT_ADDRESS)
 
-def _slot(position: int, type_: Type, code: Code) -> Value:
+
+def _context_word(position: int, type_: Type) -> Operand:
+    """The context is an array of words: the arguments, and then the result."""
     if isinstance(type_, Pointer):
-        # Loaded directly it would be a typed pointer to the verifier, which allows it little arithmetic.
-        return Value(type_, code.let(f"PLAIN_AT(ctx + {8 * position})"))
-    return code.context(8 * position, type_)
-
-
-def _frame(code: Code) -> Value:
-    # The trampoline hands one frame of the stack to a call's entry and to its exit.
-    return Value(UINT64, code.context_address())
-
-
-def _ip(code: Code) -> Value:
-    return Value(UINT64, code.let("function_address(ctx)"))
+        return fixed(Value(type_, ContextPointer(WORD * position)))
+    return word_at(WORD * position, type_)
 
 
 class Fentry(Source):
@@ -40,10 +34,10 @@ class Fentry(Source):
     pattern = rf"([\w-]{{1,60}}:)?{NAME}"
     terms = frozenset({"args", "argN", "ip", "retval"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         module, _, name = target.rpartition(":")
         functions, skipped = find_functions(name, module, facts)
-        found = Found(skipped=skipped)
+        found = Matches(skipped=skipped)
         for function in functions:
             if site := self._site(function, facts, is_glob(name)):
                 found.sites.append(site)
@@ -54,6 +48,7 @@ class Fentry(Source):
         return found
 
     def _site(self, function: Function, facts: Facts, optional: bool) -> Site | None:
+        """The function's site, or None if BTF does not describe it."""
         symbol = function.symbol
         btf = facts.btf(symbol.module)
         if btf is None or function.is_clone:
@@ -70,19 +65,19 @@ class Fentry(Source):
             return in_module(plain, facts, symbol.module)
 
         arguments: dict[str, Operand] = {}
-        slot = 0
+        position = 0
         for name, type_ in signature.parameters:
-            arguments[name] = partial(_slot, slot, type_) if is_scalar(type_) else by_value(name, type_)
-            slot += (type_.size + 7) // 8
+            arguments[name] = _context_word(position, type_) if is_scalar(type_) else by_value(name, type_)
+            position += words_of(type_)
         return Site(
             function.name,
             point(bpf.TRACE_FENTRY),
             point(bpf.TRACE_FEXIT),
             arguments=arguments,
             positional=tuple(arguments.values()),
-            terms={"ip": _ip},
-            retval=partial(_slot, slot, signature.result) if is_scalar(signature.result) else None,
-            frames=(_frame, _frame),
+            terms={"ip": fixed(Value(UINT64, Builtin(Fact.FUNCTION_ADDRESS)))},
+            retval=_context_word(position, signature.result) if is_scalar(signature.result) else None,
+            frames=(_FRAME, _FRAME),
             keeps_arguments=True,
             signature=str(signature),
             module=symbol.module,

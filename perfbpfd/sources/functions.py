@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import itertools
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import Symbol, is_glob
-from perfbpfd.sources.base import MAX_SITES, absent, cap
+from perfbpfd.sources.base import MAX_SITES, missing_target, check_site_count
 
 # A whole function under a compiler's new name. `.cold` and `.part` are pieces of one, and never do.
 _CLONE = re.compile(r"\w+(\.(isra|constprop|llvm|lto_priv)\.\d+)+")
@@ -21,11 +22,17 @@ _UNSAFE = (
     "perf_*", "__perf_*", "trace_*", "__trace*", "migrate_*able", "preempt_*", "*_nmi", "nmi_*", "*_nofault",
     "__cond_resched*",
 )  # fmt: skip
+# Limits on the search for names that are like a missing one.
+_MOST_FRAGMENTS = 4
+_MOST_SYMBOLS_PER_FRAGMENT = 3000
+_LARGEST_DIFFERENCE_IN_LENGTH = 7
 _IS_UNSAFE = re.compile("|".join(map(fnmatch.translate, _UNSAFE))).match
 
 
 @dataclass(frozen=True)
 class Function:
+    """A kernel function that can be probed. A clone is a copy that the compiler changed and gave a suffix."""
+
     symbol: Symbol
     warnings: tuple[str, ...] = ()
 
@@ -39,11 +46,17 @@ class Function:
 
 
 def is_whole(name: str) -> bool:
-    return ("." not in name or bool(_CLONE.fullmatch(name))) and not _NEVER.match(name)
+    """Whether a symbol is a whole function, and not a piece of one or padding before one."""
+    if _NEVER.match(name):
+        return False
+    return "." not in name or _CLONE.fullmatch(name) is not None
 
 
 def is_traceable(symbol: Symbol, facts: Facts) -> bool:
-    """ftrace lists a function under only one of its names, so without addresses the kernel has to decide."""
+    """Whether ftrace may hook the function, as far as can be told.
+
+    ftrace lists a function under only one of its names, so without addresses the kernel has to decide.
+    """
     listed = facts.traceable
     if not listed or symbol.name in listed or not symbol.address:
         return True
@@ -72,17 +85,22 @@ def _obstacle(symbols: list[Symbol], facts: Facts) -> ProbeError | None:
     return None
 
 
+def _similar_names(stem: str, facts: Facts) -> set[str]:
+    """Functions of about the same length that have a fragment of `stem` in their names."""
+    fragments = [fragment for fragment in (stem[:5], stem[-6:], *stem.split("_")) if len(fragment) > 3]
+    names = set()
+    for fragment in fragments[:_MOST_FRAGMENTS]:
+        for symbol in itertools.islice(facts.symbols.containing(fragment), _MOST_SYMBOLS_PER_FRAGMENT):
+            is_about_as_long = abs(len(symbol.name) - len(stem)) <= _LARGEST_DIFFERENCE_IN_LENGTH
+            if symbol.is_function and is_about_as_long and not _NEVER.match(symbol.name):
+                names.add(symbol.name.partition(".")[0])
+    return names
+
+
 def _missing(name: str, module: str, facts: Facts) -> ProbeError:
     stem = re.sub(r"[*?\[\]]", "", name)
-    parts = [part for part in (stem[:5], stem[-6:], *stem.split("_")) if len(part) > 3]
-    near = {
-        symbol.name.partition(".")[0]
-        for part in parts[:4]
-        for symbol, _ in zip(facts.symbols.containing(part), range(3000), strict=False)
-        if symbol.is_function and not _NEVER.match(symbol.name) and abs(len(symbol.name) - len(stem)) < 8
-    } - {name}
-    hint = suggest(stem, near)
-    return absent(
+    hint = suggest(stem, _similar_names(stem, facts) - {name})
+    return missing_target(
         facts,
         stem,
         f"no function {'matches' if is_glob(name) else 'named'} {name} in {module or 'this kernel'}",
@@ -92,8 +110,19 @@ def _missing(name: str, module: str, facts: Facts) -> ProbeError:
     )
 
 
+def _families(name: str, module: str, facts: Facts) -> dict[str, dict[str, list[Symbol]]]:
+    """The symbols that match: by the function's name in the source, and then by its own name or a clone's."""
+    families: dict[str, dict[str, list[Symbol]]] = defaultdict(lambda: defaultdict(list))
+    for symbol in facts.symbols.functions(name):
+        wanted = is_whole(symbol.name) or (symbol.name == name and not _NEVER.match(name))
+        present = not symbol.module or symbol.module in facts.loaded_modules
+        if wanted and present and module in ("", symbol.module or "vmlinux"):
+            families[symbol.name.partition(".")[0]][symbol.name].append(symbol)
+    return families
+
+
 def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function], list[str]]:
-    """The functions, and the reasons for those that a glob skipped."""
+    """The functions that a name or a glob matches, and a few words on each that a glob skipped."""
     if facts.read("proc/sys/kernel/ftrace_enabled") == "0":
         raise ProbeError(
             Reason.UNSUPPORTED,
@@ -101,23 +130,22 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
             "set: sysctl kernel.ftrace_enabled=1",
         )
     module = module.replace("-", "_")
-    families: dict[str, dict[str, list[Symbol]]] = defaultdict(lambda: defaultdict(list))
-    for symbol in facts.symbols.functions(name):
-        wanted = is_whole(symbol.name) or (symbol.name == name and not _NEVER.match(name))
-        present = not symbol.module or symbol.module in facts.loaded_modules
-        if wanted and present and module in ("", symbol.module or "vmlinux"):
-            families[symbol.name.partition(".")[0]][symbol.name].append(symbol)
+    families = _families(name, module, facts)
     if not families:
         raise _missing(name, module, facts)
+    # Some of them will be skipped, but so many cannot come under the limit. Looking at each would be slow.
     if len(families) > 4 * MAX_SITES:
-        cap(name, len(families))
+        check_site_count(name, len(families))
 
     found, skipped = [], []
     for base, members in sorted(families.items()):
-        # Where a function stands beside its clones it may call them, and probing both would count twice.
-        others = sorted(members.keys() - {base}) if base in members else []
-        warnings = (f"calls that go straight to {', '.join(others)} are not counted",) if others else ()
-        for symbols in [members[base]] if base in members else members.values():
+        warnings: tuple[str, ...] = ()
+        if base in members and len(members) > 1:
+            # Where a function stands beside its clones it may call them, and probing both would count twice.
+            clones = sorted(members.keys() - {base})
+            warnings = (f"calls that go straight to {', '.join(clones)} are not counted",)
+            members = {base: members[base]}
+        for symbols in members.values():
             obstacle = _obstacle(symbols, facts)
             if obstacle and not is_glob(name):
                 raise obstacle
@@ -129,5 +157,5 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
         raise ProbeError(
             Reason.UNTRACEABLE, f"{name} matches only functions that a glob skips: {', '.join(skipped):.300}"
         )
-    cap(name, len(found))
+    check_site_count(name, len(found))
     return found, skipped

@@ -14,8 +14,8 @@ from perfbpfd.kernel import bpf
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
 from perfbpfd.language.types import Signature
-from perfbpfd.sources.base import AttachPoint, Found, Site, Source, in_module, no_return
-from perfbpfd.sources.calls import register, with_call
+from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, in_module
+from perfbpfd.sources.calls import instruction_pointer, with_call
 from perfbpfd.sources.functions import Function, find_functions
 
 NO_PMU = "this kernel has no kprobe PMU; use one with CONFIG_KPROBE_EVENTS, as Debian's and Ubuntu's have"
@@ -28,18 +28,23 @@ _ERRORS = {
 
 
 def _split(target: str) -> tuple[str, str, int]:
+    """A target's module, function and offset."""
     module, _, rest = target.rpartition(":")
     name, _, offset = rest.partition("+")
     return module, name, integer(offset) or 0
 
 
 def signature_of(function: Function, facts: Facts) -> Signature | None:
+    """The function's prototype, which BTF may have under another of its names."""
     btf = facts.btf(function.symbol.module)
     if btf is None or function.is_clone:
         return None
-    return btf.signature(function.name) or next(
-        filter(None, map(btf.signature, facts.symbols.aliases(function.symbol))), None
-    )
+    if signature := btf.signature(function.name):
+        return signature
+    for alias in facts.symbols.aliases(function.symbol):
+        if signature := btf.signature(alias):
+            return signature
+    return None
 
 
 class Kprobe(Source):
@@ -52,17 +57,17 @@ class Kprobe(Source):
     def check(self, target: str, at_return: bool) -> None:
         _, name, offset = _split(target)
         if offset and at_return:
-            raise no_return(target)
+            raise Problem(f"{target} is inside a function, so it has no return", "probe the function's entry instead")
         if offset and is_glob(name):
             raise Problem(f"{target} joins a glob with an offset", "name one function")
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         if not facts.has_pmu("kprobe"):
             raise ProbeError(Reason.NO_PMU, NO_PMU)
         module, name, offset = _split(target)
         functions, skipped = find_functions(name, module, facts)
         sites = [self._site(function, offset, facts, at_return) for function in functions]
-        return Found([replace(site, optional=is_glob(name)) for site in sites], skipped)
+        return Matches([replace(site, optional=is_glob(name)) for site in sites], skipped)
 
     def _site(self, function: Function, offset: int, facts: Facts, at_return: bool) -> Site:
         symbol = function.symbol
@@ -91,7 +96,7 @@ class Kprobe(Source):
             function.name + (f"+{offset:#x}" if offset else ""),
             point(False),
             point(True),
-            terms={"ip": register(registers, "ip", plus=-registers.breakpoint)},
+            terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint)},
             signature=why_untyped,
             module=symbol.module,
             loses_returns=True,

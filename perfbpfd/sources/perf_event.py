@@ -10,9 +10,10 @@ from perfbpfd.base.errors import Place, ProbeError, Problem, Reason
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf, perf
 from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.language.layout import WORD
 from perfbpfd.language.types import UINT64
-from perfbpfd.sources.base import AttachPoint, Found, Site, Source, unreadable, word_at
-from perfbpfd.sources.calls import register
+from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, unreadable, word_at
+from perfbpfd.sources.calls import instruction_pointer
 
 _SOFTWARE = (
     "cpu-clock", "task-clock", "page-faults", "context-switches", "cpu-migrations", "minor-faults", "major-faults",
@@ -22,21 +23,24 @@ _HARDWARE = (
     "cycles", "instructions", "cache-references", "cache-misses", "branch-instructions", "branch-misses",
     "bus-cycles", "stalled-cycles-frontend", "stalled-cycles-backend", "ref-cycles",
 )  # fmt: skip
+_DEFAULT_FREQUENCY = 99
 _EVENT = shapes.choice(*_SOFTWARE, *_HARDWARE)
 _OPTIONS = {
     "event": shapes.Option(_EVENT, "The event to sample", required=True),
-    "frequency": shapes.Option(shapes.whole(1, 100_000), "Samples a second on each CPU"),
+    "frequency": shapes.Option(shapes.whole(1, 100_000), "Samples per second on each CPU"),
     "period": shapes.Option(shapes.whole(1, (1 << 63) - 1), "One sample every so many events"),
 }
 
 
 def _target(event: str, frequency: int | None = None, period: int | None = None) -> str:
-    """In perf's own notation. Clocks and hardware default to 99 a second, other events to every one."""
+    """The target in perf's own notation. Clocks and hardware default to 99 samples per second, others to each event."""
     if frequency and period:
         raise Problem("give frequency or period, not both")
-    if period or not (frequency or event in _HARDWARE or event.endswith("-clock")):
-        return f"{event}/period={period or 1}/"
-    return f"{event}/freq={frequency or 99}/"
+    if period:
+        return f"{event}/period={period}/"
+    if frequency or event in _HARDWARE or event.endswith("-clock"):
+        return f"{event}/freq={frequency or _DEFAULT_FREQUENCY}/"
+    return f"{event}/period=1/"
 
 
 class PerfEvent(Source):
@@ -54,7 +58,7 @@ class PerfEvent(Source):
             shapes.then(shapes.record(_OPTIONS), from_record),
         )
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         event, setting, _ = target.split("/")
         mode, _, number = setting.partition("=")
         most = int(facts.read("proc/sys/kernel/perf_event_max_sample_rate") or 100_000)
@@ -64,21 +68,20 @@ class PerfEvent(Source):
         flags = perf.DISABLED | (perf.FREQ if mode == "freq" else 0)
         attr = perf.Attr(kind, names.index(event), int(number), flags=flags)
         registers = CONVENTIONS[facts.machine]
-        terms = {
-            "ip": register(registers, "ip"),
-            "period": word_at(registers.size, UINT64),
+        # The context is the registers, then the period, then the address.
+        terms = {"ip": instruction_pointer(registers), "period": word_at(registers.size, UINT64)}
+        if event.endswith("-faults"):
+            terms["addr"] = word_at(registers.size + WORD, UINT64)
+        else:
             # Other events leave a stale address in the sample.
-            "addr": word_at(registers.size + 8, UINT64)
-            if event.endswith("-faults")
-            else unreadable(f"{event} has no addr; only faults do"),
-        }
+            terms["addr"] = unreadable(f"{event} has no addr; only faults do")
 
         def site(cpu: int) -> Site:
             opener = partial(perf.open_event, attr, cpu)
             point = AttachPoint(f"{target}{cpu}", bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
             return Site(event, point, terms=terms)
 
-        return Found([site(cpu) for cpu in facts.online_cpus])
+        return Matches([site(cpu) for cpu in facts.online_cpus])
 
     def explain(self, function: str, error: OSError) -> ProbeError:
         if function in _HARDWARE and error.errno in (errno.ENOENT, errno.EOPNOTSUPP, errno.ENODEV):

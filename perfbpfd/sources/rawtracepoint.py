@@ -6,20 +6,24 @@ from perfbpfd.base.errors import suggest
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
+from perfbpfd.language.layout import WORD
 from perfbpfd.language.types import REGISTER, Signature
-from perfbpfd.sources.base import NAME, AttachPoint, Found, Site, Source, absent, cap, in_module, word_at
+from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, missing_target, check_site_count, in_module, word_at
 from perfbpfd.sources.calls import POSITIONAL, by_value, is_scalar
 
 _PREFIX = "__traceiter_"
 
 
 def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
-    """The functions that the kernel generates for a tracepoint have its arguments' names, after one of their own."""
+    """A tracepoint's arguments. The functions that the kernel generates for it have them, after one of their own."""
     btf = facts.btf(module)
     if btf is None:
         return None
-    found = next(filter(None, (btf.signature(stem + name) for stem in (_PREFIX, "__probestub_", "__bpf_trace_"))), None)
-    found = found or btf.callback(f"btf_trace_{name}")
+    for prefix in (_PREFIX, "__probestub_", "__bpf_trace_"):
+        if found := btf.signature(prefix + name):
+            break
+    else:
+        found = btf.callback(f"btf_trace_{name}")
     return Signature(name, found.result, found.parameters[1:]) if found else None
 
 
@@ -30,7 +34,7 @@ class RawTracepoint(Source):
     pattern = rf"({NAME}:)?{NAME}"
     terms = frozenset({"args", "argN"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         pattern = target.rpartition(":")[2]
         modules = {
             symbol.name.removeprefix(_PREFIX): symbol.module
@@ -39,16 +43,16 @@ class RawTracepoint(Source):
         }
         if not modules:
             names = (symbol.name.removeprefix(_PREFIX) for symbol in facts.symbols.functions(_PREFIX + "*"))
-            raise absent(facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names))
-        cap(target, len(modules))
-        return Found([self._site(name, module, facts, is_glob(pattern)) for name, module in modules.items()])
+            raise missing_target(facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names))
+        check_site_count(target, len(modules))
+        return Matches([self._site(name, module, facts, is_glob(pattern)) for name, module in modules.items()])
 
     def _site(self, name: str, module: str, facts: Facts, optional: bool) -> Site:
         point = AttachPoint(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
         signature = raw_signature(name, module, facts)
         parameters = signature.parameters if signature else (("", REGISTER),) * POSITIONAL
         operands = [
-            (label, word_at(8 * n, type_) if is_scalar(type_) else by_value(label, type_))
+            (label, word_at(WORD * n, type_) if is_scalar(type_) else by_value(label, type_))
             for n, (label, type_) in enumerate(parameters)
         ]
         return Site(

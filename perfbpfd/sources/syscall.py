@@ -10,10 +10,11 @@ from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.language.types import SYSCALL_RESULT
-from perfbpfd.sources.base import NAME, Found, Site, Source, cap, word_at
+from perfbpfd.sources.base import NAME, Matches, Site, Source, check_site_count, word_at
 from perfbpfd.sources.tracepoint import describe_fields, need_tracefs, read_field, tracepoint_point
 
 _ENTER = "syscalls:sys_enter_"
+_EXIT = "syscalls:sys_exit_"
 _PREFIX = re.compile(r"^(__(x64|arm64|do|se)_)?sys_")
 # The manual's names for calls whose tracepoints have others.
 _ALIASES = {
@@ -29,6 +30,7 @@ _ALIASES = {
     "prlimit": "prlimit64",
     "_sysctl": "sysctl",
 }
+# Where the arguments begin in the entry's record, and where the result is in the exit's.
 _FIRST_ARGUMENT = 16
 
 
@@ -39,37 +41,37 @@ class Syscall(Source):
     pattern = NAME
     terms = frozenset({"args", "argN", "retval"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         need_tracefs(facts)
         name = _PREFIX.sub("", target)
 
         def known() -> list[str]:
             return [event.removeprefix(_ENTER) for event in facts.tracepoints if event.startswith(_ENTER)]
 
-        calls = (
-            {call: call for call in fnmatch.filter(known(), name)}
-            if is_glob(name)
-            else {name: _ALIASES.get(name, name)}
-        )
-        cap(target, len(calls))
+        # For each call: the name to show, and the name of its tracepoints.
+        if is_glob(name):
+            calls = {call: call for call in fnmatch.filter(known(), name)}
+        else:
+            calls = {name: _ALIASES.get(name, name)}
+        check_site_count(target, len(calls))
         sites = [site for shown, call in calls.items() if (site := self._site(shown, call, facts, is_glob(name)))]
         if not sites:
             raise ProbeError(
                 Reason.ABSENT, f"no system call {name} in this kernel", suggest(name, [*known(), *_ALIASES])
             )
-        return Found(sites)
+        return Matches(sites)
 
     def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:
-        names = _ENTER + call, f"syscalls:sys_exit_{call}"
-        entry, exit_ = map(facts.format, names)
+        entry_name, exit_name = _ENTER + call, _EXIT + call
+        entry, exit_ = facts.format(entry_name), facts.format(exit_name)
         if entry is None or exit_ is None:
             return None
         fields = tuple(field for field in entry.fields if field.offset >= _FIRST_ARGUMENT and field.size == 8)
         arguments = {field.name: partial(read_field, field) for field in fields}
         return Site(
             shown,
-            tracepoint_point(names[0], entry, facts),
-            tracepoint_point(names[1], exit_, facts),
+            tracepoint_point(entry_name, entry, facts),
+            tracepoint_point(exit_name, exit_, facts),
             arguments=arguments,
             positional=tuple(arguments.values()),
             retval=word_at(_FIRST_ARGUMENT, SYSCALL_RESULT),

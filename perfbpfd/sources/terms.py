@@ -10,71 +10,68 @@ from perfbpfd.decoders.ksym import stack
 from perfbpfd.decoders.plain import ProcessId
 from perfbpfd.decoders.process import CommandLine, User
 from perfbpfd.decoders.string import Text
-from perfbpfd.language.code import Code, Operand
+from perfbpfd.language import nodes
+from perfbpfd.language.access import Operand, Types, offset_of, struct_named, typed
+from perfbpfd.language.nodes import Builtin, Fact
 from perfbpfd.language.types import CHAR, UINT32, UINT64, Array, pointer_to
 from perfbpfd.language.values import Value
+from perfbpfd.sources.base import fixed
 
 COMM = Array(CHAR, 16, "comm")
+_LOWER_HALF, _UPPER_HALF = 0, 32
 
 
-def _in_task(code: Code, member: str) -> str | None:
-    """The address of a member of the current task. A load from there is cheaper than a helper, but needs BTF."""
-    if code.types.named("struct task_struct") is None:
+def _in_task(types: Types, member: str) -> int | None:
+    """The offset of a member of the task, if the kernel has BTF. A load from there is cheaper than a helper."""
+    if types.named("struct task_struct") is None:
         return None
-    return f"{code.once('task', 'typed_task()')} + {code.offset('task_struct', member)}"
+    return offset_of(types, "task_struct", member)
 
 
-def _process_id(member: str, shift: int, code: Code) -> Value:
-    address = _in_task(code, member)
-    number = f"*(volatile u32 *)({address})" if address else f"(u32)(pid_and_tid() >> {shift})"
-    return Value(UINT32, code.let(number), printer=ProcessId())
+def _process_id(member: str, half: int, types: Types) -> Value:
+    offset = _in_task(types, member)
+    if offset is None:
+        value = typed(nodes.shift_right(Builtin(Fact.PID_AND_TID), half), UINT32)
+        return replace(value, printer=ProcessId())
+    return Value(UINT32, nodes.TaskField(offset), ProcessId())
 
 
-def _credential(member: str, shift: int, code: Code) -> Value:
-    if address := _in_task(code, "cred"):
-        return Value(
-            UINT32,
-            code.let(f"*(volatile u32 *)(*(volatile u64 *)({address}) + {code.offset('cred', member)})"),
-        )
-    return Value(UINT32, code.let(f"(u32)(gid_and_uid() >> {shift})"))
+def _credential(member: str, half: int, types: Types) -> Value:
+    credentials = _in_task(types, "cred")
+    if credentials is None:
+        return typed(nodes.shift_right(Builtin(Fact.GID_AND_UID), half), UINT32)
+    return Value(UINT32, nodes.TaskField(offset_of(types, "cred", member), through=credentials))
 
 
-def _comm(code: Code) -> Value:
-    def copy(destination: str, _: int) -> str:
-        address = _in_task(code, "comm")
-        if address:
-            code.emit(*(f"{destination}[{n}] = *(volatile u64 *)({address} + {8 * n});" for n in range(2)))
-        else:
-            code.emit(f"get_comm({destination}, 16);")
-        return ""
-
-    return Value(COMM, "", printer=Text(), copy=copy, size=COMM.size)
+def _comm(types: Types) -> Value:
+    return Value(COMM, nodes.TaskName(COMM.size, _in_task(types, "comm")), Text())
 
 
-def _task(code: Code) -> Value:
-    return Value(pointer_to(code.struct("task_struct")), code.let("task_address()"))
+def _task(types: Types) -> Value:
+    return Value(pointer_to(struct_named(types, "task_struct")), Builtin(Fact.TASK_ADDRESS))
 
 
-def _owner(name: str, code: Code) -> Value:
-    return decoders()[name].apply(code, _task(code))
+def _owner(decoder: str, types: Types) -> Value:
+    return decoders()[decoder].apply(types, _task(types))
 
 
-OWNERS = ("cgroup", "unit", "container_id", "pod_uid")
+_OWNERS = ("cgroup", "unit", "container_id", "pod_uid")
 TERMS: dict[str, Operand] = {
-    "pid": partial(_process_id, "tgid", 32),
-    "tid": partial(_process_id, "pid", 0),
-    "uid": partial(_credential, "uid", 0),
-    "gid": partial(_credential, "gid", 32),
-    "cpu": lambda code: Value(UINT32, code.let("(u32)cpu_number()")),
-    "time": lambda code: Value(UINT64, code.let("now()")),
+    "pid": partial(_process_id, "tgid", _UPPER_HALF),
+    "tid": partial(_process_id, "pid", _LOWER_HALF),
+    "uid": partial(_credential, "uid", _LOWER_HALF),
+    "gid": partial(_credential, "gid", _UPPER_HALF),
+    "cpu": fixed(typed(Builtin(Fact.CPU), UINT32)),
+    "time": fixed(Value(UINT64, Builtin(Fact.TIME))),
     "comm": _comm,
     "task": _task,
-    **{name: partial(_owner, name) for name in OWNERS},
+    **{name: partial(_owner, name) for name in _OWNERS},
 }
+# The terms that only events may use.
 EVENT_TERMS: dict[str, Operand] = {
     "stack": stack,
-    "cmdline": lambda code: replace(TERMS["pid"](code), printer=CommandLine()),
-    "user": lambda code: replace(TERMS["uid"](code), printer=User()),
+    "cmdline": lambda types: replace(TERMS["pid"](types), printer=CommandLine()),
+    "user": lambda types: replace(TERMS["uid"](types), printer=User()),
 }
-# Those that speak of whichever task is running.
-TASK_TERMS = frozenset({"pid", "tid", "uid", "gid", "comm", "task", "cmdline", "user", *OWNERS})
+# The terms that describe whichever task is running.
+TASK_TERMS = frozenset({"pid", "tid", "uid", "gid", "comm", "task", "cmdline", "user", *_OWNERS})

@@ -12,24 +12,19 @@ from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.host.tracefs import Format, FormatField
 from perfbpfd.kernel import bpf, cpus, perf
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.language.code import Code, Types
-from perfbpfd.language.types import VOID, Array, Int, Opaque, Pointer, Type, pointer_to
+from perfbpfd.language import nodes
+from perfbpfd.language.access import Types, in_context, load
+from perfbpfd.language.types import BUILTIN_INTS, VOID, Array, Int, Opaque, Pointer, Type, pointer_to
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import NAME, AttachPoint, Found, Site, Source, absent, cap, in_module
+from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, missing_target, check_site_count, in_module
 
+# The words of a declaration that do not change how it is read.
 _NOISE = re.compile(r"\b(const|volatile|__user|__rcu|__data_loc|__rel_loc)\b|__attribute__\(\(.*\)\)|\[\]")
-# They fire in interrupts, or for somebody other than the task that happens to be running.
-_BYSTANDERS = (
-    "*irq*", "*timer_expire*", "tcp_retransmit*", "tcp_receive_reset", "tcp_probe", "kfree_skb", "netif_*",
-    "napi_*", "udp_fail_*", "block_rq_complete", "block_rq_error", "sched_wak*", "inet_sock_set_state",
-)  # fmt: skip
+_CONTEXT = nodes.Builtin(nodes.Fact.CONTEXT_ADDRESS)
 
 
-def runs_for_others(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(name.rpartition(":")[2], pattern) for pattern in _BYSTANDERS)
-
-
-def parse_type(declared: str, types: Types) -> Type | None:
+def _parse_type(declared: str, types: Types) -> Type | None:
+    """The type that a format file declares. A pointer to an unknown type is still a pointer."""
     base = " ".join(_NOISE.sub(" ", declared).replace("*", " ").split())
     found = VOID if base == "void" else types.named(base)
     if "*" not in declared:
@@ -40,34 +35,50 @@ def parse_type(declared: str, types: Types) -> Type | None:
     return found
 
 
-def read_field(field: FormatField, code: Code) -> Value:
-    type_ = parse_type(field.declared, code.types)
+def _dynamic_array(field: FormatField, element: Type | None) -> Value:
+    """A `__data_loc` or `__rel_loc` field. Its lower half says where the data is, after the fixed fields."""
+    place = in_context(field.offset, BUILTIN_INTS["u16"], size=4).word
+    counted_from = field.offset + field.size if "__rel_loc" in field.declared else 0
+    address = nodes.Operation(nodes.Operator.ADD, nodes.plus(_CONTEXT, counted_from), place)
+    return load(address, Array(element or BUILTIN_INTS["u8"], 0, field.declared))
+
+
+def _array_type(field: FormatField, length: str, element: Type | None) -> Array:
+    """The type of an array of fixed size. Its length may be written as a name, which says nothing here."""
+    if element is None or element.size == 0:
+        count = int(length) if length.isdigit() else 0
+        element = Int(field.size // count if count else 1, field.signed, field.declared)
+    return Array(element, field.size // element.size, f"{field.declared}[{length}]")
+
+
+def _plain_type(field: FormatField, declared: Type | None) -> Type:
+    """The type of a field that is no array. Where the declaration does not fit the field, the field is right."""
+    if declared is None or declared.size > field.size:
+        return Int(field.size, field.signed, field.declared)
+    if isinstance(declared, Int) and declared.enumerators and field.signed:
+        return Int(declared.size, True, declared.spelling, declared.enumerators)
+    return declared
+
+
+def read_field(field: FormatField, types: Types) -> Value:
+    """The value of a field of a tracepoint's record."""
+    declared = _parse_type(field.declared, types)
     if "_loc " in field.declared:
-        # The field holds the length and the place of the data, which follows the fixed fields.
-        place = code.context(field.offset, Int(2, False, "u16"), 4).code
-        start = field.offset + field.size if "__rel_loc" in field.declared else 0
-        element = type_ or Int(1, False, "u8")
-        return code.load(f"{code.context_address()} + {start} + {place}", Array(element, 0, field.declared))
-    if field.length is not None:
-        count = int(field.length) if field.length.isdigit() and int(field.length) else field.size
-        element = (
-            type_ if type_ and type_.size else Int(field.size // count if count else 1, field.signed, field.declared)
-        )
-        type_ = Array(element, field.size // element.size, f"{field.declared}[{field.length}]")
-    elif type_ is None or type_.size > field.size:
-        type_ = Int(field.size, field.signed, field.declared)
-    elif isinstance(type_, Int) and type_.enumerators and field.signed:
-        type_ = Int(type_.size, True, type_.spelling, type_.enumerators)
-    if isinstance(type_, Int | Pointer) and field.size in (1, 2, 4, 8) and field.offset % field.size == 0:
-        return code.context(field.offset, type_, field.size)
-    return code.load(f"{code.context_address()} + {field.offset}", type_)
+        return _dynamic_array(field, declared)
+    type_ = _plain_type(field, declared) if field.length is None else _array_type(field, field.length, declared)
+    is_aligned_word = field.size in (1, 2, 4, 8) and field.offset % field.size == 0
+    if isinstance(type_, Int | Pointer) and is_aligned_word:
+        return in_context(field.offset, type_, field.size)
+    return load(nodes.plus(_CONTEXT, field.offset), type_)
 
 
 def describe_fields(name: str, fields: tuple[FormatField, ...]) -> str:
-    declarations = (
-        f"{field.declared} {field.name}{'' if field.length is None else f'[{field.length}]'}" for field in fields
-    )
-    return f"{name}({', '.join(declarations).replace('* ', '*')})"
+    """A tracepoint's fields, written like a function's parameters."""
+    declarations = []
+    for field in fields:
+        length = "" if field.length is None else f"[{field.length}]"
+        declarations.append(f"{field.declared} {field.name}{length}".replace("* ", "*"))
+    return f"{name}({', '.join(declarations)})"
 
 
 def _open(tracepoint_id: int) -> Handle:
@@ -75,6 +86,7 @@ def _open(tracepoint_id: int) -> Handle:
 
 
 def tracepoint_point(name: str, format_: Format, facts: Facts) -> AttachPoint:
+    """The point of the tracepoint `category:name`."""
     return AttachPoint(
         f"tracepoint:{name}:{format_.id}",
         bpf.PROG_TRACEPOINT,
@@ -95,6 +107,7 @@ def need_tracefs(facts: Facts) -> None:
 
 
 def module_of(name: str, facts: Facts) -> str:
+    """The module that defines a tracepoint. It is empty for the kernel proper."""
     return next((symbol.module for symbol in facts.symbols.functions(f"__traceiter_{name}")), "")
 
 
@@ -105,12 +118,12 @@ class Tracepoint(Source):
     pattern = rf"({NAME}:)?{NAME}"
     terms = frozenset({"args"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         need_tracefs(facts)
         category, _, name = target.rpartition(":")
         exact = category and not is_glob(target)
         matches = [target] if exact else fnmatch.filter(facts.tracepoints, f"{category or '*'}:{name}")
-        cap(target, len(matches))
+        check_site_count(target, len(matches))
         sites = []
         for match in matches:
             if format_ := facts.format(match):
@@ -127,8 +140,8 @@ class Tracepoint(Source):
                 )
         if not sites:
             hint = suggest(target, facts.tracepoints)
-            raise absent(facts, category or name, f"no tracepoint {target} in this kernel", hint)
-        return Found(sites)
+            raise missing_target(facts, category or name, f"no tracepoint {target} in this kernel", hint)
+        return Matches(sites)
 
 
 SOURCES = [Tracepoint()]

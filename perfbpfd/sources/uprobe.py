@@ -16,13 +16,18 @@ from perfbpfd.kernel import bpf
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
-from perfbpfd.sources.base import AttachPoint, Found, Site, Source, cap
-from perfbpfd.sources.calls import register, with_call
+from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, check_site_count
+from perfbpfd.sources.calls import instruction_pointer, with_call
 
+# The pattern of a path in a target.
 PATH = r"/[^\x00]{1,2000}"
+_PIECE = re.compile(r"\.(cold|part)\b")
+_CLONE = re.compile(r"\.(isra|constprop)\b")
 
 
 def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0) -> AttachPoint:
+    """The point at an offset in one copy of a binary."""
+
     def opener() -> Handle:
         with copy.pinned() as path:
             return open_uprobe(path, offset, retprobe, semaphore)
@@ -31,12 +36,14 @@ def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int =
 
 
 def _whole(functions: list[ElfFunction]) -> list[ElfFunction]:
-    """Without the pieces of a function, and without clones that it may call: either would count a call twice."""
+    """Leave out the pieces of a function, and the clones that it may call: either would count a call twice."""
     names = {function.name for function in functions}
 
     def is_whole(name: str) -> bool:
-        base, *suffix = re.split(r"\.(cold|part|isra|constprop)\b", name, maxsplit=1)
-        return not suffix or not (base in names or re.search(r"\.(cold|part)\b", name))
+        if _PIECE.search(name):
+            return False
+        clone = _CLONE.search(name)
+        return clone is None or name[: clone.start()] not in names
 
     return [function for function in functions if is_whole(function.name)]
 
@@ -48,6 +55,7 @@ class FileSource(Source):
     colons = 1
 
     def path(self, target: str) -> str:
+        """The path at the start of a target."""
         return target.rsplit(":", self.colons)[0]
 
     def explain(self, function: str, error: OSError) -> ProbeError:
@@ -55,11 +63,12 @@ class FileSource(Source):
             return ProbeError(Reason.BINARY, f"the file with {function} has just been replaced")
         return super().explain(function, error)
 
-    def in_copies(self, target: str, facts: Facts, find: Callable[[Copy, Binary], list[Site]]) -> Found:
+    def in_copies(self, target: str, facts: Facts, find: Callable[[Copy, Binary], list[Site]]) -> Matches:
+        """The sites that `find` gives for each copy of the target's file. A copy that has none is left out."""
         if not facts.has_pmu("uprobe"):
             raise ProbeError(Reason.NO_PMU, "this kernel has no uprobe PMU; use one with CONFIG_UPROBE_EVENTS")
         path = self.path(target)
-        found, errors = Found(), []
+        found, errors = Matches(), []
         for copy in facts.copies(path):
             try:
                 sites = find(copy, facts.binary(copy))
@@ -71,12 +80,14 @@ class FileSource(Source):
                     ProbeError(Reason.UNREADABLE, f"cannot read {copy.path}: {cause}", "name the executable itself")
                 )
             else:
-                found.sites += [replace(site, optional=site.optional or not copy.own) for site in sites]
+                if not copy.own:
+                    sites = [replace(site, optional=True, other_copy=copy.path) for site in sites]
+                found.sites += sites
                 continue
             found.skipped.append(f"{copy.path} ({errors[-1].message})")
         if not found.sites:
             raise errors[0] if errors else ProbeError(Reason.BINARY, f"waiting for {path}: there is no such file")
-        cap(target, len(found.sites))
+        check_site_count(target, len(found.sites))
         return found
 
 
@@ -87,7 +98,7 @@ class Uprobe(FileSource):
     pattern = PATH + r":[^:\s]{1,1000}"
     terms = frozenset({"argN", "ip", "retval"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Found:
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         path, pattern = target.rsplit(":", 1)
         registers = CONVENTIONS[facts.machine]
 
@@ -109,13 +120,15 @@ class Uprobe(FileSource):
             if not functions:
                 hint = suggest(pattern, (function.name for function in binary.functions(pattern[:2] + "*")))
                 raise ProbeError(Reason.ABSENT, f"no function {pattern} in {path}", hint or "the file may be stripped")
-            warnings = (f"{path} is a Go program, whose arguments are not where arg0 to arg5 look",) * binary.is_go
+            warnings: tuple[str, ...] = ()
+            if binary.is_go:
+                warnings = (f"{path} is a Go program, whose arguments are not where arg0 to arg5 look",)
             sites = (
                 Site(
                     function.name,
                     file_point(copy, function.offset),
                     file_point(copy, function.offset, retprobe=True),
-                    terms={"ip": register(registers, "ip")},
+                    terms={"ip": instruction_pointer(registers)},
                     signature="user functions have no types",
                     optional=is_glob(pattern),
                     warnings=warnings,

@@ -1,0 +1,91 @@
+"""What a constant means beside a value, in arithmetic, in filters and in labels' maps."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+from perfbpfd.base.errors import mismatch, suggest
+from perfbpfd.compiler.tree import Sign, size_of
+from perfbpfd.decoders.plain import by_type
+from perfbpfd.decoders.string import is_string
+from perfbpfd.language.access import Types
+from perfbpfd.language.layout import round_up
+from perfbpfd.language.syntax import Constant
+from perfbpfd.language.types import REGISTER, UINT64
+from perfbpfd.language.values import Value
+from perfbpfd.sources.terms import COMM
+
+# The bytes that are kept of a string in a key, with its NUL.
+STRING_SIZE = 64
+
+_LARGEST_SIGNED = (1 << 63) - 1
+_C_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+def string_room(constants: Iterable[Constant], least: int = STRING_SIZE) -> int:
+    """How many bytes to keep of a string, so that a longer one, cut short, cannot pass for one of these constants."""
+    longest = max(len(constant.text.encode(errors="replace")) for constant in constants)
+    # One more byte of the string, and the NUL.
+    needed = longest + 2
+    return least if needed <= least else round_up(needed, STRING_SIZE)
+
+
+def number_of(constant: Constant, value: Value, types: Types) -> int:
+    """The number that a constant stands for: itself, a name that the value prints, or a constant of the kernel's."""
+    if constant.number is not None:
+        return constant.number
+    as_number = replace(value, type=UINT64) if is_string(value.type) else value
+    printer = by_type(types, as_number).printer
+    assert printer
+    found = printer.constant(constant.text)
+    known = [name for name, _ in printer.constants()]
+    if found is None and not known and _C_NAME.fullmatch(constant.text):
+        found = types.enumerator(constant.text)
+    if found is None:
+        raise mismatch(
+            f'"{constant.text}" is no value of {value.type.spelling}',
+            suggest(constant.text, known) or "write a number, or the name of a constant of one of the kernel's enums",
+        )
+    return found
+
+
+def sign_of(value: Value) -> Sign:
+    if value.type == REGISTER:
+        return Sign.AS_CONSTANT
+    return Sign.SIGNED if value.signed else Sign.UNSIGNED
+
+
+def comparable_number(constant: Constant, value: Value, types: Types, is_mask: bool = False) -> int:
+    """The number to compare a value with. Unless it is a mask, it must have a sign that the value can have."""
+    if constant.number is None and value.printer and value.printer.why_not_comparable:
+        raise mismatch(*value.printer.why_not_comparable)
+    number = number_of(constant, value, types)
+    if is_mask:
+        return number
+    sign, bits = sign_of(value), 8 * value.type.size
+    outside = f"{constant} is outside the range of {value.type.spelling}"
+    if sign is Sign.SIGNED and number > _LARGEST_SIGNED:
+        raise mismatch(f"{outside}, which is signed", f"cast the left side, as in .as(u{bits})")
+    if sign is Sign.UNSIGNED and number < 0:
+        raise mismatch(f"{outside}, which is unsigned", f"cast the left side, as in .as(s{bits})")
+    return number
+
+
+def pattern_of(text: str, value: Value, allows_prefix: bool, any_length: bool = False) -> bytes:
+    """The bytes with which a value begins if it matches `text`. With `allows_prefix`, a final `*` matches the rest.
+
+    They must fit the value, unless it is a string of `any_length`.
+    """
+    assert value.printer
+    is_prefix = allows_prefix and text.endswith("*")
+    word = text[:-1] if is_prefix else text
+    whole = value.printer.encode(word)
+    pattern = value.printer.encode_prefix(word) if is_prefix else whole
+    if whole is None or pattern is None:
+        raise mismatch(f'"{word}" is no value of {value.type.spelling}')
+    if not any_length and len(whole) > (size_of(value.node) or 0):
+        limit = "comm holds only the first 15 bytes of a name" if value.type == COMM else "the field is shorter"
+        raise mismatch(f'"{word}" can never match: {limit}')
+    return pattern

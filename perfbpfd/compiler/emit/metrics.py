@@ -1,0 +1,91 @@
+"""C that records one hit in each of a probe's metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from perfbpfd.compiler import tree
+from perfbpfd.compiler.emit.columns import emit_columns
+from perfbpfd.compiler.emit.expressions import Expressions
+from perfbpfd.compiler.emit.writer import Writer, literal
+from perfbpfd.compiler.layout.arena import Series
+from perfbpfd.compiler.layout.records import RecordLayout
+from perfbpfd.language import updates
+from perfbpfd.language.updates import HALF_WORD_BITS
+
+
+def _read_amount(reader: Expressions, amount: tree.Amount) -> str:
+    """Read a measure's value, and leave the program if it cannot be recorded."""
+    out = reader.out
+    result = reader.word(amount.node)
+    value = out.variable(result.code)
+    if result.statuses:
+        out.add(f"if (FAILED({result.fault})) LEAVE(read_fault);")
+    if amount.is_lost_if_negative:
+        out.add(f"if ((s64){value} < 0) LEAVE(negative);")
+    return value
+
+
+def _fill_keys(reader: Expressions, hook: tree.RecordingHook, all_series: Sequence[Series]) -> None:
+    """Fill each metric's key. The probe's labels are read once and copied, so that all metrics see the same."""
+    keys: list[tuple[RecordLayout, tree.Metric]] = [
+        (series.slots.key, metric) for series, metric in zip(all_series, hook.metrics, strict=True) if series.slots
+    ]
+    shared = len(hook.labels)
+    if shared:
+        first_key, _ = keys[0]
+        emit_columns(reader, first_key, hook.labels)
+        size = first_key.size_before(shared)
+        for key, _ in keys[1:]:
+            reader.out.add(f"COPY(&F->{key.struct.name}, &F->{first_key.struct.name}, {size});")
+    for key, metric in keys:
+        emit_columns(reader, key, metric.own_labels, first=shared)
+
+
+def _bucket_of(value: str, limits: Sequence[int], first: int = 0) -> str:
+    """A binary search for the number of the first limit that the value does not pass, counted from `first`."""
+    if not limits:
+        return str(first)
+    middle = len(limits) // 2
+    below = _bucket_of(value, limits[:middle], first)
+    above = _bucket_of(value, limits[middle + 1 :], first + middle + 1)
+    return f"({value} <= {literal(limits[middle])} ? {below} : {above})"
+
+
+def _update(out: Writer, metric: tree.Metric, value: str, add: str) -> None:
+    """Change the words at `series`. `add` is the macro that adds to one. Totals only ever grow, word by word."""
+    is_wide = metric.amount is not None and metric.amount.can_exceed_32_bits
+    for update in metric.updates:
+        match update:
+            case updates.CountHit(word):
+                out.add(f"{add}(series[{word}], 1);")
+            case updates.CountInBucket(limits):
+                out.add(f"{add}(series[{out.variable(_bucket_of(value, limits))}], 1);")
+            case updates.AddValue(word, upper_word) if upper_word is not None and is_wide:
+                upper_half = out.variable(f"{value} >> {HALF_WORD_BITS}")
+                with out.block(f"if (UNLIKELY({upper_half}))"):
+                    out.add(f"{add}(series[{upper_word}], {upper_half});")
+                out.add(f"{add}(series[{word}], (u32){value});")
+            case updates.AddValue(word):
+                out.add(f"{add}(series[{word}], {value});")
+            case updates.KeepLatest(count_word, value_word, time_word):
+                out.add(
+                    f"ONCE(series[{value_word}]) = {value};",
+                    f"ONCE(series[{time_word}]) = now();",
+                    f"PUBLISH(series[{count_word}], 1);",
+                )
+
+
+def emit_metrics(reader: Expressions, hook: tree.RecordingHook, all_series: Sequence[Series]) -> None:
+    """Record the hit. All that can lose it comes before the first update, so it goes to every metric or to none."""
+    out = reader.out
+    values = [_read_amount(reader, metric.amount) if metric.amount else "0" for metric in hook.metrics]
+    _fill_keys(reader, hook, all_series)
+    for number, (metric, series, value) in enumerate(zip(hook.metrics, all_series, values, strict=True)):
+        with out.block():
+            if series.slots:
+                out.add(f"u64 *series = FIND_SERIES({number}, {series.slots.keys_map});")
+                _update(out, metric, value, add="ATOMIC_ADD")
+            else:
+                out.add(f"u64 *series = CPU->series_{number};")
+                _update(out, metric, value, add="ADD_OWN")

@@ -1,0 +1,127 @@
+"""The bodies of a probe's programs: its start, the hook that records, and its sweeper."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from perfbpfd.compiler import tree
+from perfbpfd.compiler.description import Book
+from perfbpfd.compiler.emit.columns import emit_columns
+from perfbpfd.compiler.emit.expressions import Expressions
+from perfbpfd.compiler.emit.filters import emit_filter
+from perfbpfd.compiler.emit.metrics import emit_metrics
+from perfbpfd.compiler.emit.writer import Writer, declarations
+from perfbpfd.compiler.layout.probe import Frame, ProbeLayout
+from perfbpfd.compiler.layout.records import CallLayout
+from perfbpfd.language.nodes import Node
+
+# The machines that never let a load pass an earlier load.
+_KEEP_LOADS_IN_ORDER = ("x86_64",)
+
+
+def _fill_match(reader: Expressions, key: Sequence[Node], calls: CallLayout, if_unreadable: Book) -> None:
+    for node, field in zip(key, calls.match.fields, strict=True):
+        part = reader.store(node, f"F->match.{field}")
+        if part.statuses:
+            reader.out.add(f"if (FAILED({part.fault})) LEAVE({if_unreadable});")
+
+
+def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout) -> None:
+    out = reader.out
+    for saved, fields in zip(start.saved, calls.saved, strict=True):
+        value = reader.store(saved.node, f"F->call.{fields.value}")
+        if fields.fault:
+            out.add(f"F->call.{fields.fault} = {value.fault};")
+        if fields.address:
+            out.add(f"F->call.{fields.address} = {value.code};")
+    reader.store(start.thread, "F->call.thread")
+    # The clock is read last, so that the latency leaves out as much of this program as it can.
+    out.add("F->call.since = now();")
+
+
+class Programs:
+    """Emits the programs of one checked probe, for one machine. A `verdict` is what the program returns."""
+
+    def __init__(self, probe: tree.CheckedProbe, layout: ProbeLayout, machine: str) -> None:
+        self._probe = probe
+        self._layout = layout
+        self._shared = layout.shared
+        self._machine = machine
+
+    def start(self, verdict: int) -> str:
+        """The first of two hooks."""
+        start, calls, frame = self._probe.start, self._shared.calls, self._layout.start_frame
+        assert start and calls and frame
+        out = Writer()
+        reader = Expressions(out, saved=())
+        if start.pairs_by_call:
+            # Even an entry that is filtered proves that an earlier call with its id is over.
+            _fill_match(reader, start.key, calls, Book.READ_FAULT)
+            out.add("FORGET_CALL();")
+        emit_filter(reader, start.filter, self._shared.table.start_entries)
+        if not start.pairs_by_call:
+            _fill_match(reader, start.key, calls, Book.READ_FAULT)
+        _save_values(reader, start, calls)
+        if start.pairs_by_call:
+            out.add("SAVE_CALL();")
+        elif start.replaces:
+            out.add("SAVE_IN_MAP(restarted, true);")
+        else:
+            out.add("SAVE_IN_MAP(filtered, false);")
+        return self._body(out, frame, verdict, counts_hits=True, if_no_room=Book.BUSY)
+
+    def recording(self, verdict: int) -> str:
+        """A probe's only hook, or the second of two."""
+        start, hook, shared = self._probe.start, self._probe.recording, self._shared
+        out = Writer()
+        reader = Expressions(out, shared.calls.saved if shared.calls else ())
+        if start and shared.calls:
+            if hook.uses_latency:
+                out.hoisted("ended", "now()")
+            _fill_match(reader, hook.key, shared.calls, Book.UNMATCHED)
+            take = "TAKE_CALL()" if start.pairs_by_call else "TAKE_FROM_MAP()"
+            out.add(f"if (!{take}) LEAVE(unmatched);")
+            if hook.uses_latency:
+                out.add("u64 latency = ended - F->call.since;", "CHECK_LATENCY(latency);")
+        emit_filter(reader, hook.filter, shared.table.recording_entries)
+        emit_metrics(reader, hook, shared.metrics)
+        if shared.event:
+            out.add("F->event.time = now();")
+            emit_columns(reader, shared.event, hook.event)
+            out.add("SEND_EVENT();")
+        # An end that finds no room leaves its start pending, to be booked when it is swept.
+        if_no_room = Book.UNMATCHED if start else Book.BUSY
+        return self._body(out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room)
+
+    def sweeper(self) -> str | None:
+        """The program that the daemon runs to close an abandoned start. Its argument picks the book."""
+        start, calls = self._probe.start, self._shared.calls
+        if start is None or calls is None:
+            return None
+        sweep = "SWEEP_CALL()" if start.pairs_by_call else "SWEEP_MAP()"
+        lines = declarations(self._shared.arena, calls.call)
+        lines += ["struct arena *A = THE_ARENA;", f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
+        return "\n".join(lines)
+
+    def _body(self, out: Writer, frame: Frame, verdict: int, counts_hits: bool, if_no_room: Book) -> str:
+        """Surround a hook's statements with the names that the prelude expects, and with the way out."""
+        reorders_loads = self._machine not in _KEEP_LOADS_IN_ORDER
+        lines = declarations(self._shared.arena, frame.struct)
+        lines += [
+            "struct arena *A = THE_ARENA;",
+            f"enum {{ EXCLUSIVE = {self._probe.exclusive:d}, REORDERS_LOADS = {reorders_loads:d} }};",
+            "u64 word;",
+        ]
+        if counts_hits:
+            lines.append("BOOK(hits);")
+        if frame.is_on_stack:
+            lines.append("struct frame frame, *F = &frame;")
+            way_out = f"out: return {verdict};"
+        else:
+            lines += [
+                "struct scratch *block;",
+                f"if (!CLAIM(block)) {{ BOOK({if_no_room}); return {verdict}; }}",
+                "struct frame *F = (void *)block->words;",
+            ]
+            way_out = f"out: RELEASE(block); return {verdict};"
+        return "\n".join((*lines, *out.lines(), way_out))

@@ -1,0 +1,193 @@
+"""The arena: the one mmapped array of a probe, with its books, filter table, series and calls in flight.
+
+The daemon reads it with plain loads. A system call on a map would make the kernel skip probes on that CPU for as long
+as it ran. The prelude's macros know the fields by the names given here; those of a metric end in its number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perfbpfd.compiler import description
+from perfbpfd.compiler.description import SWEPT, Book, Run
+from perfbpfd.compiler.layout.records import CallLayout, RecordLayout
+from perfbpfd.language.layout import Layout, power_of_two
+
+# How many calls in flight have a cell of their own. The rest go to the PENDING map.
+_CELLS = 256
+
+
+@dataclass(frozen=True)
+class Slots:
+    """What a metric with labels needs: its key, room for so many keys, and the placeholder of its map of keys."""
+
+    key: RecordLayout
+    capacity: int
+    keys_map: int
+
+
+@dataclass(frozen=True)
+class Series:
+    """What one metric needs. `feeds` has an item for each word of a series."""
+
+    feeds: tuple[tuple[int, int], ...]
+    slots: Slots | None
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Room for what does not fit a program's stack: blocks of `words`, of which each CPU has `levels`."""
+
+    words: int
+    levels: int
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Everything that decides an arena's layout."""
+
+    cpus: int
+    table_words: int
+    metrics: tuple[Series, ...]
+    scratch: Scratch | None
+    calls: CallLayout | None
+    has_cells: bool
+    names_cgroups: bool
+
+
+def _per_cpu(metrics: Sequence[Series]) -> Layout:
+    struct = Layout("cpu")
+    for number, metric in enumerate(metrics):
+        struct.add(f"series_{number}", len(metric.feeds))
+    for book in Book:
+        struct.add(book.value)
+    struct.align()
+    return struct
+
+
+def _scratch_block(scratch: Scratch) -> Layout:
+    struct = Layout("scratch")
+    struct.add("busy")
+    struct.add("words", scratch.words)
+    struct.align()
+    return struct
+
+
+def _cell(calls: CallLayout) -> Layout:
+    struct = Layout("cell")
+    struct.add("id")
+    struct.add("call", inner=calls.call)
+    struct.align()
+    return struct
+
+
+def _add_slots(arena: Layout, number: int, slots: Slots, series_words: int) -> None:
+    slot = Layout(f"slot_{number}")
+    slot.add("state")
+    slot.add("key", inner=slots.key.struct)
+    slot.add("series", series_words)
+    slot.align()
+
+    arena.add(f"free_{number}", slots.capacity)
+    arena.add(f"recent_{number}", power_of_two(slots.capacity))
+    arena.align()
+    arena.add(f"slots_{number}", slots.capacity, slot)
+
+
+def lay_out_arena(contents: Contents) -> Layout:
+    arena = Layout("arena")
+    # What programs only read has cache lines of its own.
+    arena.add("zero")
+    arena.add("timeout")
+    arena.add("bank")
+    arena.add("tables", 2 * contents.table_words)
+    arena.align()
+
+    # What they seldom write.
+    for number, metric in enumerate(contents.metrics):
+        if metric.slots:
+            for name in ("cursor", "free_count", "claims"):
+                arena.add(f"{name}_{number}")
+    arena.add("cgroups_met")
+    if contents.calls:
+        arena.add("spilled")
+        arena.add("swept", len(SWEPT))
+        arena.add("sweep_cell")
+        arena.add("sweep_since")
+        arena.add("sweep_key", inner=contents.calls.match)
+    arena.align()
+
+    # A power of two, so that programs can mask the CPU's number and need not test it.
+    cpus = power_of_two(contents.cpus)
+    arena.add("cpus", cpus, _per_cpu(contents.metrics))
+    if contents.scratch:
+        arena.add("scratch", cpus * contents.scratch.levels, _scratch_block(contents.scratch))
+    if contents.calls and contents.has_cells:
+        arena.add("cells", _CELLS, _cell(contents.calls))
+    for number, metric in enumerate(contents.metrics):
+        if metric.slots:
+            _add_slots(arena, number, metric.slots, len(metric.feeds))
+    return arena
+
+
+def _array(arena: Layout, name: str) -> tuple[Run, Layout]:
+    """Where the items of an array of structs lie, and that struct."""
+    field = arena.fields[name]
+    assert field.inner and field.count
+    return Run(arena.word(name), field.count, field.inner.words), field.inner
+
+
+def _on_each_cpu(arena: Layout, name: str, cpus: int) -> Run:
+    run, per_cpu = _array(arena, "cpus")
+    return Run(run.first + per_cpu.word(name), cpus, run.stride)
+
+
+def _describe_slots(arena: Layout, number: int, slots: Slots) -> description.SlotsDescription:
+    run, slot = _array(arena, f"slots_{number}")
+    return description.SlotsDescription(
+        slots=run,
+        key_offset=slot.word("key"),
+        series_offset=slot.word("series"),
+        key=slots.key.format,
+        keys_map=slots.keys_map,
+        free=arena.word(f"free_{number}"),
+        free_count=arena.word(f"free_count_{number}"),
+        cursor=arena.word(f"cursor_{number}"),
+        claims=arena.word(f"claims_{number}"),
+    )
+
+
+def _describe_calls(arena: Layout, has_cells: bool) -> description.CallsDescription:
+    return description.CallsDescription(
+        cells=_array(arena, "cells")[0] if has_cells else None,
+        spilled=arena.word("spilled"),
+        sweep_cell=arena.word("sweep_cell"),
+        sweep_since=arena.word("sweep_since"),
+        sweep_key=arena.word("sweep_key"),
+        timeout=arena.word("timeout"),
+    )
+
+
+def describe_arena(arena: Layout, contents: Contents, event: RecordLayout | None) -> description.ArenaDescription:
+    """What the readers need to know of an arena that `lay_out_arena` made for these contents."""
+    books: dict[Book, tuple[Run, ...]] = {book: (_on_each_cpu(arena, book.value, contents.cpus),) for book in Book}
+    if contents.calls:
+        for position, book in enumerate(SWEPT):
+            books[book] += (Run(arena.word("swept") + position),)
+    metrics = tuple(
+        description.MetricDescription(
+            metric.feeds,
+            per_cpu=_on_each_cpu(arena, f"series_{number}", contents.cpus),
+            slots=_describe_slots(arena, number, metric.slots) if metric.slots else None,
+        )
+        for number, metric in enumerate(contents.metrics)
+    )
+    return description.ArenaDescription(
+        books,
+        metrics,
+        description.FilterDescription(arena.word("bank"), arena.word("tables"), contents.table_words),
+        calls=_describe_calls(arena, contents.has_cells) if contents.calls else None,
+        event=event.format if event else None,
+        cgroups_met=arena.word("cgroups_met") if contents.names_cgroups else None,
+    )

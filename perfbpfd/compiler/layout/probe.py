@@ -1,0 +1,155 @@
+"""All the memory of a probe: the frames of its programs, its arena and its other maps."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.compiler import tree
+from perfbpfd.compiler.description import ArenaDescription, MapId
+from perfbpfd.compiler.layout import arena
+from perfbpfd.compiler.layout.filter_table import CHUNK_ROOM, FilterTable, lay_out_filter
+from perfbpfd.compiler.layout.records import CallLayout, RecordLayout, lay_out_call, lay_out_event, lay_out_key
+from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.kernel import bpf
+from perfbpfd.language import cgroups
+from perfbpfd.language.layout import WORD, Layout
+
+# The size of the prelude's struct cgroup_work: the names, an address for each level, and two more words.
+CGROUP_WORK_SIZE = cgroups.NAMES_SIZE + (cgroups.DEEPEST + 2) * WORD
+
+# Of a program's 512 bytes of stack, the rest is left to the compiler.
+_LARGEST_FRAME_ON_STACK = 256
+_LARGEST_ARENA = 1 << 28
+_MOST_CGROUPS = 4096
+_SPARE_SLOTS = 64
+# A program takes up to two scratch blocks: one for its frame, and one to name a cgroup.
+_BLOCKS_PER_PROGRAM = 2
+# Programs that are not exclusive can interrupt each other: in a task, a soft and a hard interrupt, and an NMI.
+_NESTED_PROGRAMS = 4
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The working memory of one run of a program."""
+
+    struct: Layout
+
+    @property
+    def is_on_stack(self) -> bool:
+        """If it is not, the program takes a scratch block for it."""
+        return self.struct.size <= _LARGEST_FRAME_ON_STACK
+
+
+@dataclass(frozen=True)
+class SharedLayout:
+    """The memory that all programs of a probe share with each other and the daemon. Its sites must agree on this."""
+
+    arena: Layout
+    description: ArenaDescription
+    maps: Mapping[int, bpf.MapSpec]
+    table: FilterTable
+    metrics: tuple[arena.Series, ...]
+    calls: CallLayout | None
+    event: RecordLayout | None
+
+
+@dataclass(frozen=True)
+class ProbeLayout:
+    """What the lay-out pass makes of a checked probe."""
+
+    shared: SharedLayout
+    start_frame: Frame | None
+    recording_frame: Frame
+
+
+def _series(hook: tree.RecordingHook, max_series: int) -> tuple[arena.Series, ...]:
+    taken = set(MapId)
+    placeholders = (number for number in itertools.count() if number not in taken)
+    series = []
+    for number, metric in enumerate(hook.metrics):
+        slots = None
+        if labels := hook.labels + metric.own_labels:
+            # Several raw keys may print alike, and as many again may be dead and waiting for a sweep.
+            live_keys = max_series * max(label.printer.keys_per_label for label in labels)
+            slots = arena.Slots(lay_out_key(number, labels), 2 * live_keys + _SPARE_SLOTS, next(placeholders))
+        series.append(arena.Series(metric.feeds, slots))
+    return tuple(series)
+
+
+def _frame(structs: Iterable[Layout], clauses: Sequence[tree.Clause]) -> Frame:
+    """A frame with a field for each struct, under the struct's name, and room for the strings that it compares."""
+    frame = Layout("frame")
+    for struct in structs:
+        frame.add(struct.name, inner=struct)
+    compared = [subject.node for clause in clauses for subject in clause]
+    if longest := max((tree.size_of(node) or 0 for node in compared), default=0):
+        frame.add("text", longest // WORD)
+    if any(tree.has_any_length(node) for node in compared):
+        frame.add("chunk", CHUNK_ROOM // WORD)
+    return Frame(frame)
+
+
+def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame]) -> arena.Scratch | None:
+    sizes = [frame.struct.size for frame in frames if not frame.is_on_stack]
+    if probe.names_cgroups:
+        sizes.append(CGROUP_WORK_SIZE)
+    if not sizes:
+        return None
+    programs = 1 if probe.exclusive else _NESTED_PROGRAMS
+    return arena.Scratch(words=max(sizes) // WORD, levels=programs * _BLOCKS_PER_PROGRAM)
+
+
+def _maps(contents: arena.Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf.MapSpec]:
+    maps: dict[int, bpf.MapSpec] = {
+        MapId.ARENA.value: bpf.MapSpec("pb_arena", bpf.MAP_ARRAY, 4, arena_size, 1, bpf.F_MMAPABLE)
+    }
+    for metric in contents.metrics:
+        if slots := metric.slots:
+            maps[slots.keys_map] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, slots.key.struct.size, WORD, slots.capacity)
+    if calls := contents.calls:
+        sizes = calls.match.size, calls.call.size
+        maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, spec.max_pending)
+    if spec.events:
+        maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
+    if contents.names_cgroups:
+        maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, WORD, cgroups.NAMES_SIZE, _MOST_CGROUPS)
+    return maps
+
+
+def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> ProbeLayout:
+    """Lay out a probe for so many possible CPUs. The spec gives its limits. Raises ProbeError if it is too large."""
+    start, recording = probe.start, probe.recording
+    table = lay_out_filter(probe)
+    metrics = _series(recording, spec.max_series)
+    calls = lay_out_call(start) if start else None
+    event = lay_out_event(recording.event) if recording.event else None
+
+    call_structs = [calls.match, calls.call] if calls else []
+    record_structs = [metric.slots.key.struct for metric in metrics if metric.slots]
+    if event:
+        record_structs.append(event.struct)
+    start_frame = _frame(call_structs, start.filter) if start else None
+    recording_frame = _frame(call_structs + record_structs, recording.filter)
+
+    contents = arena.Contents(
+        cpus=cpus,
+        table_words=len(table.words),
+        metrics=metrics,
+        scratch=_scratch(probe, filter(None, (start_frame, recording_frame))),
+        calls=calls,
+        has_cells=start is not None and start.pairs_by_call,
+        names_cgroups=probe.names_cgroups,
+    )
+    struct = arena.lay_out_arena(contents)
+    if struct.size > _LARGEST_ARENA:
+        raise ProbeError(
+            Reason.LIMIT,
+            f"its series would take {struct.size >> 20} MiB; the limit is {_LARGEST_ARENA >> 20}",
+            "lower max_series, or use fewer buckets",
+        )
+    description = arena.describe_arena(struct, contents, event)
+    shared = SharedLayout(struct, description, _maps(contents, struct.size, spec), table, metrics, calls, event)
+    return ProbeLayout(shared, start_frame, recording_frame)

@@ -1,0 +1,152 @@
+"""The three passes, run at each site of a generated probe. All its sites share one arena, so they must agree."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from perfbpfd.base.errors import ProbeError, mismatch
+from perfbpfd.compiler.check.probe import check_probe
+from perfbpfd.compiler.emit.programs import Programs
+from perfbpfd.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
+from perfbpfd.compiler.sites import Placement, Resolved, function_printer, pairs_by_call, skip_warning
+from perfbpfd.compiler.tree import CheckedProbe
+from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.host.facts import Facts
+
+
+@dataclass(frozen=True)
+class Program:
+    """The C for one placement."""
+
+    placement: Placement
+    body: str
+    is_end: bool
+
+
+@dataclass(frozen=True)
+class CompiledProbe:
+    """A generated probe at all of its sites."""
+
+    layout: SharedLayout
+    # The programs of each site. Ends come before the starts that they close.
+    programs: tuple[tuple[Program, ...], ...]
+    sweeper: str | None
+    # The placements that are used, of the probe's own hook and then of its `until`.
+    placements: tuple[tuple[Placement, ...], ...]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """The probe as checked and laid out for one placement of each of its hooks."""
+
+    placements: tuple[Placement, ...]
+    probe: CheckedProbe
+    layout: ProbeLayout
+
+
+def _model_candidates(placements: Sequence[Placement]) -> Sequence[Placement]:
+    """The placements that may set the layout: the first in the host's own files, or failing that any copy's."""
+    own = [placement for placement in placements if not placement.site.other_copy]
+    return own[:1] or placements
+
+
+class _Compiler:
+    """Compiles one probe. One site is the model, which sets the layout, and each other site is compared with it."""
+
+    def __init__(self, spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved]) -> None:
+        self._spec = spec
+        self._facts = facts
+        self._hooks = [hook.placements for hook in hooks]
+        self._pairs_by_call = pairs_by_call(spec)
+        self._functions = function_printer(itertools.chain(*self._hooks))
+        self._model = self._find_model()
+        # For each target, a few words on each copy of its binary that does not fit.
+        self._skipped: dict[str, list[str]] = defaultdict(list)
+
+    def _end_of(self, placements: tuple[Placement, ...]) -> Placement | None:
+        if self._pairs_by_call:
+            return replace(placements[0], at_return=True)
+        return placements[1] if self._spec.until else None
+
+    def _variant(self, placements: tuple[Placement, ...]) -> _Variant:
+        probe = check_probe(self._spec, self._facts, self._functions, placements[0], self._end_of(placements))
+        return _Variant(placements, probe, lay_out_probe(probe, self._spec, self._facts.cpu_count))
+
+    def _find_model(self) -> _Variant:
+        errors = []
+        for placements in itertools.product(*map(_model_candidates, self._hooks)):
+            try:
+                return self._variant(placements)
+            except ProbeError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _fitted(self, hook: int, placement: Placement) -> _Variant:
+        """The model with one hook moved to another placement. Raises ProbeError if the two do not agree."""
+        model = self._model
+        if placement is model.placements[hook]:
+            return model
+        placements = list(model.placements)
+        placements[hook] = placement
+        variant = self._variant(tuple(placements))
+        agrees = variant.layout.shared == model.layout.shared
+        # With `until`, any end may close any start, so neither may depend on where the other is.
+        if self._spec.until and hook == 0:
+            agrees = agrees and variant.probe.recording == model.probe.recording
+        elif self._spec.until:
+            agrees = agrees and variant.probe.start == model.probe.start
+        if not agrees:
+            names = f"{model.placements[hook].site.function} and {placement.site.function}"
+            raise mismatch(
+                f"the types that this probe reads differ between {names}",
+                "cast them to one type with .as(), or make two probes",
+            )
+        return variant
+
+    def _variants(self, hook: int) -> Iterator[_Variant]:
+        """A variant for each placement of one hook. A copy of a binary that the user did not name fails alone."""
+        for placement in self._hooks[hook]:
+            try:
+                yield self._fitted(hook, placement)
+            except ProbeError as error:
+                if not placement.site.other_copy:
+                    raise
+                self._skipped[placement.target].append(f"{placement.site.other_copy} ({error.message})")
+
+    def _programs(self, variant: _Variant, hook: int) -> tuple[Program, ...]:
+        """The programs that go on the site of one of a variant's hooks."""
+        emit = Programs(variant.probe, variant.layout, self._facts.machine)
+        first, end = variant.placements[0], self._end_of(variant.placements)
+        if end is None:
+            return (Program(first, emit.recording(first.point.verdict), is_end=False),)
+        programs = []
+        if self._pairs_by_call or hook == 1:
+            programs.append(Program(end, emit.recording(end.point.verdict), is_end=True))
+        if hook == 0:
+            programs.append(Program(first, emit.start(first.point.verdict), is_end=False))
+        return tuple(programs)
+
+    def compile(self) -> CompiledProbe:
+        programs = []
+        used: list[list[Placement]] = [[] for _ in self._hooks]
+        for hook in reversed(range(len(self._hooks))):
+            for variant in self._variants(hook):
+                programs.append(self._programs(variant, hook))
+                used[hook].append(variant.placements[hook])
+        model = self._model
+        return CompiledProbe(
+            model.layout.shared,
+            tuple(programs),
+            Programs(model.probe, model.layout, self._facts.machine).sweeper(),
+            tuple(map(tuple, used)),
+            tuple(skip_warning(target, skipped) for target, skipped in self._skipped.items()),
+        )
+
+
+def compile_probe(spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved]) -> CompiledProbe:
+    """Check, lay out and emit a probe at the placements of its own hook and of its `until`. Raises ProbeError."""
+    return _Compiler(spec, facts, hooks).compile()

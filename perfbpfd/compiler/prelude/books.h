@@ -1,0 +1,26 @@
+/* The books: the counters, on each CPU, that say what became of every hit and every event. */
+
+#define CPU_INDEX (cpu_number() & (COUNT(A->cpus) - 1))
+#define CPU (&A->cpus[CPU_INDEX])
+
+/* Add to a word of this CPU's own. That needs no lock if no other program of the probe can interrupt this one. */
+#define ADD_OWN(place, n) do { \
+    if (EXCLUSIVE) \
+        (place) += (n); \
+    else \
+        ATOMIC_ADD(place, n); \
+} while (0)
+
+#define BOOK(book) ADD_OWN(CPU->book, 1)
+
+/* End the program, and count that in a book. */
+#define LEAVE(book) do { \
+    BOOK(book); \
+    goto out; \
+} while (0)
+
+#define SEND_EVENT() do { \
+    if (ring_output(ctx, MAP(EVENTS_MAP), THIS_CPU, &F->event, sizeof(F->event))) \
+        LEAVE(events_lost); \
+    BOOK(events_sent); \
+} while (0)

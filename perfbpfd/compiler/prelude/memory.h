@@ -1,0 +1,59 @@
+/* Reading kernel and user memory, and working on runs of words. */
+
+#define IS_IN_KERNEL(address) ((s64)(address) < 0)
+
+/* Read bytes or a string from either kind of memory. They give a negative status if that fails.
+ * A failed read zeroes its target, so the rest of a chain of pointers fails too. */
+#define PEEK(to, bytes, from) ({ \
+    u64 at_ = from; \
+    IS_IN_KERNEL(at_) ? read_kernel(to, bytes, at_) : read_user(to, bytes, at_); \
+})
+#define PEEK_STRING(to, bytes, from) ({ \
+    u64 at_ = from; \
+    IS_IN_KERNEL(at_) ? read_kernel_string(to, bytes, at_) : read_user_string(to, bytes, at_); \
+})
+
+/* A pointer as a plain number, of which the verifier tracks nothing: one that lies at an address, or one at hand. */
+#define PLAIN_AT(address) ({ read_kernel(&word, 8, (u64)(address)); word; })
+#define PLAIN(pointer) ({ ONCE(word) = (u64)(pointer); PLAIN_AT(&word); })
+
+#define EACH_WORD(i, bytes) _Pragma("unroll") for (u64 i = 0; i < (bytes) / 8; i++)
+
+/* A pointer for one pass over many words.
+ * Without it the compiler keeps each word's address for the next pass, on the stack, and runs out of that. */
+#define WORDS(pointer, bytes) ({ \
+    volatile u64 *words_ = (void *)(pointer); \
+    if ((bytes) > 16) \
+        OPAQUE(words_); \
+    words_; \
+})
+
+/* In a pass over many words, finish `result` after every second one.
+ * Without it the compiler loads all the words first, and runs out of stack. */
+#define PACE(result, i, bytes) do { \
+    if ((i) % 2 && (bytes) > 16) \
+        FINISH(result); \
+} while (0)
+
+#define ZERO(to, bytes) do { \
+    volatile u64 *to_ = WORDS(to, bytes); \
+    EACH_WORD(i_, bytes) \
+        to_[i_] = 0; \
+} while (0)
+
+#define COPY(to, from, bytes) do { \
+    volatile u64 *to_ = WORDS(to, bytes), *from_ = WORDS(from, bytes); \
+    EACH_WORD(i_, bytes) \
+        to_[i_] = from_[i_]; \
+} while (0)
+
+/* Keep only these bits of each word. */
+#define MASK(place, bytes, bits) do { \
+    volatile u64 *to_ = WORDS(place, bytes); \
+    EACH_WORD(i_, bytes) \
+        to_[i_] &= (bits); \
+} while (0)
+
+/* These two have no branch, which the verifier would have to follow. The first is for small numbers. */
+#define ALL_ONES_IF_ZERO(number) ((s64)((number) - 1) >> 63)
+#define FAULT_BIT(status, bit) SETTLE((u64)(status) >> 63 << (bit))

@@ -1,0 +1,298 @@
+"""The nodes of the typed tree: the operations by which a program gets a value.
+
+Sources and decoders build these, and compiler/emit/expressions.py turns them into C. A node is either a `Word` or
+`Bytes`. It holds offsets, widths and signs but no C type, so two nodes are equal exactly if they do the same.
+
+Reading memory can fail. A node has failed if any node below it has, and its value then means nothing.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation, with the nodes that it works on among its fields."""
+
+    @property
+    def can_fail_itself(self) -> bool:
+        """Whether it can fail although every node below it has succeeded."""
+        return False
+
+    @property
+    def can_fail(self) -> bool:
+        return any(node.can_fail_itself for node in self.walk())
+
+    @property
+    def names_cgroups(self) -> bool:
+        """Whether it needs the probe's map of cgroup names."""
+        return any(isinstance(node, CgroupId | CgroupNames) for node in self.walk())
+
+    def walk(self) -> Iterator[Node]:
+        """This node and every node below it."""
+        yield self
+        for field in vars(self).values():
+            if isinstance(field, Node):
+                yield from field.walk()
+
+
+@dataclass(frozen=True)
+class Word(Node):
+    """A 64-bit number or address."""
+
+
+@dataclass(frozen=True)
+class Bytes(Node):
+    """A value that is copied to its place, padded with zeros to `size` bytes, which are whole words."""
+
+    size: int
+
+
+# Words that the hook or the kernel supplies.
+
+
+@dataclass(frozen=True)
+class Literal(Word):
+    number: int
+
+
+class Fact(enum.Enum):
+    """What a program can know without reading memory."""
+
+    CONTEXT_ADDRESS = enum.auto()
+    CPU = enum.auto()
+    FUNCTION_ADDRESS = enum.auto()
+    GID_AND_UID = enum.auto()
+    LATENCY = enum.auto()
+    PID_AND_TID = enum.auto()
+    SITE_ID = enum.auto()
+    TASK_ADDRESS = enum.auto()
+    TIME = enum.auto()
+
+
+@dataclass(frozen=True)
+class Builtin(Word):
+    fact: Fact
+
+
+@dataclass(frozen=True)
+class ContextField(Word):
+    """An unsigned field of the context that the hook hands to the program."""
+
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class ContextPointer(Word):
+    """A word of the context that the verifier takes for a typed pointer, as a number that allows any arithmetic."""
+
+    offset: int
+
+
+@dataclass(frozen=True)
+class TaskField(Word):
+    """A 32-bit member of the running task, loaded directly. With `through`, of the struct that the task points to."""
+
+    offset: int
+    through: int | None = None
+
+
+@dataclass(frozen=True)
+class Load(Word):
+    """An unsigned number of up to 8 bytes, from kernel or user memory."""
+
+    address: Word
+    size: int
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+# Words made of other words.
+
+
+@dataclass(frozen=True)
+class Narrow(Word):
+    """The low `size` bytes of a word, extended to 64 bits with or without their sign."""
+
+    operand: Word
+    size: int
+    signed: bool
+
+
+@dataclass(frozen=True)
+class SwapBytes16(Word):
+    """The two low bytes of a word, in the other order."""
+
+    operand: Word
+
+
+class Operator(enum.Enum):
+    """An operation on two words. Arithmetic wraps around, and a comparison gives 0 or 1."""
+
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    AND = enum.auto()
+    OR = enum.auto()
+    XOR = enum.auto()
+    SHIFT_LEFT = enum.auto()
+    SHIFT_RIGHT = enum.auto()
+    LESS = enum.auto()
+
+
+@dataclass(frozen=True)
+class Operation(Word):
+    operator: Operator
+    left: Word
+    right: Word
+    # Whether both operands are taken as signed. That matters only to SHIFT_RIGHT and LESS.
+    signed: bool = False
+
+
+@dataclass(frozen=True)
+class Choice(Word):
+    """One of two words, by whether `condition` is other than 0. Only the one that is chosen is read."""
+
+    condition: Word
+    if_true: Word
+    if_false: Word
+
+
+@dataclass(frozen=True)
+class Let(Word):
+    """`body`, in which each `Bound` stands for `value`. That is read once, however often it is used."""
+
+    value: Word
+    body: Word
+
+
+@dataclass(frozen=True)
+class Bound(Word):
+    """The value of the nearest `Let` above."""
+
+
+@dataclass(frozen=True)
+class FailUnlessZero(Word):
+    """`value`, which counts as unreadable unless `guard` is 0."""
+
+    guard: Word
+    value: Word
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+# Cgroups. Both kinds of word write down the cgroup's names if the probe has not met it before.
+
+
+@dataclass(frozen=True)
+class KernfsNode(Node):
+    """The address of a cgroup's `struct kernfs_node`, and where that struct keeps three of its members."""
+
+    address: Word
+    id_offset: int
+    parent_offset: int
+    name_offset: int
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class CgroupId(Word):
+    cgroup: KernfsNode
+
+
+@dataclass(frozen=True)
+class CgroupNames(Word):
+    """The address of the cgroup's names, laid out as cgroups.py says; 0 if they could not be written down."""
+
+    cgroup: KernfsNode
+
+
+# Bytes.
+
+
+@dataclass(frozen=True)
+class LoadBytes(Bytes):
+    """Exactly `size` bytes of kernel or user memory."""
+
+    address: Word
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class LoadString(Bytes):
+    """A string that ends in a NUL, cut to fit. Its `size` is 0 until the check pass knows what it is used for."""
+
+    address: Word
+    # For a string in an array, the length of the array.
+    longest: int | None = None
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class TaskName(Bytes):
+    """The running task's `comm`: loaded directly from `offset` in the task, or by a helper if that is not known."""
+
+    offset: int | None
+
+
+@dataclass(frozen=True)
+class KernelStack(Bytes):
+    """The return addresses on the kernel's stack, innermost first."""
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+# What the first of two hooks read and saved for the second. `position` counts the saved values.
+
+
+@dataclass(frozen=True)
+class SavedWord(Word):
+    position: int
+    may_have_failed: bool
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return self.may_have_failed
+
+
+@dataclass(frozen=True)
+class SavedBytes(Bytes):
+    position: int
+    may_have_failed: bool
+    # It is a string, and if reading it failed at the first hook, the second tries again.
+    is_read_again: bool
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return self.may_have_failed
+
+
+def plus(word: Word, number: int) -> Word:
+    return Operation(Operator.ADD, word, Literal(number)) if number else word
+
+
+def shift_left(word: Word, bits: int) -> Word:
+    return Operation(Operator.SHIFT_LEFT, word, Literal(bits))
+
+
+def shift_right(word: Word, bits: int, signed: bool = False) -> Word:
+    return Operation(Operator.SHIFT_RIGHT, word, Literal(bits), signed)

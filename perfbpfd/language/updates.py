@@ -1,0 +1,47 @@
+"""The steps by which a hit changes a series. Measures choose them, and compiler/emit/metrics.py turns them into C.
+
+Each step names words of the series by their position.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# How far the upper half of a wide value is shifted.
+HALF_WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class CountHit:
+    word: int
+
+
+@dataclass(frozen=True)
+class CountInBucket:
+    """Count the hit in the first word whose limit the value does not pass, or else in the word after them all."""
+
+    limits: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class AddValue:
+    """Add the value to `word`. With `upper_word`, its upper half goes there instead.
+
+    The daemon can tell how much a word has grown only while that is less than 2**64 between two reads.
+    Split in halves, even the largest values take 2**32 hits to get there.
+    """
+
+    word: int
+    upper_word: int | None
+
+
+@dataclass(frozen=True)
+class KeepLatest:
+    """Store the value and the time, and then count the hit: a reader that sees the count grow finds the value."""
+
+    count_word: int
+    value_word: int
+    time_word: int
+
+
+Update = CountHit | CountInBucket | AddValue | KeepLatest
