@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
     """Compile a user's own program as well, if we have the privileges that bcc needs to create its maps."""
-    if isinstance(result, ProbeError) or result.recording or not privileges.may_trace():
+    if isinstance(result, ProbeError) or result.arena or not privileges.may_trace():
         return result
     [built] = Builder(Cache(None)).build([result])
     return built if isinstance(built, ProbeError) else built.plan
@@ -43,7 +43,7 @@ def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
 def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
     if isinstance(result, ProbeError):
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
-    unchecked = () if result.recording or privileges.may_trace() else ("its C was not compiled, which needs root",)
+    unchecked = () if result.arena or privileges.may_trace() else ("its C was not compiled, which needs root",)
     sites = [group.function for group in result.groups]
     return {"name": spec.name, "state": "ok", "sites": sites, "warnings": [*result.warnings, *unchecked]}
 
@@ -86,7 +86,7 @@ def main(arguments: argparse.Namespace) -> int:
     for spec, report in zip(specs, reports, strict=False):
         _print_report(spec, report, out)
     if arguments.emit_c:
-        plans = [each for each in results if isinstance(each, Plan) and each.recording]
+        plans = [each for each in results if isinstance(each, Plan) and each.arena]
         print(source_of(f"/* probe {n} */\n{body}" for n, plan in enumerate(plans, 1) for body in plan.bodies))
     print(_verdict(len(specs), failures), file=out)
     return status

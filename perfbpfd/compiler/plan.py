@@ -30,7 +30,7 @@ class Hook:
 
 @dataclass(frozen=True)
 class SiteHooks:
-    """The hooks of one site. They stand or fall together, and are in the order of attaching: an end before its start."""
+    """The hooks of one site. They stand or fall together, and are attached in order: an end before its start."""
 
     function: str
     source: str

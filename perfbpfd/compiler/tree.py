@@ -158,7 +158,8 @@ class CheckedProbe:
     def nodes(self) -> Iterator[Node]:
         """Every value that its hooks read."""
         recording = self.recording
-        for hook in filter(None, (self.start, recording)):
+        hooks: list[StartHook | RecordingHook] = [self.start, recording] if self.start else [recording]
+        for hook in hooks:
             yield from hook.key
             yield from (subject.node for clause in hook.filter for subject in clause)
         if self.start:

@@ -196,8 +196,6 @@ class _Parser:
             return ast.Comparison(left.base, "&", left.right)
         operator = operator or self.need(_COMPARISON, "one of == != > >= < <= & ~")
         right = self._right_side(operator)
-        if isinstance(left, ast.Term) and left.name == "cgroup" and right.number is None and operator != "~":
-            right = ast.Constant("/" + right.text.removeprefix("/sys/fs/cgroup").strip("/"))
         return ast.Comparison(left, operator, right)
 
     def filter(self) -> ast.Filter:

@@ -38,7 +38,7 @@ def description_of(build: Build) -> MapsDescription:
 
 def _timeout(spec: ProbeSpec, loses_returns: bool) -> float | None:
     """How long a start may wait. A call that is only counted, by hooks that miss no return, may take any time."""
-    is_timed = any("timeout" in measures()[metric.measure.kind].options for metric in spec.metrics)
+    is_timed = any(measures()[metric.measure.kind].times_calls for metric in spec.metrics)
     return spec.timeout or (DEFAULT_TIMEOUT if is_timed or loses_returns else None)
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import textwrap
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiler.plan import Plan
+from perfbpfd.compiler.prelude import prelude
 from perfbpfd.config.spec import ProgramSpec
 from perfbpfd.kernel.instructions import code_from_hex
 from perfbpfd.kernel.syscalls import MACHINE
@@ -32,15 +31,10 @@ class Build:
     exports: Exports | None = None
 
 
-@functools.cache
-def _prelude() -> str:
-    return (Path(__file__).parents[1] / "compiler/prelude.h").read_text()
-
-
 def source_of(bodies: Iterable[str]) -> str:
     """One C source: the prelude, then a function for each body, named p0, p1 and so on."""
     functions = (f"int p{n}(char *ctx)\n{{\n{textwrap.indent(body, '    ')}\n}}\n" for n, body in enumerate(bodies))
-    return "\n".join((_prelude(), *functions))
+    return "\n".join((prelude(), *functions))
 
 
 def _compile_together(bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes]:
@@ -103,7 +97,7 @@ class Builder:
     def build(self, plans: Sequence[Plan]) -> list[Build | ProbeError]:
         """A result for each plan, in their order. Raises HostError if bcc is needed and cannot be run."""
         compiler = Compiler(self._cancelled)
-        generated_plans = [plan for plan in plans if plan.recording]
+        generated_plans = [plan for plan in plans if plan.arena]
         code = self._code_of([body for plan in generated_plans for body in plan.bodies], compiler)
         results: list[Build | ProbeError] = []
         for plan in plans:
@@ -120,8 +114,7 @@ class Builder:
     def _code_of(self, bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes | CompileError]:
         """The code of each body: from memory, or else from the cache, or else from the compiler."""
         remembered = {body: code for of_probe in self._generated.values() for body, code in of_probe.items()}
-        prelude = _prelude()
-        common_key = cache_key(prelude, MACHINE)
+        common_key = cache_key(prelude(), MACHINE)
         keys = {body: cache_key(common_key, body) for body in bodies}
         known = {}
         for body, key in keys.items():

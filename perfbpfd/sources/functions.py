@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import Symbol, is_glob
-from perfbpfd.sources.base import MAX_SITES, missing_target, check_site_count
+from perfbpfd.sources.base import MAX_SITES, check_site_count, missing_target
 
 # A whole function under a compiler's new name. `.cold` and `.part` are pieces of one, and never do.
 _CLONE = re.compile(r"\w+(\.(isra|constprop|llvm|lto_priv)\.\d+)+")

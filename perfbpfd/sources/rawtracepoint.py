@@ -8,7 +8,17 @@ from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
 from perfbpfd.language.layout import WORD
 from perfbpfd.language.types import REGISTER, Signature
-from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, missing_target, check_site_count, in_module, word_at
+from perfbpfd.sources.base import (
+    NAME,
+    AttachPoint,
+    Matches,
+    Site,
+    Source,
+    check_site_count,
+    in_module,
+    missing_target,
+    word_at,
+)
 from perfbpfd.sources.calls import POSITIONAL, by_value, is_scalar
 
 _PREFIX = "__traceiter_"

@@ -16,7 +16,7 @@ from perfbpfd.language import nodes
 from perfbpfd.language.access import Types, in_context, load
 from perfbpfd.language.types import BUILTIN_INTS, VOID, Array, Int, Opaque, Pointer, Type, pointer_to
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, missing_target, check_site_count, in_module
+from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, check_site_count, in_module, missing_target
 
 # The words of a declaration that do not change how it is read.
 _NOISE = re.compile(r"\b(const|volatile|__user|__rcu|__data_loc|__rel_loc)\b|__attribute__\(\(.*\)\)|\[\]")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perfbpfd.base.errors import ConfigError, ProbeError, Problem
-from perfbpfd.compiler.filters import DONE, GROUP_BEGIN, GROUP_END
+from perfbpfd.compiler.layout.filter_table import DONE, GROUP_BEGIN, GROUP_END
 from perfbpfd.config.expressions import parse_expression, parse_filter
 from perfbpfd.language import syntax as ast
 from tests.support.recorded import plan_of
@@ -47,14 +47,14 @@ def test_the_table_holds_exactly_64_entries(singles, group, fits):
     text = ",".join(filter(None, [*["pid == 1"] * singles, "||".join(["pid == 1"] * group)]))
     if fits:
         assert ast.table_entries(parse_filter(text)) == 64
-        assert plan_of(kprobe="vfs_write", filter=text).recording.table[-1] != DONE
+        assert plan_of(kprobe="vfs_write", filter=text).filter_table[-1] != DONE
     else:
         with pytest.raises(Problem, match="needs 65 entries; the limit is 64"):
             parse_filter(text)
 
 
 def test_the_table_is_perfs():
-    table = plan_of(kprobe="vfs_write", filter="pid > 5, uid == 1 || uid & 8").recording.table
+    table = plan_of(kprobe="vfs_write", filter="pid > 5, uid == 1 || uid & 8").filter_table
     assert table == (2, 5, GROUP_BEGIN, 0, 1, 6, 8, GROUP_END, DONE)
 
 

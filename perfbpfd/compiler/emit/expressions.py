@@ -189,7 +189,9 @@ class Expressions:
             case nodes.LoadString(size, address, longest):
                 source = self.word(address)
                 out.add(f"ZERO({place}, {size});")
-                status = out.variable(f"PEEK_STRING({place}, {size if longest is None else longest + 1}, {source.code})")
+                status = out.variable(
+                    f"PEEK_STRING({place}, {size if longest is None else longest + 1}, {source.code})"
+                )
                 return Result(source.code, (*source.statuses, status))
             case nodes.TaskName(size, offset):
                 if offset is None:

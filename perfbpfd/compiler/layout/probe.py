@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.description import ArenaDescription, MapId
-from perfbpfd.compiler.layout import arena
+from perfbpfd.compiler.layout.arena import Contents, Scratch, Series, Slots, describe_arena, lay_out_arena
 from perfbpfd.compiler.layout.filter_table import CHUNK_ROOM, FilterTable, lay_out_filter
 from perfbpfd.compiler.layout.records import CallLayout, RecordLayout, lay_out_call, lay_out_event, lay_out_key
 from perfbpfd.config.spec import ProbeSpec
@@ -51,7 +51,7 @@ class SharedLayout:
     description: ArenaDescription
     maps: Mapping[int, bpf.MapSpec]
     table: FilterTable
-    metrics: tuple[arena.Series, ...]
+    metrics: tuple[Series, ...]
     calls: CallLayout | None
     event: RecordLayout | None
 
@@ -65,7 +65,7 @@ class ProbeLayout:
     recording_frame: Frame
 
 
-def _series(hook: tree.RecordingHook, max_series: int) -> tuple[arena.Series, ...]:
+def _series(hook: tree.RecordingHook, max_series: int) -> tuple[Series, ...]:
     taken = set(MapId)
     placeholders = (number for number in itertools.count() if number not in taken)
     series = []
@@ -74,8 +74,8 @@ def _series(hook: tree.RecordingHook, max_series: int) -> tuple[arena.Series, ..
         if labels := hook.labels + metric.own_labels:
             # Several raw keys may print alike, and as many again may be dead and waiting for a sweep.
             live_keys = max_series * max(label.printer.keys_per_label for label in labels)
-            slots = arena.Slots(lay_out_key(number, labels), 2 * live_keys + _SPARE_SLOTS, next(placeholders))
-        series.append(arena.Series(metric.feeds, slots))
+            slots = Slots(lay_out_key(number, labels), 2 * live_keys + _SPARE_SLOTS, next(placeholders))
+        series.append(Series(metric.feeds, slots))
     return tuple(series)
 
 
@@ -92,17 +92,17 @@ def _frame(structs: Iterable[Layout], clauses: Sequence[tree.Clause]) -> Frame:
     return Frame(frame)
 
 
-def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame]) -> arena.Scratch | None:
+def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame]) -> Scratch | None:
     sizes = [frame.struct.size for frame in frames if not frame.is_on_stack]
     if probe.names_cgroups:
         sizes.append(CGROUP_WORK_SIZE)
     if not sizes:
         return None
     programs = 1 if probe.exclusive else _NESTED_PROGRAMS
-    return arena.Scratch(words=max(sizes) // WORD, levels=programs * _BLOCKS_PER_PROGRAM)
+    return Scratch(words=max(sizes) // WORD, levels=programs * _BLOCKS_PER_PROGRAM)
 
 
-def _maps(contents: arena.Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf.MapSpec]:
+def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf.MapSpec]:
     maps: dict[int, bpf.MapSpec] = {
         MapId.ARENA.value: bpf.MapSpec("pb_arena", bpf.MAP_ARRAY, 4, arena_size, 1, bpf.F_MMAPABLE)
     }
@@ -134,7 +134,7 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> Probe
     start_frame = _frame(call_structs, start.filter) if start else None
     recording_frame = _frame(call_structs + record_structs, recording.filter)
 
-    contents = arena.Contents(
+    contents = Contents(
         cpus=cpus,
         table_words=len(table.words),
         metrics=metrics,
@@ -143,13 +143,13 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> Probe
         has_cells=start is not None and start.pairs_by_call,
         names_cgroups=probe.names_cgroups,
     )
-    struct = arena.lay_out_arena(contents)
+    struct = lay_out_arena(contents)
     if struct.size > _LARGEST_ARENA:
         raise ProbeError(
             Reason.LIMIT,
             f"its series would take {struct.size >> 20} MiB; the limit is {_LARGEST_ARENA >> 20}",
             "lower max_series, or use fewer buckets",
         )
-    description = arena.describe_arena(struct, contents, event)
+    description = describe_arena(struct, contents, event)
     shared = SharedLayout(struct, description, _maps(contents, struct.size, spec), table, metrics, calls, event)
     return ProbeLayout(shared, start_frame, recording_frame)
