@@ -95,8 +95,12 @@ def daemon(tmp_path_factory, baseline):
     randoms = random_probes(random.Random(11), 6, sources, "syscall: munlock")
     # The second instruction: after the call to ftrace and, where branches are tracked, a landing pad.
     offset = "9" if any(Facts().symbols.functions("ibt_*")) else "5"
+    # The most loops that a filter can have: each comparison of a string may go on for many chunks.
+    longest = f"longest: {{syscall: mlock, filter: '{', '.join(f'str(arg0) != s{n}' for n in range(64))}'}}"
     probes = (
-        "\n".join((PROBES, *compared, randoms, *documented())).replace("GETPPID", GETPPID).replace("OFFSET", offset)
+        "\n".join((PROBES, *compared, randoms, longest, *documented()))
+        .replace("GETPPID", GETPPID)
+        .replace("OFFSET", offset)
     )
     config = "inventory: false\nevent_log: stdout\nprobes:\n" + textwrap.indent(probes, "  ")
     with Daemon(tmp_path_factory.mktemp("hooks"), config) as running:

@@ -192,6 +192,41 @@ def test_owners_are_right_after_their_cgroup_is_gone(start, in_cgroup, tmp_path)
     assert metrics.by("folded_total", "kind") == {"db.service": 5, "pod": 7, "": 1}
 
 
+def test_filters_and_labels_agree_on_a_units_name(start, in_cgroup):
+    units = {"myservice": "", "mount": "", "_io.podman.service": "io.podman.service", "__a.swap": "_a.swap"}
+    units |= {
+        "noslice/b.scope": "",
+        "c.slice/d.socket/e.service": "d.socket",
+        "f.mount": "f.mount",
+        "g.scope": "g.scope",
+    }
+    daemon = start("""
+        in_daemon: {uprobe: "TARGET:call", labels: [arg0, unit]}
+        in_kernel: {uprobe: "TARGET:call", labels: {arg0: arg0, unit: {value: unit, map: {never: never}}}}
+    """)
+    for n, path in enumerate(units):
+        in_cgroup(path, "one", n)
+    metrics = daemon.scrape()
+    expected = {(str(n), unit): 1 for n, unit in enumerate(units.values())}
+    assert metrics.by("in_daemon_total", "arg0", "unit") == metrics.by("in_kernel_total", "arg0", "unit") == expected
+
+
+def test_a_cgroups_path_may_be_spelled_as_the_file_system_does(start, in_cgroup, tmp_path):
+    top = f"{tmp_path.name}.slice"
+    daemon = start(f"""
+        bare: {{uprobe: "TARGET:call", filter: cgroup == {top}/db/}}
+        of_task: {{uprobe: "TARGET:call", filter: cgroup(task) == /sys/fs/cgroup/{top}/db}}
+        below: {{uprobe: "TARGET:call", filter: cgroup ~ /sys/fs/cgroup/{top}/db/*}}
+        folded: {{uprobe: "TARGET:call", labels: {{n: {{value: cgroup, map: {{/sys/fs/cgroup/{top}/db: db}}}}}}}}
+    """)
+    in_cgroup("db", "count", 1)
+    in_cgroup("db/main", "count", 2)
+    in_cgroup("dbx", "count", 4)
+    metrics = daemon.scrape()
+    assert [metrics.value(f"{name}_total") for name in ("bare", "of_task", "below")] == [1, 1, 2]
+    assert metrics.by("folded_total", "n") == {"db": 1, f"/{top}/db/main": 2, f"/{top}/dbx": 4}
+
+
 def test_usdt_raises_the_semaphore_and_reads_each_kind_of_argument(start, target):
     daemon = start('noted: {usdt: "TARGET:target:note", events: {n: arg0, s: str(arg1), fixed: arg2, global: arg3}}')
     run(target, "note", -5)

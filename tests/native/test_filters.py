@@ -1,9 +1,9 @@
-"""The kernel's verdicts against a plain evaluator, and random probes against the verifier."""
+"""The kernel's verdicts against a plain evaluator, and random probes against it and the verifier."""
 
 import operator
 import random
 
-from tests.support.random_probes import random_probes
+from tests.support.random_probes import BUCKETS, Call, random_probe, random_probes, signed, text_of
 from tests.support.workloads import run
 
 OPERATORS = {"==": operator.eq, "!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<": operator.lt}
@@ -12,14 +12,10 @@ NUMBERS = (0, 1, 2, 3, 127, 128, 255, 256, 2**31 - 1, 2**31, 2**32 - 1, 2**32, 2
 NAMES = ("a", "ab", "abc", "nginx", "fifteen-letters")
 
 
-def extended(number, bits):
-    return (number + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
-
-
 LEFT_SIDES = {
     "arg{}": lambda n: n,
-    "arg{}.as(s64)": lambda n: extended(n, 64),
-    "arg{}.as(int)": lambda n: extended(n, 32),
+    "arg{}.as(s64)": lambda n: signed(n, 64),
+    "arg{}.as(int)": lambda n: signed(n, 32),
     "arg{}.as(u8)": lambda n: n % 256,
     "arg{} >> 7 & 3": lambda n: n >> 7 & 3,
     "arg{} + 1": lambda n: (n + 1) % 2**64,
@@ -78,8 +74,102 @@ def test_full_tables_work_to_their_last_entry(start, target):
 
 def test_random_probes_pass_the_verifier_and_balance(start, target):
     sources = [f"uprobe: {target}:call", f"uretprobe: {target}:call"]
-    daemon = start(random_probes(random.Random(5), 50, sources, f"uprobe: {target}:narrow"))
-    run(target, "count", 9, "narrow", 1, "bytes", "41" * 40)
+    daemon = start(random_probes(random.Random(5), 20, sources, f"uprobe: {target}:finish"))
+    run(target, "count", 9, "finish", 0, 0, "bytes", "41" * 40)
     metrics = daemon.scrape()
-    assert metrics.value("probe_up") == 50, daemon.log
+    assert metrics.value("probe_up") == 20, daemon.log
     assert set(metrics.by("probe_hits_total", "probe").values()) == {10}
+
+
+def make_calls(rng, daemon, target):
+    """Run the workload, and return its calls. The probe `addresses` tells where it put its strings."""
+    steps, planned = ["pid"], []
+    for _ in range(40):
+        comm, is_finished = rng.choice(("target", "/x", "other")), rng.random() < 0.6
+        if rng.random() < 0.4:
+            memory, arg1 = rng.choice((b"two words", b"/x", b"E")), 0
+            steps += ["name", comm, "bytes", memory.hex()]
+            planned.append((comm, None, arg1, memory.ljust(16, b"\0"), is_finished))
+        else:
+            arg0, arg1 = rng.choice(NUMBERS), rng.choice((0, 2, 5, 77, 2**31, 2**40, 2**63, 2**64 - 2))
+            steps += ["name", comm, "six", arg0, arg1, 0, 0, 0, 0]
+            planned.append((comm, arg0, arg1, None, is_finished))
+        if is_finished:
+            steps += ["finish", arg1, 0]
+    pid = int(run(target, *steps))
+    addresses = [event["arg0"] for event in daemon.events("addresses", len(planned))]
+    return [
+        Call(pid, comm, address if arg0 is None else arg0, *rest)
+        for (comm, arg0, *rest), address in zip(planned, addresses, strict=True)
+    ]
+
+
+def expected_samples(probe, outcome):
+    """For each suffix of the metric's name, and each bucket, the value of each set of labels."""
+
+    def each(summary):
+        return {labels: summary(values) for labels, values in outcome.values.items()}
+
+    if probe.measure == "histogram":
+        samples = {("_count", None): each(len), ("_sum", None): each(sum)}
+        for bound in BUCKETS:
+            samples["_bucket", bound] = each(lambda values, bound=bound: sum(value <= bound for value in values))
+        return samples
+    suffix, summary = {
+        "count": ("_total", len),
+        "sum": ("_total", sum),
+        "gauge": ("", lambda values: signed(values[-1], 64)),
+    }.get(probe.measure, ("_seconds_count", len))
+    return {(suffix, None): each(summary)}
+
+
+def test_random_probes_record_what_a_plain_evaluator_says(start, target):
+    rng = random.Random(7)
+    sources = [f"uprobe: {target}:call", f"uprobe: {target}:call", f"uretprobe: {target}:call"]
+    probes = [random_probe(rng, rng.choice(sources), f"uprobe: {target}:finish", predictable=True) for _ in range(40)]
+    daemon = start(text_of(probes) + "\naddresses: {uprobe: TARGET:call, events: [arg0]}")
+    calls = make_calls(rng, daemon, target)
+    metrics = daemon.scrape()
+    for n, probe in enumerate(probes):
+        outcome = probe.outcome(calls)
+        assert metrics.books(f"r{n}") == dict(outcome.books), probe.options
+        events = daemon.events(f"r{n}", len(outcome.events))
+        assert [{name: event[name] for name in probe.events} for event in events] == outcome.events, probe.options
+        for (suffix, bound), expected in expected_samples(probe, outcome).items():
+            found = {
+                tuple(labels[name] for name in probe.labels): value
+                for labels, value in metrics.select(f"r{n}{suffix}")
+                if bound is None or float(labels["le"]) == bound
+            }
+            # A series without labels is there from the start.
+            if not outcome.values and found == {(): 0}:
+                continue
+            assert found == expected, probe.options
+    assert 0.2 < metrics.value("probe_recorded_total") / metrics.value("probe_hits_total") < 0.8
+
+
+def test_strings_of_any_length_match_to_their_last_byte(start, target):
+    lengths = (1, 62, 63, 64, 125, 126, 127, 999)
+    words = {length: "".join(chr(ord("a") + n % 23) for n in range(length)) for length in (*lengths, 1001)}
+    filters = {f"is{length}": f"str(arg0) == {words[length]}" for length in lengths}
+    filters |= {f"from{length}": f"str(arg0) ~ {words[length]}*" for length in lengths}
+    filters["either"] = f"str(arg0) == {words[999]} || str(arg0) == {words[64]}"
+    filters["neither"] = f"str(arg0) != {words[999]}, str(arg0) != {words[63]}"
+    daemon = start("\n".join(f"{name}: {{uprobe: TARGET:text, filter: '{text}'}}" for name, text in filters.items()))
+    texts = [*words.values(), *(word[:-1] + "!" for word in words.values())]
+    run(target, *(step for text in texts for step in ("text", text)))
+    expected = {f"is{length}": 1 for length in lengths}
+    expected |= {f"from{length}": sum(text.startswith(words[length]) for text in texts) for length in lengths}
+    expected |= {"either": 2, "neither": len(texts) - 2}
+    metrics = daemon.scrape()
+    assert metrics.by("probe_recorded_total", "probe") == expected
+    assert metrics.value("probe_lost_total") == 0
+
+
+def test_a_register_is_signed_beside_a_negative_constant(start, target):
+    daemon = start("""
+        signed: {uprobe: TARGET:call, filter: arg0 > -2}
+        unsigned: {uprobe: TARGET:call, filter: arg0 > 2}
+    """)
+    run(target, "one", -3, "one", -2, "one", -1, "one", 0, "one", 3)
+    assert daemon.scrape().by("probe_recorded_total", "probe") == {"signed": 3, "unsigned": 4}

@@ -1,7 +1,13 @@
 """sum, gauge, histogram and latency."""
 
 import itertools
+from dataclasses import replace
 
+import pytest
+
+from perfbpfd import Engine
+from perfbpfd.config.load import load_text
+from perfbpfd.config.spec import MetricSpec
 from tests.support.workloads import paused, run
 
 
@@ -105,3 +111,54 @@ def test_a_result_can_be_the_key_of_a_later_end(start, target):
     """)
     run(target, "one", 5, "one", 6, "finish", 6, 0)
     assert daemon.scrape().books("held") == {"hits": 2, "recorded": 1, "pending": 1}
+
+
+def test_a_sum_may_grow_by_more_than_64_bits_between_two_scrapes(start, target):
+    daemon = start("""
+        plain: {uprobe: "TARGET:call", sum: arg0}
+        spread: {uprobe: "TARGET:call", histogram: arg0, labels: [comm]}
+    """)
+    values = [2**63] * 4 + [2**64 - 1, 2**32, 2**32 - 1, 7]
+    run(target, *ones(*values))
+    metrics = daemon.scrape()
+    assert metrics.value("plain_total") == metrics.value("spread_sum") == sum(values)
+
+
+def test_an_end_that_comes_after_the_timeout_is_expired(start, target):
+    daemon = start("""
+        hasty: {uprobe: "TARGET:nap", latency: {timeout: 10ms}}
+        patient: {uprobe: "TARGET:nap", latency: {timeout: 1h}}
+    """)
+    run(target, "nap", 11000, "nap", 11000)
+    metrics = daemon.scrape()
+    assert metrics.books("hasty") == {"hits": 2, "expired": 2}
+    assert metrics.books("patient") == {"hits": 2, "recorded": 2}
+
+
+@pytest.mark.parametrize("shared", ["{}", "{odd: arg0 & 1, s: str(arg5)}"])
+def test_a_hit_goes_to_all_of_a_probes_metrics_or_to_none(configure, target, shared):
+    config = load_text(
+        configure(f"""
+            p: {{uprobe: "TARGET:call", labels: {shared}}}
+            calls: {{uprobe: "TARGET:call"}}
+            size: {{uprobe: "TARGET:call", sum: arg1.as(int), labels: {{tag: arg2, ttl: arg5.as(iphdr).ttl}}}}
+            spread: {{uprobe: "TARGET:call", histogram: {{value: arg3.as(int), buckets: [5]}}}}
+            took: {{uprobe: "TARGET:call", latency: , labels: {{result: retval.as(int)}}}}
+        """)
+    )
+    probe, *others = config.probes
+    metrics = tuple(MetricSpec(each.metrics[0].measure, each.name, each.labels) for each in others)
+    with Engine() as engine:
+        engine.apply(replace(config, probes=(replace(probe, metrics=metrics),), event_log=""))
+        calls = [(1, 10, 7, 5), (2, 20, 7, 6), (3, 40, 8, 1), (4, -1, 8, 1), (5, 80, 9, -1)]
+        run(target, *(step for call in calls for step in ("six", *call, 0, 0)))
+        snapshot = engine.snapshot()
+    [status] = snapshot.probes
+    assert (status.books["hits"], status.books["recorded"], status.lost["negative"]) == (5, 3, 2)
+    assert snapshot.value("perfbpfd_p_calls_total") == 3
+    assert [snapshot.value("perfbpfd_p_size_total", tag=tag, ttl="") for tag in (7, 8, 9)] == [30, 40, 0]
+    assert (snapshot.value("perfbpfd_p_spread_sum"), snapshot.value("perfbpfd_p_spread_count")) == (12, 3)
+    assert [snapshot.value("perfbpfd_p_took_seconds_count", result=n) for n in range(1, 6)] == [1, 1, 1, 0, 0]
+    if probe.labels:
+        assert snapshot.value("perfbpfd_p_size_total", odd=1, s="") == 50
+        assert snapshot.value("perfbpfd_p_spread_sum", odd=0, s="") == 6

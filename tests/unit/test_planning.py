@@ -5,11 +5,13 @@ import pytest
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiler.plan import Hook, Plan, SiteHooks
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.language.code import Code
+from perfbpfd.language.nodes import ContextField, Literal, Load, Narrow, Operation, Operator, plus
 from perfbpfd.loaders.build import Build, Builder
 from perfbpfd.loaders.cache import Cache
-from perfbpfd.sources.usdt import read_argument
+from perfbpfd.sources.usdt_arguments import Argument
 from tests.support.recorded import facts, plan_of
+
+RAX_TIMES_4 = Operation(Operator.MULTIPLY, ContextField(80, 8), Literal(4))
 
 
 @pytest.mark.parametrize(
@@ -98,11 +100,11 @@ def test_warnings():
 def test_sampling_follows_sparse_cpus():
     made = plan_of(perf_event={"event": "cpu-clock", "frequency": 9})
     assert [group.hooks[0].point.identity for group in made.groups] == [f"cpu-clock/freq=9/{cpu}" for cpu in (0, 2, 3)]
-    assert made.recording.arena.cpus == 6
+    assert made.arena.metrics[0].per_cpu.count == 6
 
 
 @pytest.mark.parametrize(
-    ("machine", "third", "result", "seventh"), [("x86_64", 96, 80, "+ 8)"), ("aarch64", 16, 0, "(ctx + 48)")]
+    ("machine", "third", "result", "seventh"), [("x86_64", 96, 80, "+ (u64)8;"), ("aarch64", 16, 0, "(ctx + 48)")]
 )
 def test_calling_conventions(machine, third, result, seventh):
     at_return, at_entry = plan_of(machine, kprobe="vfs_write", sum="args.count", filter="retval > 0").groups[0].hooks
@@ -115,22 +117,20 @@ def test_calling_conventions(machine, third, result, seventh):
 @pytest.mark.parametrize(
     ("machine", "text", "expected"),
     [
-        ("x86_64", "-4@%r9d", ["(s32)", "(ctx + 64)"]),
-        ("x86_64", "8@-16(%rbp,%rax,4)", ["(ctx + 32)", "0xfffffffffffffff0ULL", "* 4"]),
-        ("aarch64", "2@w3", ["(u16)", "(ctx + 24)"]),
-        ("aarch64", "-8@[sp, 12]", ["(ctx + 248)", "+ 12"]),
+        ("x86_64", "-4@%r9d", Narrow(ContextField(64, 8), 4, signed=True)),
+        ("x86_64", "8@-16(%rbp,%rax,4)", Load(Operation(Operator.ADD, plus(ContextField(32, 8), -16), RAX_TIMES_4), 8)),
+        ("aarch64", "2@w3", Narrow(ContextField(24, 8), 2, signed=False)),
+        ("aarch64", "-8@[sp, 12]", Load(plus(ContextField(248, 8), 12), 8)),
     ],
 )
 def test_usdt_operands(machine, text, expected):
-    code = Code(None, machine)
-    read_argument(text, None, None, CONVENTIONS[machine], code)
-    assert [part for part in expected if part not in "".join(code.lines)] == []
+    assert Argument(text, None, None, CONVENTIONS[machine]).read(None).node == expected
 
 
 def test_compiling_needs_no_privilege_and_one_failure_stays_alone():
     good = plan_of(kprobe="vfs_write", labels=["unit", "comm"], latency=None, events=["args.buf"])
     hook = Hook(good.groups[0].hooks[0].point, "no C at all")
-    bad = Plan(good.spec, (SiteHooks("f", "kprobe", "f", (hook,), False),), recording=good.recording)
+    bad = Plan(good.spec, (SiteHooks("f", "kprobe", "f", (hook,), False),), arena=good.arena)
     built, failed = Builder(Cache(None)).build([good, bad])
     assert isinstance(built, Build) and len(built.code) == 3
     assert failed.reason == "compile"

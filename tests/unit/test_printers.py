@@ -18,6 +18,8 @@ ID, POD = "ab" * 32, "0f8e2d1c-3b4a-4c5d-9e6f-7a8b9c0d1e2f"
     ("path", "unit", "container", "pod"),
     [
         ("/", "", "", ""),
+        ("/myservice", "", "", ""),
+        ("/system.slice/_io.podman.service", "io.podman.service", "", ""),
         ("/user.slice/user-1000.slice/user@1000.service/app.slice/x.scope", "user@1000.service", "", ""),
         (f"/system.slice/docker-{ID}.scope", f"docker-{ID}.scope", ID, ""),
         (f"/docker/{ID}/init", "", ID, ""),

@@ -1,0 +1,92 @@
+"""What the compiler's passes promise each other and the engine."""
+
+import json
+import subprocess
+
+import pytest
+
+from perfbpfd.base.errors import ProbeError
+from perfbpfd.compiler.plan import plan
+from perfbpfd.config.load import load_text
+from perfbpfd.host.binaries import distinct
+from perfbpfd.host.facts import Facts
+from perfbpfd.loaders.build import Builder
+from perfbpfd.loaders.cache import Cache
+from tests.support.recorded import facts, plan_of
+
+
+def test_a_sites_id_never_changes():
+    """It lies in the keys that earlier releases have stored."""
+    assert plan_of(kprobe="vfs_write").groups[0].hooks[0].site_id == 0x6DA3448198DCEFC7
+
+
+@pytest.mark.parametrize(
+    ("target", "one", "other"),
+    [
+        ("vfs_write", "args.buf == a", "args.buf == " + "a" * 1000),
+        ("vfs_write", "args.buf ~ a", f"args.buf ~ {'a' * 999}*"),
+        ("vfs_write", "cgroup != a || cgroup != b", f"cgroup != {'a' * 1000} || cgroup != b"),
+        ("vfs_write", "errno(retval) == 2 || errno(retval) == 3", "errno(retval) == ENOENT || errno(retval) == 3"),
+        ("cloned", "arg0 > 1, arg1 == 1", "arg0 > -1, arg1 == -1"),
+    ],
+)
+def test_a_new_filter_value_changes_only_the_table(target, one, other):
+    before, after = plan_of(kprobe=target, filter=one), plan_of(kprobe=target, filter=other)
+    assert (before.bodies, before.arena, before.maps) == (after.bodies, after.arena, after.maps)
+    assert before.filter_table != after.filter_table
+
+
+def test_sites_share_a_sum_whatever_its_width():
+    assert len(plan_of(kprobe=["vfs_write", "ksys_dup3"], sum="arg2").groups) == 2
+
+
+def test_an_end_may_not_depend_on_which_start_it_closes():
+    until = {"until": {"kprobe": "vfs_read"}}
+    assert plan_of(kprobe=["vfs_write", "do_mmap"], labels=["pid"], latency=until)
+    with pytest.raises(ProbeError, match="differ between vfs_write and ksys_dup3"):
+        plan_of(kprobe=["vfs_write", "ksys_dup3"], labels={"n": "(arg2 + latency).as(u8)"}, latency=until)
+
+
+def test_only_a_machine_that_reorders_loads_pays_for_their_order():
+    def ands_with_zero(machine):
+        [built] = Builder(Cache(None)).build([plan_of(machine, kprobe="vfs_write", labels=["pid"])])
+        [code] = (each.code for each in built.code.values())
+        return sum(code[at] == 0x57 and code[at + 4 : at + 8] == bytes(4) for at in range(0, len(code), 8))
+
+    assert (ands_with_zero("x86_64"), ands_with_zero("aarch64")) == (0, 2)
+
+
+class FactsWithCopies(Facts):
+    """Recorded facts, in which these other files go by a binary's path too."""
+
+    def __init__(self, others):
+        super().__init__(facts(changes=(("sys/bus/event_source/devices/uprobe/type", "7"),)).root)
+        self._others = [str(path) for path in others]
+
+    def copies(self, path, replaced=True):
+        return distinct(path, self._others)
+
+
+def test_a_copy_of_a_binary_that_does_not_fit_is_skipped(tmp_path):
+    notes = {
+        "host": "2(a, b, n, n)",
+        "fewer": "1(a, b, n)",
+        "unsigned": "2(a, b, n, n + 1UL)",
+        "same": "3(a, b, 1, n, 2)",
+    }
+    for name, note in notes.items():
+        source = f"#include <sys/sdt.h>\nint main(int n) {{ STAP_PROBE{note}; }}"
+        subprocess.run(["gcc", "-w", "-xc", "-o", tmp_path / name, "-"], input=source.encode(), check=True)
+
+    def planned(path, *others):
+        probe = {"usdt": f"{tmp_path / path}:a:b", "labels": ["arg1"]}
+        [spec] = load_text(json.dumps({"probes": {"p": probe}})).probes
+        return plan(spec, FactsWithCopies(tmp_path / other for other in others))
+
+    made = planned("host", "fewer", "unsigned", "same")
+    assert [group.optional for group in made.groups] == [False, True]
+    [warning] = made.warnings
+    assert "fewer (a:b has no arg1)" in warning and "unsigned (the types that this probe reads differ" in warning
+    assert len(planned("only-in-containers", "fewer", "same").groups) == 1
+    with pytest.raises(ProbeError, match="has no arg1"):
+        planned("fewer", "host")
