@@ -26,7 +26,7 @@ def test_a_sites_id_never_changes():
         ("vfs_write", "args.buf == a", "args.buf == " + "a" * 1000),
         ("vfs_write", "args.buf ~ a", f"args.buf ~ {'a' * 999}*"),
         ("vfs_write", "cgroup != a || cgroup != b", f"cgroup != {'a' * 1000} || cgroup != b"),
-        ("vfs_write", "errno(retval) == 2 || errno(retval) == 3", "errno(retval) == ENOENT || errno(retval) == 3"),
+        ("vfs_write", "errno(retval) == 2 || errno(retval) == 3", "errno(retval) == EPERM || errno(retval) == 3"),
         ("cloned", "arg0 > 1, arg1 == 1", "arg0 > -1, arg1 == -1"),
     ],
 )
@@ -44,7 +44,7 @@ def test_an_end_may_not_depend_on_which_start_it_closes():
     until = {"until": {"kprobe": "vfs_read"}}
     assert plan_of(kprobe=["vfs_write", "do_mmap"], labels=["pid"], latency=until)
     with pytest.raises(ProbeError, match="differ between vfs_write and ksys_dup3"):
-        plan_of(kprobe=["vfs_write", "ksys_dup3"], labels={"n": "(arg2 + latency).as(u8)"}, latency=until)
+        plan_of(kprobe=["vfs_write", "ksys_dup3"], labels={"n": "arg2 + latency >> 1 & 1"}, latency=until)
 
 
 def test_only_a_machine_that_reorders_loads_pays_for_their_order():
