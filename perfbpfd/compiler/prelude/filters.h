@@ -25,22 +25,26 @@ struct string_pattern {
     u64 chunks[MOST_CHUNKS][2 * CHUNK_ROOM / 8];
 };
 
-/* Compare the string at `address`, whose first chunk is in F->text already, with a pattern of any length.
- * A later chunk is read only if the pattern goes on and all before has matched, so never past the string's end. */
-#define COMPARE_STRING(address, entry) ({ \
-    struct string_pattern *pattern_ = (void *)(entry); \
-    u64 *text_ = F->text, outcome_; \
-    _Pragma("nounroll") for (u64 chunk_ = 0;;) { \
-        outcome_ = STRINGS_DIFFER; \
-        if (DIFFERENCE(text_, CHUNK_ROOM, pattern_->chunks[chunk_])) \
-            break; \
-        outcome_ = STRINGS_MATCH; \
-        if (LIKELY(chunk_ >= ONCE(pattern_->later_chunks)) || ++chunk_ == MOST_CHUNKS) \
-            break; \
-        text_ = F->chunk; \
-        outcome_ = PEEK_STRING(text_, CHUNK_ROOM, (address) + chunk_ * CHUNK_LENGTH); \
-        if (FAILED(outcome_)) \
-            break; \
-    } \
-    outcome_; \
-})
+/* Compare the string at `address`, whose first chunk is in `text` already, with a pattern of any length.
+ * A later chunk is read into `room` only if the pattern goes on and all before has matched, so never past the
+ * string's end. As a function it is optimised once, where a macro would be for each use. */
+static __always_inline u64 compare_string(u64 *text, u64 *room, u64 address, struct string_pattern *pattern)
+{
+#pragma nounroll
+    for (u64 chunk = 0;;) {
+        /* This spares the compiler its analysis of the loop. The verifier still knows the number. */
+        OPAQUE(chunk);
+        if (DIFFERENCE(text, CHUNK_ROOM, pattern->chunks[chunk]))
+            return STRINGS_DIFFER;
+        if (LIKELY(chunk >= ONCE(pattern->later_chunks)))
+            return STRINGS_MATCH;
+        if (++chunk == MOST_CHUNKS)
+            return STRINGS_MATCH;
+        text = room;
+        long status = PEEK_STRING(text, CHUNK_ROOM, address + chunk * CHUNK_LENGTH);
+        if (FAILED(status))
+            return status;
+    }
+}
+
+#define COMPARE_STRING(address, entry) compare_string(F->text, F->chunk, address, (void *)(entry))
