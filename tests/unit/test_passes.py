@@ -36,6 +36,17 @@ def test_a_new_filter_value_changes_only_the_table(target, one, other):
     assert before.filter_table != after.filter_table
 
 
+def test_a_path_that_is_cut_short_cannot_pass_for_a_constant():
+    """With its leading slash, this constant would fill 64 bytes."""
+    made = plan_of(kprobe="vfs_write", labels={"c": {"value": "cgroup", "map": {"x" * 62: "mine"}}})
+    assert made.arena.metrics[0].slots.key.format.startswith("=128s")
+
+
+def test_a_range_that_no_type_holds_is_refused():
+    with pytest.raises(ProbeError, match="neither signed nor unsigned"):
+        plan_of(kprobe="cloned", labels={"n": {"value": "arg0", "map": {f"-1..{2**63}": "some"}}})
+
+
 def test_sites_share_a_sum_whatever_its_width():
     assert len(plan_of(kprobe=["vfs_write", "ksys_dup3"], sum="arg2").groups) == 2
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.check.constants import comparable_number, pattern_of, string_room
+from perfbpfd.compiler.check.constants import LARGEST_SIGNED, comparable_number, pattern_of
 from perfbpfd.compiler.check.scope import Scope, Use
 from perfbpfd.config.spec import Column, Rule
 from perfbpfd.language.layout import WORD, round_up
@@ -20,6 +20,8 @@ def _rule(scope: Scope, value: Value, rule: Rule, text: int) -> tree.NumberRule 
     high = comparable_number(rule.high or rule.low, value, scope.types)
     # Only a signed value or a register of unknown type can have got here with a negative bound.
     signed = value.signed or low < 0 or high < 0
+    if signed and max(low, high) > LARGEST_SIGNED:
+        raise mismatch(f"the range {rule.low}..{rule.high} is neither signed nor unsigned", "split it at 0")
     return tree.NumberRule(low, high, signed, text)
 
 
@@ -38,7 +40,7 @@ def check_column(scope: Scope, column: Column, string_size: int) -> tree.Column:
         string_size = round_up(column.size + 1, WORD)
     constants = [rule.low for rule in column.rules]
     if any(constant.number is None for constant in constants):
-        value = scope.read(column.value, Use.TEXT, string_room(constants, least=string_size))
+        value = scope.read(column.value, Use.TEXT, string_size, constants)
     else:
         value = scope.read(column.value, Use.PRINT, string_size)
     assert value.printer

@@ -14,21 +14,20 @@ from perfbpfd.language.access import Types
 from perfbpfd.language.layout import round_up
 from perfbpfd.language.syntax import Constant
 from perfbpfd.language.types import REGISTER, UINT64
-from perfbpfd.language.values import Value
+from perfbpfd.language.values import Printer, Value
 from perfbpfd.sources.terms import COMM
 
 # The bytes that are kept of a string in a key, with its NUL.
 STRING_SIZE = 64
 
-_LARGEST_SIGNED = (1 << 63) - 1
+LARGEST_SIGNED = (1 << 63) - 1
 _C_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
-def string_room(constants: Iterable[Constant], least: int = STRING_SIZE) -> int:
+def string_room(least: int, constants: Iterable[Constant], printer: Printer) -> int:
     """How many bytes to keep of a string, so that a longer one, cut short, cannot pass for one of these constants."""
-    longest = max(len(constant.text.encode(errors="replace")) for constant in constants)
-    # One more byte of the string, and the NUL.
-    needed = longest + 2
+    # A constant's encoding has its NUL. One byte more shows whether the string goes on.
+    needed = max((len(printer.encode(constant.text) or b"") + 1 for constant in constants), default=0)
     return least if needed <= least else round_up(needed, STRING_SIZE)
 
 
@@ -66,7 +65,7 @@ def comparable_number(constant: Constant, value: Value, types: Types, is_mask: b
         return number
     sign, bits = sign_of(value), 8 * value.type.size
     outside = f"{constant} is outside the range of {value.type.spelling}"
-    if sign is Sign.SIGNED and number > _LARGEST_SIGNED:
+    if sign is Sign.SIGNED and number > LARGEST_SIGNED:
         raise mismatch(f"{outside}, which is signed", f"cast the left side, as in .as(u{bits})")
     if sign is Sign.UNSIGNED and number < 0:
         raise mismatch(f"{outside}, which is unsigned", f"cast the left side, as in .as(s{bits})")

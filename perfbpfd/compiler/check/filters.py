@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.check.constants import STRING_SIZE, comparable_number, pattern_of, sign_of, string_room
+from perfbpfd.compiler.check.constants import STRING_SIZE, comparable_number, pattern_of, sign_of
 from perfbpfd.compiler.check.scope import Scope, Use
 from perfbpfd.language import syntax
 from perfbpfd.language.nodes import Node
@@ -16,11 +16,10 @@ _ORDERINGS = (">", ">=", "<", "<=")
 def _left_side(scope: Scope, comparison: syntax.Comparison, clause: syntax.Clause) -> Value:
     left = comparison.left
     use = Use.TEXT if comparison.right.number is None else Use.NUMBER
-    size = STRING_SIZE
     if scope.is_read_at_start(left):
         # The string may have changed by the end, so the start must save as much as any constant needs.
-        size = string_room(other.right for other in clause if other.left == left)
-    return scope.read(left, use, size)
+        return scope.read(left, use, STRING_SIZE, [other.right for other in clause if other.left == left])
+    return scope.read(left, use, STRING_SIZE)
 
 
 def _number_test(scope: Scope, value: Value, comparison: syntax.Comparison) -> tree.NumberTest:

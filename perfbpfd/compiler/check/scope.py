@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import mismatch, suggest
-from perfbpfd.compiler.check.constants import number_of
+from perfbpfd.compiler.check.constants import number_of, string_room
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.compiler.tree import Saved, has_any_length
 from perfbpfd.decoders import decoders
@@ -50,8 +50,11 @@ class Scope:
         self.types = KernelTypes(facts, self.site.module)
         self._functions = functions
 
-    def read(self, expr: syntax.Expr, use: Use, string_size: int) -> Value:
-        """A value that is ready to store or compare. `string_size` is the room for a string of no fixed length."""
+    def read(self, expr: syntax.Expr, use: Use, string_size: int, constants: Sequence[syntax.Constant] = ()) -> Value:
+        """A value that is ready to store or compare.
+
+        A string of no fixed length gets `string_size` bytes, or more if it needs them to be compared with `constants`.
+        """
         value = self.evaluate(expr)
         if use is Use.TEXT and value.as_text:
             value = value.as_text
@@ -59,7 +62,8 @@ class Scope:
             return replace(value, printer=None)
         value = by_type(self.types, value)
         if isinstance(value.node, nodes.Bytes) and has_any_length(value.node):
-            return replace(value, node=replace(value.node, size=string_size))
+            assert value.printer
+            return replace(value, node=replace(value.node, size=string_room(string_size, constants, value.printer)))
         return value
 
     def is_read_at_start(self, expr: syntax.Expr) -> bool:
@@ -187,10 +191,10 @@ class EndScope(Scope):
     def is_read_at_start(self, expr: syntax.Expr) -> bool:
         return not isinstance(expr, syntax.Constant) and not self.is_late(expr)
 
-    def read(self, expr: syntax.Expr, use: Use, string_size: int) -> Value:
+    def read(self, expr: syntax.Expr, use: Use, string_size: int, constants: Sequence[syntax.Constant] = ()) -> Value:
         if self.is_read_at_start(expr):
-            return self._save(self._start.read(expr, use, string_size))
-        return super().read(expr, use, string_size)
+            return self._save(self._start.read(expr, use, string_size, constants))
+        return super().read(expr, use, string_size, constants)
 
     def evaluate(self, expr: syntax.Expr) -> Value:
         # Only a side of a sum can be early while the whole is late.
