@@ -104,12 +104,13 @@ def test_sampling_follows_sparse_cpus():
 
 
 @pytest.mark.parametrize(
-    ("machine", "third", "result", "seventh"), [("x86_64", 96, 80, "+ (u64)8;"), ("aarch64", 16, 0, "(ctx + 48)")]
+    ("machine", "third", "result", "seventh"),
+    [("x86_64", 96, 80, "+ (u64)8;"), ("aarch64", 16, 0, "CONTEXT_FIELD(u64, 48)")],
 )
 def test_calling_conventions(machine, third, result, seventh):
     at_return, at_entry = plan_of(machine, kprobe="vfs_write", sum="args.count", filter="retval > 0").groups[0].hooks
-    assert f"(ctx + {third})" in at_entry.body
-    assert f"(ctx + {result})" in at_return.body
+    assert f"CONTEXT_FIELD(u64, {third})" in at_entry.body
+    assert f"CONTEXT_FIELD(u64, {result})" in at_return.body
     name = list(facts().btf().signature("do_mmap").parameters)[6][0]
     assert seventh in plan_of(machine, kprobe="do_mmap", labels=[f"args.{name}"]).bodies[0]
 

@@ -87,7 +87,7 @@ class Expressions:
             case nodes.Builtin(fact):
                 return self._computed(_FACTS[fact])
             case nodes.ContextField(offset, size):
-                return self._computed(f"*(volatile u{8 * size} *)(ctx + {offset})")
+                return self._computed(f"CONTEXT_FIELD(u{8 * size}, {offset})")
             case nodes.ContextPointer(offset):
                 return self._computed(f"PLAIN_AT(ctx + {offset})")
             case nodes.TaskField(offset, through):

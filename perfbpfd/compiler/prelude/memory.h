@@ -2,6 +2,14 @@
 
 #define IS_IN_KERNEL(address) ((s64)(address) < 0)
 
+/* An unsigned field of the context. The verifier allows a load only from the context's own address, with the offset
+ * in the instruction. Left to itself, the compiler may add the two once for several loads. */
+#define CONTEXT_FIELD(type, offset) ({ \
+    u64 field_; \
+    asm volatile("%0 = *(" #type " *)(%1 + %2)" : "=r"(field_) : "r"(ctx), "i"(offset)); \
+    field_; \
+})
+
 /* Read bytes or a string from either kind of memory. They give a negative status if that fails.
  * A failed read zeroes its target, so the rest of a chain of pointers fails too. */
 #define PEEK(to, bytes, from) ({ \
