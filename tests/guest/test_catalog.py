@@ -15,6 +15,7 @@ import pytest
 
 from perfbpfd.catalog import bundled
 from tests.support.daemon import Daemon, sh, wait_for
+from tests.support.kernel import block_softirqs
 from tests.support.prometheus import MONITORING, Prometheus
 from tests.support.stage import Stage
 
@@ -32,14 +33,28 @@ def daemon(stage, tmp_path_factory):
     config = f"{{event_log: stdout, inventory: false, include: [{', '.join(bundled())}]}}"
     with Daemon(tmp_path_factory.mktemp("catalog"), config) as daemon:
         yield daemon
+        metrics = daemon.scrape()
+    for book in ("lost", "overflow", "events_lost"):
+        assert [sample for sample in metrics.select(f"probe_{book}_total") if sample[1]] == [], "a test lost hits"
+
+
+@pytest.fixture(scope="module")
+def xfs_file(daemon, stage):
+    """A path on xfs, whose module is loaded only now, while its probe waits for it."""
+    if not Path("/sys/module/xfs").exists():
+        assert daemon.scrape().state("xfs_duration") == ("waiting", "module")
+    path = stage.file_on("xfs")
+    daemon.wait_for_log('probe "xfs_duration": attached')
+    return path
 
 
 def growth(before, after):
     return {key: value - before.get(key, 0) for key, value in after.items() if value != before.get(key, 0)}
 
 
-def statistic(path, name):
-    return int(re.search(rf"^{name} (\d+)", path.read_text(), re.MULTILINE)[1])
+def all_events(daemon, metrics, probe):
+    """The probe's events, once the log has one for each hit that this scrape shows."""
+    return daemon.events(probe, metrics.value("probe_recorded_total", probe=probe))
 
 
 def test_no_bundled_probe_lacks_a_test():
@@ -52,12 +67,8 @@ def test_all_attach_without_a_warning(daemon):
     assert not [line for line in daemon.log.splitlines() if "warning" in line and "xfs_duration" not in line]
 
 
-def test_xfs_duration(daemon, stage):
-    if not Path("/sys/module/xfs").exists():
-        assert daemon.scrape().state("xfs_duration") == ("waiting", "module")
-    path = stage.file_on("xfs")
-    daemon.wait(lambda metrics: metrics.state("xfs_duration")[0] != "waiting")
-    stage.act("xfs", "files", 10, path)
+def test_xfs_duration(daemon, stage, xfs_file):
+    stage.act("xfs", "files", 10, xfs_file)
     counts = daemon.scrape().by("xfs_duration_seconds_count", "operation", unit="xfs.service")
     assert counts == {"open": 1, "write": 20, "sync": 30, "read": 40}, daemon.log
 
@@ -91,11 +102,12 @@ def test_execs(daemon, stage):
 
 def test_fault_signals(daemon, stage):
     stage.act("crasher", "crashes", 10)
-    assert daemon.scrape().by("fault_signals_total", "signal", "unit", comm="catalog") == {
-        ("SIGSEGV", "crasher.service"): 10,
-        ("SIGABRT", "crasher.service"): 1,
-    }
-    assert len({event["pid"] for event in daemon.events("fault_signals", 11)}) == 11
+    metrics = daemon.scrape()
+    signals = metrics.by("fault_signals_total", "signal", comm="catalog", unit="crasher.service")
+    assert signals == {"SIGSEGV": 10, "SIGABRT": 1}
+    assert metrics.value("fault_signals_total", unit="bystander.service") is None, "the sender is not the victim"
+    events = all_events(daemon, metrics, "fault_signals")
+    assert len({event["pid"] for event in events if event["unit"] == "crasher.service"}) == 11
 
 
 def test_failed_opens(daemon, stage):
@@ -119,13 +131,10 @@ def test_block_io_duration(daemon, stage):
 
 
 def test_softirq_duration(daemon, stage):
-    def kernels():
-        return sum(map(int, re.search(r"BLOCK:(.*)", Path("/proc/softirqs").read_text())[1].split()))
-
     def both():
         while True:
-            first, ours = kernels(), daemon.scrape().value("softirq_duration_seconds_count", kind="block")
-            if first == kernels():
+            first, ours = block_softirqs(), daemon.scrape().value("softirq_duration_seconds_count", kind="block")
+            if first == block_softirqs():
                 return {"kernel": first, "probe": ours or 0}
 
     before = both()
@@ -147,18 +156,20 @@ def test_reclaim_stall(daemon, stage):
 
 def test_oom_kills(daemon, stage):
     stage.act("hungry", "ooms", 3)
-    assert statistic(stage.unit("hungry") / "memory.events", "oom_kill") == 3
-    assert daemon.scrape().by("oom_kills_total", "comm", "unit") == {("victim", "hungry.service"): 3}
-    told = [(event["comm"], event["cgroup"], event["constraint"]) for event in daemon.events("oom_kills", 3)]
+    assert stage.statistic("hungry", "memory.events", "oom_kill") == 3
+    metrics = daemon.scrape()
+    assert metrics.by("oom_kills_total", "comm", unit="hungry.service") == {"victim": 3}
+    events = all_events(daemon, metrics, "oom_kills")
+    told = [(event["comm"], event["cgroup"], event["constraint"]) for event in events if "hungry" in event["cgroup"]]
     assert told == [("victim", "/catalog.slice/hungry.service", "MEMCG")] * 3
 
 
 def test_cpu_throttle_duration(daemon, stage):
     stage.act("spinner", "spin", 15)
-    sums = daemon.scrape().by("cpu_throttle_duration_seconds_sum", "cgroup", "unit")
-    kernels = statistic(stage.unit("spinner") / "cpu.stat", "throttled_usec") / 1e6
+    sums = daemon.scrape().by("cpu_throttle_duration_seconds_sum", "cgroup", unit="spinner.service")
+    kernels = stage.statistic("spinner", "cpu.stat", "throttled_usec") / 1e6
     assert kernels > 0.1
-    assert sums == {("/catalog.slice/spinner.service", "spinner.service"): pytest.approx(kernels, rel=0.05)}
+    assert sums == {"/catalog.slice/spinner.service": pytest.approx(kernels, rel=0.05)}
 
 
 def test_runqueue_wait(daemon, stage):
@@ -197,23 +208,20 @@ def test_packet_drops(daemon, stage):
 def test_udp_receive_drops(daemon, stage):
     received = int(stage.act("flooded", "flood", 100))
     assert received < 100
-    drops = daemon.scrape().by("udp_receive_drops_total", "port", "unit")
-    assert drops == {("ephemeral", "flooded.service"): 100 - received}
+    drops = daemon.scrape().by("udp_receive_drops_total", "port", unit="flooded.service")
+    assert drops == {"ephemeral": 100 - received}
 
 
 def test_module_loads(daemon):
+    before = daemon.scrape().value("module_loads_total", module="dummy") or 0
     sh("for round in 1 2 3; do modprobe dummy numdummies=0 && rmmod dummy || exit; done")
-    assert daemon.scrape().value("module_loads_total", module="dummy") == 3
-    events = daemon.events("module_loads", daemon.scrape().value("module_loads_total"))
-    assert [event["comm"] for event in events if event["module"] == "dummy"] == ["modprobe"] * 3
-
-
-def test_nothing_was_lost(daemon):
     metrics = daemon.scrape()
-    for book in ("lost", "overflow", "events_lost"):
-        assert [sample for sample in metrics.select(f"probe_{book}_total") if sample[1]] == []
+    assert metrics.value("module_loads_total", module="dummy") == before + 3
+    events = all_events(daemon, metrics, "module_loads")
+    assert [event["comm"] for event in events if event["module"] == "dummy"] == ["modprobe"] * (before + 3)
 
 
+@pytest.mark.one_kernel(1)
 def test_promtool_has_no_complaint(daemon, tmp_path):
     (tmp_path / "scrape").write_text(daemon.scrape().text)
     assert sh(f"promtool check metrics <{tmp_path}/scrape 2>&1") == ""
@@ -241,9 +249,12 @@ def trigger_all_but_oom(stage):
     stage.act("busy", "reclaims", 1, stage.device)
 
 
-@pytest.fixture(scope="module")
-def fleet(daemon, stage, tmp_path_factory):
-    """Prometheus and its targets' addresses, once every probe has fired and every kind of trouble has come."""
+@pytest.fixture(scope="class")
+def fleet(daemon, stage, xfs_file, tmp_path_factory):
+    """Prometheus and its targets' addresses, once every probe has fired and every kind of trouble has come.
+
+    It ends with the class, because its calls to the dead port would count in the other tests.
+    """
     folder = tmp_path_factory.mktemp
     with contextlib.ExitStack() as stack:
         troubled = stack.enter_context(Daemon(folder("troubled"), TROUBLED, wait=False))
@@ -253,8 +264,6 @@ def fleet(daemon, stage, tmp_path_factory):
         troubled.wait_for_log("serving ")
         ports = daemon.port, troubled.port, dead.getsockname()[1]
         prometheus = stack.enter_context(Prometheus(folder("prometheus")).scraping(*ports))
-        stage.file_on("xfs")
-        daemon.wait(lambda metrics: metrics.state("xfs_duration")[0] != "waiting")
         troubled.wait_for_log("ready: ")
 
         # A rate needs a sample from before the rise, so each series is born in a first round.
@@ -278,47 +287,46 @@ def fleet(daemon, stage, tmp_path_factory):
         yield prometheus, *(f"127.0.0.1:{port}" for port in ports)
 
 
-def test_prometheus_answers_with_the_right_counts(fleet):
-    prometheus, healthy, troubled, _ = fleet
-    forks = 'perfbpfd_forks_total{unit="counted.service"}'
-    wait_for(lambda: prometheus.query(forks) == {healthy: 100, troubled: 100}, lambda: prometheus.query(forks))
-    prometheus.wait_for_data([f"sum({forks}) == 200", 'sum(perfbpfd_oom_kills_total{unit="starved.service"}) == 2'])
+@pytest.mark.one_kernel(1)
+class TestMonitoring:
+    def test_prometheus_answers_with_the_right_counts(self, fleet):
+        prometheus, healthy, troubled, _ = fleet
+        forks = 'perfbpfd_forks_total{unit="counted.service"}'
+        wait_for(lambda: prometheus.query(forks) == {healthy: 100, troubled: 100}, lambda: prometheus.query(forks))
+        prometheus.wait_for_data([f"sum({forks}) == 200", 'sum(perfbpfd_oom_kills_total{unit="starved.service"}) == 2'])
 
+    def test_every_recording_rule_records(self, fleet):
+        prometheus = fleet[0]
+        names = re.findall(r"- record: (\S+)", (MONITORING / "rules.yml").read_text())
+        assert names
+        prometheus.wait_for_data(names)
+        assert {rule["name"]: rule["lastError"] for rule in prometheus.rules() if rule.get("lastError")} == {}
 
-def test_every_recording_rule_records(fleet):
-    prometheus = fleet[0]
-    names = re.findall(r"- record: (\S+)", (MONITORING / "rules.yml").read_text())
-    assert names
-    prometheus.wait_for_data(names)
-    assert {rule["name"]: rule["lastError"] for rule in prometheus.rules() if rule.get("lastError")} == {}
+    def test_every_alert_names_the_right_host(self, fleet):
+        prometheus, healthy, troubled, dead = fleet
+        names = re.findall(r"- alert: (\w+)", (MONITORING / "alerts.yml").read_text())
+        expected = dict.fromkeys(names, troubled) | {"PerfbpfdDown": dead}
+        # The OOM kill is the troubled daemon's very first. The other alerts are still pending:
+        # their rule tests cover the minutes until they fire.
+        prometheus.wait_for_data(f'ALERTS{{alertname="{name}", instance="{host}"}}' for name, host in expected.items())
+        # A scrape may time out on an emulated processor.
+        on_healthy = f'ALERTS{{instance="{healthy}", alertname!="PerfbpfdDown"}}'
+        assert prometheus.query(on_healthy, "alertname").keys() <= {"PerfbpfdOomKill"}
 
+    def test_every_query_of_the_dashboard_returns_data(self, fleet):
+        prometheus, healthy, troubled, _ = fleet
+        dashboard = json.loads((MONITORING / "dashboard.json").read_text())
+        variables = {"job": ".+", "instance": ".+", "__rate_interval": "10m", "__range": "1h"}
 
-def test_every_alert_names_the_right_host(fleet):
-    prometheus, healthy, troubled, dead = fleet
-    names = re.findall(r"- alert: (\w+)", (MONITORING / "alerts.yml").read_text())
-    expected = dict.fromkeys(names, troubled) | {"PerfbpfdDown": dead}
-    # The OOM kill is the troubled daemon's very first. The other alerts are still pending:
-    # their rule tests cover the minutes until they fire.
-    prometheus.wait_for_data(f'ALERTS{{alertname="{name}", instance="{host}"}}' for name, host in expected.items())
-    # A scrape may time out on an emulated processor.
-    on_healthy = f'ALERTS{{instance="{healthy}", alertname!="PerfbpfdDown"}}'
-    assert prometheus.query(on_healthy, "alertname").keys() <= {"PerfbpfdOomKill"}
+        def filled(query):
+            return re.sub(r"\$(\w+)", lambda found: variables[found[1]], query)
 
-
-def test_every_query_of_the_dashboard_returns_data(fleet):
-    prometheus, healthy, troubled, _ = fleet
-    dashboard = json.loads((MONITORING / "dashboard.json").read_text())
-    variables = {"job": ".+", "instance": ".+", "__rate_interval": "10m", "__range": "1h"}
-
-    def filled(query):
-        return re.sub(r"\$(\w+)", lambda found: variables[found[1]], query)
-
-    queries = [filled(target["expr"]) for panel in dashboard["panels"] for target in panel.get("targets", ())]
-    assert len(queries) > len(bundled())
-    prometheus.wait_for_data(queries)
-    choices = {}
-    for variable in dashboard["templating"]["list"]:
-        if variable["type"] == "query":
-            series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"])).groups()
-            choices[variable["name"]] = set(prometheus.api(f"label/{label}/values", **{"match[]": series}))
-    assert choices == {"job": {"perfbpfd"}, "instance": {healthy, troubled}}
+        queries = [filled(target["expr"]) for panel in dashboard["panels"] for target in panel.get("targets", ())]
+        assert len(queries) > len(bundled())
+        prometheus.wait_for_data(queries)
+        choices = {}
+        for variable in dashboard["templating"]["list"]:
+            if variable["type"] == "query":
+                series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"])).groups()
+                choices[variable["name"]] = set(prometheus.api(f"label/{label}/values", **{"match[]": series}))
+        assert choices == {"job": {"perfbpfd"}, "instance": {healthy, troubled}}

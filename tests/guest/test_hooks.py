@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from perfbpfd.host.facts import Facts
-from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
-from tests.support.kernel import GETPPID, kprobes, tracing_programs
+from tests.support.daemon import ROOT, Daemon, cli, sh
+from tests.support.kernel import GETPPID, leaving_nothing
 from tests.support.random_probes import random_probes
 from tests.support.workloads import run
 
@@ -39,6 +39,8 @@ clone_arguments: {kprobe: finish_task_switch, labels: [args.prev]}
 globbed: {kprobe: "ksys_[wr]*e", filter: comm == writer, labels: [function]}
 unsafe: {kprobe: "*rcu_read_unlock*"}
 inside: {kprobe: ksys_write+OFFSET, filter: comm == writer}
+mid_instruction: {kprobe: ksys_write+1}
+second_choice: {kprobe: {any: [ksys_write+1, GETPPID]}, filter: comm == fallback}
 moved: {kprobe: inet_csk_accept, labels: [args.flags]}
 stacks: {kprobe: vfs_write, filter: "comm == writer, args.count == 5000", events: {stack: stack, at: ksym(ip)}}
 write_size:
@@ -84,12 +86,8 @@ def documented():
 
 
 @pytest.fixture(scope="module")
-def baseline():
-    return kprobes(), tracing_programs()
-
-
-@pytest.fixture(scope="module")
-def daemon(tmp_path_factory, baseline):
+def daemon(tmp_path_factory):
+    """At the end, SIGTERM must take all that it attached out of the kernel."""
     compared = (f"same{n}: {{{hook}, filter: comm == compared}}" for n, hook in enumerate(COMPARED.values()))
     sources = ["kprobe: do_mlock", "fentry: do_mlock", "syscall: mlock"]
     randoms = random_probes(random.Random(11), 6, sources, "syscall: munlock")
@@ -103,11 +101,13 @@ def daemon(tmp_path_factory, baseline):
         .replace("OFFSET", offset)
     )
     config = "inventory: false\nevent_log: stdout\nprobes:\n" + textwrap.indent(probes, "  ")
-    with Daemon(tmp_path_factory.mktemp("hooks"), config) as running:
+    with leaving_nothing() as added, Daemon(tmp_path_factory.mktemp("hooks"), config) as running:
         yield running
+        assert added()
+        assert running.stop() == 0
 
 
-def test_two_cpus_at_once_count_exactly_and_tracefs_stays_empty(daemon, work):
+def test_each_cpu_is_counted_exactly_and_tracefs_stays_empty(daemon, work):
     run(work, "name", "pair", "both", 5000)
     metrics = daemon.scrape()
     assert metrics.value("calls_total") == 10000
@@ -123,6 +123,7 @@ def test_bad_targets_fail_alone_with_their_cause(daemon):
     reasons = {"absent": "absent", "blacklisted": "blacklisted", "ambiguous": "ambiguous", "piece": "absent"}
     reasons |= {
         "misnamed": "mismatch",
+        "mid_instruction": "untraceable",
         "clone_arguments": "mismatch",
         "unsafe": "untraceable",
         "untraceable": "untraceable",
@@ -137,6 +138,15 @@ def test_bad_targets_fail_alone_with_their_cause(daemon):
     assert "it is: ssize_t vfs_write(struct file *file, const char *buf, size_t count, loff_t *pos)" in daemon.log
     assert metrics.value("cloned_total") > 0
     assert "cannot follow" not in daemon.log
+
+
+def test_any_goes_on_to_the_next_target_when_the_kernel_refuses_one(daemon, work):
+    """Only the kernel knows that an offset lies inside an instruction, so the first target passes planning."""
+    run(work, "name", "fallback", "getppid", 10, "write", 1)
+    metrics = daemon.scrape()
+    assert metrics.by("probe_target_info", "target", probe="second_choice") == {GETPPID: 1}
+    assert metrics.value("second_choice_total") == 10
+    assert re.search(r'"second_choice": trying the next target: .*ksys_write', daemon.log), daemon.log
 
 
 def test_typed_arguments_and_histogram(daemon, work):
@@ -242,9 +252,3 @@ def test_list_gives_signatures_fields_and_yaml():
     assert "kprobe: tcp_retransmit_skb" in function["yaml"]
     assert "__u16 sport" in listed["tracepoint", "tcp:tcp_retransmit_skb"]["description"]
     assert "struct sock *sk" in listed["rawtracepoint", "tcp_retransmit_skb"]["description"]
-
-
-def test_nothing_is_left_after_sigterm(daemon, baseline):
-    assert (kprobes(), tracing_programs()) != baseline
-    assert daemon.stop() == 0
-    wait_for(lambda: (kprobes(), tracing_programs()) == baseline, "the kernel to be as it was")

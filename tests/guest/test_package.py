@@ -1,53 +1,47 @@
-"""The life of the .deb under a real systemd: installed, upgraded under load, removed and purged."""
-
-from __future__ import annotations
+"""The life of the .deb under a real systemd: the first release is installed, upgraded to this checkout, and purged."""
 
 import contextlib
-import http.client
-import json
+import itertools
 import os
 import re
-import shlex
-import threading
+import shutil
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import ROOT, get, sh, wait_for
-from tests.support.metrics import Metrics, falls
+from tests.support.daemon import sh, wait_for
+from tests.support.kernel import GETPPID, block_softirqs, leaving_nothing
+from tests.support.packages import NEW_VERSION, OLD_VERSION, checkout_package, released_package
+from tests.support.releases import release
+from tests.support.service import assert_none_falls, scraping, try_scrape
+from tests.support.stage import Stage
+from tests.support.workloads import paused, run
 
-OLD, NEW = "1.0.0", "1.0.1"
+PORT = 19435
+BUNDLED = sorted(path.stem for path in (release() / "perfbpfd/catalog").glob("*.yaml"))
 OWN_CONFIG = Path("/etc/perfbpfd/test.yaml")
-CALLS = "parent_lookups_total"
-PROBE = f"""
+CONFIG = f"""
+include: [{", ".join(BUNDLED)}]
+inventory: {{run_time: true}}
 probes:
-  parent_lookups:
-    kprobe: {{any: [__x64_sys_getppid, __arm64_sys_getppid]}}
-    filter: pid == {os.getpid()}
+  parent_lookups: {{kprobe: {GETPPID}, filter: comm == steady, events: [pid]}}
 """
+# How often each round of `trigger_every_probe` goes to sleep, and loads a BPF program.
+SLEEPS, LOADS = 30, 100
 
 
-def service(*names: str) -> tuple[str, ...]:
-    shown = dict(line.split("=", 1) for line in sh("systemctl show perfbpfd").splitlines())
+def service(*names):
+    shown = dict(line.split("=", 1) for line in sh(f"systemctl show -p {','.join(names)} perfbpfd").splitlines())
     return tuple(shown[name] for name in names)
 
 
-def scrape() -> Metrics:
-    return Metrics(get(19435).body.decode())
+def scrape():
+    return wait_for(lambda: try_scrape(PORT), "a scrape")
 
 
-def kernel_objects() -> set[str]:
-    """Kprobes and BPF programs, but for systemd's own, which are all attached to cgroups."""
-    programs = json.loads(sh("bpftool --json prog list"))
-    kprobes = Path("/sys/kernel/debug/kprobes/list").read_text().splitlines()
-    return {f"program {each['id']}" for each in programs if not each["type"].startswith("cgroup")} | {*kprobes}
-
-
-def files_left() -> list[str]:
+def files_left():
     places = ("etc", "etc/systemd/system/*", "run", "usr/bin", "usr/lib/python3/dist-packages")
     places += ("usr/lib/systemd/system", "usr/lib/sysusers.d", "usr/share/doc", "var/cache", "var/log")
     places += ("var/lib/systemd/*", "var/lib/systemd/*/*")
@@ -55,80 +49,158 @@ def files_left() -> list[str]:
 
 
 @contextlib.contextmanager
-def repeating(action: Callable[[], None], pause: float) -> Iterator[None]:
-    done = threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(pause):
-            action()
-
-    with ThreadPoolExecutor() as pool:
-        outcome = pool.submit(repeat)
-        try:
-            yield
-        finally:
-            done.set()
-        outcome.result()
+def compiling_on_the_host():
+    """Lets the unit use the compiler of `scripts/guest --host-compiler`. test_service.py runs bcc in the sandbox."""
+    folder = Path("/run/systemd/system/perfbpfd.service.d")
+    folder.mkdir()
+    if compiler := os.environ.get("PERFBPFD_BCC_PYTHON"):
+        settings = f"Environment=PERFBPFD_BCC_PYTHON={compiler}\nReadWritePaths=-/run/exchange/compile"
+        (folder / "host-compiler.conf").write_text(f"[Service]\n{settings}\n")
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder)
 
 
 @pytest.fixture
-def packages(tmp_path: Path) -> Iterator[list[str]]:
-    if os.environ.get("PERFBPFD_DISPOSABLE_HOST") != "1":
-        pytest.fail("this test installs a package: run it with `make test-guest`")
-
-    builder = shlex.quote(str(ROOT / "packaging/build-deb"))
-
-    def build(version: str) -> str:
-        return sh(f"{builder} --version {version} --output {tmp_path}").strip()
-
-    with ThreadPoolExecutor() as pool:
-        built = list(pool.map(build, (OLD, NEW)))
-    yield built
-    print(sh("journalctl --unit perfbpfd --lines 100"))
-    OWN_CONFIG.unlink(missing_ok=True)
-    if files_left():
-        sh("dpkg --purge perfbpfd")
+def stage(tmp_path):
+    """With both file systems mounted, so that every probe can attach. Afterwards, clears away what a failure left."""
+    with Stage(tmp_path) as stage, compiling_on_the_host():
+        stage.file_on("ext4")
+        stage.file_on("xfs")
+        yield stage
+        OWN_CONFIG.unlink(missing_ok=True)
+        if files_left():
+            print(sh("journalctl --unit perfbpfd --lines 100"))
+            sh("dpkg --purge perfbpfd")
 
 
-def test_the_package_installs_upgrades_without_a_gap_and_leaves_nothing(packages: list[str]) -> None:
-    old, new = packages
-    before, started = kernel_objects(), time.time()
+def trigger_every_probe(stage, work):
+    """Returns by how much the totals must have grown, by metric and labels."""
+    expected = Counter()
+
+    def expect(count, name, **labels):
+        expected[name, tuple(labels.items())] += count
+
+    def act(unit, step, count, *path, adds, **labels):
+        """A step that adds `count` to one metric of its unit."""
+        stage.act(unit, step, count, *path)
+        expect(count, adds, unit=f"{unit}.service", **labels)
+
+    act("forker", "forks", 5, adds="forks_total")
+    act("launcher", "execs", 2, adds="execs_total")
+    act("crasher", "crashes", 2, adds="fault_signals_total", signal="SIGSEGV")
+    act("opener", "missing_files", 7, adds="failed_opens_total", error="ENOENT")
+    act("closer", "bad_closes", 6, adds="syscall_errors_total", error="EBADF")
+    act("reader", "cache_misses", 9, stage.device, adds="page_cache_adds_total")
+    act("squeezed", "reclaims", 1, stage.device, adds="reclaim_stall_seconds_count")
+    act("hungry", "ooms", 1, adds="oom_kills_total")
+    act("refused", "refusals", 4, adds="tcp_resets_received_total")
+    act("server", "late_accepts", 3, adds="tcp_accept_wait_seconds_count")
+    for kind in ("ext4", "xfs"):
+        stage.act(kind, "files", 1, stage.file_on(kind))
+        for operation, count in {"open": 1, "write": 2, "sync": 3, "read": 4}.items():
+            expect(count, f"{kind}_duration_seconds_count", unit=f"{kind}.service", operation=operation)
+        expect(3, "fsync_duration_seconds_count", unit=f"{kind}.service")
+    stage.act("disk", "direct_io", 20, stage.device)
+    expect(2, "block_io_duration_seconds_count", device=Path(stage.device).name, operation="write")
+    stage.act("stray", "stray_datagrams6", 8)
+    expect(8, "packet_drops_total", protocol="ipv6", reason="NO_SOCKET")
+    expect(int(stage.act("caller", "retransmits", 2)), "tcp_retransmits_total", unit="caller.service")
+    expect(10 - int(stage.act("flooded", "flood", 10)), "udp_receive_drops_total", unit="flooded.service")
+    sh("modprobe dummy numdummies=0 && rmmod dummy")
+    expect(1, "module_loads_total", module="dummy")
+
+    # What these add is not known exactly beforehand.
+    stage.act("spinner", "spin", 6)
+    stage.act("sleeper", "sleeps", SLEEPS)
+    run(work, "flicker", "brief", LOADS)
+    return expected
+
+
+def scrape_with_uncounted_softirqs():
+    """A scrape, and how many of the kernel's block softirqs it lacks: those from before the probe attached."""
+    while True:
+        kernels, metrics = block_softirqs(), scrape()
+        if kernels == block_softirqs():
+            return metrics, kernels - (metrics.value("softirq_duration_seconds_count", kind="block") or 0)
+
+
+def assert_totals_are_whole(metrics, stage, expected, rounds):
+    counted = {(name, labels): metrics.value(name, **dict(labels)) for name, labels in expected}
+    assert counted == dict(expected)
+    throttled = stage.statistic("spinner", "cpu.stat", "throttled_usec") / 1e6
+    timed = metrics.value("cpu_throttle_duration_seconds_sum", unit="spinner.service")
+    assert timed == pytest.approx(throttled, rel=0.1)
+    # Joining the unit and exiting may sleep too.
+    waits = metrics.value("runqueue_wait_seconds_count", unit="sleeper.service")
+    assert rounds * SLEEPS <= waits < (rounds + 1) * SLEEPS
+    compared = [name for name, _ in expected] + ["cpu_throttle_duration", "runqueue_wait", "softirq_duration"]
+    assert [probe for probe in BUNDLED if not any(name.startswith(probe) for name in compared)] == []
+
+
+@pytest.mark.one_kernel(2)
+def test_the_release_installs_upgrades_with_every_total_and_leaves_nothing(stage, work):
+    started = time.time()
     OWN_CONFIG.parent.mkdir(exist_ok=True)
-    OWN_CONFIG.write_text(PROBE)
+    OWN_CONFIG.write_text(CONFIG)
 
-    sh(f"dpkg --install {old}")
-    assert service("ActiveState", "UnitFileState", "User") == ("active", "enabled", "perfbpfd")
-    scrapes = [scrape()]
-    assert scrapes[0].by("build_info", "version") == {OLD: 1}
-    up = scrapes[0].by("probe_up", "probe")
-    assert len(up) > 1 and all(up.values()), "the default set must work inside the sandbox"
-    sh("systemctl reload perfbpfd")
+    with leaving_nothing() as added:
+        sh(f"dpkg --install {released_package()}")
+        assert service("ActiveState", "UnitFileState", "User") == ("active", "enabled", "perfbpfd")
+        old_process = Path("/proc", *service("MainPID"))
+        first, uncounted_softirqs = scrape_with_uncounted_softirqs()
+        assert first.by("build_info", "version") == {OLD_VERSION: 1}
+        assert first.by("probe_up", "probe") == dict.fromkeys([*BUNDLED, "parent_lookups"], 1)
+        expected = trigger_every_probe(stage, work)
 
-    def scrape_if_listening() -> None:
-        with contextlib.suppress(OSError, http.client.HTTPException):
-            scrapes.append(scrape())
+        def scrape_only_the_new_daemon():
+            return None if old_process.exists() else try_scrape(PORT)
 
-    made = []
-    with repeating(lambda: made.append(os.getppid()), 0.02), repeating(scrape_if_listening, 2):
-        wait_for(lambda: scrapes[-1].value(CALLS), "a call counted")
-        sh(f"dpkg --install {new}")
-    assert service("ActiveState", "NRestarts") == ("active", "0")
-    wait_for(lambda: scrape().value(CALLS) == len(made), f"all {len(made)} calls counted")
-    scrapes.append(scrape())
-    assert scrapes[-1].by("build_info", "version") == {NEW: 1}
-    assert not [fallen for pair in pairwise(scrapes) if (fallen := falls(*pair))]
+        # The two steps of an upgrade, as apt takes them. The old daemon runs on until the second.
+        with paused(work, "name", "steady", "steady", 50_000) as load:
+            with scraping(scrape, pause=4) as of_old:
+                sh(f"dpkg --unpack {checkout_package()}")
+            last_of_old = scrape()
+            assert last_of_old.by("build_info", "version") == {OLD_VERSION: 1}
+            assert last_of_old.value("parent_lookups_total") > 0
+            # No scrape of the old daemon sees this round, nor the new series.
+            expected += trigger_every_probe(stage, work)
+            stage.act("newcomer", "forks", 3)
+            with scraping(scrape_only_the_new_daemon, pause=2) as of_new:
+                sh("dpkg --configure perfbpfd")
+                wait_for(lambda: of_new, "a scrape of the new daemon")
+        assert service("ActiveState", "NRestarts") == ("active", "0")
+        sh("systemctl reload perfbpfd")
+        upgraded = scrape()
+        expected += trigger_every_probe(stage, work)
+        last, still_uncounted_softirqs = scrape_with_uncounted_softirqs()
 
-    # The distribution's libraries are older than pip's, and only this test runs on them.
-    log = sh(f"journalctl --unit perfbpfd --output cat --since @{started:.0f}")
-    assert not re.findall(r"^(?:warning:|error:|Traceback).*", log, re.MULTILINE)
+        assert last.by("build_info", "version") == {NEW_VERSION: 1}
+        assert last.by("probe_up", "probe") == first.by("probe_up", "probe")
+        assert_totals_are_whole(last, stage, expected, rounds=3)
+        assert still_uncounted_softirqs == uncounted_softirqs
+        assert last.value("forks_total", unit="newcomer.service") == 3
+        made, books = int(load.output), last.books("parent_lookups")
+        assert last.value("parent_lookups_total") == made == books["events_delivered"] + books.get("events_lost", 0)
+        # At least each round's, since the daemons and systemd load programs too.
+        for name in ("bpf_program_loads_total", "bpf_program_unloads_total"):
+            totals = [metrics.value(name) for metrics in (first, last_of_old, upgraded, last)]
+            assert all(later - earlier >= LOADS for earlier, later in itertools.pairwise(totals)), (name, totals)
+        assert last.value("bpf_program_runs_total", name="parent_lookups") > 0
 
-    assert any("getppid" in found for found in kernel_objects() - before)
-    OWN_CONFIG.unlink()
-    sh("dpkg --remove perfbpfd")
-    assert service("LoadState", "ActiveState") == ("not-found", "inactive")
-    wait_for(lambda: kernel_objects() <= before, "the last kprobe and BPF program to go")
+        # The distribution's libraries are older than pip's, and only this test runs on them.
+        log = sh(f"journalctl --unit perfbpfd --output cat --since @{started:.0f}")
+        assert not re.findall(r"^(?:warning:|error:|Traceback).*", log, re.MULTILINE)
+
+        assert any("kprobe" in each for each in added())
+        OWN_CONFIG.unlink()
+        sh("dpkg --remove perfbpfd")
+        assert service("LoadState", "ActiveState") == ("not-found", "inactive")
     assert Path("/etc/perfbpfd/perfbpfd.yaml").exists()
 
     sh("dpkg --purge perfbpfd")
     assert files_left() == []
     assert "perfbpfd" not in Path("/etc/passwd").read_text() + Path("/etc/group").read_text()
+
+    assert_none_falls([first, *of_old, last_of_old, *of_new, upgraded, last])

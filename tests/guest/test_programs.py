@@ -10,7 +10,7 @@ import pytest
 
 from perfbpfd.kernel.syscalls import Handle, syscall
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
-from tests.support.kernel import bpf_symbols, kprobes, programs, tracing_programs
+from tests.support.kernel import bpf_symbols, leaving_nothing, programs
 from tests.support.workloads import paused, run
 
 CONFIG = """
@@ -45,20 +45,18 @@ def load_with_subprogram():
 
 
 @pytest.fixture(scope="module")
-def earlier():
-    with load_with_subprogram():
-        yield kprobes(), tracing_programs()
-
-
-@pytest.fixture(scope="module")
-def daemon(tmp_path_factory, earlier):
+def daemon(tmp_path_factory):
+    """It finds a program already loaded. At the end, SIGKILL must take all that it attached out of the kernel."""
     folder = tmp_path_factory.mktemp("programs")
     (folder / "headers.c").write_text("// A comment\n#include <linux/sched.h>\nint f(void *ctx) { return 0; }\n")
     examples = (
         path.read_text().replace("file: ", f"file: {path.parent}/") for path in (ROOT / "examples").glob("*.yaml")
     )
-    with Daemon(folder, CONFIG + "".join(text.removeprefix("probes:\n") for text in examples)) as running:
+    config = CONFIG + "".join(text.removeprefix("probes:\n") for text in examples)
+    with load_with_subprogram(), leaving_nothing() as added, Daemon(folder, config) as running:
         yield running
+        assert any("kprobe" in each for each in added())
+        running.stop(signal.SIGKILL)
 
 
 def agrees_with_the_kernel(metrics):
@@ -86,18 +84,19 @@ def test_programs_loaded_before_are_listed_as_the_kernel_names_them(daemon):
 
 
 def test_short_lived_programs_are_all_counted(daemon, work):
-    before = daemon.scrape()
+    # Once it agrees, no record of an earlier test's programs is still on its way.
+    before = daemon.wait(agrees_with_the_kernel)
 
     def grown(metrics, name):
         return metrics.value(f"bpf_program_{name}_total") - before.value(f"bpf_program_{name}_total")
 
-    pid = int(run(work, "pid", "flicker", 200))
+    pid = int(run(work, "pid", "flicker", "brief", 200))
     metrics = daemon.wait(lambda metrics: grown(metrics, "unloads") >= 200)
     assert (grown(metrics, "loads"), grown(metrics, "unloads")) == (200, 200)
-    assert metrics.value("bpf_programs", name="flicker") is None
+    assert metrics.value("bpf_programs", name="brief") is None
 
     def flickers():
-        return [event for event in daemon.events("bpf_programs") if event["name"] == "flicker"]
+        return [event for event in daemon.events("bpf_programs") if event["name"] == "brief"]
 
     wait_for(lambda: len(flickers()) == 400)
     assert [event["pid"] for event in flickers() if event["event"] == "load"] == [pid] * 200
@@ -107,7 +106,7 @@ def test_the_inventory_is_right_again_after_an_overflow(daemon, work):
     with paused(work, "hold", "leaver", "wait"):
         daemon.wait(lambda metrics: metrics.value("bpf_programs", name="leaver"))
         daemon.process.send_signal(signal.SIGSTOP)
-        run(work, "cpu", 0, "flicker", 800, "cpu", 1, "flicker", 800)
+        run(work, "cpu", 0, "flicker", "flood", 800, "cpu", 1, "flicker", "flood", 800)
     with paused(work, "hold", "stayer", "wait"):
         daemon.process.send_signal(signal.SIGCONT)
         metrics = daemon.wait(agrees_with_the_kernel)
@@ -152,9 +151,3 @@ def test_missing_headers_name_their_package(daemon):
     assert daemon.scrape().state("headers") == ("failed", "headers")
     assert f"apt install linux-headers-{os.uname().release}" in daemon.log
     assert "headers.c:2:" in daemon.log
-
-
-def test_nothing_is_left_after_sigkill(daemon, earlier):
-    assert kprobes() != earlier[0]
-    daemon.stop(signal.SIGKILL)
-    wait_for(lambda: (kprobes(), tracing_programs()) == earlier, "the kernel to be as it was")

@@ -1,11 +1,9 @@
 """The shipped unit under systemd: restarts, reloads, modules and CPUs that come and go."""
 
 import contextlib
-import itertools
 import os
 import signal
 import subprocess
-import threading
 from pathlib import Path
 
 import pytest
@@ -13,9 +11,8 @@ import pytest
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from tests.support.daemon import sh, wait_for
-from tests.support.kernel import GETPPID, kprobes, tracing_programs
-from tests.support.metrics import falls
-from tests.support.service import NAME, Service
+from tests.support.kernel import GETPPID, leaving_nothing, programs, tracing_programs
+from tests.support.service import NAME, Service, assert_none_falls, scraping
 from tests.support.workloads import paused, run
 
 CONFIG = f"""
@@ -33,70 +30,67 @@ probes:
 
 
 @pytest.fixture(scope="module")
-def baseline():
-    return kprobes(), tracing_programs()
-
-
-@pytest.fixture(scope="module")
-def service(baseline):
-    with Service(CONFIG.replace("LIMIT", "1")) as running:
+def service():
+    """At the end, stopping the unit must take all that it attached out of the kernel."""
+    with leaving_nothing() as added, Service(CONFIG.replace("LIMIT", "1")) as running:
         yield running
+        assert added()
 
 
 @contextlib.contextmanager
-def scraping(service):
-    scrapes, done = [], threading.Event()
-
-    def scrape():
-        while not done.wait(1):
-            scrapes.extend(filter(None, [service.try_scrape()]))
-
-    thread = threading.Thread(target=scrape)
-    thread.start()
+def dummy_interface(service):
+    """The module dummy is loaded, with its interface quiet0, and the probe `frames` is attached."""
+    sh("modprobe dummy numdummies=0 && ip link add quiet0 type dummy && ip link set quiet0 up")
     try:
-        yield scrapes
+        service.wait(lambda metrics: metrics.value("probe_up", probe="frames"))
+        yield
+        service.wait()
     finally:
-        done.set()
-        thread.join()
+        sh("rmmod dummy")
+    service.wait(lambda metrics: metrics.state("frames") == ("waiting", "module"))
+
+
+def growth(before, after, name, **labels):
+    return (after.value(name, **labels) or 0) - (before.value(name, **labels) or 0)
 
 
 def test_a_probe_waits_for_its_module_and_attaches_at_each_load(service, work):
-    assert service.wait().state("frames") == ("waiting", "module")
+    before = service.wait()
+    assert before.state("frames") == ("waiting", "module")
     for second_name in ("first0", "second0"):
-        sh("modprobe dummy numdummies=0 && ip link add quiet0 type dummy && ip link set quiet0 up")
-        service.wait(lambda metrics: metrics.value("probe_up", probe="frames"))
-        run(work, "frames", "quiet0", 60)
-        service.wait()
-        sh(f"ip link set quiet0 down && ip link set quiet0 name {second_name} up")
-        # The rename reaches the daemon a moment later, so frames go singly until one has the new name.
-        sent = 0
-        while sent < 40 and not service.wait().value("frames_total", interface=second_name):
-            run(work, "frames", second_name, 1)
-            sent += 1
-        run(work, "frames", second_name, 40 - sent)
-        service.wait()
-        sh("rmmod dummy")
-        metrics = service.wait(lambda metrics: metrics.state("frames") == ("waiting", "module"))
-    assert metrics.value("frames_total") == 200
-    assert set(metrics.by("frames_total", "interface")) == {"quiet0", "first0", "second0"}
+        with dummy_interface(service):
+            run(work, "frames", "quiet0", 60)
+            service.wait()
+            sh(f"ip link set quiet0 down && ip link set quiet0 name {second_name} up")
+            # The rename reaches the daemon a moment later, so frames go singly until one has the new name.
+            sent = 0
+            while sent < 40 and not service.wait().value("frames_total", interface=second_name):
+                run(work, "frames", second_name, 1)
+                sent += 1
+            run(work, "frames", second_name, 40 - sent)
+    after = service.wait()
+    assert growth(before, after, "frames_total") == 200
+    assert set(after.by("frames_total", "interface")) == {"quiet0", "first0", "second0"}
 
 
 def test_rings_and_samples_follow_a_cpu_off_and_on(service, work):
+    first = service.wait()
     for state in "01":
         Path("/sys/devices/system/cpu/cpu1/online").write_text(state)
 
     def both_arrive(metrics):
         run(work, "cpu", 1, "name", "returned", "getppid", 1, "faults", 1)
-        return metrics.value("probe_events_delivered_total", probe="noted") and metrics.value("faults_total", cpu=1)
+        delivered = growth(first, metrics, "probe_events_delivered_total", probe="noted")
+        return delivered and growth(first, metrics, "faults_total", cpu=1)
 
     service.wait(both_arrive)
     before = service.wait()
     run(work, "cpu", 1, "name", "returned", "getppid", 100, "faults", 100)
     after = service.wait()
     books = after.books("noted")
-    assert books["events_delivered"] - before.books("noted")["events_delivered"] == 100
+    assert growth(before, after, "probe_events_delivered_total", probe="noted") == 100
     assert books["recorded"] == books["events_delivered"] + books.get("events_lost", 0)
-    assert after.value("faults_total", cpu=1) - before.value("faults_total", cpu=1) == 100
+    assert growth(before, after, "faults_total", cpu=1) == 100
 
 
 def be_skipped():
@@ -107,19 +101,25 @@ def be_skipped():
 
 
 def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
+    with dummy_interface(service):
+        run(work, "frames", "quiet0", 10)
+    # A probe reads as waiting a moment before its program is closed.
+    wait_for(lambda: "frames" not in {program.get("name") for program in programs().values()})
     attached, first = tracing_programs(), service.wait()
-    with paused(work, "cpu", 0, "name", "steady", "steady", 5000) as load, scraping(service) as scrapes:
-        for limit, how in enumerate(("restart", "kill", "restart", "kill", "restart"), 2):
+    with paused(work, "cpu", 0, "name", "steady", "steady", 20_000) as load, scraping(service.try_scrape, 2) as scrapes:
+        for limit, how in enumerate(("kill", "restart", "kill"), 2):
             pid = service.show("MainPID")
             if how == "kill":
                 os.kill(int(pid), signal.SIGSTOP)
                 be_skipped()
             service.systemctl("restart" if how == "restart" else "kill --kill-who=main -s KILL")
-            wait_for(
-                lambda old=pid: service.show("MainPID") not in (old, "0") and service.show("SubState") == "running"
-            )
+            wait_for(lambda old=pid: service.show("MainPID") not in (old, "0"), "systemd to start the next daemon")
+            # This joins the start that is under way, and returns when the daemon is ready.
+            service.systemctl("start")
+            seen = len(scrapes)
             service.write(CONFIG.replace("LIMIT", str(limit)))
             service.systemctl("reload")
+            wait_for(lambda seen=seen: len(scrapes) > seen, "a scrape of this daemon")
     metrics, made = service.wait(), int(load.output)
     assert metrics.value("calls_total") == metrics.value("timed_seconds_count") == made, metrics.text
     books = metrics.books("noted")
@@ -131,28 +131,18 @@ def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
     assert service.wait().books("noted")["events_delivered"] == books["events_delivered"] + 20
     # Only the sweeper is loaded anew; every attached program is still the first daemon's.
     assert len(set(attached) - set(tracing_programs())) == 1
-    for name in ("calls_total", "timed_seconds_count", "bpf_program_loads_total"):
-        seen = [each for each in (*scrapes, metrics) if each.value(name) is not None]
-        assert len(seen) > 5
-        assert not any(falls(before, after) for before, after in itertools.pairwise(seen))
-
-
-def test_totals_of_a_waiting_probe_outlast_restarts(service):
-    sh("modprobe dummy numdummies=0")
-    try:
-        assert service.wait(lambda metrics: metrics.value("probe_up", probe="frames")).value("frames_total") == 200
-    finally:
-        sh("rmmod dummy")
+    # The probe that waited for its module all the while has kept its totals too.
+    with dummy_interface(service):
+        assert service.wait().value("frames_total") == first.value("frames_total") >= 10
+    assert_none_falls([first, *scrapes, metrics])
 
 
 def test_a_wrong_file_fails_the_reload_and_changes_nothing(service):
     service.write("probes: {calls: {kprob: x}}")
-    assert subprocess.run(["systemctl", "reload", NAME], capture_output=True).returncode != 0
+    reload = subprocess.run(["systemctl", "reload", NAME], capture_output=True)
+    # Another test may restart the daemon.
+    service.write(CONFIG.replace("LIMIT", "1"))
+    assert reload.returncode != 0
     metrics = service.wait()
     assert metrics.value("config_last_reload_successful") == 0
     assert metrics.state("calls") == ("attached", "")
-
-
-def test_stopping_leaves_nothing(service, baseline):
-    service.systemctl("stop")
-    wait_for(lambda: (kprobes(), tracing_programs()) == baseline, "the kernel to be as it was")

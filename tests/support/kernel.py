@@ -1,10 +1,12 @@
 """Looking at a disposable host's kernel with tools other than the product."""
 
+import contextlib
 import json
 import platform
+import re
 from pathlib import Path
 
-from tests.support.daemon import sh
+from tests.support.daemon import sh, wait_for
 
 GETPPID = {"x86_64": "__x64_sys_getppid", "aarch64": "__arm64_sys_getppid"}[platform.machine()]
 
@@ -21,6 +23,29 @@ def programs():
 def tracing_programs():
     """Without those that systemd puts on cgroups."""
     return sorted(number for number, program in programs().items() if not program["type"].startswith(("cgroup", "lsm")))
+
+
+@contextlib.contextmanager
+def leaving_nothing():
+    """Fails unless the kprobes and programs that the block adds are gone once it has ended.
+
+    Yields a function that returns those that it has added so far.
+    """
+
+    def present():
+        return {*(f"kprobe at {address}" for address in kprobes()), *(f"program {n}" for n in tracing_programs())}
+
+    def added():
+        return present() - before
+
+    before = present()
+    yield added
+    wait_for(lambda: not added(), lambda: f"the kernel to drop {sorted(added())}")
+
+
+def block_softirqs():
+    """The kernel's own count, over all CPUs."""
+    return sum(map(int, re.search(r"BLOCK:(.*)", Path("/proc/softirqs").read_text())[1].split()))
 
 
 def bpf_symbols():

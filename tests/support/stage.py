@@ -1,6 +1,7 @@
 """The units, devices and file systems on which tests/workloads/catalog.c acts. For a guest only."""
 
 import contextlib
+import re
 from pathlib import Path
 
 from tests.support.daemon import sh, wait_for
@@ -69,6 +70,10 @@ class Stage(contextlib.ExitStack):
             path.mkdir()
             self.callback(_remove_cgroup, path)
         return path
+
+    def statistic(self, unit, file, name):
+        """A number that the kernel keeps in a file of the unit's cgroup."""
+        return int(re.search(rf"^{name} (\d+)", (self.unit(unit) / file).read_text(), re.MULTILINE)[1])
 
     def file_on(self, kind):
         """A path on a file system of that kind, which is mounted at the first call."""

@@ -308,6 +308,18 @@ static void stray_datagrams(void)
     send_datagrams();
 }
 
+/* The same over IPv6, to tell these drops from those of a scraper that finds no daemon listening. */
+static void stray_datagrams6(void)
+{
+    struct sockaddr_in6 own = {.sin6_family = AF_INET6, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
+    socklen_t size = sizeof(own);
+    int holder = socket(AF_INET6, SOCK_DGRAM, 0), sender = socket(AF_INET6, SOCK_DGRAM, 0);
+
+    NEED(!bind(holder, (void *)&own, size) && !getsockname(holder, (void *)&own, &size));
+    NEED(!connect(holder, (void *)&own, size));
+    REPEAT(count) NEED(sendto(sender, page, 1000, 0, (void *)&own, size) == 1000);
+}
+
 /* Prints how many fitted the smallest buffer. */
 static void flood(void)
 {
@@ -334,7 +346,8 @@ static const struct {
 } steps[] = {
     STEP(forks), STEP(execs), STEP(crashes), STEP(missing_files), STEP(bad_closes), STEP(files),
     STEP(direct_io), STEP(cache_misses), STEP(reclaims), STEP(ooms), STEP(spin), STEP(sleeps),
-    STEP(retransmits), STEP(refusals), STEP(late_accepts), STEP(stray_datagrams), STEP(flood),
+    STEP(retransmits), STEP(refusals), STEP(late_accepts), STEP(stray_datagrams), STEP(stray_datagrams6),
+    STEP(flood),
 };
 
 int main(int argc, char **argv)

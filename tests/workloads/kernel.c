@@ -18,6 +18,10 @@
 #include <time.h>
 #include <unistd.h>
 
+enum { FIRST_NUMBERED_SIZE = 1000 };
+
+static char zeros[1 << 20];
+
 static void need(int condition, const char *what)
 {
     if (!condition) {
@@ -149,9 +153,34 @@ static void short_lived_cgroups(long first, long count)
     }
 }
 
+static void look_up_parent(long turn)
+{
+    parent_lookups(1);
+}
+
+/* The size tells which write this is, and sets it apart from the program's own output. */
+static void numbered_write(long turn)
+{
+    static int null;
+    if (!null)
+        null = open("/dev/null", O_WRONLY);
+    need(write(null, zeros, FIRST_NUMBERED_SIZE + turn) >= 0, "write");
+}
+
+/* Acts again and again, with this pause in microseconds. Then prints how often. */
+static void until_input_ends(void (*act)(long turn), long pause)
+{
+    long made = 0;
+    puts("waiting");
+    fflush(stdout);
+    fcntl(0, F_SETFL, O_NONBLOCK);
+    for (char byte; read(0, &byte, 1); usleep(pause), made++)
+        act(made);
+    printf("%ld\n", made);
+}
+
 int main(int argc, char **argv)
 {
-    static char zeros[1 << 20];
     char byte;
 
     for (char **word = argv + 1; *word;) {
@@ -192,7 +221,8 @@ int main(int argc, char **argv)
             const char *interface = *word++;
             frames(interface, NUMBER);
         } else if (IS("flicker")) {
-            REPEAT close(load_program("flicker", 1));
+            const char *name = *word++;
+            REPEAT close(load_program(name, 1));
         } else if (IS("hold")) {
             load_program(*word++, 1);
         } else if (IS("spin")) {
@@ -206,14 +236,10 @@ int main(int argc, char **argv)
             puts("waiting");
             fflush(stdout);
             need(read(0, &byte, 1) == 0, "read");
-        } else if (IS("steady")) { /* getppid with this pause in microseconds until the input ends; prints how often */
-            long pause = NUMBER, made = 0;
-            puts("waiting");
-            fflush(stdout);
-            fcntl(0, F_SETFL, O_NONBLOCK);
-            for (; read(0, &byte, 1); usleep(pause), made++)
-                parent_lookups(1);
-            printf("%ld\n", made);
+        } else if (IS("steady")) {
+            until_input_ends(look_up_parent, NUMBER);
+        } else if (IS("numbered")) {
+            until_input_ends(numbered_write, NUMBER);
         } else {
             fprintf(stderr, "unknown step %s\n", step);
             return 2;

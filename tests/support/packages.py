@@ -1,0 +1,48 @@
+"""The two .deb files of the upgrade test. They are built beforehand and kept, since building is slow in a guest."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+
+from tests.support.daemon import ROOT
+from tests.support.releases import release
+
+OLD_VERSION, NEW_VERSION = "1.0.0", "1.0.1"
+
+
+def _fingerprint(tree):
+    """Changes whenever a file is edited that decides how the package behaves."""
+    files = []
+    for top in ("perfbpfd", "packaging", "systemd"):
+        for folder, subfolders, names in os.walk(tree / top):
+            subfolders[:] = [name for name in subfolders if name != "__pycache__"]
+            files += [(folder, name, os.stat(f"{folder}/{name}").st_mtime_ns) for name in names]
+    return hashlib.sha256(repr(sorted(files)).encode()).hexdigest()[:12]
+
+
+def _package(tree, version, fingerprint):
+    """The package that a source tree's own build-deb makes. Only the latest of each version is kept."""
+    folder = ROOT / "build" / "packages" / version
+    package = folder / f"{fingerprint}.deb"
+    if not package.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            command = [tree / "packaging/build-deb", "--version", version, "--output", scratch]
+            os.rename(subprocess.check_output(command, text=True).strip(), package)
+    return package
+
+
+def released_package():
+    return _package(release(), OLD_VERSION, release().name)
+
+
+def checkout_package():
+    return _package(ROOT, NEW_VERSION, _fingerprint(ROOT))
+
+
+if __name__ == "__main__":
+    released_package()
+    checkout_package()
