@@ -6,7 +6,7 @@ PORT ?= 19435
 BIN := .venv/bin
 PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/unit
 
-# The tiers compete for processors and for apt's lock.
+# Targets compete for apt's lock and for .venv.
 .NOTPARALLEL:
 .PHONY: help run lint test test-unit test-native test-guest soak bench deb clean test-tools
 
@@ -26,7 +26,9 @@ run: .venv/installed-run
 	@scripts/install-packages run
 	@scripts/run-daemon '$(PORT)' $(if $(CONFIG),--config '$(CONFIG)')
 
-test: lint test-unit test-native test-guest
+# The guests take longest, so they start first, and the rest runs beside them.
+test: MEANWHILE = $(MAKE) --no-print-directory lint test-unit test-native
+test: test-guest
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check . scripts/guest packaging/build-deb
@@ -40,9 +42,12 @@ test-unit: test-tools
 test-native: test-tools
 	scripts/as-root scripts/kernel-tests native $(ARGS)
 
+# The guests divide the tests that need only one kernel among them, unless ARGS might leave a guest with none.
 test-guest: test-tools
 	@scripts/precompile tests/guest
-	scripts/each-kernel '$(KERNEL)' --systemd -- scripts/kernel-tests guest $(ARGS)
+	@$(BIN)/python -m tests.support.packages
+	scripts/each-kernel --meanwhile '$(MEANWHILE)' '$(KERNEL)' --systemd --host-compiler -- \
+		scripts/kernel-tests guest $(or $(ARGS),--share={share})
 
 soak: test-tools
 	@scripts/precompile tests/soak
