@@ -195,8 +195,7 @@ class _Parser:
             assert isinstance(left.right, ast.Constant)
             return ast.Comparison(left.base, "&", left.right)
         operator = operator or self.need(_COMPARISON, "one of == != > >= < <= & ~")
-        right = self._right_side(operator)
-        return ast.Comparison(left, operator, right)
+        return ast.Comparison(left, operator, self._right_side(operator))
 
     def filter(self) -> ast.Filter:
         clauses = []
