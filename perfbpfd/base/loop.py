@@ -14,7 +14,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from perfbpfd.base.clock import Clock
-from perfbpfd.base.errors import Stopped
+from perfbpfd.base.errors import HostError, Stopped
 
 T = TypeVar("T")
 Job = Callable[[], object]
@@ -36,6 +36,8 @@ def run_and_report(job: Job) -> None:
         job()
     except Stopped:
         log.debug("a job was given up at the stop")
+    except HostError as error:
+        log.error("%s", error)
     except Exception:
         log.exception("internal error; please report it")
 

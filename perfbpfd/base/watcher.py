@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import select
-import threading
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
+
+from perfbpfd.base.threads import start_thread
 
 T = TypeVar("T")
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
@@ -59,8 +60,7 @@ class Watcher(Generic[T]):
         self._changes = changes
         self._on_change = on_change
         self._stop = StopSignal()
-        self._thread = threading.Thread(target=self._run, name=subject, daemon=True)
-        self._thread.start()
+        self._thread = start_thread(subject, self._run)
 
     def _run(self) -> None:
         pause, reported = FIRST_PAUSE, ""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from perfbpfd.base.errors import Stopped
 from perfbpfd.base.loop import Job, run_and_report, run_into
+from perfbpfd.base.threads import start_thread
 
 T = TypeVar("T")
 
@@ -23,24 +24,31 @@ class Worker:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Job] | None] = queue.SimpleQueue()
         self._waiting: set[str] = set()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._name = name
+        self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
         self._is_closed = False
 
+    @classmethod
+    def started(cls, name: str) -> Worker:
+        """One whose thread runs already, for jobs that must not fail for want of a thread. Raises HostError."""
+        worker = cls(name)
+        worker._thread = start_thread(name, worker._run)
+        return worker
+
     def submit(self, job: Callable[[], T]) -> Future[T]:
-        """Queue a job. After `close`, its future raises Stopped."""
+        """Queue a job. After `close`, its future raises Stopped. Raises HostError if the thread cannot start."""
         future: Future[T] = Future()
         with self._lock:
             if self._is_closed:
                 future.set_exception(Stopped())
                 return future
-            if self._thread.ident is None:
-                self._thread.start()
+            self._thread = self._thread or start_thread(self._name, self._run)
             self._jobs.put((future, job))
         return future
 
     def ensure(self, name: str, job: Job) -> None:
-        """Queue a job whose result nobody waits for, unless one of that name is in the queue already."""
+        """Queue a job whose result nobody waits for, unless one of that name is queued. For `started` workers."""
 
         def run() -> None:
             self._waiting.discard(name)
@@ -55,7 +63,7 @@ class Worker:
         with self._lock:
             self._is_closed = True
             self._jobs.put(None)
-        if self._thread.ident is not None:
+        if self._thread:
             self._thread.join(patience)
 
     def _run(self) -> None:

@@ -14,6 +14,7 @@ from perfbpfd.config.load import load
 from perfbpfd.config.web import parse_address
 from perfbpfd.daemon.daemon import Daemon, Options
 from perfbpfd.daemon.log_output import LogHandler
+from perfbpfd.kernel.syscalls import use_one_heap
 
 EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -41,6 +42,7 @@ def main(arguments: argparse.Namespace) -> int:
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    use_one_heap()
     with contextlib.closing(LogHandler()) as handler:
         logging.getLogger("perfbpfd").addHandler(handler)
         logging.getLogger("perfbpfd").setLevel(logging.INFO)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from perfbpfd.base.errors import HostError, ProbeError, Stopped
+from perfbpfd.base.threads import start_thread
 
 MAX_CLIENTS = 32
 _MAX_REQUEST = 4096
@@ -71,9 +72,14 @@ class ControlServer:
             log.warning("cannot accept a client of the control socket: %s", error.strerror)
             return
         _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-        if uid in (0, os.geteuid()) and self._room.acquire(blocking=False):
-            threading.Thread(target=self._serve, args=(connection,), name="control", daemon=True).start()
-        else:
+        if uid not in (0, os.geteuid()) or not self._room.acquire(blocking=False):
+            connection.close()
+            return
+        try:
+            start_thread("control", lambda: self._serve(connection))
+        except HostError as error:
+            log.warning("cannot serve a client of the control socket: %s", error)
+            self._room.release()
             connection.close()
 
     def _serve(self, connection: socket.socket) -> None:

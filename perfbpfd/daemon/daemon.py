@@ -56,8 +56,8 @@ class Daemon:
         self._engine = Engine(options.cache, store=self._store)
         self.loop = Loop()
         # Reads and applies configurations, one after another.
-        self._configurer = Worker("configurer")
-        self._closer = Worker("stopper")
+        self._configurer = Worker.started("configurer")
+        self._closer = Worker.started("stopper")
         self._closed: Future[None] | None = None
         self._endpoint: Endpoint | None = None
         self._control: control.ControlServer | None = None

@@ -16,6 +16,7 @@ from perfbpfd import __version__
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, Stopped
 from perfbpfd.base.loop import Loop, run_into
+from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker
 from perfbpfd.config.load import load_text
 from perfbpfd.config.spec import Config
@@ -63,7 +64,7 @@ class Engine:
         cache = Cache(Path(cache_dir) if cache_dir else None)
         log_is_torn = any(journal.peek(each, journal.Tally.MID_LINE) for each in store.inherited_journals())
         self._context = context = Context(Loop(clock), store, EventBus(log_is_torn))
-        self._worker = Worker("worker")
+        self._worker = Worker.started("worker")
         self._board = Board(context)
         self._supervisor = Supervisor(context, self._board, Builder(cache, context.closing), self._note_progress)
         self._inventory = Inventory(context, self._board)
@@ -75,8 +76,7 @@ class Engine:
         self._is_ready = False
         # What it is busy with, in a few words.
         self.progress = "starting"
-        self._loop_thread = threading.Thread(target=context.loop.run, name="loop", daemon=True)
-        self._loop_thread.start()
+        self._loop_thread = start_thread("loop", context.loop.run)
 
     def __enter__(self) -> Engine:
         return self

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from perfbpfd.base.errors import HostError
 from perfbpfd.base.worker import Worker
 from perfbpfd.export.event_log import is_rotatable, open_event_log
 from perfbpfd.export.line_writer import MAX_QUEUED_BYTES, Account, LineWriter
@@ -94,11 +95,18 @@ class EventBus:
         if not batch.may_wait:
             self._print(batch, self._log)
         elif self._unprinted_bytes < MAX_QUEUED_BYTES:
-            with self._lock:
-                self._unprinted_bytes += batch.size
-            self._printer.submit(functools.partial(self._print_queued, batch, self._log))
+            self._queue(batch)
         else:
             self._drop(batch, self._log)
+
+    def _queue(self, batch: EventBatch) -> None:
+        try:
+            with self._lock:
+                self._printer.submit(functools.partial(self._print_queued, batch, self._log))
+                self._unprinted_bytes += batch.size
+        except HostError:
+            self._drop(batch, self._log)
+            raise
 
     def _print_queued(self, batch: EventBatch, writer: LineWriter | None) -> None:
         self._print(batch, writer)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+from perfbpfd.base.threads import start_thread
 from perfbpfd.base.watcher import StopSignal
 from perfbpfd.export.line_output import LineOutput
 
@@ -44,8 +45,7 @@ class LineWriter:
         self._reopens = False
         self._change = threading.Condition()
         self._give_up = StopSignal()
-        self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("writer", self._run)
 
     @property
     def has_room(self) -> bool:

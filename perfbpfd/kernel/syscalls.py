@@ -14,6 +14,7 @@ _NUMBERS = {
     "aarch64": {"perf_event_open": 241, "bpf": 280},
 }
 _MOST_ARGUMENTS = 5
+_M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -62,3 +63,9 @@ def release_memory() -> None:
     """Hand freed heap back to the kernel, where the C library can."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
+
+
+def use_one_heap() -> None:
+    """Have all threads allocate from one heap. glibc would reserve 64 MiB of address space for each of them."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)

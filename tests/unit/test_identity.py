@@ -30,4 +30,6 @@ def test_a_bundled_probe_with_an_override():
 def test_a_program(tmp_path):
     (tmp_path / "own.c").write_text("int f() {}")
     text = "probes: {p: {program: {file: own.c, attach: {f: {kprobe: g}}, metrics: {m: {type: histogram, slots: 2}}}}}"
-    assert identity(load_text(text, str(tmp_path / "probes.yaml")).probes[0]) == Identity("56efa923a495c79a7d4dff49", None)
+    assert identity(load_text(text, str(tmp_path / "probes.yaml")).probes[0]) == Identity(
+        "56efa923a495c79a7d4dff49", None
+    )
