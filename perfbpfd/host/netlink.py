@@ -46,20 +46,21 @@ def _defer_package() -> None:
 
 def _messages(protocol: int, groups: int, stop: StopSignal) -> Iterator[bytes | None]:
     """Each datagram of a netlink group. None comes first, and again whenever datagrams have been dropped."""
-    try:
-        channel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
-    except OSError as error:
-        raise HostError(f"no netlink socket: {error.strerror}", "allow AF_NETLINK sockets") from None
-    with channel:
-        channel.bind((0, groups))
-        yield None
-        while stop.wait_for(channel.fileno()):
+    while not stop.is_set:
+        try:
+            channel = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        except OSError as error:
+            raise HostError(f"no netlink socket: {error.strerror}", "allow AF_NETLINK sockets") from None
+        with channel:
+            channel.bind((0, groups))
+            yield None
             try:
-                yield channel.recv(_LARGEST_MESSAGE)
+                while stop.wait_for(channel.fileno()):
+                    yield channel.recv(_LARGEST_MESSAGE)
             except OSError as error:
+                # What is still queued is older than what was dropped, so it goes with the socket.
                 if error.errno != errno.ENOBUFS:
                     raise
-                yield None
 
 
 def uevents(stop: StopSignal) -> Iterator[str | None]:

@@ -1,12 +1,15 @@
 """These tests run as root on the machine's own kernel, so they probe nothing but their own program."""
 
 import contextlib
+import os
 import shutil
 import textwrap
 
 import pytest
 
+from perfbpfd import Engine
 from tests.support import workloads
+from tests.support.clock import JumpingClock
 from tests.support.daemon import Daemon
 from tests.support.keeper import Keeper
 
@@ -41,4 +44,21 @@ def start(tmp_path, configure):
 @pytest.fixture
 def keeper(tmp_path):
     with contextlib.closing(Keeper(tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def clock():
+    return JumpingClock()
+
+
+@pytest.fixture
+def new_engine(clock):
+    """Makes an Engine with the shared compile cache and the test's clock."""
+    return lambda **options: Engine(os.environ["CACHE_DIRECTORY"], clock=clock, **options)
+
+
+@pytest.fixture
+def engine(new_engine):
+    with new_engine() as made:
         yield made

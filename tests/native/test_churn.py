@@ -3,50 +3,75 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 
+import pytest
+
+from perfbpfd.export.exposition import Exposition
 from tests.support.daemon import sh, wait_for
+from tests.support.metrics import Metrics
 from tests.support.workloads import paused, run
 
 
-def keys_in_the_kernel(daemon):
-    folder = f"/proc/{daemon.process.pid}/fdinfo"
-    held = {int(line.split()[1]) for line in sh(f"cat {folder}/* 2>/dev/null | grep ^map_id").splitlines()}
-    [keys] = (
-        each["id"] for each in json.loads(sh("bpftool -j map")) if each["id"] in held and each["name"] == "pb_keys"
-    )
+def keys_in_the_kernel():
+    """The keys in the map of the one probe that this process runs."""
+    infos = sh(f"cat /proc/{os.getpid()}/fdinfo/* 2>/dev/null | grep ^map_id")
+    held = {int(line.split()[1]) for line in infos.splitlines()}
+    maps = json.loads(sh("bpftool -j map"))
+    [keys] = (each["id"] for each in maps if each["id"] in held and each["name"] == "pb_keys")
     return len(json.loads(sh(f"bpftool -j map dump id {keys}")))
 
 
-def test_expiry_ends_overflow_and_slots_are_reused(start, target):
-    daemon = start('busy: {uprobe: "TARGET:call", labels: [arg0], max_series: 4, expire: 2s}')
+@pytest.fixture
+def scrape(engine):
+    return lambda: Metrics(Exposition().render(engine.snapshot(), accept="")[0].decode())
+
+
+@pytest.fixture
+def as_time_passes(clock, scrape):
+    """Lets seconds pass in steps, until the condition holds of a scrape. Returns that scrape."""
+
+    def wait(condition, step):
+        def look():
+            clock.jump(step)
+            metrics = scrape()
+            return condition(metrics) and metrics
+
+        return wait_for(look)
+
+    return wait
+
+
+def test_expiry_ends_overflow_and_slots_are_reused(engine, configure, target, scrape, as_time_passes):
+    engine.apply(configure('busy: {uprobe: "TARGET:call", labels: [arg0], max_series: 4, expire: 1h}'))
     for first in (0, 1000):
         run(target, *(step for n in range(first, first + 100) for step in ("one", n)))
-        assert set(daemon.scrape().by("busy_total", "arg0")) == {*map(str, range(first, first + 4)), "__overflow__"}
-        wait_for(lambda: keys_in_the_kernel(daemon) == 0)
+        assert set(scrape().by("busy_total", "arg0")) == {*map(str, range(first, first + 4)), "__overflow__"}
+        as_time_passes(lambda _: keys_in_the_kernel() == 0, step=600)
         # One more series that comes and goes: by then the retired slots have been offered again.
         run(target, "one", first + 500)
-        daemon.wait(lambda metrics: metrics.value("probe_series") == 0)
-    assert daemon.scrape().books("busy") == {"hits": 202, "recorded": 202}
+        as_time_passes(lambda metrics: metrics.value("probe_series") == 0, step=600)
+    assert scrape().books("busy") == {"hits": 202, "recorded": 202}
 
 
-def test_keys_of_dead_processes_are_freed_and_their_totals_stay(start, target):
-    daemon = start('each: {uprobe: "TARGET:call", labels: [pid], latency: {timeout: 2s}}')
+def test_keys_of_dead_processes_are_freed_and_their_totals_stay(engine, configure, target, scrape, as_time_passes):
+    engine.apply(configure('each: {uprobe: "TARGET:call", labels: [pid], latency: }'))
     with paused(target, "count", 2, "wait", "count", 1) as living:
         dead = [run(target, "pid", "count", 3).strip() for _ in range(5)]
-        wait_for(lambda: keys_in_the_kernel(daemon) == 1)
-    assert daemon.scrape().by("each_seconds_count", "pid") == dict.fromkeys([*dead, str(living.pid)], 3)
+        as_time_passes(lambda _: keys_in_the_kernel() == 1, step=10)
+    assert scrape().by("each_seconds_count", "pid") == dict.fromkeys([*dead, str(living.pid)], 3)
 
 
-def test_a_hot_probe_is_suspended_and_tried_again(start, target):
-    daemon = start('hot: {uprobe: "TARGET:call", max_rate: 100}')
+def test_a_hot_probe_is_suspended_and_tried_again(engine, configure, target, scrape, as_time_passes, caplog):
+    engine.apply(configure('hot: {uprobe: "TARGET:call", max_rate: 100}'))
     with paused(target, "steady", 0):
-        suspended = daemon.wait(lambda metrics: metrics.state("hot") == ("suspended", "max_rate"))
+        suspended = as_time_passes(lambda metrics: metrics.state("hot") == ("suspended", "max_rate"), step=0.1)
     assert suspended.value("probe_up") == 0
-    assert "over max_rate (100); trying again in 5 s" in daemon.log
-    before = daemon.wait(lambda metrics: metrics.value("probe_up")).value("hot_total")
+    assert "over max_rate (100); trying again in 5 s" in caplog.text
+    before = as_time_passes(lambda metrics: metrics.value("probe_up"), step=1).value("hot_total")
     run(target, "count", 10)
-    assert daemon.scrape().value("hot_total") == before + 10 > suspended.value("hot_total") > 100
+    assert scrape().value("hot_total") == before + 10 > suspended.value("hot_total") > 100
 
 
 def test_a_uprobe_follows_an_upgrade_and_keeps_the_old_process(start, target):
@@ -82,9 +107,13 @@ def test_one_file_seen_through_two_overlays_is_probed_once(start, target, tmp_pa
     assert daemon.scrape().value("calls_total") == 6
 
 
-def test_ifname_follows_a_rename(start, target):
+def test_ifname_follows_a_rename_even_after_notices_were_dropped(start, target):
     daemon = start('on: {uprobe: "TARGET:call", labels: [ifname(arg0)]}', prefix=["unshare", "-n"])
     inside = ["nsenter", "-n", "-t", str(daemon.process.pid)]
+
+    def rename(*names):
+        commands = "".join(f"link set if1 name {name}\n" for name in names)
+        subprocess.run([*inside, "ip", "-batch", "-"], input=commands, text=True, check=True)
 
     def labels():
         run(target, "one", 1)
@@ -92,8 +121,17 @@ def test_ifname_follows_a_rename(start, target):
         return {series["labels"]["ifname"] for series in probe["metrics"][0]["top"]}
 
     assert labels() == {"lo"}
-    subprocess.run([*inside, "ip", "link", "set", "lo", "name", "home"], check=True)
+    rename("home")
     wait_for(lambda: labels() == {"lo", "home"})
+
+    daemon.process.send_signal(signal.SIGSTOP)
+    rename(*["there", "back"] * 1000, "last")
+    sockets = [line.split() for line in sh(f"cat /proc/{daemon.process.pid}/net/netlink").splitlines()]
+    daemon.process.send_signal(signal.SIGCONT)
+    assert any(int(each[sockets[0].index("Drops")]) for each in sockets[1:])
+    wait_for(lambda: "last" in labels())
+    rename("later")
+    wait_for(lambda: "later" in labels())
 
 
 def test_needs_beyond_the_limits_fail_one_probe_with_the_remedy(start):
