@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 from perfbpfd.kernel.program_info import statistics
-from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.state.journal import Journal, Tally
+
+# A mark above any count, so that the next reading adds nothing and only sets the mark.
+_UNMARKED = 1 << 62
+
+log = logging.getLogger(__name__)
 
 
 class MissCounter:
@@ -19,16 +25,21 @@ class MissCounter:
         self._journal = journal
         self._programs = programs
 
-    def _growth(self) -> int:
-        return sum(statistics(program).misses for program in self._programs) - self._journal[Tally.MISSED_MARK]
-
     def total(self) -> int:
-        growth = self._growth()
+        """Raises OSError."""
+        growth = sum(statistics(program).misses for program in self._programs) - self._journal[Tally.MISSED_MARK]
         self._journal.add({Tally.MISSED_MARK: growth, Tally.MISSED: max(growth, 0)})
         return self._journal[Tally.MISSED]
 
     def follow(self, programs: Sequence[Handle]) -> None:
-        """Count these programs' misses from now on. The last ones must still be open."""
-        self.total()
+        """Count these programs' misses from now on. The last ones must still be open, and may be closed afterwards."""
+        self._catch_up()
         self._programs = programs
-        self._journal.add({Tally.MISSED_MARK: self._growth()})
+        self._journal.add({Tally.MISSED_MARK: _UNMARKED - self._journal[Tally.MISSED_MARK]})
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        try:
+            self.total()
+        except OSError as error:
+            log.warning("cannot read how many hits the kernel has skipped: %s", describe(error))

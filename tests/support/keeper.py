@@ -5,7 +5,11 @@ import os
 import socket
 import sys
 import threading
+from unittest import mock
 
+from perfbpfd.host.systemd import ServiceManager
+from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.state.store import Store
 from tests.support.daemon import PATIENCE, Daemon
 
 # Takes the stored descriptors from a socket, and passes them on as systemd would.
@@ -28,6 +32,8 @@ class Keeper:
 
     def __init__(self, folder):
         self.folder, self.stored, self.size = folder, {}, 250
+        # Every other message, such as READY=1.
+        self.notices = []
         self._daemons = []
         self.notify = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.notify.bind(str(folder / "notify"))
@@ -45,17 +51,27 @@ class Keeper:
                 self.stored[fields["FDNAME"]] = fds.pop()
             elif "FDSTOREREMOVE" in fields:
                 fds.append(self.stored.pop(fields["FDNAME"]))
+            elif "BARRIER" not in fields:
+                self.notices.append(message.decode())
             for fd in fds:
                 os.close(fd)
+
+    @property
+    def _environment(self):
+        return {"NOTIFY_SOCKET": str(self.folder / "notify"), "FDSTORE": str(self.size)}
+
+    def store(self):
+        """What is stored, for an Engine in this process."""
+        self.catch_up()
+        with mock.patch.dict(os.environ, self._environment):
+            manager = ServiceManager()
+        manager.passed = [(name, Handle(os.dup(fd))) for name, fd in self.stored.items()]
+        return Store(manager)
 
     def start(self, config, wait=True, **options):
         """Start a daemon with what is stored. `options` are those of Daemon."""
         self.catch_up()
-        env = {
-            "NOTIFY_SOCKET": str(self.folder / "notify"),
-            "FDSTORE": str(self.size),
-            "LISTEN_FDNAMES": ":".join(self.stored),
-        }
+        env = {**self._environment, "LISTEN_FDNAMES": ":".join(self.stored)}
         prefix = [sys.executable, "-c", PASS_ON, self.folder / "giver"]
         daemon = Daemon(self.folder, config, prefix=prefix, env=env | options.pop("env", {}), wait=False, **options)
         self._daemons.append(daemon)
@@ -84,6 +100,10 @@ class Keeper:
         for daemon in self._daemons:
             daemon.process.kill()
             daemon.process.wait(PATIENCE)
+        self.empty()
+
+    def empty(self):
+        """As `systemctl stop` does."""
         self.catch_up()
         while self.stored:
             os.close(self.stored.popitem()[1])

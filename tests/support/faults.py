@@ -1,0 +1,48 @@
+"""Making one step fail, of all the steps in which an Engine asks something of the kernel or of systemd."""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import mmap
+import os
+from unittest import mock
+
+from perfbpfd.host.systemd import ServiceManager
+from perfbpfd.kernel import bpf, perf
+
+STEPS = (
+    (bpf, "syscall"),
+    (perf, "syscall"),
+    (fcntl, "ioctl"),
+    (mmap, "mmap"),
+    (os, "dup"),
+    (os, "memfd_create"),
+    (os, "pread"),
+    (os, "pwrite"),
+    (ServiceManager, "_send"),
+)
+
+
+def out_of_memory():
+    raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+
+@contextlib.contextmanager
+def failing_at(step, fail=out_of_memory):
+    """Call `fail` in place of the step with this number. Yields a list, which then gets that step's name."""
+    numbers, failed = itertools.count(), []
+
+    def counted(name, real):
+        def take_step(*arguments, **options):
+            if next(numbers) == step:
+                failed.append(name)
+                fail()
+            return real(*arguments, **options)
+
+        return take_step
+
+    with contextlib.ExitStack() as patches:
+        for owner, name in STEPS:
+            patches.enter_context(mock.patch.object(owner, name, counted(name, getattr(owner, name))))
+        yield failed
