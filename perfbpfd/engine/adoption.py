@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from perfbpfd.compiler.description import Book
+from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.deployment import Deployment, probe_table
 from perfbpfd.engine.hooks import Attachment, HookSet
@@ -18,8 +21,9 @@ from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.loaders.build import Build
 from perfbpfd.readers.events import EventAccount
-from perfbpfd.readers.metrics import shapes_of
+from perfbpfd.readers.metrics import MetricShape, generated_shapes, shapes_of
 from perfbpfd.readers.misses import MissCounter
+from perfbpfd.readers.totals import ProbeTotals
 from perfbpfd.state import names
 from perfbpfd.state.changes import Tables
 from perfbpfd.state.descriptions import MapsDescription
@@ -33,67 +37,91 @@ from perfbpfd.state.v1.names import content_name
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Heir:
+    """The probe that is to go on from what was stored. It has no build if it cannot run on this host just now."""
+
+    spec: ProbeSpec
+    shapes: Sequence[MetricShape]
+    build: Build | None
+
+
 def adopt(build: Build, facts: Facts, switch: Switch, context: Context) -> Deployment | None:
     """The probe as the last daemon had it; None if it left nothing that this probe can go on from.
 
     Raises OSError if that cannot be opened just now.
     """
-    probe = build.plan.spec.name
-    contents = [name.content for name in context.store.inherited(probe) if name.role == names.JOURNAL_ROLE]
+    heir = _Heir(build.plan.spec, shapes_of(build), build)
+    probe, contents = heir.spec.name, _journal_contents(heir, context)
     try:
-        for content in filter(names.is_current, contents):
-            if deployment := _from_journal(build, content, switch, context):
-                return deployment
         # A journal of version 1 beside a later one has been taken up already.
-        if contents and not any(map(names.is_current, contents)):
-            return _from_version_1(build, contents, facts, switch, context)
+        if any(map(names.is_current, contents)):
+            deployment = _from_journals(heir, switch, context)
+        else:
+            deployment = _from_version_1(heir, contents, facts, switch, context) if contents else None
     except Damaged:
         log.warning('probe "%s": what was stored is damaged, so it starts afresh', probe)
         return None
-    if contents:
+    if contents and not deployment:
         log.info('probe "%s": it has changed since the last daemon ran it, so it starts afresh', probe)
-    return None
+    return deployment
 
 
-def _borrow_journal(build: Build, content: str, context: Context) -> Handle:
-    handle = context.store.borrow(build.plan.spec.name, StoredName(content, names.JOURNAL_ROLE))
+def adopt_totals(spec: ProbeSpec, switch: Switch, context: Context) -> Deployment | None:
+    """The same for a generated probe that has no build, such as one that waits for its module.
+
+    Raises Damaged or OSError.
+    """
+    return _from_journals(_Heir(spec, generated_shapes(spec), None), switch, context)
+
+
+def _journal_contents(heir: _Heir, context: Context) -> list[str]:
+    return [name.content for name in context.store.inherited(heir.spec.name) if name.role == names.JOURNAL_ROLE]
+
+
+def _borrow_journal(heir: _Heir, content: str, context: Context) -> Handle:
+    handle = context.store.borrow(heir.spec.name, StoredName(content, names.JOURNAL_ROLE))
     assert handle
     return handle
 
 
-def _from_journal(build: Build, content: str, switch: Switch, context: Context) -> Deployment | None:
-    with contextlib.ExitStack() as undo:
-        journal, tables = Journal.open(undo.enter_context(_borrow_journal(build, content, context)))
-        stored, own = tables[names.PROBE_TABLE], probe_table(build)
-        if not identity(build.plan.spec).continues(Identity(*stored["identity"])) or stored["shapes"] != own["shapes"]:
-            return None
-        undo.pop_all()
-    return _restore(build, content, journal, tables, switch, context)
+def _from_journals(heir: _Heir, switch: Switch, context: Context) -> Deployment | None:
+    """From the journal of this version that is the heir's. A crash during a reload may have left two."""
+    own = probe_table(heir.spec, heir.shapes)
+    for content in filter(names.is_current, _journal_contents(heir, context)):
+        with contextlib.ExitStack() as undo:
+            journal, tables = Journal.open(undo.enter_context(_borrow_journal(heir, content, context)))
+            stored = tables[names.PROBE_TABLE]
+            if identity(heir.spec).continues(Identity(*stored["identity"])) and stored["shapes"] == own["shapes"]:
+                undo.pop_all()
+                return _restore(heir, content, journal, tables, switch, context)
+    return None
 
 
 def _from_version_1(
-    build: Build, contents: list[str], facts: Facts, switch: Switch, context: Context
+    heir: _Heir, contents: list[str], facts: Facts, switch: Switch, context: Context
 ) -> Deployment | None:
     """Its journal is copied into a new one, and stays as it is until that has been stored."""
+    build = heir.build
+    assert build
     recognised = _recognise_version_1(build, contents, facts)
     if recognised is None:
-        log.info('probe "%s": it has changed since the last daemon ran it, so it starts afresh', build.plan.spec.name)
         return None
     content, description = recognised
-    with _borrow_journal(build, content, context) as handle:
+    with _borrow_journal(heir, content, context) as handle:
         old = OldJournal(handle)
     if build.exports:
         outputs = [output.placeholder for output in build.exports.outputs]
         converted = old.of_program(content, outputs, cpus.possible(), description.ring_pages)
     else:
-        converted = old.of_arena(content, shapes_of(build)[0].keeps_latest)
+        converted = old.of_arena(content, heir.shapes[0].keeps_latest)
     tables: Tables = {
         **converted.tables,
-        names.PROBE_TABLE: {**probe_table(build), "current": content},
+        names.PROBE_TABLE: {**probe_table(heir.spec, heir.shapes), "current": content},
         names.MAPS_TABLE: {content: description.dump()},
     }
     journal = Journal.create(Contents(converted.tallies, tables))
-    return _restore(build, names.new_content(), journal, tables, switch, context)
+    return _restore(heir, names.new_content(), journal, tables, switch, context)
 
 
 def _recognise_version_1(build: Build, contents: list[str], facts: Facts) -> tuple[str, MapsDescription] | None:
@@ -114,19 +142,21 @@ def _recognise_version_1(build: Build, contents: list[str], facts: Facts) -> tup
 
 
 def _restore(
-    build: Build, content: str, journal: Journal, tables: Tables, switch: Switch, context: Context
+    heir: _Heir, content: str, journal: Journal, tables: Tables, switch: Switch, context: Context
 ) -> Deployment:
     """Open the maps and hooks that a journal names. The journal is closed if that fails."""
-    probe = build.plan.spec.name
+    probe = heir.spec.name
     with contextlib.ExitStack() as undo:
         undo.callback(journal.close)
-        deployment = Deployment(build, content, journal, tables, context)
+        totals = ProbeTotals(journal, tables, heir.shapes, heir.spec.max_series, context.now())
+        deployment = Deployment(content, totals, context)
         undo.callback(deployment.close)
+        deployment.knows_misses = tables[names.PROBE_TABLE].get("knows_misses", False)
         for maps_content, description in tables.get(names.MAPS_TABLE, {}).items():
             maps = ProbeMaps.borrow(probe, maps_content, MapsDescription.load(description), context)
             undo.callback(maps.close)
             maps.ring_roles = dict(tables.get(names.rings_table(maps_content), {}))
-            deployment.add_maps(maps, build, tables)
+            deployment.add_maps(maps, heir.build, tables)
         deployment.hooks = _live_hooks(probe, deployment.maps, switch, context)
         deployment.misses = MissCounter(journal, deployment.hooks.programs if deployment.hooks else ())
         EventAccount(journal).settle_after_restart(probe, deployment.totals.books().get(Book.EVENTS_SENT))

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
+from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.hooks import HookSet
 from perfbpfd.engine.maps import ProbeMaps
@@ -13,7 +14,7 @@ from perfbpfd.engine.switch import Switch
 from perfbpfd.language.values import Names
 from perfbpfd.loaders.build import Build
 from perfbpfd.readers.arena import ArenaReader
-from perfbpfd.readers.metrics import shapes_of
+from perfbpfd.readers.metrics import MetricShape, shapes_of
 from perfbpfd.readers.misses import MissCounter
 from perfbpfd.readers.tables import TablesReader
 from perfbpfd.readers.totals import ProbeTotals
@@ -27,20 +28,22 @@ from perfbpfd.state.store import Holdings
 T = TypeVar("T")
 
 
-def probe_table(build: Build) -> dict[str, object]:
+def probe_table(spec: ProbeSpec, shapes: Sequence[MetricShape]) -> dict[str, object]:
     """What a journal says of its probe, so that the next daemon can tell whether it runs the same one."""
-    own = identity(build.plan.spec)
-    return {"identity": [own.meaning, own.bundled], "shapes": [shape.stored() for shape in shapes_of(build)]}
+    own = identity(spec)
+    return {"identity": [own.meaning, own.bundled], "shapes": [shape.stored() for shape in shapes]}
 
 
 class Deployment:
     """The worker owns it. Once it is published the loop owns its totals, and `with_totals` is the way to them."""
 
-    def __init__(self, build: Build, content: str, journal: Journal, tables: Tables, context: Context) -> None:
-        """`content` is that under which the journal is stored, and `tables` are what it holds."""
-        self.journal = journal
-        self.totals = ProbeTotals(journal, tables, shapes_of(build), build.plan.spec.max_series, context.now())
-        self.misses = MissCounter(journal)
+    def __init__(self, content: str, totals: ProbeTotals, context: Context) -> None:
+        """`content` is that under which the journal of the totals is stored."""
+        self.journal = totals.journal
+        self.totals = totals
+        self.misses = MissCounter(self.journal)
+        # Whether the kernel tells how many hits it skips at the probe's hooks.
+        self.knows_misses = False
         # Usually one set. Others are about to be retired.
         self.maps: list[ProbeMaps] = []
         # The hooks that are switched on.
@@ -53,9 +56,10 @@ class Deployment:
     @classmethod
     def create(cls, build: Build, context: Context) -> Deployment:
         """One that has counted nothing, and has no maps yet."""
-        tables: Tables = {names.PROBE_TABLE: probe_table(build)}
+        spec, shapes = build.plan.spec, shapes_of(build)
+        tables: Tables = {names.PROBE_TABLE: probe_table(spec, shapes)}
         journal = Journal.create(Contents(tables=tables), outlives_process=context.store.is_active)
-        return cls(build, names.new_content(), journal, tables, context)
+        return cls(names.new_content(), ProbeTotals(journal, tables, shapes, spec.max_series, context.now()), context)
 
     def has_metrics_of(self, build: Build) -> bool:
         ours = [metric.shape.stored() for metric in self.totals.metrics]
@@ -68,7 +72,7 @@ class Deployment:
             return context.loop.call(lambda: job(context.names.without_waiting, context.now()))
         return job(context.names, context.now())
 
-    def add_maps(self, maps: ProbeMaps, build: Build, tables: Tables) -> None:
+    def add_maps(self, maps: ProbeMaps, build: Build | None, tables: Tables) -> None:
         """Take over maps and start reading them, from where a journal's `tables` say that the last reader was."""
         reader: ArenaReader | TablesReader | None = None
         if arena := maps.description.arena:
@@ -76,7 +80,7 @@ class Deployment:
             reader.restore(tables, self._context.now())
             reader.offer_free_slots()
             self.arena_readers[maps.content] = reader
-        elif build.exports and maps.fit(build):
+        elif build and build.exports and maps.fit(build):
             reader = TablesReader(maps.content, build.exports.maps, maps.maps, self.totals.metrics)
             reader.restore(tables)
         self.maps.append(maps)

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from perfbpfd.base.errors import ProbeError, ProbeState, Reason
 from perfbpfd.compiler.plan import Plan
-from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.config.spec import HookSpec, ProbeSpec
 from perfbpfd.engine import overlap
-from perfbpfd.engine.adoption import adopt
+from perfbpfd.engine.adoption import adopt, adopt_totals
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.deployment import Deployment, probe_table
@@ -20,12 +20,14 @@ from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import OFF, Switch
 from perfbpfd.engine.view import ProbeView
 from perfbpfd.host.facts import Facts
-from perfbpfd.language.values import Names
+from perfbpfd.language.values import Names, Topic
 from perfbpfd.loaders.build import Build
 from perfbpfd.readers.events import EventAccount
 from perfbpfd.readers.metrics import shapes_of
+from perfbpfd.readers.names import read_symbols
 from perfbpfd.readers.records import event_formats
 from perfbpfd.state import names as stored
+from perfbpfd.state.journal import Damaged
 from perfbpfd.state.store import MAX_STORED_HOOKS, Kept
 
 _MOST_SKIPS_SHOWN = 8
@@ -74,6 +76,10 @@ class LiveProbe:
         return self.view.state
 
     @property
+    def has_totals(self) -> bool:
+        return self._deployment is not None
+
+    @property
     def locked_bytes(self) -> int:
         return sum(maps.locked_bytes for maps in self._deployment.maps) if self._deployment else 0
 
@@ -110,6 +116,27 @@ class LiveProbe:
                 maps.close_all_starts()
                 skipped = hooks.attach_missing(build, self._switch, context)
             return Prepared(build, deployment, maps, hooks, skipped, undo.pop_all())
+
+    def take_up_stored_totals(self, spec: ProbeSpec) -> None:
+        """For a probe that has no place on this host just now: detach what the last daemon left, and show its totals.
+
+        Those that cannot be read without a build, or at this moment, stay in the store until it can run.
+        """
+        context = self._context
+        context.store.discard_hooks(spec.name)
+        if self._deployment or not isinstance(spec.body, HookSpec) or not context.store.inherited(spec.name):
+            return
+        try:
+            self._switch = self._switch or Switch.of(spec.name, context.store)
+            if deployment := adopt_totals(spec, self._switch, context):
+                with contextlib.ExitStack() as undo:
+                    undo.callback(deployment.close)
+                    if Topic.SYMBOLS in deployment.totals.topics():
+                        context.names.kernel_symbols = context.names.kernel_symbols or read_symbols()
+                    undo.pop_all()
+                self._deployment = deployment
+        except (Damaged, OSError, ProbeError) as error:
+            log.warning('probe "%s": its stored totals cannot be shown: %s', spec.name, str(error) or "damaged")
 
     def commit(self, prepared: Prepared) -> None:
         """Make the probe run what was prepared, and let go of what it ran before.
@@ -180,7 +207,8 @@ class LiveProbe:
         build, deployment, maps = prepared.build, prepared.deployment, prepared.maps
         totals, formats = deployment.totals, event_formats(build)
         maps.tune(build)
-        description, about_probe = maps.description.dump(), probe_table(build)
+        description, about_probe = maps.description.dump(), probe_table(build.plan.spec, shapes_of(build))
+        deployment.knows_misses = all(hook.point.counts_misses for group in build.plan.groups for hook in group.hooks)
 
         def take_up(names: Names, now: float) -> None:
             # What has been counted so far is read with the printers that it was counted under.
@@ -194,6 +222,7 @@ class LiveProbe:
             totals.reshape(shapes_of(build), build.plan.spec.max_series)
             totals.describe_maps(maps.content, description)
             totals.changes.set(stored.PROBE_TABLE, "identity", about_probe["identity"])
+            totals.changes.set(stored.PROBE_TABLE, "knows_misses", deployment.knows_misses)
             totals.write_journal()
 
         deployment.with_totals(take_up)
@@ -201,7 +230,6 @@ class LiveProbe:
     def _publish_attached(self, prepared: Prepared) -> None:
         """The one hand-off that switches the hooks on and shows the loop what they count into."""
         plan, deployment, hooks, switch = prepared.build.plan, prepared.deployment, prepared.hooks, self._switch
-        counts_misses = all(hook.point.counts_misses for group in plan.groups for hook in group.hooks)
         skips = [f"skipped: {error.message}" for error in prepared.skipped[:_MOST_SKIPS_SHOWN]]
         programs, earlier_streams = hooks.programs, self.view.streams
 
@@ -220,7 +248,6 @@ class LiveProbe:
             Reason.NONE,
             warnings=(*plan.warnings, *skips, *filter(None, [self._store_warning])),
             chosen=plan.chosen,
-            misses=deployment.misses if counts_misses else None,
         )
         self._publish(view, switch_on)
 
@@ -230,6 +257,7 @@ class LiveProbe:
             view = replace(
                 view,
                 totals=deployment.totals,
+                misses=deployment.misses if deployment.knows_misses else None,
                 streams=tuple(stream for maps in deployment.maps for stream in maps.streams.values()),
                 map_bytes=sum(maps.map_bytes + maps.locked_bytes for maps in deployment.maps),
             )

@@ -257,11 +257,11 @@ class Supervisor:
         if step.action is Action.KEEP and probe.state is ProbeState.ATTACHED and error.reason.blames_the_daemon:
             probe.warn(f"it goes on as it was, since it cannot be brought up to date: {error.message}")
             return
-        if step.action is Action.REPLACE and probe.plan:
+        if step.action is Action.REPLACE and probe.has_totals:
             probe.remove()
         # What the last daemon left goes on counting for the next try, unless this host has no place for it.
         if not (could_be_built or error.reason.blames_the_daemon):
-            self._context.store.discard_hooks(step.spec.name)
+            probe.take_up_stored_totals(step.spec)
         self._take_down(probe, step.spec, error)
 
     @staticmethod

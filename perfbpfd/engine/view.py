@@ -92,7 +92,7 @@ class ProbeView:
                 books["overflow"] = max(metric.overflowed_hits() for metric in totals.metrics)
         if Book.UNMATCHED in kernels:
             books["unmatched_ends"] = kernels[Book.UNMATCHED]
-        if self.streams:
+        if self.streams or self.spec.events:
             books["events_delivered"] = journal[Tally.DELIVERED]
             books["events_lost"] = kernels.get(Book.EVENTS_LOST, 0) + journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
             books["events_unwritten"] = journal[Tally.UNWRITTEN]

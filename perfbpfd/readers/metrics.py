@@ -76,6 +76,11 @@ def shapes_of(build: Build) -> list[MetricShape]:
     spec = build.plan.spec
     if build.exports:
         return [_table_shape(spec, table) for table in build.exports.maps]
+    return generated_shapes(spec)
+
+
+def generated_shapes(spec: ProbeSpec) -> list[MetricShape]:
+    """The same for a probe that is not a user's program. They do not depend on the host."""
     return [_generated_shape(spec, metric) for metric in spec.metrics]
 
 

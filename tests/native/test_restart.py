@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 from perfbpfd.state.store import MAX_STORED_HOOKS
+from tests.support.daemon import wait_for
 from tests.support.metrics import falls
 from tests.support.workloads import paused, run
 
@@ -132,15 +133,34 @@ def test_what_is_stale_or_damaged_starts_afresh(keeper, configure, target):
     assert sorted(name.split(".")[0] for name in keeper.named("event-")) == ["changed", "damaged", "kept", "partial"]
 
 
-def test_totals_wait_for_a_probe_that_cannot_run_yet(keeper, configure, target):
-    config = configure('calls: {uprobe: "TARGET:call"}')
-    with keeper.start(config):
-        run(target, "count", 5)
+def test_a_probe_that_cannot_run_yet_shows_its_totals(keeper, configure, target):
+    config = configure('calls: {uprobe: "TARGET:call", labels: [function], latency: , events: [arg0]}')
+    with keeper.start(config) as daemon:
+        run(target, "count", 2)
+        before = daemon.scrape()
+    run(target, "count", 3)
     os.rename(target, f"{target}.away")
     with keeper.start(config) as daemon:
-        assert daemon.scrape().value("probe_hits_total") is None
+        assert falls(before, daemon.scrape()) == {}
+    with keeper.start(config) as daemon:
+        metrics = daemon.scrape()
+        assert metrics.state("calls") == ("waiting", "binary")
+        assert metrics.by("calls_seconds_count", "function") == {"call": 5}
         os.rename(f"{target}.away", target)
-        assert daemon.wait(lambda metrics: metrics.value("probe_up")).value("calls_total") == 5
+        daemon.wait(lambda metrics: metrics.value("probe_up"))
+        run(target, "count", 4)
+        assert daemon.scrape().books("calls") == {"hits": 9, "recorded": 9, "events_delivered": 6, "events_lost": 3}
+
+
+def test_a_probe_that_is_edited_while_it_waits_starts_afresh(keeper, configure, target):
+    probe = 'calls: {{uprobe: "TARGET:call", filter: arg0 {} 2}}'.format
+    with keeper.start(configure(probe("<"))):
+        run(target, "count", 5)
+    os.rename(target, f"{target}.away")
+    with keeper.start(configure(probe("<"))) as daemon:
+        assert daemon.reload(configure(probe(">"))).returncode == 0
+        os.rename(f"{target}.away", target)
+        assert daemon.wait(lambda metrics: metrics.value("probe_up")).books("calls") == {}
 
 
 def test_what_is_stored_is_capped(keeper, configure):
@@ -149,3 +169,19 @@ def test_what_is_stored_is_capped(keeper, configure):
         assert daemon.scrape().value("probe_up") == 5
         assert "it will miss the hits during a restart" in daemon.log
     assert 0 < len(keeper.named("event-")) <= MAX_STORED_HOOKS
+
+
+def test_a_scrape_during_the_adoption_waits_for_the_totals(keeper, configure, target, tmp_path):
+    config = configure('calls: {uprobe: "TARGET:call"}')
+    with keeper.start(config):
+        run(target, "count", 5)
+    # With an empty cache it must compile first, and it serves long before that is done.
+    with keeper.start(config, wait=False, env={"CACHE_DIRECTORY": str(tmp_path / "empty")}) as daemon:
+        daemon.wait_for_log("serving ")
+        assert daemon.scrape().value("calls_total") == 5
+
+
+def test_systemd_is_told_of_readiness_and_its_watchdog_is_fed(keeper, configure):
+    with keeper.start(configure("{}"), env={"WATCHDOG_USEC": "100000"}):
+        wait_for(lambda: keeper.notices.count("WATCHDOG=1") > 5)
+        assert "READY=1\nSTATUS=0 of 0 probes attached" in keeper.notices
