@@ -1,11 +1,11 @@
-"""Reloads that move a probe from one kind of kernel hook to another, under steady load."""
+"""Reloads of probes on the kernel: from one kind of hook to another, and while its symbols cannot be read."""
 
 import signal
 from collections import Counter
 
 import pytest
 
-from tests.support.daemon import Daemon, wait_for
+from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.workloads import paused
 
 # Each of these sees every write of the workload, whose sizes count up from FIRST_SIZE.
@@ -50,3 +50,16 @@ def test_a_changed_hook_takes_over_with_no_gap_and_no_duplicate(tmp_path, work):
     assert len(wrong) <= len(HOOKS) - 1, wrong
     assert not any(size + 1 in wrong or times > 2 for size, times in wrong.items()), wrong
     assert logged.keys() <= set(written)
+
+
+@pytest.mark.one_kernel(1)
+def test_probes_run_on_while_the_kernels_symbols_cannot_be_read(tmp_path, work):
+    with Daemon(tmp_path, config(HOOKS[0]), prefix=["unshare", "--mount"]) as daemon:
+        # Reading that file from its start gives EIO.
+        sh(f"nsenter --mount --target {daemon.process.pid} mount --bind /proc/1/mem /proc/kallsyms")
+        daemon.process.send_signal(signal.SIGHUP)
+        daemon.wait_for_log("reloaded: 1 of 1")
+        assert "cannot read /proc/kallsyms" in daemon.log
+        with paused(work, "name", "numberer", "numbered", 10_000) as load:
+            daemon.wait(lambda metrics: metrics.value("writes_total"))
+        assert daemon.scrape().value("writes_total") == int(load.output)

@@ -24,7 +24,8 @@ def last_words(daemon):
 def test_each_obstacle_is_one_line_with_its_remedy(start, tmp_path):
     [line] = last_words(start(CALLS, prefix=NO_PRIVILEGE, wait=False))
     assert "run as root" in line
-    [line] = last_words(start(CALLS, env={"PERFBPFD_BCC_PYTHON": PERFBPFD[0]}, wait=False))
+    no_bcc = {"PERFBPFD_BCC_PYTHON": PERFBPFD[0]}
+    [line] = last_words(start(CALLS, "--cache-dir", tmp_path / "empty", env=no_bcc, wait=False))
     assert "apt install python3-bpfcc" in line
     with socket.create_server(("127.0.0.1", 0)) as taken:
         [line] = last_words(start(CALLS, "--listen", f"127.0.0.1:{taken.getsockname()[1]}", wait=False))

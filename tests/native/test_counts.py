@@ -30,6 +30,18 @@ def test_counts_from_zero_and_exactly_under_contention(start, target):
         assert metrics.books(probe) == {"hits": 32768, "recorded": 32768}
 
 
+def test_two_cpus_that_really_race_lose_no_hit(start, target):
+    daemon = start("""
+        one_series: {uprobe: "TARGET:call", labels: [comm]}
+        new_keys: {uprobe: "TARGET:call", labels: [arg0], max_series: 32}
+        timed: {uprobe: "TARGET:call", latency: , labels: [comm]}
+    """)
+    made = int(run(target, "race", 50_000))
+    metrics = daemon.scrape()
+    assert metrics.value("one_series_total") == metrics.value("new_keys_total") == made
+    assert metrics.value("timed_seconds_count") == made
+
+
 def test_the_terms_of_the_running_task(start, target):
     daemon = start("""
         who: {uprobe: ["TARGET:call", "TARGET:narrow"], labels: [pid, tid, uid, gid, cpu, comm, function]}

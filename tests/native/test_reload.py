@@ -3,8 +3,13 @@
 import json
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
+import pytest
+
+from tests.support.daemon import wait_for
+from tests.support.metrics import falls
 from tests.support.workloads import paused, run
 
 
@@ -65,12 +70,65 @@ def test_a_much_longer_string_in_a_filter_keeps_the_totals(start, configure, tar
     assert daemon.scrape().books("said") == {"hits": 3, "recorded": 2, "filtered": 1}
 
 
-def test_a_changed_probe_sends_no_event_twice(start, configure, target):
-    daemon = start('timed: {uprobe: "TARGET:call", events: [arg1]}')
-    with paused(target, "steady", 200) as load:
-        daemon.reload(configure('timed: {uprobe: "TARGET:call", events: [arg2]}\nslow: {uretprobe: "TARGET:n*"}'))
+def wrongly_logged(daemon, probe, made):
+    """Stop the daemon. Returns how often each of the numbered calls is in the log, unless that is once."""
     assert daemon.stop() == 0
-    assert 0 < len(daemon.events("timed")) <= int(load.output)
+    logged = Counter(event["n"] for event in daemon.events(probe))
+    assert logged.keys() <= set(range(made))
+    return {n: logged[n] for n in range(made) if logged[n] != 1}
+
+
+def assert_only_hits_in_flight(wrong, switches):
+    """A call that is between the old program and the new at a switch is seen by both or neither. The next is not."""
+    assert len(wrong) <= switches, wrong
+    assert not any(n + 1 in wrong or times > 2 for n, times in wrong.items()), wrong
+
+
+@pytest.mark.parametrize("required", ["true", "false"])
+def test_a_changed_probe_sends_no_event_twice(start, configure, target, required):
+    probe = 'seen: {{uprobe: "TARGET:call", events: {{n: arg0}}, labels: [{}], required: {}}}\n'.format
+    daemon = start(probe("arg1", required))
+    with paused(target, "numbered", 200) as load:
+        slow_to_attach = 'slow: {uretprobe: "TARGET:n[ae][ps]*"}\n'
+        assert daemon.reload(configure(slow_to_attach + probe("comm", required))).returncode == 0
+    assert_only_hits_in_flight(wrongly_logged(daemon, "seen", int(load.output)), switches=1)
+
+
+def test_fifty_reloads_under_load_leave_no_gap_in_the_event_log(start, configure, target):
+    hooks = ('uprobe: "TARGET:call"', 'uprobe: "TARGET:narrow"', 'uretprobe: "TARGET:call"')
+    labels = ("[]", "[comm]")
+    filters = ("comm != other{}", "gid != {}, uid == 0")
+
+    def probe(n):
+        # The filter's value changes each time; its shape, the labels and the hook at every 5th, 2nd and 3rd.
+        filter_ = filters[n // 5 % 2].format(n + 1)
+        options = f'labels: {labels[n // 2 % 2]}, filter: "{filter_}", events: {{n: arg0.as(int)}}'
+        return f"seen: {{{hooks[n // 3 % 3]}, {options}}}"
+
+    daemon = start(probe(0))
+    with paused(target, "numbered", 500) as load:
+        for n in range(1, 51):
+            daemon.write(configure(probe(n)))
+            daemon.process.send_signal(signal.SIGHUP)
+            wait_for(lambda n=n: daemon.log.count("reloaded: 1 of 1") == n, lambda: daemon.log)
+    assert_only_hits_in_flight(wrongly_logged(daemon, "seen", int(load.output)), switches=50)
+
+
+def test_totals_move_to_maps_of_another_size_under_load(start, configure, target):
+    probes = """
+        counted: {{uprobe: "TARGET:call", labels: [arg1], max_series: {0}}}
+        timed: {{uprobe: "TARGET:call", latency: {{max_pending: {0}}}}}
+    """.format
+    daemon = start(probes(10))
+    with paused(target, "numbered", 500) as load:
+        for size in (100, 1000, 10):
+            before = daemon.scrape()
+            assert daemon.reload(configure(probes(size))).returncode == 0
+            assert falls(before, daemon.scrape()) == {}
+    metrics, made = daemon.scrape(), int(load.output)
+    # One call may be in flight at each of the three switches.
+    assert metrics.value("counted_total") == pytest.approx(made, abs=3)
+    assert metrics.value("timed_seconds_count") == pytest.approx(made, abs=3)
 
 
 def test_reloads_leave_one_writer_on_a_blocked_log(start, configure, target):

@@ -43,6 +43,31 @@ static void *calls(void *count)
 
 static void *gathers(void *unused) { gather(); return NULL; }
 
+static struct { volatile long made, meetings; } __attribute__((aligned(64))) racers[2];
+static long meetings_wanted;
+
+static int pin(long cpu)
+{
+    cpu_set_t set = {0};
+    CPU_SET(cpu, &set);
+    return sched_setaffinity(0, sizeof(set), &set);
+}
+
+/* A meeting is a call during which the other CPU's thread finished exactly one. Threads that take turns have none. */
+static void *races(void *unused)
+{
+    int cpu = pthread_barrier_wait(&everyone) == PTHREAD_BARRIER_SERIAL_THREAD;
+    if (pin(cpu))
+        exit(3);
+    while (racers[0].meetings + racers[1].meetings < meetings_wanted) {
+        long other = racers[!cpu].made;
+        call(racers[cpu].made % 64, 0, 0, 0, 0, 0);
+        racers[cpu].made++;
+        racers[cpu].meetings += racers[!cpu].made == other + 1;
+    }
+    return NULL;
+}
+
 static void threads(long count, void *(*job)(void *), long argument)
 {
     pthread_t *all = calloc(count, sizeof(*all));
@@ -125,10 +150,7 @@ int main(int argc, char **argv)
             if (setgid(NUMBER) || setuid(uid))
                 return 3;
         } else if (IS("cpu")) {
-            cpu_set_t set = {0};
-            long cpu = NUMBER;
-            CPU_SET(cpu, &set);
-            if (sched_setaffinity(0, sizeof(set), &set))
+            if (pin(NUMBER))
                 return 3;
         } else if (IS("join")) { /* a cgroup, by its cgroup.procs */
             if (write(open(*word++, O_WRONLY), "0", 1) != 1)
@@ -147,6 +169,19 @@ int main(int argc, char **argv)
             for (; !input_ended(); usleep(pause))
                 call(made++ % 7, 0, 0, 0, 0, 0);
             printf("%ld\n", made);
+        } else if (IS("numbered")) { /* as steady, but with call(0), call(1)... each followed by narrow() of the same */
+            long pause = NUMBER, made = 0;
+            puts("waiting");
+            fflush(stdout);
+            fcntl(0, F_SETFL, O_NONBLOCK);
+            for (; !input_ended(); usleep(pause), made++)
+                narrow(call(made, made % 7, 0, 0, 0, 0));
+            printf("%ld\n", made);
+        } else if (IS("race")) { /* call(0) to call(63) in turn on two CPUs, until they met so often; prints the calls */
+            meetings_wanted = NUMBER;
+            pthread_barrier_init(&everyone, NULL, 2);
+            threads(2, races, 0);
+            printf("%ld\n", racers[0].made + racers[1].made);
         } else {
             fprintf(stderr, "unknown step %s\n", step);
             return 2;
