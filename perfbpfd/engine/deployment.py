@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.engine import overlap
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.hooks import HookSet
 from perfbpfd.engine.maps import ProbeMaps
@@ -127,6 +128,23 @@ class Deployment:
         self.with_totals(lambda names, now: self.totals.retire(maps.content, names, now))
         self.maps.remove(maps)
         self.arena_readers.pop(maps.content, None)
+
+    def retire_hooks(self, hooks: HookSet | None) -> None:
+        """Detach hooks that are switched off, once the calls that they saw begin have had a moment to end."""
+        if hooks:
+            reader = self.arena_readers.get(hooks.maps.content)
+            if reader and hooks.token and not self._context.closing.is_set():
+                overlap.let_calls_end(reader)
+            hooks.detach(self._context)
+
+    def dismantle(self) -> None:
+        """Take it out of the kernel, totals and all. The loop must no longer show it."""
+        with contextlib.closing(self):
+            if self.hooks and self.hooks.token is None:
+                # Nothing can switch them off, so their events must be stopped here, or they would come twice.
+                self.stop_streams(self.maps)
+            self.retire_hooks(self.hooks)
+            self.stop_streams(self.maps)
 
     def close(self) -> None:
         """Close this process's descriptors. The loop must no longer use any of it."""

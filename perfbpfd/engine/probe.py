@@ -5,28 +5,25 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, ProbeState, Reason
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.config.spec import HookSpec, ProbeSpec
-from perfbpfd.engine import overlap
 from perfbpfd.engine.adoption import adopt, adopt_totals
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
-from perfbpfd.engine.deployment import Deployment, probe_table
+from perfbpfd.engine.deployment import Deployment
 from perfbpfd.engine.hooks import HookSet
 from perfbpfd.engine.maps import ProbeMaps
+from perfbpfd.engine.prepared import Prepared
 from perfbpfd.engine.switch import OFF, Switch
 from perfbpfd.engine.view import ProbeView
 from perfbpfd.host.facts import Facts
-from perfbpfd.language.values import Names, Topic
+from perfbpfd.language.values import Topic
 from perfbpfd.loaders.build import Build
 from perfbpfd.readers.events import EventAccount
-from perfbpfd.readers.metrics import shapes_of
 from perfbpfd.readers.names import read_symbols
-from perfbpfd.readers.records import event_formats
-from perfbpfd.state import names as stored
 from perfbpfd.state.journal import Damaged
 from perfbpfd.state.store import MAX_STORED_HOOKS, Kept
 
@@ -38,20 +35,6 @@ _STORE_WARNINGS = {
 }
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """All that a build needs in the kernel. What is new is attached but switched off, so nothing has changed yet."""
-
-    build: Build
-    deployment: Deployment
-    maps: ProbeMaps
-    hooks: HookSet
-    # Why optional sites were left out.
-    skipped: Sequence[ProbeError]
-    # Closing it takes back all that is new. `LiveProbe.commit` empties it.
-    undo: contextlib.ExitStack
 
 
 class LiveProbe:
@@ -151,11 +134,11 @@ class LiveProbe:
         self._deployment, self.spec, self.plan = deployment, prepared.build.plan.spec, prepared.build.plan
         with contextlib.ExitStack() as afterwards:
             if replaced and replaced is not deployment:
-                afterwards.callback(self._dismantle, replaced)
+                afterwards.callback(replaced.dismantle)
             if prepared.hooks is deployment.hooks:
                 self._adjust_hooks(prepared)
             else:
-                afterwards.callback(self._retire_hooks, deployment, deployment.hooks)
+                afterwards.callback(deployment.retire_hooks, deployment.hooks)
                 self._switch_over(prepared, replaced)
         self._retire_maps(deployment, but=prepared.maps)
 
@@ -168,7 +151,7 @@ class LiveProbe:
             hooks.detach(context, outdated)
         if not hooks:
             prepared.maps.close_all_starts()
-        self._take_up(prepared)
+        prepared.apply_settings()
         skipped = hooks.attach_missing(prepared.build, self._switch, context)
         self._publish_attached(replace(prepared, skipped=skipped))
 
@@ -179,53 +162,11 @@ class LiveProbe:
         leaving = replaced.stored_names(switch) if replaced else deployment.stored_names(switch)
         deployment.hooks = prepared.hooks
         if old and old.token is None:
-            self._leave_version_1(prepared, old)
+            prepared.take_over_from_version_1(old, switch, self._context)
         # The maps are stored before the journal names them, and the hooks before they are switched on.
         self._context.store.keep(self.spec.name, deployment.holdings(prepared.hooks, switch, leaving))
-        self._take_up(prepared)
+        prepared.apply_settings()
         self._publish_attached(prepared)
-
-    def _leave_version_1(self, prepared: Prepared, old: HookSet) -> None:
-        """Its hooks have no switch. An arena is cut off at a quiet moment, and a user's program is just detached."""
-        deployment, readers = prepared.deployment, prepared.deployment.arena_readers
-        assert self._switch and prepared.hooks.token
-        if old.maps.content not in readers:
-            deployment.with_totals(lambda names, now: deployment.misses.follow(()))
-            old.detach(self._context)
-            return
-        self._take_up(prepared)
-        self._switch.turn_to(prepared.hooks.token)
-        contents = old.maps.content, prepared.maps.content
-        moment = overlap.find_quiet_moment(readers[contents[0]], readers[contents[1]])
-        deployment.with_totals(lambda names, now: deployment.totals.cut_over(contents, moment.copies, names, now))
-        if moment.doubtful_hits:
-            message = 'probe "%s": it was never quiet during the upgrade, so up to %d hits may count twice'
-            log.warning(message, self.spec.name, moment.doubtful_hits)
-
-    def _take_up(self, prepared: Prepared) -> None:
-        """Give the maps and their readers what the build says: filter values, printers, help and limits."""
-        build, deployment, maps = prepared.build, prepared.deployment, prepared.maps
-        totals, formats = deployment.totals, event_formats(build)
-        maps.tune(build)
-        description, about_probe = maps.description.dump(), probe_table(build.plan.spec, shapes_of(build))
-        deployment.knows_misses = all(hook.point.counts_misses for group in build.plan.groups for hook in group.hooks)
-
-        def take_up(names: Names, now: float) -> None:
-            # What has been counted so far is read with the printers that it was counted under.
-            for stream in maps.streams.values():
-                stream.drain()
-            totals.read(names, now)
-            for placeholder, stream in maps.streams.items():
-                stream.format = formats[placeholder]
-            if build.plan.arena:
-                deployment.arena_readers[maps.content].describe_anew(build.plan.arena)
-            totals.reshape(shapes_of(build), build.plan.spec.max_series)
-            totals.describe_maps(maps.content, description)
-            totals.changes.set(stored.PROBE_TABLE, "identity", about_probe["identity"])
-            totals.changes.set(stored.PROBE_TABLE, "knows_misses", deployment.knows_misses)
-            totals.write_journal()
-
-        deployment.with_totals(take_up)
 
     def _publish_attached(self, prepared: Prepared) -> None:
         """The one hand-off that switches the hooks on and shows the loop what they count into."""
@@ -278,14 +219,6 @@ class LiveProbe:
         self.view = view
         self._context.loop.call(publish)
 
-    def _retire_hooks(self, deployment: Deployment, hooks: HookSet | None) -> None:
-        """Detach hooks that are switched off, once the calls that they saw begin have had a moment to end."""
-        if hooks:
-            reader = deployment.arena_readers.get(hooks.maps.content)
-            if reader and hooks.token and not self._context.closing.is_set():
-                overlap.let_calls_end(reader)
-            hooks.detach(self._context)
-
     def _retire_maps(self, deployment: Deployment, but: ProbeMaps) -> None:
         with contextlib.ExitStack() as retired:
             leaving = [maps for maps in deployment.maps if maps is not but]
@@ -294,15 +227,6 @@ class LiveProbe:
                 retired.callback(maps.close)
                 self._publish(self.view)
             self.store(is_last_try=False)
-
-    def _dismantle(self, deployment: Deployment) -> None:
-        """Take out of the kernel a deployment that the loop no longer shows. Its totals go with it."""
-        with contextlib.closing(deployment):
-            if deployment.hooks and deployment.hooks.token is None:
-                # Nothing can switch them off, so their events must be stopped here, or they would come twice.
-                deployment.stop_streams(deployment.maps)
-            self._retire_hooks(deployment, deployment.hooks)
-            deployment.stop_streams(deployment.maps)
 
     def store(self, is_last_try: bool = True) -> None:
         """Hand its descriptors to systemd. At the last try, warn of what does not fit."""
@@ -333,7 +257,7 @@ class LiveProbe:
         try:
             self._publish(view, lambda: deployment.misses.follow(()))
         finally:
-            self._retire_hooks(deployment, hooks)
+            deployment.retire_hooks(hooks)
         for maps in deployment.maps:
             maps.close_all_starts()
         self.store(is_last_try=False)
@@ -350,7 +274,7 @@ class LiveProbe:
             each_of.callback(self._close_switch)
             each_of.callback(self._context.store.discard, self.spec.name)
             if deployment:
-                each_of.callback(self._dismantle, deployment)
+                each_of.callback(deployment.dismantle)
                 self._publish(ProbeView(self.spec, Reason.STARTING))
 
     def follow_cpus(self) -> None:

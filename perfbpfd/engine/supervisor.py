@@ -18,7 +18,8 @@ from perfbpfd.engine.context import Context
 from perfbpfd.engine.diff import Action, Step, diff
 from perfbpfd.engine.hooks import Refused
 from perfbpfd.engine.planning import Batch
-from perfbpfd.engine.probe import LiveProbe, Prepared
+from perfbpfd.engine.prepared import Prepared
+from perfbpfd.engine.probe import LiveProbe
 from perfbpfd.engine.throttle import Backoff
 from perfbpfd.host.files import Files
 from perfbpfd.kernel.syscalls import describe, release_memory

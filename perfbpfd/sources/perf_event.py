@@ -63,7 +63,7 @@ class PerfEvent(Source):
         mode, _, number = setting.partition("=")
         most = int(facts.read("proc/sys/kernel/perf_event_max_sample_rate") or 100_000)
         if mode == "freq" and int(number) > most:
-            raise ProbeError(Reason.LIMIT, f"this kernel allows {most} samples a second", "lower the frequency")
+            raise ProbeError(Reason.LIMIT, f"this kernel allows {most} samples per second", "lower the frequency")
         kind, names = (perf.TYPE_HARDWARE, _HARDWARE) if event in _HARDWARE else (perf.TYPE_SOFTWARE, _SOFTWARE)
         flags = perf.DISABLED | (perf.FREQ if mode == "freq" else 0)
         attr = perf.Attr(kind, names.index(event), int(number), flags=flags)

@@ -1,0 +1,79 @@
+"""A new version of a probe that stands ready in the kernel, and the steps that make it the one that counts."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perfbpfd.base.errors import ProbeError
+from perfbpfd.engine import overlap
+from perfbpfd.engine.context import Context
+from perfbpfd.engine.deployment import Deployment, probe_table
+from perfbpfd.engine.hooks import HookSet
+from perfbpfd.engine.maps import ProbeMaps
+from perfbpfd.engine.switch import Switch
+from perfbpfd.language.values import Names
+from perfbpfd.loaders.build import Build
+from perfbpfd.readers.metrics import shapes_of
+from perfbpfd.readers.records import event_formats
+from perfbpfd.state import names as stored
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that a build needs in the kernel. What is new is attached but switched off, so nothing has changed yet."""
+
+    build: Build
+    deployment: Deployment
+    maps: ProbeMaps
+    hooks: HookSet
+    # Why optional sites were left out.
+    skipped: Sequence[ProbeError]
+    # Closing it takes back all that is new. `LiveProbe.commit` empties it.
+    undo: contextlib.ExitStack
+
+    def apply_settings(self) -> None:
+        """Give the maps and their readers what the build says: filter values, printers, help and limits."""
+        build, deployment, maps = self.build, self.deployment, self.maps
+        totals, formats = deployment.totals, event_formats(build)
+        maps.tune(build)
+        description, about_probe = maps.description.dump(), probe_table(build.plan.spec, shapes_of(build))
+        deployment.knows_misses = all(hook.point.counts_misses for group in build.plan.groups for hook in group.hooks)
+
+        def update_totals(names: Names, now: float) -> None:
+            # What has been counted so far is read with the printers that it was counted under.
+            for stream in maps.streams.values():
+                stream.drain()
+            totals.read(names, now)
+            for placeholder, stream in maps.streams.items():
+                stream.format = formats[placeholder]
+            if build.plan.arena:
+                deployment.arena_readers[maps.content].describe_anew(build.plan.arena)
+            totals.reshape(shapes_of(build), build.plan.spec.max_series)
+            totals.describe_maps(maps.content, description)
+            totals.changes.set(stored.PROBE_TABLE, "identity", about_probe["identity"])
+            totals.changes.set(stored.PROBE_TABLE, "knows_misses", deployment.knows_misses)
+            totals.write_journal()
+
+        deployment.with_totals(update_totals)
+
+    def take_over_from_version_1(self, old: HookSet, switch: Switch, context: Context) -> None:
+        """Its hooks have no switch. An arena is cut off at a quiet moment, and a user's program is just detached."""
+        deployment, readers = self.deployment, self.deployment.arena_readers
+        assert self.hooks.token
+        if old.maps.content not in readers:
+            deployment.with_totals(lambda names, now: deployment.misses.follow(()))
+            old.detach(context)
+            return
+        self.apply_settings()
+        switch.turn_to(self.hooks.token)
+        contents = old.maps.content, self.maps.content
+        moment = overlap.find_quiet_moment(readers[contents[0]], readers[contents[1]])
+        deployment.with_totals(lambda names, now: deployment.totals.cut_over(contents, moment.copies, names, now))
+        if moment.doubtful_hits:
+            message = 'probe "%s": it was never quiet during the upgrade, so up to %d hits may count twice'
+            log.warning(message, self.build.plan.spec.name, moment.doubtful_hits)
