@@ -5,8 +5,8 @@ from __future__ import annotations
 import difflib
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import printable
 
 PRIVILEGE_REMEDY = "run as root, or with CAP_SYS_ADMIN as the systemd unit does"
@@ -72,7 +72,7 @@ class Reason(Keyword):
         return self in (Reason.PERMISSION, Reason.RESOURCES, Reason.COMPILE, Reason.INTERNAL)
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """A file, and a line of it if one is known."""
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from perfbpfd.base import quantities
 from perfbpfd.base.errors import Place, Problem, suggest
+from perfbpfd.base.frozen import frozen
 
 Schema = dict[str, Any]
 
@@ -51,7 +52,7 @@ class UnexpectedValue(RedactableProblem):
             self.redacted = f"{option}: {self.redacted}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     """A YAML value and its place in the file.
 
@@ -78,7 +79,7 @@ def _unexpected(expected: str, node: Node) -> UnexpectedValue:
     return UnexpectedValue(f"expected {expected}, found {'a list' if isinstance(node.value, list) else 'a map'}")
 
 
-@dataclass(frozen=True)
+@frozen
 class Shape:
     """One form of value, and how to read it."""
 
@@ -213,7 +214,7 @@ def one_or_more(item: Shape, most: int, least: int = 1) -> Shape:
     return either(then(item, lambda value, _: (value,)), list_of(item, most, least))
 
 
-@dataclass(frozen=True)
+@frozen
 class Option:
     """One key that a map of options may have."""
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from perfbpfd.base.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class WebSpec:
     """The contents of a web configuration file in Prometheus's format."""
 

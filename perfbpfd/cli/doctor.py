@@ -7,9 +7,10 @@ import json
 import os
 import resource
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from perfbpfd.base.errors import HostError, Keyword
+from perfbpfd.base.frozen import frozen
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import progress, show, table, text
 from perfbpfd.engine import budget
@@ -39,7 +40,7 @@ class Status(Keyword):
 _STYLES = {Status.OK: "green", Status.WARN: "yellow", Status.FAIL: "red"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     """The result of one check: a line of the output."""
 

@@ -6,10 +6,10 @@ import fnmatch
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError, Problem
+from perfbpfd.base.frozen import frozen
 from perfbpfd.config.load import load
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
@@ -27,7 +27,7 @@ _LISTED_UNDER = {"kretprobe": "kprobe", "fentry": "kprobe", "fexit": "kprobe"}
 _GENERATED_PREFIXES = ("__traceiter_", "__probestub_", "__bpf_trace_", "perf_trace_", "trace_", "__SCT__")
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """One thing that was found. `kind` is a source's name, or BUNDLED."""
 

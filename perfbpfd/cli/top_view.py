@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
 from perfbpfd.base.errors import ProbeState
+from perfbpfd.base.frozen import frozen
 from perfbpfd.cli.terminal import STATE_STYLES, table, text
 from perfbpfd.export.metric_types import METRIC_TYPES
 from perfbpfd.export.summary import Summary, amount, label_text, quantile, sparkline
@@ -21,7 +20,7 @@ _LINES_PER_NOTE = 3
 _HEADINGS = (">RATE/S", ">TOTAL", ">P50", ">P99", "HISTOGRAM", ">LOST")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Row:
     """One line of the table: a name, and a cell under each of the headings."""
 

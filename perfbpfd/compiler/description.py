@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import Keyword
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language import cgroups
 from perfbpfd.language.columns import CapturedColumn
 
@@ -62,7 +62,7 @@ PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTART
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
 
 
-@dataclass(frozen=True)
+@frozen
 class Run:
     """`count` places, `stride` words apart."""
 
@@ -79,7 +79,7 @@ class Run:
         return slice(start, start + (self.count if count is None else count) * self.stride, self.stride)
 
 
-@dataclass(frozen=True)
+@frozen
 class RecordFormat:
     """A key or an event's record. Unpacked with the struct module's `format`, it is a row for `columns` to print."""
 
@@ -87,7 +87,7 @@ class RecordFormat:
     columns: tuple[CapturedColumn, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class SlotsDescription:
     """The slots of a metric with labels. A slot is its state, then a key and a series at these offsets."""
 
@@ -105,7 +105,7 @@ class SlotsDescription:
     claims: int
 
 
-@dataclass(frozen=True)
+@frozen
 class MetricDescription:
     """The series of one metric."""
 
@@ -116,7 +116,7 @@ class MetricDescription:
     slots: SlotsDescription | None
 
 
-@dataclass(frozen=True)
+@frozen
 class CallsDescription:
     """The starts that wait for their ends. A saved start begins with its time and its thread."""
 
@@ -132,7 +132,7 @@ class CallsDescription:
     timeout: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class FilterDescription:
     """The filter's table, in two banks of `bank_words`. The lowest bit of `bank` says which is in use."""
 
@@ -141,7 +141,7 @@ class FilterDescription:
     bank_words: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ArenaDescription:
     """One arena. Every recorded hit goes to each of `metrics`."""
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, mismatch
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.check.probe import check_probe
 from perfbpfd.compiler.emit.programs import Programs
 from perfbpfd.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
@@ -17,7 +18,7 @@ from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.host.facts import Facts
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     """The C for one placement."""
 
@@ -26,7 +27,7 @@ class Program:
     is_end: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class CompiledProbe:
     """A generated probe at all of its sites."""
 
@@ -39,7 +40,7 @@ class CompiledProbe:
     warnings: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Variant:
     """The probe as checked and laid out for one placement of each of its hooks."""
 

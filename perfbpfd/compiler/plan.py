@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from perfbpfd.base.errors import ProbeError, ProbeState, Reason
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.cautions import cautions
 from perfbpfd.compiler.description import ArenaDescription
 from perfbpfd.compiler.passes import compile_probe
@@ -17,7 +18,7 @@ from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint
 
 
-@dataclass(frozen=True)
+@frozen
 class Hook:
     """One program at one point. `body` is generated C, or the name of a function in the user's program."""
 
@@ -28,7 +29,7 @@ class Hook:
     is_end: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class SiteHooks:
     """The hooks of one site. They stand or fall together, and are attached in order: an end before its start."""
 
@@ -40,7 +41,7 @@ class SiteHooks:
     optional: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """All that is needed to load, attach and read a probe. It holds none of the facts, so their memory can go."""
 

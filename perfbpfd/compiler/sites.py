@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError
+from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import ProbeSpec, Targets
 from perfbpfd.decoders.plain import Named
 from perfbpfd.host.facts import Facts
@@ -19,7 +20,7 @@ _MOST_ALTERNATIVES = 256
 _MOST_SKIPS_LISTED = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     """Where one program goes: on the entry or the return of a site, which `target` of `source` matched."""
 
@@ -33,7 +34,7 @@ class Placement:
         return self.site.exit if self.at_return and self.site.exit else self.site.entry
 
 
-@dataclass(frozen=True)
+@frozen
 class Resolved:
     """The placements for one list of targets, with what the user should know about them."""
 

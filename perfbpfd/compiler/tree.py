@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.nodes import Bytes, LoadString, Node, Word
 from perfbpfd.language.updates import Update
 from perfbpfd.language.values import Printer
@@ -24,7 +24,7 @@ class Sign(enum.Enum):
     AS_CONSTANT = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class NumberTest:
     """A filter's comparison of a word with a constant, which may be negative."""
 
@@ -33,7 +33,7 @@ class NumberTest:
     sign: Sign
 
 
-@dataclass(frozen=True)
+@frozen
 class BytesTest:
     """A filter's comparison of the first bytes of a value with a pattern. A whole string's pattern has its NUL."""
 
@@ -41,7 +41,7 @@ class BytesTest:
     pattern: bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Subject:
     """A value that a clause reads once, and the tests that it makes on it."""
 
@@ -53,7 +53,7 @@ class Subject:
 Clause = tuple[Subject, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class NumberRule:
     """A line of a `map` for the numbers from `low` to `high`. `text` counts the column's texts from 1."""
 
@@ -63,7 +63,7 @@ class NumberRule:
     text: int
 
 
-@dataclass(frozen=True)
+@frozen
 class BytesRule:
     """A line of a `map` for the values that begin with a pattern."""
 
@@ -71,7 +71,7 @@ class BytesRule:
     text: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Fold:
     """A column's `map`. The first rule that fits gives the text; else `default` does, where 0 keeps the value."""
 
@@ -80,7 +80,7 @@ class Fold:
     default: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Column:
     """A label, or a field of an event."""
 
@@ -90,7 +90,7 @@ class Column:
     fold: Fold | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Amount:
     """The value that a measure records."""
 
@@ -99,7 +99,7 @@ class Amount:
     can_exceed_32_bits: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Metric:
     """One metric. Its key has the probe's labels, followed by `own_labels`."""
 
@@ -110,7 +110,7 @@ class Metric:
     feeds: tuple[tuple[int, int], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Saved:
     """A value that the start reads for the end."""
 
@@ -119,7 +119,7 @@ class Saved:
     is_read_again: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class StartHook:
     """The first of two hooks, which saves a start under `key` if its filter lets the hit pass."""
 
@@ -134,7 +134,7 @@ class StartHook:
     replaces: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class RecordingHook:
     """The hook that records hits: a probe's only one, or the end, which first takes the start saved under `key`."""
 
@@ -146,7 +146,7 @@ class RecordingHook:
     event: tuple[Column, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class CheckedProbe:
     """A whole probe, with one hook or two."""
 

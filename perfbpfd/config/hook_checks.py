@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import Place, Problem
+from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import Column, HookSpec, ProbeSpec
 from perfbpfd.config.terms import COMMON_TERMS, describe_own_terms, own_terms
 from perfbpfd.language import syntax as ast
@@ -14,7 +14,7 @@ from perfbpfd.sources.base import Source
 from perfbpfd.sources.terms import EVENT_TERMS
 
 
-@dataclass(frozen=True)
+@frozen
 class _Use:
     """An expression, and where the configuration uses it."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 from fractions import Fraction
 
 from perfbpfd.base import quantities, shapes
 from perfbpfd.base.errors import Place, Problem
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.shapes import Option, Settings, Shape
 from perfbpfd.config.columns import EXPRESSION
 from perfbpfd.config.hooks import KEY, UNTIL
@@ -27,7 +27,7 @@ _TIME_UNITS = {"nanoseconds": "ns", "microseconds": "us", "milliseconds": "ms", 
 _TIME_UNITS |= {short: short for short in _TIME_UNITS.values()}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Bound:
     """A bucket's bound as the user wrote it: a bare number, or a duration in seconds."""
 
@@ -71,7 +71,7 @@ OPTIONS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Unit:
     """How a measured value becomes an exported one."""
 

@@ -7,9 +7,10 @@ may share their totals is another question, which state/identity.py answers.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from perfbpfd.base.errors import NOWHERE, Place
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.language.syntax import Constant, Expr, Filter, is_late
 from perfbpfd.measures.spec import MeasureSpec
@@ -21,7 +22,7 @@ DEFAULT_LISTEN = ("127.0.0.1", 19435)
 _LONGEST_HOOK_TEXT = 200
 
 
-@dataclass(frozen=True)
+@frozen
 class Rule:
     """One line of a label's `map`: a value, the range from `low` to `high`, or a prefix ending in `*`."""
 
@@ -30,7 +31,7 @@ class Rule:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Column:
     """A label, or a field of an event."""
 
@@ -42,7 +43,7 @@ class Column:
     place: Place = field(default=NOWHERE, compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Targets:
     """A source and where to hook it: at all of `names`, or with `first` (`any` in YAML) at the first that works."""
 
@@ -52,7 +53,7 @@ class Targets:
     place: Place = field(default=NOWHERE, compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class HookSpec:
     """Where to hook and what to read there. A probe has one, and a second with `until`."""
 
@@ -68,7 +69,7 @@ class HookSpec:
         yield from self.key
 
 
-@dataclass(frozen=True)
+@frozen
 class MetricSpec:
     """One metric of a probe. Its labels are the probe's, followed by its own.
 
@@ -80,7 +81,7 @@ class MetricSpec:
     labels: tuple[Column, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class MapExport:
     """A map of a user's program, and how to export it as a metric."""
 
@@ -97,7 +98,7 @@ class MapExport:
     place: Place = field(default=NOWHERE, compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class ProgramSpec:
     """A user's own bcc program: its text, the hook of each function, and what to read from it."""
 
@@ -110,7 +111,7 @@ class ProgramSpec:
     headers: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class ProbeSpec:
     """One probe. docs/configuration.md describes each option."""
 
@@ -172,7 +173,7 @@ class ProbeSpec:
         return self.until is not None or any(map(is_late, self.expressions()))
 
 
-@dataclass(frozen=True)
+@frozen
 class Config:
     """A whole configuration."""
 

@@ -8,11 +8,12 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError, ProbeState, Stopped
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.loop import Loop
 from perfbpfd.base.worker import Worker
 from perfbpfd.config.spec import Config
@@ -34,7 +35,7 @@ _PINGS_PER_WATCHDOG_PERIOD = 4
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     """What the command line says. `load` reads the configuration, at the start and at each reload."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.access import Types, need_number
 from perfbpfd.language.values import Printer, Value
 
 
-@dataclass(frozen=True)
+@frozen
 class Decoder:
     """A function of the expression language, such as `errno()`. It has one half in the kernel and one in the daemon.
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.language.values import Names, Printer, Shown, Topic
 
 _MINOR_BITS = 20
 
 
-@dataclass(frozen=True)
+@frozen
 class Device(Printer):
     kind = "device"
     topic = Topic.DEVICES

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import errno
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.plain import Named
@@ -30,7 +30,7 @@ _INTERNAL = {
 _PUBLIC = {name: number for name, number in vars(errno).items() if name.startswith("E")}
 
 
-@dataclass(frozen=True)
+@frozen
 class Errno(Named):
     kind = "errno"
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.language.values import Names, Printer, Shown, Topic
 
 
-@dataclass(frozen=True)
+@frozen
 class Interface(Printer):
     kind = "interface"
     topic = Topic.INTERFACES

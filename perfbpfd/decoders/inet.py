@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import socket
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.language.access import Types, load, typed
 from perfbpfd.language.nodes import LoadBytes
@@ -24,7 +24,7 @@ def _packed(family: int, word: str) -> bytes | None:
         return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Inet(Printer):
     """Prints a word as an IPv4 address, and bytes by their length."""
 

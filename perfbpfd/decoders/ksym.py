@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.language.access import Types, need_number
 from perfbpfd.language.nodes import Bound, KernelStack, Let, Operation, Operator, shift_right
@@ -21,7 +21,7 @@ def _name(address: int, names: Names) -> str:
     return names.symbol(address) or "[unknown]"
 
 
-@dataclass(frozen=True)
+@frozen
 class Symbol(Printer):
     kind = "symbol"
     topic = Topic.SYMBOLS
@@ -32,7 +32,7 @@ class Symbol(Printer):
         return _name(raw, names)
 
 
-@dataclass(frozen=True)
+@frozen
 class Stack(Printer):
     kind = "stack"
     topic = Topic.SYMBOLS

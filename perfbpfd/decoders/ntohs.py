@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.plain import Number
 from perfbpfd.language.access import Types, need_number
@@ -12,7 +11,7 @@ from perfbpfd.language.types import BUILTIN_INTS
 from perfbpfd.language.values import Names, Printer, Shown, Value
 
 
-@dataclass(frozen=True)
+@frozen
 class Swapped(Printer):
     """Prints a field of a user's program, which is still in network order."""
 

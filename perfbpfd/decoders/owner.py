@@ -7,9 +7,9 @@ so the name is known even if the cgroup is gone before anybody looks.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.string import STRING_TYPE, Text
 from perfbpfd.language import cgroups, nodes
@@ -33,7 +33,7 @@ def _last_match(pattern: re.Pattern[str], path: str) -> str:
     return matches[-1] if matches else ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Cgroup(Printer):
     """Prints a cgroup's id as its path. Subclasses print a part of that."""
 
@@ -56,7 +56,7 @@ class Cgroup(Printer):
         return path
 
 
-@dataclass(frozen=True)
+@frozen
 class Unit(Cgroup):
     kind = "unit"
 
@@ -64,7 +64,7 @@ class Unit(Cgroup):
         return cgroups.unit_of(path)
 
 
-@dataclass(frozen=True)
+@frozen
 class Container(Cgroup):
     kind = "container"
 
@@ -72,7 +72,7 @@ class Container(Cgroup):
         return _last_match(_CONTAINER, path)
 
 
-@dataclass(frozen=True)
+@frozen
 class Pod(Cgroup):
     kind = "pod"
 
@@ -80,7 +80,7 @@ class Pod(Cgroup):
         return _last_match(_POD, path).replace("_", "-")
 
 
-@dataclass(frozen=True)
+@frozen
 class CgroupPath(Text):
     """A cgroup's path as a string. A constant may spell it as the file system does, or without its outer slashes."""
 
@@ -118,7 +118,7 @@ def _cgroup_of_controller(state: Value) -> Value:
     return Value(cgroup.type, nodes.Let(cgroup.word, nodes.FailUnlessZero(hierarchy.word, nodes.Bound())))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Capture:
     """Captures a cgroup's id. If programs know the name too, `text` prints it and it lies at `text_offset`."""
 

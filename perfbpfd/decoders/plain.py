@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.string import STRING, is_string
 from perfbpfd.language.access import Types
@@ -16,7 +17,7 @@ from perfbpfd.language.values import Names, Printer, Shown, Value
 _MOST_NAMES = 0.75
 
 
-@dataclass(frozen=True)
+@frozen
 class Number(Printer):
     kind = "number"
     is_plain_number = True
@@ -27,7 +28,7 @@ class Number(Printer):
         return signed(raw) if self.signed else raw
 
 
-@dataclass(frozen=True)
+@frozen
 class ProcessId(Number):
     kind = "process_id"
 
@@ -35,7 +36,7 @@ class ProcessId(Number):
         return not names.has_task(raw)
 
 
-@dataclass(frozen=True)
+@frozen
 class Address(Printer):
     kind = "address"
 
@@ -43,7 +44,7 @@ class Address(Printer):
         return hex(raw)
 
 
-@dataclass(frozen=True)
+@frozen
 class Named(Printer):
     """Numbers with names. An unknown one prints as a number."""
 

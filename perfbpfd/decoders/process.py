@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.values import Names, Printer, Shown
 
 
-@dataclass(frozen=True)
+@frozen
 class CommandLine(Printer):
     kind = "command_line"
     may_wait = True
@@ -16,7 +15,7 @@ class CommandLine(Printer):
         return names.command_line(raw)
 
 
-@dataclass(frozen=True)
+@frozen
 class User(Printer):
     kind = "user"
     may_wait = True

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import from_c
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.language.access import Types
@@ -16,7 +15,7 @@ from perfbpfd.language.values import Names, Printer, Shown, Value
 STRING_TYPE = pointer_to(CHAR)
 
 
-@dataclass(frozen=True)
+@frozen
 class Text(Printer):
     kind = "text"
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.kernel.syscalls import MACHINE
@@ -29,7 +29,7 @@ def table(machine: str) -> dict[int, str]:
     return found
 
 
-@dataclass(frozen=True)
+@frozen
 class Syscall(Printer):
     kind = "syscall"
     machine: str = MACHINE

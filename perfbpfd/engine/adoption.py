@@ -6,8 +6,8 @@ import contextlib
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.description import Book
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.engine.context import Context
@@ -37,7 +37,7 @@ from perfbpfd.state.v1.names import content_name
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Heir:
     """The probe that is to go on from what was stored. It has no build if it cannot run on this host just now."""
 

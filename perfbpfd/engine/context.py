@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.loop import Loop
 from perfbpfd.export.event_bus import EventBus
 from perfbpfd.readers.names import HostNames
 from perfbpfd.state.store import Store
 
 
-@dataclass(frozen=True)
+@frozen
 class Context:
     """The loop owns the bus, and the worker the store."""
 

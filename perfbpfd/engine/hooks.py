@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 
 from perfbpfd.attach import attach, set_bpf
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.plan import Hook, SiteHooks
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.maps import ProbeMaps
@@ -36,7 +36,7 @@ class Refused(ProbeError):
         self.target = target
 
 
-@dataclass(frozen=True)
+@frozen
 class Attachment:
     """A loaded program, and the perf event or link that attaches it."""
 

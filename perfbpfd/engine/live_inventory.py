@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import ProbeError
+from perfbpfd.base.frozen import frozen
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.program_watch import INVENTORY, ProgramWatch
@@ -25,7 +25,7 @@ _JOURNAL, _OLD_JOURNAL = StoredName(str(VERSION), JOURNAL_ROLE), StoredName("1",
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Running:
     """The parts of an inventory that is on."""
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import ProbeError
+from perfbpfd.base.frozen import frozen
 from perfbpfd.engine import overlap
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.deployment import Deployment, probe_table
@@ -23,7 +23,7 @@ from perfbpfd.state import names as stored
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Prepared:
     """All that a build needs in the kernel. What is new is attached but switched off, so nothing has changed yet."""
 

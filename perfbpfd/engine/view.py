@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import ProbeState, Reason
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.description import LOSSES, PAIR_LOSSES, Book
 from perfbpfd.config.spec import HookSpec, ProbeSpec
 from perfbpfd.export.snapshot import ProbeStatus
@@ -20,7 +20,7 @@ from perfbpfd.state.journal import Tally
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class ProbeView:
     """The worker makes a new one at each change of a probe, and hands it to the loop."""
 

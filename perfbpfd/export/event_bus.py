@@ -6,10 +6,10 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
 from perfbpfd.base.errors import HostError
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.worker import Worker
 from perfbpfd.export.event_log import is_rotatable, open_event_log
 from perfbpfd.export.line_writer import MAX_QUEUED_BYTES, Account, LineWriter
@@ -20,7 +20,7 @@ _PATIENCE = 2.0
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class EventBatch:
     """Events of one probe that have been read from the rings, and are printed only if somebody wants them."""
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.columns import LabelSet
 
 # Every label of the series that takes the hits of label sets past `max_series` has this value.
 OVERFLOW = "__overflow__"
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     """A metric. Each of `columns` has one number for each of `series`.
 

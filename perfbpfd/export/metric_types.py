@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.export.family import Family
 
 
-@dataclass(frozen=True)
+@frozen
 class MetricType:
     """One value of `Family.type`."""
 

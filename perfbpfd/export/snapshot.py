@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from perfbpfd.base.errors import ProbeState, Reason
+from perfbpfd.base.frozen import frozen
 from perfbpfd.export.books import book_families
 from perfbpfd.export.family import Family
 
 
-@dataclass(frozen=True)
+@frozen
 class ProbeStatus:
     """One probe: its state, its books and its metrics."""
 
@@ -31,7 +32,7 @@ class ProbeStatus:
     families: tuple[Family, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Snapshot:
     """Every probe, and in `families` the metrics that belong to none."""
 

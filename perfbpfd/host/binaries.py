@@ -12,9 +12,9 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.host.reading import link_target, names_in, read_if_allowed, status_of
 from perfbpfd.kernel.syscalls import Handle
 
@@ -28,7 +28,7 @@ def _fingerprint(status: os.stat_result) -> str:
     return f"{status.st_ino & 0xFFFFFFFF}-{status.st_size}-{status.st_mtime_ns}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Copy:
     """One of the files behind a path."""
 

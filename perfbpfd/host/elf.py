@@ -7,9 +7,9 @@ import fnmatch
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.host.reading import raise_if_temporary
 from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC, ElfSymbol
 
@@ -19,7 +19,7 @@ _GO_SECTIONS = {".go.buildinfo", ".gopclntab", ".note.go.buildid"}
 _USDT_ADDRESSES = struct.Struct("<3Q")
 
 
-@dataclass(frozen=True)
+@frozen
 class ElfFunction:
     """A function and its offset in the file. An indirect one only chooses the code that is really called."""
 
@@ -28,7 +28,7 @@ class ElfFunction:
     indirect: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class UsdtNote:
     """One site of a USDT probe. `offset` and `semaphore` are offsets in the file; the latter is 0 if there is none."""
 

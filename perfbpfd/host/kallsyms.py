@@ -9,7 +9,8 @@ import bisect
 import fnmatch
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from perfbpfd.base.frozen import frozen
 
 # Pseudo-modules: their symbols come and go with BPF programs, kprobes and ftrace.
 _PSEUDO_MODULES = ("bpf", "__builtin__")
@@ -20,7 +21,7 @@ _ADDRESS_DIGITS = 16
 _LONGEST_FUNCTION = 1 << 17
 
 
-@dataclass(frozen=True)
+@frozen
 class Symbol:
     """One line of kallsyms. The address is 0 where the kernel hides addresses."""
 

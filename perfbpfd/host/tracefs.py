@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from perfbpfd.base.frozen import frozen
 
 _FIELD = re.compile(
     r"field:(?P<declared>.*?)\s*(?P<name>\w+)(?:\[(?P<length>[^]]*)\])?;"
@@ -13,7 +14,7 @@ _FIELD = re.compile(
 _COMMON_HEADER_SIZE = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class FormatField:
     """A field of a tracepoint's record. `declared` is its C type; `length` is the text in an array's brackets."""
 
@@ -25,7 +26,7 @@ class FormatField:
     signed: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Format:
     """A tracepoint's id for perf, and the fields of its record that a program may read."""
 

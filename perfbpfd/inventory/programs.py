@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import mmap
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from perfbpfd.base.errors import HostError
+from perfbpfd.base.frozen import frozen
 from perfbpfd.host.btf import Btf
 from perfbpfd.host.kallsyms import Kallsyms
 from perfbpfd.host.reading import read_public
@@ -22,7 +22,7 @@ _NAMELESS_FUNCTION = "F"
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class CodeSymbol:
     """A piece of machine code that the kernel has made for BPF, under its name in kallsyms."""
 
@@ -31,7 +31,7 @@ class CodeSymbol:
     size: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     """A loaded BPF program. Its `tag` is the kernel's hash of its instructions."""
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from ctypes import sizeof
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import from_c
 from perfbpfd.inventory.programs import CodeSymbol
 from perfbpfd.kernel import perf
@@ -24,7 +24,7 @@ ATTR = perf.Attr(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     """The arrival or departure of a symbol or, if `symbol` is None, of a program; with when and by which thread."""
 

@@ -8,9 +8,9 @@ import mmap
 import re
 from collections.abc import Iterator
 from ctypes import addressof, sizeof
-from dataclasses import dataclass
 from typing import TypeVar
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.kernel import bpf_structs as structs
 from perfbpfd.kernel.instructions import INSTRUCTION_SIZE
 from perfbpfd.kernel.structs import KernelStruct
@@ -98,7 +98,7 @@ def fill_info(handle: Handle, info: Info) -> Info:
     return info
 
 
-@dataclass(frozen=True)
+@frozen
 class MapSpec:
     """All that is needed to create a map."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ctypes import addressof, sizeof
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import from_c
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.bpf_structs import FuncInfo, ProgInfo
@@ -19,7 +19,7 @@ struct_ops ext lsm sk_lookup syscall netfilter""".split()  # noqa: SIM905
 _Tag = u8 * 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Statistics:
     """A program's runs, which are counted only while statistics are enabled, and the hits that it was skipped for."""
 
@@ -28,7 +28,7 @@ class Statistics:
     misses: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ProgramInfo:
     """A program's description. The last four fields have an item per subprogram; the kernel may hide addresses."""
 

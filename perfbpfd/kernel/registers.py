@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from perfbpfd.base.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Registers:
     """The calling convention of one architecture."""
 

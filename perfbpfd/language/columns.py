@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.values import Names, Printer, Shown
 
 LabelSet = tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class CapturedColumn:
     """One label or event field. Its positions are those of the row, which is the unpacked key or record."""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from perfbpfd.base.frozen import frozen
+
 WORD = 8
 CACHE_LINE = 64
 
@@ -17,7 +19,7 @@ def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
 
-@dataclass(frozen=True)
+@frozen
 class Field:
     """A word or an `inner` struct; with a `count`, an array of them. `offset` and `size` are in bytes."""
 

@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from perfbpfd.base.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Node:
     """One operation, with the nodes that it works on among its fields."""
 
@@ -39,12 +40,12 @@ class Node:
                 yield from field.walk()
 
 
-@dataclass(frozen=True)
+@frozen
 class Word(Node):
     """A 64-bit number or address."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Bytes(Node):
     """A value that is copied to its place, padded with zeros to `size` bytes, which are whole words."""
 
@@ -54,7 +55,7 @@ class Bytes(Node):
 # Words that the hook or the kernel supplies.
 
 
-@dataclass(frozen=True)
+@frozen
 class Literal(Word):
     number: int
 
@@ -73,12 +74,12 @@ class Fact(enum.Enum):
     TIME = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Builtin(Word):
     fact: Fact
 
 
-@dataclass(frozen=True)
+@frozen
 class ContextField(Word):
     """An unsigned field of the context that the hook hands to the program."""
 
@@ -86,14 +87,14 @@ class ContextField(Word):
     size: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ContextPointer(Word):
     """A word of the context that the verifier takes for a typed pointer, as a number that allows any arithmetic."""
 
     offset: int
 
 
-@dataclass(frozen=True)
+@frozen
 class TaskField(Word):
     """A 32-bit member of the running task, loaded directly. With `through`, of the struct that the task points to."""
 
@@ -101,7 +102,7 @@ class TaskField(Word):
     through: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Load(Word):
     """An unsigned number of up to 8 bytes, from kernel or user memory."""
 
@@ -116,7 +117,7 @@ class Load(Word):
 # Words made of other words.
 
 
-@dataclass(frozen=True)
+@frozen
 class Narrow(Word):
     """The low `size` bytes of a word, extended to 64 bits with or without their sign."""
 
@@ -125,7 +126,7 @@ class Narrow(Word):
     signed: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class SwapBytes16(Word):
     """The two low bytes of a word, in the other order."""
 
@@ -146,7 +147,7 @@ class Operator(enum.Enum):
     LESS = enum.auto()
 
 
-@dataclass(frozen=True)
+@frozen
 class Operation(Word):
     operator: Operator
     left: Word
@@ -155,7 +156,7 @@ class Operation(Word):
     signed: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice(Word):
     """One of two words, by whether `condition` is other than 0. Only the one that is chosen is read."""
 
@@ -164,7 +165,7 @@ class Choice(Word):
     if_false: Word
 
 
-@dataclass(frozen=True)
+@frozen
 class Let(Word):
     """`body`, in which each `Bound` stands for `value`. That is read once, however often it is used."""
 
@@ -172,12 +173,12 @@ class Let(Word):
     body: Word
 
 
-@dataclass(frozen=True)
+@frozen
 class Bound(Word):
     """The value of the nearest `Let` above."""
 
 
-@dataclass(frozen=True)
+@frozen
 class FailUnlessZero(Word):
     """`value`, which counts as unreadable unless `guard` is 0."""
 
@@ -192,7 +193,7 @@ class FailUnlessZero(Word):
 # Cgroups. Both kinds of word write down the cgroup's names if the probe has not met it before.
 
 
-@dataclass(frozen=True)
+@frozen
 class KernfsNode(Node):
     """The address of a cgroup's `struct kernfs_node`, and where that struct keeps three of its members."""
 
@@ -206,12 +207,12 @@ class KernfsNode(Node):
         return True
 
 
-@dataclass(frozen=True)
+@frozen
 class CgroupId(Word):
     cgroup: KernfsNode
 
 
-@dataclass(frozen=True)
+@frozen
 class CgroupNames(Word):
     """The address of the cgroup's names, laid out as cgroups.py says; 0 if they could not be written down."""
 
@@ -221,7 +222,7 @@ class CgroupNames(Word):
 # Bytes.
 
 
-@dataclass(frozen=True)
+@frozen
 class LoadBytes(Bytes):
     """Exactly `size` bytes of kernel or user memory."""
 
@@ -232,7 +233,7 @@ class LoadBytes(Bytes):
         return True
 
 
-@dataclass(frozen=True)
+@frozen
 class LoadString(Bytes):
     """A string that ends in a NUL, cut to fit. Its `size` is 0 until the check pass knows what it is used for."""
 
@@ -245,14 +246,14 @@ class LoadString(Bytes):
         return True
 
 
-@dataclass(frozen=True)
+@frozen
 class TaskName(Bytes):
     """The running task's `comm`: loaded directly from `offset` in the task, or by a helper if that is not known."""
 
     offset: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelStack(Bytes):
     """The return addresses on the kernel's stack, innermost first."""
 
@@ -264,7 +265,7 @@ class KernelStack(Bytes):
 # What the first of two hooks read and saved for the second. `position` counts the saved values.
 
 
-@dataclass(frozen=True)
+@frozen
 class SavedWord(Word):
     position: int
     may_have_failed: bool
@@ -274,7 +275,7 @@ class SavedWord(Word):
         return self.may_have_failed
 
 
-@dataclass(frozen=True)
+@frozen
 class SavedBytes(Bytes):
     position: int
     may_have_failed: bool

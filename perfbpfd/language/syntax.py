@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from perfbpfd.base.frozen import frozen
 
 # Terms that only the end of a timed call can supply.
 LATE_TERMS = frozenset({"retval", "latency"})
@@ -11,7 +12,7 @@ LATE_TERMS = frozenset({"retval", "latency"})
 MAX_FILTER_ENTRIES = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Constant:
     """A number or a word. What a word means depends on what it is compared with."""
 
@@ -22,7 +23,7 @@ class Constant:
         return self.text
 
 
-@dataclass(frozen=True)
+@frozen
 class Term:
     """A name that stands alone, such as `pid` or `arg0`."""
 
@@ -32,7 +33,7 @@ class Term:
         return self.name
 
 
-@dataclass(frozen=True)
+@frozen
 class Argument:
     """`args.NAME`"""
 
@@ -42,7 +43,7 @@ class Argument:
         return f"args.{self.name}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Member:
     """`BASE.NAME`"""
 
@@ -53,7 +54,7 @@ class Member:
         return f"{self.base}.{self.name}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Index:
     """`BASE[POSITION]`"""
 
@@ -64,7 +65,7 @@ class Index:
         return f"{self.base}[{self.position}]"
 
 
-@dataclass(frozen=True)
+@frozen
 class Cast:
     """`BASE.as(NAME)`"""
 
@@ -75,7 +76,7 @@ class Cast:
         return f"{self.base}.as({self.name})"
 
 
-@dataclass(frozen=True)
+@frozen
 class Decode:
     """`NAME(BASE)`, where the name is that of a decoder."""
 
@@ -86,7 +87,7 @@ class Decode:
         return f"{self.name}({self.base})"
 
 
-@dataclass(frozen=True)
+@frozen
 class Binary:
     """`BASE OPERATOR RIGHT`"""
 
@@ -120,7 +121,7 @@ def is_late(expr: Expr) -> bool:
     return bool(terms(expr) & LATE_TERMS)
 
 
-@dataclass(frozen=True)
+@frozen
 class Comparison:
     """One test of a filter."""
 

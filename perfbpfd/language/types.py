@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
+
+from perfbpfd.base.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Int:
     """An integer, a character or an enum. `spelling`, here and in the other types, is its name in messages."""
 
@@ -17,14 +19,14 @@ class Int:
     character: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Pointer:
     target: Type
     spelling: str
     size: int = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Array:
     """An array. One of length 0 runs on past the end of its struct."""
 
@@ -37,7 +39,7 @@ class Array:
         return self.element.size * self.length
 
 
-@dataclass(frozen=True)
+@frozen
 class StructMember:
     """A member of a struct. `bits` is the width of a bit field, and 0 for any other member."""
 
@@ -47,7 +49,7 @@ class StructMember:
     bits: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Struct:
     """A struct or union. Members load on demand, since types refer to each other in circles."""
 
@@ -69,7 +71,7 @@ class Struct:
         return next((member for member in self.members() if member.name == name), None)
 
 
-@dataclass(frozen=True)
+@frozen
 class Opaque:
     """void, a function, a float: nothing that can be read."""
 
@@ -129,7 +131,7 @@ def declare(type_: Type, name: str) -> str:
     return type_.spelling + ("" if type_.spelling.endswith("*") else " ") + name
 
 
-@dataclass(frozen=True)
+@frozen
 class Signature:
     """A function's prototype."""
 

@@ -5,25 +5,25 @@ Each step names words of the series by their position.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from perfbpfd.base.frozen import frozen
 
 # How far the upper half of a wide value is shifted.
 HALF_WORD_BITS = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class CountHit:
     word: int
 
 
-@dataclass(frozen=True)
+@frozen
 class CountInBucket:
     """Count the hit in the first word whose limit the value does not pass, or else in the word after them all."""
 
     limits: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class AddValue:
     """Add the value to `word`. With `upper_word`, its upper half goes there instead.
 
@@ -35,7 +35,7 @@ class AddValue:
     upper_word: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class KeepLatest:
     """Store the value and the time, and then count the hit: a reader that sees the count grow finds the value."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.nodes import Bytes, Node, Word
 from perfbpfd.language.types import Int, Pointer, Type, is_signed
 
@@ -35,7 +35,7 @@ class Names(Protocol):
     def has_cgroup(self, cgroup_id: int) -> bool: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class Printer:
     """Turns what the kernel captured, a word or bytes, into a label or a JSON value."""
 
@@ -78,7 +78,7 @@ class Printer:
         return None if encoded is None else encoded.removesuffix(b"\0")
 
 
-@dataclass(frozen=True)
+@frozen
 class Value:
     """A node of the typed tree with its C type. The node of an array or a struct gives its address."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.types import BUILTIN_INTS
 
 _SIGNED = {1: ctypes.c_int8, 2: ctypes.c_int16, 4: ctypes.c_int32, 8: ctypes.c_int64}
@@ -30,7 +30,7 @@ _SYNONYMS = {
 _ANONYMOUS = "$"
 
 
-@dataclass(frozen=True)
+@frozen
 class Leaf:
     """A number or an array within a struct, however deeply it is nested."""
 

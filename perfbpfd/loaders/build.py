@@ -5,9 +5,10 @@ from __future__ import annotations
 import textwrap
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.compiler.prelude import prelude
 from perfbpfd.config.spec import ProgramSpec
@@ -20,7 +21,7 @@ from perfbpfd.loaders.tables import Exports, describe_exports
 from perfbpfd.loaders.toolchain import BrokenCompiler, CompileError, Compiler, CompilerFailure, CompilerTimeout
 
 
-@dataclass(frozen=True)
+@frozen
 class Build:
     """A plan, with the code for its hooks."""
 

@@ -6,10 +6,11 @@ import contextlib
 import errno
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason
+from perfbpfd.base.frozen import frozen
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.instructions import INSTRUCTION_SIZE, Instruction
 from perfbpfd.kernel.syscalls import Handle, describe
@@ -60,7 +61,7 @@ def _force_verdict(code: bytearray, verdict: int) -> None:
     code += _returning(verdict)
 
 
-@dataclass(frozen=True)
+@frozen
 class Bytecode:
     """One compiled function, which names its maps and its site by placeholders."""
 

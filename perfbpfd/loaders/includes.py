@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import ProgramSpec
 
 _PLAIN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?P<opening>[<"])(?P<name>.*?)[>"]', re.MULTILINE)
@@ -15,7 +15,7 @@ _PLAIN_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?P<opening>[<"])(?P<na
 _ANY_INCLUDE = re.compile(r"^[ \t]*#[ \t]*(?:include|import|embed)|__has_include", re.MULTILINE)
 
 
-@dataclass(frozen=True)
+@frozen
 class Include:
     """One `#include "name"` or `#include <name>`."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from perfbpfd.base.errors import ProbeError, mismatch, suggest
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import U64
 from perfbpfd.config.spec import Column, MapExport, ProgramSpec
 from perfbpfd.decoders import decoders
@@ -32,7 +32,7 @@ _PROCESS_ID_FIELDS = ("pid", "tid", "tgid")
 _IP_ADDRESS_SIZES = (4, 16)
 
 
-@dataclass(frozen=True)
+@frozen
 class Table:
     """One table, as bcc describes it."""
 
@@ -59,7 +59,7 @@ class Table:
         return cls(table["placeholder"], spec, json.loads(table["key"]), json.loads(table["value"]), table["event"])
 
 
-@dataclass(frozen=True)
+@frozen
 class Hex(Printer):
     """Prints an array of anything but `char` as hexadecimal digits."""
 
@@ -145,7 +145,7 @@ class Unpacker:
         return tuple(self.column(name.replace(".", "_"), name) for name in self.names if name != leave_out)
 
 
-@dataclass(frozen=True)
+@frozen
 class ExportedMap:
     """A table that is read as a metric."""
 
@@ -159,7 +159,7 @@ class ExportedMap:
     bucket_position: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Output:
     """A BPF_PERF_OUTPUT that is read as events."""
 
@@ -168,7 +168,7 @@ class Output:
     record: Unpacker
 
 
-@dataclass(frozen=True)
+@frozen
 class Exports:
     """All that is read from one program."""
 

@@ -10,11 +10,11 @@ import sys
 import tempfile
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from perfbpfd.base.errors import HostError, ProbeError, Reason, Stopped
+from perfbpfd.base.frozen import frozen
 from perfbpfd.loaders.bcc_child import CANNOT_LOAD_BCC, DOES_NOT_COMPILE, NO_BCC
 
 TIMEOUT_SECONDS = 600.0
@@ -67,7 +67,7 @@ class BrokenCompiler(CompilerFailure):
     """The compiler fails even on an empty program, so no source is to blame."""
 
 
-@dataclass(frozen=True)
+@frozen
 class _Outcome:
     """How the child ended. A negative status is the signal that killed it."""
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason, suggest
+from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import ProgramSpec
 from perfbpfd.kernel.instructions import code_from_hex
 from perfbpfd.loaders import includes
@@ -27,7 +27,7 @@ _ERROR = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Compiled:
     """What bcc made of a user's program."""
 

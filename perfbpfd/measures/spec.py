@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from fractions import Fraction
 
 from perfbpfd.base.errors import NOWHERE, Place
+from perfbpfd.base.frozen import frozen
 from perfbpfd.language.syntax import Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class MeasureSpec:
     """A kind of measure, by its name in `measures()`, with its options."""
 

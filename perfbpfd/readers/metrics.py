@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import MetricSpec, ProbeSpec
 from perfbpfd.export.family import Family
 from perfbpfd.loaders.build import Build
@@ -19,7 +19,7 @@ from perfbpfd.state.changes import Changes, Tables
 Columns = Sequence[Sequence[int]]
 
 
-@dataclass(frozen=True)
+@frozen
 class MetricShape:
     """All that is known of a metric but its values."""
 

@@ -19,6 +19,7 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from perfbpfd.base.errors import HostError
+from perfbpfd.base.frozen import frozen
 from perfbpfd.export import page
 from perfbpfd.export.exposition import Exposition
 from perfbpfd.export.snapshot import Snapshot
@@ -52,7 +53,7 @@ class _Client:
     awaited_since: float | None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Response:
     status: HTTPStatus
     body: bytes

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
+from perfbpfd.base.frozen import frozen
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.language.access import Operand, Types, in_context
@@ -20,7 +21,7 @@ NAME = r"[A-Za-z0-9_*?\[\]!-]{1,200}"
 MAX_SITES = 512
 
 
-@dataclass(frozen=True)
+@frozen
 class AttachPoint:
     """One place for one program: a perf event to open, or else a link to a raw tracepoint or a function.
 
@@ -44,7 +45,7 @@ class AttachPoint:
     verdict: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     """One function or event that a target matches: where to attach to it, and how to read what it offers."""
 

@@ -6,9 +6,9 @@ import fnmatch
 import itertools
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.base.frozen import frozen
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import Symbol, is_glob
 from perfbpfd.sources.base import MAX_SITES, check_site_count, missing_target
@@ -29,7 +29,7 @@ _LARGEST_DIFFERENCE_IN_LENGTH = 7
 _IS_UNSAFE = re.compile("|".join(map(fnmatch.translate, _UNSAFE))).match
 
 
-@dataclass(frozen=True)
+@frozen
 class Function:
     """A kernel function that can be probed. A clone is a copy that the compiler changed and gave a suffix."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import ProbeError, mismatch
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import integer
 from perfbpfd.host.elf import Binary, UsdtNote
 from perfbpfd.kernel.registers import Registers
@@ -32,7 +32,7 @@ def split_arguments(text: str) -> list[str]:
     return re.findall(r"(?:\[[^]]*\]|\S)+", text)
 
 
-@dataclass(frozen=True)
+@frozen
 class Argument:
     """One argument. Its `text` is a size in bytes, negative if it is signed, then `@` and an operand."""
 

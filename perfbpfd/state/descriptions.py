@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.description import (
     ArenaDescription,
     Book,
@@ -139,7 +139,7 @@ def _load_arena(stored: Json) -> ArenaDescription:
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class MapsDescription:
     """A probe's maps by placeholder, the size of its rings and, unless the program is a user's, its arena."""
 

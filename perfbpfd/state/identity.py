@@ -7,9 +7,9 @@ option is added only where it differs from its default. tests/unit/test_identity
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import Column, HookSpec, MapExport, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.language import syntax
 from perfbpfd.measures import measures
@@ -18,7 +18,7 @@ from perfbpfd.sources import sources
 from perfbpfd.state.digest import digest
 
 
-@dataclass(frozen=True)
+@frozen
 class Identity:
     """Two hashes: of all that a probe means and, for a bundled probe, of the part that outlasts a release.
 

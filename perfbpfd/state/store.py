@@ -7,8 +7,9 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.state.names import EVENT_ROLE, HOOK_ROLES, JOURNAL_ROLE, RING_ROLE, StoredName
@@ -21,7 +22,7 @@ Handles = Mapping[StoredName, Handle]
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Holdings:
     """What one owner wants stored, most important first. Each part is stored whole or not at all."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.emit.writer import Writer, literal
 from perfbpfd.compiler.layout.records import SavedFields
 from perfbpfd.language import nodes
@@ -34,7 +34,7 @@ _OPERATORS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Result:
     """A value that has been read, as C without side effects.
 

@@ -7,8 +7,8 @@ as it ran. The prelude's macros know the fields by the names given here; those o
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import description
 from perfbpfd.compiler.description import SWEPT, Book, Run
 from perfbpfd.compiler.layout.records import CallLayout, RecordLayout
@@ -18,7 +18,7 @@ from perfbpfd.language.layout import Layout, power_of_two
 _CELLS = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Slots:
     """What a metric with labels needs: its key, room for so many keys, and the placeholder of its map of keys."""
 
@@ -27,7 +27,7 @@ class Slots:
     keys_map: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Series:
     """What one metric needs. `feeds` has an item for each word of a series."""
 
@@ -35,7 +35,7 @@ class Series:
     slots: Slots | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Scratch:
     """Room for what does not fit a program's stack: blocks of `words`, of which each CPU has `levels`."""
 
@@ -43,7 +43,7 @@ class Scratch:
     levels: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Contents:
     """Everything that decides an arena's layout."""
 

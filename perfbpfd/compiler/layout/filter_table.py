@@ -11,8 +11,8 @@ An entry is a word for its operation, followed by its constant:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import U64
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.check.constants import STRING_SIZE
@@ -33,7 +33,7 @@ CHUNK_LENGTH = CHUNK_ROOM - 1
 MOST_CHUNKS = round_up(MAX_STRING + 2, CHUNK_LENGTH) // CHUNK_LENGTH
 
 
-@dataclass(frozen=True)
+@frozen
 class FilterTable:
     """The table's words, and where the entry of each test begins: for the start's tests, then for the others."""
 

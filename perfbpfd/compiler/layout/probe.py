@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.description import ArenaDescription, MapId
 from perfbpfd.compiler.layout.arena import Contents, Scratch, Series, Slots, describe_arena, lay_out_arena
@@ -31,7 +31,7 @@ _BLOCKS_PER_PROGRAM = 2
 _NESTED_PROGRAMS = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Frame:
     """The working memory of one run of a program."""
 
@@ -43,7 +43,7 @@ class Frame:
         return self.struct.size <= _LARGEST_FRAME_ON_STACK
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedLayout:
     """The memory that all programs of a probe share with each other and the daemon. Its sites must agree on this."""
 
@@ -56,7 +56,7 @@ class SharedLayout:
     event: RecordLayout | None
 
 
-@dataclass(frozen=True)
+@frozen
 class ProbeLayout:
     """What the lay-out pass makes of a checked probe."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.description import RecordFormat
 from perfbpfd.language.columns import CapturedColumn
@@ -15,7 +15,7 @@ from perfbpfd.language.nodes import Node
 FAULTS = "faults"
 
 
-@dataclass(frozen=True)
+@frozen
 class ColumnFields:
     """Where one column goes: its value, the number of its text if it has a `map`, and its bit among the faults."""
 
@@ -24,7 +24,7 @@ class ColumnFields:
     fault_bit: int | None
 
 
-@dataclass(frozen=True)
+@frozen
 class RecordLayout:
     """A series' key or an event's record."""
 
@@ -39,7 +39,7 @@ class RecordLayout:
         return self.struct.fields[self.columns[column].value].offset
 
 
-@dataclass(frozen=True)
+@frozen
 class SavedFields:
     """Where one saved value goes, with the status of its read if that can fail, and its address if it is read again."""
 
@@ -48,7 +48,7 @@ class SavedFields:
     address: str | None
 
 
-@dataclass(frozen=True)
+@frozen
 class CallLayout:
     """A start that waits for its end: the key that joins the two, and what the start saves."""
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.description import ArenaDescription
 from perfbpfd.compiler.sites import Placement, Resolved, alternatives, function_printer, pairs_by_call, resolve_hooks
 from perfbpfd.config.spec import ProbeSpec
@@ -23,7 +24,7 @@ from perfbpfd.state.v1.names import content_name
 from perfbpfd.state.v1.records import Records
 
 
-@dataclass(frozen=True)
+@frozen
 class RecognisedArena:
     """What version 1 stored under the name `content`."""
 

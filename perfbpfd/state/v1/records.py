@@ -6,8 +6,8 @@ Today's check pass is asked only what a single expression is. Where each value w
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.check.scope import EndScope, Scope, Use
 from perfbpfd.compiler.description import RecordFormat
 from perfbpfd.compiler.sites import Placement
@@ -22,7 +22,7 @@ _STRING_SIZE = 64
 _EVENT_STRING_SIZE = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Record:
     """A key or an event's record."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from perfbpfd.base.frozen import frozen
 from perfbpfd.state.v1.names import object_text
 
 WORD = 8
@@ -14,7 +15,7 @@ def round_up(number: int, step: int) -> int:
     return (number + step - 1) // step * step
 
 
-@dataclass(frozen=True)
+@frozen
 class Field:
     """A word or an `inner` struct; with a `count`, an array of them. `offset` and `size` are in bytes."""
 
