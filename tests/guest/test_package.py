@@ -13,7 +13,14 @@ import pytest
 
 from tests.support.daemon import sh, wait_for
 from tests.support.kernel import GETPPID, block_softirqs, leaving_nothing
-from tests.support.packages import NEW_VERSION, OLD_VERSION, checkout_package, released_package
+from tests.support.packages import (
+    LEFT_TO_THE_PACKAGE,
+    NEW_VERSION,
+    OLD_VERSION,
+    checkout_package,
+    place_bytecode,
+    released_package,
+)
 from tests.support.releases import release
 from tests.support.service import assert_none_falls, scraping, try_scrape
 from tests.support.stage import Stage
@@ -146,6 +153,7 @@ def test_the_release_installs_upgrades_with_every_total_and_leaves_nothing(stage
     OWN_CONFIG.write_text(CONFIG)
 
     with leaving_nothing() as added:
+        place_bytecode(released_package())
         sh(f"dpkg --install {released_package()}")
         assert service("ActiveState", "UnitFileState", "User") == ("active", "enabled", "perfbpfd")
         old_process = Path("/proc", *service("MainPID"))
@@ -167,10 +175,12 @@ def test_the_release_installs_upgrades_with_every_total_and_leaves_nothing(stage
             # No scrape of the old daemon sees this round, nor the new series.
             expected += trigger_every_probe(stage, work)
             stage.act("newcomer", "forks", 3)
+            place_bytecode(checkout_package())
             with scraping(scrape_only_the_new_daemon, pause=2) as of_new:
                 sh("dpkg --configure perfbpfd")
                 wait_for(lambda: of_new, "a scrape of the new daemon")
         assert service("ActiveState", "NRestarts") == ("active", "0")
+        assert list(Path("/usr/lib/python3/dist-packages/perfbpfd").glob(LEFT_TO_THE_PACKAGE))
         sh("systemctl reload perfbpfd")
         upgraded = scrape()
         expected += trigger_every_probe(stage, work)

@@ -1,6 +1,7 @@
 """These tests run as root on the machine's own kernel, so they probe nothing but their own program."""
 
 import contextlib
+import gc
 import os
 import shutil
 import textwrap
@@ -12,6 +13,12 @@ from tests.support import workloads
 from tests.support.clock import JumpingClock
 from tests.support.daemon import Daemon
 from tests.support.keeper import Keeper
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_heap():
+    """An Engine collects garbage after each `apply`, and need not walk all of pytest's objects each time."""
+    gc.freeze()
 
 
 @pytest.fixture

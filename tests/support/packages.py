@@ -4,12 +4,15 @@ import hashlib
 import os
 import shutil
 import subprocess
+import tarfile
 import tempfile
+from pathlib import Path
 
 from tests.support.daemon import ROOT
 from tests.support.releases import release
 
 OLD_VERSION, NEW_VERSION = "1.0.0", "1.0.1"
+LEFT_TO_THE_PACKAGE = "cli/__pycache__/schema.*.pyc"
 
 
 def _fingerprint(tree):
@@ -31,8 +34,26 @@ def _package(tree, version, fingerprint):
         folder.mkdir(parents=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             command = [tree / "packaging/build-deb", "--version", version, "--output", scratch]
-            os.rename(subprocess.check_output(command, text=True).strip(), package)
+            built = subprocess.check_output(command, text=True).strip()
+            _archive_bytecode(built, Path(scratch, "files"), package.with_suffix(".tar"))
+            os.rename(built, package)
     return package
+
+
+def _archive_bytecode(package, root, archive):
+    subprocess.run(["dpkg-deb", "--extract", package, root], check=True)
+    subprocess.run(["/usr/bin/python3", "-m", "compileall", "-q", "-s", root, "-p", "/", root], check=True)
+    with tarfile.open(archive, "w") as tar:
+        for path in root.rglob("*.pyc"):
+            if not path.match(LEFT_TO_THE_PACKAGE):
+                tar.add(path, path.relative_to(root))
+
+
+def place_bytecode(package):
+    """Spare the package's py3compile all its modules but one. They would take it half a minute in a guest."""
+    subprocess.run(
+        ["tar", "--extract", "--no-same-owner", "--file", package.with_suffix(".tar"), "-C", "/"], check=True
+    )
 
 
 def released_package():

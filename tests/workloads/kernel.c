@@ -87,7 +87,7 @@ static void sleepers(long count)
             _exit(syscall(SYS_nanosleep, &(struct timespec){3600}, NULL) != -1);
     for (long i = 0; i < count; i++)
         while (!is_asleep(all[i]))
-            usleep(1000);
+            sched_yield();
     for (long i = 0; i < count; i++)
         kill(all[i], SIGUSR1);
     reap();
