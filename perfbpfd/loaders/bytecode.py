@@ -16,7 +16,10 @@ from perfbpfd.kernel.instructions import INSTRUCTION_SIZE, Instruction
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.sources.base import AttachPoint
 
-_LOAD_64, _LOAD_WORD, _JUMP, _JUMP_IF_EQUAL, _MOVE, _EXIT = 0x18, 0x79, 0x05, 0x15, 0xB7, 0x95
+_LOAD_64, _LOAD_WORD, _MOVE, _EXIT = 0x18, 0x79, 0xB7, 0x95
+_JUMP, _JUMP_IF_EQUAL, _JUMP_UNLESS_EQUAL = 0x05, 0x15, 0x55
+# A jump can pass 32,767 instructions, but the kernel makes a program longer as it inlines and blinds.
+_LONGEST_JUMP = 4096
 # What the source register of a 64-bit load says that its constant stands for. The last is ours, not the kernel's.
 _MAP, _MAP_VALUE, _SITE = 1, 2, 7
 _RESULT_REGISTER, _SPARE_REGISTER = 0, 2
@@ -38,18 +41,19 @@ def _returning(verdict: int) -> bytes:
     return _instruction(_MOVE, _RESULT_REGISTER, constant=verdict) + _instruction(_EXIT)
 
 
-def _gate_code(gate: Gate, verdict: int) -> bytes:
-    """Code to put in front of a program. While the gate is open, it costs four machine instructions."""
-    leave = _returning(verdict)
-    return b"".join(
-        (
-            _instruction(_LOAD_64, _SPARE_REGISTER, _MAP_VALUE, constant=gate.fd),
-            _instruction(0),
-            _instruction(_LOAD_WORD, _SPARE_REGISTER, _SPARE_REGISTER),
-            _instruction(_JUMP_IF_EQUAL, _SPARE_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=gate.token),
-            leave,
-        )
+def _gated(code: bytearray, gate: Gate, verdict: int) -> tuple[bytes, bytes]:
+    """What to put before and after a program. While the gate is open, it costs four machine instructions."""
+    load = (
+        _instruction(_LOAD_64, _SPARE_REGISTER, _MAP_VALUE, constant=gate.fd)
+        + _instruction(0)
+        + _instruction(_LOAD_WORD, _SPARE_REGISTER, _SPARE_REGISTER)
     )
+    leave, length = _returning(verdict), len(code) // INSTRUCTION_SIZE
+    # The way out goes last if a jump reaches that far, since x86's JIT makes every exit but the first a jump.
+    if length <= _LONGEST_JUMP:
+        return load + _instruction(_JUMP_UNLESS_EQUAL, _SPARE_REGISTER, offset=length, constant=gate.token), leave
+    skip = _instruction(_JUMP_IF_EQUAL, _SPARE_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=gate.token)
+    return load + skip + leave, b""
 
 
 def _force_verdict(code: bytearray, verdict: int) -> None:
@@ -90,11 +94,11 @@ class Bytecode:
         code = self.patched(maps, site_id)
         if point.verdict and not self.generated:
             _force_verdict(code, point.verdict)
-        opening = _gate_code(gate, point.verdict) if gate else b""
+        opening, ending = _gated(code, gate, point.verdict) if gate else (b"", b"")
         with contextlib.ExitStack() as stack:
             btf_fd = stack.enter_context(bpf.module_btf(point.module)).fd if point.module and point.btf_id else 0
             try:
-                whole = opening + code
+                whole = opening + code + ending
                 return bpf.load_program(point.program_type, whole, name, point.attach_type, point.btf_id, btf_fd)
             except bpf.VerifierError as error:
                 raise self._explain(error, len(opening) // INSTRUCTION_SIZE) from error
