@@ -88,13 +88,15 @@ class HostFollower:
         def run() -> None:
             if self._context.closing.is_set():
                 return
+            views_before = self._board.views
             try:
                 job()
             except (HostError, ProbeError) as error:
                 log.error("cannot follow a change of the host's %s: %s; trying again in %d s", name, error, _RETRY)
                 loop = self._context.loop
                 loop.post(lambda: loop.later(_RETRY, lambda: self._on_worker(name, job)))
-            self.start_watchers()
+            if self._board.views is not views_before:
+                self.start_watchers()
 
         self._worker.ensure(name, run)
 
