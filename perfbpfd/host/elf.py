@@ -1,17 +1,18 @@
-"""The functions and USDT probes of executables and libraries, read with pyelftools."""
+"""The functions and USDT probes of executables and libraries."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fnmatch
 import re
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.host.libelf import ElfFile, Section
 from perfbpfd.host.reading import raise_if_temporary
-from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC, ElfSymbol
+from perfbpfd.kernel.elf_structs import PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, ElfSymbol
 
 _SYMBOL_SIZE = ctypes.sizeof(ElfSymbol)
 _GO_SECTIONS = {".go.buildinfo", ".gopclntab", ".note.go.buildid"}
@@ -44,42 +45,39 @@ class Binary:
     """An executable or a library. Raises ValueError for anything but a 64-bit ELF file."""
 
     def __init__(self, path: str) -> None:
-        from elftools.elf.elffile import ELFFile
-
         with open(path, "rb") as file:
             try:
-                self._read(ELFFile(file))
-            except Exception as error:  # On damaged files pyelftools raises errors of many kinds.
+                with contextlib.closing(ElfFile(file.fileno())) as elf:
+                    self._read(elf)
+            except (OSError, ValueError, struct.error) as error:
                 if isinstance(error, OSError):
                     raise_if_temporary(path, error)
                 raise ValueError(f"not a 64-bit ELF file ({error})") from None
 
-    def _read(self, elf: Any) -> None:
-        if elf.elfclass != 64 or not elf.little_endian:
-            raise ValueError("its class or byte order differs")
-        self._segments = [
-            (segment["p_vaddr"], segment["p_filesz"], segment["p_offset"]) for segment in elf.iter_segments("PT_LOAD")
-        ]
-        sections = {section.name: section for section in elf.iter_sections()}
+    def _read(self, elf: ElfFile) -> None:
+        loaded = (segment for segment in elf.segments() if segment.p_type == PT_LOAD)
+        self._segments = [(segment.p_vaddr, segment.p_filesz, segment.p_offset) for segment in loaded]
+        sections = {section.name: section for section in elf.sections()}
+        if not sections:
+            raise ValueError("it is cut short, or has no sections")
         self.is_go = not _GO_SECTIONS.isdisjoint(sections)
-        # Each table of symbols with the strings that hold their names. pyelftools is slow to parse symbols.
+        # Each table of symbols, with the strings that hold their names.
         self._symbol_tables: list[tuple[ctypes.Array[ElfSymbol], bytes]] = []
-        for section in sections.values():
-            if section["sh_type"] in ("SHT_SYMTAB", "SHT_DYNSYM") and section["sh_size"] % _SYMBOL_SIZE == 0:
-                raw = section.data()
+        for number, _, header in sections.values():
+            if header.sh_type in (SHT_SYMTAB, SHT_DYNSYM) and header.sh_size % _SYMBOL_SIZE == 0:
+                raw = elf.content(number)
                 symbols = (ElfSymbol * (len(raw) // _SYMBOL_SIZE)).from_buffer_copy(raw)
-                self._symbol_tables.append((symbols, elf.get_section(section["sh_link"]).data()))
-        self.notes = list(self._usdt_notes(sections))
+                self._symbol_tables.append((symbols, elf.content(header.sh_link)))
+        self.notes = list(self._usdt_notes(elf, sections))
 
-    def _usdt_notes(self, sections: dict[str, Any]) -> Iterator[UsdtNote]:
+    def _usdt_notes(self, elf: ElfFile, sections: dict[str, Section]) -> Iterator[UsdtNote]:
         if ".note.stapsdt" not in sections:
             return
-        for note in sections[".note.stapsdt"].iter_notes():
-            content = note["n_descdata"]
+        for content in elf.notes(sections[".note.stapsdt"].number):
             address, base, semaphore = _USDT_ADDRESSES.unpack_from(content)
             provider, name, arguments, *_ = content[_USDT_ADDRESSES.size :].decode(errors="replace").split("\0")
             # Prelinking moves the sections but not the addresses in the notes.
-            shift = sections[".stapsdt.base"]["sh_addr"] - base if ".stapsdt.base" in sections else 0
+            shift = sections[".stapsdt.base"].header.sh_addr - base if ".stapsdt.base" in sections else 0
             yield UsdtNote(
                 provider=provider,
                 name=name,

@@ -1,4 +1,4 @@
-"""The symbols of an ELF file, from <linux/elf.h>."""
+"""The parts of a 64-bit ELF file, from <linux/elf.h>."""
 
 from __future__ import annotations
 
@@ -7,6 +7,51 @@ from perfbpfd.kernel.structs import KernelStruct, u8, u16, u32, u64
 # The types of symbol that are functions. An indirect function only chooses the code that is really called.
 STT_FUNC = 2
 STT_GNU_IFUNC = 10
+# A segment that is loaded, and the sections that hold symbols.
+PT_LOAD = 1
+SHT_SYMTAB = 2
+SHT_DYNSYM = 11
+
+
+class SegmentHeader(KernelStruct):
+    """One entry of the table of program headers."""
+
+    c_name = "struct elf64_phdr"
+    _fields_ = (
+        ("p_type", u32),
+        ("p_flags", u32),
+        ("p_offset", u64),
+        ("p_vaddr", u64),
+        ("p_paddr", u64),
+        ("p_filesz", u64),
+        ("p_memsz", u64),
+        ("p_align", u64),
+    )
+
+
+class SectionHeader(KernelStruct):
+    """One entry of the table of sections."""
+
+    c_name = "struct elf64_shdr"
+    _fields_ = (
+        ("sh_name", u32),
+        ("sh_type", u32),
+        ("sh_flags", u64),
+        ("sh_addr", u64),
+        ("sh_offset", u64),
+        ("sh_size", u64),
+        ("sh_link", u32),
+        ("sh_info", u32),
+        ("sh_addralign", u64),
+        ("sh_entsize", u64),
+    )
+
+
+class NoteHeader(KernelStruct):
+    """What comes before the name and the content of a note."""
+
+    c_name = "struct elf64_note"
+    _fields_ = (("n_namesz", u32), ("n_descsz", u32), ("n_type", u32))
 
 
 class ElfSymbol(KernelStruct):

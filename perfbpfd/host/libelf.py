@@ -1,0 +1,123 @@
+"""The segments, sections and notes of an ELF file, read with elfutils' libelf."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any, NamedTuple
+
+from perfbpfd.host.reading import os_error
+from perfbpfd.kernel.elf_structs import NoteHeader, SectionHeader, SegmentHeader
+from perfbpfd.kernel.libraries import load_library
+
+_EV_CURRENT = _ELF_C_READ = 1
+# The magic, then ELFCLASS64 and ELFDATA2LSB.
+_64_BIT_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
+
+
+class _Data(ctypes.Structure):
+    """The beginning of libelf's Elf_Data."""
+
+    _fields_ = (("d_buf", c_void_p), ("d_type", c_int), ("d_version", c_uint), ("d_size", c_size_t))
+
+
+_SIZE = POINTER(c_size_t)
+# Each function's result and arguments.
+_PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
+    "elf_begin": (c_void_p, [c_int, c_int, c_void_p]),
+    "elf_end": (c_int, [c_void_p]),
+    "elf_errmsg": (c_char_p, [c_int]),
+    "elf_getident": (c_void_p, [c_void_p, _SIZE]),
+    "elf_getphdrnum": (c_int, [c_void_p, _SIZE]),
+    "elf64_getphdr": (POINTER(SegmentHeader), [c_void_p]),
+    "elf_getshdrstrndx": (c_int, [c_void_p, _SIZE]),
+    "elf_getshdrnum": (c_int, [c_void_p, _SIZE]),
+    "elf_getscn": (c_void_p, [c_void_p, c_size_t]),
+    "elf64_getshdr": (POINTER(SectionHeader), [c_void_p]),
+    "elf_strptr": (c_char_p, [c_void_p, c_size_t, c_size_t]),
+    "elf_getdata": (POINTER(_Data), [c_void_p, c_void_p]),
+    "gelf_getnote": (c_size_t, [POINTER(_Data), c_size_t, POINTER(NoteHeader), _SIZE, _SIZE]),
+}
+
+
+@functools.cache
+def _libelf() -> ctypes.CDLL:
+    opener = functools.partial(ctypes.CDLL, use_errno=True)
+    library = load_library(["libelf.so.1"], "it comes with bcc: apt install python3-bpfcc", opener)
+    for name, (result, arguments) in _PROTOTYPES.items():
+        function = getattr(library, name)
+        function.restype = result
+        function.argtypes = arguments
+    library.elf_version(_EV_CURRENT)
+    return library
+
+
+def _failure() -> Exception:
+    """The error of the last call: the system's if there was one, or else libelf's."""
+    if number := ctypes.get_errno():
+        return os_error(number)
+    return ValueError(_libelf().elf_errmsg(-1).decode(errors="replace"))
+
+
+def _pointer(function: str, *arguments: object) -> Any:
+    """Call a function that returns NULL when it fails."""
+    ctypes.set_errno(0)
+    if result := getattr(_libelf(), function)(*arguments):
+        return result
+    raise _failure()
+
+
+class Section(NamedTuple):
+    """A section, and its number in the file."""
+
+    number: int
+    name: str
+    header: SectionHeader
+
+
+class ElfFile:
+    """An open 64-bit, little-endian file. Every method raises ValueError if it is damaged, or OSError."""
+
+    def __init__(self, fd: int) -> None:
+        self._elf = _pointer("elf_begin", fd, _ELF_C_READ, None)
+        identity = _libelf().elf_getident(self._elf, None)
+        if not identity or ctypes.string_at(identity, len(_64_BIT_LITTLE_ENDIAN)) != _64_BIT_LITTLE_ENDIAN:
+            self.close()
+            raise ValueError("its magic, class or byte order differs")
+
+    def _number(self, function: str) -> int:
+        number = c_size_t()
+        ctypes.set_errno(0)
+        if getattr(_libelf(), function)(self._elf, byref(number)):
+            raise _failure()
+        return number.value
+
+    def segments(self) -> list[SegmentHeader]:
+        count = self._number("elf_getphdrnum")
+        headers = _pointer("elf64_getphdr", self._elf)[:count] if count else []
+        return [SegmentHeader.from_buffer_copy(header) for header in headers]
+
+    def sections(self) -> Iterator[Section]:
+        for number in range(1, self._number("elf_getshdrnum")):
+            header = _pointer("elf64_getshdr", _pointer("elf_getscn", self._elf, number)).contents
+            name = _libelf().elf_strptr(self._elf, self._number("elf_getshdrstrndx"), header.sh_name) or b""
+            yield Section(number, name.decode(errors="replace"), SectionHeader.from_buffer_copy(header))
+
+    def _data(self, section: int) -> Any:
+        return _pointer("elf_getdata", _pointer("elf_getscn", self._elf, section), None)
+
+    def content(self, section: int) -> bytes:
+        data = self._data(section).contents
+        return ctypes.string_at(data.d_buf, data.d_size) if data.d_buf else b""
+
+    def notes(self, section: int) -> Iterator[bytes]:
+        """The content of each note in a section."""
+        data, content = self._data(section), self.content(section)
+        header, name_at, content_at, offset = NoteHeader(), c_size_t(), c_size_t(), 0
+        while offset := _libelf().gelf_getnote(data, offset, byref(header), byref(name_at), byref(content_at)):
+            yield content[content_at.value : content_at.value + header.n_descsz]
+
+    def close(self) -> None:
+        _libelf().elf_end(self._elf)
