@@ -67,8 +67,8 @@ class Reason(Keyword):
         return ProbeState.FAILED
 
     @property
-    def blames_the_daemon(self) -> bool:
-        """Whether the trouble lies with the daemon's own means, so that attached hooks still count rightly."""
+    def leaves_hooks_valid(self) -> bool:
+        """Whether hooks that are attached still count rightly, because the daemon is at fault and not the probe."""
         return self in (Reason.PERMISSION, Reason.RESOURCES, Reason.COMPILE, Reason.INTERNAL)
 
 
@@ -141,6 +141,14 @@ class ProbeError(Problem):
     @property
     def state(self) -> ProbeState:
         return self.reason.state
+
+
+class FailedAfterChange(ProbeError):
+    """A required probe failed when it was too late to refuse the configuration. The other probes have changed."""
+
+    def __init__(self, error: ProbeError) -> None:
+        super().__init__(error.reason, error.message, *error.hints, place=error.place)
+        self.probe = error.probe
 
 
 class Stopped(Exception):

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 
 @frozen
-class _Heir:
+class _Adopter:
     """The probe that is to go on from what was stored. It has no build if it cannot run on this host just now."""
 
     spec: ProbeSpec
@@ -51,14 +51,14 @@ def adopt(build: Build, facts: Facts, switch: Switch, context: Context) -> Deplo
 
     Raises OSError if that cannot be opened just now.
     """
-    heir = _Heir(build.plan.spec, shapes_of(build), build)
-    probe, contents = heir.spec.name, _journal_contents(heir, context)
+    adopter = _Adopter(build.plan.spec, shapes_of(build), build)
+    probe, contents = adopter.spec.name, _journal_contents(adopter, context)
     try:
         # A journal of version 1 beside a later one has been taken up already.
         if any(map(names.is_current, contents)):
-            deployment = _from_journals(heir, switch, context)
+            deployment = _from_journals(adopter, switch, context)
         else:
-            deployment = _from_version_1(heir, contents, facts, switch, context) if contents else None
+            deployment = _from_version_1(adopter, contents, facts, switch, context) if contents else None
     except Damaged:
         log.warning('probe "%s": what was stored is damaged, so it starts afresh', probe)
         return None
@@ -72,56 +72,56 @@ def adopt_totals(spec: ProbeSpec, switch: Switch, context: Context) -> Deploymen
 
     Raises Damaged or OSError.
     """
-    return _from_journals(_Heir(spec, generated_shapes(spec), None), switch, context)
+    return _from_journals(_Adopter(spec, generated_shapes(spec), None), switch, context)
 
 
-def _journal_contents(heir: _Heir, context: Context) -> list[str]:
-    return [name.content for name in context.store.inherited(heir.spec.name) if name.role == names.JOURNAL_ROLE]
+def _journal_contents(adopter: _Adopter, context: Context) -> list[str]:
+    return [name.content for name in context.store.inherited(adopter.spec.name) if name.role == names.JOURNAL_ROLE]
 
 
-def _borrow_journal(heir: _Heir, content: str, context: Context) -> Handle:
-    handle = context.store.borrow(heir.spec.name, StoredName(content, names.JOURNAL_ROLE))
+def _borrow_journal(adopter: _Adopter, content: str, context: Context) -> Handle:
+    handle = context.store.borrow(adopter.spec.name, StoredName(content, names.JOURNAL_ROLE))
     assert handle
     return handle
 
 
-def _from_journals(heir: _Heir, switch: Switch, context: Context) -> Deployment | None:
-    """From the journal of this version that is the heir's. A crash during a reload may have left two."""
-    own = probe_table(heir.spec, heir.shapes)
-    for content in filter(names.is_current, _journal_contents(heir, context)):
+def _from_journals(adopter: _Adopter, switch: Switch, context: Context) -> Deployment | None:
+    """From the journal of this version that is the adopter's. A crash during a reload may have left two."""
+    own = probe_table(adopter.spec, adopter.shapes)
+    for content in filter(names.is_current, _journal_contents(adopter, context)):
         with contextlib.ExitStack() as undo:
-            journal, tables = Journal.open(undo.enter_context(_borrow_journal(heir, content, context)))
+            journal, tables = Journal.open(undo.enter_context(_borrow_journal(adopter, content, context)))
             stored = tables[names.PROBE_TABLE]
-            if identity(heir.spec).continues(Identity(*stored["identity"])) and stored["shapes"] == own["shapes"]:
+            if identity(adopter.spec).continues(Identity(*stored["identity"])) and stored["shapes"] == own["shapes"]:
                 undo.pop_all()
-                return _restore(heir, content, journal, tables, switch, context)
+                return _restore(adopter, content, journal, tables, switch, context)
     return None
 
 
 def _from_version_1(
-    heir: _Heir, contents: list[str], facts: Facts, switch: Switch, context: Context
+    adopter: _Adopter, contents: list[str], facts: Facts, switch: Switch, context: Context
 ) -> Deployment | None:
     """Its journal is copied into a new one, and stays as it is until that has been stored."""
-    build = heir.build
+    build = adopter.build
     assert build
     recognised = _recognise_version_1(build, contents, facts)
     if recognised is None:
         return None
     content, description = recognised
-    with _borrow_journal(heir, content, context) as handle:
+    with _borrow_journal(adopter, content, context) as handle:
         old = OldJournal(handle)
     if build.exports:
         outputs = [output.placeholder for output in build.exports.outputs]
         converted = old.of_program(content, outputs, cpus.possible(), description.ring_pages)
     else:
-        converted = old.of_arena(content, heir.shapes[0].keeps_latest)
+        converted = old.of_arena(content, adopter.shapes[0].keeps_latest)
     tables: Tables = {
         **converted.tables,
-        names.PROBE_TABLE: {**probe_table(heir.spec, heir.shapes), "current": content},
+        names.PROBE_TABLE: {**probe_table(adopter.spec, adopter.shapes), "current": content},
         names.MAPS_TABLE: {content: description.dump()},
     }
     journal = Journal.create(Contents(converted.tallies, tables))
-    return _restore(heir, names.new_content(), journal, tables, switch, context)
+    return _restore(adopter, names.new_content(), journal, tables, switch, context)
 
 
 def _recognise_version_1(build: Build, contents: list[str], facts: Facts) -> tuple[str, MapsDescription] | None:
@@ -142,13 +142,13 @@ def _recognise_version_1(build: Build, contents: list[str], facts: Facts) -> tup
 
 
 def _restore(
-    heir: _Heir, content: str, journal: Journal, tables: Tables, switch: Switch, context: Context
+    adopter: _Adopter, content: str, journal: Journal, tables: Tables, switch: Switch, context: Context
 ) -> Deployment:
     """Open the maps and hooks that a journal names. The journal is closed if that fails."""
-    probe = heir.spec.name
+    probe = adopter.spec.name
     with contextlib.ExitStack() as undo:
         undo.callback(journal.close)
-        totals = ProbeTotals(journal, tables, heir.shapes, heir.spec.max_series, context.now())
+        totals = ProbeTotals(journal, tables, adopter.shapes, adopter.spec.max_series, context.now())
         deployment = Deployment(content, totals, context)
         undo.callback(deployment.close)
         deployment.knows_misses = tables[names.PROBE_TABLE].get("knows_misses", False)
@@ -156,7 +156,7 @@ def _restore(
             maps = ProbeMaps.borrow(probe, maps_content, MapsDescription.load(description), context)
             undo.callback(maps.close)
             maps.ring_roles = dict(tables.get(names.rings_table(maps_content), {}))
-            deployment.add_maps(maps, heir.build, tables)
+            deployment.add_maps(maps, adopter.build, tables)
         deployment.hooks = _live_hooks(probe, deployment.maps, switch, context)
         deployment.misses = MissCounter(journal, deployment.hooks.programs if deployment.hooks else ())
         EventAccount(journal).settle_after_restart(probe, deployment.totals.books().get(Book.EVENTS_SENT))

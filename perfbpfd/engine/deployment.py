@@ -62,6 +62,11 @@ class Deployment:
         journal = Journal.create(Contents(tables=tables), outlives_process=context.store.is_active)
         return cls(names.new_content(), ProbeTotals(journal, tables, shapes, spec.max_series, context.now()), context)
 
+    @property
+    def has_hooks_without_switch(self) -> bool:
+        """Whether version 1 attached its hooks. Those send events for as long as they are attached."""
+        return self.hooks is not None and self.hooks.token is None
+
     def has_metrics_of(self, build: Build) -> bool:
         ours = [metric.shape.stored() for metric in self.totals.metrics]
         return ours == [shape.stored() for shape in shapes_of(build)]
@@ -81,7 +86,7 @@ class Deployment:
             reader.restore(tables, self._context.now())
             reader.offer_free_slots()
             self.arena_readers[maps.content] = reader
-        elif build and build.exports and maps.fit(build):
+        elif build and build.exports and maps.description.specs == build.plan.maps:
             reader = TablesReader(maps.content, build.exports.maps, maps.maps, self.totals.metrics)
             reader.restore(tables)
         self.maps.append(maps)
@@ -140,9 +145,6 @@ class Deployment:
     def dismantle(self) -> None:
         """Take it out of the kernel, totals and all. The loop must no longer show it."""
         with contextlib.closing(self):
-            if self.hooks and self.hooks.token is None:
-                # Nothing can switch them off, so their events must be stopped here, or they would come twice.
-                self.stop_streams(self.maps)
             self.retire_hooks(self.hooks)
             self.stop_streams(self.maps)
 

@@ -92,7 +92,7 @@ class Engine:
 
         A probe that cannot attach fails alone, and `snapshot` says why. If the configuration is refused as a
         whole, nothing changes, and this raises ConfigError for a wrong text, ProbeError for a probe that is
-        required or was running, or HostError.
+        required or was running, or HostError. FailedAfterChange is the one error after which probes have changed.
         """
         parsed = load_text(config) if isinstance(config, str) else config
         self._worker.submit(lambda: self._apply(parsed)).result()
@@ -207,6 +207,7 @@ class Engine:
             in_reverse.callback(context.store.close)
             for probe in self._supervisor.all_probes():
                 in_reverse.callback(probe.close)
+            in_reverse.callback(self._inventory.close)
             # The journals stay open until here, to take the count of the last lines.
             in_reverse.callback(context.bus.close)
             in_reverse.callback(context.loop.call, lambda: self._board.show_only(()))

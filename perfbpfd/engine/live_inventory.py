@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import logging
+from collections.abc import Callable
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.frozen import frozen
@@ -13,6 +15,7 @@ from perfbpfd.engine.program_watch import INVENTORY, ProgramWatch
 from perfbpfd.export.family import Family
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle, describe
+from perfbpfd.readers.events import EventAccount
 from perfbpfd.readers.run_times import RunTimes
 from perfbpfd.state.changes import Tables
 from perfbpfd.state.journal import VERSION, Contents, Damaged, Journal
@@ -34,6 +37,19 @@ class _Running:
     run_times: RunTimes
 
 
+def _failure_of(step: Callable[[], None], consequence: str) -> str:
+    """Take a step that may fail. Returns the warning for the log, or an empty text if it worked."""
+    try:
+        step()
+    except ProbeError as error:
+        return f"{consequence}: {error.message}"
+    except OSError as error:
+        is_refused = error.errno in (errno.EPERM, errno.EACCES, errno.EINVAL)
+        remedy = "it needs CAP_SYS_ADMIN and Linux 5.8" if is_refused else "reload to try again"
+        return f"{consequence}: {describe(error)}; {remedy}"
+    return ""
+
+
 class Inventory:
     """The worker owns it, except that `families` is for the loop."""
 
@@ -51,24 +67,25 @@ class Inventory:
 
     def configure(self, enabled: bool, run_time: bool) -> None:
         """If it cannot run it says so, once, and the probes go on. The next call tries again."""
-        try:
-            if enabled and not self._running:
-                self._start()
-            elif self._running and not enabled:
-                self.stop()
-                self._context.store.discard(INVENTORY)
-            self._time_programs(run_time and self.is_running)
+        failure = ""
+        if enabled and not self._running:
+            failure = _failure_of(self._start, "no inventory of BPF programs")
+        elif self._running and not enabled:
+            self.stop()
+            self.close()
+            self._context.store.discard(INVENTORY)
+        if self._running:
+            failure = _failure_of(lambda: self._time_programs(run_time), "no run times of BPF programs")
             self.store()
-        except (OSError, ProbeError) as error:
-            failure = describe(error) if isinstance(error, OSError) else error.message
-            if failure != self._last_failure:
-                log.warning("no inventory of BPF programs: %s; it needs CAP_SYS_ADMIN and Linux 5.8", failure)
-            self._last_failure = failure
+        if failure and failure != self._last_failure:
+            log.warning("%s", failure)
+        self._last_failure = failure
 
     def _start(self) -> None:
         journal, tables = self._open_journal()
         with contextlib.ExitStack() as undo:
             undo.callback(journal.close)
+            EventAccount(journal).settle_after_restart(INVENTORY, sent=None)
             run_times = RunTimes(journal, tables, self._context.now())
             watch = ProgramWatch(journal, self._context, self._board)
             undo.pop_all()
@@ -127,9 +144,15 @@ class Inventory:
         return families
 
     def stop(self) -> None:
-        """Stop watching, and close this process's descriptors."""
-        running, self._running = self._running, None
+        """Stop watching, after which no event is published any more."""
         self._time_programs(False)
+        if self._running:
+            self._context.loop.call(self._running.watch.stop)
+
+    def close(self) -> None:
+        """Close this process's descriptors, after `stop`."""
+        running, self._running = self._running, None
         if running:
             with contextlib.closing(running.journal), contextlib.closing(running.watch):
-                self._context.loop.call(running.watch.stop)
+                if not self._context.bus.log_is_torn:
+                    EventAccount(running.journal).log_is_whole()

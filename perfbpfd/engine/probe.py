@@ -14,7 +14,7 @@ from perfbpfd.engine.adoption import adopt, adopt_totals
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.deployment import Deployment
-from perfbpfd.engine.hooks import HookSet
+from perfbpfd.engine.hooks import HookSet, Refused
 from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.prepared import Prepared
 from perfbpfd.engine.switch import OFF, Switch
@@ -35,6 +35,10 @@ _STORE_WARNINGS = {
 }
 
 log = logging.getLogger(__name__)
+
+
+class SitesMissing(ProbeError):
+    """A shortage kept new sites from being added to a probe. It stays attached at the others."""
 
 
 class LiveProbe:
@@ -66,7 +70,7 @@ class LiveProbe:
     def locked_bytes(self) -> int:
         return sum(maps.locked_bytes for maps in self._deployment.maps) if self._deployment else 0
 
-    def needs_nothing_new(self, build: Build, keeps_totals: bool) -> bool:
+    def can_keep_its_hooks(self, build: Build, keeps_totals: bool) -> bool:
         """Whether it can run this build on the maps and the set of hooks that it has."""
         deployment = self._continued(build, keeps_totals)
         return deployment is not None and deployment.reusable(build)[1] is not None
@@ -124,7 +128,7 @@ class LiveProbe:
     def commit(self, prepared: Prepared) -> None:
         """Make the probe run what was prepared, and let go of what it ran before.
 
-        If this raises, the probe keeps its totals, and the caller must take it down.
+        If this raises, the probe keeps its totals. Unless the error is SitesMissing, the caller must take it down.
         """
         deployment, replaced = prepared.deployment, self._deployment
         with prepared.undo:
@@ -152,7 +156,13 @@ class LiveProbe:
         if not hooks:
             prepared.maps.close_all_starts()
         prepared.apply_settings()
-        skipped = hooks.attach_missing(prepared.build, self._switch, context)
+        try:
+            skipped = hooks.attach_missing(prepared.build, self._switch, context)
+        except Refused as error:
+            if not (hooks and error.reason.leaves_hooks_valid):
+                raise
+            self._publish_attached(prepared)
+            raise SitesMissing(error.reason, error.message, *error.hints) from None
         self._publish_attached(replace(prepared, skipped=skipped))
 
     def _switch_over(self, prepared: Prepared, replaced: Deployment | None) -> None:
@@ -166,9 +176,9 @@ class LiveProbe:
         # The maps are stored before the journal names them, and the hooks before they are switched on.
         self._context.store.keep(self.spec.name, deployment.holdings(prepared.hooks, switch, leaving))
         prepared.apply_settings()
-        self._publish_attached(prepared)
+        self._publish_attached(prepared, old_hooks_stay_on=bool(replaced and replaced.has_hooks_without_switch))
 
-    def _publish_attached(self, prepared: Prepared) -> None:
+    def _publish_attached(self, prepared: Prepared, old_hooks_stay_on: bool = False) -> None:
         """The one hand-off that switches the hooks on and shows the loop what they count into."""
         plan, deployment, hooks, switch = prepared.build.plan, prepared.deployment, prepared.hooks, self._switch
         skips = [f"skipped: {error.message}" for error in prepared.skipped[:_MOST_SKIPS_SHOWN]]
@@ -179,7 +189,10 @@ class LiveProbe:
                 switch.turn_to(hooks.token)
             # The old hooks' events go out before any of the new ones'.
             for stream in earlier_streams:
-                stream.drain()
+                if old_hooks_stay_on:
+                    stream.stop()
+                else:
+                    stream.drain()
             deployment.totals.make_current(prepared.maps.content)
             deployment.totals.write_journal()
             deployment.misses.follow(programs)

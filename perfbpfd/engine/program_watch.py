@@ -22,6 +22,7 @@ from perfbpfd.inventory.programs import Program
 from perfbpfd.inventory.tracker import Survey, Tracker, survey_host
 from perfbpfd.language.values import Topic
 from perfbpfd.readers import run_times
+from perfbpfd.readers.events import EventAccount
 from perfbpfd.readers.ledger import Ledger
 from perfbpfd.readers.rings import RingReader
 from perfbpfd.ringbuf import Records
@@ -37,6 +38,7 @@ _TALLIES = (
     ("perfbpfd_bpf_program_loads_total", "BPF programs that were loaded", Tally.LOADS),
     ("perfbpfd_bpf_program_unloads_total", "BPF programs that were unloaded", Tally.UNLOADS),
     ("perfbpfd_bpf_records_lost_total", "Records that did not fit the inventory's rings", Tally.RING_LOST),
+    ("perfbpfd_bpf_events_unwritten_total", "Loads and unloads that did not reach the event log", Tally.UNWRITTEN),
 )
 
 log = logging.getLogger(__name__)
@@ -130,7 +132,9 @@ class ProgramWatch:
                 event |= {"pid": change.pid, "comm": _comm(change.pid)} if change else {"pid": None, "comm": None}
             return json.dumps(event, separators=(",", ":")).encode() + b"\n"
 
-        self._context.bus.publish(EventBatch(INVENTORY, count=1, size=0, print_lines=print_line))
+        bus, account = self._context.bus, EventAccount(self._journal)
+        account.delivered(1, bus.has_log)
+        bus.publish(EventBatch(INVENTORY, count=1, size=0, print_lines=print_line, account=account))
 
     def families(self) -> list[Family]:
         self.reader.drain()

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, ProbeError, ProbeState, Reason, Stopped
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, FailedAfterChange, HostError, ProbeError, ProbeState, Reason, Stopped
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.engine import budget
@@ -19,7 +19,7 @@ from perfbpfd.engine.diff import Action, Step, diff
 from perfbpfd.engine.hooks import Refused
 from perfbpfd.engine.planning import Batch
 from perfbpfd.engine.prepared import Prepared
-from perfbpfd.engine.probe import LiveProbe
+from perfbpfd.engine.probe import LiveProbe, SitesMissing
 from perfbpfd.engine.throttle import Backoff
 from perfbpfd.host.files import Files
 from perfbpfd.kernel.syscalls import describe, release_memory
@@ -100,7 +100,7 @@ class Supervisor:
         """Run these probes, and no others.
 
         It raises ProbeError or HostError if it refuses them, and then nothing has changed. `accepted` is called
-        once it is past that point, before any hit goes to a new probe.
+        once it is past that point, before any hit goes to a new probe. After it, only FailedAfterChange is raised.
         """
         steps = diff((each.probe.spec for each in self.probes.values()), specs)
         removed = [self.probes[step.spec.name].probe for step in steps if step.action is Action.REMOVE]
@@ -118,7 +118,7 @@ class Supervisor:
             for step in steps:
                 probe = probes[step.spec.name].probe
                 if step.spec.required and not self._stays_suspended(probe, step):
-                    prepared[step.spec.name] = self._prepare(probe, step, batch, may_break=False)
+                    prepared[step.spec.name] = self._prepare(probe, step, batch, may_miss_hits=False)
                     undo.enter_context(prepared[step.spec.name].undo)
             accepted()
             self.probes, self._leaving = probes, removed
@@ -130,8 +130,8 @@ class Supervisor:
         for each in probes.values():
             each.probe.store()
         for step, failure in zip(steps, failures, strict=True):
-            if failure and step.spec.required and is_first:
-                raise failure
+            if failure and step.spec.required:
+                raise FailedAfterChange(failure)
 
     def _refuse_if_unfit(self, steps: Sequence[Step], batch: Batch, is_first: bool) -> None:
         """Raise the error that must stop this configuration before anything is attached, if there is one."""
@@ -146,14 +146,14 @@ class Supervisor:
         for step, error in failed:
             if step.spec.required:
                 raise error
-        # Neither a slip of the pen nor a passing shortage may cost a running probe its hooks or its totals.
+        # Neither a mistake in an edit nor a temporary shortage may cost a running probe its hooks or its totals.
         for step, error in failed:
             is_running = (
                 step.action is not Action.ADD and self.probes[step.spec.name].probe.state is ProbeState.ATTACHED
             )
-            is_slip = error.reason in (Reason.MISMATCH, Reason.COMPILE)
-            is_held_up = error.reason.blames_the_daemon and step.action is not Action.KEEP
-            if is_running and (is_slip or is_held_up):
+            is_mistake = error.reason in (Reason.MISMATCH, Reason.COMPILE)
+            may_work_later = error.reason.leaves_hooks_valid and step.action is not Action.KEEP
+            if is_running and (is_mistake or may_work_later):
                 raise error
 
     @staticmethod
@@ -174,7 +174,7 @@ class Supervisor:
         probe, failure = supervised.probe, None
         was_attached = probe.state is ProbeState.ATTACHED and step.action.keeps_totals
         try:
-            prepared = prepared or self._prepare(probe, step, batch, may_break=True)
+            prepared = prepared or self._prepare(probe, step, batch, may_miss_hits=True)
         except ProbeError as error:
             failure = error
             self._fail(probe, step, error, could_be_built=isinstance(batch.results[spec.name], Build))
@@ -182,6 +182,9 @@ class Supervisor:
             try:
                 with _failing_alone(spec):
                     probe.commit(prepared)
+            except SitesMissing as error:
+                failure = error
+                probe.warn(f"it goes on without some of its sites: {error.message}")
             except ProbeError as error:
                 failure = error
                 self._take_down(probe, spec, error)
@@ -192,21 +195,20 @@ class Supervisor:
                 if not was_attached:
                     log.info('probe "%s": attached at %s', spec.name, _sites_text(prepared.build.plan))
         supervised.refused = set() if failure else batch.refused[spec.name]
-        # After a passing shortage it is left as planned for the old host, so that it is tried again.
+        # After a temporary shortage it is left as planned for the old host, so that it is tried again.
         if not (failure and probe.state is ProbeState.ATTACHED):
             supervised.modules = batch.modules
             supervised.files = batch.files[spec.name]
         return failure
 
-    def _prepare(self, probe: LiveProbe, step: Step, batch: Batch, may_break: bool) -> Prepared:
+    def _prepare(self, probe: LiveProbe, step: Step, batch: Batch, may_miss_hits: bool) -> Prepared:
         """Prepare a probe for the first of its alternatives under `any` that attaches. Raises ProbeError."""
         spec = step.spec
         while isinstance(build := batch.results[spec.name], Build):
             self._progress(f"attaching {spec.name}: {_sites_text(build.plan)}")
             try:
                 with _failing_alone(spec):
-                    if not probe.needs_nothing_new(build, step.action.keeps_totals):
-                        self._make_room(probe, step, build, batch, may_break)
+                    self._make_room(probe, step, build, batch, may_miss_hits)
                     if self._context.names.kernel_symbols is None and _needs_symbols(build):
                         self._context.names.kernel_symbols = read_symbols()
                     return probe.prepare(build, step.action.keeps_totals, batch.facts)
@@ -217,10 +219,10 @@ class Supervisor:
                 batch.build_without(spec, error.target)
         raise build
 
-    def _make_room(self, probe: LiveProbe, step: Step, build: Build, batch: Batch, may_break: bool) -> None:
+    def _make_room(self, probe: LiveProbe, step: Step, build: Build, batch: Batch, may_miss_hits: bool) -> None:
         """See that the build fits the process's limits, or raise ProbeError.
 
-        With `may_break`, probes that are leaving go early if need be, and so does what this one runs now.
+        With `may_miss_hits`, probes that are leaving are removed early if need be, and so is this one's old version.
         """
         needed, nothing = budget.cost(build.plan, batch.facts), budget.Cost()
         if probe.plan:
@@ -228,20 +230,24 @@ class Supervisor:
         else:
             own = budget.Cost(descriptors=len(self._context.store.inherited(step.spec.name)))
 
+        keeps_its_hooks = probe.can_keep_its_hooks(build, step.action.keeps_totals)
+        if keeps_its_hooks and needed.descriptors <= own.descriptors:
+            return
+
         def shortage(freed: budget.Cost, spare: int) -> ProbeError | None:
             probes = (*(each.probe for each in self.probes.values()), *self._leaving)
             locked = sum(each.locked_bytes for each in probes) if needed.locked_bytes else 0
             return budget.shortage(needed, freed, locked, batch.facts, spare)
 
         def shortage_beside_itself() -> ProbeError | None:
-            return shortage(nothing, budget.LEAST_SPARE_DESCRIPTORS) if probe.plan else None
+            return shortage(nothing, budget.LEAST_SPARE_DESCRIPTORS) if probe.plan and not keeps_its_hooks else None
 
-        if may_break and self._leaving and (shortage(own, budget.SPARE_DESCRIPTORS) or shortage_beside_itself()):
+        if may_miss_hits and self._leaving and (shortage(own, budget.SPARE_DESCRIPTORS) or shortage_beside_itself()):
             self._remove_leaving()
         if error := shortage(own, budget.SPARE_DESCRIPTORS):
             raise error
         if error := shortage_beside_itself():
-            if not may_break:
+            if not may_miss_hits:
                 raise error
             log.warning('probe "%s": it misses some hits while it is changed: %s', step.spec.name, error.message)
             if step.action.keeps_totals:
@@ -255,13 +261,14 @@ class Supervisor:
 
     def _fail(self, probe: LiveProbe, step: Step, error: ProbeError, could_be_built: bool) -> None:
         """Deal with a probe that could not be prepared."""
-        if step.action is Action.KEEP and probe.state is ProbeState.ATTACHED and error.reason.blames_the_daemon:
+        is_running = probe.state is ProbeState.ATTACHED
+        if is_running and step.action in (Action.KEEP, Action.REHOOK) and error.reason.leaves_hooks_valid:
             probe.warn(f"it goes on as it was, since it cannot be brought up to date: {error.message}")
             return
         if step.action is Action.REPLACE and probe.has_totals:
             probe.remove()
         # What the last daemon left goes on counting for the next try, unless this host has no place for it.
-        if not (could_be_built or error.reason.blames_the_daemon):
+        if not (could_be_built or error.reason.leaves_hooks_valid):
             probe.take_up_stored_totals(step.spec)
         self._take_down(probe, step.spec, error)
 

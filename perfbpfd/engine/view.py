@@ -81,22 +81,22 @@ class ProbeView:
 
     def _books(self, totals: ProbeTotals) -> tuple[dict[str, int], dict[str, int]]:
         """The books by their keys in export.books.BOOKS, and the lost hits by reason."""
-        kernels, journal = totals.books(), totals.journal
+        counted, journal = totals.books(), totals.journal
         books = {"series": sum(len(metric.ledger) for metric in totals.metrics), "map_bytes": self.map_bytes}
-        if RECORDED in kernels:
-            books["hits"] = kernels[Book.HITS]
-            books["recorded"] = kernels[RECORDED]
-            books["filtered"] = kernels[Book.FILTERED]
-            books["pending"] = pending_calls(kernels)
+        if RECORDED in counted:
+            books["hits"] = counted[Book.HITS]
+            books["recorded"] = counted[RECORDED]
+            books["filtered"] = counted[Book.FILTERED]
+            books["pending"] = pending_calls(counted)
             if any(metric.shape.labels for metric in totals.metrics):
                 books["overflow"] = max(metric.overflowed_hits() for metric in totals.metrics)
-        if Book.UNMATCHED in kernels:
-            books["unmatched_ends"] = kernels[Book.UNMATCHED]
+        if Book.UNMATCHED in counted:
+            books["unmatched_ends"] = counted[Book.UNMATCHED]
         if self.streams or self.spec.events:
             books["events_delivered"] = journal[Tally.DELIVERED]
-            books["events_lost"] = kernels.get(Book.EVENTS_LOST, 0) + journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
+            books["events_lost"] = counted.get(Book.EVENTS_LOST, 0) + journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
             books["events_unwritten"] = journal[Tally.UNWRITTEN]
             books["events_uncertain"] = journal[Tally.UNCERTAIN]
         if self.misses:
             books["missed"] = self.misses.total()
-        return books, {str(reason): kernels[reason] for reason in (*LOSSES, *PAIR_LOSSES) if reason in kernels}
+        return books, {str(reason): counted[reason] for reason in (*LOSSES, *PAIR_LOSSES) if reason in counted}

@@ -102,7 +102,7 @@ class ProbeTotals:
         books, counted_twice = old.books_in(old_copy), new.books_in(new_copy)
         stranded = max(pending_calls(books) - pending_calls(counted_twice), 0)
         if Book.EVENTS_SENT in books:
-            # Nobody read the old rings after the last daemon. For the hits that both saw, the new rings answer.
+            # Nobody read the old rings after the last daemon. Hits that both arenas saw are in the new rings.
             delivered, orphaned = self.journal[Tally.DELIVERED], self.journal[Tally.ORPHANED]
             books[Book.EVENTS_SENT] = delivered + orphaned
             never_read = books[RECORDED] - delivered - orphaned - counted_twice[RECORDED]

@@ -102,6 +102,15 @@ def test_short_lived_programs_are_all_counted(daemon, work):
     assert [event["pid"] for event in flickers() if event["event"] == "load"] == [pid] * 200
 
 
+def test_loads_and_unloads_that_miss_the_log_are_counted(daemon, work):
+    config = daemon.config.read_text()
+    assert daemon.reload(config.replace("stdout", "/dev/full")).returncode == 0
+    before = daemon.wait(agrees_with_the_kernel).value("bpf_events_unwritten_total")
+    run(work, "flicker", "unlogged", 5)
+    daemon.wait(lambda metrics: metrics.value("bpf_events_unwritten_total") >= before + 10)
+    assert daemon.reload(config).returncode == 0
+
+
 def test_the_inventory_is_right_again_after_an_overflow(daemon, work):
     with paused(work, "hold", "leaver", "wait"):
         daemon.wait(lambda metrics: metrics.value("bpf_programs", name="leaver"))

@@ -1,13 +1,18 @@
 """A failure or a crash at each step of a start, an adoption and a reload. The next try must have every total."""
 
 import contextlib
+import errno
 import itertools
 import multiprocessing
 import os
+import shutil
+from unittest import mock
 
 import pytest
 
-from perfbpfd import HostError, ProbeError
+from perfbpfd import FailedAfterChange, HostError, ProbeError
+from perfbpfd.engine.hooks import Attachment
+from perfbpfd.kernel import bpf
 from tests.support.faults import failing_at
 from tests.support.releases import release
 from tests.support.workloads import run
@@ -163,3 +168,32 @@ def test_a_crash_while_totals_are_adopted_and_moved(new_engine, keeper, configs,
             engine.apply(configs[step % 2])
             calls.check_that_it_counts(engine, f"after a crash at step {step}")
     assert (child.exitcode, step > FEWEST_STEPS) == (0, True)
+
+
+def test_a_shortage_never_costs_a_running_probe_its_hooks(new_engine, configs, calls):
+    with new_engine() as engine:
+        engine.apply(configs[0])
+        with mock.patch.object(bpf.Map, "create", side_effect=OSError(errno.ENOMEM, "no memory")):
+            engine.apply(configs[1])
+        calls.check_that_it_counts(engine, "after a shortage")
+        assert "it goes on as it was" in engine.snapshot().probes[0].warnings[0]
+
+
+def test_a_shortage_at_a_new_site_leaves_the_others_attached(engine, configure, target):
+    other = f"{target}.other"
+    shutil.copy(target, other)
+    config = configure(f'calls: {{uprobe: ["TARGET:call", "{other}:call"], required: true}}')
+    engine.apply(config)
+    # The hook in the replaced file is stale, so the next plan has a new site.
+    with mock.patch.object(Attachment, "open", side_effect=OSError(errno.EMFILE, "too many open files")):
+        os.rename(shutil.copy(target, f"{target}.new"), other)
+        with pytest.raises(FailedAfterChange):
+            engine.apply(config)
+        run(target, "count", 3)
+        [probe] = engine.snapshot().probes
+        assert (probe.state, probe.books["hits"]) == ("attached", 3)
+        assert "without some of its sites" in probe.warnings[-1]
+    engine.apply(config)
+    run(other, "count", 4)
+    [probe] = engine.snapshot().probes
+    assert (probe.books["hits"], probe.warnings) == (7, ())

@@ -128,3 +128,16 @@ def test_a_reload_notices_an_edited_header(start, target, tmp_path):
     assert daemon.cli("reload").returncode == 0
     run(target, "one", 1)
     assert daemon.scrape().value("own_table_total") == 1000
+
+
+def test_hits_during_a_restart_count_though_ring_pages_changes(new_engine, keeper, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(PROGRAM)
+    config = configure(CONFIG.replace("own.c", str(tmp_path / "own.c")))
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        run(target, "count", 3)
+    run(target, "count", 4)
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config.replace("ring_pages: 1", "ring_pages: 2"))
+        run(target, "count", 5)
+        assert engine.snapshot().value("perfbpfd_own_calls_total") == 12

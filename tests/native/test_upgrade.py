@@ -1,9 +1,12 @@
 """The first release counts, then hands over to this checkout. Every total must arrive whole."""
 
+import json
 import signal
+from unittest import mock
 
 import pytest
 
+from perfbpfd.engine.deployment import Deployment
 from tests.support.metrics import falls
 from tests.support.releases import release
 from tests.support.workloads import paused, run
@@ -129,3 +132,21 @@ def test_a_probe_that_was_edited_with_the_upgrade_starts_afresh(keeper, configur
         run(target, "count", 5)
         assert new.scrape().by("probe_recorded_total", "probe") == {"same": 2 + 4, "edited": 2}
     assert sorted(name.split(".")[0] for name in keeper.named("event-")) == ["edited", "same"]
+
+
+def test_editing_an_adopted_program_does_not_repeat_its_events(new_engine, keeper, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(PROGRAM)
+    config = configure(OWN.replace("own.c", str(tmp_path / "own.c"))).replace("stdout", str(tmp_path / "log"))
+    keeper.start(config, tree=release()).stop()
+    dismantle = Deployment.dismantle
+
+    def call_while_both_are_attached(deployment):
+        run(target, "count", 3)
+        dismantle(deployment)
+
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        (tmp_path / "own.c").write_text(PROGRAM + "// edited\n")
+        with mock.patch.object(Deployment, "dismantle", call_while_both_are_attached):
+            engine.apply(config)
+    assert sorted(json.loads(line)["n"] for line in (tmp_path / "log").read_text().splitlines()) == [0, 1, 2]

@@ -8,6 +8,7 @@ import zlib
 import pytest
 
 from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.readers.misses import MissCounter
 from perfbpfd.state.journal import Contents, Damaged, Journal, Tally
 from perfbpfd.state.v1.journal import OldJournal
 
@@ -96,3 +97,8 @@ def test_changes_that_cannot_be_written_wait_for_the_next_try(caplog):
     changes.add("sums", "a", [2])
     assert (journal.write(changes), reopened(journal)) == (True, {"sums": {"a": [3]}})
     journal.close()
+
+
+def test_the_count_of_skipped_hits_stays_when_the_kernel_cannot_be_asked():
+    with Handle(os.open(os.devnull, os.O_RDONLY)) as no_program:
+        assert MissCounter(Journal(None, {Tally.MISSED: 5}), [no_program]).total() == 5
