@@ -105,4 +105,4 @@ def measure(folder: Path) -> Iterator[Row]:
                 floor = _nanoseconds(program, _empty(program))
                 costs[name].append(_nanoseconds(program, tool(program, labelled)) - floor)
         figures = {name: float(round(statistics.median(each))) for name, each in costs.items()}
-        yield Row(f"two CPUs on one series, {'labelled' if labelled else 'no labels'}", "ns a hit", figures)
+        yield Row(f"two CPUs on one series, {'labelled' if labelled else 'no labels'}", "ns per hit", figures)

@@ -50,7 +50,7 @@ class Reader:
                 costs.append(cost)
             if len(costs) == TRIES:
                 return statistics.median(costs)
-        raise NoFigure(f"{self.name} keeps losing events at {RATE} a second")
+        raise NoFigure(f"{self.name} keeps losing events at {RATE} per second")
 
     def _sustained(self, rate: int) -> float | None:
         for _ in range(TRIES):
@@ -114,6 +114,6 @@ def measure(folder: Path) -> Iterator[Row]:
             cpu[name], rates[name] = reader.microseconds_an_event(), reader.highest_rate()
     batched = {"perfbpfd": cpu["perfbpfd"], "bcc": cpu.pop("batched")}
     rates["bcc"] = max(rates["bcc"], rates.pop("batched"))
-    yield Row("an event to JSON, at 20,000 a second", "CPU µs", cpu, "a third of bcc's", cpu["bcc"] / 3)
+    yield Row("an event to JSON, at 20,000 per second", "CPU µs", cpu, "a third of bcc's", cpu["bcc"] / 3)
     yield Row("an event to JSON, bcc's wake-ups batched", "CPU µs", batched)
-    yield Row("highest rate with no loss", "events a second", rates, more_is_better=True)
+    yield Row("highest rate with no loss", "events per second", rates, more_is_better=True)

@@ -6,11 +6,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from perfbpfd.base.errors import ConfigError, FailedAfterChange, HostError, ProbeError
+    from perfbpfd.base.errors import ConfigError, FailedAfterChange, HostError, ProbeError, Stopped
     from perfbpfd.engine.engine import Engine
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "Engine", "FailedAfterChange", "HostError", "ProbeError"]
+__all__ = ["ConfigError", "Engine", "FailedAfterChange", "HostError", "ProbeError", "Stopped"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,7 @@
 /* Functions for uprobes, and three ways to call them.
  *
  *   calls each FUNCTIONS KEYS       site0(0) .. site0(KEYS - 1), then site1 likewise, and so on
- *   calls paced RATE COUNT          site0, RATE times a second; prints the seconds that it took
+ *   calls paced RATE COUNT          site0, RATE times per second; prints the seconds that it took
  *   calls race TURNS N              in each turn, two CPUs call site0 N times at once;
  *                                   prints in how many turns they really ran together */
 #define _GNU_SOURCE

@@ -154,6 +154,9 @@ class FailedAfterChange(ProbeError):
 class Stopped(Exception):
     """The work was given up, because the Engine is closing."""
 
+    def __init__(self) -> None:
+        super().__init__("the engine is closed")
+
 
 def mismatch(message: str, *hints: str) -> ProbeError:
     """The error for an expression that does not fit the types of this kernel."""

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.frozen import frozen
 from perfbpfd.engine import overlap
-from perfbpfd.engine.context import Context
 from perfbpfd.engine.deployment import Deployment, probe_table
 from perfbpfd.engine.hooks import HookSet
 from perfbpfd.engine.maps import ProbeMaps
@@ -61,16 +60,23 @@ class Prepared:
 
         deployment.with_totals(update_totals)
 
-    def take_over_from_version_1(self, old: HookSet, switch: Switch, context: Context) -> None:
-        """Its hooks have no switch. An arena is cut off at a quiet moment, and a user's program is just detached."""
+    def take_over_from_version_1(self, old: HookSet, switch: Switch) -> None:
+        """Its hooks have no switch, so both sets count for a while, and the old maps are cut off meanwhile."""
         deployment, readers = self.deployment, self.deployment.arena_readers
-        assert self.hooks.token
-        if old.maps.content not in readers:
-            deployment.with_totals(lambda names, now: deployment.misses.follow(()))
-            old.detach(context)
-            return
+        token = self.hooks.token
+        assert token
+
+        def cut_off_tables(names: Names, now: float) -> None:
+            switch.turn_to(token)
+            old.maps.stop_streams()
+            old.maps.streams.clear()
+            deployment.totals.retire(old.maps.content, names, now)
+
         self.apply_settings()
-        switch.turn_to(self.hooks.token)
+        if old.maps.content not in readers:
+            deployment.with_totals(cut_off_tables)
+            return
+        switch.turn_to(token)
         contents = old.maps.content, self.maps.content
         moment = overlap.find_quiet_moment(readers[contents[0]], readers[contents[1]])
         deployment.with_totals(lambda names, now: deployment.totals.cut_over(contents, moment.copies, names, now))

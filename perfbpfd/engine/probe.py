@@ -172,7 +172,7 @@ class LiveProbe:
         leaving = replaced.stored_names(switch) if replaced else deployment.stored_names(switch)
         deployment.hooks = prepared.hooks
         if old and old.token is None:
-            prepared.take_over_from_version_1(old, switch, self._context)
+            prepared.take_over_from_version_1(old, switch)
         # The maps are stored before the journal names them, and the hooks before they are switched on.
         self._context.store.keep(self.spec.name, deployment.holdings(prepared.hooks, switch, leaving))
         prepared.apply_settings()

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from perfbpfd.engine.deployment import Deployment
+from perfbpfd.engine.hooks import HookSet
 from tests.support.metrics import falls
 from tests.support.releases import release
 from tests.support.workloads import paused, run
@@ -132,6 +133,26 @@ def test_a_probe_that_was_edited_with_the_upgrade_starts_afresh(keeper, configur
         run(target, "count", 5)
         assert new.scrape().by("probe_recorded_total", "probe") == {"same": 2 + 4, "edited": 2}
     assert sorted(name.split(".")[0] for name in keeper.named("event-")) == ["edited", "same"]
+
+
+def test_an_adopted_program_gets_new_rings_with_no_gap(new_engine, keeper, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(PROGRAM)
+    config = configure(OWN.replace("own.c", str(tmp_path / "own.c"))).replace("stdout", str(tmp_path / "log"))
+    keeper.start(config, tree=release()).stop()
+    detach = HookSet.detach
+
+    def call_before_and_after(hooks, *arguments):
+        run(target, "one", 1)
+        detach(hooks, *arguments)
+        run(target, "one", 2)
+
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        run(target, "one", 0)
+        with mock.patch.object(HookSet, "detach", call_before_and_after):
+            engine.apply(config.replace("    program:", "    ring_pages: 2\n    program:"))
+        assert [engine.snapshot().value("perfbpfd_own_calls_total", key=n) for n in range(3)] == [1, 1, 1]
+    assert [json.loads(line)["n"] for line in (tmp_path / "log").read_text().splitlines()] == [0, 1, 2]
 
 
 def test_editing_an_adopted_program_does_not_repeat_its_events(new_engine, keeper, configure, target, tmp_path):
