@@ -56,7 +56,7 @@ class Loop:
         # Reentrant, since a signal handler may post while the thread that it interrupted is posting.
         self._posting = threading.RLock()
         self._woken, self.waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self.watch(self._woken, lambda: os.read(self._woken, 4096))
+        self._selector.register(self._woken, selectors.EVENT_READ)
 
     def watch(self, fd: int, when_readable: Job) -> None:
         self._selector.register(fd, selectors.EVENT_READ, when_readable)
@@ -105,7 +105,13 @@ class Loop:
 
     def _due_jobs(self) -> list[Job]:
         timeout = max(self._timers[0][0] - self.clock.now(), 0) if self._timers else None
-        jobs: list[Job] = [key.data for key, _ in self._selector.select(timeout)]
+        jobs: list[Job] = []
+        for key, _ in self._selector.select(timeout):
+            if key.fd == self._woken:
+                # Before the posted jobs are taken. Otherwise one that is posted in between would lose its wake-up.
+                os.read(self._woken, 4096)
+            else:
+                jobs.append(key.data)
         jobs += [self._posted.popleft() for _ in range(len(self._posted))]
         now = self.clock.now()
         while self._timers and self._timers[0][0] <= now:
