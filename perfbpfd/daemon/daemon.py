@@ -137,14 +137,14 @@ class Daemon:
 
     def _reload(self) -> dict[str, Any]:
         """The answer has the exit status for `perfbpfd reload`, and what it is to print."""
-        status = 0
+        succeeded = True
         try:
             config = self._options.load()
             access = Access(config.web)
             self._engine.apply(config)
         except FailedAfterChange as error:
             log.error("a required probe has failed, though the rest of the reload took effect:\n%s", error)
-            status = 1
+            succeeded = False
         except Stopped:
             return {"status": 1, "messages": ["the daemon is stopping"]}
         except (ConfigError, HostError, ProbeError) as error:
@@ -164,10 +164,10 @@ class Daemon:
         if config.listen != self._first_config.listen and not self._options.listen:
             messages.append("a new listen address takes effect at the next restart")
             log.warning("%s", messages[-1])
-        self._last_reload_succeeded = status == 0
+        self._last_reload_succeeded = succeeded
         self._manager.notify(f"STATUS={self._headline()}")
         log.info("reloaded: %s", self._headline())
-        return {"status": status, "messages": [*messages, f"reloaded: {self._headline()}"]}
+        return {"status": 0 if succeeded else 1, "messages": [*messages, f"reloaded: {self._headline()}"]}
 
     def stop(self) -> None:
         """Begin to stop. If it is told again, it does not wait for the probes to be detached."""

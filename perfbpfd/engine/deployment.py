@@ -62,11 +62,6 @@ class Deployment:
         journal = Journal.create(Contents(tables=tables), outlives_process=context.store.is_active)
         return cls(names.new_content(), ProbeTotals(journal, tables, shapes, spec.max_series, context.now()), context)
 
-    @property
-    def has_hooks_without_switch(self) -> bool:
-        """Whether version 1 attached its hooks. Those send events for as long as they are attached."""
-        return self.hooks is not None and self.hooks.token is None
-
     def has_metrics_of(self, build: Build) -> bool:
         ours = [metric.shape.stored() for metric in self.totals.metrics]
         return ours == [shape.stored() for shape in shapes_of(build)]
@@ -86,7 +81,7 @@ class Deployment:
             reader.restore(tables, self._context.now())
             reader.offer_free_slots()
             self.arena_readers[maps.content] = reader
-        elif build and build.exports and maps.description.specs == build.plan.maps:
+        elif build and build.exports and maps.have_tables_of(build):
             reader = TablesReader(maps.content, build.exports.maps, maps.maps, self.totals.metrics)
             reader.restore(tables)
         self.maps.append(maps)
@@ -138,7 +133,7 @@ class Deployment:
         """Detach hooks that are switched off, once the calls that they saw begin have had a moment to end."""
         if hooks:
             reader = self.arena_readers.get(hooks.maps.content)
-            if reader and hooks.token and not self._context.closing.is_set():
+            if reader and not hooks.is_always_on and not self._context.closing.is_set():
                 overlap.let_calls_end(reader)
             hooks.detach(self._context)
 

@@ -98,6 +98,11 @@ class HookSet:
         return bool(self._attachments)
 
     @property
+    def is_always_on(self) -> bool:
+        """Whether version 1 attached these hooks, so that no switch stops them from counting and sending events."""
+        return self.token is None
+
+    @property
     def programs(self) -> list[Handle]:
         return [attachment.program for attachment in self._attachments.values()]
 

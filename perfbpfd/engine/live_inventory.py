@@ -37,8 +37,8 @@ class _Running:
     run_times: RunTimes
 
 
-def _failure_of(step: Callable[[], None], consequence: str) -> str:
-    """Take a step that may fail. Returns the warning for the log, or an empty text if it worked."""
+def _warning_if_it_fails(step: Callable[[], None], consequence: str) -> str:
+    """Run a step. Returns the warning for the log, or an empty text if it worked."""
     try:
         step()
     except ProbeError as error:
@@ -69,13 +69,13 @@ class Inventory:
         """If it cannot run it says so, once, and the probes go on. The next call tries again."""
         failure = ""
         if enabled and not self._running:
-            failure = _failure_of(self._start, "no inventory of BPF programs")
+            failure = _warning_if_it_fails(self._start, "no inventory of BPF programs")
         elif self._running and not enabled:
             self.stop()
             self.close()
             self._context.store.discard(INVENTORY)
         if self._running:
-            failure = _failure_of(lambda: self._time_programs(run_time), "no run times of BPF programs")
+            failure = _warning_if_it_fails(lambda: self._time_programs(run_time), "no run times of BPF programs")
             self.store()
         if failure and failure != self._last_failure:
             log.warning("%s", failure)
@@ -154,5 +154,4 @@ class Inventory:
         running, self._running = self._running, None
         if running:
             with contextlib.closing(running.journal), contextlib.closing(running.watch):
-                if not self._context.bus.log_is_torn:
-                    EventAccount(running.journal).log_is_whole()
+                EventAccount(running.journal).close(self._context.bus)

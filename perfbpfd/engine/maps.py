@@ -103,6 +103,10 @@ class ProbeMaps:
         is_old_arena = self.description.arena is not None and not names.is_current(self.content)
         return not is_old_arena and self.description.has_layout_of(description_of(build))
 
+    def have_tables_of(self, build: Build) -> bool:
+        """Whether these are the tables of a user's program, so that they can be read even if its rings do not fit."""
+        return self.description.specs == build.plan.maps
+
     @property
     def descriptors(self) -> dict[int, int]:
         return {placeholder: each.handle.fd for placeholder, each in self.maps.items()}

@@ -61,21 +61,28 @@ class Prepared:
         deployment.with_totals(update_totals)
 
     def take_over_from_version_1(self, old: HookSet, switch: Switch) -> None:
-        """Its hooks have no switch, so both sets count for a while, and the old maps are cut off meanwhile."""
-        deployment, readers = self.deployment, self.deployment.arena_readers
-        token = self.hooks.token
-        assert token
+        """Switch on the new hooks beside old ones that are always on, and stop reading what the old ones count."""
+        assert self.hooks.token
+        self.apply_settings()
+        if old.maps.content in self.deployment.arena_readers:
+            self._take_over_arena(old, switch, self.hooks.token)
+        else:
+            self._take_over_tables(old, switch, self.hooks.token)
 
-        def cut_off_tables(names: Names, now: float) -> None:
+    def _take_over_tables(self, old: HookSet, switch: Switch, token: int) -> None:
+        """Read a user's old tables and rings for the last time, in the hand-off that switches the new hooks on."""
+
+        def hand_over(names: Names, now: float) -> None:
             switch.turn_to(token)
             old.maps.stop_streams()
             old.maps.streams.clear()
-            deployment.totals.retire(old.maps.content, names, now)
+            self.deployment.totals.retire(old.maps.content, names, now)
 
-        self.apply_settings()
-        if old.maps.content not in readers:
-            deployment.with_totals(cut_off_tables)
-            return
+        self.deployment.with_totals(hand_over)
+
+    def _take_over_arena(self, old: HookSet, switch: Switch, token: int) -> None:
+        """Take the hits up to a quiet moment from the old arena, and later ones from the new."""
+        deployment, readers = self.deployment, self.deployment.arena_readers
         switch.turn_to(token)
         contents = old.maps.content, self.maps.content
         moment = overlap.find_quiet_moment(readers[contents[0]], readers[contents[1]])

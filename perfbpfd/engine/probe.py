@@ -171,12 +171,13 @@ class LiveProbe:
         assert switch
         leaving = replaced.stored_names(switch) if replaced else deployment.stored_names(switch)
         deployment.hooks = prepared.hooks
-        if old and old.token is None:
+        if old and old.is_always_on:
             prepared.take_over_from_version_1(old, switch)
         # The maps are stored before the journal names them, and the hooks before they are switched on.
         self._context.store.keep(self.spec.name, deployment.holdings(prepared.hooks, switch, leaving))
         prepared.apply_settings()
-        self._publish_attached(prepared, old_hooks_stay_on=bool(replaced and replaced.has_hooks_without_switch))
+        old_hooks_stay_on = replaced is not None and replaced.hooks is not None and replaced.hooks.is_always_on
+        self._publish_attached(prepared, old_hooks_stay_on)
 
     def _publish_attached(self, prepared: Prepared, old_hooks_stay_on: bool = False) -> None:
         """The one hand-off that switches the hooks on and shows the loop what they count into."""
@@ -318,8 +319,7 @@ class LiveProbe:
     def close(self) -> None:
         """Close this process's descriptors, after `stop` and after the event log is closed."""
         if deployment := self._deployment:
-            if not self._context.bus.log_is_torn:
-                EventAccount(deployment.journal).log_is_whole()
+            EventAccount(deployment.journal).close(self._context.bus)
             deployment.close()
         self._deployment = None
         self._close_switch()

@@ -40,9 +40,10 @@ class EventAccount:
     def dropped(self, count: int) -> None:
         self._journal.add({Tally.UNWRITTEN: count})
 
-    def log_is_whole(self) -> None:
-        """The log is known to end with a whole line, whoever wrote that."""
-        self._journal.add({Tally.MID_LINE: -self._journal[Tally.MID_LINE]})
+    def close(self, bus: EventBus) -> None:
+        """Forget a torn line, if the log has since come to end with a whole one, whoever wrote that."""
+        if not bus.log_is_torn:
+            self._journal.add({Tally.MID_LINE: -self._journal[Tally.MID_LINE]})
 
     def settle_after_restart(self, probe: str, sent: int | None) -> None:
         """Book what went with the last daemon. `sent` is how many events the programs have put into rings.

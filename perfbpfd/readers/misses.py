@@ -26,19 +26,23 @@ class MissCounter:
         self._programs = programs
 
     def total(self) -> int:
-        """If the kernel cannot be asked just now, this is the last total, and the next reading catches up."""
-        try:
-            reading = sum(statistics(program).misses for program in self._programs)
-        except OSError as error:
-            log.warning("cannot read how many hits the kernel has skipped: %s", describe(error))
-        else:
-            growth = reading - self._journal[Tally.MISSED_MARK]
-            self._journal.add({Tally.MISSED_MARK: growth, Tally.MISSED: max(growth, 0)})
+        """The skipped hits so far. If the kernel cannot be asked just now, the next reading catches up."""
+        self._catch_up()
         return self._journal[Tally.MISSED]
 
     def follow(self, programs: Sequence[Handle]) -> None:
         """Count these programs' misses from now on. The last ones must still be open, and may be closed afterwards."""
-        self.total()
+        self._catch_up()
         self._programs = programs
         self._journal.add({Tally.MISSED_MARK: _UNMARKED - self._journal[Tally.MISSED_MARK]})
-        self.total()
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Add to the journal what the kernel has counted since the last reading."""
+        try:
+            reading = sum(statistics(program).misses for program in self._programs)
+        except OSError as error:
+            log.warning("cannot read how many hits the kernel has skipped: %s", describe(error))
+            return
+        growth = reading - self._journal[Tally.MISSED_MARK]
+        self._journal.add({Tally.MISSED_MARK: growth, Tally.MISSED: max(growth, 0)})

@@ -135,10 +135,17 @@ def test_a_probe_that_was_edited_with_the_upgrade_starts_afresh(keeper, configur
     assert sorted(name.split(".")[0] for name in keeper.named("event-")) == ["edited", "same"]
 
 
-def test_an_adopted_program_gets_new_rings_with_no_gap(new_engine, keeper, configure, target, tmp_path):
+@pytest.fixture
+def stored_program(keeper, configure, tmp_path):
+    """The configuration of a user's program, which the first release has run and left in the store."""
     (tmp_path / "own.c").write_text(PROGRAM)
     config = configure(OWN.replace("own.c", str(tmp_path / "own.c"))).replace("stdout", str(tmp_path / "log"))
     keeper.start(config, tree=release()).stop()
+    return config
+
+
+def test_an_adopted_program_gets_new_rings_with_no_gap(new_engine, keeper, stored_program, target, tmp_path):
+    config = stored_program
     detach = HookSet.detach
 
     def call_before_and_after(hooks, *arguments):
@@ -155,10 +162,8 @@ def test_an_adopted_program_gets_new_rings_with_no_gap(new_engine, keeper, confi
     assert [json.loads(line)["n"] for line in (tmp_path / "log").read_text().splitlines()] == [0, 1, 2]
 
 
-def test_editing_an_adopted_program_does_not_repeat_its_events(new_engine, keeper, configure, target, tmp_path):
-    (tmp_path / "own.c").write_text(PROGRAM)
-    config = configure(OWN.replace("own.c", str(tmp_path / "own.c"))).replace("stdout", str(tmp_path / "log"))
-    keeper.start(config, tree=release()).stop()
+def test_editing_an_adopted_program_does_not_repeat_its_events(new_engine, keeper, stored_program, target, tmp_path):
+    config = stored_program
     dismantle = Deployment.dismantle
 
     def call_while_both_are_attached(deployment):
