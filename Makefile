@@ -31,8 +31,8 @@ test: MEANWHILE = $(MAKE) --no-print-directory lint test-unit test-native
 test: test-guest
 
 lint: .venv/installed-dev
-	$(BIN)/ruff check . scripts/guest packaging/build-deb
-	$(BIN)/ruff format --check . scripts/guest packaging/build-deb
+	$(BIN)/ruff check . scripts/guest scripts/with-bcc packaging/build-deb
+	$(BIN)/ruff format --check . scripts/guest scripts/with-bcc packaging/build-deb
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

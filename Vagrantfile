@@ -3,9 +3,17 @@
 #   vagrant up                                  create it and run them
 #   vagrant rsync && vagrant provision          run them again after a change
 #   PERFBPFD_BOX=debian/trixie64 vagrant up     another release
+#   PERFBPFD_BOX=https://HOST/PATH.box vagrant up    a box by its URL, which may also begin with file://
+
+require "digest"
+
+box = ENV.fetch("PERFBPFD_BOX", "debian/bookworm64")
+box_url = box if box.include?("://")
 
 Vagrant.configure("2") do |config|
-  config.vm.box = ENV.fetch("PERFBPFD_BOX", "debian/bookworm64")
+  # Vagrant files every box under a name, and never fetches a name twice. So each URL gets a name of its own.
+  config.vm.box = box_url ? "perfbpfd-#{Digest::SHA256.hexdigest(box_url)[0, 12]}" : box
+  config.vm.box_url = box_url if box_url
   config.vm.hostname = "perfbpfd"
 
   # A copy on the machine's own disk, so that it has its own .venv and root's files stay out of the checkout.
