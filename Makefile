@@ -8,15 +8,17 @@ PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/un
 
 # Targets compete for apt's lock and for .venv.
 .NOTPARALLEL:
-.PHONY: help run lint test test-unit test-native test-guest soak bench deb clean test-tools
+.PHONY: help run lint test test-unit test-native test-guest test-newer test-matrix soak bench deb clean test-tools
 
 help:
 	@echo 'make run          start the daemon              CONFIG=path PORT=$(PORT)'
-	@echo 'make test         lint and the three tiers below'
+	@echo 'make test         lint, the three tiers below, and test-newer'
 	@echo 'make lint         style, types and import order'
 	@echo 'make test-unit    unprivileged                  ARGS=for-pytest'
 	@echo 'make test-native  as root, on this kernel       ARGS='
 	@echo 'make test-guest   in QEMU, on each kernel       ARGS= KERNEL=meta-package'
+	@echo 'make test-newer   the newest bcc, and a preemptible kernel'
+	@echo 'make test-matrix  every supported platform      ARGS=--help'
 	@echo 'make soak         the long run, in QEMU         ARGS= KERNEL='
 	@echo 'make bench        the benchmarks, as root       ARGS='
 	@echo 'make deb          dist/perfbpfd_VERSION_all.deb VERSION='
@@ -28,7 +30,7 @@ run: .venv/installed-run
 
 # The guests take longest, so they start first, and the rest runs beside them.
 test: MEANWHILE = $(MAKE) --no-print-directory lint test-unit test-native
-test: test-guest
+test: test-guest test-newer
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check . scripts/guest scripts/with-bcc packaging/build-deb
@@ -48,6 +50,16 @@ test-guest: test-tools
 	@$(BIN)/python -m tests.support.packages
 	scripts/each-kernel --meanwhile '$(MEANWHILE)' '$(KERNEL)' --systemd --host-compiler -- \
 		scripts/kernel-tests guest $(or $(ARGS),--share={share})
+
+# The part of the matrix that every change runs: what depends most on the compiler, beside one preemptible guest.
+test-newer: test-tools
+	@scripts/precompile
+	$(BIN)/python -m tests.matrix --on 6.12-full bcc-newest --quick
+
+test-matrix: test-tools
+	@scripts/install-packages guest matrix
+	@scripts/precompile
+	$(BIN)/python -m tests.matrix $(ARGS)
 
 soak: test-tools
 	@scripts/precompile tests/soak

@@ -27,6 +27,16 @@ groups:
             {{ $labels.probe }} on {{ $labels.instance }} loses {{ $value | humanizePercentage }} of its hits
             ({{ $labels.reason }})
 
+      # Your own programs keep no count of hits, so for them any lasting skips alert.
+      - alert: PerfbpfdProbeSkipped
+        expr: |
+          rate(perfbpfd_probe_missed_total[5m]) > 0
+            unless rate(perfbpfd_probe_missed_total[5m]) <= 0.001 * rate(perfbpfd_probe_hits_total[5m])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The kernel skips {{ $labels.probe }} on {{ $labels.instance }}, so it counts too little"
+
       - alert: PerfbpfdProbeLosingEvents
         expr: rate(perfbpfd_probe_events_lost_total[5m]) > 0
         for: 10m

@@ -72,6 +72,24 @@ tests:
           - exp_labels: {severity: warning, instance: a, probe: lossy, reason: missed_return}
             exp_annotations: {summary: lossy on a loses 25% of its hits (missed_return)}
 
+  - name: lasting skips alert, also for a probe without books; a trickle does not
+    interval: 1m
+    input_series:
+      - {series: 'perfbpfd_probe_hits_total{instance="a", probe="skipped"}', values: 0+100x20}
+      - {series: 'perfbpfd_probe_missed_total{instance="a", probe="skipped"}', values: 0+1x20}
+      - {series: 'perfbpfd_probe_hits_total{instance="a", probe="trickle"}', values: 0+100000x20}
+      - {series: 'perfbpfd_probe_missed_total{instance="a", probe="trickle"}', values: 0+1x20}
+      - {series: 'perfbpfd_probe_missed_total{instance="a", probe="own"}', values: 0+1x20}
+      - {series: 'perfbpfd_probe_missed_total{instance="a", probe="never"}', values: 7+0x20}
+    alert_rule_test:
+      - alertname: PerfbpfdProbeSkipped
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, probe: skipped}
+            exp_annotations: {summary: "The kernel skips skipped on a, so it counts too little"}
+          - exp_labels: {severity: warning, instance: a, probe: own}
+            exp_annotations: {summary: "The kernel skips own on a, so it counts too little"}
+
   - name: lost events and overflow alert only while they grow
     interval: 1m
     input_series:

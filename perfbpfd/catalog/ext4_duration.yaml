@@ -2,8 +2,10 @@ probes:
   ext4_duration:
     help: Time that reads, writes, opens and syncs spend in ext4, by operation and unit
     hot: true
-    # Not a kprobe: these calls sleep, and a kretprobe misses returns once many are under way.
-    fentry: [ext4_file_read_iter, ext4_file_write_iter, ext4_file_open, ext4_sync_file]
+    any:
+      - fentry: [ext4_file_read_iter, ext4_file_write_iter, ext4_file_open, ext4_sync_file]
+      # Only without fentry: these calls sleep, and a kretprobe misses returns once many are under way.
+      - kprobe: [ext4_file_read_iter, ext4_file_write_iter, ext4_file_open, ext4_sync_file]
     labels:
       operation:
         value: function

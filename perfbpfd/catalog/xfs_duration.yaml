@@ -2,8 +2,10 @@ probes:
   xfs_duration:
     help: Time that reads, writes, opens and syncs spend in XFS, by operation and unit
     hot: true
-    # Not a kprobe: these calls sleep, and a kretprobe misses returns once many are under way.
-    fentry: [xfs_file_read_iter, xfs_file_write_iter, xfs_file_open, xfs_file_fsync]
+    any:
+      - fentry: [xfs_file_read_iter, xfs_file_write_iter, xfs_file_open, xfs_file_fsync]
+      # Only without fentry: these calls sleep, and a kretprobe misses returns once many are under way.
+      - kprobe: [xfs_file_read_iter, xfs_file_write_iter, xfs_file_open, xfs_file_fsync]
     labels:
       operation:
         value: function

@@ -20,7 +20,7 @@ from perfbpfd.base.text import printable
 COMMANDS = {
     "run": "run the daemon",
     "check": "validate a configuration and resolve it against this kernel",
-    "doctor": "show what this host allows, and the remedy for what it does not",
+    "doctor": "try each kind of hook on this host, and name the remedy for what fails",
     "list": "find functions, tracepoints and bundled probes",
     "top": "watch probes live, with a daemon or without",
     "status": "show each probe's state and books",

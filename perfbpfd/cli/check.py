@@ -44,8 +44,9 @@ def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
     if isinstance(result, ProbeError):
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
     unchecked = () if result.arena or privileges.may_trace() else ("its C was not compiled, which needs root",)
-    sites = [group.function for group in result.groups]
-    return {"name": spec.name, "state": "ok", "sites": sites, "warnings": [*result.warnings, *unchecked]}
+    warnings = [*result.warnings, *unchecked]
+    sites = [group.function for group in result.sites]
+    return {"name": spec.name, "state": "ok", "sites": sites, "chosen": result.chosen, "warnings": warnings}
 
 
 def _is_failure(spec: ProbeSpec, report: Report) -> bool:
@@ -73,7 +74,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.offline and arguments.emit_c:
         raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
     specs = load(arguments.config).probes
-    results = [] if arguments.offline else list(map(_with_program, plan_all([(spec, ()) for spec in specs], Facts())))
+    results = [] if arguments.offline else list(map(_with_program, plan_all([(spec, {}) for spec in specs], Facts())))
     # With --offline there are no results, and so no reports.
     reports = list(map(_describe, specs, results))
     failures = sum(map(_is_failure, specs, reports))

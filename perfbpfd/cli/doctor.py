@@ -1,30 +1,37 @@
-"""`perfbpfd doctor`: shows what this host allows, and the remedy for what it does not."""
+"""`perfbpfd doctor`: shows what this host allows, proves it with probes, and names the remedy for what fails."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import resource
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 
-from perfbpfd.base.errors import HostError, Keyword
+from perfbpfd.base.errors import HostError, Keyword, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import progress, show, table, text
 from perfbpfd.engine import budget
+from perfbpfd.engine.self_test import CALLS, Trial, self_test
 from perfbpfd.host import privileges
 from perfbpfd.host.facts import Facts
-from perfbpfd.loaders.toolchain import CompileError, run_bcc
+from perfbpfd.host.requirements import check_kernel
+from perfbpfd.host.skip_counters import can_find_for_programs
+from perfbpfd.loaders.build import check_compiler
+from perfbpfd.loaders.toolchain import CompileError
 
-EXAMPLES = ("sudo perfbpfd doctor",)
+EXAMPLES = ("sudo perfbpfd doctor", "perfbpfd doctor --passive --json")
 _AS_ROOT = "run as root, or through the systemd unit"
 # Above this level, which only some distributions have, perf events need CAP_SYS_ADMIN.
 _USUAL_PARANOID_LEVEL = 2
 _ENOUGH_OPEN_FILES = 4096
 _ENOUGH_LOCKED_BYTES_PER_CPU = 1 << 20
 _AS_GOOD_AS_UNLIMITED = 1 << 60
+# A probe that fails for one of these reasons shows that the toolchain or the kernel will refuse any probe.
+_BREAKS_ALL_PROBES = (Reason.COMPILE, Reason.VERIFIER, Reason.INTERNAL)
 
 
 class Status(Keyword):
@@ -33,7 +40,7 @@ class Status(Keyword):
     OK = "ok"
     # Some probes cannot run.
     WARN = "warn"
-    # No probe can run.
+    # No probe can run, or one gave a wrong number.
     FAIL = "fail"
 
 
@@ -55,28 +62,46 @@ def _check(name: str, passed: object, *, good: str, bad: str, remedy: str, sever
     return Finding(name, Status.OK, good) if passed else Finding(name, severity, bad, remedy)
 
 
-def _compiler() -> Finding:
+def _unless_stopped(name: str, checks: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    """The findings of some checks, and then under `name` the error that stopped them, if one did."""
     try:
-        run_bcc("int nothing(void *ctx) { return 0; }")
+        yield from checks()
     except HostError as error:
-        return Finding("bcc", Status.FAIL, error.problem, error.remedy)
+        yield Finding(name, Status.FAIL, error.problem, error.remedy)
+    except ProbeError as error:
+        yield Finding(name, Status.FAIL, error.message, "; ".join(error.hints))
+
+
+def _kernel() -> Iterator[Finding]:
+    privileges.raise_limits()
+    check_kernel()
+    yield Finding("kernel", Status.OK, f"{os.uname().release} on {os.uname().machine}")
+
+
+def _compiler() -> Iterator[Finding]:
+    try:
+        check_compiler()
     except CompileError as error:
-        detail = f"does not compile: {str(error).strip():.200}"
-        return Finding("bcc", Status.FAIL, detail, "apt install --reinstall python3-bpfcc")
-    return Finding("bcc", Status.OK, "compiles without kernel headers")
+        detail = f"does not compile: {' '.join(error.error_lines) or error!s:.200}"
+        yield Finding("bcc", Status.FAIL, detail, "apt install --reinstall python3-bpfcc")
+    else:
+        yield Finding("bcc", Status.OK, "compiles without kernel headers")
 
 
-def _kernel_types(facts: Facts) -> Finding:
-    try:
-        btf = facts.btf()
-    except HostError as error:
-        return Finding("BTF", Status.FAIL, error.problem, error.remedy)
-    return _check(
+def _kernel_types(facts: Facts) -> Iterator[Finding]:
+    yield _check(
         "BTF",
-        btf,
+        facts.btf(),
         good="arguments have names and types",
         bad="missing: no args.NAME, fentry or cgroup labels",
         remedy="use a kernel with CONFIG_DEBUG_INFO_BTF",
+    )
+    yield _check(
+        "skipped hits",
+        facts.counts_skipped_hits and can_find_for_programs(facts),
+        good="the kernel counts them",
+        bad="the kernel does not count those of kprobes, tracepoints and system calls",
+        remedy="prefer rawtracepoint and fentry for hooks in interrupts, or use Linux 6.7 or later",
     )
 
 
@@ -84,7 +109,7 @@ def _kernel_features(facts: Facts) -> Iterator[Finding]:
     for pmu in ("kprobe", "uprobe"):
         remedy = f"use a kernel with CONFIG_{pmu.upper()}_EVENTS"
         yield _check(f"{pmu} PMU", facts.has_pmu(pmu), good="present", bad=f"missing: no {pmu}s", remedy=remedy)
-    yield _kernel_types(facts)
+    yield from _unless_stopped("BTF", lambda: _kernel_types(facts))
     yield _check(
         "tracefs",
         facts.tracefs,
@@ -152,8 +177,7 @@ def _permissions(facts: Facts) -> Iterator[Finding]:
 
 
 def _limits(facts: Facts) -> Iterator[Finding]:
-    """This process's resource limits, once raised as the daemon would raise them."""
-    privileges.raise_limits()
+    """This process's resource limits, which have been raised as the daemon would raise them."""
     files = privileges.limit(resource.RLIMIT_NOFILE)
     yield _check(
         "open files",
@@ -173,6 +197,37 @@ def _limits(facts: Facts) -> Iterator[Finding]:
     )
 
 
+def _judge(trial: Trial) -> Finding:
+    name, timed = f"{trial.source} probe", f"timed {trial.counted} of {CALLS} calls"
+    if trial.reason is not Reason.NONE:
+        problem, *hints = (line.strip() for line in trial.cause.splitlines())
+        status = Status.FAIL if trial.reason in _BREAKS_ALL_PROBES else Status.WARN
+        return Finding(name, status, problem, "; ".join(hints) or "use another kind of hook")
+    if trial.counted and not trial.has_possible_time:
+        return Finding(name, Status.FAIL, f"{timed}, with an impossible time", "please report it, with this output")
+    if trial.counted == CALLS:
+        return Finding(name, Status.OK, timed)
+    if trial.counted < CALLS <= trial.counted + trial.accounted_for:
+        return Finding(name, Status.WARN, f"{timed}; the kernel skipped the rest", "try again when the host is calmer")
+    return Finding(name, Status.FAIL, timed, "try again; if it stays so, please report it, with this output")
+
+
+def _findings(is_passive: bool) -> list[Finding]:
+    facts = Facts()
+    findings = [
+        *_unless_stopped("kernel", _kernel),
+        *_unless_stopped("features", lambda: _kernel_features(facts)),
+        *_unless_stopped("bcc", _compiler),
+        *_unless_stopped("permissions", lambda: _permissions(facts)),
+        *_unless_stopped("limits", lambda: _limits(facts)),
+    ]
+    if not is_passive and all(finding.status is not Status.FAIL for finding in findings):
+        # The findings say all that the engine would log.
+        logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
+        findings += _unless_stopped("probes", lambda: map(_judge, self_test()))
+    return findings
+
+
 def _print_findings(findings: list[Finding]) -> None:
     rows = table("", "", "")
     rows.columns[0].no_wrap = rows.columns[1].no_wrap = True
@@ -184,14 +239,13 @@ def _print_findings(findings: list[Finding]) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--passive", action="store_true", help="only look; attach no trial probes")
     options.add_json(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
-    facts = Facts()
     with progress("checking"):
-        kernel = Finding("kernel", Status.OK, f"{os.uname().release} on {facts.machine}")
-        findings = [kernel, *_kernel_features(facts), _compiler(), *_permissions(facts), *_limits(facts)]
+        findings = _findings(arguments.passive)
     if arguments.json:
         print(json.dumps([asdict(finding) for finding in findings], indent=2))
     else:

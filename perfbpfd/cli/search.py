@@ -14,8 +14,7 @@ from perfbpfd.config.load import load
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.sources import sources
-from perfbpfd.sources.functions import Function, is_traceable, is_whole
-from perfbpfd.sources.kprobe import signature_of
+from perfbpfd.sources.functions import Function, is_traceable, is_whole, signature_of
 from perfbpfd.sources.rawtracepoint import raw_signature
 from perfbpfd.sources.tracepoint import describe_fields, module_of
 from perfbpfd.sources.uprobe import FileSource

@@ -12,7 +12,7 @@ from perfbpfd.daemon.client import ask_once
 from perfbpfd.export.summary import Summary, books_with_lost
 
 EXAMPLES = ("sudo perfbpfd status", "sudo perfbpfd status --json | jq '.probes[].books'")
-_TABLE_BOOKS = ("hits", "recorded", "filtered", "lost", "pending")
+_TABLE_BOOKS = ("hits", "recorded", "filtered", "lost", "pending", "missed")
 # These are shown below the table, and only when they are not 0.
 _NOTED_BOOKS = (
     "events_delivered",
@@ -20,7 +20,6 @@ _NOTED_BOOKS = (
     "events_unwritten",
     "events_uncertain",
     "overflow",
-    "missed",
     "unmatched_ends",
 )
 

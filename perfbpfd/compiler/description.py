@@ -50,6 +50,7 @@ class Book(Keyword):
     EXPIRED = "expired"
     PENDING_FULL = "pending_full"
     RESTARTED = "restarted"
+    SKIPPED = "skipped"
     UNMATCHED = "unmatched"
     EVENTS_SENT = "events_sent"
     EVENTS_LOST = "events_lost"
@@ -57,7 +58,7 @@ class Book(Keyword):
 
 # How any probe can lose a hit, and how only a probe with two hooks can.
 LOSSES = (Book.READ_FAULT, Book.NEGATIVE, Book.BUSY)
-PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTARTED)
+PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTARTED, Book.SKIPPED)
 # The books that the sweeper's program adds to. Its argument is a position here.
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
 

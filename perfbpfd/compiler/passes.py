@@ -14,6 +14,7 @@ from perfbpfd.compiler.emit.programs import Programs
 from perfbpfd.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
 from perfbpfd.compiler.sites import Placement, Resolved, function_printer, pairs_by_call, skip_warning
 from perfbpfd.compiler.tree import CheckedProbe
+from perfbpfd.compiler.watches import Watches, plan_for_skips
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.host.facts import Facts
 
@@ -32,16 +33,18 @@ class CompiledProbe:
     """A generated probe at all of its sites."""
 
     layout: SharedLayout
-    # The programs of each site. Ends come before the starts that they close.
-    programs: tuple[tuple[Program, ...], ...]
+    # For each site, the number of its hook and its programs. Ends come before the starts that they close.
+    programs: tuple[tuple[int, tuple[Program, ...]], ...]
     sweeper: str | None
+    witness: str | None
     # The placements that are used, of the probe's own hook and then of its `until`.
     placements: tuple[tuple[Placement, ...], ...]
+    watches: Watches | None
     warnings: tuple[str, ...]
 
 
 @frozen
-class _Variant:
+class _Fitting:
     """The probe as checked and laid out for one placement of each of its hooks."""
 
     placements: tuple[Placement, ...]
@@ -64,6 +67,7 @@ class _Compiler:
         self._hooks = [hook.placements for hook in hooks]
         self._pairs_by_call = pairs_by_call(spec)
         self._functions = function_printer(itertools.chain(*self._hooks))
+        self._skips = plan_for_skips(spec, self._hooks, facts)
         self._model = self._find_model()
         # For each target, a few words on each copy of its binary that does not fit.
         self._skipped: dict[str, list[str]] = defaultdict(list)
@@ -73,43 +77,44 @@ class _Compiler:
             return replace(placements[0], at_return=True)
         return placements[1] if self._spec.until else None
 
-    def _variant(self, placements: tuple[Placement, ...]) -> _Variant:
-        probe = check_probe(self._spec, self._facts, self._functions, placements[0], self._end_of(placements))
-        return _Variant(placements, probe, lay_out_probe(probe, self._spec, self._facts.cpu_count))
+    def _fit(self, placements: tuple[Placement, ...]) -> _Fitting:
+        first, end = placements[0], self._end_of(placements)
+        probe = check_probe(self._spec, self._facts, self._functions, first, end, self._skips)
+        return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts.cpu_count))
 
-    def _find_model(self) -> _Variant:
+    def _find_model(self) -> _Fitting:
         errors = []
         for placements in itertools.product(*map(_model_candidates, self._hooks)):
             try:
-                return self._variant(placements)
+                return self._fit(placements)
             except ProbeError as error:
                 errors.append(error)
         raise errors[0]
 
-    def _fitted(self, hook: int, placement: Placement) -> _Variant:
+    def _fitted(self, hook: int, placement: Placement) -> _Fitting:
         """The model with one hook moved to another placement. Raises ProbeError if the two do not agree."""
         model = self._model
         if placement is model.placements[hook]:
             return model
         placements = list(model.placements)
         placements[hook] = placement
-        variant = self._variant(tuple(placements))
-        agrees = variant.layout.shared == model.layout.shared
+        fitting = self._fit(tuple(placements))
+        agrees = fitting.layout.shared == model.layout.shared
         # With `until`, any end may close any start, so neither may depend on where the other is.
         if self._spec.until and hook == 0:
-            agrees = agrees and variant.probe.recording == model.probe.recording
+            agrees = agrees and fitting.probe.recording == model.probe.recording
         elif self._spec.until:
-            agrees = agrees and variant.probe.start == model.probe.start
+            agrees = agrees and fitting.probe.start == model.probe.start
         if not agrees:
             names = f"{model.placements[hook].site.function} and {placement.site.function}"
             raise mismatch(
                 f"the types that this probe reads differ between {names}",
                 "cast them to one type with .as(), or make two probes",
             )
-        return variant
+        return fitting
 
-    def _variants(self, hook: int) -> Iterator[_Variant]:
-        """A variant for each placement of one hook. A copy of a binary that the user did not name fails alone."""
+    def _fittings(self, hook: int) -> Iterator[_Fitting]:
+        """A fitting for each placement of one hook. A copy of a binary that the user did not name fails alone."""
         for placement in self._hooks[hook]:
             try:
                 yield self._fitted(hook, placement)
@@ -118,10 +123,10 @@ class _Compiler:
                     raise
                 self._skipped[placement.target].append(f"{placement.site.other_copy} ({error.message})")
 
-    def _programs(self, variant: _Variant, hook: int) -> tuple[Program, ...]:
-        """The programs that go on the site of one of a variant's hooks."""
-        emit = Programs(variant.probe, variant.layout, self._facts.machine)
-        first, end = variant.placements[0], self._end_of(variant.placements)
+    def _programs(self, fitting: _Fitting, hook: int) -> tuple[Program, ...]:
+        """The programs that go on the site of one of a fitting's hooks."""
+        emit = Programs(fitting.probe, fitting.layout, self._facts.machine)
+        first, end = fitting.placements[0], self._end_of(fitting.placements)
         if end is None:
             return (Program(first, emit.recording(first.point.verdict), is_end=False),)
         programs = []
@@ -135,16 +140,20 @@ class _Compiler:
         programs = []
         used: list[list[Placement]] = [[] for _ in self._hooks]
         for hook in reversed(range(len(self._hooks))):
-            for variant in self._variants(hook):
-                programs.append(self._programs(variant, hook))
-                used[hook].append(variant.placements[hook])
+            for fitting in self._fittings(hook):
+                programs.append((hook, self._programs(fitting, hook)))
+                used[hook].append(fitting.placements[hook])
+        warnings = [skip_warning(target, skipped) for target, skipped in self._skipped.items()]
         model = self._model
+        emit = Programs(model.probe, model.layout, self._facts.machine)
         return CompiledProbe(
             model.layout.shared,
             tuple(programs),
-            Programs(model.probe, model.layout, self._facts.machine).sweeper(),
+            emit.sweeper(),
+            emit.witness(),
             tuple(map(tuple, used)),
-            tuple(skip_warning(target, skipped) for target, skipped in self._skipped.items()),
+            self._skips.watches,
+            (*warnings, *self._skips.warnings),
         )
 
 

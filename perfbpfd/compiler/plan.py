@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
+from types import MappingProxyType
 
 from perfbpfd.base.errors import ProbeError, ProbeState, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.cautions import cautions
-from perfbpfd.compiler.description import ArenaDescription
+from perfbpfd.compiler.description import ArenaDescription, Run
+from perfbpfd.compiler.layout.arena import counter_addresses
 from perfbpfd.compiler.passes import compile_probe
-from perfbpfd.compiler.sites import Placement, alternatives, resolve, resolve_hooks, site_id
-from perfbpfd.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec, Targets
+from perfbpfd.compiler.sites import Placement, resolve, resolve_hooks, site_id
+from perfbpfd.compiler.watches import WITNESS_POINT, Watches
+from perfbpfd.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec
+from perfbpfd.config.variants import Choice, Variant, variants
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint
+
+# The alternatives of `any` that the kernel would not attach to, each with its reason.
+Refusals = Mapping[Choice, ProbeError]
 
 
 @frozen
@@ -27,6 +34,8 @@ class Hook:
     site_id: int = 0
     # It only closes starts that another hook of the probe has saved, so it needs no switch of its own.
     is_end: bool = False
+    # The number of its site's own watch, if each site has one.
+    site_number: int | None = None
 
 
 @frozen
@@ -35,7 +44,8 @@ class SiteHooks:
 
     function: str
     source: str
-    target: str
+    # The alternative of `any` that it belongs to.
+    choice: Choice | None
     hooks: tuple[Hook, ...]
     # The user did not name the site, so if it will not attach, the probe goes on.
     optional: bool
@@ -57,9 +67,21 @@ class Plan:
     sweeper: str | None = None
     # The kernel may skip the return of a call whose entry it has shown.
     loses_returns: bool = False
+    watches: Watches | None = None
+    # For each watch, where the addresses of its counters go in the arena.
+    counter_addresses: tuple[Run, ...] = ()
     warnings: tuple[str, ...] = ()
     # What `any` settled on.
-    chosen: tuple[str, ...] = ()
+    choices: tuple[Choice, ...] = ()
+
+    @property
+    def sites(self) -> list[SiteHooks]:
+        """The groups that the probe's targets matched, which is all but a witness."""
+        return [group for group in self.groups if group.hooks[0].point is not WITNESS_POINT]
+
+    @property
+    def chosen(self) -> tuple[str, ...]:
+        return tuple(choice.text for choice in self.choices)
 
     @property
     def bodies(self) -> list[str]:
@@ -70,17 +92,25 @@ class Plan:
         return list(dict.fromkeys(bodies))
 
 
-def _site_hooks(placement: Placement, *hooks: Hook) -> SiteHooks:
-    return SiteHooks(placement.site.function, placement.source, placement.target, hooks, placement.site.optional)
+def _site_hooks(placement: Placement, choice: Choice | None, *hooks: Hook) -> SiteHooks:
+    return SiteHooks(placement.site.function, placement.source, choice, hooks, placement.site.optional)
 
 
-def _plan_generated(spec: ProbeSpec, facts: Facts, targets: tuple[Targets, ...]) -> Plan:
-    resolved = resolve_hooks(spec, targets, facts)
+def _plan_generated(variant: Variant, facts: Facts) -> Plan:
+    spec = variant.spec
+    resolved = resolve_hooks(spec, facts)
     compiled = compile_probe(spec, facts, resolved)
-    groups = []
-    for programs in compiled.programs:
-        hooks = (Hook(each.placement.point, each.body, site_id(each.placement.site), each.is_end) for each in programs)
-        groups.append(_site_hooks(programs[0].placement, *hooks))
+    groups: list[SiteHooks] = []
+    for number, programs in compiled.programs:
+        site_number = len(groups) if compiled.watches and not spec.until else None
+        hooks = (
+            Hook(each.placement.point, each.body, site_id(each.placement.site), each.is_end, site_number)
+            for each in programs
+        )
+        groups.append(_site_hooks(programs[0].placement, variant.choice_for(number), *hooks))
+    if compiled.witness:
+        witness = Hook(WITNESS_POINT, compiled.witness, is_end=True)
+        groups.insert(0, SiteHooks("sched_switch", "rawtracepoint", None, (witness,), optional=False))
     sites = [[placement.site for placement in placements] for placements in compiled.placements]
     warnings = [warning for each in resolved for warning in each.warnings]
     warnings += compiled.warnings
@@ -93,19 +123,22 @@ def _plan_generated(spec: ProbeSpec, facts: Facts, targets: tuple[Targets, ...])
         filter_table=compiled.layout.table.words,
         sweeper=compiled.sweeper,
         loses_returns=sites[0][0].loses_returns,
+        watches=compiled.watches,
+        counter_addresses=counter_addresses(compiled.layout.arena),
         warnings=tuple(dict.fromkeys(warnings)),
     )
 
 
-def _plan_program(spec: ProbeSpec, program: ProgramSpec, facts: Facts, targets: tuple[Targets, ...]) -> Plan:
+def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
     groups: list[SiteHooks] = []
     warnings: list[str] = []
-    for (function, _), each in zip(program.hooks, targets, strict=True):
-        returns = sources()[each.source].returns
-        resolved = resolve(each, facts, needs_return=returns, at_return=returns)
-        groups += (_site_hooks(placement, Hook(placement.point, function)) for placement in resolved.placements)
+    for number, (function, targets) in enumerate(program.hooks):
+        returns = sources()[targets.source].returns
+        resolved = resolve(targets, facts, needs_return=returns, at_return=returns)
+        choice = variant.choice_for(number)
+        groups += (_site_hooks(each, choice, Hook(each.point, function)) for each in resolved.placements)
         warnings += resolved.warnings
-    return Plan(spec, tuple(groups), warnings=tuple(dict.fromkeys(warnings)))
+    return Plan(variant.spec, tuple(groups), warnings=tuple(dict.fromkeys(warnings)))
 
 
 def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
@@ -114,35 +147,37 @@ def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
     if len(causes) == 1:
         return errors[0]
     waiting = [error for error in errors if error.state is ProbeState.WAITING]
-    telling = waiting or errors
-    reason = telling[0].reason if telling else Reason.ATTACH
+    reason = (waiting or errors)[0].reason
     return ProbeError(reason, "none of the targets under `any` works here", *causes)
 
 
-def plan(spec: ProbeSpec, facts: Facts, refused: Collection[str] = ()) -> Plan:
-    """Plan one probe, or raise ProbeError. `refused` are the alternatives of `any` that would not attach."""
+def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})) -> Plan:
+    """Plan one probe, or raise ProbeError."""
     if facts.lockdown == "confidentiality":
         message = "kernel lockdown (confidentiality) forbids kprobes and reads of the kernel's memory"
         raise ProbeError(Reason.PERMISSION, message, "boot with lockdown=integrity").at(spec.place, spec.name)
     errors: list[ProbeError] = []
-    for targets in alternatives(spec):
-        chosen = tuple(each.names[0] for each in targets if each.first)
-        if any(name in refused for name in chosen):
+    for variant in variants(spec):
+        if refusals := [refused[choice] for choice in variant.choices if choice in refused]:
+            errors.append(refusals[0])
             continue
         try:
-            if isinstance(spec.body, ProgramSpec):
-                made = _plan_program(spec, spec.body, facts, targets)
+            if isinstance(variant.spec.body, ProgramSpec):
+                made = _plan_program(variant, variant.spec.body, facts)
             else:
-                made = _plan_generated(spec, facts, targets)
+                made = _plan_generated(variant, facts)
         except ProbeError as error:
+            # A passing shortage says nothing of this kernel, and a later alternative may be wrong for it.
+            if error.reason is Reason.RESOURCES:
+                raise error.at(spec.place, spec.name) from None
             errors.append(error)
         else:
-            return replace(made, chosen=chosen)
+            return replace(made, spec=spec, choices=variant.choices)
     raise _no_alternative_works(errors).at(spec.place, spec.name)
 
 
 def plan_all(
-    specs: Sequence[tuple[ProbeSpec, Collection[str]]], facts: Facts, other_sites: int = 0
+    specs: Sequence[tuple[ProbeSpec, Refusals]], facts: Facts, other_sites: int = 0
 ) -> list[Plan | ProbeError]:
     """A plan or an error for each spec, which comes with its refused alternatives of `any`.
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.frozen import frozen
@@ -16,7 +14,6 @@ from perfbpfd.language.syntax import terms
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint, Site, check_site_count
 
-_MOST_ALTERNATIVES = 256
 _MOST_SKIPS_LISTED = 8
 
 
@@ -89,8 +86,9 @@ def pairs_by_call(spec: ProbeSpec) -> bool:
     return spec.until is None and (spec.needs_end or sources()[spec.targets[0].source].returns)
 
 
-def resolve_hooks(spec: ProbeSpec, targets: tuple[Targets, ...], facts: Facts) -> tuple[Resolved, ...]:
-    """The placements of a generated probe's own hook, and then those of its `until`."""
+def resolve_hooks(spec: ProbeSpec, facts: Facts) -> tuple[Resolved, ...]:
+    """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
+    targets = spec.targets
     if spec.until is None:
         return (resolve(targets[0], facts, needs_return=pairs_by_call(spec), at_return=False),)
     start, end = targets
@@ -102,14 +100,3 @@ def resolve_hooks(spec: ProbeSpec, targets: tuple[Targets, ...], facts: Facts) -
         resolve(start, facts, needs_return=starts_at_return, at_return=starts_at_return),
         resolve(end, facts, needs_return=ends_at_return, at_return=ends_at_return),
     )
-
-
-def alternatives(spec: ProbeSpec) -> Iterator[tuple[Targets, ...]]:
-    """The probe's targets with one name chosen from each `any`, in the order in which to try them."""
-    choices = []
-    for targets in spec.targets:
-        if targets.first:
-            choices.append([replace(targets, names=(name,)) for name in targets.names])
-        else:
-            choices.append([targets])
-    return itertools.islice(itertools.product(*choices), _MOST_ALTERNATIVES)

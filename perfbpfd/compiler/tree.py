@@ -10,6 +10,7 @@ import enum
 from collections.abc import Iterator
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiler.watches import Watches
 from perfbpfd.language.nodes import Bytes, LoadString, Node, Word
 from perfbpfd.language.updates import Update
 from perfbpfd.language.values import Printer
@@ -147,6 +148,17 @@ class RecordingHook:
 
 
 @frozen
+class SkipCheck:
+    """How an end finds out whether the kernel has skipped one of the probe's programs since the start."""
+
+    watches: Watches
+    # From entry to return: how often the thread had changed its CPU at the start, and how often it has by the end.
+    migrations: tuple[Word, Word] | None = None
+    # A return may be lost without a skip.
+    loses_returns: bool = False
+
+
+@frozen
 class CheckedProbe:
     """A whole probe, with one hook or two."""
 
@@ -154,6 +166,9 @@ class CheckedProbe:
     recording: RecordingHook
     # The kernel never runs two of its programs at once on a CPU.
     exclusive: bool
+    skip_check: SkipCheck | None = None
+    # As in SkipPlan.
+    witnessed: int | None = None
 
     def nodes(self) -> Iterator[Node]:
         """Every value that its hooks read."""

@@ -221,6 +221,11 @@ def parse_filter(text: str) -> ast.Filter:
     parser = _Parser(text)
     clauses = parser.filter()
     parser.need(r"\Z", '"," or "||"', "quote a string that holds spaces")
+    return within_limit(clauses)
+
+
+def within_limit(clauses: ast.Filter) -> ast.Filter:
+    """The filter, if it fits the filter's table. Otherwise this raises a Problem."""
     entries = ast.table_entries(clauses)
     if entries > ast.MAX_FILTER_ENTRIES:
         raise Problem(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 from perfbpfd.base.errors import Place, Problem
 from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import Column, HookSpec, ProbeSpec
 from perfbpfd.config.terms import COMMON_TERMS, describe_own_terms, own_terms
+from perfbpfd.config.variants import variants
 from perfbpfd.language import syntax as ast
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import Source
@@ -126,10 +127,15 @@ def _target_problems(spec: ProbeSpec) -> Iterator[Problem]:
                 yield problem.at(hook.targets.place)
 
 
-def hook_problems(spec: ProbeSpec) -> Iterator[Problem]:
-    """Everything that would keep this probe from running on any kernel. It must have a source, not a program."""
+def _variant_problems(spec: ProbeSpec) -> Iterator[Problem]:
     yield from _repeated_names(spec.labels, "label")
     yield from _repeated_names(spec.events, "field")
     yield from _term_problems(spec)
     yield from _key_problems(spec)
     yield from _target_problems(spec)
+
+
+def hook_problems(spec: ProbeSpec) -> Iterable[Problem]:
+    """Everything that would keep a form of this probe from running on any kernel. It must not be a user's program."""
+    problems = (problem for variant in variants(spec) for problem in _variant_problems(variant.spec))
+    return {str(problem): problem for problem in problems}.values()

@@ -1,14 +1,15 @@
-"""The options of one hook: its source and targets, its filter, its labels and its key."""
+"""The options of one hook: its source and targets, its filter, its labels and its key, or several such under `any`."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Node, Option, Settings, Shape
 from perfbpfd.config.columns import EXPRESSION, LABELS
-from perfbpfd.config.expressions import parse_filter
+from perfbpfd.config.expressions import parse_filter, within_limit
 from perfbpfd.config.spec import HookSpec, Targets
 from perfbpfd.language.syntax import Expr
 from perfbpfd.sources import sources
@@ -16,6 +17,12 @@ from perfbpfd.sources.base import MAX_SITES, Source
 
 MAX_KEY_PARTS = 4
 MAX_ALTERNATIVES = 16
+
+
+def _listed_targets_shape(source: Source) -> Shape:
+    """One target or a list of them, all of which are hooked."""
+    all_of = shapes.one_or_more(source.target(), MAX_SITES)
+    return shapes.then(all_of, lambda names, place: Targets(source.name, tuple(dict.fromkeys(names)), place=place))
 
 
 def _targets_shape(source: Source) -> Shape:
@@ -38,10 +45,27 @@ def _targets_shape(source: Source) -> Shape:
 
 SOURCE_OPTIONS = {name: Option(_targets_shape(source), source.help) for name, source in sorted(sources().items())}
 KEY = Option(shapes.one_or_more(EXPRESSION, MAX_KEY_PARTS), "What joins a start to its end; by default the thread")
-HOOK_OPTIONS = {
-    **SOURCE_OPTIONS,
+_READING_OPTIONS = {
     "filter": Option(shapes.scalar("a filter", parse_filter), "Which hits to record: `,` is AND, `||` is OR"),
     "labels": Option(LABELS, "A list of terms, or a map of names to expressions"),
+}
+_ALTERNATIVE = shapes.record(
+    {
+        **{name: Option(_listed_targets_shape(source), source.help) for name, source in sorted(sources().items())},
+        **_READING_OPTIONS,
+        "key": KEY,
+    }
+)
+ANY = "any"
+# A hook has exactly one of these keys.
+HOOK_KINDS = (*SOURCE_OPTIONS, ANY)
+HOOK_OPTIONS = {
+    **SOURCE_OPTIONS,
+    ANY: Option(
+        shapes.list_of(_ALTERNATIVE, MAX_ALTERNATIVES, least=1),
+        "In place of a source: the first of these that works, each a source with its own filter, labels and key",
+    ),
+    **_READING_OPTIONS,
 }
 
 
@@ -63,14 +87,41 @@ def targets_of(settings: Settings) -> Targets:
     return targets
 
 
+def _alternative(settings: Settings, shared: Settings, shared_key: tuple[Expr, ...]) -> HookSpec:
+    """One item of `any`. Its filter is added to the shared one, and its labels and key go before the shared ones."""
+    filter_place = settings.places.get("filter", shared.places.get("filter", shared.place))
+    try:
+        clauses = within_limit((*settings.values.get("filter", ()), *shared.values.get("filter", ())))
+    except Problem as problem:
+        raise problem.at(filter_place) from None
+    own_labels, shared_labels = settings.values.get("labels", ()), shared.values.get("labels", ())
+    replacing = {column.name: column for column in own_labels}
+    labels = [replacing.get(column.name, column) for column in shared_labels]
+    labels += [column for column in own_labels if column not in labels]
+    return HookSpec(targets_of(settings), clauses, tuple(labels), settings.values.get("key", shared_key), filter_place)
+
+
+def _with_labels_like(first: HookSpec, other: HookSpec) -> HookSpec:
+    """The other alternative with its labels in the order of the first's. A metric has the same on every host."""
+    names, other_names = ([column.name for column in hook.labels] for hook in (first, other))
+    if missing := sorted(set(names) ^ set(other_names)):
+        raise Problem(
+            f'only some alternatives of `any` have the label "{missing[0]}"',
+            "give each alternative the same labels, so that the metric is the same on every host",
+            place=other.targets.place,
+        )
+    return replace(other, labels=tuple(sorted(other.labels, key=lambda column: names.index(column.name))))
+
+
 def hook_spec(settings: Settings, default_key: tuple[Expr, ...] = ()) -> HookSpec:
     """The hook that these settings describe."""
-    return HookSpec(
-        targets_of(settings),
-        key=settings.values.get("key", default_key),
-        filter_place=settings.places.get("filter", settings.place),
-        **settings.pick("filter", "labels"),
-    )
+    key = settings.values.get("key", default_key)
+    filter_place = settings.places.get("filter", settings.place)
+    if only_one(settings, HOOK_KINDS, "source", needed=True) != ANY:
+        return HookSpec(targets_of(settings), key=key, filter_place=filter_place, **settings.pick("filter", "labels"))
+    first, *others = (_alternative(each, settings, key) for each in settings.values[ANY])
+    alternatives = (first, *(_with_labels_like(first, other) for other in others))
+    return HookSpec(first.targets, settings.values.get("filter", ()), first.labels, key, filter_place, alternatives)
 
 
 UNTIL = shapes.then(shapes.record({**HOOK_OPTIONS, "key": KEY}), lambda settings, _: hook_spec(settings))

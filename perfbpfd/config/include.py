@@ -44,7 +44,9 @@ def override(bundled: Node, own: Node | None) -> Node:
     for alternatives in (KINDS, MEASURE_OPTIONS):
         if not own.value.keys().isdisjoint(alternatives):
             replaced.update(alternatives)
-    removed = {name for name, node in own.value.items() if node.value is None and name in bundled.value}
+    # Where a bundled probe's filter stands in its alternatives, there is no shared one, and null leaves it at that.
+    removable = {*bundled.value, "filter"}
+    removed = {name for name, node in own.value.items() if node.value is None and name in removable}
     kept = {name: node for name, node in bundled.value.items() if name not in replaced}
     given = {name: node for name, node in own.value.items() if name not in removed}
     return replace(own, value={**kept, **given})

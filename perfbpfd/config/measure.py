@@ -66,6 +66,9 @@ OPTIONS = {
     "key": KEY,
     "until": Option(UNTIL, "The hook that ends the time; by default the return"),
     "restart": Option(shapes.choice("replace", "keep"), "Which of two starts with one key counts"),
+    "after_skip": Option(
+        shapes.choice("lose", "record"), "What becomes of a start that waited while the kernel skipped a hook"
+    ),
     "timeout": Option(shapes.DURATION, "How long a start may wait for its end; 10m by default"),
     "max_pending": Option(shapes.whole(1, 1 << 20), "How many starts may wait at once"),
 }

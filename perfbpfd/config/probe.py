@@ -9,14 +9,14 @@ from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Node, NotAMap, Option, Settings, UnknownKey
 from perfbpfd.config.columns import EVENTS
 from perfbpfd.config.hook_checks import hook_problems
-from perfbpfd.config.hooks import HOOK_OPTIONS, SOURCE_OPTIONS, hook_spec, only_one
+from perfbpfd.config.hooks import HOOK_KINDS, HOOK_OPTIONS, hook_spec, only_one
 from perfbpfd.config.measure import MEASURE_OPTIONS
 from perfbpfd.config.program import PROGRAM
 from perfbpfd.config.spec import HookSpec, MetricSpec, ProbeSpec
 from perfbpfd.measures.spec import MeasureSpec
 
 # A probe has exactly one of these keys.
-KINDS = (*SOURCE_OPTIONS, "program")
+KINDS = (*HOOK_KINDS, "program")
 OPTIONS = {
     **HOOK_OPTIONS,
     "program": Option(PROGRAM, "A bcc program of your own, in place of a source"),
@@ -56,11 +56,14 @@ def _source_probe(name: str, settings: Settings, measure_key: str | None) -> Pro
         measure, measure_settings = settings.values[measure_key]
     start = hook_spec(settings, measure_settings.values.get("key", ()))
     until = measure_settings.values.get("until")
+    with_own_keys = [each for each in start.alternatives if each.key != start.key]
     if until is None:
-        for option in measure_settings.pick("key", "restart"):
-            hint = "from entry to return, calls pair by thread"
-            raise Problem(f"{option} needs `until`", hint, place=measure_settings.places[option])
-    elif not until.key:
+        misplaced = {option: measure_settings.places[option] for option in measure_settings.pick("key", "restart")}
+        if with_own_keys:
+            misplaced["key"] = with_own_keys[0].targets.place
+        for option, place in misplaced.items():
+            raise Problem(f"{option} needs `until`", "from entry to return, calls pair by thread", place=place)
+    elif not until.key and not with_own_keys:
         until = replace(until, key=start.key)
     return ProbeSpec(
         name,
@@ -69,7 +72,7 @@ def _source_probe(name: str, settings: Settings, measure_key: str | None) -> Pro
         (MetricSpec(measure),),
         place=settings.place,
         **settings.pick("events", *_COPIED_OPTIONS),
-        **measure_settings.pick("restart", "timeout", "max_pending"),
+        **measure_settings.pick("restart", "after_skip", "timeout", "max_pending"),
     )
 
 

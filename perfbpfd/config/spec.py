@@ -52,16 +52,29 @@ class Targets:
     first: bool = False
     place: Place = field(default=NOWHERE, compare=False)
 
+    def __str__(self) -> str:
+        return f"{self.source} {(' or ' if self.first else ', ').join(self.names)}"
+
 
 @frozen
 class HookSpec:
-    """Where to hook and what to read there. A probe has one, and a second with `until`."""
+    """Where to hook and what to read there. A probe has one, and a second with `until`.
+
+    With `alternatives` (the option `any`), the hook is the first of those that works. Each is complete in itself.
+    The hook's own fields are then the first one's targets and labels, and the filter and key that they all share.
+    """
 
     targets: Targets
     filter: Filter = ()
     labels: tuple[Column, ...] = ()
     key: tuple[Expr, ...] = ()
     filter_place: Place = field(default=NOWHERE, compare=False)
+    alternatives: tuple[HookSpec, ...] = ()
+
+    @property
+    def all_targets(self) -> tuple[Targets, ...]:
+        """Its targets, or those of each alternative."""
+        return tuple(hook.targets for hook in self.alternatives or (self,))
 
     def expressions(self) -> Iterator[Expr]:
         yield from (comparison.left for clause in self.filter for comparison in clause)
@@ -122,6 +135,7 @@ class ProbeSpec:
     metrics: tuple[MetricSpec, ...] = (MetricSpec(),)
     events: tuple[Column, ...] = ()
     restart: str = "replace"
+    after_skip: str = "lose"
     max_series: int = 1024
     max_pending: int = 10240
     ring_pages: int = 64
@@ -147,15 +161,18 @@ class ProbeSpec:
 
     @property
     def targets(self) -> tuple[Targets, ...]:
+        """Everywhere that it may hook."""
         if isinstance(self.body, ProgramSpec):
             return tuple(targets for _, targets in self.body.hooks)
-        return tuple(hook.targets for hook in self.hooks)
+        return tuple(targets for hook in self.hooks for targets in hook.all_targets)
 
     @property
     def hook_text(self) -> str:
         """Its targets in a few words, for people."""
-        texts = (f"{each.source} {(' or ' if each.first else ', ').join(each.names)}" for each in self.targets)
-        text = (" until " if self.until else "; ").join(texts)
+        if isinstance(self.body, ProgramSpec):
+            text = "; ".join(map(str, self.targets))
+        else:
+            text = " until ".join(" or ".join(dict.fromkeys(map(str, hook.all_targets))) for hook in self.hooks)
         return text if len(text) <= _LONGEST_HOOK_TEXT else text[: _LONGEST_HOOK_TEXT - 3] + "..."
 
     def expressions(self) -> Iterator[Expr]:

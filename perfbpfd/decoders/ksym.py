@@ -53,4 +53,10 @@ def stack(types: Types) -> Value:
     return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size), Stack())
 
 
+def stack_in_system_call(types: Types) -> Value:
+    """The `stack` term at a system call's tracepoint, where Linux 6.1 hands the program the user's registers."""
+    has_btf = types.named("struct task_struct") is not None
+    return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size, may_be_empty=False, asks_task=has_btf), Stack())
+
+
 DECODERS = [Decoder("ksym", Symbol(), _capture)]

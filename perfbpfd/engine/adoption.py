@@ -158,7 +158,7 @@ def _restore(
             maps.ring_roles = dict(tables.get(names.rings_table(maps_content), {}))
             deployment.add_maps(maps, adopter.build, tables)
         deployment.hooks = _live_hooks(probe, deployment.maps, switch, context)
-        deployment.misses = MissCounter(journal, deployment.hooks.programs if deployment.hooks else ())
+        deployment.misses = MissCounter(journal, deployment.hooks.miss_readers(context) if deployment.hooks else ())
         EventAccount(journal).settle_after_restart(probe, deployment.totals.books().get(Book.EVENTS_SENT))
         undo.pop_all()
     return deployment

@@ -8,6 +8,7 @@ from dataclasses import field
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.loop import Loop
 from perfbpfd.export.event_bus import EventBus
+from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.readers.names import HostNames
 from perfbpfd.state.store import Store
 
@@ -20,6 +21,7 @@ class Context:
     store: Store
     bus: EventBus
     names: HostNames = field(default_factory=HostNames)
+    skip_counters: SkipCounterFinder = field(default_factory=SkipCounterFinder)
     # Set when the Engine closes, so that a long job on the worker gives up.
     closing: threading.Event = field(default_factory=threading.Event)
 

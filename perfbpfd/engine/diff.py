@@ -36,8 +36,8 @@ class Step(NamedTuple):
     spec: ProbeSpec
 
 
-def _sizes(spec: ProbeSpec) -> tuple[int, ...]:
-    return spec.max_series, spec.max_pending, spec.ring_pages
+def _layout_options(spec: ProbeSpec) -> tuple[object, ...]:
+    return spec.max_series, spec.max_pending, spec.ring_pages, spec.after_skip
 
 
 def _action(old: ProbeSpec | None, new: ProbeSpec) -> Action:
@@ -48,7 +48,8 @@ def _action(old: ProbeSpec | None, new: ProbeSpec) -> Action:
     was, becomes = identity(old), identity(new)
     if not becomes.continues(was):
         return Action.REPLACE
-    return Action.RETUNE if becomes.meaning == was.meaning and _sizes(old) == _sizes(new) else Action.REHOOK
+    fits_its_hooks = becomes.meaning == was.meaning and _layout_options(old) == _layout_options(new)
+    return Action.RETUNE if fits_its_hooks else Action.REHOOK
 
 
 def diff(old: Iterable[ProbeSpec], new: Iterable[ProbeSpec]) -> list[Step]:

@@ -33,6 +33,7 @@ from perfbpfd.export.event_log import check_event_log
 from perfbpfd.export.family import single
 from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.host import privileges
+from perfbpfd.host.requirements import check_kernel
 from perfbpfd.loaders.build import Builder
 from perfbpfd.loaders.cache import Cache
 from perfbpfd.state import journal
@@ -60,6 +61,7 @@ class Engine:
         if not privileges.may_trace():
             raise HostError("not privileged to load BPF programs", PRIVILEGE_REMEDY)
         privileges.raise_limits()
+        check_kernel()
         store = store or Store()
         cache = Cache(Path(cache_dir) if cache_dir else None)
         log_is_torn = any(journal.peek(each, journal.Tally.MID_LINE) for each in store.inherited_journals())
@@ -193,6 +195,7 @@ class Engine:
             with self._asking:
                 self._context.closing.set()
             with contextlib.ExitStack() as in_reverse:
+                in_reverse.callback(self._context.skip_counters.close)
                 in_reverse.callback(self._context.loop.close)
                 in_reverse.callback(self._loop_thread.join)
                 in_reverse.callback(self._context.loop.stop)

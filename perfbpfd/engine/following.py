@@ -38,7 +38,8 @@ def _follows_modules(probe: LiveProbe) -> bool:
     targets = probe.spec.targets
     if all(isinstance(sources()[each.source], FileSource) for each in targets):
         return False
-    is_flexible = any(each.first or any(map(is_glob, each.names)) for each in targets)
+    has_choice = probe.plan is not None and bool(probe.plan.choices)
+    is_flexible = has_choice or any(is_glob(name) for each in targets for name in each.names)
     hooks = (hook for group in probe.plan.groups for hook in group.hooks) if probe.plan else ()
     is_in_module = any(hook.point.module for hook in hooks)
     return is_flexible or is_in_module or probe.state in (ProbeState.WAITING, ProbeState.FAILED)

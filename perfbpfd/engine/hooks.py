@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Collection, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from perfbpfd.attach import attach, set_bpf
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.plan import Hook, SiteHooks
+from perfbpfd.config.variants import Choice
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch, new_token
+from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.kernel import bpf, perf
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.loaders.build import Build
 from perfbpfd.loaders.bytecode import Gate
+from perfbpfd.readers.misses import miss_readers
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint
 from perfbpfd.state import names
@@ -29,11 +33,11 @@ _HALF = 16
 
 
 class Refused(ProbeError):
-    """The kernel would not attach to a target. With `any`, there may be another to try."""
+    """The kernel would not attach to a target. If that was a `choice` of `any`, there may be another to try."""
 
-    def __init__(self, error: ProbeError, target: str) -> None:
+    def __init__(self, error: ProbeError, choice: Choice | None) -> None:
         super().__init__(error.reason, error.message, *error.hints, place=error.place)
-        self.target = target
+        self.choice = choice
 
 
 @frozen
@@ -102,9 +106,15 @@ class HookSet:
         """Whether version 1 attached these hooks, so that no switch stops them from counting and sending events."""
         return self.token is None
 
-    @property
-    def programs(self) -> list[Handle]:
-        return [attachment.program for attachment in self._attachments.values()]
+    def miss_readers(self, context: Context, without: Collection[str] = ()) -> list[Callable[[], int]]:
+        """Functions that tell how many hits the kernel has skipped at these hooks, for as long as they are attached."""
+        calls = self.maps.description.arena.calls if self.maps.description.arena else None
+        books_lost_returns = calls is not None and calls.cells is not None
+        finder, readers = context.skip_counters, []
+        for name, attachment in self._attachments.items():
+            if name not in without:
+                readers += miss_readers(attachment.program, attachment.event, finder, books_lost_returns)
+        return readers
 
     def handles(self, hooks: Iterable[str] | None = None) -> dict[StoredName, Handle]:
         """The descriptors of these hooks, or of all, by their names in the store."""
@@ -119,6 +129,8 @@ class HookSet:
         code = build.code[hook.body].code
         if self.token is None:
             return old_names.hook_name(hook.point.identity, hook.site_id, code)
+        if hook.site_number is not None:
+            code += str(hook.site_number).encode()
         return digest([hook.point.identity, hook.site_id])[:_HALF] + hashlib.sha256(code).hexdigest()[:_HALF]
 
     def _wanted(self, build: Build) -> dict[str, Hook]:
@@ -146,11 +158,14 @@ class HookSet:
             if name not in wanted or not attachment.works_at(wanted[name].point)
         }
 
-    def programs_without(self, hooks: Collection[str]) -> list[Handle]:
-        return [attachment.program for name, attachment in self._attachments.items() if name not in hooks]
-
     def attach_missing(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
         """Attach the build's hooks that are not attached. Returns why optional sites were skipped; raises Refused."""
+        try:
+            return self._attach_sites(build, switch, context)
+        finally:
+            self._fill_watches(build, context.skip_counters)
+
+    def _attach_sites(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
         skipped = []
         for group in build.plan.groups:
             if context.closing.is_set():
@@ -159,10 +174,10 @@ class HookSet:
                 self._attach_site(group, build, switch)
             except ProbeError as error:
                 if not group.optional or error.reason in (Reason.PERMISSION, Reason.RESOURCES):
-                    raise Refused(error, group.target) from None
+                    raise Refused(error, group.choice) from None
                 skipped.append(error)
-        if len(skipped) == len(build.plan.groups):
-            raise Refused(skipped[0], build.plan.groups[0].target)
+        if len(skipped) == len(build.plan.sites):
+            raise Refused(skipped[0], build.plan.sites[0].choice)
         return skipped
 
     def _attach_site(self, group: SiteHooks, build: Build, switch: Switch) -> None:
@@ -176,13 +191,31 @@ class HookSet:
                 gate = None if self.token is None or hook.is_end else Gate(switch.handle.fd, self.token)
                 try:
                     code = build.code[hook.body]
-                    program = code.load(hook.point, self._probe, self.maps.descriptors, hook.site_id, gate)
+                    program = code.load(
+                        hook.point, self._probe, self.maps.descriptors, hook.site_id, hook.site_number or 0, gate
+                    )
                     attached[name] = Attachment.open(hook.point, program)
                 except OSError as error:
                     raise sources()[group.source].explain(group.function, error) from None
                 undo.callback(attached[name].close)
             undo.pop_all()
         self._attachments |= attached
+
+    def _fill_watches(self, build: Build, finder: SkipCounterFinder) -> None:
+        """Tell the programs where the kernel counts its skips of them. compiler/watches.py gives the order."""
+        plan = build.plan
+        if plan.watches is None:
+            return
+        addresses: list[list[int]] = [[] for _ in plan.counter_addresses]
+        for hook in (hook for group in plan.groups for hook in reversed(group.hooks)):
+            attachment, watch = self._attachments.get(self._name(hook, build)), addresses[hook.site_number or 0]
+            if attachment and hook.point.counts_misses:
+                watch += finder.of_program(attachment.program)
+            if attachment and plan.watches.has_kprobe_counters:
+                watch += finder.of_kprobe(attachment.program, attachment.event) or ()
+        for words, watch in zip(plan.counter_addresses, addresses, strict=True):
+            for position, address in itertools.zip_longest(range(words.count), watch, fillvalue=0):
+                self.maps.words[words.at(position)] = address
 
     def detach(self, context: Context, hooks: Collection[str] | None = None) -> None:
         """Detach these hooks, or all. Entry hooks go first, so that no call is left without its return hook."""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 
 from perfbpfd.base.errors import ProbeError
-from perfbpfd.compiler.plan import Plan, plan_all
+from perfbpfd.compiler.plan import Plan, Refusals, plan_all
 from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.config.variants import Choice
 from perfbpfd.host.facts import Facts
 from perfbpfd.loaders.build import Build, Builder
 from perfbpfd.sources import sources
 from perfbpfd.sources.uprobe import FileSource
+
+log = logging.getLogger(__name__)
 
 
 def _paths(spec: ProbeSpec) -> set[str]:
@@ -29,7 +33,7 @@ class Batch:
     def __init__(
         self,
         specs: Sequence[ProbeSpec],
-        refused: Mapping[str, Collection[str]],
+        refused: Mapping[str, Refusals],
         other_sites: int,
         builder: Builder,
         progress: Callable[[str], None],
@@ -38,7 +42,7 @@ class Batch:
         # Read before the symbols, so that a module which loads in between counts as new.
         self.modules = self.facts.loaded_modules
         self.files = {spec.name: {path: self.facts.copies(path) for path in _paths(spec)} for spec in specs}
-        self.refused = {spec.name: set(refused.get(spec.name, ())) for spec in specs}
+        self.refused = {spec.name: dict(refused.get(spec.name, {})) for spec in specs}
         self.results: dict[str, Build | ProbeError] = {}
         self._builder = builder
         self._progress = progress
@@ -54,8 +58,10 @@ class Batch:
         for spec, each in zip(specs, plans, strict=True):
             self.results[spec.name] = next(builds) if isinstance(each, Plan) else each
 
-    def build_without(self, spec: ProbeSpec, target: str) -> None:
-        """Plan one probe again, without a target that the kernel has refused."""
-        self.refused[spec.name].add(target)
+    def build_without(self, spec: ProbeSpec, choice: Choice, error: ProbeError) -> None:
+        """Plan one probe again, without an alternative that the kernel has refused with this error."""
+        log.info('probe "%s": trying the next target: %s', spec.name, error.message)
+        # A copy, since the error's traceback would keep the facts alive.
+        self.refused[spec.name][choice] = ProbeError(error.reason, error.message, *error.hints)
         del self.results[spec.name]
         self._build([spec])

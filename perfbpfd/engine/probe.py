@@ -82,6 +82,9 @@ class LiveProbe:
     def prepare(self, build: Build, keeps_totals: bool, facts: Facts) -> Prepared:
         """Raises ProbeError or OSError."""
         context = self._context
+        points = (hook.point for group in build.plan.groups for hook in group.hooks)
+        if build.plan.watches or any(point.is_kprobe and point.counts_misses for point in points):
+            context.skip_counters.learn(facts)
         with contextlib.ExitStack() as undo:
             if self._switch is None:
                 self._switch = Switch.of(self.spec.name, context.store)
@@ -151,7 +154,8 @@ class LiveProbe:
         deployment, hooks, context = prepared.deployment, prepared.hooks, self._context
         assert self._switch
         if outdated := hooks.outdated(prepared.build):
-            deployment.with_totals(lambda names, now: deployment.misses.follow(hooks.programs_without(outdated)))
+            remaining = hooks.miss_readers(context, without=outdated)
+            deployment.with_totals(lambda names, now: deployment.misses.follow(remaining))
             hooks.detach(context, outdated)
         if not hooks:
             prepared.maps.close_all_starts()
@@ -183,7 +187,7 @@ class LiveProbe:
         """The one hand-off that switches the hooks on and shows the loop what they count into."""
         plan, deployment, hooks, switch = prepared.build.plan, prepared.deployment, prepared.hooks, self._switch
         skips = [f"skipped: {error.message}" for error in prepared.skipped[:_MOST_SKIPS_SHOWN]]
-        programs, earlier_streams = hooks.programs, self.view.streams
+        miss_readers, earlier_streams = hooks.miss_readers(self._context), self.view.streams
 
         def switch_on() -> None:
             if switch and hooks.token:
@@ -196,7 +200,7 @@ class LiveProbe:
                     stream.drain()
             deployment.totals.make_current(prepared.maps.content)
             deployment.totals.write_journal()
-            deployment.misses.follow(programs)
+            deployment.misses.follow(miss_readers)
 
         view = ProbeView(
             self.spec,

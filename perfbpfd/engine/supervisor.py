@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, FailedAfterChange, HostError, ProbeError, ProbeState, Reason, Stopped
-from perfbpfd.compiler.plan import Plan
+from perfbpfd.compiler.plan import Plan, Refusals
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.engine import budget
 from perfbpfd.engine.board import Board
@@ -38,8 +38,7 @@ class Supervised:
     probe: LiveProbe
     files: Files = field(default_factory=dict)
     modules: object = None
-    # The targets under `any` that the kernel would not attach to.
-    refused: set[str] = field(default_factory=set)
+    refused: Refusals = field(default_factory=dict)
     backoff: Backoff = field(default_factory=Backoff)
 
 
@@ -50,7 +49,7 @@ def release_planning_memory() -> None:
 
 
 def _sites_text(plan: Plan) -> str:
-    return "1 site" if len(plan.groups) == 1 else f"{len(plan.groups)} sites"
+    return "1 site" if len(plan.sites) == 1 else f"{len(plan.sites)} sites"
 
 
 def _needs_symbols(build: Build) -> bool:
@@ -188,13 +187,13 @@ class Supervisor:
             except ProbeError as error:
                 failure = error
                 self._take_down(probe, spec, error)
-                if isinstance(error, Refused) and error.target in prepared.build.plan.chosen:
-                    batch.build_without(spec, error.target)
+                if isinstance(error, Refused) and error.choice:
+                    batch.build_without(spec, error.choice, error)
                     return self._bring_up(Step(Action.KEEP, spec), batch)
             else:
                 if not was_attached:
                     log.info('probe "%s": attached at %s', spec.name, _sites_text(prepared.build.plan))
-        supervised.refused = set() if failure else batch.refused[spec.name]
+        supervised.refused = {} if failure else batch.refused[spec.name]
         # After a temporary shortage it is left as planned for the old host, so that it is tried again.
         if not (failure and probe.state is ProbeState.ATTACHED):
             supervised.modules = batch.modules
@@ -213,10 +212,9 @@ class Supervisor:
                         self._context.names.kernel_symbols = read_symbols()
                     return probe.prepare(build, step.action.keeps_totals, batch.facts)
             except Refused as error:
-                if error.target not in build.plan.chosen or error.reason is Reason.RESOURCES:
+                if error.choice is None or error.reason is Reason.RESOURCES:
                     raise
-                log.info('probe "%s": trying the next target: %s', spec.name, error.message)
-                batch.build_without(spec, error.target)
+                batch.build_without(spec, error.choice, error)
         raise build
 
     def _make_room(self, probe: LiveProbe, step: Step, build: Build, batch: Batch, may_miss_hits: bool) -> None:

@@ -16,7 +16,7 @@ from perfbpfd.export.summary import Summary, amount, books_with_lost, label_text
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _SHOWN_SERIES = 10
 _QUANTILES = {"p50": 0.5, "p99": 0.99}
-_OVERVIEW_BOOKS = ("hits", "recorded", "filtered", "lost", "pending", "events_delivered", "events_lost")
+_OVERVIEW_BOOKS = ("hits", "recorded", "filtered", "lost", "pending", "missed", "events_delivered", "events_lost")
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 68rem; margin: 1.5rem auto; padding: 0 1rem }

@@ -21,8 +21,8 @@ from perfbpfd.kernel.structs import KernelStruct, u32
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.language.types import VOID, Array, Int, Opaque, Signature, Struct, StructMember, Type, pointer_to
 
-# The kind that `Btf.find` takes for a function.
-FUNC = abi.KIND_FUNC
+# The kinds that `Btf.find` takes for a function and for a variable.
+FUNC, VARIABLE = abi.KIND_FUNC, abi.KIND_VAR
 
 _ENUM_KINDS = (abi.KIND_ENUM, abi.KIND_ENUM64)
 # The kinds that a name can have, by the keyword before it, in the order in which they are tried.
@@ -98,11 +98,33 @@ class Btf:
         return cls(_checked(libbpf().btf__load_from_kernel_by_id(btf_id)))
 
     def find(self, name: str, kind: int) -> int:
-        """The id of the type with this name and kind, or 0."""
+        """The id of the type with this name and kind, or 0.
+
+        A module's own type goes before the kernel's. A function of the kernel's is never taken for the module's.
+        """
         if (name, kind) not in self._ids:
-            id_or_error = self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind)
-            self._ids[name, kind] = max(0, id_or_error)
+            # libbpf gives the first that it finds, and the kernel's types come first.
+            found = max(0, self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind))
+            if found and self._base and found < self._base._end_of_ids:
+                found = self._own_ids.get((name, kind), 0 if kind == FUNC else found)
+            self._ids[name, kind] = found
         return self._ids[name, kind]
+
+    @functools.cached_property
+    def _end_of_ids(self) -> int:
+        """One more than the last type's id."""
+        return _POSSIBLE_TYPE_IDS[bisect.bisect_left(_POSSIBLE_TYPE_IDS, _BEYOND_EVERY_ADDRESS, key=self._address)]
+
+    @functools.cached_property
+    def _own_ids(self) -> dict[tuple[str, int], int]:
+        """The types that a module adds to the kernel's, by name and kind. Of several, it has the first."""
+        assert self._base
+        ids = {}
+        for type_id in reversed(range(self._base._end_of_ids, self._end_of_ids)):
+            record = self._record(type_id)
+            if record.name_off:
+                ids[self._string(record.name_off), record.kind] = type_id
+        return ids
 
     def name_of(self, type_id: int) -> str:
         return self._string(self._record(type_id).name_off)

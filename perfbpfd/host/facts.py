@@ -162,8 +162,27 @@ class Facts:
 
         That came together with the field `perf_event.kprobe.missed` of struct bpf_link_info, which BTF shows.
         """
-        found = KernelTypes(self).named("struct bpf_link_info")
-        for name in ("perf_event", "kprobe", "missed"):
+        return self._has_field("struct bpf_link_info", "perf_event", "kprobe", "missed")
+
+    @cached_property
+    def finds_fentry_in_its_module(self) -> bool:
+        """Whether the kernel looks for an fentry's function in the module, and not by its name alone.
+
+        That came together with the field `mod` of struct bpf_prog_aux.
+        """
+        return self._has_field("struct bpf_prog_aux", "mod")
+
+    @cached_property
+    def preempts_kernel_code(self) -> bool:
+        """Whether the kernel was built or booted to take the CPU from a task at any point of a system call."""
+        if chosen := re.search(r"\((\w+)\)", self.read("sys/kernel/debug/sched/preempt") or ""):
+            return chosen[1] in ("full", "lazy")
+        is_built_so = re.search(r"\bPREEMPT(_RT)?\b", self.read("proc/sys/kernel/version") or "")
+        return bool(is_built_so or re.search(r"\bpreempt=(full|lazy)\b", self.read("proc/cmdline") or ""))
+
+    def _has_field(self, struct: str, *path: str) -> bool:
+        found = KernelTypes(self).named(struct)
+        for name in path:
             member = found.member(name) if isinstance(found, Struct) else None
             found = member.type if member else None
         return found is not None

@@ -77,6 +77,10 @@ class Kallsyms:
             if symbol.is_function and (matches(plain_name) or symbol.name == pattern):
                 yield symbol
 
+    def first_named(self, name: str) -> Symbol | None:
+        """The symbol that the kernel's own search by name finds: it goes through them in the order of this text."""
+        return next((symbol for symbol in self.containing(" " + name) if symbol.name == name), None)
+
     def aliases(self, symbol: Symbol) -> list[str]:
         """All the names of one address, this one first."""
         others = self.containing(f"{symbol.address:016x} ") if symbol.address else ()

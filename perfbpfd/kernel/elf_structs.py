@@ -2,15 +2,44 @@
 
 from __future__ import annotations
 
+import ctypes
+
 from perfbpfd.kernel.structs import KernelStruct, u8, u16, u32, u64
 
 # The types of symbol that are functions. An indirect function only chooses the code that is really called.
 STT_FUNC = 2
 STT_GNU_IFUNC = 10
-# A segment that is loaded, and the sections that hold symbols.
+# A file that can be loaded at any address, and a segment that is loaded.
+ET_DYN = 3
 PT_LOAD = 1
+# The sections that hold code or data, symbols, strings, notes, and the symbols for the dynamic linker.
+SHT_PROGBITS = 1
 SHT_SYMTAB = 2
+SHT_STRTAB = 3
+SHT_NOTE = 7
 SHT_DYNSYM = 11
+
+
+class FileHeader(KernelStruct):
+    """The beginning of a file."""
+
+    c_name = "struct elf64_hdr"
+    _fields_ = (
+        ("e_ident", ctypes.c_char * 16),
+        ("e_type", u16),
+        ("e_machine", u16),
+        ("e_version", u32),
+        ("e_entry", u64),
+        ("e_phoff", u64),
+        ("e_shoff", u64),
+        ("e_flags", u32),
+        ("e_ehsize", u16),
+        ("e_phentsize", u16),
+        ("e_phnum", u16),
+        ("e_shentsize", u16),
+        ("e_shnum", u16),
+        ("e_shstrndx", u16),
+    )
 
 
 class SegmentHeader(KernelStruct):

@@ -257,6 +257,11 @@ class TaskName(Bytes):
 class KernelStack(Bytes):
     """The return addresses on the kernel's stack, innermost first."""
 
+    # If not, a stack with no frame is a failed read.
+    may_be_empty: bool = True
+    # If the hook's registers lead to no frame, the running task's own stack is walked.
+    asks_task: bool = False
+
     @property
     def can_fail_itself(self) -> bool:
         return True

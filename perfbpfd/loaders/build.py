@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.base.errors import HostError, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.compiler.prelude import prelude
@@ -19,6 +19,9 @@ from perfbpfd.loaders.bytecode import Bytecode
 from perfbpfd.loaders.cache import Cache, cache_key
 from perfbpfd.loaders.tables import Exports, describe_exports
 from perfbpfd.loaders.toolchain import BrokenCompiler, CompileError, Compiler, CompilerFailure, CompilerTimeout
+
+# What prelude/helpers.h makes an old compiler say.
+_TOO_OLD = "error: no compare-and-swap"
 
 
 @frozen
@@ -39,8 +42,20 @@ def source_of(bodies: Iterable[str]) -> str:
 
 
 def _compile_together(bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes]:
-    result, _ = compiler.run(source_of(bodies))
+    try:
+        result, _ = compiler.run(source_of(bodies))
+    except CompileError as error:
+        if _TOO_OLD in str(error):
+            problem = "this bcc is too old: its LLVM has no atomic compare-and-swap for BPF"
+            raise HostError(problem, "install bcc 0.26 or later, as Debian 12 and Ubuntu 24.04 have") from None
+        raise
     return {body: bytes.fromhex(result["functions"][f"p{n}"]) for n, body in enumerate(bodies)}
+
+
+def check_compiler() -> None:
+    """Compile the instructions that are hardest on a compiler. Raises HostError or CompileError."""
+    body = "u64 *word = THE_ARENA; return FETCH_AND_ADD(word[0], 1) + SWAP_IF(word[1], 0, 1);"
+    _compile_together([body], Compiler())
 
 
 def _compile(bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes | CompileError]:

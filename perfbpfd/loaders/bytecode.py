@@ -12,16 +12,21 @@ from typing import NamedTuple
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.instructions import INSTRUCTION_SIZE, Instruction
+from perfbpfd.kernel.instructions import (
+    INSTRUCTION_SIZE,
+    MAP_BY_DESCRIPTOR,
+    MAP_VALUE,
+    Instruction,
+    Opcode,
+    instruction,
+)
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.sources.base import AttachPoint
 
-_LOAD_64, _LOAD_WORD, _MOVE, _EXIT = 0x18, 0x79, 0xB7, 0x95
-_JUMP, _JUMP_IF_EQUAL, _JUMP_UNLESS_EQUAL = 0x05, 0x15, 0x55
 # A jump can pass 32,767 instructions, but the kernel makes a program longer as it inlines and blinds.
 _LONGEST_JUMP = 4096
-# What the source register of a 64-bit load says that its constant stands for. The last is ours, not the kernel's.
-_MAP, _MAP_VALUE, _SITE = 1, 2, 7
+# The source registers by which a 64-bit load asks for the site's id and its number. They are ours, not the kernel's.
+_SITE_ID, _SITE_NUMBER = 7, 8
 _RESULT_REGISTER, _SPARE_REGISTER = 0, 2
 _LOG_LINES = 4
 
@@ -33,26 +38,24 @@ class Gate(NamedTuple):
     token: int
 
 
-def _instruction(opcode: int, destination: int = 0, source: int = 0, offset: int = 0, constant: int = 0) -> bytes:
-    return bytes(Instruction(code=opcode, dst_reg=destination, src_reg=source, off=offset, imm=constant))
-
-
 def _returning(verdict: int) -> bytes:
-    return _instruction(_MOVE, _RESULT_REGISTER, constant=verdict) + _instruction(_EXIT)
+    return instruction(Opcode.MOVE, _RESULT_REGISTER, constant=verdict) + instruction(Opcode.EXIT)
 
 
 def _gated(code: bytearray, gate: Gate, verdict: int) -> tuple[bytes, bytes]:
     """What to put before and after a program. While the gate is open, it costs four machine instructions."""
     load = (
-        _instruction(_LOAD_64, _SPARE_REGISTER, _MAP_VALUE, constant=gate.fd)
-        + _instruction(0)
-        + _instruction(_LOAD_WORD, _SPARE_REGISTER, _SPARE_REGISTER)
+        instruction(Opcode.LOAD_64, _SPARE_REGISTER, MAP_VALUE, constant=gate.fd)
+        + instruction(0)
+        + instruction(Opcode.LOAD_WORD, _SPARE_REGISTER, _SPARE_REGISTER)
     )
     leave, length = _returning(verdict), len(code) // INSTRUCTION_SIZE
     # The way out goes last if a jump reaches that far, since x86's JIT makes every exit but the first a jump.
     if length <= _LONGEST_JUMP:
-        return load + _instruction(_JUMP_UNLESS_EQUAL, _SPARE_REGISTER, offset=length, constant=gate.token), leave
-    skip = _instruction(_JUMP_IF_EQUAL, _SPARE_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=gate.token)
+        return load + instruction(Opcode.JUMP_UNLESS_EQUAL, _SPARE_REGISTER, offset=length, constant=gate.token), leave
+    skip = instruction(
+        Opcode.JUMP_IF_EQUAL, _SPARE_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=gate.token
+    )
     return load + skip + leave, b""
 
 
@@ -60,8 +63,8 @@ def _force_verdict(code: bytearray, verdict: int) -> None:
     """Send every exit through one that returns `verdict`. bcc inlines all calls, so each exit ends the program."""
     size = INSTRUCTION_SIZE
     for at in range(0, len(code), size):
-        if code[at] == _EXIT:
-            code[at : at + size] = _instruction(_JUMP, offset=(len(code) - at) // size - 1)
+        if code[at] == Opcode.EXIT:
+            code[at : at + size] = instruction(Opcode.JUMP, offset=(len(code) - at) // size - 1)
     code += _returning(verdict)
 
 
@@ -74,24 +77,31 @@ class Bytecode:
     lines: Mapping[int, tuple[Place, str]] = field(default_factory=dict)
     generated: bool = True
 
-    def patched(self, maps: Mapping[int, int], site_id: int = 0) -> bytearray:
-        """The code with the maps' descriptors and the site's number in the place of their placeholders."""
+    def patched(self, maps: Mapping[int, int], site_id: int = 0, site_number: int = 0) -> bytearray:
+        """The code with the maps' descriptors and the site's id and number in the place of their placeholders."""
+        constants = {_SITE_ID: site_id, _SITE_NUMBER: site_number}
         code, size = bytearray(self.code), INSTRUCTION_SIZE
         opcodes = self.code[::size]
-        for at in (size * found.start() for found in re.finditer(bytes([_LOAD_64]), opcodes)):
+        for at in (size * found.start() for found in re.finditer(bytes([Opcode.LOAD_64]), opcodes)):
             load = Instruction.from_buffer(code, at)
-            if load.src_reg in (_MAP, _MAP_VALUE):
+            if load.src_reg in (MAP_BY_DESCRIPTOR, MAP_VALUE):
                 load.imm = maps[load.imm]
-            elif load.src_reg == _SITE:
-                load.src_reg, load.imm = 0, site_id & 0xFFFFFFFF
-                Instruction.from_buffer(code, at + size).imm = site_id >> 32
+            elif (constant := constants.get(load.src_reg)) is not None:
+                load.src_reg, load.imm = 0, constant & 0xFFFFFFFF
+                Instruction.from_buffer(code, at + size).imm = constant >> 32
         return code
 
     def load(
-        self, point: AttachPoint, name: str, maps: Mapping[int, int], site_id: int = 0, gate: Gate | None = None
+        self,
+        point: AttachPoint,
+        name: str,
+        maps: Mapping[int, int],
+        site_id: int = 0,
+        site_number: int = 0,
+        gate: Gate | None = None,
     ) -> Handle:
         """Load the program for this point. Raises ProbeError if the kernel refuses it."""
-        code = self.patched(maps, site_id)
+        code = self.patched(maps, site_id, site_number)
         if point.verdict and not self.generated:
             _force_verdict(code, point.verdict)
         opening, ending = _gated(code, gate, point.verdict) if gate else (b"", b"")

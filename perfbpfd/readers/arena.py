@@ -54,7 +54,8 @@ class ArenaReader:
             books += [*PAIR_LOSSES, Book.UNMATCHED, Book.HITS]
         if arena.event:
             books += [Book.EVENTS_SENT, Book.EVENTS_LOST]
-        self._book_words = {book: [run.words() for run in arena.books[book]] for book in books}
+        # An arena of an earlier release may lack a book.
+        self._book_words = {book: [run.words() for run in arena.books.get(book, ())] for book in books}
 
     def _series_of(self, metric: int) -> list[SeriesReader]:
         slots = self._slots.get(metric)

@@ -41,6 +41,8 @@ class AttachPoint:
     exclusive: bool = False
     # The kernel counts the hits for which it skipped the program.
     counts_misses: bool = False
+    # It is a kprobe, for which the kernel counts further skips of its own.
+    is_kprobe: bool = False
     # What the program returns. On a shared event 0 would hide the hit from other perf users.
     verdict: int = 0
 

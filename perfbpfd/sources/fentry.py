@@ -1,4 +1,4 @@
-"""`fentry` and `fexit`: a kernel function through a BPF trampoline, which never misses a return."""
+"""`fentry` and `fexit`: a kernel function through a BPF trampoline, which has room for any number of calls at once."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from perfbpfd.host.btf import FUNC
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
+from perfbpfd.kernel.features import ENOTSUPP
 from perfbpfd.language.access import Operand
 from perfbpfd.language.layout import WORD
 from perfbpfd.language.nodes import Builtin, ContextPointer, Fact
@@ -14,7 +15,7 @@ from perfbpfd.language.types import UINT64, Pointer, Type
 from perfbpfd.language.values import Value
 from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, fixed, in_module, word_at
 from perfbpfd.sources.calls import by_value, is_scalar, words_of
-from perfbpfd.sources.functions import Function, find_functions
+from perfbpfd.sources.functions import Function, find_functions, signature_of
 
 # The trampoline hands one frame of the stack to a call's entry and to its exit.
 _FRAME = Builtin(Fact.CONTEXT_ADDRESS)
@@ -27,6 +28,28 @@ def _context_word(position: int, type_: Type) -> Operand:
     return word_at(WORD * position, type_)
 
 
+class _CannotHook(ProbeError):
+    """Why a function that a kprobe could hook is out of fentry's reach."""
+
+    def __init__(self, reason: Reason, message: str, in_short: str) -> None:
+        super().__init__(reason, message, "use kprobe")
+        self.in_short = in_short
+
+
+def _check_namesakes(function: Function, name_in_btf: str, facts: Facts) -> None:
+    """Raise _CannotHook if the kernel would hook another function of the same name in the place of a module's."""
+    module = function.symbol.module
+    if not module or facts.finds_fentry_in_its_module:
+        return
+    first = facts.symbols.first_named(name_in_btf)
+    if first and first.module != module:
+        message = (
+            f"this kernel finds the function of an fentry by its name alone, so it would hook "
+            f"the {name_in_btf} of {first.module or 'the kernel proper'}, not that of {module}"
+        )
+        raise _CannotHook(Reason.AMBIGUOUS, message, in_short="ambiguous")
+
+
 class Fentry(Source):
     name = "fentry"
     help = "The entry of a kernel function that BTF describes"
@@ -37,26 +60,31 @@ class Fentry(Source):
     def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         module, _, name = target.rpartition(":")
         functions, skipped = find_functions(name, module, facts)
-        found = Matches(skipped=skipped)
+        found, errors = Matches(skipped=skipped), []
         for function in functions:
-            if site := self._site(function, facts, is_glob(name)):
-                found.sites.append(site)
-            else:
-                found.skipped.append(f"{function.symbol.name} (no BTF)")
+            try:
+                found.sites.append(self._site(function, facts, is_glob(name)))
+            except _CannotHook as error:
+                errors.append(error)
+                found.skipped.append(f"{function.symbol.name} ({error.in_short})")
         if not found.sites:
-            raise ProbeError(Reason.UNSUPPORTED, f"fentry needs BTF for {name}, and this kernel has none", "use kprobe")
+            raise errors[0]
         return found
 
-    def _site(self, function: Function, facts: Facts, optional: bool) -> Site | None:
-        """The function's site, or None if BTF does not describe it."""
+    def explain(self, function: str, error: OSError) -> ProbeError:
+        if error.errno == ENOTSUPP:
+            message = f"this kernel cannot put a BPF trampoline on {function}, which {self.name} needs"
+            return ProbeError(Reason.UNSUPPORTED, message, "use kprobe; on arm64, fentry works from Linux 6.4")
+        return super().explain(function, error)
+
+    def _site(self, function: Function, facts: Facts, optional: bool) -> Site:
+        """The function's site. Raises _CannotHook."""
         symbol = function.symbol
-        btf = facts.btf(symbol.module)
-        if btf is None or function.is_clone:
-            return None
-        names = [symbol.name] if btf.find(symbol.name, FUNC) else facts.symbols.aliases(symbol)
-        signature = next(filter(None, map(btf.signature, names)), None)
-        if signature is None:
-            return None
+        btf, signature = facts.btf(symbol.module), signature_of(function, facts)
+        if btf is None or signature is None:
+            message = f"fentry needs BTF for {symbol.name}, and this kernel has none"
+            raise _CannotHook(Reason.UNSUPPORTED, message, in_short="no BTF")
+        _check_namesakes(function, signature.name, facts)
         btf_id = btf.find(signature.name, FUNC)
 
         def point(attach_type: int) -> AttachPoint:

@@ -11,6 +11,7 @@ from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import Symbol, is_glob
+from perfbpfd.language.types import Signature
 from perfbpfd.sources.base import MAX_SITES, check_site_count, missing_target
 
 # A whole function under a compiler's new name. `.cold` and `.part` are pieces of one, and never do.
@@ -43,6 +44,19 @@ class Function:
     @property
     def is_clone(self) -> bool:
         return "." in self.symbol.name
+
+
+def signature_of(function: Function, facts: Facts) -> Signature | None:
+    """The function's prototype, which BTF may have under another of its names."""
+    btf = facts.btf(function.symbol.module)
+    if btf is None or function.is_clone:
+        return None
+    if signature := btf.signature(function.name):
+        return signature
+    for alias in facts.symbols.aliases(function.symbol):
+        if signature := btf.signature(alias):
+            return signature
+    return None
 
 
 def is_whole(name: str) -> bool:

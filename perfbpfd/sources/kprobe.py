@@ -13,10 +13,9 @@ from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
-from perfbpfd.language.types import Signature
 from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, in_module
 from perfbpfd.sources.calls import instruction_pointer, with_call
-from perfbpfd.sources.functions import Function, find_functions
+from perfbpfd.sources.functions import Function, find_functions, signature_of
 
 NO_PMU = "this kernel has no kprobe PMU; use one with CONFIG_KPROBE_EVENTS, as Debian's and Ubuntu's have"
 _ERRORS = {
@@ -32,19 +31,6 @@ def _split(target: str) -> tuple[str, str, int]:
     module, _, rest = target.rpartition(":")
     name, _, offset = rest.partition("+")
     return module, name, integer(offset) or 0
-
-
-def signature_of(function: Function, facts: Facts) -> Signature | None:
-    """The function's prototype, which BTF may have under another of its names."""
-    btf = facts.btf(function.symbol.module)
-    if btf is None or function.is_clone:
-        return None
-    if signature := btf.signature(function.name):
-        return signature
-    for alias in facts.symbols.aliases(function.symbol):
-        if signature := btf.signature(alias):
-            return signature
-    return None
 
 
 class Kprobe(Source):
@@ -77,7 +63,7 @@ class Kprobe(Source):
 
         def point(retprobe: bool) -> AttachPoint:
             opener = partial(open_kprobe, text, offset, retprobe)
-            plain = AttachPoint(f"kprobe:{place}:{retprobe}", bpf.PROG_KPROBE, opener, exclusive=True)
+            plain = AttachPoint(f"kprobe:{place}:{retprobe}", bpf.PROG_KPROBE, opener, exclusive=True, is_kprobe=True)
             return in_module(replace(plain, counts_misses=facts.counts_skipped_hits), facts, symbol.module)
 
         why_untyped = "this kernel has no BTF for it"

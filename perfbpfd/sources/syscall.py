@@ -11,13 +11,13 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.language.types import SYSCALL_RESULT
 from perfbpfd.sources.base import NAME, Matches, Site, Source, check_site_count, word_at
-from perfbpfd.sources.tracepoint import describe_fields, need_tracefs, read_field, tracepoint_point
+from perfbpfd.sources.tracepoint import SYSCALL_TERMS, describe_fields, need_tracefs, read_field, tracepoint_point
 
 _ENTER = "syscalls:sys_enter_"
 _EXIT = "syscalls:sys_exit_"
 _PREFIX = re.compile(r"^(__(x64|arm64|do|se)_)?sys_")
 # The manual's names for calls whose tracepoints have others.
-_ALIASES = {
+ALIASES = {
     "stat": "newstat",
     "fstat": "newfstat",
     "lstat": "newlstat",
@@ -52,12 +52,12 @@ class Syscall(Source):
         if is_glob(name):
             calls = {call: call for call in fnmatch.filter(known(), name)}
         else:
-            calls = {name: _ALIASES.get(name, name)}
+            calls = {name: ALIASES.get(name, name)}
         check_site_count(target, len(calls))
         sites = [site for shown, call in calls.items() if (site := self._site(shown, call, facts, is_glob(name)))]
         if not sites:
             raise ProbeError(
-                Reason.ABSENT, f"no system call {name} in this kernel", suggest(name, [*known(), *_ALIASES])
+                Reason.ABSENT, f"no system call {name} in this kernel", suggest(name, [*known(), *ALIASES])
             )
         return Matches(sites)
 
@@ -74,6 +74,7 @@ class Syscall(Source):
             tracepoint_point(exit_name, exit_, facts),
             arguments=arguments,
             positional=tuple(arguments.values()),
+            terms=SYSCALL_TERMS,
             retval=word_at(_FIRST_ARGUMENT, SYSCALL_RESULT),
             signature=describe_fields(shown, fields),
             optional=optional,

@@ -7,6 +7,7 @@ import re
 from functools import partial
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.decoders.ksym import stack_in_system_call
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.host.tracefs import Format, FormatField
@@ -20,6 +21,9 @@ from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, chec
 
 # The words of a declaration that do not change how it is read.
 _NOISE = re.compile(r"\b(const|volatile|__user|__rcu|__data_loc|__rel_loc)\b|__attribute__\(\(.*\)\)|\[\]")
+SYSCALLS = "syscalls:"
+# The terms that the tracepoint of a system call reads in a way of its own.
+SYSCALL_TERMS = {"stack": stack_in_system_call}
 _CONTEXT = nodes.Builtin(nodes.Fact.CONTEXT_ADDRESS)
 
 
@@ -91,7 +95,8 @@ def tracepoint_point(name: str, format_: Format, facts: Facts) -> AttachPoint:
         f"tracepoint:{name}:{format_.id}",
         bpf.PROG_TRACEPOINT,
         partial(_open, format_.id),
-        exclusive=True,
+        # Linux 7 runs the programs of system calls with no guard against each other, and may preempt them.
+        exclusive=not name.startswith(SYSCALLS),
         counts_misses=facts.counts_skipped_hits,
         verdict=1,
     )
@@ -133,6 +138,7 @@ class Tracepoint(Source):
                         match if is_glob(target) else target,
                         in_module(tracepoint_point(match, format_, facts), facts, module),
                         arguments={field.name: partial(read_field, field) for field in format_.fields},
+                        terms=SYSCALL_TERMS if match.startswith(SYSCALLS) else {},
                         signature=describe_fields(match, format_.fields),
                         module=module,
                         optional=is_glob(target),

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.config.probe import KINDS
 from perfbpfd.config.spec import Column, HookSpec, MapExport, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.language import syntax
 from perfbpfd.measures import measures
 from perfbpfd.measures.spec import MeasureSpec
-from perfbpfd.sources import sources
 from perfbpfd.state.digest import digest
 
 
@@ -82,9 +82,15 @@ def _measure(measure: MeasureSpec) -> dict[str, Any]:
     return {**_measure_shape(measure), "value": measure.value and _expression(measure.value)}
 
 
-def _until(hook: HookSpec) -> dict[str, Any]:
+def _source(hook: HookSpec) -> dict[str, Any]:
+    if hook.alternatives:
+        return {"alternatives": [_hook(each) for each in hook.alternatives]}
+    return _targets(hook.targets)
+
+
+def _hook(hook: HookSpec) -> dict[str, Any]:
     return {
-        "source": _targets(hook.targets),
+        "source": _source(hook),
         "filter": _filter(hook.filter),
         "labels": _columns(hook.labels),
         "key": [_expression(part) for part in hook.key],
@@ -119,13 +125,13 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
     metrics = [[metric.name, _measure(metric.measure), _columns(metric.labels)] for metric in spec.metrics]
     key = [_expression(part) for part in spec.body.key]
     return {
-        "source": _targets(spec.body.targets),
+        "source": _source(spec.body),
         "filter": _filter(spec.body.filter),
         "labels": _columns(spec.body.labels),
         "measure": {
             "metrics": metrics,
             "key": key,
-            "until": spec.until and _until(spec.until),
+            "until": spec.until and _hook(spec.until),
             "restart": spec.restart,
         },
         "events": _columns(spec.events),
@@ -134,7 +140,7 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
 
 def _part_of(option: str) -> str:
     """The key in `meaning` that an option of the configuration sets."""
-    if option == "program" or option in sources():
+    if option in KINDS:
         return "source"
     return "measure" if option in measures() else option
 

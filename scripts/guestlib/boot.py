@@ -45,6 +45,8 @@ def initramfs(kernel: Kernel, options: argparse.Namespace) -> bytes:
     }
     environment = {"PATH": os.environ["PATH"], "HOME": "/root", "LANG": "C.UTF-8", "OUT": "/run/exchange/out"}
     environment["PERFBPFD_DISPOSABLE_HOST"] = "1"
+    if not architecture.is_native:
+        environment["PERFBPFD_FOREIGN_GUEST"] = "1"
     if "CI" in os.environ:
         environment["CI"] = os.environ["CI"]
     if options.host_compiler:

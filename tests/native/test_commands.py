@@ -125,7 +125,7 @@ def test_top_without_a_daemon_fits_80_columns_without_color(target):
 
 @pytest.mark.parametrize(("prefix", "status"), [((), "ok"), (NO_PRIVILEGE, "fail")])
 def test_doctor(prefix, status):
-    done = cli("doctor", "--json", prefix=prefix)
+    done = cli("doctor", "--passive", "--json", prefix=prefix)
     findings = {each["name"]: each for each in json.loads(done.stdout)}
     assert (findings["privileges"]["status"], findings["bcc"]["status"], done.returncode) == (
         status,

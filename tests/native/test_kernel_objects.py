@@ -55,7 +55,7 @@ def test_a_program_is_described_as_bpftool_does():
         ]
 
 
-@pytest.mark.parametrize("command", [("list", "kprobe:vfs_read"), ("programs",), ("doctor",)])
+@pytest.mark.parametrize("command", [("list", "kprobe:vfs_read"), ("programs",), ("doctor", "--passive")])
 def test_unreadable_symbols_are_reported_with_a_remedy(tmp_path, command):
     (tmp_path / "closed").touch(0)
     hide = f'mount --bind {tmp_path}/closed /proc/kallsyms && exec "$@"'

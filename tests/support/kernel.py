@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tests.support.daemon import sh, wait_for
 
-GETPPID = {"x86_64": "__x64_sys_getppid", "aarch64": "__arm64_sys_getppid"}[platform.machine()]
+SYSTEM_CALL_PREFIX = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}[platform.machine()]
+GETPPID = f"{SYSTEM_CALL_PREFIX}getppid"
 
 
 def kprobes():

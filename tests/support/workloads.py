@@ -2,22 +2,25 @@
 
 import contextlib
 import hashlib
-import os
 import subprocess
+import threading
 
+from perfbpfd.kernel.syscalls import MACHINE
 from tests.support.daemon import PATIENCE, ROOT
 
 SOURCES = ROOT / "tests" / "workloads"
 
 
-def build(name):
-    """The path of the program. Its file name is `name`, and so is its comm."""
+def build(name, machine=MACHINE):
+    """The path of the program for a machine. Its file name is `name`, and so is its comm."""
     source = SOURCES / f"{name}.c"
-    program = ROOT / "build" / "workloads" / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / name
+    program = ROOT / "build" / "workloads" / machine / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / name
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
-        partial = program.with_suffix(f".{os.getpid()}")
-        subprocess.run(["gcc", "-O1", "-Wall", "-Werror", "-pthread", "-o", partial, source], check=True)
+        partial = program.with_suffix(f".{threading.get_native_id()}")
+        # <sys/sdt.h> suits any machine, but lies among this one's headers.
+        compiler = [f"{machine}-linux-gnu-gcc", "-idirafter", f"/usr/include/{MACHINE}-linux-gnu"]
+        subprocess.run([*compiler, "-O1", "-Wall", "-Werror", "-pthread", "-o", partial, source], check=True)
         partial.replace(program)
     return program
 
@@ -40,6 +43,10 @@ def paused(program, *steps):
     assert child.returncode == 0
 
 
-if __name__ == "__main__":
+def build_all(machine=MACHINE):
     for path in sorted(SOURCES.glob("*.c")):
-        build(path.stem)
+        build(path.stem, machine)
+
+
+if __name__ == "__main__":
+    build_all()

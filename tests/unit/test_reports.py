@@ -26,7 +26,7 @@ def test_the_doctor_keeps_a_problem_apart_from_its_remedy(monkeypatch, capsys):
     def fail(*_, **__):
         raise HostError("one thing; and another", "mend both")
 
-    monkeypatch.setattr(doctor, "run_bcc", fail)
-    assert main(["doctor", "--json"]) == 1
+    monkeypatch.setattr(doctor, "check_compiler", fail)
+    assert main(["doctor", "--passive", "--json"]) == 1
     expected = {"name": "bcc", "status": "fail", "detail": "one thing; and another", "remedy": "mend both"}
     assert expected in json.loads(capsys.readouterr().out)

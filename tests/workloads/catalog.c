@@ -9,13 +9,16 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/sock_diag.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -239,14 +242,21 @@ static void make_clients(int *clients, int flags)
     REPEAT(count) clients[i] = socket(AF_INET, SOCK_STREAM | flags, 0);
 }
 
-/* Connects to a deaf listener until each SYN has been sent again. Prints the kernel's own count. */
-static void retransmits(void)
+static void listen_deafly(void)
 {
     struct sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
     struct sock_fprog filter = {1, &drop};
-    int listener = bound(SOCK_STREAM, 0), clients[MOST_SOCKETS], total = 0;
+    int listener = bound(SOCK_STREAM, 0);
 
     NEED(!setsockopt(listener, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof(filter)) && !listen(listener, 1));
+}
+
+/* Connects to a deaf listener until each SYN has been sent again. Prints the kernel's own count. */
+static void retransmits(void)
+{
+    int clients[MOST_SOCKETS], total = 0;
+
+    listen_deafly();
     make_clients(clients, SOCK_NONBLOCK);
     stand_by();
     REPEAT(count) NEED(dial(clients[i]) < 0 && errno == EINPROGRESS);
@@ -260,6 +270,25 @@ static void retransmits(void)
         total += info.tcpi_total_retrans;
     }
     printf("%d\n", total);
+}
+
+/* In a network of its own, a SYN goes out and the route goes away. Waits for `count` attempts to send it again. */
+static void failed_retransmits(void)
+{
+    struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+    struct ifreq no_address = {.ifr_name = "lo", .ifr_addr.sa_family = AF_INET};
+    struct tcp_info info = {0};
+    socklen_t size = sizeof(info);
+
+    NEED(!unshare(CLONE_NEWNET));
+    int client = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
+    NEED(!ioctl(client, SIOCSIFFLAGS, &up));
+    listen_deafly();
+    NEED(dial(client) < 0 && errno == EINPROGRESS);
+    NEED(!ioctl(client, SIOCSIFADDR, &no_address));
+    while (!getsockopt(client, IPPROTO_TCP, TCP_INFO, &info, &size) && info.tcpi_retransmits < count)
+        usleep(5000);
+    NEED(info.tcpi_retransmits >= count && !info.tcpi_total_retrans);
 }
 
 static void refusals(void)
@@ -347,7 +376,7 @@ static const struct {
     STEP(forks), STEP(execs), STEP(crashes), STEP(missing_files), STEP(bad_closes), STEP(files),
     STEP(direct_io), STEP(cache_misses), STEP(reclaims), STEP(ooms), STEP(spin), STEP(sleeps),
     STEP(retransmits), STEP(refusals), STEP(late_accepts), STEP(stray_datagrams), STEP(stray_datagrams6),
-    STEP(flood),
+    STEP(flood), STEP(failed_retransmits),
 };
 
 int main(int argc, char **argv)

@@ -12,13 +12,15 @@ from perfbpfd.compiler.check.constants import STRING_SIZE
 from perfbpfd.compiler.check.filters import check_clause
 from perfbpfd.compiler.check.scope import EndScope, Scope, Use
 from perfbpfd.compiler.sites import Placement
+from perfbpfd.compiler.watches import SkipPlan, Watches
 from perfbpfd.config.spec import Column, HookSpec, MetricSpec, ProbeSpec
 from perfbpfd.host.facts import Facts
 from perfbpfd.language import nodes, syntax
-from perfbpfd.language.access import need_number
+from perfbpfd.language.access import need_number, offset_of
 from perfbpfd.language.layout import WORD
 from perfbpfd.language.nodes import Bound, Builtin, Fact, Literal, Node, Operation, Operator
-from perfbpfd.language.values import Printer
+from perfbpfd.language.types import UINT32
+from perfbpfd.language.values import Printer, Value
 from perfbpfd.measures import measures
 
 _EVENT_STRING_SIZE = 256
@@ -129,8 +131,21 @@ def _two_hooks(
     return start_hook, recording
 
 
+def _skip_check(spec: ProbeSpec, watches: Watches, end: EndScope) -> tree.SkipCheck:
+    if spec.until:
+        return tree.SkipCheck(watches)
+    offset = offset_of(end.types, "task_struct", "se") + offset_of(end.types, "sched_entity", "nr_migrations")
+    migrations = Value(UINT32, nodes.TaskField(offset))
+    return tree.SkipCheck(watches, (end.save(migrations).word, migrations.word), end.site.loses_returns)
+
+
 def check_probe(
-    spec: ProbeSpec, facts: Facts, functions: Printer, first: Placement, second: Placement | None
+    spec: ProbeSpec,
+    facts: Facts,
+    functions: Printer,
+    first: Placement,
+    second: Placement | None,
+    skips: SkipPlan,
 ) -> tree.CheckedProbe:
     """Check a generated probe with its hook at `first` and its end, if it has one, at `second`. Raises ProbeError.
 
@@ -143,8 +158,10 @@ def check_probe(
         probe = tree.CheckedProbe(None, recording, first.point.exclusive)
     else:
         end = EndScope(second, facts, functions, start=scope, is_return=spec.until is None)
+        skip_check = _skip_check(spec, skips.watches, end) if skips.watches else None
         start, recording = _two_hooks(spec, scope, end, Scope(second, facts, functions))
-        probe = tree.CheckedProbe(start, recording, first.point.exclusive and second.point.exclusive)
+        exclusive = first.point.exclusive and second.point.exclusive
+        probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.witnessed)
     if facts.cgroup_root is None and probe.names_cgroups:
         raise ProbeError(
             Reason.UNSUPPORTED,

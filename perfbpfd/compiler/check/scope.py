@@ -193,16 +193,16 @@ class EndScope(Scope):
 
     def read(self, expr: syntax.Expr, use: Use, string_size: int, constants: Sequence[syntax.Constant] = ()) -> Value:
         if self.is_read_at_start(expr):
-            return self._save(self._start.read(expr, use, string_size, constants))
+            return self.save(self._start.read(expr, use, string_size, constants))
         return super().read(expr, use, string_size, constants)
 
     def evaluate(self, expr: syntax.Expr) -> Value:
         # Only a side of a sum can be early while the whole is late.
         if self.is_read_at_start(expr):
-            return self._save(access.need_number(self._start.evaluate(expr), "+"))
+            return self.save(access.need_number(self._start.evaluate(expr), "+"))
         return super().evaluate(expr)
 
-    def _save(self, value: Value) -> Value:
+    def save(self, value: Value) -> Value:
         """Have the start save a value, once however often it is used. Returns the value as this hook finds it."""
         node = value.node
         saved = Saved(node, is_read_again=self._reads_strings_again and isinstance(node, nodes.LoadString))

@@ -38,7 +38,7 @@ def _fold(out: Writer, fold: tree.Fold, place: str, text_place: str) -> None:
     text = out.variable(f"SETTLE({choices}{fold.default})")
     out.add(f"{text_place} = {text};")
     kept_bits = out.variable("0" if fold.default else f"ALL_ONES_IF_ZERO({text})")
-    out.add(f"MASK(&{place}, sizeof({place}), {kept_bits});")
+    out.add(f"KEEP_BITS(&{place}, sizeof({place}), {kept_bits});")
 
 
 def emit_columns(reader: Expressions, record: RecordLayout, columns: Sequence[tree.Column], first: int = 0) -> None:

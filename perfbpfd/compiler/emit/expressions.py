@@ -200,8 +200,11 @@ class Expressions:
                     for word in range(size // WORD):
                         out.add(f"{place}[{word}] = *(volatile u64 *)({self._task()} + {offset + WORD * word});")
                 return Result("")
-            case nodes.KernelStack(size):
-                return Result("", (out.variable(f"get_stack(ctx, {place}, {size}, 0)"),))
+            case nodes.KernelStack(size, may_be_empty, asks_task):
+                length = out.variable(f"get_stack(ctx, {place}, {size}, 0)")
+                if asks_task:
+                    out.add(f"if (!{length}) {length} = get_task_stack({self._task()}, {place}, {size}, 0);")
+                return Result("", (length if may_be_empty else out.variable(f"{length} - 1"),))
             case nodes.SavedBytes():
                 return self._saved_bytes(node, place)
         raise NotImplementedError(node)

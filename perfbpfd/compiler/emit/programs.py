@@ -1,4 +1,4 @@
-"""The bodies of a probe's programs: its start, the hook that records, and its sweeper."""
+"""The bodies of a probe's programs: its start, the hook that records, its sweeper and its witness."""
 
 from __future__ import annotations
 
@@ -35,8 +35,20 @@ def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout) 
         if fields.address:
             out.add(f"F->call.{fields.address} = {value.code};")
     reader.store(start.thread, "F->call.thread")
-    # The clock is read last, so that the latency leaves out as much of this program as it can.
-    out.add("F->call.since = now();")
+
+
+def _time_of_start(probe: tree.CheckedProbe, start: tree.StartHook) -> str:
+    if probe.skip_check is None:
+        return "now()"
+    return f"TIME_OF_START({'SITE_NUMBER' if start.pairs_by_call else 0})"
+
+
+def _check_skips(reader: Expressions, check: tree.SkipCheck, time: str) -> None:
+    if check.migrations is None:
+        reader.out.add(f"CHECK_SKIPS({time});")
+        return
+    at_start, at_end = (reader.word(node).code for node in check.migrations)
+    reader.out.add(f"CHECK_SKIPS_OF_CALL({time}, {at_start} == {at_end}, {check.loses_returns:d});")
 
 
 class Programs:
@@ -62,6 +74,8 @@ class Programs:
         if not start.pairs_by_call:
             _fill_match(reader, start.key, calls, Book.READ_FAULT)
         _save_values(reader, start, calls)
+        # The clock is read last, so that the latency leaves out as much of this program as it can.
+        out.add(f"F->call.since = {_time_of_start(self._probe, start)};")
         if start.pairs_by_call:
             out.add("SAVE_CALL();")
         elif start.replaces:
@@ -84,12 +98,18 @@ class Programs:
             if hook.uses_latency:
                 out.add("u64 latency = ended - F->call.since;", "CHECK_LATENCY(latency);")
         emit_filter(reader, hook.filter, shared.table.recording_entries)
+        if start and self._layout.has_frame_in_scratch:
+            out.add("CHECK_NONE_SINCE_START(crowded, busy);")
+        if self._probe.witnessed:
+            out.add("CHECK_NONE_SINCE_START(held_off, skipped);")
+        if self._probe.skip_check:
+            _check_skips(reader, self._probe.skip_check, "ended" if hook.uses_latency else "now()")
         emit_metrics(reader, hook, shared.metrics)
         if shared.event:
             out.add("F->event.time = now();")
             emit_columns(reader, shared.event, hook.event)
             out.add("SEND_EVENT();")
-        # An end that finds no room leaves its start pending, to be booked when it is swept.
+        # An end that finds no room leaves its start pending, to be booked by the next end or by the sweeper.
         if_no_room = Book.UNMATCHED if start else Book.BUSY
         return self._body(out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room)
 
@@ -102,6 +122,17 @@ class Programs:
         lines = declarations(self._shared.arena, calls.call)
         lines += ["struct arena *A = THE_ARENA;", f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
         return "\n".join(lines)
+
+    def witness(self) -> str | None:
+        """The program that notes when the kernel holds off the others, if the probe needs one."""
+        if self._probe.witnessed is None:
+            return None
+        lines = declarations(self._shared.arena)
+        lines += [
+            "struct arena *A = THE_ARENA;",
+            f"if (ARE_PROGRAMS_HELD_OFF({self._probe.witnessed})) NOTE(held_off);",
+        ]
+        return "\n".join((*lines, "return 0;"))
 
     def _body(self, out: Writer, frame: Frame, verdict: int, counts_hits: bool, if_no_room: Book) -> str:
         """Surround a hook's statements with the names that the prelude expects, and with the way out."""
@@ -118,9 +149,10 @@ class Programs:
             lines.append("struct frame frame, *F = &frame;")
             way_out = f"out: return {verdict};"
         else:
+            note = "NOTE(crowded); " if self._probe.start else ""
             lines += [
                 "struct scratch *block;",
-                f"if (!CLAIM(block)) {{ BOOK({if_no_room}); return {verdict}; }}",
+                f"if (!CLAIM(block)) {{ {note}BOOK({if_no_room}); return {verdict}; }}",
                 "struct frame *F = (void *)block->words;",
             ]
             way_out = f"out: RELEASE(block); return {verdict};"

@@ -12,6 +12,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import description
 from perfbpfd.compiler.description import SWEPT, Book, Run
 from perfbpfd.compiler.layout.records import CallLayout, RecordLayout
+from perfbpfd.compiler.watches import Watches
 from perfbpfd.language.layout import Layout, power_of_two
 
 # How many calls in flight have a cell of their own. The rest go to the PENDING map.
@@ -53,6 +54,7 @@ class Contents:
     scratch: Scratch | None
     calls: CallLayout | None
     has_cells: bool
+    watches: Watches | None
     names_cgroups: bool
 
 
@@ -82,6 +84,19 @@ def _cell(calls: CallLayout) -> Layout:
     return struct
 
 
+def _watch(watches: Watches) -> Layout:
+    counter = Layout("counter")
+    for name in ("address", "seen", "noticed"):
+        counter.add(name)
+    struct = Layout("watch")
+    struct.add("looked")
+    struct.add("noticed", 2)
+    struct.align()
+    struct.add("counters", watches.counters, counter)
+    struct.align()
+    return struct
+
+
 def _add_slots(arena: Layout, number: int, slots: Slots, series_words: int) -> None:
     slot = Layout(f"slot_{number}")
     slot.add("state")
@@ -97,10 +112,13 @@ def _add_slots(arena: Layout, number: int, slots: Slots, series_words: int) -> N
 
 def lay_out_arena(contents: Contents) -> Layout:
     arena = Layout("arena")
-    # What programs only read has cache lines of its own.
+    # What programs all but only read has cache lines of its own.
     arena.add("zero")
     arena.add("timeout")
     arena.add("bank")
+    # When a program last found no scratch block, and when the witness last found programs held off.
+    arena.add("crowded")
+    arena.add("held_off")
     arena.add("tables", 2 * contents.table_words)
     arena.align()
 
@@ -125,6 +143,8 @@ def lay_out_arena(contents: Contents) -> Layout:
         arena.add("scratch", cpus * contents.scratch.levels, _scratch_block(contents.scratch))
     if contents.calls and contents.has_cells:
         arena.add("cells", _CELLS, _cell(contents.calls))
+    if contents.watches:
+        arena.add("watches", contents.watches.count, _watch(contents.watches))
     for number, metric in enumerate(contents.metrics):
         if metric.slots:
             _add_slots(arena, number, metric.slots, len(metric.feeds))
@@ -136,6 +156,16 @@ def _array(arena: Layout, name: str) -> tuple[Run, Layout]:
     field = arena.fields[name]
     assert field.inner and field.count
     return Run(arena.word(name), field.count, field.inner.words), field.inner
+
+
+def counter_addresses(arena: Layout) -> tuple[Run, ...]:
+    """For each watch, the words that the daemon fills with the addresses of the kernel's counters."""
+    if "watches" not in arena.fields:
+        return ()
+    watches, watch = _array(arena, "watches")
+    counters, counter = _array(watch, "counters")
+    first = counters.first + counter.word("address")
+    return tuple(Run(watches.at(number) + first, counters.count, counters.stride) for number in range(watches.count))
 
 
 def _on_each_cpu(arena: Layout, name: str, cpus: int) -> Run:

@@ -15,7 +15,7 @@ from perfbpfd.compiler.layout.records import CallLayout, RecordLayout, lay_out_c
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.kernel import bpf
 from perfbpfd.language import cgroups
-from perfbpfd.language.layout import WORD, Layout
+from perfbpfd.language.layout import WORD, Layout, power_of_two
 
 # The size of the prelude's struct cgroup_work: the names, an address for each level, and two more words.
 CGROUP_WORK_SIZE = cgroups.NAMES_SIZE + (cgroups.DEEPEST + 2) * WORD
@@ -29,6 +29,8 @@ _SPARE_SLOTS = 64
 _BLOCKS_PER_PROGRAM = 2
 # Programs that are not exclusive can interrupt each other: in a task, a soft and a hard interrupt, and an NMI.
 _NESTED_PROGRAMS = 4
+# They can also be preempted, any number of them. So they may take any of this many blocks, from their CPU's first on.
+SHARED_BLOCKS = 64
 
 
 @frozen
@@ -64,6 +66,10 @@ class ProbeLayout:
     start_frame: Frame | None
     recording_frame: Frame
 
+    @property
+    def has_frame_in_scratch(self) -> bool:
+        return any(not frame.is_on_stack for frame in (self.start_frame, self.recording_frame) if frame)
+
 
 def _series(hook: tree.RecordingHook, max_series: int) -> tuple[Series, ...]:
     taken = set(MapId)
@@ -92,14 +98,16 @@ def _frame(structs: Iterable[Layout], clauses: Sequence[tree.Clause]) -> Frame:
     return Frame(frame)
 
 
-def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame]) -> Scratch | None:
+def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Scratch | None:
     sizes = [frame.struct.size for frame in frames if not frame.is_on_stack]
     if probe.names_cgroups:
         sizes.append(CGROUP_WORK_SIZE)
     if not sizes:
         return None
-    programs = 1 if probe.exclusive else _NESTED_PROGRAMS
-    return Scratch(words=max(sizes) // WORD, levels=programs * _BLOCKS_PER_PROGRAM)
+    levels = _BLOCKS_PER_PROGRAM
+    if not probe.exclusive:
+        levels = max(_NESTED_PROGRAMS * _BLOCKS_PER_PROGRAM, SHARED_BLOCKS // power_of_two(cpus))
+    return Scratch(words=max(sizes) // WORD, levels=levels)
 
 
 def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf.MapSpec]:
@@ -138,9 +146,10 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> Probe
         cpus=cpus,
         table_words=len(table.words),
         metrics=metrics,
-        scratch=_scratch(probe, filter(None, (start_frame, recording_frame))),
+        scratch=_scratch(probe, filter(None, (start_frame, recording_frame)), cpus),
         calls=calls,
         has_cells=start is not None and start.pairs_by_call,
+        watches=probe.skip_check.watches if probe.skip_check else None,
         names_cgroups=probe.names_cgroups,
     )
     struct = lay_out_arena(contents)

@@ -10,6 +10,10 @@
  *   REORDERS_LOADS  the machine may let a load pass an earlier one
  * A macro's own variables end in an underscore. */
 
+#if __clang_major__ < 12
+#error no compare-and-swap
+#endif
+
 /* Helpers are declared by number, under names that bcc's rewriter does not know and leaves alone. */
 static void *(*const map_lookup)(void *, void *) = (void *)1;
 static long (*const map_update)(void *, void *, void *, u64) = (void *)2;
@@ -26,6 +30,8 @@ static long (*const read_user)(void *, u32, u64) = (void *)112;
 static long (*const read_kernel)(void *, u32, u64) = (void *)113;
 static long (*const read_user_string)(void *, u32, u64) = (void *)114;
 static long (*const read_kernel_string)(void *, u32, u64) = (void *)115;
+static long (*const get_task_stack)(u64, void *, u32, u64) = (void *)141;
+static void *(*const this_cpu_address)(void *) = (void *)154;
 static u64 (*const typed_task)(void) = (void *)158;
 static u64 (*const function_address)(void *) = (void *)173;
 
@@ -33,10 +39,11 @@ static u64 (*const function_address)(void *) = (void *)173;
 enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define FAILED(status) ((s64)(status) < 0)
 
-/* The loader patches these three: a map, the address of the arena, and the site's id. */
+/* The loader patches these: a map, the address of the arena, the site's id, and its number among the probe's. */
 #define MAP(placeholder) ((void *)bpf_pseudo_fd(1, placeholder))
 #define THE_ARENA ((void *)bpf_pseudo_fd(2, ARENA_MAP))
 #define SITE ((u64)bpf_pseudo_fd(7, 0))
+#define SITE_NUMBER ((u64)bpf_pseudo_fd(8, 0))
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
@@ -50,10 +57,27 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define ONCE(place) (*(volatile u64 *)&(place))
 #define ATOMIC_ADD(place, n) ((void)__sync_fetch_and_add(&(place), n))
 #define SWAP_IF(place, from, to) __sync_val_compare_and_swap(&(place), from, to)
-/* Add, after all earlier stores: an atomic add whose result is used is also a full barrier. */
-#define PUBLISH(place, n) do { \
-    u64 was_ = __sync_fetch_and_add(&(place), n); \
-    OPAQUE(was_); \
+/* Add, and give what was there. The instruction is spelled in bytes, because bcc from 0.32 asks for the first version
+ * of the instruction set, in which LLVM from 20 refuses it. Its second byte has the numbers of its two registers. */
+#define NUMBER_OF(operand) ".irp n,0,1,2,3,4,5,6,7,8,9\n.ifc " operand ",r\\n\n.set .Lnumber,\\n\n.endif\n.endr\n"
+#define FETCH_AND_ADD(place, n) ({ \
+    u64 value_ = (n); \
+    asm volatile(NUMBER_OF("%0") ".set .Lvalue,.Lnumber\n" NUMBER_OF("%1") \
+                 ".byte 0xdb, .Lvalue * 16 + .Lnumber, 0, 0, 1, 0, 0, 0" \
+                 : "+&r"(value_) : "r"(&(place)) : "memory"); \
+    value_; \
+})
+/* Add, after all earlier stores: unlike a plain atomic add, one that fetches is a full barrier. */
+#define PUBLISH(place, n) ((void)FETCH_AND_ADD(place, n))
+
+/* Make loads through `pointer` wait for the load that gave `loaded`, on a machine that would not by itself.
+ * Old kernels have no load-acquire for BPF, but such machines keep the order if an address depends on a load.
+ * The sum adds 0, and neither the compiler nor the JIT looks into it. */
+#define ORDER_AFTER(pointer, loaded) do { \
+    if (REORDERS_LOADS) { \
+        u64 zero_ = (loaded); \
+        asm volatile("%1 &= 0; %0 += %1" : "+r"(pointer), "+r"(zero_)); \
+    } \
 } while (0)
 
 /* The number, of which the verifier no longer knows the branch that it came from.

@@ -56,7 +56,7 @@
 } while (0)
 
 /* Keep only these bits of each word. */
-#define MASK(place, bytes, bits) do { \
+#define KEEP_BITS(place, bytes, bits) do { \
     volatile u64 *to_ = WORDS(place, bytes); \
     EACH_WORD(i_, bytes) \
         to_[i_] &= (bits); \

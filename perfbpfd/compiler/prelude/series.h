@@ -1,15 +1,5 @@
 /* Finding the series for a set of labels. Each metric with labels has its own slots and its own map of keys. */
 
-/* Make loads through `pointer` wait for the load that gave `loaded`, on a machine that would not by itself.
- * Old kernels have no load-acquire for BPF, but such machines keep the order if an address depends on a load.
- * The sum adds 0, and neither the compiler nor the JIT looks into it. */
-#define ORDER_AFTER(pointer, loaded) do { \
-    if (REORDERS_LOADS) { \
-        u64 zero_ = (loaded); \
-        asm volatile("%1 &= 0; %0 += %1" : "+r"(pointer), "+r"(zero_)); \
-    } \
-} while (0)
-
 /* Whether a slot is live and has this key. Its state is loaded first: a slot that was taken for another key must
  * not be seen with its new state and its old key. */
 #define HOLDS_KEY(slot, wanted) ({ \
@@ -60,7 +50,7 @@ enum { TRIES_FOR_A_FREE_SLOT = 8 };
     } \
     _Pragma("nounroll") \
     for (int try_ = 0; try_ < TRIES_FOR_A_FREE_SLOT && ONCE(A->cursor_##m) < ONCE(A->free_count_##m); try_++) { \
-        u64 next_ = __sync_fetch_and_add(&A->cursor_##m, 1); \
+        u64 next_ = FETCH_AND_ADD(A->cursor_##m, 1); \
         if (next_ >= COUNT(A->free_##m)) \
             break; \
         number_ = ONCE(*AT(A->free_##m, next_)); \

@@ -43,6 +43,7 @@ def as_released(spec: ProbeSpec) -> ProbeSpec:
         filter=giver_of("filter").hooks[0].filter,
         labels=giver_of("labels").hooks[0].labels,
         key=measured.hooks[0].key,
+        alternatives=giver_of(*_SOURCES).hooks[0].alternatives,
     )
     return replace(
         spec,

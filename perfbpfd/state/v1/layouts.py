@@ -14,8 +14,9 @@ from dataclasses import replace
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.description import ArenaDescription
-from perfbpfd.compiler.sites import Placement, Resolved, alternatives, function_printer, pairs_by_call, resolve_hooks
+from perfbpfd.compiler.sites import Placement, Resolved, function_printer, pairs_by_call, resolve_hooks
 from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.config.variants import variants
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.state.v1.arena import Arena
@@ -41,9 +42,9 @@ def _meaning_of_totals(spec: ProbeSpec) -> object:
 
 
 def _resolved_alternatives(spec: ProbeSpec, facts: Facts) -> Iterator[tuple[Resolved, ...]]:
-    for targets in alternatives(spec):
+    for variant in variants(spec):
         with contextlib.suppress(ProbeError):
-            yield resolve_hooks(spec, targets, facts)
+            yield resolve_hooks(variant.spec, facts)
 
 
 def _one_per_file(placements: Sequence[Placement]) -> list[Placement]:
@@ -52,6 +53,11 @@ def _one_per_file(placements: Sequence[Placement]) -> list[Placement]:
     for placement in placements:
         first.setdefault(placement.site.other_copy, placement)
     return list(first.values())
+
+
+def _was_exclusive(placement: Placement) -> bool:
+    """Whether version 1 held that the kernel never runs two such programs at once on a CPU."""
+    return placement.source in ("kprobe", "kretprobe", "tracepoint", "syscall", "perf_event")
 
 
 def _possible_arenas(spec: ProbeSpec, facts: Facts) -> Iterator[Arena]:
@@ -67,7 +73,7 @@ def _possible_arenas(spec: ProbeSpec, facts: Facts) -> Iterator[Arena]:
                 records = Records(spec, facts, functions, first, second)
             except ProbeError:
                 continue
-            exclusive = first.point.exclusive and (second is None or second.point.exclusive)
+            exclusive = _was_exclusive(first) and (second is None or _was_exclusive(second))
             yield Arena(spec, records, facts.cpu_count, exclusive)
 
 
@@ -79,7 +85,8 @@ def recognise(spec: ProbeSpec, facts: Facts, contents: Collection[str]) -> Recog
     if not contents or not spec.hooks or len(spec.metrics) != 1 or spec.metrics[0].labels:
         return None
     released = as_released(spec)
-    if _meaning_of_totals(released) != _meaning_of_totals(spec):
+    is_of_a_later_release = any(hook.alternatives for hook in released.hooks)
+    if is_of_a_later_release or _meaning_of_totals(released) != _meaning_of_totals(spec):
         return None
     for arena in _possible_arenas(released, facts):
         content = content_name(released, arena.maps, arena.layouts_text)

@@ -1,0 +1,1 @@
+"""`make test-matrix`: the same trials on every supported kernel, architecture and toolchain."""

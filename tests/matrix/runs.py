@@ -1,0 +1,121 @@
+"""Running one platform. Each kind gives a Column, and leaves all that it printed in build/logs."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfbpfd.kernel.syscalls import MACHINE
+from tests.matrix.platforms import BCC_SUITES, Guest, Native, TooOld
+from tests.support.counts import Verdict
+from tests.support.daemon import ROOT
+from tests.support.workloads import build_all
+
+MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+COMPILED_SUBJECTS = ("counts", "events", "expressions", "filters", "measures", "own_programs")
+
+
+@dataclass(frozen=True)
+class Column:
+    """What a platform turned out to be, a verdict and a few words for each of its rows, and whether all is well."""
+
+    description: str
+    cells: dict[str, tuple[Verdict, str]]
+    passed: bool
+
+
+def _with_bcc(platform, *command):
+    return ["scripts/with-bcc", BCC_SUITES[platform.bcc], *map(str, command)]
+
+
+def _bcc_version(platform):
+    ask = '"$PERFBPFD_BCC_PYTHON" -I -c "import bcc; print(bcc.__version__)"'
+    return "bcc " + subprocess.check_output(_with_bcc(platform, "sh", "-c", ask), text=True).strip()
+
+
+def _run_logged(platform, command):
+    """The command's exit status, and all that it printed."""
+    log = ROOT / "build" / "logs" / f"matrix-{platform.name}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("w") as output:
+        status = subprocess.run(command, stdout=output, stderr=subprocess.STDOUT).returncode
+    return status, log.read_text(errors="replace")
+
+
+def _in_guest(platform, architecture, out, *command):
+    options = [*platform.options.split(), "--arch", architecture, "--host-compiler", "--out", out]
+    return _with_bcc(platform, "scripts/guest", *options, "--", *command)
+
+
+def _python_for(architecture):
+    """A guest of another architecture has the distribution's libraries, and cannot run those of .venv."""
+    return sys.executable if MACHINES[architecture] == MACHINE else "python3"
+
+
+def run_guest(platform, options):
+    build_all(MACHINES[platform.architecture])
+    with tempfile.TemporaryDirectory() as out:
+        survey = (_python_for(platform.architecture), "-m", "tests.matrix.survey", *options.groups)
+        status, printed = _run_logged(platform, _in_guest(platform, platform.architecture, out, *survey))
+        if status:
+            return Column("did not finish", {"ran to its end": (Verdict.WRONG, printed[-2000:])}, passed=False)
+        found = json.loads(Path(out, "survey.json").read_text())
+    cells = {row: (Verdict(verdict), words) for row, (verdict, words) in found["cells"].items()}
+    for row, (verdict, words) in cells.items():
+        if verdict is Verdict.REFUSED and row not in platform.refusals:
+            cells[row] = Verdict.WRONG, f"refused, as it should not be here: {words}"
+    passed = all(verdict is not Verdict.WRONG for verdict, _ in cells.values())
+    return Column(f"{found['host']}, {_bcc_version(platform)}", cells, passed)
+
+
+def _environment_with(libraries, folder):
+    """Make a virtual environment, and return the versions of the libraries in it."""
+    listed = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.DOTALL | re.MULTILINE)
+    oldest = dict(re.findall(r'"(\S+)>=(\S+)"', listed[1]))
+    pins = [f"{name}=={version}" for name, version in oldest.items()] if libraries == "oldest" else []
+    shutil.rmtree(folder, ignore_errors=True)
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", "--editable", ".[dev]", *pins], check=True)
+    installed = subprocess.check_output([folder / "bin/pip", "freeze"], text=True).splitlines()
+    return [line.replace("==", " ") for line in installed if line.partition("==")[0].replace("_", "-") in oldest]
+
+
+def run_native(platform, options):
+    folder = ROOT / "build" / "matrix" / platform.name
+    versions = _environment_with(platform.libraries, folder)
+    tier = ("scripts/with-bcc", BCC_SUITES[platform.bcc], "scripts/kernel-tests", "native", "-q")
+    if options.quick:
+        tier += tuple(f"tests/native/test_{subject}.py" for subject in COMPILED_SUBJECTS)
+    status, printed = _run_logged(platform, ["scripts/as-root", "env", f"PERFBPFD_VENV={folder}", *tier])
+    cell = (Verdict.WRONG, printed[-2000:]) if status else (Verdict.EXACT, "")
+    description = ", ".join((printed.splitlines()[-1].strip("= "), _bcc_version(platform), *versions))
+    return Column(description, {"native tier": cell}, passed=not status)
+
+
+def run_too_old(platform, _options):
+    script = """
+        for command in doctor run; do
+            "$0" -m perfbpfd $command >"$OUT/$command" 2>&1
+            echo "status $?" >>"$OUT/$command"
+        done
+        uname -r
+    """
+    with tempfile.TemporaryDirectory() as out:
+        command = _in_guest(platform, "amd64", out, "sh", "-c", script, _python_for("amd64"))
+        status, printed = _run_logged(platform, command)
+        said = {
+            name: printed if status else " ".join(Path(out, name).read_text().split()) for name in ("doctor", "run")
+        }
+    cells = {}
+    for name, text in said.items():
+        is_clear = text.endswith("status 1") and all(words in text for words in platform.words)
+        cells[f"too old: {name}"] = (Verdict.REFUSED, platform.words[0]) if is_clear else (Verdict.WRONG, text)
+    passed = all(verdict is Verdict.REFUSED for verdict, _ in cells.values())
+    return Column(f"Linux {printed.split()[-1]}, {_bcc_version(platform)}", cells, passed)
+
+
+RUNNERS = {Guest: run_guest, Native: run_native, TooOld: run_too_old}

@@ -1,0 +1,197 @@
+"""For each bundled probe, a function of that name which triggers it a known number of times. For a guest only.
+
+One daemon runs them all, unfiltered. Each trial acts in a unit of its own, so the labels set its work apart.
+"""
+
+from pathlib import Path
+
+from perfbpfd.catalog import bundled
+from tests.support.counts import Between, Count
+from tests.support.daemon import Daemon, sh, wait_for
+from tests.support.kernel import block_softirqs
+
+TRIALS = {}
+FILE_OPERATIONS = {"open": 1, "write": 20, "sync": 30, "read": 40}
+
+
+def trial(function):
+    TRIALS[function.__name__] = function
+    return function
+
+
+def catalog_daemon(stage, folder):
+    """A daemon with every bundled probe. ext4 is there from its start, and xfs comes later."""
+    stage.file_on("ext4")
+    return Daemon(folder, f"{{event_log: stdout, inventory: false, include: [{', '.join(bundled())}]}}")
+
+
+def xfs_file(daemon, stage):
+    """A path on xfs, whose module is loaded only at the first call, while its probe waits for it."""
+    if not Path("/sys/module/xfs").exists():
+        assert daemon.scrape().state("xfs_duration") == ("waiting", "module")
+    path = stage.file_on("xfs")
+    wait_for(lambda: daemon.scrape().state("xfs_duration")[0] != "waiting", "xfs_duration to follow its module")
+    return path
+
+
+def _growth(before, after):
+    return {key: value - before.get(key, 0) for key, value in after.items() if value != before.get(key, 0)}
+
+
+@trial
+def xfs_duration(daemon, stage):
+    stage.act("xfs", "files", 10, xfs_file(daemon, stage))
+    return Count(daemon.scrape().by("xfs_duration_seconds_count", "operation", unit="xfs.service"), FILE_OPERATIONS)
+
+
+@trial
+def ext4_duration(daemon, stage):
+    stage.act("ext4", "files", 10, stage.file_on("ext4"))
+    return Count(daemon.scrape().by("ext4_duration_seconds_count", "operation", unit="ext4.service"), FILE_OPERATIONS)
+
+
+@trial
+def fsync_duration(daemon, stage):
+    stage.act("syncer", "files", 10, stage.file_on("ext4"))
+    counts = daemon.scrape().by("fsync_duration_seconds_count", "syscall", unit="syncer.service")
+    return Count(counts, {"fsync": 20, "fdatasync": 10})
+
+
+@trial
+def forks(daemon, stage):
+    stage.act("forker", "forks", 100)
+    return Count(daemon.scrape().value("forks_total", unit="forker.service"), 100)
+
+
+@trial
+def execs(daemon, stage):
+    stage.act("launcher", "execs", 20)
+    return Count(daemon.scrape().value("execs_total", unit="launcher.service"), 20)
+
+
+@trial
+def fault_signals(daemon, stage):
+    """One of them is sent from another unit, which is not the victim."""
+    stage.act("crasher", "crashes", 10)
+    signals = daemon.scrape().by("fault_signals_total", "signal", comm="catalog", unit="crasher.service")
+    return Count(signals, {"SIGSEGV": 10, "SIGABRT": 1})
+
+
+@trial
+def failed_opens(daemon, stage):
+    stage.act("opener", "missing_files", 100)
+    return Count(daemon.scrape().by("failed_opens_total", "error", unit="opener.service"), {"ENOENT": 100})
+
+
+@trial
+def syscall_errors(daemon, stage):
+    stage.act("closer", "bad_closes", 100)
+    errors = daemon.scrape().by("syscall_errors_total", "syscall", "error", unit="closer.service")
+    return Count(errors, {("close", "EBADF"): 100})
+
+
+@trial
+def block_io_duration(daemon, stage):
+    def counts():
+        return daemon.scrape().by("block_io_duration_seconds_count", "operation", device=Path(stage.device).name)
+
+    before = counts()
+    stage.act("disk", "direct_io", 100, stage.device)
+    return Count(_growth(before, counts()), {"read": 100, "write": 10, "flush": 10})
+
+
+@trial
+def softirq_duration(daemon, stage):
+    def both():
+        while True:
+            first, ours = block_softirqs(), daemon.scrape().value("softirq_duration_seconds_count", kind="block")
+            if first == block_softirqs():
+                return {"kernel": first, "probe": ours or 0}
+
+    before = both()
+    # A loop device completes each request in a softirq.
+    stage.act("disk", "direct_io", 100, stage.device)
+    grown = _growth(before, both())
+    assert grown["kernel"] >= 100
+    return Count(grown.get("probe"), grown["kernel"])
+
+
+@trial
+def page_cache_adds(daemon, stage):
+    stage.act("reader", "cache_misses", 100, stage.device)
+    return Count(daemon.scrape().value("page_cache_adds_total", unit="reader.service"), 100)
+
+
+@trial
+def reclaim_stall(daemon, stage):
+    stage.act("squeezed", "reclaims", 5, stage.device)
+    return Count(daemon.scrape().by("reclaim_stall_seconds_count", "shortage", unit="squeezed.service"), {"cgroup": 5})
+
+
+@trial
+def oom_kills(daemon, stage):
+    stage.act("hungry", "ooms", 3)
+    assert stage.statistic("hungry", "memory.events", "oom_kill") == 3
+    return Count(daemon.scrape().by("oom_kills_total", "comm", unit="hungry.service"), {"victim": 3})
+
+
+@trial
+def cpu_throttle_duration(daemon, stage):
+    stage.act("spinner", "spin", 15)
+    sums = daemon.scrape().by("cpu_throttle_duration_seconds_sum", "cgroup", unit="spinner.service")
+    kernels = stage.statistic("spinner", "cpu.stat", "throttled_usec") / 1e6
+    assert kernels > 0.1
+    return Count(sums, {"/catalog.slice/spinner.service": Between(0.95 * kernels, 1.05 * kernels)})
+
+
+@trial
+def runqueue_wait(daemon, stage):
+    stage.act("sleeper", "sleeps", 100)
+    # Joining the unit and exiting may sleep too.
+    return Count(daemon.scrape().value("runqueue_wait_seconds_count", unit="sleeper.service"), Between(100, 110))
+
+
+@trial
+def tcp_retransmits(daemon, stage):
+    """Attempts that send nothing must not count."""
+    stage.act("caller", "failed_retransmits", 2)
+    sent_again = int(stage.act("caller", "retransmits", 10))
+    assert sent_again >= 10
+    return Count(daemon.scrape().value("tcp_retransmits_total", unit="caller.service"), sent_again)
+
+
+@trial
+def tcp_resets_received(daemon, stage):
+    stage.act("refused", "refusals", 20)
+    return Count(daemon.scrape().by("tcp_resets_received_total", "state", unit="refused.service"), {"connecting": 20})
+
+
+@trial
+def tcp_accept_wait(daemon, stage):
+    stage.act("server", "late_accepts", 10)
+    return Count(daemon.scrape().by("tcp_accept_wait_seconds_count", "port", unit="server.service"), {"19436": 10})
+
+
+@trial
+def packet_drops(daemon, stage):
+    def counts():
+        return daemon.scrape().by("packet_drops_total", "protocol", reason="NO_SOCKET")
+
+    before = counts()
+    stage.act("stray", "stray_datagrams", 100)
+    return Count(_growth(before, counts()), {"ipv4": 100})
+
+
+@trial
+def udp_receive_drops(daemon, stage):
+    received = int(stage.act("flooded", "flood", 100))
+    assert received < 100
+    drops = daemon.scrape().by("udp_receive_drops_total", "port", unit="flooded.service")
+    return Count(drops, {"ephemeral": 100 - received})
+
+
+@trial
+def module_loads(daemon, stage):
+    before = daemon.scrape().value("module_loads_total", module="dummy") or 0
+    sh("for round in 1 2 3; do modprobe dummy numdummies=0 && rmmod dummy || exit; done")
+    return Count(daemon.scrape().value("module_loads_total", module="dummy") - before, 3)
