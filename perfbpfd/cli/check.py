@@ -45,8 +45,9 @@ def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
     unchecked = () if result.arena or privileges.may_trace() else ("its C was not compiled, which needs root",)
     warnings = [*result.warnings, *unchecked]
+    chosen = [f"alternative {choice.position + 1}: {choice.text}" for choice in result.choices]
     sites = [group.function for group in result.sites]
-    return {"name": spec.name, "state": "ok", "sites": sites, "chosen": result.chosen, "warnings": warnings}
+    return {"name": spec.name, "state": "ok", "sites": sites, "chosen": chosen, "warnings": warnings}
 
 
 def _is_failure(spec: ProbeSpec, report: Report) -> bool:
@@ -61,6 +62,8 @@ def _print_report(spec: ProbeSpec, report: Report, out: TextIO) -> None:
     sites = list(dict.fromkeys(report["sites"]))
     more = f" and {len(sites) - _SHOWN_SITES} more" if len(sites) > _SHOWN_SITES else ""
     print(printable(f"ok  {spec.name}: {', '.join(sites[:_SHOWN_SITES])}{more}"), file=out, flush=True)
+    for choice in report["chosen"]:
+        print(printable(f"    chose {choice}"), file=out, flush=True)
     for warning in report["warnings"]:
         print(printable(f'{spec.place}: warning: probe "{spec.name}": {warning}'), file=sys.stderr)
 

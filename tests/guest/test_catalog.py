@@ -107,8 +107,9 @@ TROUBLED = """
       absent: {tracepoint: "sched:no_such_event"}
       lossy: {syscall: close, filter: comm == "catalog", sum: arg0.as(s32)}
       crowded: {syscall: close, filter: comm == "catalog", labels: [pid], max_series: 1, events: [pid], ring_pages: 1}
-      # Its program calls this function itself, and the kernel skips it then.
-      skipped: {fentry: bpf_ktime_get_ns, events: [pid]}
+      # Reading a stack calls this function. So the first of these two sets off the second, which runs into itself.
+      stacked: {kprobe: kernel_clone, events: [stack]}
+      skipped: {fentry: get_perf_callchain, events: [stack]}
 """
 
 

@@ -252,3 +252,12 @@ def test_list_gives_signatures_fields_and_yaml():
     assert "kprobe: tcp_retransmit_skb" in function["yaml"]
     assert "__u16 sport" in listed["tracepoint", "tcp:tcp_retransmit_skb"]["description"]
     assert "struct sock *sk" in listed["rawtracepoint", "tcp_retransmit_skb"]["description"]
+
+
+@pytest.mark.one_kernel(1)
+def test_a_modules_function_has_its_own_prototype_beside_a_namesake():
+    sh("modprobe ext4")
+    facts = Facts()
+    assert [name for name, _ in facts.btf("ext4").signature("parse_options").parameters] == ["fc", "options"]
+    assert facts.btf().signature("parse_options") != facts.btf("ext4").signature("parse_options")
+    assert facts.btf("ext4").signature("vfs_write") is None

@@ -162,3 +162,19 @@ def test_a_hit_goes_to_all_of_a_probes_metrics_or_to_none(configure, target, sha
     if probe.labels:
         assert snapshot.value("perfbpfd_p_size_total", odd=1, s="") == 50
         assert snapshot.value("perfbpfd_p_spread_sum", odd=0, s="") == 6
+
+
+def test_any_takes_the_source_filter_and_labels_of_the_first_alternative_that_works(start, target):
+    daemon = start("""
+        chosen:
+          any:
+            - {uprobe: "TARGET:renamed", labels: {size: arg1}}
+            - {usdt: "TARGET:target:note", filter: arg5 == 0, labels: {size: arg0}}
+            - {uprobe: "TARGET:call", filter: arg0 > 1, labels: {size: arg0}}
+          filter: arg0 < 4
+          labels: [comm]
+    """)
+    run(target, *ones(1, 2, 3, 3, 4), "note", 2)
+    metrics = daemon.scrape()
+    assert metrics.by("chosen_total", "comm", "size") == {("target", "2"): 1, ("target", "3"): 2}
+    assert metrics.by("probe_target_info", "target") == {f"uprobe:{target}:call": 1}
