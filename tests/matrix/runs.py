@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tests.support.workloads import build_all
 
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 COMPILED_SUBJECTS = ("counts", "events", "expressions", "filters", "measures", "own_programs")
+_INSTALLING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,9 @@ def _environment_with(libraries, folder):
     pins = [f"{name}=={version}" for name, version in oldest.items()] if libraries == "oldest" else []
     shutil.rmtree(folder, ignore_errors=True)
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", "--editable", ".[dev]", *pins], check=True)
+    # Two installations at once would both write the checkout's metadata.
+    with _INSTALLING:
+        subprocess.run([folder / "bin/pip", "install", "-qq", "--editable", ".[test]", *pins], check=True)
     installed = subprocess.check_output([folder / "bin/pip", "freeze"], text=True).splitlines()
     return [line.replace("==", " ") for line in installed if line.partition("==")[0].replace("_", "-") in oldest]
 

@@ -66,6 +66,9 @@ class Daemon:
         self.config, self.control = self.folder / "perfbpfd.yaml", self.folder / "control.sock"
         self._log, self._out = self.folder / "stderr", self.folder / "stdout"
         self.write(config)
+        if tree != ROOT:
+            # The first release does not compile under the newest bcc, so it keeps to this machine's.
+            env = {**(env or {}), "PERFBPFD_BCC_PYTHON": ""}
         options = ["--config", self.config, "--listen", "127.0.0.1:0", "--control", self.control, *arguments]
         with self._log.open("w") as log, self._out.open("w") as out:
             command = [*prefix, sys.executable, "-m", module, "run", *map(str, options)]
