@@ -25,6 +25,7 @@ from perfbpfd.loaders.build import Build
 from perfbpfd.readers.events import EventAccount
 from perfbpfd.readers.names import read_symbols
 from perfbpfd.state.journal import Damaged
+from perfbpfd.state.names import MAP_ROLE
 from perfbpfd.state.store import MAX_STORED_HOOKS, Kept
 
 _MOST_SKIPS_SHOWN = 8
@@ -73,7 +74,14 @@ class LiveProbe:
     def can_keep_its_hooks(self, build: Build, keeps_totals: bool) -> bool:
         """Whether it can run this build on the maps and the set of hooks that it has."""
         deployment = self._continued(build, keeps_totals)
-        return deployment is not None and deployment.reusable(build)[1] is not None
+        return deployment is not None and deployment.reusable(self._numbered(build))[1] is not None
+
+    def _numbered(self, build: Build) -> Build:
+        """The build, with the placeholders of the maps that the probe has or that the last daemon left for it."""
+        if self._deployment and self._deployment.maps:
+            return build.numbered_like(self._deployment.maps[-1].maps)
+        roles = {name.role for name in self._context.store.inherited(self.spec.name)}
+        return build.numbered_like([int(role.removeprefix(MAP_ROLE)) for role in roles if role.startswith(MAP_ROLE)])
 
     def _continued(self, build: Build, keeps_totals: bool) -> Deployment | None:
         deployment = self._deployment
@@ -81,7 +89,7 @@ class LiveProbe:
 
     def prepare(self, build: Build, keeps_totals: bool, facts: Facts) -> Prepared:
         """Raises ProbeError or OSError."""
-        context = self._context
+        context, build = self._context, self._numbered(build)
         points = (hook.point for group in build.plan.groups for hook in group.hooks)
         if build.plan.watches or any(point.is_kprobe and point.counts_misses for point in points):
             context.skip_counters.learn(facts)

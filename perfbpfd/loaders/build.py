@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import HostError, ProbeError, Reason
@@ -33,6 +33,23 @@ class Build:
     code: Mapping[str, Bytecode]
     # For a user's program: how to read its tables and outputs.
     exports: Exports | None = None
+
+    def numbered_like(self, placeholders: Collection[int]) -> Build:
+        """A user's program, with these placeholders for its tables if they are as many.
+
+        bcc numbers them in order, but from a number that differs between its releases.
+        """
+        if self.exports is None or len(placeholders) != len(self.plan.maps):
+            return self
+        new = dict(zip(sorted(self.plan.maps), sorted(placeholders), strict=True))
+        return Build(
+            replace(self.plan, maps={new[old]: spec for old, spec in self.plan.maps.items()}),
+            {name: replace(each, code=bytes(each.patched(new))) for name, each in self.code.items()},
+            Exports(
+                tuple(replace(table, placeholder=new[table.placeholder]) for table in self.exports.maps),
+                tuple(replace(output, placeholder=new[output.placeholder]) for output in self.exports.outputs),
+            ),
+        )
 
 
 def source_of(bodies: Iterable[str]) -> str:

@@ -7,8 +7,9 @@ import zlib
 
 import pytest
 
+from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.readers.misses import MissCounter
+from perfbpfd.readers.misses import MissCounter, miss_readers
 from perfbpfd.state.journal import Contents, Damaged, Journal, Tally
 from perfbpfd.state.v1.journal import OldJournal
 
@@ -101,4 +102,5 @@ def test_changes_that_cannot_be_written_wait_for_the_next_try(caplog):
 
 def test_the_count_of_skipped_hits_stays_when_the_kernel_cannot_be_asked():
     with Handle(os.open(os.devnull, os.O_RDONLY)) as no_program:
-        assert MissCounter(Journal(None, {Tally.MISSED: 5}), [no_program]).total() == 5
+        readers = miss_readers(no_program, no_program, SkipCounterFinder(), books_lost_returns=False)
+        assert MissCounter(Journal(None, {Tally.MISSED: 5}), readers).total() == 5

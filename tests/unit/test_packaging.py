@@ -52,7 +52,8 @@ def test_the_deb_depends_on_what_pip_would_install_and_on_bcc(package: Path) -> 
     debian_names = {"pyyaml": "yaml"}
     expected = {f"python3-{debian_names.get(name, name)} (>= {least})" for name, least in python_dependencies().items()}
     (depends,) = re.findall(r"^Depends: (.*)", (package / "DEBIAN/control").read_text(), re.MULTILINE)
-    assert {entry for entry in depends.split(", ") if "python3-" in entry} == expected | {"python3-bpfcc"}
+    assert {entry for entry in depends.split(", ") if "python3-" in entry} == expected | {"python3-bpfcc (>= 0.26)"}
+    assert "libatomic1" in depends.split(", ")
 
 
 def test_the_deb_holds_every_source_and_data_file_and_no_bytecode(package: Path) -> None:
