@@ -45,9 +45,8 @@ def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
     unchecked = () if result.arena or privileges.may_trace() else ("its C was not compiled, which needs root",)
     warnings = [*result.warnings, *unchecked]
-    chosen = [f"alternative {choice.position + 1}: {choice.text}" for choice in result.choices]
     sites = [group.function for group in result.sites]
-    return {"name": spec.name, "state": "ok", "sites": sites, "chosen": chosen, "warnings": warnings}
+    return {"name": spec.name, "state": "ok", "sites": sites, "chosen": result.chosen, "warnings": warnings}
 
 
 def _is_failure(spec: ProbeSpec, report: Report) -> bool:

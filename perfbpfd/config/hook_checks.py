@@ -86,7 +86,7 @@ def _key_problems(spec: ProbeSpec) -> Iterator[Problem]:
         yield from _premature_keys(spec.until, {"latency"})
         if len(spec.until.key) != len(start.key):
             message = "the two keys have different numbers of parts"
-            yield Problem(message, "give latency a key too", place=spec.until.targets.place)
+            yield Problem(message, "give the start and `until` keys of the same length", place=spec.until.targets.place)
 
 
 def _premature_keys(hook: HookSpec, unknown_terms: Set[str]) -> Iterator[Problem]:

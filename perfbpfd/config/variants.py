@@ -48,10 +48,15 @@ def _hook_choices(number: int, hook: HookSpec) -> list[tuple[HookSpec, Choice | 
     if not hook.alternatives:
         return [(replace(hook, targets=targets), choice) for targets, choice in _target_choices(number, hook.targets)]
     sources_differ = len({each.targets.source for each in hook.alternatives}) > 1
+    all_targets = hook.all_targets
     choices: list[tuple[HookSpec, Choice | None]] = []
     for position, each in enumerate(hook.alternatives):
-        names = ",".join(each.targets.names)
-        choices.append((each, Choice(number, position, f"{each.targets.source}:{names}" if sources_differ else names)))
+        text = ",".join(each.targets.names)
+        if sources_differ:
+            text = f"{each.targets.source}:{text}"
+        if all_targets.count(each.targets) > 1:
+            text += f" (alternative {position + 1})"
+        choices.append((each, Choice(number, position, text)))
     return choices
 
 

@@ -13,6 +13,7 @@ from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
 
 _STACK_TYPE = Array(UINT64, 32, "a stack")
 _FIRST_KERNEL_ADDRESS = 1 << 63
+_CALLER_OF_PROGRAMS = "trace_call_bpf"
 
 
 def _name(address: int, names: Names) -> str:
@@ -42,6 +43,18 @@ class Stack(Printer):
         return [_name(address, names) for address in frames]
 
 
+@frozen
+class TaskStack(Stack):
+    """A stack that may have been walked from inside the program, whose own frames are left out."""
+
+    kind = "task_stack"
+
+    def show(self, raw: bytes, names: Names) -> Shown:
+        frames = super().show(raw, names)
+        assert isinstance(frames, list)
+        return frames[frames.index(_CALLER_OF_PROGRAMS) + 1 :] if _CALLER_OF_PROGRAMS in frames else frames
+
+
 def _capture(types: Types, value: Value) -> Value:
     """A kernel address as it is, and 0 for any user address: those all print alike, so they need only one key."""
     all_ones_if_kernel = shift_right(Bound(), 63, signed=True)
@@ -56,7 +69,7 @@ def stack(types: Types) -> Value:
 def stack_in_system_call(types: Types) -> Value:
     """The `stack` term at a system call's tracepoint, where Linux 6.1 hands the program the user's registers."""
     has_btf = types.named("struct task_struct") is not None
-    return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size, may_be_empty=False, asks_task=has_btf), Stack())
+    return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size, may_be_empty=False, asks_task=has_btf), TaskStack())
 
 
 DECODERS = [Decoder("ksym", Symbol(), _capture)]

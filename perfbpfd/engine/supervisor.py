@@ -172,6 +172,7 @@ class Supervisor:
         spec, supervised = step.spec, self.probes[step.spec.name]
         probe, failure = supervised.probe, None
         was_attached = probe.state is ProbeState.ATTACHED and step.action.keeps_totals
+        chosen_before = probe.view.chosen
         try:
             prepared = prepared or self._prepare(probe, step, batch, may_miss_hits=True)
         except ProbeError as error:
@@ -193,6 +194,8 @@ class Supervisor:
             else:
                 if not was_attached:
                     log.info('probe "%s": attached at %s', spec.name, _sites_text(prepared.build.plan))
+                if chosen_before and probe.view.chosen != chosen_before:
+                    log.warning('probe "%s": `any` has now chosen %s', spec.name, " and ".join(probe.view.chosen))
         supervised.refused = {} if failure else batch.refused[spec.name]
         # After a temporary shortage it is left as planned for the old host, so that it is tried again.
         if not (failure and probe.state is ProbeState.ATTACHED):

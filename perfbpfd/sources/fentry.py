@@ -74,7 +74,8 @@ class Fentry(Source):
     def explain(self, function: str, error: OSError) -> ProbeError:
         if error.errno == ENOTSUPP:
             message = f"this kernel cannot put a BPF trampoline on {function}, which {self.name} needs"
-            return ProbeError(Reason.UNSUPPORTED, message, "use kprobe; on arm64, fentry works from Linux 6.4")
+            hint = "use kprobe; fentry needs Linux 6.4 on arm64, and older kernels take at most six arguments"
+            return ProbeError(Reason.UNSUPPORTED, message, hint)
         return super().explain(function, error)
 
     def _site(self, function: Function, facts: Facts, optional: bool) -> Site:

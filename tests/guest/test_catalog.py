@@ -109,7 +109,7 @@ TROUBLED = """
       crowded: {syscall: close, filter: comm == "catalog", labels: [pid], max_series: 1, events: [pid], ring_pages: 1}
       # Reading a stack calls this function. So the first of these two sets off the second, which runs into itself.
       stacked: {kprobe: kernel_clone, events: [stack]}
-      skipped: {fentry: get_perf_callchain, events: [stack]}
+      skipped: {fentry: get_callchain_entry, events: [stack]}
 """
 
 

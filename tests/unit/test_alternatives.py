@@ -62,6 +62,11 @@ def test_the_first_that_fits_this_kernel_is_chosen():
     assert ([group.function for group in plan.groups], plan.chosen) == (["vfs_read"], ("kprobe:vfs_read",))
 
 
+def test_alternatives_with_one_target_are_told_apart():
+    plan = plan_of(any=[{"kprobe": "vfs_write", "filter": "args.err == 0"}, {"kprobe": "vfs_write"}])
+    assert plan.chosen == ("vfs_write (alternative 2)",)
+
+
 def test_if_none_fits_each_gives_its_cause():
     with pytest.raises(ProbeError, match=r'(?s)no argument "err".*no function named nothing'):
         plan_of(any=[{"kprobe": "vfs_write", "filter": "args.err == 0"}, {"kprobe": "nothing"}])

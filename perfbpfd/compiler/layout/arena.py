@@ -90,6 +90,7 @@ def _watch(watches: Watches) -> Layout:
         counter.add(name)
     struct = Layout("watch")
     struct.add("looked")
+    struct.add("start_period")
     struct.add("noticed", 2)
     struct.align()
     struct.add("counters", watches.counters, counter)

@@ -8,8 +8,9 @@
 /* Ends read one counter per microsecond at most. A skip in the last moments of a call may so go unnoticed, and that
  * is also the most by which a latency can be too long. */
 #define BLIND_NS(watch) (1000 * (s64)COUNTERS(watch))
-/* Starts read them too, so that a skip of long ago is not first noticed by the next slow call, which would be lost. */
-enum { STARTS_LOOK_EVERY_NS = 10000000 };
+/* Starts read them too, or an earlier skip would first be noticed by an end, whose call would be lost for it. While
+ * there are skips they do so as often as ends, and after a second without any, only now and then. */
+enum { CALM_AFTER_NS = 1000000000, WHEN_CALM_EVERY_NS = 10000000 };
 
 /* Read the counters, if that was last done more than `period` before `time`. It gives whether it did.
  * Each swap is a barrier: whoever sees the new value also sees the times that were written before it. */
@@ -27,6 +28,9 @@ enum { STARTS_LOOK_EVERY_NS = 10000000 };
             ONCE(*AT((watch)->noticed, i_ >= COUNTERS(watch) / 2)) = ONCE(counter_->noticed) = now(); \
             SWAP_IF(counter_->seen, seen_, word); \
         } \
+        s64 calm_since_ = (time) - CALM_AFTER_NS; \
+        int is_calm_ = (s64)ONCE((watch)->noticed[0]) < calm_since_ && (s64)ONCE((watch)->noticed[1]) < calm_since_; \
+        ONCE((watch)->start_period) = is_calm_ ? WHEN_CALM_EVERY_NS : BLIND_NS(watch); \
         SWAP_IF((watch)->looked, looked_, time); \
     } \
     is_due_; \
@@ -36,7 +40,7 @@ enum { STARTS_LOOK_EVERY_NS = 10000000 };
 #define TIME_OF_START(number) ({ \
     struct watch *watch_ = &A->watches[number]; \
     u64 time_ = now(); \
-    LOOK_FOR_SKIPS(watch_, time_, STARTS_LOOK_EVERY_NS) ? now() : time_; \
+    LOOK_FOR_SKIPS(watch_, time_, (s64)ONCE(watch_->start_period)) ? now() : time_; \
 })
 
 #define SINCE_START(noticed) (ONCE(noticed) >= F->call.since)
