@@ -44,3 +44,6 @@ CASES = {
         {"filter": 'uid == 0, pid != 1, comm == "syscalls"'},
     ),
 }
+
+# Three measures by `comm`, which one probe shares under `metrics` or three probes take one each.
+THREE_MEASURES: dict[str, dict[str, Any]] = {"calls": {}, "summed": {"sum": "pid"}, "spread": {"histogram": "pid"}}

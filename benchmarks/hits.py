@@ -28,3 +28,7 @@ def measure(folder: Path) -> Iterator[Row]:
     yield Row("the first hit of a new key", UNIT, above_floor("by_key", "first"))
     yield Row("a timed call into a histogram", UNIT, timed, "half of bpftrace's", timed["bpftrace"] / 2)
     yield Row("what a three-term filter adds", UNIT, predicate, "bpftrace's", predicate["bpftrace"])
+    floor = costs["empty"]["by_comm"]["settled"]
+    shared, apart = (round(costs["three_measures"][form]["settled"] - floor) for form in ("one_probe", "three_probes"))
+    yield Row("three probes on one hook", UNIT, {"perfbpfd": apart})
+    yield Row("the same three measures in one probe", UNIT, {"perfbpfd": shared}, "less than three probes", apart - 1)

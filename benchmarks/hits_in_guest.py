@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import tools, workload
-from benchmarks.hit_cases import CASES, Case
+from benchmarks.hit_cases import CASES, THREE_MEASURES, Case
 from benchmarks.results import expect
 from perfbpfd.kernel import bpf, program_info
 from perfbpfd.kprobe_pmu import open_kprobe
@@ -64,6 +64,23 @@ def perfbpfd(program: Path) -> Costs:
             yield name, cost
 
 
+def three_measures(program: Path) -> Costs:
+    case = CASES["by_comm"]
+    hook = {"kprobe": case.function, **case.perfbpfd}
+    forms = {
+        "one_probe": {"shared": {**hook, "metrics": THREE_MEASURES}},
+        "three_probes": {name: {**hook, **measure} for name, measure in THREE_MEASURES.items()},
+    }
+    with tempfile.TemporaryDirectory() as folder, tools.perfbpfd(Path(folder), {}) as daemon:
+        for form, probes in forms.items():
+            tools.reload(daemon, {})
+            tools.reload(daemon, probes)
+            cost = instructions(program, case)
+            for name in probes:
+                tools.expect_books(daemon, name, CALLS)
+            yield form, cost
+
+
 def bpftrace(program: Path) -> Costs:
     for name, case in CASES.items():
         with tools.bpftrace(case.bpftrace.replace(":F", f":{case.function}")) as peer:
@@ -90,7 +107,7 @@ def main(program: Path) -> None:
     clock = Path("/sys/devices/system/clocksource/clocksource0/current_clocksource").read_text().strip()
     print(f"guest: Linux {platform.release()}, clock {clock}", flush=True)
     costs: dict[str, dict[str, dict[str, float]]] = {}
-    for tool in (empty, perfbpfd, bpftrace, bcc):
+    for tool in (empty, perfbpfd, three_measures, bpftrace, bcc):
         for name, cost in tool(program):
             print(f"guest: {tool.__name__}, {name}: {cost['settled']:.1f} instructions a call in all", flush=True)
             costs.setdefault(tool.__name__, {})[name] = cost

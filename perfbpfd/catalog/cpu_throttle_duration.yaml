@@ -11,10 +11,14 @@ probes:
       unit: unit(args.cfs_rq.tg)
     latency:
       key: [args.cfs_rq]
+      # The kernel's own clock starts only when a task has to wait, which may be later or never.
+      value: latency + args.cfs_rq.rq.clock - exit(args.cfs_rq.throttled_clock)
       until:
+        # In Linux 7 the queue may stay throttled if one of its tasks is running. The first field is newer.
         any:
-          # In Linux 7 the function may return with the queue still throttled. The key then matches no start.
-          - {fexit: unthrottle_cfs_rq, key: [args.cfs_rq + args.cfs_rq.throttled]}
-          - {kprobe: unthrottle_cfs_rq}
+          - {fentry: unthrottle_cfs_rq, when: args.cfs_rq.h_curr == 0}
+          - {fentry: unthrottle_cfs_rq, when: args.cfs_rq.curr == 0}
+          - {kprobe: unthrottle_cfs_rq, when: args.cfs_rq.curr == 0}
+        filter: args.cfs_rq.throttled_clock != 0
       buckets: [1ms, 5ms, 10ms, 25ms, 50ms, 75ms, 100ms, 250ms, 1s]
     expire: 1h

@@ -24,7 +24,7 @@ COMMANDS = {
     "list": "find functions, tracepoints and bundled probes",
     "top": "watch probes live, with a daemon or without",
     "status": "show each probe's state and books",
-    "tail": "stream a running daemon's events",
+    "tail": "stream events, with a daemon or without",
     "reload": "make a running daemon read its configuration again",
     "programs": "list the BPF programs loaded on this host",
     "schema": "print the configuration's JSON Schema",

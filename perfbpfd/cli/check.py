@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from perfbpfd.base.errors import ConfigError, ProbeError, ProbeState, Problem
 from perfbpfd.base.text import printable
 from perfbpfd.cli import options
+from perfbpfd.compiler.offline import offline_problems
 from perfbpfd.compiler.plan import Plan, plan_all
+from perfbpfd.config.cautions import spec_cautions
 from perfbpfd.config.load import load
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.host import privileges
@@ -63,8 +66,20 @@ def _print_report(spec: ProbeSpec, report: Report, out: TextIO) -> None:
     print(printable(f"ok  {spec.name}: {', '.join(sites[:_SHOWN_SITES])}{more}"), file=out, flush=True)
     for choice in report["chosen"]:
         print(printable(f"    chose {choice}"), file=out, flush=True)
-    for warning in report["warnings"]:
+    _print_warnings(spec, report["warnings"])
+
+
+def _print_warnings(spec: ProbeSpec, warnings: Sequence[str]) -> None:
+    for warning in warnings:
         print(printable(f'{spec.place}: warning: probe "{spec.name}": {warning}'), file=sys.stderr)
+
+
+def _check_offline(specs: Sequence[ProbeSpec]) -> None:
+    """Raise ConfigError for what no kernel would run, and print the warnings that hold on every one."""
+    if problems := [problem for spec in specs for problem in offline_problems(spec)]:
+        raise ConfigError(problems)
+    for spec in specs:
+        _print_warnings(spec, spec_cautions(spec))
 
 
 def _verdict(probes: int, failures: int) -> str:
@@ -77,6 +92,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
     specs = load(arguments.config).probes
     results = [] if arguments.offline else list(map(_with_program, plan_all([(spec, {}) for spec in specs], Facts())))
+    if arguments.offline:
+        _check_offline(specs)
     # With --offline there are no results, and so no reports.
     reports = list(map(_describe, specs, results))
     failures = sum(map(_is_failure, specs, reports))

@@ -20,6 +20,7 @@ _NOTED_BOOKS = (
     "events_unwritten",
     "events_uncertain",
     "overflow",
+    "labels_cut",
     "unmatched_ends",
 )
 

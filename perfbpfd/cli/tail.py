@@ -1,24 +1,47 @@
-"""`perfbpfd tail`: prints a running daemon's events as they happen."""
+"""`perfbpfd tail`: prints events as they happen, of a running daemon or of a probe run for the moment."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import json
+import socket
 import sys
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+from perfbpfd import catalog
+from perfbpfd.base.errors import ConfigError, Problem
 from perfbpfd.base.text import printable
 from perfbpfd.cli import options
 from perfbpfd.daemon.client import ask
 
-EXAMPLES = ("sudo perfbpfd tail", "sudo perfbpfd tail oom_kills --json | jq .comm")
+EXAMPLES = (
+    "sudo perfbpfd tail",
+    "sudo perfbpfd tail oom_kills --json | jq .comm",
+    "sudo perfbpfd tail syscall:openat --filter 'retval < 0' --show 'comm, str(args.filename), errno(retval)'",
+)
+_DEFAULT_FIELDS = ("pid", "comm")
 _WIDEST_PADDING = 28
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("probe", nargs="?", metavar="PROBE", help="only this probe's events")
+    parser.add_argument(
+        "probe",
+        nargs="?",
+        metavar="PROBE|TARGET",
+        help="one of the daemon's probes, or SOURCE:TARGET to run for the moment",
+    )
+    parser.add_argument("--filter", metavar="FILTER", help="show only these hits of the TARGET")
+    parser.add_argument(
+        "--show",
+        action="append",
+        default=[],
+        metavar="EXPR",
+        help="a field of the TARGET, or several with commas; may repeat",
+    )
+    options.add_cache(parser)
     parser.add_argument("--count", "-n", type=int, metavar="N", help="stop after N events")
     options.add_control(parser)
     options.add_json(parser)
@@ -59,9 +82,7 @@ class _Aligner:
         return "  ".join(cells).rstrip()
 
 
-def main(arguments: argparse.Namespace) -> int:
-    lines = ask(arguments.control, "tail", probe=arguments.probe)
-    probes = json.loads(next(lines))["probes"]
+def _print_events(lines: Iterable[bytes], probes: list[str], arguments: argparse.Namespace) -> None:
     awaited = ", ".join(probes) or "any probe; none has `events` yet"
     print(f"waiting for events of {awaited}", file=sys.stderr, flush=True)
     aligner = _Aligner(probes)
@@ -78,6 +99,43 @@ def main(arguments: argparse.Namespace) -> int:
             print(line.decode().rstrip("\n") if arguments.json else aligner.line(json.loads(line)), flush=True)
             printed += 1
             if printed == arguments.count:
-                return 0
+                return
         print("the daemon has stopped", file=sys.stderr)
+
+
+def _tail_temporary_probe(arguments: argparse.Namespace) -> None:
+    """The events come through a socket pair, just as a daemon's would. Tailing a daemon needs none of these imports."""
+    from perfbpfd.cli.targets import config_of, event_options
+    from perfbpfd.cli.temporary import temporary_probes
+    from perfbpfd.daemon.tail import client_on
+
+    bundled = catalog.bundled().get(arguments.probe)
+    has_own_events = bundled is not None and "events:" in bundled.read_text()
+    options = {} if has_own_events and not arguments.show else event_options(arguments.show or _DEFAULT_FIELDS)
+    config = config_of([arguments.probe], None, (), arguments.filter, options)
+    name = config.probes[0].name
+    ours, theirs = socket.socketpair()
+    with (
+        ours,
+        theirs,
+        client_on(theirs, name) as client,
+        temporary_probes(config, arguments.cache_dir, client) as engine,
+    ):
+        _print_events(ours.makefile("rb"), [name], arguments)
+        [probe] = engine.snapshot().probes
+    unseen = sum(probe.lost.values()) + probe.books.get("events_lost", 0) + probe.books.get("missed", 0)
+    if unseen:
+        print(f"{unseen:,} hits were lost or skipped, and had no event", file=sys.stderr)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    is_target = arguments.filter or arguments.show or ":" in (arguments.probe or "")
+    if is_target and not arguments.probe:
+        hint = "for example: tail syscall:openat --show 'comm, str(args.filename)'"
+        raise ConfigError([Problem("--filter and --show need a target", hint)])
+    if is_target:
+        _tail_temporary_probe(arguments)
+    else:
+        lines = ask(arguments.control, "tail", probe=arguments.probe)
+        _print_events(lines, json.loads(next(lines))["probes"], arguments)
     return 0

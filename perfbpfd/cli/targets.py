@@ -13,21 +13,27 @@ from perfbpfd.base.errors import ConfigError, Problem
 from perfbpfd.config.load import load, load_text
 from perfbpfd.config.names import name_problem
 from perfbpfd.config.spec import Config
+from perfbpfd.decoders import decoders
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.sources import sources
 
 _LONGEST_NAME = 48
+_METRIC_NAMES = {"latency": "time", "sum": "summed", "histogram": "values"}
 # A word that is neither part of a longer one nor a decoder's name, without leading underscores.
 _FIELD_OR_TERM = re.compile(r"(?<!\w)_*([A-Za-z]\w*)(?![\w(])")
 _CAST = re.compile(r"\.as\(.*?\)")
 
 
-def _labels(expressions: Sequence[str]) -> dict[str, str]:
-    """Name each expression after the last field or term that it mentions, or else by its position."""
+def _named(expressions: Sequence[str], stem: str) -> dict[str, str]:
+    """Name each expression after the last field or term that it mentions, or else by a stem and its position."""
     labels: dict[str, str] = {}
     for expression in expressions:
         words = _FIELD_OR_TERM.findall(_CAST.sub("", expression))
-        labels[words[-1] if words and words[-1] not in labels else f"by{len(labels) + 1}"] = expression
+        # What such a decoder gives is something other than its argument, as a socket's peer is.
+        outermost = expression.strip().partition("(")[0]
+        if outermost in decoders() and decoders()[outermost].reads_memory:
+            words.append(outermost)
+        labels[words[-1] if words and words[-1] not in labels else f"{stem}{len(labels) + 1}"] = expression
     return labels
 
 
@@ -42,28 +48,51 @@ def _probe_name(source: str, target: str, taken: Collection[str]) -> str:
     return f"{source}_{name}" if name_problem(name, None) or name in taken else name
 
 
-def config_of(arguments: argparse.Namespace) -> Config:
-    """The configuration that `--config` names, or that the targets make with `--by`, `--filter` and `--latency`."""
-    if arguments.config and arguments.targets:
+def measure_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A probe's options for `--latency`, `--sum` and `--histogram`. Several become `metrics`."""
+    given = {"latency": {} if arguments.latency else None, "sum": arguments.sum, "histogram": arguments.histogram}
+    measures = {name: value for name, value in given.items() if value is not None}
+    if len(measures) > 1:
+        return {"metrics": {_METRIC_NAMES[name]: {name: value} for name, value in measures.items()}}
+    return measures
+
+
+def _split_at_commas(texts: Sequence[str]) -> list[str]:
+    """No expression has a comma, except in quotes."""
+    return [part.strip() for text in texts for part in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text)]
+
+
+def event_options(shown: Sequence[str]) -> dict[str, Any]:
+    """A probe's options for `--show`."""
+    return {"events": _named(_split_at_commas(shown), "field")}
+
+
+def config_of(
+    targets: Sequence[str], path: str | None, by: Sequence[str], filter_: str | None, options: dict[str, Any]
+) -> Config:
+    """The configuration at a path, or else that of the targets with these labels, this filter and further options."""
+    if path and targets:
         raise ConfigError([Problem("give targets or --config, not both")])
-    if arguments.config:
-        return load(arguments.config)
-    bundled = [target for target in arguments.targets if target in catalog.bundled()]
+    if path:
+        return load(path)
+    bundled = [target for target in targets if target in catalog.bundled()]
     probes: dict[str, Any] = {}
-    for target in arguments.targets:
+    for target in targets:
         source, rest = _split(target)
-        probe: dict[str, Any] = {}
-        if labels := ({"function": "function"} if is_glob(rest) else {}) | _labels(arguments.by):
+        probe = dict(options)
+        function = {"function": "function"} if is_glob(rest) else {}
+        if "events" in options:
+            probe["events"] = function | options["events"]
+        elif labels := function | _named(by, "by"):
             probe["labels"] = labels
-        if arguments.filter:
-            probe["filter"] = arguments.filter
+        if filter_:
+            probe["filter"] = filter_
         if target in bundled:
+            # A bundled probe that is timed has its own end.
+            probe.pop("latency", None)
             probes[target] = probe
-            continue
-        probe[source] = rest
-        if arguments.latency:
-            probe["latency"] = {}
-        probes[_probe_name(source, rest, [*probes, *bundled])] = probe
+        else:
+            probes[_probe_name(source, rest, [*probes, *bundled])] = probe | {source: rest}
     try:
         return load_text(json.dumps({"include": bundled, "probes": probes}, ensure_ascii=False))
     except ConfigError as error:

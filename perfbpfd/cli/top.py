@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import concurrent.futures
 import contextlib
 import json
-import logging
 import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
-from perfbpfd.base.errors import ConfigError, ProbeState, Problem
-from perfbpfd.base.worker import Worker
+from perfbpfd.base.errors import ConfigError, Problem
 from perfbpfd.cli import options
-from perfbpfd.cli.terminal import console, progress, show
+from perfbpfd.cli.terminal import console, show
 from perfbpfd.cli.top_view import render
 from perfbpfd.daemon.client import ask_once
 from perfbpfd.export.summary import summarize
-
-if TYPE_CHECKING:
-    from perfbpfd.engine.engine import Engine
 
 EXAMPLES = (
     "sudo perfbpfd top                             # the running daemon",
     "sudo perfbpfd top 'kprobe:tcp_*'              # calls by function",
     "sudo perfbpfd top syscall:fsync --latency --by comm",
+    "sudo perfbpfd top syscall:read --filter 'retval > 0' --sum retval --by comm",
     "sudo perfbpfd top block_io_duration           # a bundled probe",
     "sudo perfbpfd top --config probes.yaml",
 )
-_PROGRESS_EVERY = 0.05
+_FOR_TARGETS = ("by", "filter", "latency", "sum", "histogram")
 # Returns the present summary of the probes that are watched.
 Look = Callable[[], dict[str, Any]]
 
@@ -54,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--filter", metavar="FILTER", help="record only these hits of each TARGET")
     parser.add_argument("--latency", action="store_true", help="time each TARGET from entry to return")
+    parser.add_argument("--sum", metavar="EXPR", help="add up this value of each TARGET")
+    parser.add_argument("--histogram", metavar="EXPR", help="show how this value of each TARGET is distributed")
     parser.add_argument(
         "--interval", "-i", type=_seconds, default=1.0, metavar="SECONDS", help="between updates (default: 1)"
     )
@@ -63,35 +59,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def _run_with_progress(engine: Engine, job: Callable[[], None]) -> None:
-    """Run a slow job of the Engine's while showing what it is busy with."""
-    done = Worker("top").submit(job)
-    with progress(engine.progress) as update:
-        while not concurrent.futures.wait([done], _PROGRESS_EVERY).done:
-            update(engine.progress)
-        done.result()
+def _watch_temporary_probes(arguments: argparse.Namespace) -> None:
+    """Watching a daemon needs none of these imports."""
+    from perfbpfd.cli.targets import config_of, measure_options
+    from perfbpfd.cli.temporary import temporary_probes
 
-
-@contextlib.contextmanager
-def _temporary_probes(arguments: argparse.Namespace) -> Iterator[Look]:
-    """Run the probes that the command line names, with no daemon. Watching a daemon needs none of these imports."""
-    from perfbpfd.cli.targets import config_of
-    from perfbpfd.engine.engine import Engine
-
-    config = config_of(arguments)
-    logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
-    # Only names in BPF code need the inventory.
-    names_code = any("ksym(" in str(expr) for spec in config.probes for expr in spec.expressions())
-    engine = Engine(arguments.cache_dir)
-    try:
-        _run_with_progress(engine, lambda: engine.apply(replace(config, inventory=names_code, event_log="")))
-        probes = engine.snapshot().probes
-        if probes and all(probe.state is ProbeState.FAILED for probe in probes):
-            print("\n".join(probe.cause for probe in probes), file=sys.stderr)
-            raise SystemExit(1)
-        yield lambda: summarize(engine.snapshot())
-    finally:
-        _run_with_progress(engine, engine.close)
+    config = config_of(arguments.targets, arguments.config, arguments.by, arguments.filter, measure_options(arguments))
+    with temporary_probes(config, arguments.cache_dir) as engine:
+        _watch(lambda: summarize(engine.snapshot()), arguments)
 
 
 def _watch(look: Look, arguments: argparse.Namespace) -> None:
@@ -120,13 +95,11 @@ def _watch(look: Look, arguments: argparse.Namespace) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if not arguments.targets and (arguments.by or arguments.filter or arguments.latency):
-        raise ConfigError(
-            [Problem("--by, --filter and --latency need a target", "for example: top syscall:fsync --latency")]
-        )
+    if not arguments.targets and any(getattr(arguments, name) for name in _FOR_TARGETS):
+        flags = ", ".join(f"--{name}" for name in _FOR_TARGETS if getattr(arguments, name))
+        raise ConfigError([Problem(f"with {flags}, you need a target", "for example: top syscall:fsync --latency")])
     if arguments.targets or arguments.config:
-        with _temporary_probes(arguments) as look:
-            _watch(look, arguments)
+        _watch_temporary_probes(arguments)
     else:
         _watch(lambda: ask_once(arguments.control, "status"), arguments)
     return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from perfbpfd.config.cautions import spec_cautions
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.language import syntax
 from perfbpfd.sources.base import Site
@@ -20,6 +21,7 @@ def _uses_bare_retval(parts: Sequence[syntax.Expr]) -> bool:
 
 def cautions(spec: ProbeSpec, sites_by_hook: Sequence[Sequence[Site]]) -> Iterator[str]:
     """The warnings for a generated probe, given the sites of its own hook and then those of its `until`."""
+    yield from spec_cautions(spec)
     parts = [part for expr in spec.expressions() for part in syntax.walk(expr)]
     if _uses_bare_retval(parts) and not all(site.typed for site in sites_by_hook[-1]):
         yield "retval has no type here and is read as 64 bits; if the function returns an int, write retval.as(int)"

@@ -44,6 +44,7 @@ class Book(Keyword):
     HITS = "hits"
     FILTERED = "filtered"
     READ_FAULT = "read_fault"
+    NO_RESULT = "no_result"
     NEGATIVE = "negative"
     BUSY = "busy"
     MISSED_RETURN = "missed_return"
@@ -52,12 +53,13 @@ class Book(Keyword):
     RESTARTED = "restarted"
     SKIPPED = "skipped"
     UNMATCHED = "unmatched"
+    LABELS_CUT = "labels_cut"
     EVENTS_SENT = "events_sent"
     EVENTS_LOST = "events_lost"
 
 
 # How any probe can lose a hit, and how only a probe with two hooks can.
-LOSSES = (Book.READ_FAULT, Book.NEGATIVE, Book.BUSY)
+LOSSES = (Book.READ_FAULT, Book.NO_RESULT, Book.NEGATIVE, Book.BUSY)
 PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTARTED, Book.SKIPPED)
 # The books that the sweeper's program adds to. Its argument is a position here.
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)

@@ -70,6 +70,8 @@ class Plan:
     watches: Watches | None = None
     # For each watch, where the addresses of its counters go in the arena.
     counter_addresses: tuple[Run, ...] = ()
+    # The word of the arena from which programs know how far Unix time is ahead of theirs.
+    wall_clock_offset: int | None = None
     warnings: tuple[str, ...] = ()
     # What `any` settled on.
     choices: tuple[Choice, ...] = ()
@@ -123,6 +125,7 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
         filter_table=compiled.layout.table.words,
         sweeper=compiled.sweeper,
         loses_returns=sites[0][0].loses_returns,
+        wall_clock_offset=compiled.layout.arena.word("wall_clock_offset"),
         watches=compiled.watches,
         counter_addresses=counter_addresses(compiled.layout.arena),
         warnings=tuple(dict.fromkeys(warnings)),

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import ProbeSpec, Targets
 from perfbpfd.decoders.plain import Named
 from perfbpfd.host.facts import Facts
-from perfbpfd.language.syntax import terms
+from perfbpfd.language import syntax
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint, Site, check_site_count
 
@@ -62,13 +62,15 @@ def skip_warning(target: str, skipped: list[str]) -> str:
     return f"{target} skips {listed} and {unlisted} more" if unlisted > 0 else f"{target} skips {listed}"
 
 
-def resolve(targets: Targets, facts: Facts, needs_return: bool, at_return: bool) -> Resolved:
+def resolve(
+    targets: Targets, facts: Facts, needs_return: bool, at_return: bool, terms: Collection[str] = ()
+) -> Resolved:
     """Find the sites of all the targets, each once. With `needs_return`, their returns will be hooked."""
     placements: dict[str, Placement] = {}
     warnings: list[str] = []
     try:
         for target in targets.names:
-            matches = sources()[targets.source].find(target, facts, needs_return)
+            matches = sources()[targets.source].find_for(target, facts, needs_return, terms)
             if matches.skipped:
                 warnings.append(skip_warning(target, matches.skipped))
             for site in matches.sites:
@@ -88,15 +90,15 @@ def pairs_by_call(spec: ProbeSpec) -> bool:
 
 def resolve_hooks(spec: ProbeSpec, facts: Facts) -> tuple[Resolved, ...]:
     """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
-    targets = spec.targets
+    targets, own_terms = spec.targets, spec.terms_of(spec.hooks[0])
     if spec.until is None:
-        return (resolve(targets[0], facts, needs_return=pairs_by_call(spec), at_return=False),)
+        return (resolve(targets[0], facts, needs_return=pairs_by_call(spec), at_return=False, terms=own_terms),)
     start, end = targets
     starts_at_return = sources()[start.source].returns
     # If the start is itself a return, `retval` outside `until` is the start's.
     read_at_end = spec.until.expressions() if starts_at_return else spec.expressions()
-    ends_at_return = sources()[end.source].returns or any("retval" in terms(expr) for expr in read_at_end)
+    ends_at_return = sources()[end.source].returns or any("retval" in syntax.terms(expr) for expr in read_at_end)
     return (
-        resolve(start, facts, needs_return=starts_at_return, at_return=starts_at_return),
-        resolve(end, facts, needs_return=ends_at_return, at_return=ends_at_return),
+        resolve(start, facts, needs_return=starts_at_return, at_return=starts_at_return, terms=own_terms),
+        resolve(end, facts, needs_return=ends_at_return, at_return=ends_at_return, terms=spec.terms_of(spec.until)),
     )

@@ -11,9 +11,12 @@ from collections.abc import Iterator
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.watches import Watches
-from perfbpfd.language.nodes import Bytes, LoadString, Node, Word
+from perfbpfd.language.nodes import Bytes, CgroupId, CgroupNames, ChoiceOfBytes, LoadString, Node, SavedBytes, Word
 from perfbpfd.language.updates import Update
-from perfbpfd.language.values import Printer
+from perfbpfd.language.values import Pattern, Printer
+
+# How much of a string is searched for a needle, with its NUL. No label or field can be longer either.
+SEARCHED_SIZE = 1024
 
 
 class Sign(enum.Enum):
@@ -32,6 +35,8 @@ class NumberTest:
     operator: str
     constant: int
     sign: Sign
+    # For == and != on a value with two numberings: another number that is as good as the constant.
+    second: int | None = None
 
 
 @frozen
@@ -39,7 +44,37 @@ class BytesTest:
     """A filter's comparison of the first bytes of a value with a pattern. A whole string's pattern has its NUL."""
 
     operator: str
-    pattern: bytes
+    pattern: Pattern
+    # Whether its code can look for a needle anywhere in a string, and the one to look for in place of the pattern.
+    can_search: bool = False
+    needle: bytes | None = None
+
+
+Test = NumberTest | BytesTest
+
+
+@frozen
+class Holds(Word):
+    """1 if a value passes a test, and otherwise 0."""
+
+    subject: Node
+    test: Test
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return is_search(self.test) or has_any_length(self.subject)
+
+
+@frozen
+class SameBytes(Word):
+    """1 if two values are equal, and otherwise 0. It fails if they are equal as far as they go, but were cut."""
+
+    left: Bytes
+    right: Bytes
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return may_be_cut(self.left) and may_be_cut(self.right)
 
 
 @frozen
@@ -47,7 +82,7 @@ class Subject:
     """A value that a clause reads once, and the tests that it makes on it."""
 
     node: Node
-    tests: tuple[NumberTest | BytesTest, ...]
+    tests: tuple[Test, ...]
 
 
 # A clause holds when any test on any of its subjects does.
@@ -68,7 +103,7 @@ class NumberRule:
 class BytesRule:
     """A line of a `map` for the values that begin with a pattern."""
 
-    pattern: bytes
+    pattern: Pattern
     text: int
 
 
@@ -134,6 +169,12 @@ class StartHook:
     # Whether a start replaces an earlier one with the same key.
     replaces: bool
 
+    def nodes(self) -> Iterator[Node]:
+        """Every value that it reads."""
+        yield from self.key
+        yield from (subject.node for clause in self.filter for subject in clause)
+        yield from (saved.node for saved in self.saved)
+
 
 @frozen
 class RecordingHook:
@@ -145,6 +186,18 @@ class RecordingHook:
     labels: tuple[Column, ...]
     metrics: tuple[Metric, ...]
     event: tuple[Column, ...]
+    # What a hit must pass before it counts as an end at all.
+    when: tuple[Clause, ...] = ()
+
+    def nodes(self) -> Iterator[Node]:
+        """Every value that it reads."""
+        yield from self.key
+        yield from (subject.node for clause in (*self.when, *self.filter) for subject in clause)
+        yield from (column.node for column in (*self.labels, *self.event))
+        for metric in self.metrics:
+            yield from (column.node for column in metric.own_labels)
+            if metric.amount:
+                yield metric.amount.node
 
 
 @frozen
@@ -170,24 +223,24 @@ class CheckedProbe:
     # As in SkipPlan.
     witnessed: int | None = None
 
-    def nodes(self) -> Iterator[Node]:
-        """Every value that its hooks read."""
-        recording = self.recording
-        hooks: list[StartHook | RecordingHook] = [self.start, recording] if self.start else [recording]
-        for hook in hooks:
-            yield from hook.key
-            yield from (subject.node for clause in hook.filter for subject in clause)
-        if self.start:
-            yield from (saved.node for saved in self.start.saved)
-        yield from (column.node for column in (*recording.labels, *recording.event))
-        for metric in recording.metrics:
-            yield from (column.node for column in metric.own_labels)
-            if metric.amount:
-                yield metric.amount.node
+    def parts(self) -> Iterator[Node]:
+        """Every node of every value that its hooks read."""
+        values = (*(self.start.nodes() if self.start else ()), *self.recording.nodes())
+        return (part for value in values for part in value.walk())
+
+    def tests(self) -> Iterator[tuple[Node, Test]]:
+        """Each test, in filters and in conditions, with the value that it is made on."""
+        clauses = (*(self.start.filter if self.start else ()), *self.recording.when, *self.recording.filter)
+        yield from ((subject.node, test) for clause in clauses for subject in clause for test in subject.tests)
+        yield from ((part.subject, part.test) for part in self.parts() if isinstance(part, Holds))
 
     @property
     def names_cgroups(self) -> bool:
-        return any(node.names_cgroups for node in self.nodes())
+        return any(isinstance(part, CgroupId | CgroupNames) for part in self.parts())
+
+
+def is_search(test: Test) -> bool:
+    return isinstance(test, BytesTest) and test.can_search
 
 
 def size_of(node: Node) -> int | None:
@@ -198,3 +251,10 @@ def size_of(node: Node) -> int | None:
 def has_any_length(node: Node) -> bool:
     """Whether it is a string in memory that may go on past the bytes that the node reads."""
     return isinstance(node, LoadString) and node.longest is None
+
+
+def may_be_cut(node: Node) -> bool:
+    """Whether it is a string whose copy has a mark if there was more of it."""
+    if isinstance(node, ChoiceOfBytes):
+        return may_be_cut(node.if_true) or may_be_cut(node.if_false)
+    return has_any_length(node) or (isinstance(node, SavedBytes) and node.may_be_cut)

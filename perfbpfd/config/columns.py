@@ -35,7 +35,9 @@ def _parse_rule_key(key: str) -> tuple[ast.Constant, ast.Constant | None]:
 _RULES = shapes.map_of(shapes.scalar("a value, a range or a prefix", _parse_rule_key), shapes.TEXT, MAX_RULES)
 _OPTIONS = {
     "value": Option(EXPRESSION, "The expression to read", required=True),
-    "map": Option(_RULES, "Texts for values, for ranges (1..9) and for prefixes (nginx*); the first match wins"),
+    "map": Option(
+        _RULES, "Texts for values, for ranges (1..9), prefixes (nginx*) and networks (10.0.0.0/8); the first match wins"
+    ),
     "default": Option(shapes.TEXT, "The text for values that the map lacks; without it they print as they are"),
     "size": Option(shapes.whole(1, 1023), "How many bytes of a string to keep, at least"),
 }
@@ -51,9 +53,10 @@ def _column_with_options(settings: Settings, _: Place) -> Column:
 
 def _column_named_after(expr: ast.Expr, place: Place) -> Column:
     """An item of a list, which takes the name of its outermost term, field or decoder."""
-    if not isinstance(expr, ast.Term | ast.Argument | ast.Member | ast.Decode):
+    named = expr.base if isinstance(expr, ast.Timed) else expr
+    if not isinstance(named, ast.Term | ast.Argument | ast.Member | ast.Decode):
         raise Problem(f"{expr} has no name of its own", "write a map: {name: expression}")
-    return Column(expr.name, expr, place=place)
+    return Column(named.name, expr, place=place)
 
 
 def _columns_named_by_key(entries: Iterable[tuple[str, Column, Place]], _: Place) -> tuple[Column, ...]:

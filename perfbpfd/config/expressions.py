@@ -2,15 +2,19 @@
 
 filter      = clause {"," clause}
 clause      = comparison {"||" comparison}
-comparison  = expression OPERATOR constant | expression "&" MASK
-expression  = postfix {"+" postfix | ">>" NUMBER | "&" MASK}
-postfix     = primary {"." NAME | "[" NUMBER "]" | ".as(" TYPE ")"}
-primary     = NUMBER | TERM | "args." NAME | DECODER "(" expression ")" | "(" expression ")"
+comparison  = expression OPERATOR (constant | expression) | expression "&" product
+expression  = sum ["if" comparison "else" expression]
+sum         = product {("+" | "-" | "&" | "|" | "^" | "<<" | ">>") product}
+product     = postfix {("*" | "/" | "%") postfix}
+postfix     = primary {"." NAME | "[" NUMBER "]" | ".as(" TYPE ")"} | "-" postfix
+primary     = NUMBER | CONSTANT | STRING | TERM | "args." NAME | "global(" NAME ")"
+            | (DECODER | "entry" | "exit") "(" expression ")" | "(" expression ")"
 """
 
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from perfbpfd.base import quantities
 from perfbpfd.base.errors import Problem, suggest
@@ -24,19 +28,23 @@ __all__ = ["KNOWN_TERMS", "check_decoder", "constant", "parse_expression", "pars
 MAX_LENGTH = 8192
 MAX_PARTS = 32
 MAX_STRING = 1000
+# The longest suffix or part of a string that a pattern can look for.
+MAX_NEEDLE = 127
 
 _SMALLEST_NUMBER = -(1 << 63)
 _LARGEST_INDEX = 1 << 20
-# The terms of perf's own filters that come from hardware sampling.
-_HARDWARE_TERMS = re.compile(r"weight[123]?|ins_lat|p_stage_cyc|retire_lat|mem_\w+|phys_addr|txn|(code|data)_pgsz")
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # Up to three words and three stars, as in "unsigned long long *".
 _TYPE_NAME = rf"{_NAME}(?: +{_NAME}){{0,2}}(?: *\*){{0,3}}"
 _NUMBER = r"-?[0-9][A-Za-z0-9_]*"
-_ARITHMETIC = r"\+|>>|&(?!&)"
-_COMPARISON = r"==|!=|>=|<=|>(?!>)|<|~"
-_QUOTED = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
+_LOOSE_OPERATORS = r"\+|-(?!>)|<<|>>|\^|&(?!&)|\|(?!\|)"
+_COMPARISON = r"==|!=|>=|<=|>(?!>)|<(?!<)|~|!~"
+_END_OF_COMPARISON = r"(?=\s*(?:,|\|\||&&|\Z)|\s+else\b)"
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*')"""
 _UNQUOTED = r"""[^\s,|&()"'=<>]+"""
+# The terms that print as names, so that a word beside them is a name too.
+_NAMING_TERMS = ("comm", "cgroup", "unit", "container_id", "pod_uid", "function")
+_NAME_OF_A_TASK = re.compile(r"(task(\.\w+)*\.)?comm")
 
 
 def constant(text: str) -> ast.Constant:
@@ -66,18 +74,43 @@ def _unquote(quoted: str) -> str:
 def check_decoder(name: str) -> None:
     """Raise a Problem unless there is a decoder of this name."""
     if name not in decoders():
-        raise Problem(f"unknown decoder {name}()", suggest(name, decoders()))
+        raise Problem(f"unknown decoder {name}()", suggest(name, [*decoders(), "global", ast.ENTRY, ast.EXIT]))
 
 
 def _term(name: str) -> ast.Term:
     if name in KNOWN_TERMS:
         return ast.Term(name)
-    if _HARDWARE_TERMS.fullmatch(name):
-        message = f"{name} needs hardware sampling data, which the kernel does not show to probes"
-        raise Problem(message, "use perf record")
     if name == "id":
         raise Problem("id names one of perf's events, and a probe has only one", "use function to tell sites apart")
     raise Problem(f'unknown term "{name:.60}"', suggest(name, KNOWN_TERMS), f"an argument is written args.{name:.60}")
+
+
+def _is_name_of_constant(name: str) -> bool:
+    """The kernel writes its constants in capitals. PID is more likely a term in the wrong case."""
+    return name.isupper() and name.lower() not in KNOWN_TERMS
+
+
+def _compared_with_word(left: ast.Expr, operator: str, word: ast.Constant) -> ast.Comparison:
+    """A comparison whose right side is one unquoted word. `arg0 == pid` has two terms, but `comm == time` only one."""
+    try:
+        right = parse_expression(word.text)
+    except Problem:
+        right = word
+    if isinstance(right, ast.Constant):
+        return ast.Comparison(left, operator, word)
+    as_expression = ast.Comparison(left, operator, right)
+    if operator not in ("==", "!=") or _NAME_OF_A_TASK.fullmatch(word.text):
+        return as_expression
+    match left.base if isinstance(left, ast.Timed) else left:
+        case ast.Decode(name=name) if name == word.text:
+            return as_expression
+        case ast.Decode(name=name):
+            return ast.Comparison(left, operator, word) if decoders()[name].prints_names else as_expression
+        case ast.Term(name):
+            return ast.Comparison(left, operator, word) if name in _NAMING_TERMS else as_expression
+        case ast.Binary():
+            return as_expression
+    return replace(as_expression, word=word)
 
 
 class _Parser:
@@ -89,6 +122,11 @@ class _Parser:
         self._text = text
         self._position = 0
         self._parts = 0
+
+    def sees(self, pattern: str) -> str | None:
+        """The next token if it matches the pattern, without consuming it."""
+        found = re.compile(rf"\s*({pattern})").match(self._text, self._position)
+        return found[1] if found else None
 
     def take(self, pattern: str) -> str | None:
         """Consume and return the next token if it matches the pattern."""
@@ -124,18 +162,41 @@ class _Parser:
         return number
 
     def expression(self) -> ast.Expr:
-        """Parse arithmetic. All operators have the same precedence, and apply from left to right."""
-        expr = self._postfix()
-        while operator := self.take(_ARITHMETIC):
+        if_true = self._sum()
+        if not self.take(r"if\b"):
+            return if_true
+        self._count_part()
+        condition = self._comparison()
+        self.need(r"else\b", '"else"', "a conditional is: A if COMPARISON else B")
+        return ast.Conditional(if_true, condition, self.expression())
+
+    def _sum(self) -> ast.Expr:
+        """These operators all have the same precedence, and apply from left to right."""
+        expr = self._product()
+        while operator := self.take(_LOOSE_OPERATORS):
             self._count_part()
-            right: ast.Expr
-            if operator == "+":
-                right = self._postfix()
-            elif operator == ">>":
-                right = constant(str(self._number("a shift", 0, 63)))
-            else:
-                right = constant(self.need(f"{_NUMBER}|{_NAME}", "a mask"))
+            right = self._mask() if operator == "&" else self._product()
+            if operator in ("<<", ">>") and isinstance(right, ast.Constant) and right.number is not None:
+                if not 0 <= right.number < 64:
+                    raise Problem(f"{right} will not do as a shift", "write a whole number from 0 to 63")
+                right = constant(str(right.number))
             expr = ast.Binary(expr, operator, right)
+        return expr
+
+    def _mask(self) -> ast.Expr:
+        """After `&`, any name that is not the language's own is a constant, even in lower case."""
+        before = self._position
+        name = self.take(rf"{_NAME}\b(?!\s*[(.*/%])")
+        if name and name not in KNOWN_TERMS:
+            return constant(name)
+        self._position = before
+        return self._product()
+
+    def _product(self) -> ast.Expr:
+        expr = self._postfix()
+        while operator := self.take(r"[*/%]"):
+            self._count_part()
+            expr = ast.Binary(expr, operator, self._postfix())
         return expr
 
     def _postfix(self) -> ast.Expr:
@@ -159,50 +220,84 @@ class _Parser:
         if self.take(r"\("):
             expr = self.expression()
             self.need(r"\)", '")"', "brackets group only arithmetic; in a filter, || binds tighter than the comma")
-            return expr
+            return replace(expr, is_in_brackets=True) if isinstance(expr, ast.Binary) else expr
         if text := self.take(_NUMBER):
             if constant(text).number is None:
                 raise Problem(f"{text} is not a number")
             return constant(text)
+        if self.take(r"-(?!>)"):
+            return ast.Binary(constant("0"), "-", self._postfix(), is_in_brackets=True)
+        if quoted := self.take(_QUOTED):
+            return ast.Quoted(_sized_constant(_unquote(quoted)).text)
         name = self.need(_NAME, "a term such as pid, or args.NAME")
         if name == "args":
             self.need(r"\.", '"." and an argument\'s name')
             return ast.Argument(self.need(_NAME, "an argument's name"))
         if self.take(r"\("):
-            check_decoder(name)
-            expr = ast.Decode(self.expression(), name)
-            self.need(r"\)", '")"', "a decoder takes one argument")
+            expr = self._call(name)
+            self.need(r"\)", '")"', f"{name}() takes one argument")
             return expr
-        return _term(name)
+        return constant(name) if _is_name_of_constant(name) else _term(name)
 
-    def _right_side(self, operator: str) -> ast.Constant:
+    def _call(self, name: str) -> ast.Expr:
+        if name == "global":
+            return ast.Global(self.need(_NAME, "a variable's name"))
+        if name in (ast.ENTRY, ast.EXIT):
+            return ast.Timed(self.expression(), name)
+        check_decoder(name)
+        return ast.Decode(self.expression(), name)
+
+    def _constant(self) -> ast.Constant:
         if quoted := self.take(_QUOTED):
-            right = _sized_constant(_unquote(quoted))
-        else:
-            right = constant(self.need(_UNQUOTED, "a value"))
-            if right.text.startswith("args."):
-                raise Problem(f"the right side of {operator} must be a constant, and {right} is not")
-        if operator == "~" and re.search(r"[*?\[]", right.text.removesuffix("*")):
-            raise Problem(f'~ matches only a prefix, and "{right}" is another kind of glob', "put one * at the end")
-        return right
+            return _sized_constant(_unquote(quoted))
+        return constant(self.need(_UNQUOTED, "a value"))
+
+    def _pattern(self, operator: str) -> ast.Constant:
+        pattern = self._constant()
+        if pattern.text.startswith("args."):
+            raise Problem(f"the right side of {operator} must be a constant, and {pattern} is not")
+        core = pattern.text.removesuffix("*").removeprefix("*")
+        if re.search(r"[*?\[]", core):
+            hint = "put * only at the start, at the end or at both"
+            raise Problem(f'{operator} matches a prefix, a suffix or a part, and "{pattern}" is another glob', hint)
+        if pattern.text.startswith("*") and len(core.encode(errors="replace")) > MAX_NEEDLE:
+            raise Problem(f"after a leading *, a pattern may have at most {MAX_NEEDLE} bytes", "look for less of it")
+        return pattern
+
+    def _compared_with(self, left: ast.Expr, operator: str) -> ast.Comparison:
+        """Parse a right side, which may be a constant or an expression."""
+        if operator in ("~", "!~"):
+            return ast.Comparison(left, operator, self._pattern(operator))
+        if self.sees(_QUOTED + _END_OF_COMPARISON):
+            return ast.Comparison(left, operator, self._constant())
+        if not self.sees(r"args\.") and (word := self.take(_UNQUOTED + _END_OF_COMPARISON)):
+            return _compared_with_word(left, operator, constant(word))
+        first = self.sees(rf"{_NAME}\b(?!\s*\()")
+        if first and first != "args" and first not in KNOWN_TERMS and not _is_name_of_constant(first):
+            # It is a string with a space or an operator in it, and the caller will ask for quotes.
+            return ast.Comparison(left, operator, self._constant())
+        return ast.Comparison(left, operator, self.expression())
 
     def _comparison(self) -> ast.Comparison:
-        self._parts = 0
         left = self.expression()
         operator = self.take(_COMPARISON)
         if operator is None and isinstance(left, ast.Binary) and left.operator == "&":
             # `flags & MASK` by itself is a test for any bit in common, which was just read as arithmetic.
-            assert isinstance(left.right, ast.Constant)
-            return ast.Comparison(left.base, "&", left.right)
-        operator = operator or self.need(_COMPARISON, "one of == != > >= < <= & ~")
-        return ast.Comparison(left, operator, self._right_side(operator))
+            if isinstance(left.right, ast.Constant):
+                return ast.Comparison(left.base, "&", left.right)
+            return ast.Comparison(left, "!=", constant("0"))
+        return self._compared_with(left, operator or self.need(_COMPARISON, "one of == != > >= < <= & ~ !~"))
+
+    def _whole_comparison(self) -> ast.Comparison:
+        self._parts = 0
+        return self._comparison()
 
     def filter(self) -> ast.Filter:
         clauses = []
         while True:
-            clause = [self._comparison()]
+            clause = [self._whole_comparison()]
             while self.take(r"\|\|"):
-                clause.append(self._comparison())
+                clause.append(self._whole_comparison())
             clauses.append(tuple(clause))
             if not self.take(","):
                 return tuple(clauses)
@@ -212,7 +307,7 @@ def parse_expression(text: str) -> ast.Expr:
     """Parse a whole text as one expression, or raise a Problem."""
     parser = _Parser(text)
     expr = parser.expression()
-    parser.need(r"\Z", "the end", "the operators are . [N] .as(TYPE) & >> +")
+    parser.need(r"\Z", "the end", "the operators are . [N] .as(TYPE) * / % + - & | ^ << >> and if-else")
     return expr
 
 

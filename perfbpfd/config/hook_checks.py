@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Set
 
 from perfbpfd.base.errors import Place, Problem
@@ -28,10 +29,27 @@ def _source_of(hook: HookSpec) -> Source:
     return sources()[hook.targets.source]
 
 
+def _uses_in_filter(clauses: ast.Filter, place: Place) -> Iterator[_Use]:
+    for comparison in (comparison for clause in clauses for comparison in clause):
+        # A right side that may be a word need not be a term of this source.
+        yield from (_Use(side, place) for side in ((comparison.left,) if comparison.word else comparison.sides))
+
+
 def _uses_in(hook: HookSpec) -> Iterator[_Use]:
-    yield from (_Use(comparison.left, hook.filter_place) for clause in hook.filter for comparison in clause)
+    yield from _uses_in_filter(hook.filter, hook.filter_place)
+    yield from _uses_in_filter(hook.when, hook.when_place)
     yield from (_Use(column.value, column.place) for column in hook.labels)
+    yield from (_Use(column.value, column.place, in_event=True) for column in hook.events)
     yield from (_Use(expr, hook.targets.place) for expr in hook.key)
+
+
+def _uses_outside_until(spec: ProbeSpec) -> Iterator[_Use]:
+    yield from _uses_in(spec.hooks[0])
+    yield from (_Use(column.value, column.place, in_event=True) for column in spec.events)
+    for metric in spec.metrics:
+        yield from (_Use(column.value, column.place) for column in metric.labels)
+        if metric.measure.value:
+            yield _Use(metric.measure.value, metric.measure.place)
 
 
 def _late_terms(spec: ProbeSpec) -> Set[str]:
@@ -41,41 +59,49 @@ def _late_terms(spec: ProbeSpec) -> Set[str]:
     return ast.LATE_TERMS
 
 
-def _uses_by_source(spec: ProbeSpec) -> Iterator[tuple[_Use, Source]]:
-    """Each expression of the probe, with the source of the hook that reads it."""
-    start, end = spec.hooks[0], spec.hooks[-1]
-    uses = list(_uses_in(start))
-    uses += [_Use(column.value, column.place, in_event=True) for column in spec.events]
-    uses += [_Use(metric.measure.value, metric.measure.place) for metric in spec.metrics if metric.measure.value]
-    late_terms = _late_terms(spec)
-    for use in uses:
-        yield use, _source_of(end if ast.terms(use.expr) & late_terms else start)
-    if spec.until:
-        yield from ((use, _source_of(end)) for use in _uses_in(end))
-
-
-def _missing_term(use: _Use, source: Source) -> str | None:
-    """The first term of the expression that this source cannot supply."""
+def _missing_terms(use: _Use, source: Source, late_terms: Set[str], late_source: Source) -> Iterator[Problem]:
+    """A problem for each term that `source` cannot supply, or `late_source` if it is one of the late terms."""
     for part in ast.walk(use.expr):
-        if isinstance(part, ast.Term | ast.Argument):
-            name = part.name if isinstance(part, ast.Term) else "args"
-            is_common = name in COMMON_TERMS or (use.in_event and name in EVENT_TERMS)
-            if not is_common and name not in own_terms(source):
-                return name
-    return None
+        if not isinstance(part, ast.Term | ast.Argument):
+            continue
+        name = part.name if isinstance(part, ast.Term) else "args"
+        supplier = late_source if name in late_terms else source
+        if name in EVENT_TERMS and not use.in_event:
+            yield Problem(f"{name} is only for events", place=use.place)
+        elif name not in (*COMMON_TERMS, *EVENT_TERMS, *own_terms(supplier)):
+            hint = f"beyond the common terms it has: {describe_own_terms(supplier) or 'none'}"
+            yield Problem(f"a {supplier.name} cannot supply {name}", hint, place=use.place)
 
 
 def _term_problems(spec: ProbeSpec) -> Iterator[Problem]:
-    for use, source in _uses_by_source(spec):
-        missing = _missing_term(use, source)
-        if missing in EVENT_TERMS:
-            yield Problem(f"{missing} is only for events", place=use.place)
-        elif missing:
-            hint = f"beyond the common terms it has: {describe_own_terms(source)}"
-            yield Problem(f"a {source.name} cannot supply {missing}", hint, place=use.place)
-        elif "latency" in ast.terms(use.expr) and not spec.until and "retval" not in source.terms:
-            hint = "name the end, with latency: {until: ...}"
-            yield Problem(f"a {source.name} has no return to time", hint, place=use.place)
+    start, end = _source_of(spec.hooks[0]), _source_of(spec.hooks[-1])
+    for use in _uses_outside_until(spec):
+        missing = next(_missing_terms(use, start, _late_terms(spec), end), None)
+        if missing:
+            yield missing
+        elif ast.is_late(use.expr) and not spec.until and "retval" not in start.terms:
+            lacks = "no return to time" if "latency" in ast.terms(use.expr) else "no return for exit()"
+            yield Problem(f"a {start.name} has {lacks}", "name the end, with latency: {until: ...}", place=use.place)
+    for use in _uses_in(spec.until) if spec.until else ():
+        yield from itertools.islice(_missing_terms(use, end, set(), end), 1)
+
+
+def _moment_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    """Uses of entry() and exit() that ask for a moment at which the probe has no hook."""
+    starts_at_return = spec.until is not None and _source_of(spec.hooks[0]).returns
+    for use in _uses_outside_until(spec):
+        for part in ast.walk(use.expr):
+            if not isinstance(part, ast.Timed) or part.moment != ast.ENTRY:
+                continue
+            if starts_at_return:
+                hint = "start at the function's entry"
+                yield Problem(f"{part} cannot be read: this probe starts at a return", hint, place=use.place)
+            elif ast.is_late(part.base):
+                yield Problem(f"{part.base} is not known yet at the entry", "take it out of entry()", place=use.place)
+    for use in _uses_in(spec.until) if spec.until else ():
+        if ast.moments(use.expr):
+            hint = "all that stands there is read at its hook, which a source such as fexit puts at a return"
+            yield Problem("entry() and exit() do not apply inside `until`", hint, place=use.place)
 
 
 def _key_problems(spec: ProbeSpec) -> Iterator[Problem]:
@@ -84,6 +110,9 @@ def _key_problems(spec: ProbeSpec) -> Iterator[Problem]:
     if spec.until:
         # The end needs its key to find the start, and only then is there a latency.
         yield from _premature_keys(spec.until, {"latency"})
+        if any("latency" in ast.terms(side) for side in ast.sides(spec.until.when)):
+            hint = "`when` decides whether to look for the start; test latency in `filter`"
+            yield Problem("latency is not known yet in `when`", hint, place=spec.until.when_place)
         if len(spec.until.key) != len(start.key):
             message = "the two keys have different numbers of parts"
             yield Problem(message, "give the start and `until` keys of the same length", place=spec.until.targets.place)
@@ -91,7 +120,7 @@ def _key_problems(spec: ProbeSpec) -> Iterator[Problem]:
 
 def _premature_keys(hook: HookSpec, unknown_terms: Set[str]) -> Iterator[Problem]:
     for expr in hook.key:
-        if ast.terms(expr) & unknown_terms:
+        if ast.terms(expr) & unknown_terms or ast.EXIT in ast.moments(expr):
             yield Problem(f"the key {expr} is not known yet when it is needed", place=hook.targets.place)
 
 
@@ -123,14 +152,17 @@ def _target_problems(spec: ProbeSpec) -> Iterator[Problem]:
         for target in hook.targets.names:
             try:
                 _source_of(hook).check(target, at_return)
+                _source_of(hook).check_terms(target, spec.terms_of(hook))
             except Problem as problem:
                 yield problem.at(hook.targets.place)
 
 
 def _variant_problems(spec: ProbeSpec) -> Iterator[Problem]:
-    yield from _repeated_names(spec.labels, "label")
-    yield from _repeated_names(spec.events, "field")
+    for metric in spec.metrics:
+        yield from _repeated_names(spec.labels + metric.labels, "label")
+    yield from _repeated_names(spec.event_fields, "field")
     yield from _term_problems(spec)
+    yield from _moment_problems(spec)
     yield from _key_problems(spec)
     yield from _target_problems(spec)
 

@@ -6,12 +6,12 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from perfbpfd.base import shapes
-from perfbpfd.base.errors import Problem
+from perfbpfd.base.errors import Place, Problem
 from perfbpfd.base.shapes import Node, Option, Settings, Shape
-from perfbpfd.config.columns import EXPRESSION, LABELS
+from perfbpfd.config.columns import EVENTS, EXPRESSION, LABELS
 from perfbpfd.config.expressions import parse_filter, within_limit
 from perfbpfd.config.spec import HookSpec, Targets
-from perfbpfd.language.syntax import Expr
+from perfbpfd.language.syntax import Expr, Filter
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import MAX_SITES, Source
 
@@ -45,27 +45,32 @@ def _targets_shape(source: Source) -> Shape:
 
 SOURCE_OPTIONS = {name: Option(_targets_shape(source), source.help) for name, source in sorted(sources().items())}
 KEY = Option(shapes.one_or_more(EXPRESSION, MAX_KEY_PARTS), "What joins a start to its end; by default the thread")
+_FILTER = shapes.scalar("a filter", parse_filter)
 _READING_OPTIONS = {
-    "filter": Option(shapes.scalar("a filter", parse_filter), "Which hits to record: `,` is AND, `||` is OR"),
+    "filter": Option(_FILTER, "Which hits to record: `,` is AND, `||` is OR"),
     "labels": Option(LABELS, "A list of terms, or a map of names to expressions"),
 }
-_ALTERNATIVE = shapes.record(
-    {
-        **{name: Option(_listed_targets_shape(source), source.help) for name, source in sorted(sources().items())},
-        **_READING_OPTIONS,
-        "key": KEY,
-    }
-)
+_WHEN = Option(_FILTER, "Which hits are ends; the others leave the start waiting")
 ANY = "any"
 # A hook has exactly one of these keys.
 HOOK_KINDS = (*SOURCE_OPTIONS, ANY)
-HOOK_OPTIONS = {
-    **SOURCE_OPTIONS,
-    ANY: Option(
-        shapes.list_of(_ALTERNATIVE, MAX_ALTERNATIVES, least=1),
-        "In place of a source: the first of these that works, each a source with its own filter, labels and key",
-    ),
-    **_READING_OPTIONS,
+
+
+def _any_option(**further: Option) -> Option:
+    """The option `any`, whose alternatives may have these further options."""
+    targets = {name: Option(_listed_targets_shape(source), source.help) for name, source in sorted(sources().items())}
+    alternative = shapes.record({**targets, **_READING_OPTIONS, "key": KEY, **further})
+    help_ = "In place of a source: the first of these that works, each a source with its own filter, labels and key"
+    return Option(shapes.list_of(alternative, MAX_ALTERNATIVES, least=1), help_)
+
+
+HOOK_OPTIONS = {**SOURCE_OPTIONS, ANY: _any_option(), **_READING_OPTIONS}
+_UNTIL_OPTIONS = {
+    **HOOK_OPTIONS,
+    ANY: _any_option(when=_WHEN),
+    "key": KEY,
+    "when": _WHEN,
+    "events": Option(EVENTS, "Fields that are read at the end, and added to the probe's events"),
 }
 
 
@@ -74,7 +79,8 @@ def only_one(settings: Settings, names: Collection[str], what: str, needed: bool
     given = [name for name in settings.places if name in names]
     if len(given) > 1:
         message = f"{given[0]} and {given[1]} are both {what}s"
-        raise Problem(message, "keep one, or make two probes", place=settings.places[given[1]])
+        hint = "keep one, or put them under `metrics`" if what == "measure" else "keep one, or make two probes"
+        raise Problem(message, hint, place=settings.places[given[1]])
     if needed and not given:
         raise Problem(f"it has no {what}", "add one of: " + ", ".join(names), place=settings.place)
     return given[0] if given else None
@@ -87,18 +93,33 @@ def targets_of(settings: Settings) -> Targets:
     return targets
 
 
-def _alternative(settings: Settings, shared: Settings, shared_key: tuple[Expr, ...]) -> HookSpec:
-    """One item of `any`. Its filter is added to the shared one, and its labels and key go before the shared ones."""
-    filter_place = settings.places.get("filter", shared.places.get("filter", shared.place))
+def _place_of(option: str, *settings: Settings) -> Place:
+    """Where the first of these settings that has the option gives it."""
+    return next((each.places[option] for each in settings if option in each.places), settings[-1].place)
+
+
+def _joined_filter(option: str, settings: Settings, shared: Settings) -> Filter:
     try:
-        clauses = within_limit((*settings.values.get("filter", ()), *shared.values.get("filter", ())))
+        return within_limit((*settings.values.get(option, ()), *shared.values.get(option, ())))
     except Problem as problem:
-        raise problem.at(filter_place) from None
+        raise problem.at(_place_of(option, settings, shared)) from None
+
+
+def _alternative(settings: Settings, shared: Settings, shared_key: tuple[Expr, ...]) -> HookSpec:
+    """One item of `any`. Its filters are added to the shared ones, and its labels and key go before the shared ones."""
     own_labels, shared_labels = settings.values.get("labels", ()), shared.values.get("labels", ())
     replacing = {column.name: column for column in own_labels}
     labels = [replacing.get(column.name, column) for column in shared_labels]
     labels += [column for column in own_labels if column not in labels]
-    return HookSpec(targets_of(settings), clauses, tuple(labels), settings.values.get("key", shared_key), filter_place)
+    return HookSpec(
+        targets_of(settings),
+        filter=_joined_filter("filter", settings, shared),
+        labels=tuple(labels),
+        key=settings.values.get("key", shared_key),
+        filter_place=_place_of("filter", settings, shared),
+        when=_joined_filter("when", settings, shared),
+        when_place=_place_of("when", settings, shared),
+    )
 
 
 def _with_labels_like(first: HookSpec, other: HookSpec) -> HookSpec:
@@ -114,14 +135,26 @@ def _with_labels_like(first: HookSpec, other: HookSpec) -> HookSpec:
 
 
 def hook_spec(settings: Settings, default_key: tuple[Expr, ...] = ()) -> HookSpec:
-    """The hook that these settings describe."""
+    """The hook that these settings describe, without any `events`."""
     key = settings.values.get("key", default_key)
-    filter_place = settings.places.get("filter", settings.place)
-    if only_one(settings, HOOK_KINDS, "source", needed=True) != ANY:
-        return HookSpec(targets_of(settings), key=key, filter_place=filter_place, **settings.pick("filter", "labels"))
-    first, *others = (_alternative(each, settings, key) for each in settings.values[ANY])
-    alternatives = (first, *(_with_labels_like(first, other) for other in others))
-    return HookSpec(first.targets, settings.values.get("filter", ()), first.labels, key, filter_place, alternatives)
+    alternatives: tuple[HookSpec, ...] = ()
+    if only_one(settings, HOOK_KINDS, "source", needed=True) == ANY:
+        first, *others = (_alternative(each, settings, key) for each in settings.values[ANY])
+        alternatives = (first, *(_with_labels_like(first, other) for other in others))
+    return HookSpec(
+        alternatives[0].targets if alternatives else targets_of(settings),
+        labels=alternatives[0].labels if alternatives else settings.values.get("labels", ()),
+        key=key,
+        filter_place=_place_of("filter", settings),
+        when_place=_place_of("when", settings),
+        alternatives=alternatives,
+        **settings.pick("filter", "when"),
+    )
 
 
-UNTIL = shapes.then(shapes.record({**HOOK_OPTIONS, "key": KEY}), lambda settings, _: hook_spec(settings))
+def _until_spec(settings: Settings, _: Place) -> HookSpec:
+    hook, events = hook_spec(settings), settings.values.get("events", ())
+    return replace(hook, events=events, alternatives=tuple(replace(each, events=events) for each in hook.alternatives))
+
+
+UNTIL = shapes.then(shapes.record(_UNTIL_OPTIONS), _until_spec)

@@ -10,7 +10,7 @@ from perfbpfd.base import shapes
 from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Node
 from perfbpfd.config import yamlfile
-from perfbpfd.config.measure import MEASURE_OPTIONS
+from perfbpfd.config.metrics import RECORDING_OPTIONS
 from perfbpfd.config.probe import KINDS
 from perfbpfd.config.top_level import TOP_OPTIONS
 
@@ -41,7 +41,7 @@ def override(bundled: Node, own: Node | None) -> Node:
     if not isinstance(own.value, dict) or not isinstance(bundled.value, dict):
         return own
     replaced = set(own.value)
-    for alternatives in (KINDS, MEASURE_OPTIONS):
+    for alternatives in (KINDS, RECORDING_OPTIONS):
         if not own.value.keys().isdisjoint(alternatives):
             replaced.update(alternatives)
     # Where a bundled probe's filter stands in its alternatives, there is no shared one, and null leaves it at that.

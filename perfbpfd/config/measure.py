@@ -121,17 +121,18 @@ def _measure_shape(measure: Measure) -> Shape:
     """
 
     def finish(settings: Settings, place: Place) -> tuple[MeasureSpec, Settings]:
-        value = Term(measure.implied_value) if measure.implied_value else settings.values["value"]
-        unit = read_unit(settings, default_unit="ns" if value == _ELAPSED_TIME else "")
+        value = settings.values.get("value") or Term(str(measure.implied_value))
+        unit = read_unit(settings, default_unit="ns" if value == _ELAPSED_TIME or measure.times_calls else "")
         bounds = _bucket_bounds(settings, unit) if "buckets" in measure.options else ()
         return MeasureSpec(measure.name, value, unit.exported, unit.factor, bounds, place), settings
 
-    written_out = shapes.record({name: OPTIONS[name] for name in measure.options})
+    options = {name: OPTIONS[name] for name in measure.options}
     if measure.implied_value:
+        options["value"] = Option(EXPRESSION, "Nanoseconds to record in place of the time between the two hooks")
         short = shapes.then(shapes.NOTHING, lambda _, place: Settings(place))
     else:
         short = shapes.then(EXPRESSION, lambda value, place: Settings(place, {"value": value}))
-    return shapes.then(shapes.either(written_out, short), finish)
+    return shapes.then(shapes.either(shapes.record(options), short), finish)
 
 
 # A measure without options has no key of its own: it is what a probe does by default.

@@ -32,7 +32,9 @@ def _sample_names(spec: ProbeSpec) -> Iterator[tuple[list[str], Place]]:
     if isinstance(spec.body, ProgramSpec):
         metrics = [(f"{spec.name}_{export.name}", export.measure, export.place) for export in spec.body.metrics]
     else:
-        metrics = [(spec.name, spec.metrics[0].measure, spec.place)]
+        metrics = [
+            (f"{spec.name}_{each.name}" if each.name else spec.name, each.measure, spec.place) for each in spec.metrics
+        ]
     for name, measure_spec, place in metrics:
         measure = measures()[measure_spec.kind]
         metric_type = METRIC_TYPES[measure.type]

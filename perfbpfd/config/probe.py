@@ -10,17 +10,16 @@ from perfbpfd.base.shapes import Node, NotAMap, Option, Settings, UnknownKey
 from perfbpfd.config.columns import EVENTS
 from perfbpfd.config.hook_checks import hook_problems
 from perfbpfd.config.hooks import HOOK_KINDS, HOOK_OPTIONS, hook_spec, only_one
-from perfbpfd.config.measure import MEASURE_OPTIONS
+from perfbpfd.config.metrics import RECORDING_OPTIONS, metrics_of
 from perfbpfd.config.program import PROGRAM
-from perfbpfd.config.spec import HookSpec, MetricSpec, ProbeSpec
-from perfbpfd.measures.spec import MeasureSpec
+from perfbpfd.config.spec import HookSpec, ProbeSpec
 
 # A probe has exactly one of these keys.
 KINDS = (*HOOK_KINDS, "program")
 OPTIONS = {
     **HOOK_OPTIONS,
     "program": Option(PROGRAM, "A bcc program of your own, in place of a source"),
-    **MEASURE_OPTIONS,
+    **RECORDING_OPTIONS,
     "help": Option(shapes.TEXT, "The metric's help text"),
     "events": Option(EVENTS, "Fields of a record for each hit: a list of terms, or a map of names to expressions"),
     "max_series": Option(
@@ -36,7 +35,7 @@ OPTIONS = {
 }
 # These go unchanged into the ProbeSpec's fields of the same names.
 _COPIED_OPTIONS = ("help", "max_series", "expire", "max_rate", "required", "ring_pages", "hot")
-_NOT_FOR_PROGRAMS = ("filter", "labels", "events", "max_rate", *MEASURE_OPTIONS)
+_NOT_FOR_PROGRAMS = ("filter", "labels", "events", "max_rate", *RECORDING_OPTIONS)
 
 
 def _is_power_of_two(number: int) -> bool:
@@ -50,10 +49,8 @@ def _program_probe(name: str, settings: Settings) -> ProbeSpec:
     return ProbeSpec(name, settings.values["program"], place=settings.place, **settings.pick(*_COPIED_OPTIONS))
 
 
-def _source_probe(name: str, settings: Settings, measure_key: str | None) -> ProbeSpec:
-    measure, measure_settings = MeasureSpec(), Settings(settings.place)
-    if measure_key:
-        measure, measure_settings = settings.values[measure_key]
+def _source_probe(name: str, settings: Settings) -> ProbeSpec:
+    metrics, measure_settings = metrics_of(settings)
     start = hook_spec(settings, measure_settings.values.get("key", ()))
     until = measure_settings.values.get("until")
     with_own_keys = [each for each in start.alternatives if each.key != start.key]
@@ -69,7 +66,7 @@ def _source_probe(name: str, settings: Settings, measure_key: str | None) -> Pro
         name,
         start,
         until,
-        (MetricSpec(measure),),
+        metrics,
         place=settings.place,
         **settings.pick("events", *_COPIED_OPTIONS),
         **measure_settings.pick("restart", "after_skip", "timeout", "max_pending"),
@@ -79,7 +76,7 @@ def _source_probe(name: str, settings: Settings, measure_key: str | None) -> Pro
 def _assemble(name: str, settings: Settings) -> ProbeSpec | None:
     """Build the spec. Returns None if the source or the measure, on which the rest depends, could not be read."""
     kind = only_one(settings, KINDS, "source", needed=True)
-    measure_key = only_one(settings, MEASURE_OPTIONS, "measure", needed=False)
+    measure_key = only_one(settings, RECORDING_OPTIONS, "measure", needed=False)
     if kind not in settings.values or (measure_key and measure_key not in settings.values):
         return None
     pages = settings.values.get("ring_pages", 1)
@@ -87,7 +84,7 @@ def _assemble(name: str, settings: Settings) -> ProbeSpec | None:
         raise Problem(f"ring_pages must be a power of two, and {pages} is not", place=settings.places["ring_pages"])
     if kind == "program":
         return _program_probe(name, settings)
-    return _source_probe(name, settings, measure_key)
+    return _source_probe(name, settings)
 
 
 def read_probe(name: str, node: Node, problems: list[Problem]) -> ProbeSpec | None:

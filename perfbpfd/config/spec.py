@@ -7,12 +7,12 @@ may share their totals is another question, which state/identity.py answers.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import field
+from dataclasses import field, replace
 
 from perfbpfd.base.errors import NOWHERE, Place
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.web_spec import WebSpec
-from perfbpfd.language.syntax import Constant, Expr, Filter, is_late
+from perfbpfd.language.syntax import Constant, Expr, Filter, is_late, sides, terms
 from perfbpfd.measures.spec import MeasureSpec
 
 MAX_PROBES = 512
@@ -70,6 +70,10 @@ class HookSpec:
     key: tuple[Expr, ...] = ()
     filter_place: Place = field(default=NOWHERE, compare=False)
     alternatives: tuple[HookSpec, ...] = ()
+    # Only in `until`: which of its hits are ends, and the fields that it adds to the probe's events.
+    when: Filter = ()
+    events: tuple[Column, ...] = ()
+    when_place: Place = field(default=NOWHERE, compare=False)
 
     @property
     def all_targets(self) -> tuple[Targets, ...]:
@@ -77,8 +81,8 @@ class HookSpec:
         return tuple(hook.targets for hook in self.alternatives or (self,))
 
     def expressions(self) -> Iterator[Expr]:
-        yield from (comparison.left for clause in self.filter for comparison in clause)
-        yield from (column.value for column in self.labels)
+        yield from sides((*self.filter, *self.when))
+        yield from (column.value for column in (*self.labels, *self.events))
         yield from self.key
 
 
@@ -92,6 +96,7 @@ class MetricSpec:
     measure: MeasureSpec = field(default_factory=MeasureSpec)
     name: str = ""
     labels: tuple[Column, ...] = ()
+    help: str = ""
 
 
 @frozen
@@ -160,6 +165,11 @@ class ProbeSpec:
         return tuple(column for hook in self.hooks for column in hook.labels)
 
     @property
+    def event_fields(self) -> tuple[Column, ...]:
+        """The fields of its events: its own, and then those of `until`."""
+        return self.events + (self.until.events if self.until else ())
+
+    @property
     def targets(self) -> tuple[Targets, ...]:
         """Everywhere that it may hook."""
         if isinstance(self.body, ProgramSpec):
@@ -183,6 +193,11 @@ class ProbeSpec:
             yield from (column.value for column in metric.labels)
             if metric.measure.value:
                 yield metric.measure.value
+
+    def terms_of(self, hook: HookSpec) -> set[str]:
+        """The terms that stand inside `until` if that is the hook, or else outside it."""
+        written = hook if hook is self.until else replace(self, until=None)
+        return {name for expr in written.expressions() for name in terms(expr)}
 
     @property
     def needs_end(self) -> bool:

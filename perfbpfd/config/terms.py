@@ -8,7 +8,7 @@ from perfbpfd.sources import sources
 from perfbpfd.sources.base import Source
 from perfbpfd.sources.terms import EVENT_TERMS, TERMS
 
-POSITIONAL = tuple(f"arg{n}" for n in range(6))
+POSITIONAL = tuple(f"arg{n}" for n in range(12))
 # Every probe has these, whatever its source.
 COMMON_TERMS = frozenset({*TERMS, "function", "latency"})
 
@@ -21,13 +21,13 @@ _POSITIONAL_ARGUMENTS = "argN"
 def own_terms(source: Source) -> frozenset[str]:
     """The terms that a source has beyond the common ones. `args` stands for any args.NAME."""
     if _POSITIONAL_ARGUMENTS in source.terms:
-        return (source.terms - {_POSITIONAL_ARGUMENTS}).union(POSITIONAL)
+        return (source.terms - {_POSITIONAL_ARGUMENTS}).union(POSITIONAL[: source.most_arguments])
     return source.terms
 
 
 def describe_own_terms(source: Source) -> str:
     """The same terms in words, for a hint."""
-    words = {_NAMED_ARGUMENTS: "args.NAME", _POSITIONAL_ARGUMENTS: f"{POSITIONAL[0]} to {POSITIONAL[-1]}"}
+    words = {_NAMED_ARGUMENTS: "args.NAME", _POSITIONAL_ARGUMENTS: f"arg0 to arg{source.most_arguments - 1}"}
     return ", ".join(words.get(term, term) for term in sorted(source.terms))
 
 

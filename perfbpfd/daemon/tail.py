@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
 import threading
+from collections.abc import Iterator
 
 from perfbpfd.base.errors import HostError, suggest
 from perfbpfd.export.event_bus import EventBus
@@ -40,18 +42,26 @@ class _Client:
                 self._missed += count
 
 
+@contextlib.contextmanager
+def client_on(connection: socket.socket, probe: object) -> Iterator[_Client]:
+    """A listener that writes a probe's events to a socket, from a thread of its own."""
+    writer = LineWriter(LineOutput(lambda: os.dup(connection.fileno())))
+    try:
+        yield _Client(writer, probe)
+    finally:
+        writer.close(patience=0)
+
+
 def serve(bus: EventBus, connection: socket.socket, probe: object, sources: list[str]) -> None:
     """Stream events until the client leaves. The first line names the probes; a slow client is told what it missed."""
     if probe is not None and probe not in sources:
         hint = suggest(str(probe), sources) or "add `events` to a probe"
         raise HostError(f'no probe named "{probe}" has events', hint)
     connection.settimeout(None)
-    writer = LineWriter(LineOutput(lambda: os.dup(connection.fileno())))
-    client = _Client(writer, probe)
-    try:
-        client.subscribe(bus, json.dumps({"probes": sources if probe is None else [probe]}).encode() + b"\n")
-        while connection.recv(4096):
-            pass
-    finally:
-        bus.unlisten(client)
-        writer.close(patience=0)
+    with client_on(connection, probe) as client:
+        try:
+            client.subscribe(bus, json.dumps({"probes": sources if probe is None else [probe]}).encode() + b"\n")
+            while connection.recv(4096):
+                pass
+        finally:
+            bus.unlisten(client)

@@ -9,8 +9,9 @@ from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.plain import Named
 from perfbpfd.language.access import Types, need_number
+from perfbpfd.language.layout import WORD
 from perfbpfd.language.nodes import Bound, Choice, Let, Literal, Narrow, Operation, Operator, Word
-from perfbpfd.language.types import INT64, SYSCALL_RESULT, Pointer, Type
+from perfbpfd.language.types import INT64, RESULT_REGISTER, SYSCALL_RESULT, Pointer, Type
 from perfbpfd.language.values import Names, Shown, Value
 
 _MAX_ERRNO = 4095
@@ -50,7 +51,10 @@ def _negated(word: Word) -> Word:
 def _capture(types: Types, value: Value) -> Value:
     """The error's positive number, or 0 for success."""
     number = need_number(value, "errno()").word
-    if _is_result_or_error(value.type):
+    if value.is_kernel_result and (value.type.size < WORD or value.type == RESULT_REGISTER):
+        # Whatever its declared type, an error is a negative int.
+        number = Narrow(number, size=4, signed=True)
+    if value.is_kernel_result or _is_result_or_error(value.type):
         is_error = Operation(Operator.LESS, Bound(), Literal(_MAX_ERRNO + 1))
         return Value(INT64, Let(_negated(number), Choice(is_error, Bound(), Literal(0))))
     as_int = Narrow(number, size=4, signed=True)
@@ -58,4 +62,6 @@ def _capture(types: Types, value: Value) -> Value:
     return Value(INT64, Let(as_int, Choice(is_negative, _negated(Bound()), Bound())))
 
 
-DECODERS = [Decoder("errno", Errno(tuple({**_PREFERRED, **_PUBLIC, **_INTERNAL}.items())), _capture)]
+DECODERS = [
+    Decoder("errno", Errno(tuple({**_PREFERRED, **_PUBLIC, **_INTERNAL}.items())), _capture, takes_any_number=True)
+]

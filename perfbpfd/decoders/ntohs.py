@@ -26,4 +26,4 @@ def _capture(types: Types, value: Value) -> Value:
     return Value(BUILTIN_INTS["u16"], SwapBytes16(need_number(value, "ntohs()").word), Number())
 
 
-DECODERS = [Decoder("ntohs", Swapped(), _capture)]
+DECODERS = [Decoder("ntohs", Swapped(), _capture, prints_names=False, takes_any_number=True)]

@@ -7,11 +7,12 @@ so the name is known even if the cgroup is gone before anybody looks.
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.decoders.string import STRING_TYPE, Text
+from perfbpfd.decoders.string import ANY_STRING, STRING_TYPE, Text
 from perfbpfd.language import cgroups, nodes
 from perfbpfd.language.access import Types, member, offset_of
 from perfbpfd.language.types import UINT64, Struct, pointed_to
@@ -139,9 +140,16 @@ class _Capture:
         return Value(UINT64, nodes.CgroupId(cgroup), as_text=as_text)
 
 
+def _decoder(name: str, printer: Cgroup, text: Text | None = None, text_offset: int = 0) -> Decoder:
+    as_text = replace(ANY_STRING, printer=text) if text else None
+    return Decoder(
+        name, printer, _Capture(text, text_offset), any_result=Value(UINT64, nodes.Literal(0), as_text=as_text)
+    )
+
+
 DECODERS = [
-    Decoder("cgroup", Cgroup(), _Capture(CgroupPath())),
-    Decoder("unit", Unit(), _Capture(Text(), cgroups.PATH_SIZE)),
-    Decoder("container_id", Container(), _Capture()),
-    Decoder("pod_uid", Pod(), _Capture()),
+    _decoder("cgroup", Cgroup(), CgroupPath()),
+    _decoder("unit", Unit(), Text(), cgroups.PATH_SIZE),
+    _decoder("container_id", Container()),
+    _decoder("pod_uid", Pod()),
 ]

@@ -10,7 +10,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import signed
 from perfbpfd.decoders.string import STRING, is_string
 from perfbpfd.language.access import Types
-from perfbpfd.language.types import Int, Pointer, Struct
+from perfbpfd.language.types import Int, Pointer, Struct, Variable
 from perfbpfd.language.values import Names, Printer, Shown, Value
 
 # The share of an enum's names that must have a prefix for it to be left out.
@@ -93,6 +93,8 @@ def by_type(types: Types, value: Value) -> Value:
     if isinstance(type_, Int):
         # Narrower unsigned numbers fit the signed range, so sites whose types differ can still agree.
         return replace(value, printer=Number(type_.signed or type_.size < 8))
+    if isinstance(type_, Variable):
+        raise mismatch(f"{type_.spelling} has no type", "give it one, as in .as(int) or .as(u64), or use str()")
     fields = ", ".join(member.name for member in type_.members()) if isinstance(type_, Struct) else ""
     raise mismatch(
         f"a value of type {type_.spelling} is neither a number nor a string",

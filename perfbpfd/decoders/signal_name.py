@@ -9,4 +9,4 @@ from perfbpfd.decoders.plain import Named
 
 _TABLE = tuple((member.name, member.value) for member in signal.Signals if member.value < 32)
 
-DECODERS = [Decoder("signal", Named(_TABLE))]
+DECODERS = [Decoder("signal", Named(_TABLE), takes_any_number=True)]

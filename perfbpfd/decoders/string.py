@@ -8,11 +8,15 @@ from perfbpfd.base.text import from_c
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.language.access import Types
 from perfbpfd.language.layout import WORD, round_up
-from perfbpfd.language.nodes import LoadString
+from perfbpfd.language.nodes import Literal, LoadString
 from perfbpfd.language.types import CHAR, Array, Int, Pointer, Struct, Type, pointer_to
 from perfbpfd.language.values import Names, Printer, Shown, Value
 
 STRING_TYPE = pointer_to(CHAR)
+# What a program puts in the place of the NUL of a string that goes on past its room.
+CUT = 1
+# The room for a string that is usually too long for a label's.
+LONG_STRING_ROOM = 256
 
 
 @frozen
@@ -24,6 +28,16 @@ class Text(Printer):
 
     def encode(self, word: str) -> bytes:
         return word.encode(errors="replace") + b"\0"
+
+
+@frozen
+class MarkedText(Text):
+    """Prints a string that may have the mark of a cut, which becomes an ellipsis."""
+
+    kind = "marked_text"
+
+    def show(self, raw: bytes, names: Names) -> Shown:
+        return from_c(raw[:-1]) + ("…" if raw[-1] == CUT else "")
 
 
 def is_string(type_: Type) -> bool:
@@ -46,5 +60,6 @@ def _capture(types: Types, value: Value) -> Value:
     return Value(STRING_TYPE, LoadString(0, value.word))
 
 
-STRING = Decoder("str", Text(), _capture)
+ANY_STRING = Value(STRING_TYPE, LoadString(0, Literal(0)))
+STRING = Decoder("str", Text(), _capture, any_result=ANY_STRING)
 DECODERS = [STRING]

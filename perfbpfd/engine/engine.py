@@ -168,7 +168,7 @@ class Engine:
 
     def event_sources(self) -> list[str]:
         """The names under which events may come."""
-        probes = [view.spec.name for view in self.views() if view.spec.events or view.streams]
+        probes = [view.spec.name for view in self.views() if view.spec.event_fields or view.streams]
         return [*probes, INVENTORY] if self._inventory.is_running else probes
 
     def when_responsive(self, job: Callable[[], object]) -> None:

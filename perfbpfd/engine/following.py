@@ -20,6 +20,7 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.host.files import FileWatch
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel.syscalls import describe
+from perfbpfd.language.syntax import Global, walk
 from perfbpfd.language.values import Topic
 from perfbpfd.readers.names import read_symbols
 from perfbpfd.sources import sources
@@ -39,7 +40,8 @@ def _follows_modules(probe: LiveProbe) -> bool:
     if all(isinstance(sources()[each.source], FileSource) for each in targets):
         return False
     has_choice = probe.plan is not None and bool(probe.plan.choices)
-    is_flexible = has_choice or any(is_glob(name) for each in targets for name in each.names)
+    has_variable = any(isinstance(part, Global) for expr in probe.spec.expressions() for part in walk(expr))
+    is_flexible = has_choice or has_variable or any(is_glob(name) for each in targets for name in each.names)
     hooks = (hook for group in probe.plan.groups for hook in group.hooks) if probe.plan else ()
     is_in_module = any(hook.point.module for hook in hooks)
     return is_flexible or is_in_module or probe.state in (ProbeState.WAITING, ProbeState.FAILED)

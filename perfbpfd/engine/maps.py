@@ -9,6 +9,8 @@ import mmap
 import os
 from collections.abc import Mapping
 
+from perfbpfd.base.clock import wall_clock_offset
+from perfbpfd.base.quantities import U64
 from perfbpfd.compiler.description import ArenaDescription, MapId
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.engine.context import Context
@@ -59,6 +61,7 @@ class ProbeMaps:
         self._context = context
         self._sweeper: Sweeper | None = None
         self._timeout: float | None = None
+        self._wall_clock_word: int | None = None
         self._last_look_at_cgroups = (0, 0.0)
         self._resources = contextlib.ExitStack()
         self.words = memoryview(b"")
@@ -186,11 +189,17 @@ class ProbeMaps:
         """Give the programs the build's filter values and timeout."""
         self.description = description_of(build)
         self._timeout = _timeout(build.plan.spec, build.plan.loses_returns)
+        self._wall_clock_word = build.plan.wall_clock_offset
+        self._set_wall_clock()
         if arena := build.plan.arena:
             self._write_filter(arena, build.plan.filter_table)
             if arena.calls and arena.calls.timeout is not None:
                 limit = _NO_TIMEOUT_NS if self._timeout is None else round(self._timeout * 1e9)
                 self.words[arena.calls.timeout] = limit
+
+    def _set_wall_clock(self) -> None:
+        if self._wall_clock_word is not None:
+            self.words[self._wall_clock_word] = wall_clock_offset() & U64
 
     def _write_filter(self, arena: ArenaDescription, table: tuple[int, ...]) -> None:
         """The values go into the bank that is not in use, and one store then switches banks."""
@@ -207,7 +216,8 @@ class ProbeMaps:
             self._sweeper.close_all(self._context.names)
 
     def sweep(self) -> None:
-        """Close abandoned starts, and take dead cgroups out of the map of their paths."""
+        """Close abandoned starts, follow the wall clock, and take dead cgroups out of the map of their paths."""
+        self._set_wall_clock()
         if self._sweeper:
             self._sweeper.sweep(self._timeout, self._context.names)
         arena, cgroups = self.description.arena, self._context.names.cgroups

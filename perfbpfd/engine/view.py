@@ -75,7 +75,7 @@ class ProbeView:
         if self.has_stored_totals or not isinstance(self.spec.body, HookSpec):
             return {}, {}
         books = ["hits", "recorded", "filtered", "pending", "series"]
-        if self.spec.events:
+        if self.spec.event_fields:
             books += ["events_delivered", "events_lost"]
         return dict.fromkeys(books, 0), {str(reason): 0 for reason in LOSSES}
 
@@ -90,9 +90,10 @@ class ProbeView:
             books["pending"] = pending_calls(counted)
             if any(metric.shape.labels for metric in totals.metrics):
                 books["overflow"] = max(metric.overflowed_hits() for metric in totals.metrics)
+                books["labels_cut"] = counted.get(Book.LABELS_CUT, 0)
         if Book.UNMATCHED in counted:
             books["unmatched_ends"] = counted[Book.UNMATCHED]
-        if self.streams or self.spec.events:
+        if self.streams or self.spec.event_fields:
             books["events_delivered"] = journal[Tally.DELIVERED]
             books["events_lost"] = counted.get(Book.EVENTS_LOST, 0) + journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
             books["events_unwritten"] = journal[Tally.UNWRITTEN]

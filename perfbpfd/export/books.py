@@ -32,6 +32,7 @@ BOOKS = {
     ),
     "series": ("series", "Label sets in use, of max_series"),
     "overflow": ("overflow_total", "Recorded hits that went to the overflow series"),
+    "labels_cut": ("labels_cut_total", "Values of labels that were longer than their size"),
     "map_bytes": ("map_bytes", "Kernel memory of the probe's maps and rings"),
 }
 

@@ -126,6 +126,11 @@ class Btf:
                 ids[self._string(record.name_off), record.kind] = type_id
         return ids
 
+    def is_per_cpu(self, variable: str) -> bool:
+        """Whether a variable is one of those of which each CPU has its own."""
+        section, wanted = self.find(".data..percpu", abi.KIND_DATASEC), self.find(variable, VARIABLE)
+        return bool(section) and any(each.type == wanted for each in _items(self._record(section), abi.BtfVariable))
+
     def name_of(self, type_id: int) -> str:
         return self._string(self._record(type_id).name_off)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from perfbpfd.base.frozen import frozen
 from perfbpfd.host.libelf import ElfFile, Section
 from perfbpfd.host.reading import raise_if_temporary
-from perfbpfd.kernel.elf_structs import PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, ElfSymbol
+from perfbpfd.kernel.elf_structs import PT_LOAD, SHT_DYNSYM, SHT_SYMTAB, STT_FUNC, STT_GNU_IFUNC, STT_OBJECT, ElfSymbol
 
 _SYMBOL_SIZE = ctypes.sizeof(ElfSymbol)
 _GO_SECTIONS = {".go.buildinfo", ".gopclntab", ".note.go.buildid"}
@@ -60,6 +60,8 @@ class Binary:
         sections = {section.name: section for section in elf.sections()}
         if not sections:
             raise ValueError("it is cut short, or has no sections")
+        # Only a program has an interpreter, or no dynamic section at all; libc is the one library that can be run.
+        self._is_library = ".dynamic" in sections and (".interp" not in sections or ".gnu.version_d" in sections)
         self.is_go = not _GO_SECTIONS.isdisjoint(sections)
         # Each table of symbols, with the strings that hold their names.
         self._symbol_tables: list[tuple[ctypes.Array[ElfSymbol], bytes]] = []
@@ -94,12 +96,18 @@ class Binary:
                 return int(address - start + offset)
         return 0
 
-    def _symbols(self, pattern: str) -> Iterator[tuple[str, ElfSymbol]]:
+    def address_at(self, offset: int) -> int:
+        """Where the byte at an offset in the file is loaded. It must lie in a segment."""
+        return next(
+            int(start + offset - first) for start, size, first in self._segments if first <= offset < first + size
+        )
+
+    def _symbols(self, pattern: str, even_at_zero: bool = False) -> Iterator[tuple[str, ElfSymbol]]:
         """The defined symbols whose name, without any @VERSION, matches a glob."""
         matches = re.compile(fnmatch.translate(pattern)).match
         for symbols, strings in self._symbol_tables:
             for symbol in symbols:
-                if symbol.st_shndx and symbol.st_value:
+                if symbol.st_shndx and (symbol.st_value or even_at_zero):
                     start = symbol.st_name
                     versioned_name = strings[start : strings.find(b"\0", start)].decode(errors="replace")
                     name = versioned_name.partition("@")[0]
@@ -119,3 +127,16 @@ class Binary:
         """The address of a symbol, or None if there is no such symbol or more than one."""
         addresses: set[int] = {symbol.st_value for _, symbol in self._symbols(name)}
         return addresses.pop() if len(addresses) == 1 else None
+
+    def variable(self, name: str) -> int | None:
+        """The address of a variable, or None if nothing has this name. Raises ValueError if it has no one address."""
+        symbols = [symbol for _, symbol in self._symbols(name, even_at_zero=True)]
+        if not symbols:
+            return None
+        if len({symbol.st_value for symbol in symbols}) > 1:
+            raise ValueError("several symbols have that name")
+        if symbols[0].type != STT_OBJECT:
+            raise ValueError("it is a function, or each thread has its own")
+        if self._is_library and not all(symbol.is_local for symbol in symbols):
+            raise ValueError("a library exports it, so a program may be using a copy of its own")
+        return int(symbols[0].st_value)

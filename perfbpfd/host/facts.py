@@ -173,6 +173,14 @@ class Facts:
         return self._has_field("struct bpf_prog_aux", "mod")
 
     @cached_property
+    def prepares_samples(self) -> bool:
+        """Whether a sample has the fields that its event asks for by the time that a program sees it.
+
+        That came together with the field `dyn_size` of struct perf_sample_data.
+        """
+        return self._has_field("struct perf_sample_data", "dyn_size")
+
+    @cached_property
     def preempts_kernel_code(self) -> bool:
         """Whether the kernel was built or booted to take the CPU from a task at any point of a system call."""
         if chosen := re.search(r"\((\w+)\)", self.read("sys/kernel/debug/sched/preempt") or ""):

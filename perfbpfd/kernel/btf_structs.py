@@ -21,6 +21,7 @@ KIND_RESTRICT = 11
 KIND_FUNC = 12
 KIND_FUNC_PROTO = 13
 KIND_VAR = 14
+KIND_DATASEC = 15
 KIND_TYPE_TAG = 18
 KIND_ENUM64 = 19
 
@@ -126,3 +127,10 @@ class BtfEnum64(KernelStruct):
         ("val_lo32", u32),
         ("val_hi32", u32),
     )
+
+
+class BtfVariable(KernelStruct):
+    """One variable of a section of data."""
+
+    c_name = "struct btf_var_secinfo"
+    _fields_ = (("type", u32), ("offset", u32), ("size", u32))

@@ -9,6 +9,8 @@ from perfbpfd.kernel.structs import KernelStruct, u8, u16, u32, u64
 # The types of symbol that are functions. An indirect function only chooses the code that is really called.
 STT_FUNC = 2
 STT_GNU_IFUNC = 10
+# The type of a variable that all threads share.
+STT_OBJECT = 1
 # A file that can be loaded at any address, and a segment that is loaded.
 ET_DYN = 3
 PT_LOAD = 1
@@ -99,3 +101,8 @@ class ElfSymbol(KernelStruct):
     @property
     def type(self) -> int:
         return int(self.st_info & 0xF)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether other files cannot refer to it."""
+        return bool(self.st_info >> 4 == 0)

@@ -16,15 +16,25 @@ from perfbpfd.kernel.syscalls import Handle, syscall
 TYPE_HARDWARE = 0
 TYPE_SOFTWARE = 1
 TYPE_TRACEPOINT = 2
+TYPE_RAW = 4
 
 # enum perf_sw_ids
+SW_CPU_CLOCK = 0
 SW_DUMMY = 9
 SW_BPF_OUTPUT = 10
 
 # enum perf_event_sample_format
 SAMPLE_TID = 1 << 1
 SAMPLE_TIME = 1 << 2
+SAMPLE_ADDR = 1 << 3
 SAMPLE_RAW = 1 << 10
+SAMPLE_WEIGHT = 1 << 14
+SAMPLE_DATA_SRC = 1 << 15
+SAMPLE_TRANSACTION = 1 << 17
+SAMPLE_PHYS_ADDR = 1 << 19
+SAMPLE_DATA_PAGE_SIZE = 1 << 22
+SAMPLE_CODE_PAGE_SIZE = 1 << 23
+SAMPLE_WEIGHT_STRUCT = 1 << 24
 
 # enum perf_event_read_format
 FORMAT_TIME_ENABLED = 1 << 0
@@ -34,6 +44,8 @@ FORMAT_LOST = 1 << 4
 DISABLED = 1 << 0
 FREQ = 1 << 10
 WATERMARK = 1 << 14
+# The lower of its two bits.
+PRECISE_IP = 1 << 15
 SAMPLE_ID_ALL = 1 << 18
 USE_CLOCKID = 1 << 25
 KSYMBOL = 1 << 29
@@ -60,7 +72,7 @@ _MOST_SECONDS_BETWEEN_TICKS = 1.0
 class Attr:
     """The description of an event: those fields of perf_event_attr that are used here.
 
-    `text` is a kprobe's symbol or a uprobe's path. The kernel gets its address in `config1`.
+    `text` is a kprobe's symbol or a uprobe's path. The kernel gets its address in the place of `config1`.
     """
 
     type: int
@@ -73,6 +85,7 @@ class Attr:
     text: bytes = b""
     config2: int = 0
     clock: int = 0
+    config1: int = 0
 
 
 def open_event(attr: Attr, cpu: int) -> Handle:
@@ -87,7 +100,7 @@ def open_event(attr: Attr, cpu: int) -> Handle:
         read_format=attr.read_format,
         flags=attr.flags,
         wakeup_events=attr.wakeup,
-        config1=ctypes.addressof(text) if attr.text else 0,
+        config1=ctypes.addressof(text) if attr.text else attr.config1,
         config2=attr.config2,
         clockid=attr.clock,
     )

@@ -8,7 +8,18 @@ from typing import Protocol
 from perfbpfd.base.errors import mismatch, suggest
 from perfbpfd.language import nodes
 from perfbpfd.language.layout import WORD
-from perfbpfd.language.types import Array, Int, Opaque, Struct, StructMember, Type, is_signed, pointed_to
+from perfbpfd.language.types import (
+    Array,
+    Int,
+    Opaque,
+    Struct,
+    StructInRegister,
+    StructMember,
+    Type,
+    in_one_register,
+    is_signed,
+    pointed_to,
+)
 from perfbpfd.language.values import Value
 
 _WORD_BITS = 8 * WORD
@@ -28,10 +39,16 @@ class Types(Protocol):
 Operand = Callable[[Types], Value]
 
 
+def _bits_of(word: nodes.Word, first: int, count: int, signed: bool) -> nodes.Word:
+    return nodes.shift_right(nodes.shift_left(word, _WORD_BITS - first - count), _WORD_BITS - count, signed)
+
+
 def typed(word: nodes.Word, type_: Type) -> Value:
     """A word as a value of a type: it keeps the bits that the type has, extended to 64 by the type's sign."""
-    if isinstance(type_, Int) and type_.size < WORD:
+    if isinstance(type_, Int) and type_.size in (1, 2, 4):
         word = nodes.Narrow(word, type_.size, type_.signed)
+    elif isinstance(type_, Int) and type_.size < WORD:
+        word = _bits_of(word, 0, 8 * type_.size, type_.signed)
     return Value(type_, word)
 
 
@@ -51,7 +68,7 @@ def load(address: nodes.Word, type_: Type) -> Value:
 
 def member(base: Value, name: str) -> Value:
     """A member of a struct, or of the struct that a pointer leads to."""
-    holder = pointed_to(base.type)
+    holder = base.type.struct if isinstance(base.type, StructInRegister) else pointed_to(base.type)
     if not isinstance(holder, Struct):
         raise mismatch(
             f'a value of type {base.type.spelling} has no field "{name}"',
@@ -61,9 +78,18 @@ def member(base: Value, name: str) -> Value:
     if found is None:
         names = (each.name for each in holder.members())
         raise mismatch(f'{holder.spelling} has no field "{name}"', suggest(name, names))
+    if isinstance(base.type, StructInRegister):
+        return _member_in_register(base.word, found)
     if found.bits:
         return _bit_field(base.word, found)
     return load(nodes.plus(base.word, found.bit_offset // 8), found.type)
+
+
+def _member_in_register(word: nodes.Word, field: StructMember) -> Value:
+    type_ = in_one_register(field.type)
+    if type_ is None:
+        raise mismatch(f"{field.name} is a {field.type.spelling} inside a register, which cannot be read")
+    return Value(type_, _bits_of(word, field.bit_offset, field.bits or 8 * type_.size, is_signed(type_)))
 
 
 def _bit_field(struct_address: nodes.Word, field: StructMember) -> Value:
@@ -72,8 +98,7 @@ def _bit_field(struct_address: nodes.Word, field: StructMember) -> Value:
     if size > WORD:
         raise mismatch(f"the bit field {field.name} spans more than 8 bytes")
     loaded = nodes.Load(nodes.plus(struct_address, first_byte), size)
-    at_top = nodes.shift_left(loaded, _WORD_BITS - first_bit - field.bits)
-    return Value(field.type, nodes.shift_right(at_top, _WORD_BITS - field.bits, is_signed(field.type)))
+    return Value(field.type, _bits_of(loaded, first_bit, field.bits, is_signed(field.type)))
 
 
 def struct_named(types: Types, name: str) -> Struct:

@@ -36,8 +36,9 @@ class Node:
         """This node and every node below it."""
         yield self
         for field in vars(self).values():
-            if isinstance(field, Node):
-                yield from field.walk()
+            for item in field if isinstance(field, tuple) else (field,):
+                if isinstance(item, Node):
+                    yield from item.walk()
 
 
 @frozen
@@ -72,11 +73,19 @@ class Fact(enum.Enum):
     SITE_ID = enum.auto()
     TASK_ADDRESS = enum.auto()
     TIME = enum.auto()
+    WALL_TIME = enum.auto()
 
 
 @frozen
 class Builtin(Word):
     fact: Fact
+
+
+@frozen
+class Datum(Word):
+    """A number that differs from boot to boot, such as an address. The program reads it from the arena."""
+
+    number: int
 
 
 @frozen
@@ -134,17 +143,23 @@ class SwapBytes16(Word):
 
 
 class Operator(enum.Enum):
-    """An operation on two words. Arithmetic wraps around, and a comparison gives 0 or 1."""
+    """An operation on two words. Arithmetic wraps around, and a comparison gives 0 or 1.
+
+    Division rounds towards 0, and fails for a divisor of 0. A shift fails unless it is by 0 to 63 bits.
+    """
 
     ADD = enum.auto()
     SUBTRACT = enum.auto()
     MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    REMAINDER = enum.auto()
     AND = enum.auto()
     OR = enum.auto()
     XOR = enum.auto()
     SHIFT_LEFT = enum.auto()
     SHIFT_RIGHT = enum.auto()
     LESS = enum.auto()
+    EQUAL = enum.auto()
 
 
 @frozen
@@ -152,8 +167,15 @@ class Operation(Word):
     operator: Operator
     left: Word
     right: Word
-    # Whether both operands are taken as signed. That matters only to SHIFT_RIGHT and LESS.
+    # Whether both operands are taken as signed. That matters only to divisions, SHIFT_RIGHT and LESS.
     signed: bool = False
+
+    @property
+    def can_fail_itself(self) -> bool:
+        known = self.right.number if isinstance(self.right, Literal) else None
+        if self.operator in (Operator.DIVIDE, Operator.REMAINDER):
+            return not known
+        return self.operator in (Operator.SHIFT_LEFT, Operator.SHIFT_RIGHT) and known not in range(64)
 
 
 @frozen
@@ -219,14 +241,43 @@ class CgroupNames(Word):
     cgroup: KernfsNode
 
 
+# Texts that the program puts together in its frame. Each gives the address of a string.
+
+
+@frozen
+class Spelled(Word):
+    """The string is cut somewhere after as many bytes as anything can read of it."""
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+@frozen
+class PathText(Spelled):
+    """The whole path of the `struct path` at an address. `offsets` are those of the prelude's struct path_offsets."""
+
+    path: Word
+    offsets: tuple[int, ...]
+
+
+@frozen
+class ArgumentsText(Spelled):
+    """Strings joined by spaces: those of a vector that ends in NULL, or with an `end` those that lie up to there."""
+
+    start: Word
+    end: Word | None = None
+
+
 # Bytes.
 
 
 @frozen
 class LoadBytes(Bytes):
-    """Exactly `size` bytes of kernel or user memory."""
+    """Bytes of kernel or user memory: exactly `size`, or `length` if that is no whole number of words."""
 
     address: Word
+    length: int | None = None
 
     @property
     def can_fail_itself(self) -> bool:
@@ -244,6 +295,30 @@ class LoadString(Bytes):
     @property
     def can_fail_itself(self) -> bool:
         return True
+
+
+@frozen
+class Joined(Bytes):
+    """Words, one after another."""
+
+    words: tuple[Word, ...]
+
+
+@frozen
+class ChoiceOfBytes(Bytes):
+    """As Choice. A branch may be shorter than `size`."""
+
+    condition: Word
+    if_true: Bytes
+    if_false: Bytes
+
+
+@frozen
+class LetForBytes(Bytes):
+    """As Let."""
+
+    value: Word
+    body: Bytes
 
 
 @frozen
@@ -286,6 +361,7 @@ class SavedBytes(Bytes):
     may_have_failed: bool
     # It is a string, and if reading it failed at the first hook, the second tries again.
     is_read_again: bool
+    may_be_cut: bool
 
     @property
     def can_fail_itself(self) -> bool:
@@ -302,3 +378,16 @@ def shift_left(word: Word, bits: int) -> Word:
 
 def shift_right(word: Word, bits: int, signed: bool = False) -> Word:
     return Operation(Operator.SHIFT_RIGHT, word, Literal(bits), signed)
+
+
+def equals(word: Word, number: int) -> Word:
+    return Operation(Operator.EQUAL, word, Literal(number))
+
+
+def masked(word: Word, mask: int) -> Word:
+    return Operation(Operator.AND, word, Literal(mask))
+
+
+def bytes_from(content: bytes) -> Joined:
+    """A constant, whose length is a whole number of words."""
+    return Joined(len(content), tuple(map(Literal, memoryview(content).cast("Q"))))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import field
 
 from perfbpfd.base.frozen import frozen
 
@@ -94,21 +95,107 @@ class Binary:
     base: Expr
     operator: str
     right: Expr
+    is_in_brackets: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f"({self.base} {self.operator} {self.right})"
 
 
-Expr = Constant | Term | Argument | Member | Index | Cast | Decode | Binary
+@frozen
+class Quoted:
+    """A string in quotes, as a branch of a conditional."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return f'"{self.text}"'
+
+
+@frozen
+class Global:
+    """`global(NAME)`"""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"global({self.name})"
+
+
+ENTRY, EXIT = "entry", "exit"
+
+
+@frozen
+class Timed:
+    """`entry(BASE)` or `exit(BASE)`"""
+
+    base: Expr
+    moment: str
+
+    def __str__(self) -> str:
+        return f"{self.moment}({self.base})"
+
+
+@frozen
+class Comparison:
+    """One test of a filter, or the condition of a conditional.
+
+    A right side such as `time` is a term beside a number, and a `word` beside a string. Where the left side could be
+    either, the comparison has both.
+    """
+
+    left: Expr
+    operator: str
+    right: Expr
+    word: Constant | None = None
+
+    @property
+    def constant(self) -> Constant | None:
+        """The right side, if it is a constant or may be one."""
+        return self.right if isinstance(self.right, Constant) else self.word
+
+    @property
+    def sides(self) -> tuple[Expr, ...]:
+        """The expressions that it may read."""
+        return (self.left,) if isinstance(self.right, Constant) else (self.left, self.right)
+
+    def __str__(self) -> str:
+        could_pass_for_a_word = isinstance(self.right, Term | Member | Index) and self.word is None
+        right = f"({self.right})" if could_pass_for_a_word and "args." not in str(self.right) else self.right
+        return f"{self.left} {self.operator} {right}"
+
+
+@frozen
+class Conditional:
+    """`IF_TRUE if CONDITION else IF_FALSE`"""
+
+    if_true: Expr
+    condition: Comparison
+    if_false: Expr
+
+    def __str__(self) -> str:
+        return f"({self.if_true} if {self.condition} else {self.if_false})"
+
+
+Expr = Constant | Quoted | Term | Argument | Global | Member | Index | Cast | Decode | Timed | Binary | Conditional
+
+
+def operands(expr: Expr) -> tuple[Expr, ...]:
+    """The expressions directly inside this one."""
+    match expr:
+        case Binary():
+            return expr.base, expr.right
+        case Conditional():
+            return expr.if_true, *expr.condition.sides, expr.if_false
+        case Member() | Index() | Cast() | Decode() | Timed():
+            return (expr.base,)
+    return ()
 
 
 def walk(expr: Expr) -> Iterator[Expr]:
     """The expression and every part of it."""
     yield expr
-    if not isinstance(expr, Constant | Term | Argument):
-        yield from walk(expr.base)
-    if isinstance(expr, Binary):
-        yield from walk(expr.right)
+    for operand in operands(expr):
+        yield from walk(operand)
 
 
 def terms(expr: Expr) -> set[str]:
@@ -116,18 +203,14 @@ def terms(expr: Expr) -> set[str]:
     return {part.name for part in walk(expr) if isinstance(part, Term)}
 
 
+def moments(expr: Expr) -> set[str]:
+    """Which of ENTRY and EXIT an expression asks for."""
+    return {part.moment for part in walk(expr) if isinstance(part, Timed)}
+
+
 def is_late(expr: Expr) -> bool:
     """Whether an expression can be read only when the call has ended."""
-    return bool(terms(expr) & LATE_TERMS)
-
-
-@frozen
-class Comparison:
-    """One test of a filter."""
-
-    left: Expr
-    operator: str
-    right: Constant
+    return bool(terms(expr) & LATE_TERMS) or EXIT in moments(expr)
 
 
 # A clause holds when any of its comparisons does; a filter, when all of its clauses do.
@@ -138,3 +221,8 @@ Filter = tuple[Clause, ...]
 def table_entries(clauses: Filter) -> int:
     """The entries of perf's table, without DONE: an OR group adds its two brackets."""
     return sum(1 if len(clause) == 1 else len(clause) + 2 for clause in clauses)
+
+
+def sides(clauses: Filter) -> Iterator[Expr]:
+    """The expressions that a filter may read."""
+    return (side for clause in clauses for comparison in clause for side in comparison.sides)

@@ -72,6 +72,18 @@ class Struct:
 
 
 @frozen
+class StructInRegister(Int):
+    """A struct that is passed or returned by value in one register. It is a number too, as a kuid_t is."""
+
+    struct: Struct | None = None
+
+
+@frozen
+class Variable(Array):
+    """A global variable, whose type nobody has told us."""
+
+
+@frozen
 class Opaque:
     """void, a function, a float: nothing that can be read."""
 
@@ -142,3 +154,14 @@ class Signature:
     def __str__(self) -> str:
         parameters = ", ".join(declare(type_, name) for name, type_ in self.parameters)
         return f"{declare(self.result, self.name)}({parameters or 'void'})"
+
+
+def in_one_register(type_: Type) -> Int | Pointer | None:
+    """The type of an argument or a result as a register holds it, or None if it does not fit one."""
+    if not 0 < type_.size <= 8:
+        return None
+    if isinstance(type_, Struct):
+        members = list(type_.members())
+        only = in_one_register(members[0].type) if len(members) == 1 else None
+        return StructInRegister(type_.size, only is not None and is_signed(only), type_.spelling, struct=type_)
+    return type_ if isinstance(type_, Int | Pointer) else None

@@ -36,6 +36,18 @@ class Names(Protocol):
 
 
 @frozen
+class Pattern:
+    """How a value begins if it matches: the bytes of `content`, in the bits of `mask`."""
+
+    content: bytes
+    mask: bytes
+
+    @classmethod
+    def exactly(cls, content: bytes) -> Pattern:
+        return cls(content, b"\xff" * len(content))
+
+
+@frozen
 class Printer:
     """Turns what the kernel captured, a word or bytes, into a label or a JSON value."""
 
@@ -49,6 +61,8 @@ class Printer:
     is_plain_number: ClassVar[bool] = False
     # How many different raw values to make room for, for each printed one.
     keys_per_label: ClassVar[int] = 1
+    has_two_numberings: ClassVar[bool] = False
+    is_address: ClassVar[bool] = False
     # Set if what it prints cannot be compared in the kernel: the message and the remedy.
     why_not_comparable: ClassVar[tuple[str, str] | None] = None
 
@@ -67,6 +81,14 @@ class Printer:
     def constant(self, word: str) -> int | None:
         """For values that are numbers: the one that a word stands for."""
         return dict(self.constants()).get(word)
+
+    def second_constant(self, word: str) -> int | None:
+        """For a printer that `has_two_numberings`: the other number that a word stands for."""
+        return None
+
+    def network(self, word: str, size: int) -> Pattern | None:
+        """For a printer that `is_address`: what a value of `size` bytes holds if it lies in this network."""
+        return None
 
     def encode(self, word: str) -> bytes | None:
         """For values that are bytes: those that a word stands for."""
@@ -88,6 +110,8 @@ class Value:
     printer: Printer | None = None
     # For a number that stands for a name which the kernel also has, such as a cgroup's id: that name.
     as_text: Value | None = None
+    # It is what a kernel function returned, so it tells of an error only if it is negative.
+    is_kernel_result: bool = False
 
     @property
     def is_bytes(self) -> bool:

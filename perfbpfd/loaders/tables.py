@@ -81,6 +81,8 @@ def _plain_printer(leaf: Leaf) -> Printer:
 
 
 def _decoder_applies(decoder: str, leaf: Leaf) -> bool:
+    if decoders()[decoder].reads_memory:
+        return False
     if leaf.is_number:
         return decoder != "str"
     return decoder == "str" or (decoder == "inet" and ctypes.sizeof(leaf.c_type) in _IP_ADDRESS_SIZES)

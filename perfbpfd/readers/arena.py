@@ -48,7 +48,7 @@ class ArenaReader:
             if metric.slots:
                 keys, table = maps[metric.slots.keys_map], stored.slots_table(content, position)
                 self._slots[position] = SlotReader(words, metric, keys, totals, table)
-        books = [Book.FILTERED, *LOSSES]
+        books = [Book.FILTERED, *LOSSES, Book.LABELS_CUT]
         if arena.calls:
             # The starts are read last, so that there are never fewer of them than ends.
             books += [*PAIR_LOSSES, Book.UNMATCHED, Book.HITS]

@@ -47,7 +47,7 @@ def _generated_shape(spec: ProbeSpec, metric: MetricSpec) -> MetricShape:
     return MetricShape(
         name=measure.metric(f"{spec.name}_{metric.name}" if metric.name else spec.name, metric.measure),
         type=measure.type,
-        help=spec.help.strip() or f"{measure.help}, at {spec.hook_text}",
+        help=metric.help.strip() or spec.help.strip() or f"{measure.help}, at {spec.hook_text}",
         labels=tuple(column.name for column in (*spec.labels, *metric.labels)),
         width=measure.columns(metric.measure),
         tallies=measure.tallies(metric.measure),

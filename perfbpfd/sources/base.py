@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
@@ -77,6 +78,10 @@ class Site:
     keeps_memory: bool = True
     # The arguments can still be read at the return.
     keeps_arguments: bool = False
+    # So its stack is the kernel's, and its result is an error only if it is negative.
+    is_kernel_function: bool = False
+    # In a binary: how far a variable lies from the site, or None if the binary has none of that name.
+    distance_to: Callable[[str], int | None] | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -96,8 +101,12 @@ class Source:
     # How a target is written: for errors, and as a pattern.
     form: str
     pattern: str
-    # Beyond the terms of every hook. `args` stands for args.NAME and `argN` for arg0 to arg5.
+    # Beyond the terms of every hook. `args` stands for args.NAME and `argN` for arg0, arg1 and so on.
     terms: frozenset[str] = frozenset()
+    most_arguments = 12
+    # For those of its terms whose type is the same at every site, a value of that type.
+    known_terms: Mapping[str, Value] = MappingProxyType({})
+    is_in_user_code = False
     # It records at return even if nothing asks for `retval`.
     returns = False
     # It has a site on each CPU, so it must be planned again when CPUs come and go.
@@ -110,9 +119,16 @@ class Source:
     def check(self, target: str, at_return: bool) -> None:
         """Raise a Problem for what no kernel would allow."""
 
+    def check_terms(self, target: str, terms: Collection[str]) -> None:
+        """Raise a Problem if this target can supply these terms on no kernel."""
+
     def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         """The sites of one target. Raises ProbeError if it has none."""
         raise NotImplementedError
+
+    def find_for(self, target: str, facts: Facts, at_return: bool, terms: Collection[str]) -> Matches:
+        """The same, for a source whose sites depend on the terms that the probe uses."""
+        return self.find(target, facts, at_return)
 
     def explain(self, function: str, error: OSError) -> ProbeError:
         """What an errno from attaching means."""

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from types import MappingProxyType
 
 from perfbpfd.kernel.registers import Registers
 from perfbpfd.language import nodes
 from perfbpfd.language.access import Operand, load
 from perfbpfd.language.layout import WORD, round_up
-from perfbpfd.language.types import REGISTER, RESULT_REGISTER, UINT64, Int, Pointer, Signature, Type
+from perfbpfd.language.types import REGISTER, RESULT_REGISTER, UINT64, Signature, Type, in_one_register
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import Site, fixed, unreadable, word_at
+from perfbpfd.sources.base import Site, Source, fixed, unreadable, word_at
 
-# How many of arg0, arg1... a site without types offers.
-POSITIONAL = 6
 # The largest struct that is passed or returned in registers.
 _TWO_REGISTERS = 2 * WORD
 
@@ -28,18 +27,13 @@ def instruction_pointer(registers: Registers, already_run: int = 0) -> Operand:
     return fixed(Value(UINT64, nodes.plus(register(registers, "ip"), -already_run)))
 
 
-def is_scalar(type_: Type) -> bool:
-    """Whether it is a number or a pointer that fits one register."""
-    return isinstance(type_, Int | Pointer) and type_.size <= WORD
-
-
 def words_of(type_: Type) -> int:
     """How many registers or words an argument of this type takes."""
     return round_up(type_.size, WORD) // WORD
 
 
 def by_value(name: str, type_: Type) -> Operand:
-    """The operand for an argument that is no scalar."""
+    """The operand for an argument that does not fit one register."""
     return unreadable(f"{name} is a {type_.spelling} passed by value, which cannot be read")
 
 
@@ -60,8 +54,8 @@ def _parameters(registers: Registers, signature: Signature) -> list[Operand]:
     for name, type_ in signature.parameters:
         if not is_position_known:
             operands.append(unreadable(f"{name} follows a struct passed on the stack, so its place is not known"))
-        elif is_scalar(type_):
-            operands.append(_scalar(registers, position, type_))
+        elif in_register := in_one_register(type_):
+            operands.append(_scalar(registers, position, in_register))
             position += 1
         else:
             operands.append(by_value(name, type_))
@@ -70,19 +64,26 @@ def _parameters(registers: Registers, signature: Signature) -> list[Operand]:
     return operands
 
 
+# The terms of a call that has no types, for Source.known_terms.
+UNTYPED_TERMS = MappingProxyType(
+    {"retval": Value(RESULT_REGISTER, nodes.Literal(0))}
+    | {f"arg{position}": Value(REGISTER, nodes.Literal(0)) for position in range(Source.most_arguments)}
+)
+
+
 def with_call(site: Site, registers: Registers, signature: Signature | None) -> Site:
     """Fill in how to read a call's arguments and result: typed if there is a signature, else as registers."""
     stack_pointer = register(registers, "sp")
     site = replace(site, frames=(stack_pointer, nodes.plus(stack_pointer, -registers.return_address)))
     result_offset = registers.offsets[registers.result]
     if signature is None:
-        positional = tuple(word_at(registers.offsets[name], REGISTER) for name in registers.arguments[:POSITIONAL])
+        positional = tuple(_scalar(registers, position, REGISTER) for position in range(Source.most_arguments))
         return replace(site, positional=positional, retval=word_at(result_offset, RESULT_REGISTER), typed=False)
-    operands = _parameters(registers, signature)
+    operands, result = _parameters(registers, signature), in_one_register(signature.result)
     return replace(
         site,
         arguments={name: operand for (name, _), operand in zip(signature.parameters, operands, strict=True)},
         positional=tuple(operands),
-        retval=word_at(result_offset, signature.result) if is_scalar(signature.result) else None,
+        retval=word_at(result_offset, result) if result else None,
         signature=str(signature),
     )

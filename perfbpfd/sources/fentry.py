@@ -11,10 +11,10 @@ from perfbpfd.kernel.features import ENOTSUPP
 from perfbpfd.language.access import Operand
 from perfbpfd.language.layout import WORD
 from perfbpfd.language.nodes import Builtin, ContextPointer, Fact
-from perfbpfd.language.types import UINT64, Pointer, Type
+from perfbpfd.language.types import UINT64, Pointer, Type, in_one_register
 from perfbpfd.language.values import Value
 from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, fixed, in_module, word_at
-from perfbpfd.sources.calls import by_value, is_scalar, words_of
+from perfbpfd.sources.calls import by_value, words_of
 from perfbpfd.sources.functions import Function, find_functions, signature_of
 
 # The trampoline hands one frame of the stack to a call's entry and to its exit.
@@ -96,7 +96,8 @@ class Fentry(Source):
         arguments: dict[str, Operand] = {}
         position = 0
         for name, type_ in signature.parameters:
-            arguments[name] = _context_word(position, type_) if is_scalar(type_) else by_value(name, type_)
+            in_register = in_one_register(type_)
+            arguments[name] = _context_word(position, in_register) if in_register else by_value(name, type_)
             position += words_of(type_)
         return Site(
             function.name,
@@ -105,9 +106,10 @@ class Fentry(Source):
             arguments=arguments,
             positional=tuple(arguments.values()),
             terms={"ip": fixed(Value(UINT64, Builtin(Fact.FUNCTION_ADDRESS)))},
-            retval=_context_word(position, signature.result) if is_scalar(signature.result) else None,
+            retval=_context_word(position, result) if (result := in_one_register(signature.result)) else None,
             frames=(_FRAME, _FRAME),
             keeps_arguments=True,
+            is_kernel_function=True,
             signature=str(signature),
             module=symbol.module,
             optional=optional,

@@ -86,6 +86,7 @@ class Kprobe(Source):
             signature=why_untyped,
             module=symbol.module,
             loses_returns=True,
+            is_kernel_function=True,
             warnings=warnings,
         )
         return with_call(site, registers, None if offset else signature_of(function, facts))

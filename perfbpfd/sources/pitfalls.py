@@ -11,7 +11,7 @@ from perfbpfd.sources.terms import TASK_TERMS
 
 # They fire in interrupts, or for somebody other than the task that happens to be running.
 _FOR_OTHER_TASKS = (
-    "*irq*", "*timer_expire*", "tcp_retransmit*", "tcp_receive_reset", "tcp_probe", "kfree_skb", "netif_*",
+    "timer", "*irq*", "*timer_expire*", "tcp_retransmit*", "tcp_receive_reset", "tcp_probe", "kfree_skb", "netif_*",
     "napi_*", "udp_fail_*", "block_rq_complete", "block_rq_error", "sched_wak*", "inet_sock_set_state",
 )  # fmt: skip
 

@@ -7,7 +7,7 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
 from perfbpfd.language.layout import WORD
-from perfbpfd.language.types import REGISTER, Signature
+from perfbpfd.language.types import REGISTER, Signature, in_one_register
 from perfbpfd.sources.base import (
     NAME,
     AttachPoint,
@@ -19,7 +19,7 @@ from perfbpfd.sources.base import (
     missing_target,
     word_at,
 )
-from perfbpfd.sources.calls import POSITIONAL, by_value, is_scalar
+from perfbpfd.sources.calls import by_value
 
 _PREFIX = "__traceiter_"
 
@@ -60,9 +60,12 @@ class RawTracepoint(Source):
     def _site(self, name: str, module: str, facts: Facts, optional: bool) -> Site:
         point = AttachPoint(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
         signature = raw_signature(name, module, facts)
-        parameters = signature.parameters if signature else (("", REGISTER),) * POSITIONAL
+        parameters = signature.parameters if signature else (("", REGISTER),) * self.most_arguments
         operands = [
-            (label, word_at(WORD * n, type_) if is_scalar(type_) else by_value(label, type_))
+            (
+                label,
+                word_at(WORD * n, in_register) if (in_register := in_one_register(type_)) else by_value(label, type_),
+            )
             for n, (label, type_) in enumerate(parameters)
         ]
         return Site(

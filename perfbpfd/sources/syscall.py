@@ -5,11 +5,14 @@ from __future__ import annotations
 import fnmatch
 import re
 from functools import partial
+from types import MappingProxyType
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.kallsyms import is_glob
+from perfbpfd.language.nodes import Literal
 from perfbpfd.language.types import SYSCALL_RESULT
+from perfbpfd.language.values import Value
 from perfbpfd.sources.base import NAME, Matches, Site, Source, check_site_count, word_at
 from perfbpfd.sources.tracepoint import SYSCALL_TERMS, describe_fields, need_tracefs, read_field, tracepoint_point
 
@@ -40,6 +43,8 @@ class Syscall(Source):
     form = "a system call's name, or a glob"
     pattern = NAME
     terms = frozenset({"args", "argN", "retval"})
+    most_arguments = 6
+    known_terms = MappingProxyType({"retval": Value(SYSCALL_RESULT, Literal(0))})
 
     def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         need_tracefs(facts)

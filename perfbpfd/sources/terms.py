@@ -43,6 +43,11 @@ def _credential(member: str, half: int, types: Types) -> Value:
     return Value(UINT32, nodes.TaskField(offset_of(types, "cred", member), through=credentials))
 
 
+def _parent_id(types: Types) -> Value:
+    parent = nodes.TaskField(offset_of(types, "task_struct", "tgid"), offset_of(types, "task_struct", "real_parent"))
+    return Value(UINT32, parent, ProcessId())
+
+
 def _comm(types: Types) -> Value:
     return Value(COMM, nodes.TaskName(COMM.size, _in_task(types, "comm")), Text())
 
@@ -55,17 +60,19 @@ def _owner(decoder: str, types: Types) -> Value:
     return decoders()[decoder].apply(types, _task(types))
 
 
-_OWNERS = ("cgroup", "unit", "container_id", "pod_uid")
+OWNERS = ("cgroup", "unit", "container_id", "pod_uid")
 TERMS: dict[str, Operand] = {
     "pid": partial(_process_id, "tgid", _UPPER_HALF),
     "tid": partial(_process_id, "pid", _LOWER_HALF),
+    "ppid": _parent_id,
     "uid": partial(_credential, "uid", _LOWER_HALF),
     "gid": partial(_credential, "gid", _UPPER_HALF),
     "cpu": fixed(typed(Builtin(Fact.CPU), UINT32)),
     "time": fixed(Value(UINT64, Builtin(Fact.TIME))),
+    "wall_time": fixed(Value(UINT64, Builtin(Fact.WALL_TIME))),
     "comm": _comm,
     "task": _task,
-    **{name: partial(_owner, name) for name in _OWNERS},
+    **{name: partial(_owner, name) for name in OWNERS},
 }
 # The terms that only events may use.
 EVENT_TERMS: dict[str, Operand] = {
@@ -74,4 +81,4 @@ EVENT_TERMS: dict[str, Operand] = {
     "user": lambda types: replace(TERMS["uid"](types), printer=User()),
 }
 # The terms that describe whichever task is running.
-TASK_TERMS = frozenset({"pid", "tid", "uid", "gid", "comm", "task", "cmdline", "user", *_OWNERS})
+TASK_TERMS = frozenset({"pid", "tid", "ppid", "uid", "gid", "comm", "task", "cmdline", "user", *OWNERS})

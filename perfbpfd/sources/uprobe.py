@@ -6,6 +6,7 @@ import errno
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.binaries import Copy
@@ -17,7 +18,7 @@ from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
 from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, check_site_count
-from perfbpfd.sources.calls import instruction_pointer, with_call
+from perfbpfd.sources.calls import UNTYPED_TERMS, instruction_pointer, with_call
 
 # The pattern of a path in a target.
 PATH = r"/[^\x00]{1,2000}"
@@ -33,6 +34,15 @@ def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int =
             return open_uprobe(path, offset, retprobe, semaphore)
 
     return AttachPoint(f"uprobe:{copy.identity}:{offset}:{retprobe}", bpf.PROG_KPROBE, opener)
+
+
+def distance_to_variable(binary: Binary, offset: int, name: str) -> int | None:
+    """How far in memory a variable lies from the code at an offset in the file. None if the binary has no such name."""
+    try:
+        address = binary.variable(name)
+    except ValueError as error:
+        raise ProbeError(Reason.UNSUPPORTED, f"global({name}) cannot be read: {error}") from None
+    return None if address is None else address - binary.address_at(offset)
 
 
 def _whole(functions: list[ElfFunction]) -> list[ElfFunction]:
@@ -53,6 +63,7 @@ class FileSource(Source):
 
     # How many of a target's colons come after the path.
     colons = 1
+    is_in_user_code = True
 
     def path(self, target: str) -> str:
         """The path at the start of a target."""
@@ -97,6 +108,7 @@ class Uprobe(FileSource):
     form = "/absolute/path:function"
     pattern = PATH + r":[^:\s]{1,1000}"
     terms = frozenset({"argN", "ip", "retval"})
+    known_terms = UNTYPED_TERMS
 
     def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
         path, pattern = target.rsplit(":", 1)
@@ -131,6 +143,7 @@ class Uprobe(FileSource):
                     terms={"ip": instruction_pointer(registers)},
                     signature="user functions have no types",
                     optional=is_glob(pattern),
+                    distance_to=partial(distance_to_variable, binary, function.offset),
                     warnings=warnings,
                 )
                 for function in functions

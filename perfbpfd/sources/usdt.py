@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+from functools import partial
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.binaries import Copy
@@ -11,7 +12,7 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.sources.base import Matches, Site
 from perfbpfd.sources.calls import instruction_pointer
-from perfbpfd.sources.uprobe import PATH, FileSource, file_point
+from perfbpfd.sources.uprobe import PATH, FileSource, distance_to_variable, file_point
 from perfbpfd.sources.usdt_arguments import Argument, split_arguments
 
 
@@ -35,6 +36,7 @@ class Usdt(FileSource):
                 file_point(copy, note.offset, semaphore=note.semaphore),
                 positional=tuple(Argument(text, note, binary, registers).read for text in arguments),
                 terms={"ip": instruction_pointer(registers)},
+                distance_to=partial(distance_to_variable, binary, note.offset),
                 signature=f"{note.provider}:{note.name}({', '.join(arguments)})",
             )
 

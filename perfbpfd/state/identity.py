@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.config.metrics import RECORDING_OPTIONS
 from perfbpfd.config.probe import KINDS
 from perfbpfd.config.spec import Column, HookSpec, MapExport, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.language import syntax
-from perfbpfd.measures import measures
 from perfbpfd.measures.spec import MeasureSpec
 from perfbpfd.state.digest import digest
 
@@ -52,6 +52,15 @@ def _expression(expr: syntax.Expr) -> list[Any]:
             return ["decode", _expression(base), name]
         case syntax.Binary(base, operator, right):
             return [operator, _expression(base), _expression(right)]
+        case syntax.Quoted(text):
+            return ["string", text]
+        case syntax.Global(name):
+            return ["global", name]
+        case syntax.Timed(base, moment):
+            return [moment, _expression(base)]
+        case syntax.Conditional(if_true, condition, if_false):
+            test = [_expression(condition.left), condition.operator, _expression(condition.right)]
+            return ["if", test, _expression(if_true), _expression(if_false)]
 
 
 def _column(column: Column) -> dict[str, Any]:
@@ -64,9 +73,14 @@ def _columns(columns: Iterable[Column]) -> list[Any]:
     return [_column(column) for column in columns]
 
 
+def _comparison(comparison: syntax.Comparison) -> list[Any]:
+    """Without its constant: a new one leaves a probe the same."""
+    shape = [_expression(comparison.left), comparison.operator]
+    return shape if comparison.constant else [*shape, _expression(comparison.right)]
+
+
 def _filter(clauses: syntax.Filter) -> list[Any]:
-    """Without the values: new ones leave a probe the same."""
-    return [[[_expression(comparison.left), comparison.operator] for comparison in clause] for clause in clauses]
+    return [[_comparison(comparison) for comparison in clause] for clause in clauses]
 
 
 def _targets(targets: Targets) -> dict[str, Any]:
@@ -89,7 +103,9 @@ def _source(hook: HookSpec) -> dict[str, Any]:
 
 
 def _hook(hook: HookSpec) -> dict[str, Any]:
+    where_given = {"when": _filter(hook.when), "events": _columns(hook.events)}
     return {
+        **{name: value for name, value in where_given.items() if value},
         "source": _source(hook),
         "filter": _filter(hook.filter),
         "labels": _columns(hook.labels),
@@ -142,7 +158,7 @@ def _part_of(option: str) -> str:
     """The key in `meaning` that an option of the configuration sets."""
     if option in KINDS:
         return "source"
-    return "measure" if option in measures() else option
+    return "measure" if option in RECORDING_OPTIONS else option
 
 
 def _bundled_meaning(spec: ProbeSpec, parts: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
@@ -151,7 +167,7 @@ def _bundled_meaning(spec: ProbeSpec, parts: dict[str, Any], overrides: Iterable
         for metric in spec.metrics
     ]
     overridden = {part: parts[part] for part in map(_part_of, overrides) if part in parts}
-    return {"name": spec.name, "metrics": shapes, "has_events": bool(spec.events), "overridden": overridden}
+    return {"name": spec.name, "metrics": shapes, "has_events": bool(spec.event_fields), "overridden": overridden}
 
 
 def identity(spec: ProbeSpec) -> Identity:

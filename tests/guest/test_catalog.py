@@ -121,6 +121,15 @@ def trigger_all_but_oom(stage):
     for kind in ("ext4", "xfs"):
         stage.act("busy", "files", 1, stage.file_on(kind))
     stage.act("busy", "reclaims", 1, stage.device)
+    for step, count, *argument in (
+        ("talks", 1, "4"),
+        ("overflows", 4, "4"),
+        ("rereads", 2, stage.device),
+        ("major_faults", 2, stage.device),
+        ("futexes", 1),
+        ("rivals", 20),
+    ):
+        stage.ask("busy", step, count, *argument)
 
 
 @pytest.fixture(scope="class")

@@ -140,3 +140,18 @@ def test_without_its_privilege_the_inventory_says_so_once_and_the_daemon_goes_on
         assert daemon.cli("reload").returncode == 0
         assert daemon.log.count("no inventory of BPF programs") == 1
         assert daemon.scrape().value("bpf_program_loads_total") is None
+
+
+def test_tail_and_top_run_a_target_for_the_moment(target):
+    with paused(target, "steady", 1000):
+        hook = f"uprobe:{target}:call"
+        shown = cli(
+            "tail", hook, "--filter", "arg0 == 0", "--show", "comm, arg0 + 7", "--show", "ppid", "-n", 2, "--json"
+        )
+        summed = cli("top", hook, "--sum", "arg5 + 7", "--histogram", "2", "-n", 1, "-i", 0.2, "--json")
+    events = [json.loads(line) for line in shown.stdout.splitlines()]
+    assert [(each["comm"], each["arg0"], each["ppid"]) for each in events] == [("target", 7, os.getpid())] * 2
+    [probe] = json.loads(summed.stdout)["probes"]
+    hits = probe["books"]["recorded"]
+    # The metrics are read one after another, while the calls go on.
+    assert [metric["total"] for metric in probe["metrics"]] == [7 * hits, pytest.approx(hits, abs=50)] and hits > 0

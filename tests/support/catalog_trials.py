@@ -3,14 +3,16 @@
 One daemon runs them all, unfiltered. Each trial acts in a unit of its own, so the labels set its work apart.
 """
 
+from collections import Counter
 from pathlib import Path
 
 from perfbpfd.catalog import bundled
 from tests.support.counts import Between, Count
 from tests.support.daemon import Daemon, sh, wait_for
-from tests.support.kernel import block_softirqs
+from tests.support.kernel import block_softirqs, device_interrupts
 
 TRIALS = {}
+SIDES = ("client", "server")
 FILE_OPERATIONS = {"open": 1, "write": 20, "sync": 30, "read": 40}
 
 
@@ -195,3 +197,98 @@ def module_loads(daemon, stage):
     before = daemon.scrape().value("module_loads_total", module="dummy") or 0
     sh("for round in 1 2 3; do modprobe dummy numdummies=0 && rmmod dummy || exit; done")
     return Count(daemon.scrape().value("module_loads_total", module="dummy") - before, 3)
+
+
+@trial
+def tcp_connect_duration(daemon, stage):
+    for family in ("4", "6", "mapped"):
+        stage.ask("dialler", "talks", 3, family)
+    stage.act("dialler", "refusals", 5)
+    stage.act("dialler", "retransmits", 2)
+    counts = daemon.scrape().by("tcp_connect_duration_seconds_count", "port", "result", unit="dialler.service")
+    return Count(counts, {("19437", "connected"): 9, ("ephemeral", "refused"): 5, ("ephemeral", "abandoned"): 2})
+
+
+@trial
+def tcp_connections(daemon, stage):
+    """Each client sends 1000 bytes and gets 300. The clients print their own round-trip times, in microseconds."""
+    times = [time for family in ("4", "6", "mapped") for time in stage.ask("talker", "talks", 3, family)]
+    metrics = daemon.wait(lambda each: each.value("tcp_connections_life_seconds_count", unit="talker.service") == 18)
+
+    def of(metric, side):
+        return metrics.value(f"tcp_connections_{metric}", unit="talker.service", port=19437, side=side)
+
+    shown = {(metric, side): of(f"{metric}_bytes_total", side) for metric in ("sent", "received") for side in SIDES}
+    shown |= {"life": of("life_seconds_sum", "client"), "round trip": of("round_trip_seconds_sum", "client")}
+    true = {("sent", "client"): 9000, ("received", "client"): 2700, ("sent", "server"): 2700}
+    true |= {("received", "server"): 9000, "life": Between(9 * 0.03, 60)}
+    return Count(shown, true | {"round trip": Between(sum(times) / 1e6 - 1e-9, sum(times) / 1e6 + 1e-9)})
+
+
+@trial
+def tcp_listen_overflows(daemon, stage):
+    overflows = sum(stage.ask("swamped", "overflows", 5, family)[0] for family in ("4", "6", "mapped"))
+    assert overflows >= 9
+    return Count(daemon.scrape().by("tcp_listen_overflows_total", "port", unit="swamped.service"), {"19437": overflows})
+
+
+@trial
+def page_cache_reads(daemon, stage):
+    """Each page is read twice."""
+    [fetched] = stage.ask("rereader", "rereads", 50, stage.device)
+    metrics = daemon.scrape()
+    shown = metrics.by("page_cache_reads_calls_total", "result", unit="rereader.service")
+    for metric in ("returned", "fetched"):
+        shown[metric] = metrics.value(f"page_cache_reads_{metric}_bytes_total", unit="rereader.service")
+    return Count(shown, {"hit": 50, "miss": 50, "returned": 100 * 4096, "fetched": fetched})
+
+
+@trial
+def major_faults(daemon, stage):
+    [faults] = stage.ask("faulter", "major_faults", 50, stage.device)
+    assert faults >= 50
+    return Count(daemon.scrape().value("major_faults_total", unit="faulter.service"), faults)
+
+
+@trial
+def hardirq_duration(daemon, stage):
+    """The guest's files come from a virtio device, which interrupts for each request."""
+
+    def both():
+        while True:
+            first, counts = device_interrupts("virtio"), daemon.scrape().by("hardirq_duration_seconds_count", "handler")
+            if first == device_interrupts("virtio"):
+                return {"kernel": first, "probe": sum(count for name, count in counts.items() if "virtio" in name)}
+
+    before = both()
+    sh('for round in 1 2 3 4 5 6 7 8 9 10; do ls "${OUT:-/}"; done')
+    grown = _growth(before, both())
+    assert grown["kernel"] >= 10
+    return Count(grown.get("probe"), grown["kernel"])
+
+
+@trial
+def futex_wait(daemon, stage):
+    stage.ask("waiter", "futexes", 10)
+    counts = daemon.scrape().by("futex_wait_seconds_count", "result", unit="waiter.service")
+    return Count(counts, {"timeout": 10, "woken": 10})
+
+
+@trial
+def exec_events(daemon, stage):
+    [parent] = stage.ask("starter", "execs_from_threads", 5)
+    events = daemon.events("exec_events", daemon.scrape().value("exec_events_total"))
+    told = [(event["ppid"], event["file"], event["argv"]) for event in events if event["unit"] == "starter.service"]
+    return Count(dict(Counter(told)), {(parent, "/bin/true", "true one  three"): 5})
+
+
+@trial
+def preemption_wait(daemon, stage):
+    """Two tasks spin on one CPU, and print how long the kernel says that they have waited for it."""
+    kernels = sum(stage.ask("rivals", "rivals", 500)) / 1e9
+    assert kernels > 0.3
+    metrics = daemon.scrape()
+    waited = sum(
+        metrics.value(f"{each}_wait_seconds_sum", unit="rivals.service") or 0 for each in ("preemption", "runqueue")
+    )
+    return Count(waited, Between(0.9 * kernels, 1.1 * kernels))

@@ -49,6 +49,13 @@ def block_softirqs():
     return sum(map(int, re.search(r"BLOCK:(.*)", Path("/proc/softirqs").read_text())[1].split()))
 
 
+def device_interrupts(name):
+    """The kernel's own count of the runs of handlers with this in their names. An interrupt runs all of its line's."""
+    lines = Path("/proc/interrupts").read_text().splitlines()
+    cpus = len(lines[0].split())
+    return sum(sum(map(int, line.split()[1 : 1 + cpus])) * line.count(f" {name}") for line in lines if name in line)
+
+
 def bpf_symbols():
     lines = sh(r"grep -F '[bpf]' /proc/kallsyms || true").splitlines()
     return {(int(address, 16), name) for address, _, name, _ in map(str.split, lines)}

@@ -1,4 +1,4 @@
-"""The units, devices and file systems on which tests/workloads/catalog.c acts. For a guest only."""
+"""The units, devices and file systems on which the workloads catalog.c and questions.c act. For a guest only."""
 
 import contextlib
 import re
@@ -27,7 +27,6 @@ class Stage(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._folder = folder
-        self._program = build("catalog")
 
     def __enter__(self):
         with contextlib.ExitStack() as unless_ready:
@@ -86,5 +85,9 @@ class Stage(contextlib.ExitStack):
         return point / "file"
 
     def act(self, unit, step, count, *path):
-        """Runs a step as UNIT.service, and returns what it printed."""
-        return run(self._program, self.unit(unit), step, count, *path)
+        """Runs a step of catalog.c as UNIT.service, and returns what it printed."""
+        return run(build("catalog"), self.unit(unit), step, count, *path)
+
+    def ask(self, unit, step, count, *path):
+        """The same for questions.c. It prints numbers."""
+        return [int(word) for word in run(build("questions"), self.unit(unit), step, count, *path).split()]

@@ -14,7 +14,8 @@ SOURCES = ROOT / "tests" / "workloads"
 def build(name, machine=MACHINE):
     """The path of the program for a machine. Its file name is `name`, and so is its comm."""
     source = SOURCES / f"{name}.c"
-    program = ROOT / "build" / "workloads" / machine / hashlib.sha256(source.read_bytes()).hexdigest()[:12] / name
+    fingerprint = hashlib.sha256(source.read_bytes() + (SOURCES / "steps.h").read_bytes()).hexdigest()[:12]
+    program = ROOT / "build" / "workloads" / machine / fingerprint / name
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
         partial = program.with_suffix(f".{threading.get_native_id()}")

@@ -55,7 +55,7 @@ def test_the_schema_refuses_what_the_validator_does(wrong):
 
 
 def test_every_option_term_and_book_is_documented():
-    reference = (ROOT / "docs" / "configuration.md").read_text()
+    reference = "".join((ROOT / "docs" / page).read_text() for page in ("configuration.md", "expressions.md"))
     names = {
         *TOP_OPTIONS,
         *OPTIONS,

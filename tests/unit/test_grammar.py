@@ -1,6 +1,7 @@
 """Expressions and filters."""
 
 import contextlib
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -8,27 +9,40 @@ from hypothesis import strategies as st
 
 from perfbpfd.base.errors import ConfigError, ProbeError, Problem
 from perfbpfd.compiler.layout.filter_table import DONE, GROUP_BEGIN, GROUP_END
+from perfbpfd.compiler.offline import offline_problems
+from perfbpfd.compiler.plan import plan
 from perfbpfd.config.expressions import parse_expression, parse_filter
+from perfbpfd.config.load import load_text
 from perfbpfd.language import syntax as ast
-from tests.support.recorded import plan_of
+from tests.support.recorded import facts, plan_of
 
 WORDS = """pid comm retval latency task unit cgroup container_id function ip arg0 arg5 args.file args.count args.buf
 args.pos args . .f_inode .i_sb .comm .flags .as(file) .as(u8) .as( [0] [99] [ ] ( ) errno( str( inet( unit( ksym( ntohs(
+path( argv( peer( local_port( hex( entry( exit( global( - * / % | ^ << !~ 10.0.0.0/8 ::1 TCP_CLOSE
 + & >> == != < >= ~ , || && 0 -1 0xff 63 64 10ms 18446744073709551615 "x" "*/" 'a*' " /a/b ENOENT é \\""".split()  # noqa: SIM905
 SOUP = st.lists(st.sampled_from(WORDS), min_size=1, max_size=7).map("".join)
+SUFFIXES = st.sampled_from((".comm", ".f_inode", ".as(u8)", ".as(file)", "[1]", ".as(int *)"))
+CALLS = st.sampled_from("errno str inet unit ksym ntohs signal path argv peer local_port hex entry exit".split())  # noqa: SIM905
+OPERATORS = st.sampled_from(("+", "-", "*", "/", "%", "|", "<<"))
+TESTS = st.sampled_from(("> 1", "== comm", "!= (arg0)"))
+
+
+@st.composite
+def one_step_more(draw, inner):
+    first, second = draw(inner), draw(inner)
+    forms = (
+        first + draw(SUFFIXES),
+        f"{draw(CALLS)}({first})",
+        f"({first} {draw(OPERATORS)} {second})",
+        f"({first} {draw(st.sampled_from(('& 3', '>> 1', '& ENOENT')))})",
+        f"({first} if {second} {draw(TESTS)} else {second})",
+        f'({first} if {second} {draw(TESTS)} else "x")',
+    )
+    return draw(st.sampled_from(forms))
+
+
 EXPRESSIONS = st.recursive(
-    st.sampled_from([word for word in WORDS[:16] if word != "args"]),
-    lambda inner: (
-        st.builds(
-            "{}{}".format, inner, st.sampled_from((".comm", ".f_inode", ".as(u8)", ".as(file)", "[1]", ".as(int *)"))
-        )
-        | st.builds(
-            "{}({})".format, st.sampled_from(("errno", "str", "inet", "unit", "ksym", "ntohs", "signal")), inner
-        )
-        | st.builds("({} + {})".format, inner, inner)
-        | st.builds("({} {})".format, inner, st.sampled_from(("& 3", ">> 1", "& ENOENT")))
-    ),
-    max_leaves=4,
+    st.sampled_from([word for word in WORDS[:16] if word != "args"]), one_step_more, max_leaves=6
 )
 
 
@@ -63,13 +77,9 @@ def test_the_table_is_perfs():
     [
         ("pid == 1 && uid == 2", "write a comma"),
         ("args.a->b == 1", "write . where C has ->"),
-        ("weight > 3", "hardware sampling"),
-        ("mem_op == load", "hardware sampling"),
-        ("phys_addr == 0", "hardware sampling"),
         ("pdi == 1", "did you mean pid"),
         ("pid = 1", "expected one of =="),
-        ("pid == args.pid", "must be a constant"),
-        ('comm ~ "*x"', "only a prefix"),
+        ('comm ~ "x*y"', "another glob"),
         ("pid == 0x10000000000000000", "64 bits"),
         ("(" * 500 + "pid", "at most 32 parts"),
     ],
@@ -82,13 +92,19 @@ def test_a_wrong_filter_gets_its_remedy(text, remedy):
 
 @given(EXPRESSIONS)
 def test_an_expression_reads_back_from_its_own_text(text):
-    assert parse_expression(str(parse_expression(text))) == parse_expression(text)
+    try:
+        expr = parse_expression(text)
+        again = parse_expression(str(expr))
+    except Problem as problem:
+        assert "at most 32 parts" in problem.message
+    else:
+        assert again == expr
 
 
 @settings(max_examples=600)
 @given(
     SOUP | st.text(max_size=12) | EXPRESSIONS,
-    st.sampled_from(("", " == 1", ' != "*/x"', " ~ a*", " < -1", " == ENOENT")),
+    st.sampled_from(("", " == 1", ' != "*/x"', " ~ a*", " < -1", " == ENOENT", " !~ *a", " == pid", " > args.count")),
 )
 def test_any_text_gives_a_plan_or_a_clean_error_and_never_reaches_the_c(text, comparison):
     uses = (
@@ -98,7 +114,10 @@ def test_any_text_gives_a_plan_or_a_clean_error_and_never_reaches_the_c(text, co
         {"events": {"e": {"value": text, "map": {"*/x": "*/x", "1..2": "y"}}}},
     )
     for use in uses:
-        with contextlib.suppress(ConfigError, ProbeError):
-            assert not any(
-                word in body for body in plan_of(kprobe="vfs_write", **use).bodies for word in ('"', "*/", "é", "args")
-            )
+        for source in ("kprobe", "fexit"):
+            with contextlib.suppress(ConfigError, ProbeError):
+                [spec] = load_text(json.dumps({"probes": {"p": {source: "vfs_write", **use}}})).probes
+                early_problems = offline_problems(spec)
+                bodies = plan(spec, facts()).bodies
+                assert not early_problems, "it runs on this kernel, so --offline must not refuse it"
+                assert not any(word in body for body in bodies for word in ('"', "*/", "é", "args"))

@@ -55,6 +55,7 @@ MACROS = {
     "elf_structs.SHT_SYMTAB",
     "elf_structs.STT_FUNC",
     "elf_structs.STT_GNU_IFUNC",
+    "elf_structs.STT_OBJECT",
     "features.ENOTSUPP",
     "instructions.INSTRUCTION_SIZE",
     "instructions.MAP_BY_DESCRIPTOR",
@@ -64,7 +65,7 @@ MACROS = {
     "perf.IOC_SET_BPF",
     "perf_structs.RECORD_KSYMBOL_FLAGS_UNREGISTER",
 }
-PERF_FLAGS = ("DISABLED", "FREQ", "WATERMARK", "SAMPLE_ID_ALL", "USE_CLOCKID", "KSYMBOL", "BPF_EVENT")
+PERF_FLAGS = ("DISABLED", "FREQ", "PRECISE_IP", "WATERMARK", "SAMPLE_ID_ALL", "USE_CLOCKID", "KSYMBOL", "BPF_EVENT")
 
 
 @pytest.fixture(scope="module")

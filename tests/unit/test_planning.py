@@ -65,7 +65,7 @@ def test_refusals(target, reason, words):
         ({"labels": ["arg4"]}, "it is: ssize_t vfs_write(struct file *file"),
         ({"filter": "args.count > -1"}, "which is unsigned"),
         ({"filter": "comm == sixteen-letters-"}, "only the first 15 bytes"),
-        ({"filter": "comm > a"}, "only ==, != and ~"),
+        ({"filter": "comm > a"}, "only ==, !=, ~ and !~"),
         ({"sum": "comm"}, "needs a number"),
         ({"kprobe": "cloned", "labels": ["args.x"]}, "need not be those of the source"),
         ({"kprobe": ["vfs_write", "ksys_dup3"], "labels": ["arg0"]}, "differ between vfs_write and ksys_dup3"),

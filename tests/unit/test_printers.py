@@ -1,7 +1,5 @@
 """How captured values print. tests/native/test_expressions.py has each decoder on a real kernel."""
 
-from argparse import Namespace
-
 import pytest
 
 from perfbpfd.cli.targets import config_of
@@ -63,8 +61,7 @@ ffffffffc0003000 t bpf_prog_x\t[bpf]
 
 def test_top_names_labels_after_what_they_read():
     by = ["ntohs(args.sk.__sk_common.skc_dport)", "arg0.as(int) & 0xff", "comm", "task.comm"]
-    arguments = Namespace(config=None, targets=["kprobe:tcp_*"], by=by, filter=None, latency=False)
-    assert [label.name for label in config_of(arguments).probes[0].labels] == [
+    assert [label.name for label in config_of(["kprobe:tcp_*"], None, by, None, {}).probes[0].labels] == [
         "function",
         "skc_dport",
         "arg0",

@@ -27,37 +27,9 @@
 #include <time.h>
 #include <unistd.h>
 
-#define NEED(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
-#define REPEAT(times) for (int i = 0; i < (times); i++)
+#include "steps.h"
 
-enum { PAGE = 4096, MIB = 1 << 20, MOST_SOCKETS = 64, PORT = 19436 };
-
-static const char *cgroup, *path;
-static int count;
-static char page[PAGE] __attribute__((aligned(PAGE)));
-
-static void put(const char *folder, const char *name, const char *text)
-{
-    char file[512];
-
-    snprintf(file, sizeof(file), "%s/%s", folder, name);
-    int fd = open(file, O_WRONLY);
-    NEED(write(fd, text, strlen(text)) > 0);
-    close(fd);
-}
-
-static void join(void) { put(cgroup, "cgroup.procs", "0"); }
-static void stand_by(void) { put(cgroup, "../bystander.service/cgroup.procs", "0"); }
-
-/* Returns the signal that ended the child, or 0. */
-static int reap(pid_t child)
-{
-    int status;
-
-    NEED(waitpid(child, &status, 0) == child);
-    NEED(WIFSIGNALED(status) || WEXITSTATUS(status) == 0);
-    return WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-}
+enum { PORT = 19436 };
 
 static void forks(void)
 {
@@ -367,29 +339,13 @@ static void flood(void)
     printf("%d\n", received);
 }
 
-#define STEP(function) {#function, function}
-
-static const struct {
-    const char *name;
-    void (*run)(void);
-} steps[] = {
-    STEP(forks), STEP(execs), STEP(crashes), STEP(missing_files), STEP(bad_closes), STEP(files),
-    STEP(direct_io), STEP(cache_misses), STEP(reclaims), STEP(ooms), STEP(spin), STEP(sleeps),
-    STEP(retransmits), STEP(refusals), STEP(late_accepts), STEP(stray_datagrams), STEP(stray_datagrams6),
-    STEP(flood), STEP(failed_retransmits),
-};
-
 int main(int argc, char **argv)
 {
-    for (size_t n = 0; argc >= 4 && n < sizeof(steps) / sizeof(*steps); n++) {
-        if (strcmp(argv[2], steps[n].name))
-            continue;
-        cgroup = argv[1], count = atoi(argv[3]), path = argv[4];
-        if (steps[n].run != cache_misses)
-            join();
-        steps[n].run();
-        return 0;
-    }
-    fputs("usage: catalog CGROUP STEP COUNT [PATH]\n", stderr);
-    return 2;
+    const struct step steps[] = {
+        STEP(forks), STEP(execs), STEP(crashes), STEP(missing_files), STEP(bad_closes), STEP(files),
+        STEP(direct_io), STEP(cache_misses, .joins_later = 1), STEP(reclaims), STEP(ooms), STEP(spin), STEP(sleeps),
+        STEP(retransmits), STEP(refusals), STEP(late_accepts), STEP(stray_datagrams), STEP(stray_datagrams6),
+        STEP(flood), STEP(failed_retransmits), {},
+    };
+    return run_step(steps, argc, argv);
 }

@@ -30,6 +30,9 @@ PROBED void finish(long key, long tag) { asm volatile("" ::: "memory"); }
 PROBED void nap(long microseconds) { usleep(microseconds); }
 PROBED void gather(void) { pthread_barrier_wait(&everyone); }
 PROBED void leave(int jump) { if (jump) longjmp(escape, 1); }
+PROBED void vector(char **strings) { asm volatile("" ::: "memory"); }
+PROBED void eight(long a, long b, long c, long d, long e, long f, long g, long h) { asm volatile("" ::: "memory"); }
+PROBED int receive(char *text, long *got) { strcpy(text, "after"); *got = 100; return !prctl(PR_SET_NAME, "received"); }
 PROBED int nest(int depth) { usleep(2000); return depth > 1 ? nest(depth - 1) + 1 : 1; }
 
 static long number(char *word) { return word[0] == '-' ? strtol(word, NULL, 0) : (long)strtoul(word, NULL, 0); }
@@ -126,6 +129,12 @@ int main(int argc, char **argv)
             narrow(NUMBER);
         } else if (IS("text")) {
             text(*word++);
+        } else if (IS("vector")) { /* the steps that follow, which end in NULL before the environment */
+            vector(word);
+        } else if (IS("eight")) {
+            eight(1, 2, 3, 4, 5, 6, 7, -8);
+        } else if (IS("receive")) {
+            receive((char[16]){"before"}, &(long){7});
         } else if (IS("null")) {
             text(NULL);
         } else if (IS("cold")) { /* a file's text, on a page that only the call brings in */

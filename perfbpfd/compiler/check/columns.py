@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.check.constants import LARGEST_SIGNED, comparable_number, pattern_of
+from perfbpfd.compiler.check.constants import LARGEST_SIGNED, comparable_number, network_of, pattern_of
 from perfbpfd.compiler.check.scope import Scope, Use
 from perfbpfd.config.spec import Column, Rule
 from perfbpfd.language.layout import WORD, round_up
+from perfbpfd.language.syntax import Decode, walk
 from perfbpfd.language.values import Value
 
 
 def _rule(scope: Scope, value: Value, rule: Rule, text: int) -> tree.NumberRule | tree.BytesRule:
+    if not rule.high and not rule.low.text.endswith("*") and (network := network_of(rule.low, value)):
+        return tree.BytesRule(network, text)
     if value.is_bytes:
         if rule.high:
             raise mismatch(f"the range {rule.low}..{rule.high} needs a number, and this label is not one")
@@ -31,6 +34,10 @@ def _fold(scope: Scope, value: Value, column: Column) -> tree.Fold:
         texts.append(column.default)
     numbers = {text: number for number, text in enumerate(dict.fromkeys(texts), start=1)}
     rules = tuple(_rule(scope, value, rule, numbers[rule.text]) for rule in column.rules)
+    for rule in column.rules:
+        assert value.printer
+        if not rule.high and (second := value.printer.second_constant(rule.low.text)) is not None:
+            rules += (tree.NumberRule(second, second, False, numbers[rule.text]),)
     return tree.Fold(tuple(numbers), rules, default=0 if column.default is None else numbers[column.default])
 
 
@@ -38,6 +45,9 @@ def check_column(scope: Scope, column: Column, string_size: int) -> tree.Column:
     """`string_size` is the room for a string, unless the column asks for another size or its `map` needs more."""
     if column.size:
         string_size = round_up(column.size + 1, WORD)
+    else:
+        used = (scope.setting.decoders[part.name] for part in walk(column.value) if isinstance(part, Decode))
+        string_size = max([string_size, *(decoder.least_room for decoder in used)])
     constants = [rule.low for rule in column.rules]
     if any(constant.number is None for constant in constants):
         value = scope.read(column.value, Use.TEXT, string_size, constants)

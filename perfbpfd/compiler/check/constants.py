@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import re
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,10 +12,10 @@ from perfbpfd.compiler.tree import Sign, size_of
 from perfbpfd.decoders.plain import by_type
 from perfbpfd.decoders.string import is_string
 from perfbpfd.language.access import Types
-from perfbpfd.language.layout import round_up
+from perfbpfd.language.layout import WORD, round_up
 from perfbpfd.language.syntax import Constant
 from perfbpfd.language.types import REGISTER, UINT64
-from perfbpfd.language.values import Printer, Value
+from perfbpfd.language.values import Pattern, Printer, Value
 from perfbpfd.sources.terms import COMM
 
 # The bytes that are kept of a string in a key, with its NUL.
@@ -22,6 +23,17 @@ STRING_SIZE = 64
 
 LARGEST_SIGNED = (1 << 63) - 1
 _C_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+
+class Use(enum.Enum):
+    """What a value is read for. Some values can be taken in two ways, and this chooses."""
+
+    # A `char *` is a string, and a cgroup is its id, which the daemon prints.
+    PRINT = enum.auto()
+    # A `char *` is an address.
+    NUMBER = enum.auto()
+    # To be compared with a word: a cgroup is its name.
+    TEXT = enum.auto()
 
 
 def string_room(least: int, constants: Iterable[Constant], printer: Printer) -> int:
@@ -72,7 +84,18 @@ def comparable_number(constant: Constant, value: Value, types: Types, is_mask: b
     return number
 
 
-def pattern_of(text: str, value: Value, allows_prefix: bool, any_length: bool = False) -> bytes:
+def network_of(constant: Constant, value: Value) -> Pattern | None:
+    """The pattern for an address or a network, if the value is an address and the constant no plain number."""
+    if not (value.printer and value.printer.is_address) or constant.number is not None:
+        return None
+    network = value.printer.network(constant.text, size_of(value.node) or WORD)
+    if network is None:
+        hint = "write one as 10.1.2.3, 10.0.0.0/8 or 2001:db8::/32; what holds only IPv4 matches no IPv6"
+        raise mismatch(f'"{constant}" is no address or network that this value can have', hint)
+    return network
+
+
+def pattern_of(text: str, value: Value, allows_prefix: bool, any_length: bool = False) -> Pattern:
     """The bytes with which a value begins if it matches `text`. With `allows_prefix`, a final `*` matches the rest.
 
     They must fit the value, unless it is a string of `any_length`.
@@ -87,4 +110,4 @@ def pattern_of(text: str, value: Value, allows_prefix: bool, any_length: bool = 
     if not any_length and len(whole) > (size_of(value.node) or 0):
         limit = "comm holds only the first 15 bytes of a name" if value.type == COMM else "the field is shorter"
         raise mismatch(f'"{word}" can never match: {limit}')
-    return pattern
+    return Pattern.exactly(pattern)

@@ -9,8 +9,9 @@ from perfbpfd.base.errors import Place, ProbeError, Problem, Reason, mismatch
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.check.columns import check_column
 from perfbpfd.compiler.check.constants import STRING_SIZE
+from perfbpfd.compiler.check.end_scope import EndScope
 from perfbpfd.compiler.check.filters import check_clause
-from perfbpfd.compiler.check.scope import EndScope, Scope, Use
+from perfbpfd.compiler.check.scope import Scope, Setting, Use
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.compiler.watches import SkipPlan, Watches
 from perfbpfd.config.spec import Column, HookSpec, MetricSpec, ProbeSpec
@@ -22,9 +23,13 @@ from perfbpfd.language.nodes import Bound, Builtin, Fact, Literal, Node, Operati
 from perfbpfd.language.types import UINT32
 from perfbpfd.language.values import Printer, Value
 from perfbpfd.measures import measures
+from perfbpfd.measures.spec import MeasureSpec
+from perfbpfd.sources import sources
 
 _EVENT_STRING_SIZE = 256
-# A call's id has the thread in this many bits at its top, and the low bits of the stack's address below.
+# The code that searches a string takes the verifier some milliseconds. Only so many patterns get it just in case.
+_FEW_PATTERNS = 4
+# In user code, a call's id has the thread in this many bits at its top, and the low bits of the stack's address.
 _THREAD_BITS = 24
 
 
@@ -50,55 +55,66 @@ def _columns(scope: Scope, columns: Iterable[Column], string_size: int = STRING_
     return tuple(checked)
 
 
+def check_amount(scope: Scope, spec: MeasureSpec) -> tree.Amount | None:
+    """The value that a measure records, if it has one."""
+    if spec.value is None:
+        return None
+    with _at(spec.place):
+        value = need_number(scope.read(spec.value, Use.NUMBER, WORD), "a measure")
+    is_lost_if_negative = value.signed and not measures()[spec.kind].allows_negative
+    return tree.Amount(value.word, is_lost_if_negative, can_exceed_32_bits=value.type.size > 4)
+
+
 def _metric(scope: Scope, metric: MetricSpec) -> tree.Metric:
-    spec = metric.measure
-    measure = measures()[spec.kind]
-    amount = None
-    if spec.value:
-        with _at(spec.place):
-            value = need_number(scope.read(spec.value, Use.NUMBER, WORD), "a measure")
-        amount = tree.Amount(
-            value.word,
-            is_lost_if_negative=value.signed and not measure.allows_negative,
-            can_exceed_32_bits=value.type.size > 4,
-        )
+    spec, measure = metric.measure, measures()[metric.measure.kind]
+    amount = check_amount(scope, spec)
     return tree.Metric(amount, _columns(scope, metric.labels), measure.updates(spec), measure.feeds(spec))
 
 
 def _call_id(scope: Scope) -> tuple[Node, ...]:
     """The key that joins an entry to its return: the thread, the depth of its stack and the site.
 
-    The depth tells nested calls apart, and also the idle tasks, which all have thread 0.
+    In the kernel, the address of the stack or of the task stands for the thread, whose id an exec can change.
     """
-    frame: nodes.Word = Literal(0)
-    if scope.site.frames:
-        entry_frame, return_frame = scope.site.frames
-        frame = return_frame if scope.at_return else entry_frame
-    thread = nodes.shift_left(scope.term("tid").word, 64 - _THREAD_BITS)
-    depth = nodes.shift_right(nodes.shift_left(frame, _THREAD_BITS), _THREAD_BITS)
-    return (Operation(Operator.XOR, Operation(Operator.OR, thread, depth), Builtin(Fact.SITE_ID)),)
+    site = scope.site
+    frame = site.frames[scope.at_return] if site.frames else Builtin(Fact.TASK_ADDRESS)
+    if site.frames and not site.is_kernel_function:
+        thread = nodes.shift_left(scope.term("tid").word, 64 - _THREAD_BITS)
+        frame = Operation(Operator.OR, thread, nodes.shift_right(nodes.shift_left(frame, _THREAD_BITS), _THREAD_BITS))
+    return (Operation(Operator.XOR, frame, Builtin(Fact.SITE_ID)),)
 
 
-def _key(scope: Scope, hook: HookSpec) -> tuple[Node, ...]:
+def _may_span_exec(spec: ProbeSpec) -> bool:
+    """Whether, by the names of its targets, a thread may take on its process's id between the start and the end."""
+    targets = spec.hooks[0].targets
+    return not sources()[targets.source].is_in_user_code and any("exec" in name for name in targets.names)
+
+
+def _key(scope: Scope, hook: HookSpec, may_span_exec: bool) -> tuple[Node, ...]:
     """The key that joins a start to the end of `until`. By default it is the thread, or for an idle task its CPU."""
-    if not hook.key:
-        inverted_cpu = Operation(Operator.XOR, Builtin(Fact.CPU), Literal(-1))
-        return (nodes.Let(scope.term("tid").word, nodes.Choice(Bound(), Bound(), inverted_cpu)),)
-    with _at(hook.targets.place):
-        return tuple(scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key)
+    if hook.key:
+        with _at(hook.targets.place):
+            return tuple(scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key)
+    if may_span_exec:
+        return Builtin(Fact.TASK_ADDRESS), scope.term("pid").word
+    inverted_cpu = Operation(Operator.XOR, Builtin(Fact.CPU), Literal(-1))
+    return (nodes.Let(scope.term("tid").word, nodes.Choice(Bound(), Bound(), inverted_cpu)),)
 
 
 def _recording_hook(
     spec: ProbeSpec, scope: Scope, until_scope: Scope, key: tuple[Node, ...], clauses: tuple[tree.Clause, ...]
 ) -> tree.RecordingHook:
-    """`until_scope` is for the labels that are written inside `until`, and `scope` for everything else."""
+    """`until_scope` is for what is written inside `until`, and `scope` for everything else."""
     metrics = tuple(_metric(scope, metric) for metric in spec.metrics)
     labels = _columns(scope, spec.hooks[0].labels)
+    event = _columns(scope, spec.events, _EVENT_STRING_SIZE)
+    when: tuple[tree.Clause, ...] = ()
     if spec.until:
         labels += _columns(until_scope, spec.until.labels)
-    event = _columns(scope, spec.events, _EVENT_STRING_SIZE)
+        event += _columns(until_scope, spec.until.events, _EVENT_STRING_SIZE)
+        when = _filter(until_scope, spec.until.when, spec.until.when_place)
     uses_latency = any("latency" in syntax.terms(expr) for expr in spec.expressions())
-    return tree.RecordingHook(key, uses_latency, clauses, labels, metrics, event)
+    return tree.RecordingHook(key, uses_latency, clauses, labels, metrics, event, when)
 
 
 def _two_hooks(
@@ -106,12 +122,13 @@ def _two_hooks(
 ) -> tuple[tree.StartHook, tree.RecordingHook]:
     """`end` and `until_scope` are the same hook, but what is written inside `until` is never read at the start."""
     body, until = spec.hooks[0], spec.until
-    late_clauses = [clause for clause in body.filter if any(end.is_late(each.left) for each in clause)]
+    with _at(body.filter_place):
+        late_clauses = [clause for clause in body.filter if any(map(end.is_late, syntax.sides((clause,))))]
     early_clauses = [clause for clause in body.filter if clause not in late_clauses]
     start_filter = _filter(start, early_clauses, body.filter_place)
 
     if until:
-        start_key, end_key = _key(start, body), _key(until_scope, until)
+        start_key, end_key = _key(start, body, _may_span_exec(spec)), _key(until_scope, until, _may_span_exec(spec))
         if list(map(tree.size_of, start_key)) != list(map(tree.size_of, end_key)):
             problem = mismatch("the two keys differ in kind", "pair numbers with numbers and strings with strings")
             raise problem.at(until.targets.place)
@@ -124,11 +141,16 @@ def _two_hooks(
     recording = _recording_hook(spec, end, until_scope, end_key, end_filter)
 
     # A start is tied to its thread, and ends with it, unless a key of the user's says otherwise.
-    thread = Literal(0) if body.key else start.term("tid").word
+    thread = Literal(0) if body.key else start.term("pid" if _may_span_exec(spec) else "tid").word
     start_hook = tree.StartHook(
         start_key, start_filter, tuple(end.saved), thread, pairs_by_call=until is None, replaces=spec.restart != "keep"
     )
     return start_hook, recording
+
+
+def _has_few_patterns(spec: ProbeSpec) -> bool:
+    clauses = (clause for hook in spec.hooks for clause in (*hook.filter, *hook.when))
+    return sum("~" in comparison.operator for clause in clauses for comparison in clause) <= _FEW_PATTERNS
 
 
 def _skip_check(spec: ProbeSpec, watches: Watches, end: EndScope) -> tree.SkipCheck:
@@ -151,15 +173,18 @@ def check_probe(
 
     `functions` is the printer of the `function` term.
     """
-    scope = Scope(first, facts, functions)
+    setting = Setting(facts, functions, all_search=_has_few_patterns(spec))
+    scope = Scope(first, setting)
     if second is None:
         body = spec.hooks[0]
         recording = _recording_hook(spec, scope, scope, (), _filter(scope, body.filter, body.filter_place))
         probe = tree.CheckedProbe(None, recording, first.point.exclusive)
     else:
-        end = EndScope(second, facts, functions, start=scope, is_return=spec.until is None)
+        is_return = spec.until is None
+        follows_pointers = is_return and sources()[first.source].returns
+        end = EndScope(second, setting, scope, is_return, follows_pointers)
         skip_check = _skip_check(spec, skips.watches, end) if skips.watches else None
-        start, recording = _two_hooks(spec, scope, end, Scope(second, facts, functions))
+        start, recording = _two_hooks(spec, scope, end, Scope(second, setting))
         exclusive = first.point.exclusive and second.point.exclusive
         probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.witnessed)
     if facts.cgroup_root is None and probe.names_cgroups:

@@ -1,60 +1,72 @@
-"""Expressions, typed at one hook. This also decides which of two hooks reads each value."""
+"""Expressions, typed at one hook."""
 
 from __future__ import annotations
 
-import enum
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import field, replace
 
 from perfbpfd.base.errors import mismatch, suggest
-from perfbpfd.compiler.check.constants import number_of, string_room
+from perfbpfd.base.frozen import frozen
+from perfbpfd.compiler.check.arithmetic import calculated
+from perfbpfd.compiler.check.conditional import check_conditional
+from perfbpfd.compiler.check.constants import STRING_SIZE, Use, number_of, string_room
 from perfbpfd.compiler.sites import Placement
-from perfbpfd.compiler.tree import Saved, has_any_length
+from perfbpfd.compiler.tree import has_any_length
 from perfbpfd.decoders import decoders
+from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.plain import by_type
-from perfbpfd.decoders.string import is_string
+from perfbpfd.decoders.string import STRING_TYPE, Text, is_string
 from perfbpfd.host.facts import Facts, KernelTypes
 from perfbpfd.language import access, nodes, syntax
-from perfbpfd.language.nodes import Builtin, Fact, Operator
-from perfbpfd.language.types import INT64, UINT64, Array, Int, Pointer, Struct, pointer_to
+from perfbpfd.language.layout import WORD, round_up
+from perfbpfd.language.nodes import Builtin, Fact
+from perfbpfd.language.types import INT64, UINT64, Array, Int, Pointer, Struct, Variable, pointer_to
 from perfbpfd.language.values import Printer, Value
 from perfbpfd.sources.terms import EVENT_TERMS, TERMS
+from perfbpfd.sources.variables import variable
 
-# For each operator of the language: its operation, and whether the result is signed, given whether each side is.
-_OPERATORS: dict[str, tuple[Operator, Callable[[bool, bool], bool]]] = {
-    "+": (Operator.ADD, lambda left, right: left or right),
-    "&": (Operator.AND, lambda left, right: left and right),
-    ">>": (Operator.SHIFT_RIGHT, lambda left, right: left),
-}
+__all__ = ["Scope", "Setting", "Use"]
 
 
-class Use(enum.Enum):
-    """What a value is read for. Some values can be taken in two ways, and this chooses."""
+@frozen
+class Setting:
+    """What all the scopes of one probe share."""
 
-    # A `char *` is a string, and a cgroup is its id, which the daemon prints.
-    PRINT = enum.auto()
-    # A `char *` is an address.
-    NUMBER = enum.auto()
-    # To be compared with a word: a cgroup is its name.
-    TEXT = enum.auto()
+    facts: Facts
+    # The printer of the `function` term.
+    functions: Printer
+    decoders: Mapping[str, Decoder] = field(default_factory=decoders)
+    # Whether every `~` gets the code to search, so that its pattern can change to any other with no new program.
+    all_search: bool = False
+
+
+def _number(number: int) -> Value:
+    return Value(INT64 if number < 0 else UINT64, nodes.Literal(number))
 
 
 class Scope:
     """The terms and arguments of one hook. Everything is read at that hook."""
 
-    def __init__(self, placement: Placement, facts: Facts, functions: Printer) -> None:
-        """`functions` is the printer of the `function` term."""
+    def __init__(self, placement: Placement, setting: Setting) -> None:
         self.site = placement.site
         self.at_return = placement.at_return
-        self.types = KernelTypes(facts, self.site.module)
-        self._functions = functions
+        self.types: access.Types = KernelTypes(setting.facts, self.site.module)
+        self.setting = setting
+
+    def on_trial(self) -> Scope:
+        """A scope in which to find out what an expression is, without that having it read."""
+        return self
 
     def read(self, expr: syntax.Expr, use: Use, string_size: int, constants: Sequence[syntax.Constant] = ()) -> Value:
         """A value that is ready to store or compare.
 
         A string of no fixed length gets `string_size` bytes, or more if it needs them to be compared with `constants`.
         """
+        if isinstance(expr, syntax.Conditional):
+            return check_conditional(self, expr, use, string_size, constants)
+        if isinstance(expr, syntax.Timed):
+            return self.read(expr.base, use, string_size, constants)
         value = self.evaluate(expr)
         if use is Use.TEXT and value.as_text:
             value = value.as_text
@@ -73,10 +85,17 @@ class Scope:
     def evaluate(self, expr: syntax.Expr) -> Value:
         """The value of an expression as its type has it: a `char *`, say, is still only a pointer."""
         match expr:
-            case syntax.Constant(text, number):
-                if number is None:
-                    raise mismatch(f"{text} is not a number")
-                return Value(INT64 if number < 0 else UINT64, nodes.Literal(number))
+            case syntax.Constant():
+                return _number(number_of(expr, _number(0), self.types))
+            case syntax.Quoted(text):
+                content = Text().encode(text)
+                return Value(STRING_TYPE, nodes.bytes_from(content.ljust(round_up(len(content), WORD), b"\0")), Text())
+            case syntax.Global(name):
+                return variable(name, self.site, self.setting.facts, lambda: self.evaluate(syntax.Term("ip")))
+            case syntax.Timed(base):
+                return self.evaluate(base)
+            case syntax.Conditional():
+                return self.read(expr, Use.NUMBER, STRING_SIZE)
             case syntax.Term(name):
                 return self.term(name)
             case syntax.Argument(name):
@@ -88,24 +107,29 @@ class Scope:
             case syntax.Cast(base, name):
                 return self._cast(self.evaluate(base), name)
             case syntax.Decode(base, name):
-                return decoders()[name].apply(self.types, self.evaluate(base))
+                return self._decoded(name, base)
             case syntax.Binary():
                 return self._binary(expr)
+
+    def _decoded(self, name: str, argument: syntax.Expr) -> Value:
+        return self.setting.decoders[name].apply(self.types, self.evaluate(argument))
 
     def term(self, name: str) -> Value:
         """The value of a term at this hook."""
         site = self.site
         if name == "function":
-            return Value(UINT64, Builtin(Fact.SITE_ID), self._functions)
+            return Value(UINT64, Builtin(Fact.SITE_ID), self.setting.functions)
         if name == "latency":
             return Value(UINT64, Builtin(Fact.LATENCY))
         if name == "retval":
             if site.retval is None:
                 raise mismatch(f"{site.function} returns nothing that can be read", f"it is: {site.signature}")
-            return site.retval(self.types)
-        if positional := re.fullmatch(r"arg(\d)", name):
+            return replace(site.retval(self.types), is_kernel_result=site.is_kernel_function)
+        if positional := re.fullmatch(r"arg(\d+)", name):
             return self._positional(int(positional[1]))
         operands = {**TERMS, **EVENT_TERMS, **site.terms}
+        if name not in operands:
+            raise mismatch(f"{site.function} cannot supply {name}")
         return operands[name](self.types)
 
     def _need_arguments(self, what: str) -> None:
@@ -136,6 +160,8 @@ class Scope:
         address = base.node.address if isinstance(base.node, nodes.LoadString) else base.node
         if not isinstance(type_, Array | Pointer) or not isinstance(address, nodes.Word):
             raise mismatch(f"a value of type {type_.spelling} has no elements")
+        if isinstance(type_, Variable):
+            raise mismatch(f"{type_.spelling} has no elements", "say what it is first, as in .as(u64 *)")
         if isinstance(type_, Array) and 0 < type_.length <= position:
             raise mismatch(f"[{position}] is past the end of {type_.spelling}")
         element = type_.element if isinstance(type_, Array) else type_.target
@@ -151,66 +177,23 @@ class Scope:
             raise mismatch(f"a value of type {base.type.spelling} cannot be cast")
         for _ in range(name.count("*")):
             target = pointer_to(target)
+        if isinstance(base.type, Variable):
+            return access.load(base.word, target)
         if isinstance(target, Struct):
             target = pointer_to(target)
         if isinstance(target, Pointer):
             return Value(target, base.word)
         if isinstance(base.type, Array | Struct) or not isinstance(target, Int):
             return access.load(base.word, target)
-        return access.typed(base.word, target)
+        return replace(access.typed(base.word, target), is_kernel_result=base.is_kernel_result)
+
+    def _operand(self, expr: syntax.Expr, other: syntax.Expr, operator: str) -> Value:
+        """One side of an operator. A name means what it would in a comparison with the other side."""
+        if isinstance(expr, syntax.Constant) and expr.number is None and not isinstance(other, syntax.Constant):
+            beside = access.need_number(self.on_trial().evaluate(other), operator)
+            return _number(number_of(expr, beside, self.types))
+        return access.need_number(self.evaluate(expr), operator)
 
     def _binary(self, expr: syntax.Binary) -> Value:
-        left = access.need_number(self.evaluate(expr.base), expr.operator)
-        if isinstance(expr.right, syntax.Constant) and expr.right.number is None:
-            right = Value(UINT64, nodes.Literal(number_of(expr.right, left, self.types)))
-        else:
-            right = access.need_number(self.evaluate(expr.right), expr.operator)
-        operator, is_result_signed = _OPERATORS[expr.operator]
-        signed = is_result_signed(left.signed, right.signed)
-        shifts_sign = signed and operator is Operator.SHIFT_RIGHT
-        return Value(INT64 if signed else UINT64, nodes.Operation(operator, left.word, right.word, shifts_sign))
-
-
-class EndScope(Scope):
-    """The second of two hooks. It reads only what needs one of its late terms; the start reads and saves the rest."""
-
-    def __init__(self, placement: Placement, facts: Facts, functions: Printer, start: Scope, is_return: bool) -> None:
-        """With `is_return`, this hook is the return of the very call whose entry `start` is."""
-        super().__init__(placement, facts, functions)
-        self._start = start
-        # A start that is itself a return has a `retval` of its own.
-        self._late_terms = syntax.LATE_TERMS - {"retval"} if start.at_return else syntax.LATE_TERMS
-        # Both hooks are in one thread, so a string whose page was not in memory at the first may be there now.
-        self._reads_strings_again = is_return and start.site.keeps_memory
-        self.saved: list[Saved] = []
-
-    def is_late(self, expr: syntax.Expr) -> bool:
-        """Whether the expression uses a term that only this hook has."""
-        return not self._late_terms.isdisjoint(syntax.terms(expr))
-
-    def is_read_at_start(self, expr: syntax.Expr) -> bool:
-        return not isinstance(expr, syntax.Constant) and not self.is_late(expr)
-
-    def read(self, expr: syntax.Expr, use: Use, string_size: int, constants: Sequence[syntax.Constant] = ()) -> Value:
-        if self.is_read_at_start(expr):
-            return self.save(self._start.read(expr, use, string_size, constants))
-        return super().read(expr, use, string_size, constants)
-
-    def evaluate(self, expr: syntax.Expr) -> Value:
-        # Only a side of a sum can be early while the whole is late.
-        if self.is_read_at_start(expr):
-            return self.save(access.need_number(self._start.evaluate(expr), "+"))
-        return super().evaluate(expr)
-
-    def save(self, value: Value) -> Value:
-        """Have the start save a value, once however often it is used. Returns the value as this hook finds it."""
-        node = value.node
-        saved = Saved(node, is_read_again=self._reads_strings_again and isinstance(node, nodes.LoadString))
-        if saved not in self.saved:
-            self.saved.append(saved)
-        position = self.saved.index(saved)
-        if isinstance(node, nodes.Bytes):
-            node = nodes.SavedBytes(node.size, position, node.can_fail, saved.is_read_again)
-        else:
-            node = nodes.SavedWord(position, node.can_fail)
-        return Value(value.type, node, value.printer)
+        left = self._operand(expr.base, expr.right, expr.operator)
+        return calculated(left, expr.operator, self._operand(expr.right, expr.base, expr.operator))

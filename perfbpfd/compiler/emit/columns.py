@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.emit.expressions import Expressions, c_type
-from perfbpfd.compiler.emit.writer import Writer, literal
+from perfbpfd.compiler.emit.expressions import Expressions
+from perfbpfd.compiler.emit.writer import Writer, c_type, literal
 from perfbpfd.compiler.layout.filter_table import masked_words
-from perfbpfd.compiler.layout.records import FAULTS, RecordLayout
+from perfbpfd.compiler.layout.records import EVENT, FAULTS, RecordLayout
 from perfbpfd.language.layout import WORD, round_up
+from perfbpfd.language.values import Pattern
 
 
-def _begins_with(place: str, pattern: bytes) -> str:
-    size = round_up(len(pattern), WORD)
-    steps = [f"u64 d = 0, *w = (u64 *)WORDS({place}, {size});"]
+def _begins_with(place: str, pattern: Pattern) -> str:
+    size = round_up(len(pattern.content), WORD)
+    steps = [f"u64 d = 0, *w = (u64 *)WORDS(&{place}, {size});"]
     for word, (content, mask) in enumerate(masked_words(pattern, size)):
         if word and word % 2 == 0:
             # Two words at a time, or the compiler would load them all first and run out of stack.
@@ -51,6 +52,8 @@ def emit_columns(reader: Expressions, record: RecordLayout, columns: Sequence[tr
             value = reader.store(column.node, place)
             if column.fold:
                 _fold(out, column.fold, place, f"{struct}.{fields.text}")
+            if tree.may_be_cut(column.node) and record.struct.name != EVENT:
+                out.add(f"COUNT_IF_CUT({place});")
             if fields.fault_bit is not None:
                 assignment = "|=" if are_faults_cleared else "="
                 out.add(f"{struct}.{FAULTS} {assignment} FAULT_BIT({value.fault}, {fields.fault_bit});")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from perfbpfd.base.frozen import frozen
-from perfbpfd.compiler.emit.writer import Writer, literal
+from perfbpfd.compiler import tree
+from perfbpfd.compiler.emit.tests import emit_test
+from perfbpfd.compiler.emit.writer import Writer, c_type, literal
 from perfbpfd.compiler.layout.records import SavedFields
 from perfbpfd.language import nodes
 from perfbpfd.language.layout import WORD
@@ -20,6 +22,7 @@ _FACTS = {
     Fact.SITE_ID: "SITE",
     Fact.TASK_ADDRESS: "task_address()",
     Fact.TIME: "now()",
+    Fact.WALL_TIME: "now() + ONCE(A->wall_clock_offset)",
 }
 _OPERATORS = {
     Operator.ADD: "+",
@@ -31,7 +34,10 @@ _OPERATORS = {
     Operator.SHIFT_LEFT: "<<",
     Operator.SHIFT_RIGHT: ">>",
     Operator.LESS: "<",
+    Operator.EQUAL: "==",
 }
+# For each division: its operator for unsigned numbers, and its macro for signed ones.
+_DIVISIONS = {Operator.DIVIDE: ("/", "SIGNED_QUOTIENT"), Operator.REMAINDER: ("%", "SIGNED_REMAINDER")}
 
 
 @frozen
@@ -54,15 +60,22 @@ class Result:
         return distinct[0] if distinct else "0"
 
 
-def c_type(signed: bool) -> str:
-    return "s64" if signed else "u64"
-
-
 class Expressions:
     """Writes the statements that read values, for one program."""
 
-    def __init__(self, out: Writer, saved: Sequence[SavedFields]) -> None:
-        """`saved` says where the values that the start saved are in `F->call`."""
+    def __init__(
+        self,
+        out: Writer,
+        saved: Sequence[SavedFields],
+        rooms: Mapping[nodes.Node, str],
+        entries: Mapping[nodes.Node, int],
+    ) -> None:
+        """`saved` says where the values that the start saved are in `F->call`.
+
+        For the nodes that have them, `rooms` are their fields in the frame and `entries` their places in the table.
+        """
+        self._rooms = rooms
+        self._entries = entries
         self.out = out
         self._saved = saved
         # The values of the enclosing Let nodes, the innermost last.
@@ -77,6 +90,12 @@ class Expressions:
         self.out.add(f"{place} = {result.code};")
         return result
 
+    def store_for_tests(self, node: nodes.Node, place: str) -> Result:
+        """The same, but a string in memory gets no mark if it is cut: a test goes on where the copy ends."""
+        if isinstance(node, nodes.LoadString):
+            return self._string(node, place, may_mark=False)
+        return self.store(node, place)
+
     def word(self, node: nodes.Word) -> Result:
         """Read a word."""
         match node:
@@ -86,6 +105,9 @@ class Expressions:
                 return Result(self.out.hoisted("ctx_address", "PLAIN(ctx)"))
             case nodes.Builtin(fact):
                 return self._computed(_FACTS[fact])
+            case nodes.Datum():
+                self.out.hoisted("table", "TABLE_IN_USE")
+                return self._computed(f"TABLE({self._entries[node]})")
             case nodes.ContextField(offset, size):
                 return self._computed(f"CONTEXT_FIELD(u{8 * size}, {offset})")
             case nodes.ContextPointer(offset):
@@ -117,6 +139,12 @@ class Expressions:
             case nodes.CgroupNames(cgroup):
                 cgroup_id, names = self._cgroup(cgroup)
                 return self._computed(f"PLAIN({names})", cgroup_id)
+            case nodes.Spelled():
+                return self._spelled(node)
+            case tree.Holds():
+                return self._holds(node)
+            case tree.SameBytes():
+                return self._same_bytes(node)
             case nodes.SavedWord(position):
                 return self._saved_value(position)
         raise NotImplementedError(node)
@@ -136,8 +164,56 @@ class Expressions:
 
     def _operation(self, node: nodes.Operation) -> Result:
         left, right = self.word(node.left), self.word(node.right)
-        kind = c_type(node.signed)
-        return self._computed(f"({kind}){left.code} {_OPERATORS[node.operator]} ({kind}){right.code}", left, right)
+        kind, operand, status = c_type(node.signed), right.code, None
+        if node.operator in _DIVISIONS:
+            operator, macro = _DIVISIONS[node.operator]
+            code = (
+                f"{macro}({left.code}, {operand})" if node.signed else f"UNSIGNED({left.code}, {operator}, {operand})"
+            )
+            status = f"NO_RESULT_IF_ZERO((u64){operand})"
+        else:
+            if node.can_fail_itself:
+                operand, status = f"({operand} & 63)", f"NO_RESULT_UNLESS_ZERO((u64){operand} >> 6)"
+            code = f"({kind}){left.code} {_OPERATORS[node.operator]} ({kind}){operand}"
+        if node.operator in (Operator.LESS, Operator.EQUAL):
+            code = f"SETTLE({code})"
+        if status and node.can_fail_itself:
+            return self._computed(code, left, right, Result("", (self.out.variable(status),)))
+        return self._computed(code, left, right)
+
+    def _holds(self, node: tree.Holds) -> Result:
+        subject, place = node.subject, f"F->{self._rooms.get(node)}"
+        value = self.word(subject) if isinstance(subject, nodes.Word) else self.store_for_tests(subject, place)
+        outcome = emit_test(self.out, subject, value.code, place, node.test, self._entries[node])
+        statuses = (*value.statuses, outcome.status) if outcome.status else value.statuses
+        return Result(self.out.variable(f"SETTLE(({outcome.holds}) != 0)"), statuses)
+
+    def _same_bytes(self, node: tree.SameBytes) -> Result:
+        room, size = f"F->{self._rooms[node]}", max(node.left.size, node.right.size)
+        second = f"({room} + {size // WORD})"
+        self.out.add(f"ZERO({room}, {2 * size});")
+        left, right = self._bytes(node.left, room), self._bytes(node.right, second)
+        same = self._computed(f"SETTLE(ARE_SAME({room}, {second}, {size}))", left, right)
+        if not node.can_fail_itself:
+            return same
+        is_unknown = self.out.variable(f"-({same.code} & CUT_MARK({room}, {node.left.size}))")
+        return Result(same.code, (*same.statuses, is_unknown))
+
+    def _spelled(self, node: nodes.Spelled) -> Result:
+        work = f"(void *)F->{self._rooms[node]}"
+        if isinstance(node, nodes.PathText):
+            operands = [self.word(node.path)]
+            offsets = f"(struct path_offsets){{{', '.join(map(str, node.offsets))}}}"
+            call = f"spell_path({work}, {operands[0].code}, {offsets}, ONCE(A->zero))"
+        else:
+            assert isinstance(node, nodes.ArgumentsText)
+            operands = [self.word(node.start), self.word(node.end or nodes.Literal(0))]
+            call = (
+                f"spell_arguments({work}, {node.end is None:d}, {operands[0].code}, {operands[1].code}, ONCE(A->zero))"
+            )
+        status = Result("", (self.out.variable(f"SETTLE({call})"),))
+        # After a failure it is NULL, so that all that cannot be read has one key.
+        return self._computed(f"PLAIN({work}) & ~SIGN_OF({status.fault})", *operands, status)
 
     def _choice(self, node: nodes.Choice) -> Result:
         condition = self.word(node.condition)
@@ -164,8 +240,7 @@ class Expressions:
 
     def _fail_unless_zero(self, node: nodes.FailUnlessZero) -> Result:
         guard, value = self.word(node.guard), self.word(node.value)
-        # Of a number and its negation one is negative, unless it is 0.
-        status = self.out.variable(f"{guard.code} | -{guard.code}")
+        status = self.out.variable(f"SIGN_OF(NO_RESULT_UNLESS_ZERO({guard.code}))")
         return Result(value.code, (*guard.statuses, *value.statuses, status))
 
     def _cgroup(self, cgroup: nodes.KernfsNode) -> tuple[Result, str]:
@@ -183,16 +258,23 @@ class Expressions:
     def _bytes(self, node: nodes.Bytes, place: str) -> Result:
         out = self.out
         match node:
-            case nodes.LoadBytes(size, address):
+            case nodes.LoadBytes(size, address, length):
                 source = self.word(address)
-                return Result(source.code, (*source.statuses, out.variable(f"PEEK({place}, {size}, {source.code})")))
-            case nodes.LoadString(size, address, longest):
-                source = self.word(address)
-                out.add(f"ZERO({place}, {size});")
-                status = out.variable(
-                    f"PEEK_STRING({place}, {size if longest is None else longest + 1}, {source.code})"
-                )
+                if length:
+                    out.add(f"ZERO({place}, {size});")
+                status = out.variable(f"PEEK({place}, {length or size}, {source.code})")
                 return Result(source.code, (*source.statuses, status))
+            case nodes.LoadString():
+                return self._string(node, place, may_mark=True)
+            case nodes.Joined(_, words):
+                results = [self.store(word, f"{place}[{number}]") for number, word in enumerate(words)]
+                return Result("", tuple(status for result in results for status in result.statuses))
+            case nodes.ChoiceOfBytes():
+                return self._choice_of_bytes(node, place)
+            case nodes.LetForBytes(_, value, body):
+                self._bound.append(self.word(value))
+                statuses = self._bytes(body, place).statuses
+                return Result("", self._bound.pop().statuses + statuses)
             case nodes.TaskName(size, offset):
                 if offset is None:
                     out.add(f"get_comm({place}, {size});")
@@ -201,13 +283,33 @@ class Expressions:
                         out.add(f"{place}[{word}] = *(volatile u64 *)({self._task()} + {offset + WORD * word});")
                 return Result("")
             case nodes.KernelStack(size, may_be_empty, asks_task):
-                length = out.variable(f"get_stack(ctx, {place}, {size}, 0)")
+                filled = out.variable(f"get_stack(ctx, {place}, {size}, 0)")
                 if asks_task:
-                    out.add(f"if (!{length}) {length} = get_task_stack({self._task()}, {place}, {size}, 0);")
-                return Result("", (length if may_be_empty else out.variable(f"{length} - 1"),))
+                    out.add(f"if (!{filled}) {filled} = get_task_stack({self._task()}, {place}, {size}, 0);")
+                return Result("", (filled if may_be_empty else out.variable(f"{filled} - 1"),))
             case nodes.SavedBytes():
                 return self._saved_bytes(node, place)
         raise NotImplementedError(node)
+
+    def _string(self, node: nodes.LoadString, place: str, may_mark: bool) -> Result:
+        source = self.word(node.address)
+        self.out.add(f"ZERO({place}, {node.size});")
+        peek = "PEEK_MARKED_STRING" if may_mark and node.longest is None else "PEEK_STRING"
+        size = node.size if node.longest is None else node.longest + 1
+        return Result(source.code, (*source.statuses, self.out.variable(f"{peek}({place}, {size}, {source.code})")))
+
+    def _choice_of_bytes(self, node: nodes.ChoiceOfBytes, place: str) -> Result:
+        condition, status = self.word(node.condition), self.out.variable("0")
+        for opening, branch in ((f"if ({condition.code})", node.if_true), ("else", node.if_false)):
+            with self.out.block(opening):
+                if branch.size < node.size:
+                    self.out.add(f"ZERO({place}, {node.size});")
+                self.out.add(f"{status} = {self._bytes(branch, place).fault};")
+        # The verifier must not know which branch has filled the place.
+        self.out.add(f"SETTLE_WORDS({place}, {node.size});")
+        if not node.can_fail:
+            return Result("")
+        return Result("", (*condition.statuses, self.out.variable(f"SETTLE({status})")))
 
     def _saved_bytes(self, node: nodes.SavedBytes, place: str) -> Result:
         saved = self._saved_value(node.position)
@@ -215,6 +317,7 @@ class Expressions:
             address = f"F->call.{self._saved[node.position].address}"
             # Only user memory can have been paged in since.
             with self.out.block(f"if (FAILED({saved.fault}) && !IS_IN_KERNEL({address}))"):
-                self.out.add(f"{saved.fault} = read_user_string({saved.code}, {node.size}, {address});")
+                peek = "PEEK_MARKED_STRING" if node.may_be_cut else "PEEK_STRING"
+                self.out.add(f"{saved.fault} = {peek}({saved.code}, {node.size}, {address});")
         self.out.add(f"COPY({place}, {saved.code}, {node.size});")
         return Result("", saved.statuses)

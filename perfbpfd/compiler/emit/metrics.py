@@ -20,7 +20,7 @@ def _read_amount(reader: Expressions, amount: tree.Amount) -> str:
     result = reader.word(amount.node)
     value = out.variable(result.code)
     if result.statuses:
-        out.add(f"if (FAILED({result.fault})) LEAVE(read_fault);")
+        out.add(f"LOSE_IF_FAILED({result.fault});")
     if amount.is_lost_if_negative:
         out.add(f"if ((s64){value} < 0) LEAVE(negative);")
     return value

@@ -8,10 +8,11 @@ from perfbpfd.compiler import tree
 from perfbpfd.compiler.description import Book
 from perfbpfd.compiler.emit.columns import emit_columns
 from perfbpfd.compiler.emit.expressions import Expressions
-from perfbpfd.compiler.emit.filters import emit_filter
+from perfbpfd.compiler.emit.filters import emit_filter, emit_when
 from perfbpfd.compiler.emit.metrics import emit_metrics
 from perfbpfd.compiler.emit.writer import Writer, declarations
-from perfbpfd.compiler.layout.probe import Frame, ProbeLayout
+from perfbpfd.compiler.layout.frames import Frame
+from perfbpfd.compiler.layout.probe import ProbeLayout
 from perfbpfd.compiler.layout.records import CallLayout
 from perfbpfd.language.nodes import Node
 
@@ -19,11 +20,11 @@ from perfbpfd.language.nodes import Node
 _KEEP_LOADS_IN_ORDER = ("x86_64",)
 
 
-def _fill_match(reader: Expressions, key: Sequence[Node], calls: CallLayout, if_unreadable: Book) -> None:
+def _fill_match(reader: Expressions, key: Sequence[Node], calls: CallLayout, leave_if_failed: str) -> None:
     for node, field in zip(key, calls.match.fields, strict=True):
         part = reader.store(node, f"F->match.{field}")
         if part.statuses:
-            reader.out.add(f"if (FAILED({part.fault})) LEAVE({if_unreadable});")
+            reader.out.add(f"{leave_if_failed}({part.fault});")
 
 
 def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout) -> None:
@@ -65,14 +66,14 @@ class Programs:
         start, calls, frame = self._probe.start, self._shared.calls, self._layout.start_frame
         assert start and calls and frame
         out = Writer()
-        reader = Expressions(out, saved=())
+        reader = Expressions(out, (), frame.rooms, self._shared.table.node_entries)
         if start.pairs_by_call:
             # Even an entry that is filtered proves that an earlier call with its id is over.
-            _fill_match(reader, start.key, calls, Book.READ_FAULT)
+            _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
             out.add("FORGET_CALL();")
         emit_filter(reader, start.filter, self._shared.table.start_entries)
         if not start.pairs_by_call:
-            _fill_match(reader, start.key, calls, Book.READ_FAULT)
+            _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
         _save_values(reader, start, calls)
         # The clock is read last, so that the latency leaves out as much of this program as it can.
         out.add(f"F->call.since = {_time_of_start(self._probe, start)};")
@@ -88,11 +89,13 @@ class Programs:
         """A probe's only hook, or the second of two."""
         start, hook, shared = self._probe.start, self._probe.recording, self._shared
         out = Writer()
-        reader = Expressions(out, shared.calls.saved if shared.calls else ())
+        saved = shared.calls.saved if shared.calls else ()
+        reader = Expressions(out, saved, self._layout.recording_frame.rooms, shared.table.node_entries)
         if start and shared.calls:
             if hook.uses_latency:
                 out.hoisted("ended", "now()")
-            _fill_match(reader, hook.key, shared.calls, Book.UNMATCHED)
+            emit_when(reader, hook.when, shared.table.when_entries)
+            _fill_match(reader, hook.key, shared.calls, "UNMATCHED_IF_FAILED")
             take = "TAKE_CALL()" if start.pairs_by_call else "TAKE_FROM_MAP()"
             out.add(f"if (!{take}) LEAVE(unmatched);")
             if hook.uses_latency:

@@ -16,6 +16,10 @@ def literal(number: int) -> str:
     return str(number) if 0 <= number <= _LARGEST_DECIMAL else f"{number & U64:#x}ULL"
 
 
+def c_type(signed: bool) -> str:
+    return "s64" if signed else "u64"
+
+
 def declarations(*structs: Layout) -> list[str]:
     """C for these structs and those inside them: each once, and the inner ones first."""
     lines = []

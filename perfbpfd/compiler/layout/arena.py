@@ -116,6 +116,7 @@ def lay_out_arena(contents: Contents) -> Layout:
     # What programs all but only read has cache lines of its own.
     arena.add("zero")
     arena.add("timeout")
+    arena.add("wall_clock_offset")
     arena.add("bank")
     # When a program last found no scratch block, and when the witness last found programs held off.
     arena.add("crowded")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.description import ArenaDescription, MapId
 from perfbpfd.compiler.layout.arena import Contents, Scratch, Series, Slots, describe_arena, lay_out_arena
-from perfbpfd.compiler.layout.filter_table import CHUNK_ROOM, FilterTable, lay_out_filter
+from perfbpfd.compiler.layout.filter_table import FilterTable, lay_out_filter
+from perfbpfd.compiler.layout.frames import Frame, lay_out_frame
 from perfbpfd.compiler.layout.records import CallLayout, RecordLayout, lay_out_call, lay_out_event, lay_out_key
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.kernel import bpf
@@ -20,29 +21,17 @@ from perfbpfd.language.layout import WORD, Layout, power_of_two
 # The size of the prelude's struct cgroup_work: the names, an address for each level, and two more words.
 CGROUP_WORK_SIZE = cgroups.NAMES_SIZE + (cgroups.DEEPEST + 2) * WORD
 
-# Of a program's 512 bytes of stack, the rest is left to the compiler.
-_LARGEST_FRAME_ON_STACK = 256
+# The verifier follows each search byte by byte, and gives up after a million instructions.
+_MOST_SEARCHES = 16
 _LARGEST_ARENA = 1 << 28
 _MOST_CGROUPS = 4096
 _SPARE_SLOTS = 64
-# A program takes up to two scratch blocks: one for its frame, and one to name a cgroup.
+# A program takes up to two scratch blocks: one for its frame, and one to name a cgroup or to search a string.
 _BLOCKS_PER_PROGRAM = 2
 # Programs that are not exclusive can interrupt each other: in a task, a soft and a hard interrupt, and an NMI.
 _NESTED_PROGRAMS = 4
 # They can also be preempted, any number of them. So they may take any of this many blocks, from their CPU's first on.
 SHARED_BLOCKS = 64
-
-
-@frozen
-class Frame:
-    """The working memory of one run of a program."""
-
-    struct: Layout
-
-    @property
-    def is_on_stack(self) -> bool:
-        """If it is not, the program takes a scratch block for it."""
-        return self.struct.size <= _LARGEST_FRAME_ON_STACK
 
 
 @frozen
@@ -85,23 +74,12 @@ def _series(hook: tree.RecordingHook, max_series: int) -> tuple[Series, ...]:
     return tuple(series)
 
 
-def _frame(structs: Iterable[Layout], clauses: Sequence[tree.Clause]) -> Frame:
-    """A frame with a field for each struct, under the struct's name, and room for the strings that it compares."""
-    frame = Layout("frame")
-    for struct in structs:
-        frame.add(struct.name, inner=struct)
-    compared = [subject.node for clause in clauses for subject in clause]
-    if longest := max((tree.size_of(node) or 0 for node in compared), default=0):
-        frame.add("text", longest // WORD)
-    if any(tree.has_any_length(node) for node in compared):
-        frame.add("chunk", CHUNK_ROOM // WORD)
-    return Frame(frame)
-
-
 def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Scratch | None:
     sizes = [frame.struct.size for frame in frames if not frame.is_on_stack]
     if probe.names_cgroups:
         sizes.append(CGROUP_WORK_SIZE)
+    if any(tree.is_search(test) and tree.has_any_length(node) for node, test in probe.tests()):
+        sizes.append(tree.SEARCHED_SIZE + 2 * WORD)
     if not sizes:
         return None
     levels = _BLOCKS_PER_PROGRAM
@@ -120,7 +98,7 @@ def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf
     if calls := contents.calls:
         sizes = calls.match.size, calls.call.size
         maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, spec.max_pending)
-    if spec.events:
+    if spec.event_fields:
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.names_cgroups:
         maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, WORD, cgroups.NAMES_SIZE, _MOST_CGROUPS)
@@ -130,6 +108,10 @@ def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf
 def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> ProbeLayout:
     """Lay out a probe for so many possible CPUs. The spec gives its limits. Raises ProbeError if it is too large."""
     start, recording = probe.start, probe.recording
+    if sum(tree.is_search(test) for _, test in probe.tests()) > _MOST_SEARCHES:
+        raise ProbeError(
+            Reason.LIMIT, f"it has more than {_MOST_SEARCHES} patterns with a leading *", "make two probes"
+        )
     table = lay_out_filter(probe)
     metrics = _series(recording, spec.max_series)
     calls = lay_out_call(start) if start else None
@@ -139,8 +121,8 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> Probe
     record_structs = [metric.slots.key.struct for metric in metrics if metric.slots]
     if event:
         record_structs.append(event.struct)
-    start_frame = _frame(call_structs, start.filter) if start else None
-    recording_frame = _frame(call_structs + record_structs, recording.filter)
+    start_frame = lay_out_frame(call_structs, start.filter, start.nodes()) if start else None
+    recording_frame = lay_out_frame(call_structs + record_structs, recording.when + recording.filter, recording.nodes())
 
     contents = Contents(
         cpus=cpus,

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.description import RecordFormat
+from perfbpfd.decoders.string import MarkedText
 from perfbpfd.language.columns import CapturedColumn
 from perfbpfd.language.layout import WORD, Layout
 from perfbpfd.language.nodes import Node
 
 # The field in which a record has one bit for each column that could not be read.
 FAULTS = "faults"
+# The name of an event's struct.
+EVENT = "event"
 
 
 @frozen
@@ -90,9 +94,10 @@ def lay_out_key(metric_number: int, labels: Sequence[tree.Column]) -> RecordLayo
 
 
 def lay_out_event(fields: Sequence[tree.Column]) -> RecordLayout:
-    struct = Layout("event")
+    struct = Layout(EVENT)
     struct.add("time")
-    return _record(struct, fields)
+    with_marks = [replace(each, printer=MarkedText()) if tree.may_be_cut(each.node) else each for each in fields]
+    return _record(struct, with_marks)
 
 
 def lay_out_call(start: tree.StartHook) -> CallLayout:

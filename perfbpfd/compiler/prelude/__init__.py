@@ -11,12 +11,27 @@ from pathlib import Path
 
 from perfbpfd.compiler.description import MapId, SlotState
 from perfbpfd.compiler.layout import filter_table
+from perfbpfd.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
+from perfbpfd.compiler.tree import SEARCHED_SIZE
+from perfbpfd.decoders.string import CUT
 from perfbpfd.language import cgroups
 from perfbpfd.language.layout import WORD
 
 # Each may use those before it.
-_HEADERS = ("helpers.h", "memory.h", "books.h", "scratch.h", "filters.h", "series.h", "calls.h", "skips.h", "cgroups.h")
+_HEADERS = (
+    "helpers.h",
+    "memory.h",
+    "arithmetic.h",
+    "spelling.h",
+    "books.h",
+    "scratch.h",
+    "filters.h",
+    "series.h",
+    "calls.h",
+    "skips.h",
+    "cgroups.h",
+)
 
 
 def _constants() -> dict[str, int]:
@@ -32,6 +47,10 @@ def _constants() -> dict[str, int]:
         "CGROUP_DEEPEST": cgroups.DEEPEST,
         "CGROUP_ESCAPE": ord(cgroups.ESCAPE),
         "CGROUP_WORK_SIZE": CGROUP_WORK_SIZE,
+        "SEARCHED_SIZE": SEARCHED_SIZE,
+        "MOST_PIECES": MOST_PIECES,
+        "SPELLING_SIZE": SPELLING_SIZE,
+        "CUT": CUT,
         "SHARED_BLOCKS": SHARED_BLOCKS,
     }
 

@@ -19,6 +19,27 @@
     goto out; \
 } while (0)
 
+#define LOSE_IF_FAILED(status) do { \
+    if (FAILED(status)) { \
+        if (FAILED((u64)(status) << 1)) \
+            LEAVE(read_fault); \
+        LEAVE(no_result); \
+    } \
+} while (0)
+
+#define UNMATCHED_IF_FAILED(status) do { \
+    if (FAILED(status)) \
+        LEAVE(unmatched); \
+} while (0)
+
+/* Count a label that was cut. Its mark goes, so that it has the key of the string that it prints as. */
+#define COUNT_IF_CUT(place) do { \
+    if (UNLIKELY(CUT_MARK(place, sizeof(place)))) { \
+        CUT_MARK(place, sizeof(place)) = 0; \
+        BOOK(labels_cut); \
+    } \
+} while (0)
+
 #define SEND_EVENT() do { \
     if (ring_output(ctx, MAP(EVENTS_MAP), THIS_CPU, &F->event, sizeof(F->event))) \
         LEAVE(events_lost); \

@@ -21,6 +21,16 @@
     IS_IN_KERNEL(at_) ? read_kernel_string(to, bytes, at_) : read_user_string(to, bytes, at_); \
 })
 
+/* Read a string. If it goes on past its room, it gets a mark in the place of its NUL. */
+#define CUT_MARK(place, bytes) (((volatile u8 *)(place))[(bytes) - 1])
+#define PEEK_MARKED_STRING(to, bytes, from) ({ \
+    u64 from_ = from; \
+    long size_ = PEEK_STRING(to, bytes, from_); \
+    if (UNLIKELY(size_ == (bytes)) && (PEEK(&word, 1, from_ + (bytes) - 1) || (u8)word)) \
+        CUT_MARK(to, bytes) = CUT; \
+    size_; \
+})
+
 /* A pointer as a plain number, of which the verifier tracks nothing: one that lies at an address, or one at hand. */
 #define PLAIN_AT(address) ({ read_kernel(&word, 8, (u64)(address)); word; })
 #define PLAIN(pointer) ({ ONCE(word) = (u64)(pointer); PLAIN_AT(&word); })
@@ -54,6 +64,22 @@
     EACH_WORD(i_, bytes) \
         to_[i_] = from_[i_]; \
 } while (0)
+
+#define SETTLE_WORDS(place, bytes) do { \
+    volatile u64 *to_ = WORDS(place, bytes); \
+    EACH_WORD(i_, bytes) \
+        to_[i_] = SETTLE(to_[i_]); \
+} while (0)
+
+#define ARE_SAME(first, second, bytes) ({ \
+    u64 differs_ = 0; \
+    volatile u64 *first_ = WORDS(first, bytes), *second_ = WORDS(second, bytes); \
+    EACH_WORD(i_, bytes) { \
+        differs_ |= first_[i_] ^ second_[i_]; \
+        PACE(differs_, i_, bytes); \
+    } \
+    !differs_; \
+})
 
 /* Keep only these bits of each word. */
 #define KEEP_BITS(place, bytes, bits) do { \

@@ -19,6 +19,7 @@ from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.config.variants import variants
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.bpf import MapSpec
+from perfbpfd.language import syntax
 from perfbpfd.state.v1.arena import Arena
 from perfbpfd.state.v1.catalog import as_released
 from perfbpfd.state.v1.names import content_name
@@ -39,6 +40,17 @@ def _meaning_of_totals(spec: ProbeSpec) -> object:
     labels = [column.name for column in spec.labels]
     measures = [(replace(metric.measure, value=None), metric.labels) for metric in spec.metrics]
     return labels, measures
+
+
+def _needs_a_later_release(spec: ProbeSpec) -> bool:
+    """Whether it uses an option or a kind of expression that version 1 lacked."""
+    later_kinds = syntax.Quoted | syntax.Global | syntax.Timed | syntax.Conditional
+    comparisons = (comparison for hook in spec.hooks for clause in hook.filter for comparison in clause)
+    return (
+        any(hook.alternatives or hook.when or hook.events for hook in spec.hooks)
+        or any(isinstance(part, later_kinds) for expr in spec.expressions() for part in syntax.walk(expr))
+        or any(comparison.constant is None for comparison in comparisons)
+    )
 
 
 def _resolved_alternatives(spec: ProbeSpec, facts: Facts) -> Iterator[tuple[Resolved, ...]]:
@@ -85,8 +97,7 @@ def recognise(spec: ProbeSpec, facts: Facts, contents: Collection[str]) -> Recog
     if not contents or not spec.hooks or len(spec.metrics) != 1 or spec.metrics[0].labels:
         return None
     released = as_released(spec)
-    is_of_a_later_release = any(hook.alternatives for hook in released.hooks)
-    if is_of_a_later_release or _meaning_of_totals(released) != _meaning_of_totals(spec):
+    if _needs_a_later_release(released) or _meaning_of_totals(released) != _meaning_of_totals(spec):
         return None
     for arena in _possible_arenas(released, facts):
         content = content_name(released, arena.maps, arena.layouts_text)

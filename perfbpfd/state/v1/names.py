@@ -49,6 +49,7 @@ def _expression(expr: syntax.Expr) -> str:
             return object_text("Decode", base=_expression(base), name=repr(name))
         case syntax.Binary(base, operator, right):
             return object_text("Binary", base=_expression(base), operator=repr(operator), right=_expression(right))
+    raise AssertionError(f"version 1 had nothing like {expr}")
 
 
 def _columns(columns: Iterable[Column]) -> str:

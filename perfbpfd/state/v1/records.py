@@ -8,10 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from perfbpfd.base.frozen import frozen
-from perfbpfd.compiler.check.scope import EndScope, Scope, Use
+from perfbpfd.compiler.check.end_scope import EndScope
+from perfbpfd.compiler.check.scope import Scope, Setting, Use
 from perfbpfd.compiler.description import RecordFormat
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.config.spec import Column, ProbeSpec
+from perfbpfd.decoders import decoders
+from perfbpfd.decoders.base import Decoder
+from perfbpfd.decoders.inet import Inet, plain_address
 from perfbpfd.host.facts import Facts
 from perfbpfd.language import nodes, syntax
 from perfbpfd.language.columns import CapturedColumn
@@ -20,6 +24,8 @@ from perfbpfd.state.v1.structs import WORD, Struct, round_up
 
 _STRING_SIZE = 64
 _EVENT_STRING_SIZE = 256
+# It took anything of 4 or 16 bytes for an address, even a sockaddr.
+_INET = Decoder("inet", Inet(), lambda types, value: plain_address(value))
 
 
 @frozen
@@ -43,8 +49,9 @@ def _room(texts: Sequence[str], least: int) -> int:
 
 def _filter_text(comparison: syntax.Comparison) -> str:
     """A filter's constant, as that release's parser left it."""
-    text = comparison.right.text
-    if comparison.left == syntax.Term("cgroup") and comparison.right.number is None and comparison.operator != "~":
+    assert comparison.constant
+    text = comparison.constant.text
+    if comparison.left == syntax.Term("cgroup") and comparison.constant.number is None and comparison.operator != "~":
         return "/" + text.removeprefix("/sys/fs/cgroup").strip("/")
     return text
 
@@ -63,15 +70,16 @@ class Records:
         self.text_size = 0
         self.names_cgroups = False
 
-        self._start = Scope(first, facts, functions)
+        setting = Setting(facts, functions, {**decoders(), "inet": _INET})
+        self._start = Scope(first, setting)
         self._late_terms = {"latency"} if first.at_return else {"latency", "retval"}
         self._reads_strings_again = spec.until is None and first.site.keeps_memory
         body, until = spec.hooks[0], spec.until
         # Where what stands inside `until` is read, and where all the rest is.
         until_scope = scope = self._start
         if second:
-            until_scope = Scope(second, facts, functions)
-            scope = EndScope(second, facts, functions, start=self._start, is_return=until is None)
+            until_scope = Scope(second, setting)
+            scope = EndScope(second, setting, start=self._start, is_return=until is None, follows_pointers=False)
             self.call = Struct("call")
             self.call.add("since")
             self.call.add("thread")
@@ -116,10 +124,9 @@ class Records:
     def _save_early_parts(self, expr: syntax.Expr) -> None:
         if self._is_saved(expr):
             self._save(self._start.evaluate(expr))
-        elif not isinstance(expr, syntax.Constant | syntax.Term | syntax.Argument):
-            self._save_early_parts(expr.base)
-            if isinstance(expr, syntax.Binary):
-                self._save_early_parts(expr.right)
+        else:
+            for operand in syntax.operands(expr):
+                self._save_early_parts(operand)
 
     def _save(self, value: Value) -> None:
         """A value took one field, its fault another, and the address of a string that is read again a third."""
@@ -149,7 +156,8 @@ class Records:
         """A left side was read once for all the words that it is compared with, and once for all the numbers."""
         texts_by_side: dict[tuple[syntax.Expr, Use], list[str]] = {}
         for comparison in clause:
-            use = Use.TEXT if comparison.right.number is None else Use.NUMBER
+            assert comparison.constant
+            use = Use.TEXT if comparison.constant.number is None else Use.NUMBER
             texts_by_side.setdefault((comparison.left, use), []).append(_filter_text(comparison))
         brackets = 2 if len(clause) > 1 else 0
         self.table_entries += len(clause) + brackets

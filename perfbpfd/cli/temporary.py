@@ -1,0 +1,52 @@
+"""Running probes for the moment, with no daemon, for `top` and `tail`."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from perfbpfd.base.errors import ProbeState
+from perfbpfd.base.text import printable
+from perfbpfd.base.worker import Worker
+from perfbpfd.cli.terminal import progress
+from perfbpfd.config.spec import Config
+from perfbpfd.engine.engine import Engine
+from perfbpfd.export.event_bus import Listener
+
+_PROGRESS_EVERY = 0.05
+
+
+def _run_with_progress(engine: Engine, job: Callable[[], None]) -> None:
+    """Run a slow job of the Engine's while showing what it is busy with."""
+    done = Worker("top").submit(job)
+    with progress(engine.progress) as update:
+        while not concurrent.futures.wait([done], _PROGRESS_EVERY).done:
+            update(engine.progress)
+        done.result()
+
+
+@contextlib.contextmanager
+def temporary_probes(config: Config, cache_dir: str | None, listener: Listener | None = None) -> Iterator[Engine]:
+    """Run a configuration's probes, whose events go to the listener. The command exits if they all fail."""
+    logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
+    # Only names in BPF code need the inventory.
+    names_code = any("ksym(" in str(expr) for spec in config.probes for expr in spec.expressions())
+    engine = Engine(cache_dir)
+    try:
+        if listener:
+            engine.bus.listen(listener)
+        _run_with_progress(engine, lambda: engine.apply(replace(config, inventory=names_code, event_log="")))
+        probes = engine.snapshot().probes
+        if probes and all(probe.state is ProbeState.FAILED for probe in probes):
+            print("\n".join(probe.cause for probe in probes), file=sys.stderr)
+            raise SystemExit(1)
+        if listener:
+            for note in (note for probe in probes for note in (probe.cause, *probe.warnings) if note):
+                print(printable(f"warning: {note}", keep="\n"), file=sys.stderr)
+        yield engine
+    finally:
+        _run_with_progress(engine, engine.close)

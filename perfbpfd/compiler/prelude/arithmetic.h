@@ -1,0 +1,21 @@
+/* Operations that BPF lacks, or that have no result for some operands. None has a branch. */
+
+/* The status of an operation with no result. The kernel's errors have the next bit set too, which tells them apart. */
+#define NO_RESULT (1ULL << 63)
+
+/* Of a number and its negation one is negative, unless it is 0. */
+#define NO_RESULT_UNLESS_ZERO(number) (((number) | -(number)) & NO_RESULT)
+#define NO_RESULT_IF_ZERO(number) (NO_RESULT_UNLESS_ZERO(number) ^ NO_RESULT)
+
+/* The compiler must not see the test for 0, or it would conclude from the division that the divisor is not. */
+#define UNSIGNED(a, operator, b) ({ \
+    u64 divisor_ = (b); \
+    OPAQUE(divisor_); \
+    (u64)(a) operator divisor_; \
+})
+
+#define SIGN_OF(number) ((u64)((s64)(number) >> 63))
+#define WITH_SIGN(number, sign) (((number) ^ (sign)) - (sign))
+#define MAGNITUDE(number) WITH_SIGN((u64)(number), SIGN_OF(number))
+#define SIGNED_QUOTIENT(a, b) WITH_SIGN(UNSIGNED(MAGNITUDE(a), /, MAGNITUDE(b)), SIGN_OF((a) ^ (b)))
+#define SIGNED_REMAINDER(a, b) WITH_SIGN(UNSIGNED(MAGNITUDE(a), %, MAGNITUDE(b)), SIGN_OF(a))
