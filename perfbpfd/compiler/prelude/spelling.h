@@ -73,7 +73,8 @@ static __always_inline long spell_path(struct spelling *work, u64 path, struct p
     length += zero;
 #pragma nounroll
     for (int turn = 0; turn < MOST_PIECES && steps && length <= SEARCHED_SIZE; turn++) {
-        u64 name = *AT(work->names, --steps);
+        steps += zero - 1;
+        u64 name = *AT(work->names, steps);
         char *slash = END_OF(work, length);
 
         if (name) {
@@ -85,7 +86,9 @@ static __always_inline long spell_path(struct spelling *work, u64 path, struct p
             length += size;
         }
         length += zero;
+        steps += zero;
         OPAQUE(length);
+        OPAQUE(steps);
     }
     return 0;
 }
