@@ -48,6 +48,7 @@ test-native: test-tools
 test-guest: test-tools
 	@scripts/precompile tests/guest
 	@$(BIN)/python -m tests.support.packages
+	@$(BIN)/python -m tests.support.postgres
 	scripts/each-kernel --meanwhile '$(MEANWHILE)' '$(KERNEL)' --systemd --host-compiler -- \
 		scripts/kernel-tests guest $(or $(ARGS),--share={share})
 

@@ -19,7 +19,17 @@ from benchmarks.results import NoFigure, Row, table
 from tests.support.daemon import ROOT
 
 # Each is a module with a `measure`.
-MEASUREMENTS = ("hits", "contention", "events", "scrape", "journal", "startup", "resting", "default_memory")
+MEASUREMENTS = (
+    "hits",
+    "contention",
+    "bystander",
+    "events",
+    "scrape",
+    "journal",
+    "startup",
+    "resting",
+    "default_memory",
+)
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from benchmarks import tools, workload
 from benchmarks.results import NoFigure, Row, expect
-from perfbpfd.host.elf import Binary
+from perfbpfd.host.elf.answers import Needs
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
@@ -42,7 +43,8 @@ Tool = AbstractContextManager[Callable[[int], None]]
 
 @functools.cache
 def _opener(program: Path) -> Callable[[], Handle]:
-    [function] = Binary(str(program)).functions("site0")
+    facts = Facts()
+    [function] = facts.binary(facts.copies(str(program))[0]).functions("site0", Needs(), most=1).found
     return functools.partial(open_uprobe, str(program), function.offset)
 
 

@@ -22,11 +22,13 @@ def _first_bit(pmu: str, name: str) -> int:
     return int(first)
 
 
-def _open(pmu: str, text: bytes, offset: int, retprobe: bool, config: int = 0) -> Handle:
+def _open(pmu: str, text: bytes, offset: int, retprobe: bool, config: int = 0, pid: int | None = None) -> Handle:
     if retprobe:
         config |= 1 << _first_bit(pmu, "retprobe")
     pmu_type = int((_DEVICES / pmu / "type").read_text())
     attr = perf.Attr(pmu_type, config, text=text, config2=offset)
+    if pid is not None:
+        return perf.open_event(attr, perf.ANY_CPU, pid)
     # One event is enough: its program runs on every CPU, even while the event is disabled.
     return perf.open_event(attr, cpus.online()[0])
 
@@ -36,10 +38,11 @@ def open_kprobe(symbol: str, offset: int = 0, retprobe: bool = False) -> Handle:
     return _open("kprobe", symbol.encode(), offset, retprobe)
 
 
-def open_uprobe(path: str, offset: int, retprobe: bool = False, semaphore: int = 0) -> Handle:
+def open_uprobe(path: str, offset: int, retprobe: bool = False, semaphore: int = 0, pid: int | None = None) -> Handle:
     """Open a probe in an executable or a library. Raises OSError with the kernel's errno.
 
-    `offset` and `semaphore` (a USDT probe's) are offsets in the file, not addresses.
+    `offset` and `semaphore` (a USDT probe's) are offsets in the file, not addresses. With a `pid`, only that
+    process gets a breakpoint.
     """
     config = semaphore << _first_bit("uprobe", "ref_ctr_offset") if semaphore else 0
-    return _open("uprobe", os.fsencode(path), offset, retprobe, config)
+    return _open("uprobe", os.fsencode(path), offset, retprobe, config, pid)

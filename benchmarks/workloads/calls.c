@@ -1,7 +1,8 @@
-/* Functions for uprobes, and three ways to call them.
+/* Functions for uprobes, and four ways to call them.
  *
  *   calls each FUNCTIONS KEYS       site0(0) .. site0(KEYS - 1), then site1 likewise, and so on
  *   calls paced RATE COUNT          site0, RATE times per second; prints the seconds that it took
+ *   calls timed TURNS N             N calls of site0 per turn; prints the nanoseconds of a call in the best turn
  *   calls race TURNS N              in each turn, two CPUs call site0 N times at once;
  *                                   prints in how many turns they really ran together */
 #define _GNU_SOURCE
@@ -57,6 +58,22 @@ static void paced(long rate, long count)
         clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &(struct timespec){ due / 1000000000, due % 1000000000 }, NULL);
     }
     printf("%f\n", (nanoseconds(CLOCK_MONOTONIC) - began) / 1e9);
+}
+
+static void timed(long turns, long calls)
+{
+    long best = -1;
+
+    while (turns--) {
+        long began = nanoseconds(CLOCK_MONOTONIC);
+
+        each(1, calls);
+        long took = nanoseconds(CLOCK_MONOTONIC) - began;
+
+        if (best < 0 || took < best)
+            best = took;
+    }
+    printf("%f\n", (double)best / calls);
 }
 
 static void *race(void *argument)
@@ -122,6 +139,9 @@ int main(int argc, char **argv)
         numbers[n - 2] = atol(argv[n]);
     if (!strcmp(argv[1], "race"))
         return race_on_two_cpus();
-    (strcmp(argv[1], "each") ? paced : each)(numbers[0], numbers[1]);
+    if (!strcmp(argv[1], "timed"))
+        timed(numbers[0], numbers[1]);
+    else
+        (strcmp(argv[1], "each") ? paced : each)(numbers[0], numbers[1]);
     return 0;
 }

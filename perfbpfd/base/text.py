@@ -1,4 +1,4 @@
-"""Making what the kernel or a user wrote safe to show."""
+"""What the kernel or a user wrote: making it safe to show, and telling a glob from a name."""
 
 from __future__ import annotations
 
@@ -15,3 +15,7 @@ def printable(text: str, keep: str = "") -> str:
 def from_c(raw: bytes) -> str:
     """Decode a C string: the text before the first NUL. Bytes that are not UTF-8 read as `\\xNN`."""
     return printable(raw.partition(b"\0")[0].decode(errors="backslashreplace"), keep="\n\t")
+
+
+def is_glob(pattern: str) -> bool:
+    return any(char in pattern for char in "*?[")

@@ -37,6 +37,13 @@ class StopSignal:
         poller.register(fd, events)
         return self._wait(poller, None)
 
+    def wait_for_any(self, fds: Iterable[int], seconds: float) -> bool:
+        """The same for several descriptors to be read, and for no longer than this."""
+        poller = select.poll()
+        for fd in fds:
+            poller.register(fd, select.POLLIN)
+        return self._wait(poller, seconds * 1000)
+
     def _wait(self, poller: select.poll, milliseconds: float | None) -> bool:
         poller.register(self._fd, select.POLLIN)
         poller.poll(milliseconds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import shlex
 import sys
 from dataclasses import asdict
 
@@ -21,6 +22,7 @@ EXAMPLES = (
     "perfbpfd list 'tcp_*connect'",
     "sudo perfbpfd list 'tracepoint:block:*'",
     "perfbpfd list 'uprobe:/usr/bin/bash:read*'",
+    "perfbpfd list 'usdt:libstdc++:*'",
 )
 _HEADINGS = {
     BUNDLED: "Bundled probes",
@@ -73,7 +75,7 @@ def _print_next_steps(entries: list[Entry], pattern: str) -> None:
     """Show how to probe the entry that the pattern names exactly, or else the first."""
     best = next((entry for entry in entries if _last_part(entry.name) == _last_part(pattern)), entries[0])
     target = best.name if best.kind == BUNDLED else f"{best.kind}:{best.name}"
-    show(text(f"# Watch it with: sudo perfbpfd top {target}", "dim"))
+    show(text(f"# Watch it with: sudo perfbpfd top {shlex.quote(target)}", "dim"))
     print(_starter_yaml(best))
 
 
@@ -92,7 +94,8 @@ def main(arguments: argparse.Namespace) -> int:
             _print_group(group)
     if limit and any(len(group) > limit for group in found):
         print(f"only the first {limit} of each kind are listed; narrow the pattern, or use --limit 0", file=sys.stderr)
-    if arguments.pattern and not facts.tracefs:
+    is_in_file = (arguments.pattern or "").startswith(("uprobe:", "uretprobe:", "usdt:"))
+    if arguments.pattern and not is_in_file and not facts.tracefs:
         print("tracepoints and system calls are not listed: that needs root, and tracefs mounted", file=sys.stderr)
     if not entries:
         raise HostError(f"nothing matches {arguments.pattern}", "try a shorter part of the name")

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError, Problem
 from perfbpfd.base.frozen import frozen
+from perfbpfd.base.text import is_glob
 from perfbpfd.config.load import load
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.sources import sources
+from perfbpfd.sources.files import FileSource
 from perfbpfd.sources.functions import Function, is_traceable, is_whole, signature_of
 from perfbpfd.sources.rawtracepoint import raw_signature
 from perfbpfd.sources.tracepoint import describe_fields, module_of
-from perfbpfd.sources.uprobe import FileSource
 
 BUNDLED = "bundled"
 # These sources hook the same functions as a kprobe, so they share its list.
@@ -105,12 +105,16 @@ def _in_file(source: FileSource, target: str, facts: Facts) -> list[Entry]:
     """The matching functions or markers of a user's binary."""
     if not re.fullmatch(source.pattern, target):
         raise ConfigError([Problem(f"write {source.name}:{source.form}")])
+    location, pattern = source.split(target)
+    descriptions: dict[str, str] = {}
     try:
-        sites = source.find(target, facts, False).sites
+        copies = source.copies(target, facts)
+        for copy in [copy for copy in copies if copy.own] or copies:
+            binary = facts.binary(copy)
+            descriptions |= source.listed(binary, pattern) or source.listed(binary, f"*{pattern}*")
     except ProbeError as error:
         raise HostError(error.message, "; ".join(error.hints)) from None
-    descriptions = {site.function: site.signature if site.typed else site.function for site in sites}
-    return [Entry(source.name, f"{source.path(target)}:{name}", text) for name, text in sorted(descriptions.items())]
+    return [Entry(source.name, f"{location}:{name}", text) for name, text in sorted(descriptions.items())]
 
 
 def _as_glob(pattern: str) -> str:

@@ -10,28 +10,30 @@ from typing import Any
 
 from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError, Problem
+from perfbpfd.base.text import is_glob
 from perfbpfd.config.load import load, load_text
 from perfbpfd.config.names import name_problem
 from perfbpfd.config.spec import Config
 from perfbpfd.decoders import decoders
-from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.sources import sources
 
 _LONGEST_NAME = 48
 _METRIC_NAMES = {"latency": "time", "sum": "summed", "histogram": "values"}
 # A word that is neither part of a longer one nor a decoder's name, without leading underscores.
 _FIELD_OR_TERM = re.compile(r"(?<!\w)_*([A-Za-z]\w*)(?![\w(])")
-_CAST = re.compile(r"\.as\(.*?\)")
+_QUOTED = r""""[^"]*"|'[^']*'"""
+_NO_NAMES = re.compile(rf"\.as\(.*?\)|{_QUOTED}|\b(if|else)\b")
 
 
 def _named(expressions: Sequence[str], stem: str) -> dict[str, str]:
     """Name each expression after the last field or term that it mentions, or else by a stem and its position."""
     labels: dict[str, str] = {}
     for expression in expressions:
-        words = _FIELD_OR_TERM.findall(_CAST.sub("", expression))
+        words = _FIELD_OR_TERM.findall(_NO_NAMES.sub("", expression))
         # What such a decoder gives is something other than its argument, as a socket's peer is.
+        # Any decoder's name will do if the argument's is taken.
         outermost = expression.strip().partition("(")[0]
-        if outermost in decoders() and decoders()[outermost].reads_memory:
+        if outermost in decoders() and (decoders()[outermost].reads_memory or not set(words[-1:]) - set(labels)):
             words.append(outermost)
         labels[words[-1] if words and words[-1] not in labels else f"{stem}{len(labels) + 1}"] = expression
     return labels
@@ -58,8 +60,15 @@ def measure_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _split_at_commas(texts: Sequence[str]) -> list[str]:
-    """No expression has a comma, except in quotes."""
-    return [part.strip() for text in texts for part in re.findall(r"""(?:"[^"]*"|'[^']*'|[^,])+""", text)]
+    """No expression has a comma, except in quotes and in str()."""
+    parts: list[str] = []
+    for piece in (piece for text in texts for piece in re.findall(rf"(?:{_QUOTED}|[^,])+", text)):
+        unquoted = re.sub(_QUOTED, "", parts[-1]) if parts else ""
+        if unquoted.count("(") > unquoted.count(")"):
+            parts[-1] += f",{piece}"
+        else:
+            parts.append(piece.strip())
+    return parts
 
 
 def event_options(shown: Sequence[str]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from perfbpfd.language.values import Value
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint, Site, Source
 from perfbpfd.sources.terms import OWNERS
+from perfbpfd.sources.variables import untyped_variable
 
 
 class _NeedsKernel(Exception):
@@ -79,8 +80,11 @@ class _OfflineScope(Scope):
         return trial
 
     def evaluate(self, expr: syntax.Expr) -> Value:
-        if isinstance(expr, syntax.Argument | syntax.Global):
-            raise _NeedsKernel
+        match expr:
+            case syntax.Argument() | syntax.Index(syntax.Term("retval")):
+                raise _NeedsKernel
+            case syntax.Global(name):
+                return Value(untyped_variable(name), nodes.Literal(0))
         return super().evaluate(expr)
 
     def _decoded(self, name: str, argument: syntax.Expr) -> Value:

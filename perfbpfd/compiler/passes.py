@@ -74,11 +74,11 @@ class _Compiler:
 
     def _end_of(self, placements: tuple[Placement, ...]) -> Placement | None:
         if self._pairs_by_call:
-            return replace(placements[0], at_return=True)
+            return next(iter(placements[0].at_exits()), replace(placements[0], at_return=True))
         return placements[1] if self._spec.until else None
 
-    def _fit(self, placements: tuple[Placement, ...]) -> _Fitting:
-        first, end = placements[0], self._end_of(placements)
+    def _fit(self, placements: tuple[Placement, ...], end: Placement | None = None) -> _Fitting:
+        first, end = placements[0], end or self._end_of(placements)
         probe = check_probe(self._spec, self._facts, self._functions, first, end, self._skips)
         return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts.cpu_count))
 
@@ -123,14 +123,26 @@ class _Compiler:
                     raise
                 self._skipped[placement.target].append(f"{placement.site.other_copy} ({error.message})")
 
+    def _at_exits(self, fitting: _Fitting) -> list[Program]:
+        """A program for each exit of a site, the first exit's last. Exits of one kind have the same code."""
+        bodies: dict[object, str] = {}
+        programs: list[Program] = []
+        for end in fitting.placements[0].at_exits():
+            kind = end.exit and end.exit.call_id
+            if kind not in bodies:
+                there = self._fit(fitting.placements, end) if bodies else fitting
+                bodies[kind] = Programs(there.probe, there.layout, self._facts.machine).recording(end.point.verdict)
+            programs.insert(0, Program(end, bodies[kind], is_end=True))
+        return programs
+
     def _programs(self, fitting: _Fitting, hook: int) -> tuple[Program, ...]:
         """The programs that go on the site of one of a fitting's hooks."""
         emit = Programs(fitting.probe, fitting.layout, self._facts.machine)
         first, end = fitting.placements[0], self._end_of(fitting.placements)
         if end is None:
             return (Program(first, emit.recording(first.point.verdict), is_end=False),)
-        programs = []
-        if self._pairs_by_call or hook == 1:
+        programs = self._at_exits(fitting) if self._pairs_by_call else []
+        if hook == 1:
             programs.append(Program(end, emit.recording(end.point.verdict), is_end=True))
         if hook == 0:
             programs.append(Program(first, emit.start(first.point.verdict), is_end=False))

@@ -12,14 +12,15 @@ from perfbpfd.compiler.cautions import cautions
 from perfbpfd.compiler.description import ArenaDescription, Run
 from perfbpfd.compiler.layout.arena import counter_addresses
 from perfbpfd.compiler.passes import compile_probe
-from perfbpfd.compiler.sites import Placement, resolve, resolve_hooks, site_id
+from perfbpfd.compiler.sites import Placement, alone_if, resolve, resolve_hooks, site_id
 from perfbpfd.compiler.watches import WITNESS_POINT, Watches
 from perfbpfd.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec
 from perfbpfd.config.variants import Choice, Variant, variants
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.processes import sees_host_ids
 from perfbpfd.kernel import bpf
 from perfbpfd.sources import sources
-from perfbpfd.sources.base import AttachPoint
+from perfbpfd.sources.base import AttachPoint, Wanted
 
 # The alternatives of `any` that the kernel would not attach to, each with its reason.
 Refusals = Mapping[Choice, ProbeError]
@@ -136,8 +137,8 @@ def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
     groups: list[SiteHooks] = []
     warnings: list[str] = []
     for number, (function, targets) in enumerate(program.hooks):
-        returns = sources()[targets.source].returns
-        resolved = resolve(targets, facts, needs_return=returns, at_return=returns)
+        wanted = Wanted(alone_if(sources()[targets.source].returns), unsafe_returns=variant.spec.unsafe_returns)
+        resolved = resolve(targets, facts, wanted)
         choice = variant.choice_for(number)
         groups += (_site_hooks(each, choice, Hook(each.point, function)) for each in resolved.placements)
         warnings += resolved.warnings
@@ -154,11 +155,22 @@ def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
     return ProbeError(reason, "none of the targets under `any` works here", *causes)
 
 
+def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
+    """Raise ProbeError if the processes that `only` names cannot be found on this host."""
+    if spec.only is None or not any(sources()[targets.source].is_in_user_code for targets in spec.targets):
+        return
+    if not sees_host_ids():
+        raise ProbeError(Reason.UNSUPPORTED, "`only` needs the host's process ids", "run in the host's PID namespace")
+    if spec.only.kind != "pid" and facts.cgroup_root is None:
+        raise ProbeError(Reason.UNSUPPORTED, f"`only` needs cgroup v2 for a {spec.only.kind}, and that is not mounted")
+
+
 def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})) -> Plan:
     """Plan one probe, or raise ProbeError."""
     if facts.lockdown == "confidentiality":
         message = "kernel lockdown (confidentiality) forbids kprobes and reads of the kernel's memory"
         raise ProbeError(Reason.PERMISSION, message, "boot with lockdown=integrity").at(spec.place, spec.name)
+    _check_scope(spec, facts)
     errors: list[ProbeError] = []
     for variant in variants(spec):
         if refusals := [refused[choice] for choice in variant.choices if choice in refused]:
@@ -199,4 +211,5 @@ def plan_all(
             error.at(spec.place, spec.name)
             # Its traceback would keep the facts alive.
             results.append(error.with_traceback(None))
+    facts.close_binaries()
     return results

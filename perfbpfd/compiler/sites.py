@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.frozen import frozen
-from perfbpfd.config.spec import ProbeSpec, Targets
+from perfbpfd.config.spec import HookSpec, ProbeSpec, Targets
 from perfbpfd.decoders.plain import Named
+from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.language import syntax
 from perfbpfd.sources import sources
-from perfbpfd.sources.base import AttachPoint, Site, check_site_count
+from perfbpfd.sources.base import AttachPoint, Exit, Site, Wanted, check_site_count
 
 _MOST_SKIPS_LISTED = 8
 
@@ -25,10 +27,16 @@ class Placement:
     target: str
     site: Site
     at_return: bool
+    # At a return, which of the site's exits it is on. A function that never returns has none.
+    exit: Exit | None = None
 
     @property
     def point(self) -> AttachPoint:
-        return self.site.exit if self.at_return and self.site.exit else self.site.entry
+        return self.exit.point if self.exit else self.site.entry
+
+    def at_exits(self) -> list[Placement]:
+        """A placement on each exit of its site."""
+        return [replace(self, at_return=True, exit=each) for each in self.site.exits]
 
 
 @frozen
@@ -62,25 +70,30 @@ def skip_warning(target: str, skipped: list[str]) -> str:
     return f"{target} skips {listed} and {unlisted} more" if unlisted > 0 else f"{target} skips {listed}"
 
 
-def resolve(
-    targets: Targets, facts: Facts, needs_return: bool, at_return: bool, terms: Collection[str] = ()
-) -> Resolved:
-    """Find the sites of all the targets, each once. With `needs_return`, their returns will be hooked."""
-    placements: dict[str, Placement] = {}
+def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
+    """Find the sites of all the targets, each once. Returns that are hooked alone give a placement for each exit."""
+    entries: dict[str, Placement] = {}
     warnings: list[str] = []
     try:
         for target in targets.names:
-            matches = sources()[targets.source].find_for(target, facts, needs_return, terms)
+            matches = sources()[targets.source].find_for(target, facts, wanted)
             if matches.skipped:
                 warnings.append(skip_warning(target, matches.skipped))
             for site in matches.sites:
-                if site.entry.identity not in placements:
-                    placements[site.entry.identity] = Placement(targets.source, target, site, at_return)
+                if site.entry.identity not in entries:
+                    entries[site.entry.identity] = Placement(targets.source, target, site, at_return=False)
                     warnings += site.warnings
-        check_site_count("the list", len(placements))
+        check_site_count("the list", len(entries))
     except ProbeError as error:
         raise error.at(targets.place) from None
-    return Resolved(tuple(placements.values()), tuple(warnings))
+    placements = list(entries.values())
+    if wanted.returns is Returns.ALONE:
+        placements = [at_exit for entry in placements for at_exit in entry.at_exits()]
+    return Resolved(tuple(placements), tuple(warnings))
+
+
+def alone_if(is_at_return: bool) -> Returns:
+    return Returns.ALONE if is_at_return else Returns.UNHOOKED
 
 
 def pairs_by_call(spec: ProbeSpec) -> bool:
@@ -90,15 +103,16 @@ def pairs_by_call(spec: ProbeSpec) -> bool:
 
 def resolve_hooks(spec: ProbeSpec, facts: Facts) -> tuple[Resolved, ...]:
     """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
-    targets, own_terms = spec.targets, spec.terms_of(spec.hooks[0])
+
+    def resolve_hook(hook: HookSpec, returns: Returns) -> Resolved:
+        return resolve(hook.targets, facts, Wanted(returns, frozenset(spec.terms_of(hook)), spec.unsafe_returns))
+
+    start = spec.hooks[0]
     if spec.until is None:
-        return (resolve(targets[0], facts, needs_return=pairs_by_call(spec), at_return=False, terms=own_terms),)
-    start, end = targets
-    starts_at_return = sources()[start.source].returns
+        return (resolve_hook(start, Returns.PAIRED if pairs_by_call(spec) else Returns.UNHOOKED),)
+    starts_at_return = sources()[start.targets.source].returns
     # If the start is itself a return, `retval` outside `until` is the start's.
     read_at_end = spec.until.expressions() if starts_at_return else spec.expressions()
-    ends_at_return = sources()[end.source].returns or any("retval" in syntax.terms(expr) for expr in read_at_end)
-    return (
-        resolve(start, facts, needs_return=starts_at_return, at_return=starts_at_return, terms=own_terms),
-        resolve(end, facts, needs_return=ends_at_return, at_return=ends_at_return, terms=spec.terms_of(spec.until)),
-    )
+    reads_result = any("retval" in syntax.terms(expr) for expr in read_at_end)
+    ends_at_return = sources()[spec.until.targets.source].returns or reads_result
+    return resolve_hook(start, alone_if(starts_at_return)), resolve_hook(spec.until, alone_if(ends_at_return))

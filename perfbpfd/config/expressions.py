@@ -8,7 +8,8 @@ sum         = product {("+" | "-" | "&" | "|" | "^" | "<<" | ">>") product}
 product     = postfix {("*" | "/" | "%") postfix}
 postfix     = primary {"." NAME | "[" NUMBER "]" | ".as(" TYPE ")"} | "-" postfix
 primary     = NUMBER | CONSTANT | STRING | TERM | "args." NAME | "global(" NAME ")"
-            | (DECODER | "entry" | "exit") "(" expression ")" | "(" expression ")"
+            | (DECODER | "entry" | "exit") "(" expression ")" | "str(" expression "," expression ")"
+            | "(" expression ")"
 """
 
 from __future__ import annotations
@@ -34,6 +35,8 @@ MAX_NEEDLE = 127
 _SMALLEST_NUMBER = -(1 << 63)
 _LARGEST_INDEX = 1 << 20
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+# With the path that C++, Rust or Go put before it.
+_VARIABLE = r"[A-Za-z_](?:[A-Za-z0-9_./-]|::){0,500}"
 # Up to three words and three stars, as in "unsigned long long *".
 _TYPE_NAME = rf"{_NAME}(?: +{_NAME}){{0,2}}(?: *\*){{0,3}}"
 _NUMBER = r"-?[0-9][A-Za-z0-9_]*"
@@ -108,6 +111,8 @@ def _compared_with_word(left: ast.Expr, operator: str, word: ast.Constant) -> as
             return ast.Comparison(left, operator, word) if decoders()[name].prints_names else as_expression
         case ast.Term(name):
             return ast.Comparison(left, operator, word) if name in _NAMING_TERMS else as_expression
+        case ast.Counted():
+            return ast.Comparison(left, operator, word)
         case ast.Binary():
             return as_expression
     return replace(as_expression, word=word)
@@ -241,11 +246,14 @@ class _Parser:
 
     def _call(self, name: str) -> ast.Expr:
         if name == "global":
-            return ast.Global(self.need(_NAME, "a variable's name"))
+            return ast.Global(self.need(_VARIABLE, "a variable's name"))
         if name in (ast.ENTRY, ast.EXIT):
             return ast.Timed(self.expression(), name)
         check_decoder(name)
-        return ast.Decode(self.expression(), name)
+        argument = self.expression()
+        if name == "str" and self.take(","):
+            return ast.Counted(argument, self.expression())
+        return ast.Decode(argument, name)
 
     def _constant(self) -> ast.Constant:
         if quoted := self.take(_QUOTED):

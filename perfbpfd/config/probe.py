@@ -11,6 +11,7 @@ from perfbpfd.config.columns import EVENTS
 from perfbpfd.config.hook_checks import hook_problems
 from perfbpfd.config.hooks import HOOK_KINDS, HOOK_OPTIONS, hook_spec, only_one
 from perfbpfd.config.metrics import RECORDING_OPTIONS, metrics_of
+from perfbpfd.config.only import ONLY, limited
 from perfbpfd.config.program import PROGRAM
 from perfbpfd.config.spec import HookSpec, ProbeSpec
 
@@ -32,9 +33,11 @@ OPTIONS = {
         shapes.whole(1, 1 << 16), "Pages of each CPU's ring for events, a power of two; 64 by default"
     ),
     "hot": Option(shapes.BOOLEAN, "Marks a probe whose hook fires very often"),
+    "only": ONLY,
+    "unsafe_returns": Option(shapes.BOOLEAN, "Use a return probe even where an exception would kill the program"),
 }
 # These go unchanged into the ProbeSpec's fields of the same names.
-_COPIED_OPTIONS = ("help", "max_series", "expire", "max_rate", "required", "ring_pages", "hot")
+_COPIED_OPTIONS = ("help", "max_series", "expire", "max_rate", "required", "ring_pages", "hot", "unsafe_returns")
 _NOT_FOR_PROGRAMS = ("filter", "labels", "events", "max_rate", *RECORDING_OPTIONS)
 
 
@@ -82,9 +85,7 @@ def _assemble(name: str, settings: Settings) -> ProbeSpec | None:
     pages = settings.values.get("ring_pages", 1)
     if not _is_power_of_two(pages):
         raise Problem(f"ring_pages must be a power of two, and {pages} is not", place=settings.places["ring_pages"])
-    if kind == "program":
-        return _program_probe(name, settings)
-    return _source_probe(name, settings)
+    return limited((_program_probe if kind == "program" else _source_probe)(name, settings), settings)
 
 
 def read_probe(name: str, node: Node, problems: list[Problem]) -> ProbeSpec | None:

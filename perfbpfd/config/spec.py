@@ -130,6 +130,17 @@ class ProgramSpec:
 
 
 @frozen
+class Only:
+    """The processes that get a probe's breakpoints. `kind` is unit, cgroup or pid."""
+
+    kind: str
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.value}"
+
+
+@frozen
 class ProbeSpec:
     """One probe. docs/configuration.md describes each option."""
 
@@ -150,6 +161,8 @@ class ProbeSpec:
     max_rate: int | None = None
     required: bool = False
     hot: bool = False
+    only: Only | None = None
+    unsafe_returns: bool = False
     # For a bundled probe, the options that the user's file replaces or removes. None for any other probe.
     overrides: frozenset[str] | None = None
     place: Place = field(default=NOWHERE, compare=False)

@@ -1,4 +1,4 @@
-"""str(): a NUL-terminated string in kernel or user memory."""
+"""str(): a string in kernel or user memory."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from perfbpfd.base.errors import mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import from_c
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.language.access import Types
+from perfbpfd.language.access import Types, need_number
 from perfbpfd.language.layout import WORD, round_up
-from perfbpfd.language.nodes import Literal, LoadString
+from perfbpfd.language.nodes import CountedText, Literal, LoadString
 from perfbpfd.language.types import CHAR, Array, Int, Pointer, Struct, Type, pointer_to
 from perfbpfd.language.values import Names, Printer, Shown, Value
 
@@ -58,6 +58,14 @@ def _capture(types: Types, value: Value) -> Value:
         # An array that is full to its end has no NUL, so the copy needs a byte more.
         return Value(STRING_TYPE, LoadString(round_up(type_.size + 1, WORD), value.word, longest=type_.size))
     return Value(STRING_TYPE, LoadString(0, value.word))
+
+
+def counted_string(address: Value, length: Value) -> Value:
+    """`str(ADDRESS, LENGTH)`: a string that need not end in a NUL."""
+    if address.is_bytes or (isinstance(address.type, Int) and address.type.size < WORD):
+        raise mismatch(f"str() needs a pointer or an array, and this is {address.type.spelling}")
+    text = CountedText(address.word, need_number(length, "a string's length").word)
+    return Value(STRING_TYPE, LoadString(0, text), Text())
 
 
 ANY_STRING = Value(STRING_TYPE, LoadString(0, Literal(0)))

@@ -129,6 +129,12 @@ class Deployment:
         self.maps.remove(maps)
         self.arena_readers.pop(maps.content, None)
 
+    def detach(self, hooks: HookSet, leaving: Collection[str]) -> None:
+        """Detach some of the hooks that are on."""
+        remaining = hooks.miss_readers(self._context, without=leaving)
+        self.with_totals(lambda names, now: self.misses.follow(remaining))
+        hooks.detach(self._context, leaving)
+
     def retire_hooks(self, hooks: HookSet | None) -> None:
         """Detach hooks that are switched off, once the calls that they saw begin have had a moment to end."""
         if hooks:

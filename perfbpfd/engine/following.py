@@ -1,4 +1,4 @@
-"""Following the host: modules, CPUs, devices, interfaces and probed binaries come and go."""
+"""Following the host: modules, CPUs, devices, interfaces, probed binaries and processes come and go."""
 
 from __future__ import annotations
 
@@ -8,23 +8,26 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from perfbpfd.base.errors import HostError, ProbeError, ProbeState
+from perfbpfd.base.text import is_glob
 from perfbpfd.base.watcher import StopSignal, Watcher
 from perfbpfd.base.worker import Worker
+from perfbpfd.config.spec import Only
+from perfbpfd.engine import scope
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.live_inventory import Inventory
 from perfbpfd.engine.probe import LiveProbe
 from perfbpfd.engine.supervisor import Supervisor
-from perfbpfd.host import netlink, privileges
+from perfbpfd.host import netlink, privileges, processes
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.files import FileWatch
-from perfbpfd.host.kallsyms import is_glob
+from perfbpfd.host.files import FileWatch, paths_to_watch
+from perfbpfd.host.processes import Process
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.language.syntax import Global, walk
 from perfbpfd.language.values import Topic
 from perfbpfd.readers.names import read_symbols
 from perfbpfd.sources import sources
-from perfbpfd.sources.uprobe import FileSource
+from perfbpfd.sources.files import FileSource
 
 T = TypeVar("T")
 _MOST_INTERFACES = 16384
@@ -64,6 +67,7 @@ class HostFollower:
         self._inventory = inventory
         self._worker = worker
         self._file_watch = FileWatch(context.loop.clock)
+        self._members: dict[Only, list[Process]] = {}
         self._watchers: dict[str, Watcher[Any]] = {}
 
     def start_watchers(self) -> None:
@@ -75,6 +79,9 @@ class HostFollower:
                 log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
             changes = functools.partial(self._file_watch.possible_changes, self._watched_paths)
             self._watch("files", changes, lambda _: self._on_worker("files", self._follow_files))
+        for kind in {only.kind for only in self._scopes()}:
+            changes_of_kind = processes.every_second if kind == "pid" else processes.task_changes
+            self._watch("process" if kind == "pid" else "processes", changes_of_kind, self._look_at_processes)
         if Topic.INTERFACES in topics:
             self._watch("interfaces", netlink.interfaces, self._interfaces_changed)
         needs_uevents = any(probe.view.streams or _follows_modules(probe) or _follows_cpus(probe) for probe in probes)
@@ -104,11 +111,26 @@ class HostFollower:
         self._worker.ensure(name, run)
 
     def _watched_paths(self) -> set[str]:
-        return {path for each in self._supervisor.probes.values() for path in each.files}
+        return {path for each in self._supervisor.probes.values() for path in paths_to_watch(each.files)}
 
     def _follow_files(self) -> None:
         outdated = self._file_watch.outdated({name: each.files for name, each in self._supervisor.probes.items()})
         self._supervisor.refresh(lambda each: each.probe.spec.name in outdated)
+
+    def _scopes(self) -> set[Only]:
+        plans = (each.probe.plan for each in self._supervisor.probes.values())
+        return {plan.spec.only for plan in plans if plan and plan.spec.only and scope.follows_processes(plan)}
+
+    def _look_at_processes(self, _: None) -> None:
+        """On a watcher's thread, so that the worker hears only of changes."""
+        members = {only: processes.members(only.kind, only.value) for only in self._scopes()}
+        if members != self._members:
+            self._members = members
+            self._on_worker("processes", self._follow_processes)
+
+    def _follow_processes(self) -> None:
+        for each in self._supervisor.probes.values():
+            each.probe.follow_processes()
 
     def _uevent(self, subsystem: str | None) -> None:
         if subsystem in ("cpu", None):

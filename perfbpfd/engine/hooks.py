@@ -12,6 +12,7 @@ from perfbpfd.base.errors import ProbeError, Reason, Stopped
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.plan import Hook, SiteHooks
 from perfbpfd.config.variants import Choice
+from perfbpfd.engine import scope
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch, new_token
@@ -38,6 +39,10 @@ class Refused(ProbeError):
     def __init__(self, error: ProbeError, choice: Choice | None) -> None:
         super().__init__(error.reason, error.message, *error.hints, place=error.place)
         self.choice = choice
+
+
+class _TooManyProcesses(ProbeError):
+    """A probe with `only` has as many hooks as it may."""
 
 
 @frozen
@@ -134,7 +139,7 @@ class HookSet:
         return digest([hook.point.identity, hook.site_id])[:_HALF] + hashlib.sha256(code).hexdigest()[:_HALF]
 
     def _wanted(self, build: Build) -> dict[str, Hook]:
-        return {self._name(hook, build): hook for group in build.plan.groups for hook in group.hooks}
+        return {self._name(hook, build): hook for group in scope.groups_now(build.plan) for hook in group.hooks}
 
     def can_follow(self, build: Build) -> bool:
         """Whether adding and removing hooks is enough for this build.
@@ -166,28 +171,37 @@ class HookSet:
             self._fill_watches(build, context.skip_counters)
 
     def _attach_sites(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
-        skipped = []
-        for group in build.plan.groups:
+        skipped: list[ProbeError] = []
+        groups = list(scope.groups_now(build.plan))
+        for group in groups:
             if context.closing.is_set():
                 raise Stopped
             try:
                 self._attach_site(group, build, switch)
+            except ProcessLookupError:
+                continue
+            except _TooManyProcesses as error:
+                return [error, *skipped]
             except ProbeError as error:
                 if not group.optional or error.reason in (Reason.PERMISSION, Reason.RESOURCES):
                     raise Refused(error, group.choice) from None
                 skipped.append(error)
-        if len(skipped) == len(build.plan.sites):
+        witnesses = len(build.plan.groups) - len(build.plan.sites)
+        if skipped and len(skipped) == len(groups) - witnesses:
             raise Refused(skipped[0], build.plan.sites[0].choice)
         return skipped
 
     def _attach_site(self, group: SiteHooks, build: Build, switch: Switch) -> None:
-        """Attach all the hooks of one site, or none."""
-        attached = {}
+        """Attach all the hooks of one site, or none. Raises ProcessLookupError if their process has ended."""
+        attached: dict[str, Attachment] = {}
         with contextlib.ExitStack() as undo:
             for hook in group.hooks:
                 name = self._name(hook, build)
                 if name in self._attachments:
                     continue
+                if hook.point.pid and not attached and len(self._attachments) + len(group.hooks) > scope.most_hooks():
+                    message = f"some processes, since `only` allows {scope.most_hooks()} hooks for all of them together"
+                    raise _TooManyProcesses(Reason.LIMIT, message)
                 gate = None if self.token is None or hook.is_end else Gate(switch.handle.fd, self.token)
                 try:
                     code = build.code[hook.body]
@@ -195,6 +209,8 @@ class HookSet:
                         hook.point, self._probe, self.maps.descriptors, hook.site_id, hook.site_number or 0, gate
                     )
                     attached[name] = Attachment.open(hook.point, program)
+                except ProcessLookupError:
+                    raise
                 except OSError as error:
                     raise sources()[group.source].explain(group.function, error) from None
                 undo.callback(attached[name].close)
@@ -214,7 +230,7 @@ class HookSet:
             if attachment and plan.watches.has_kprobe_counters:
                 watch += finder.of_kprobe(attachment.program, attachment.event) or ()
         for words, watch in zip(plan.counter_addresses, addresses, strict=True):
-            for position, address in itertools.zip_longest(range(words.count), watch, fillvalue=0):
+            for position, address in itertools.zip_longest(range(words.count), watch[: words.count], fillvalue=0):
                 self.maps.words[words.at(position)] = address
 
     def detach(self, context: Context, hooks: Collection[str] | None = None) -> None:

@@ -12,15 +12,15 @@ from perfbpfd.config.variants import Choice
 from perfbpfd.host.facts import Facts
 from perfbpfd.loaders.build import Build, Builder
 from perfbpfd.sources import sources
-from perfbpfd.sources.uprobe import FileSource
+from perfbpfd.sources.files import FileSource
 
 log = logging.getLogger(__name__)
 
 
 def _paths(spec: ProbeSpec) -> set[str]:
-    """The paths of the binaries that a probe names."""
+    """The paths, globs and short names of the binaries that a probe names."""
     targets = ((sources()[each.source], name) for each in spec.targets for name in each.names)
-    return {source.path(name) for source, name in targets if isinstance(source, FileSource)}
+    return {source.split(name)[0] for source, name in targets if isinstance(source, FileSource)}
 
 
 class Batch:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from perfbpfd.base.errors import ProbeError, ProbeState, Reason
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.config.spec import HookSpec, ProbeSpec
+from perfbpfd.engine import scope
 from perfbpfd.engine.adoption import adopt, adopt_totals
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
@@ -53,6 +54,8 @@ class LiveProbe:
         # What it runs, or last ran.
         self.plan: Plan | None = None
         self.view = ProbeView(spec, Reason.STARTING)
+        # With `only`, the build whose hooks each new process gets.
+        self._scoped_build: Build | None = None
         self._context = context
         self._board = board
         self._switch: Switch | None = None
@@ -147,6 +150,7 @@ class LiveProbe:
                 deployment.add_maps(prepared.maps, prepared.build, {})
             prepared.undo.pop_all()
         self._deployment, self.spec, self.plan = deployment, prepared.build.plan.spec, prepared.build.plan
+        self._scoped_build = prepared.build if scope.follows_processes(self.plan) else None
         with contextlib.ExitStack() as afterwards:
             if replaced and replaced is not deployment:
                 afterwards.callback(replaced.dismantle)
@@ -159,12 +163,10 @@ class LiveProbe:
 
     def _adjust_hooks(self, prepared: Prepared) -> None:
         """Keep the hooks that still fit, detach the others, and attach what is missing."""
-        deployment, hooks, context = prepared.deployment, prepared.hooks, self._context
+        hooks, context = prepared.hooks, self._context
         assert self._switch
         if outdated := hooks.outdated(prepared.build):
-            remaining = hooks.miss_readers(context, without=outdated)
-            deployment.with_totals(lambda names, now: deployment.misses.follow(remaining))
-            hooks.detach(context, outdated)
+            prepared.deployment.detach(hooks, outdated)
         if not hooks:
             prepared.maps.close_all_starts()
         prepared.apply_settings()
@@ -194,7 +196,6 @@ class LiveProbe:
     def _publish_attached(self, prepared: Prepared, old_hooks_stay_on: bool = False) -> None:
         """The one hand-off that switches the hooks on and shows the loop what they count into."""
         plan, deployment, hooks, switch = prepared.build.plan, prepared.deployment, prepared.hooks, self._switch
-        skips = [f"skipped: {error.message}" for error in prepared.skipped[:_MOST_SKIPS_SHOWN]]
         miss_readers, earlier_streams = hooks.miss_readers(self._context), self.view.streams
 
         def switch_on() -> None:
@@ -213,10 +214,16 @@ class LiveProbe:
         view = ProbeView(
             self.spec,
             Reason.NONE,
-            warnings=(*plan.warnings, *skips, *filter(None, [self._store_warning])),
+            warnings=self._warnings(plan, hooks, prepared.skipped),
             chosen=plan.chosen,
         )
         self._publish(view, switch_on)
+
+    def _warnings(self, plan: Plan, hooks: HookSet, skipped: Sequence[ProbeError]) -> tuple[str, ...]:
+        warnings = [*plan.warnings, *(f"skipped: {error.message}" for error in skipped[:_MOST_SKIPS_SHOWN])]
+        if self._scoped_build and not hooks:
+            warnings.append(f"no process is in its scope now ({plan.spec.only})")
+        return (*warnings, *filter(None, [self._store_warning]))
 
     def _publish(self, view: ProbeView, first: Callable[[], None] = lambda: None) -> None:
         """Show the loop a view, completed with the totals and rings. `first` runs on the loop just before."""
@@ -309,6 +316,25 @@ class LiveProbe:
             for maps in self._deployment.maps:
                 maps.follow_cpus(self._deployment.journal)
             self.store()
+
+    def follow_processes(self) -> None:
+        """With `only`, hook the processes that have come, and let go of those that have gone. Raises ProbeError."""
+        build, deployment, switch = self._scoped_build, self._deployment, self._switch
+        if not (build and deployment and switch) or deployment.hooks is None:
+            return
+        hooks = deployment.hooks
+        try:
+            skipped = hooks.attach_missing(build, switch, self._context)
+            # Each detach waits for the kernel, and a new process should not wait for them all.
+            for name in hooks.outdated(build):
+                deployment.detach(hooks, [name])
+                skipped = hooks.attach_missing(build, switch, self._context)
+        except Refused as error:
+            deployment.detach(hooks, hooks.outdated(build))
+            skipped = [error]
+        if (warnings := self._warnings(build.plan, hooks, skipped)) != self.view.warnings:
+            self._publish(replace(self.view, warnings=warnings))
+        self.store()
 
     def sweep(self) -> None:
         """Do the housekeeping that is too slow for the loop."""

@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fnmatch
 import os
+import re
 import stat
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.base.text import is_glob
 from perfbpfd.host.reading import link_target, names_in, read_if_allowed, status_of
 from perfbpfd.kernel.syscalls import Handle
 
 # The kernel gives up on a path after as many symbolic links.
 _MOST_LINKS = 40
 _DELETED = " (deleted)"
+_THROUGH_A_PROCESS = re.compile(r"(/proc/\d+)/(root|map_files)(/.*)", re.DOTALL)
+_MOST_MATCHES = 256
 
 
 def _fingerprint(status: os.stat_result) -> str:
@@ -36,13 +41,34 @@ class Copy:
     path: str
     # Its fingerprint, then a number that tells apart files with the same one.
     identity: str
-    # Whether it is the file that this process sees under the path.
+    # Whether this process sees it under the path.
     own: bool
 
     @property
     def is_replaced(self) -> bool:
         """Whether it has lost its name, and exists only because some process still runs it."""
         return not self.own and "/map_files/" in self.path
+
+    @property
+    def root(self) -> str:
+        """The root folder of the processes that see it, or nothing if that is this process's."""
+        found = _THROUGH_A_PROCESS.fullmatch(self.path)
+        return f"{found[1]}/root" if found else ""
+
+    @property
+    def real_name(self) -> str:
+        """Its path under its root, without links."""
+        if self.is_replaced:
+            return (link_target(self.path) or "").removesuffix(_DELETED)
+        return self.path.removeprefix(self.root) if self.root else os.path.realpath(self.path)
+
+    def may_be_run_by(self, pid: int) -> bool:
+        """False if the process surely sees another file under its path, or none."""
+        root = f"/proc/{pid}/root"
+        if self.is_replaced or status_of(root) is None:
+            return True
+        status = status_of(inside(root, self.real_name))
+        return status is not None and self.identity.startswith(_fingerprint(status) + "-")
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[str]:
@@ -93,6 +119,20 @@ def inside(root: str, path: str) -> str:
     return "/".join((root, *resolved))
 
 
+def matching(root: str, glob: str) -> list[str]:
+    """The paths under a root that a glob matches. A file that has the glob itself for its path is the only match."""
+    if not is_glob(glob) or status_of(inside(root, glob)):
+        return [glob]
+    paths = [""]
+    for part in filter(None, glob.split("/")):
+        longer: list[str] = []
+        for path in paths:
+            names = sorted(fnmatch.filter(names_in(inside(root, path) or "/"), part)) if is_glob(part) else [part]
+            longer += (f"{path}/{name}" for name in names)
+        paths = longer[:_MOST_MATCHES]
+    return paths
+
+
 def _deleted_code(pid: str) -> Iterator[tuple[str, str]]:
     """The deleted files that a process has mapped as code: the former path of each, and a way to open it."""
     maps = os.fsdecode(read_if_allowed(Path(f"/proc/{pid}/maps")) or b"")
@@ -117,7 +157,7 @@ def mapped_but_deleted() -> dict[str, list[str]]:
     return found
 
 
-def distinct(own: str, others: Iterable[str]) -> list[Copy]:
+def distinct(own: Collection[str], others: Iterable[str]) -> list[Copy]:
     """One Copy for each inode among these paths. Two uprobes on one inode would count every call twice.
 
     The device number is no guide: overlay mounts give one underlying file a different one in each container.
@@ -125,7 +165,7 @@ def distinct(own: str, others: Iterable[str]) -> list[Copy]:
     seen_inodes = set()
     files_by_fingerprint: Counter[str] = Counter()
     copies = []
-    for path in (own, *others):
+    for path in (*own, *others):
         status = status_of(path)
         if status is None or not stat.S_ISREG(status.st_mode):
             continue
@@ -134,5 +174,5 @@ def distinct(own: str, others: Iterable[str]) -> list[Copy]:
         if inode not in seen_inodes:
             seen_inodes.add(inode)
             files_by_fingerprint[fingerprint] += 1
-            copies.append(Copy(path, f"{fingerprint}-{files_by_fingerprint[fingerprint]}", own=path == own))
+            copies.append(Copy(path, f"{fingerprint}-{files_by_fingerprint[fingerprint]}", own=path in own))
     return copies

@@ -8,11 +8,11 @@ import stat
 from functools import cached_property
 from pathlib import Path
 
-from perfbpfd.host import binaries
+from perfbpfd.host import binaries, locations
 from perfbpfd.host.btf import Btf
-from perfbpfd.host.elf import Binary
+from perfbpfd.host.elf.client import Binary, Reader
 from perfbpfd.host.kallsyms import Kallsyms
-from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed, read_public, status_of
+from perfbpfd.host.reading import names_in, read_if_allowed, read_public, status_of
 from perfbpfd.host.tracefs import Format, parse_format
 from perfbpfd.kernel import cpus
 from perfbpfd.kernel.syscalls import MACHINE
@@ -39,7 +39,7 @@ class Facts:
         self.root = root
         self.machine = machine
         self._btf: dict[str, Btf | None] = {}
-        self._binaries: dict[str, Binary] = {}
+        self._reader = Reader(machine)
         self._copies: dict[str, list[binaries.Copy]] = {}
 
     def read(self, path: str | Path) -> str | None:
@@ -203,27 +203,29 @@ class Facts:
     def _replaced_files(self) -> dict[str, list[str]]:
         return binaries.mapped_but_deleted()
 
-    def copies(self, path: str, replaced: bool = True) -> list[binaries.Copy]:
-        """The files that processes may be running under this path. Finding `replaced` ones is slow."""
-        if replaced and path in self._copies:
-            return self._copies[path]
-        in_containers = [binaries.inside(root, path) for root in self._other_roots]
+    def copies(self, location: str, replaced: bool = True) -> list[binaries.Copy]:
+        """The files that processes may be running under a path, a glob or a short name. `replaced` ones are slow."""
+        if replaced and location in self._copies:
+            return self._copies[location]
+        own = locations.paths_under("", location)
+        others = [
+            binaries.inside(root, path) for root in self._other_roots for path in locations.paths_under(root, location)
+        ]
         if not replaced:
-            return binaries.distinct(path, in_containers)
-        still_running = self._replaced_files.get(os.path.realpath(path), [])
-        self._copies[path] = binaries.distinct(path, in_containers + still_running)
-        return self._copies[path]
+            return binaries.distinct(own, others)
+        real_paths = set(map(os.path.realpath, own))
+        for former_path, ways_to_open in self._replaced_files.items():
+            if former_path in real_paths or locations.covered(location, former_path):
+                others += ways_to_open
+        self._copies[location] = binaries.distinct(own, others)
+        return self._copies[location]
 
     def binary(self, copy: binaries.Copy) -> Binary:
-        """The symbols of one file. Raises OSError or ValueError if the fault lies with the file itself."""
-        if copy.identity not in self._binaries:
-            try:
-                with copy.pinned() as path:
-                    self._binaries[copy.identity] = Binary(path)
-            except OSError as error:
-                raise_if_temporary(copy.path, error)
-                raise
-        return self._binaries[copy.identity]
+        return Binary(self._reader, copy)
+
+    def close_binaries(self) -> None:
+        """End the process that reads binaries. It starts again if it is needed."""
+        self._reader.close()
 
 
 class KernelTypes:

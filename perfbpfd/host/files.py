@@ -7,15 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.watcher import StopSignal
-from perfbpfd.host import binaries
+from perfbpfd.host import binaries, locations
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.facts import Facts
 
 # How often to look at each path, into other mount namespaces, and whether replaced binaries are still in use.
 _PATHS_EVERY, _NAMESPACES_EVERY, _REPLACED_EVERY = 1.0, 10.0, 60.0
 
-# For each path, the files that were found behind it.
+# For each path, glob or short name, the files that were found behind it.
 Files = Mapping[str, list[Copy]]
+
+
+def paths_to_watch(files: Files) -> set[str]:
+    """The paths that are worth a look every second. New matches of a glob or a short name wait for the closer look."""
+    found = {copy.path for copies in files.values() for copy in copies if copy.own}
+    return found.union(files)
 
 
 def _identities(copies: Iterable[Copy]) -> set[str]:
@@ -24,6 +30,8 @@ def _identities(copies: Iterable[Copy]) -> set[str]:
 
 def _fingerprint(path: str) -> tuple[int, ...]:
     """Something that changes when the path leads to another file or content. It is empty if there is no file."""
+    if not locations.is_one_path(path):
+        return ()
     try:
         status = os.stat(path)
     except OSError:
@@ -58,7 +66,7 @@ class FileWatch:
         checks_namespaces, checks_replaced = self._is_due(_NAMESPACES_EVERY), self._is_due(_REPLACED_EVERY)
         facts = Facts()
         paths = {path for files in planned.values() for path in files}
-        own = {path: binaries.distinct(path, ()) for path in paths}
+        own = {path: binaries.distinct(locations.paths_under("", path), ()) for path in paths}
         reachable = {path: facts.copies(path, replaced=False) for path in paths if checks_namespaces}
 
         def has_changed(path: str, copies: list[Copy]) -> bool:

@@ -40,10 +40,6 @@ class Symbol:
         return self.kind in _CODE_KINDS and not self.module.startswith(_PSEUDO_MODULES)
 
 
-def is_glob(pattern: str) -> bool:
-    return any(char in pattern for char in "*?[")
-
-
 def _longest_literal(pattern: str) -> str:
     """The longest text that every line which matches a glob must contain. In a line, a space precedes the name."""
     return max(re.split(r"[*?]|\[[^]]*\]?", " " + pattern), key=len)

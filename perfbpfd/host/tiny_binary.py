@@ -39,7 +39,9 @@ def _content(machine: str) -> bytes:
     machine_number, nop, ret = _MACHINES[machine]
     code = bytes.fromhex(nop + nop + ret)
     strings = "\0".join(("", FUNCTION, *_SECTION_NAMES, "")).encode()
-    symbol = elf.ElfSymbol(st_name=1, st_info=elf.STT_FUNC, st_shndx=_TEXT_SECTION, st_value=_CODE_OFFSET)
+    symbol = elf.ElfSymbol(
+        st_name=1, st_info=elf.STT_FUNC, st_shndx=_TEXT_SECTION, st_value=_CODE_OFFSET, st_size=len(code)
+    )
     sections = (
         (elf.SHT_PROGBITS, code),
         (elf.SHT_SYMTAB, bytes(elf.ElfSymbol()) + bytes(symbol)),
@@ -73,7 +75,7 @@ def _content(machine: str) -> bytes:
         e_shnum=len(section_headers),
         e_shstrndx=_STRINGS_SECTION,
     )
-    segment = elf.SegmentHeader(p_type=elf.PT_LOAD, p_filesz=size, p_memsz=size)
+    segment = elf.SegmentHeader(p_type=elf.PT_LOAD, p_flags=elf.PF_X, p_filesz=size, p_memsz=size)
     return _padded(bytes(header) + bytes(segment), _CODE_OFFSET) + body + b"".join(map(bytes, section_headers))
 
 

@@ -9,15 +9,23 @@ from perfbpfd.kernel.structs import KernelStruct, u8, u16, u32, u64
 # The types of symbol that are functions. An indirect function only chooses the code that is really called.
 STT_FUNC = 2
 STT_GNU_IFUNC = 10
-# The type of a variable that all threads share.
+# The types of a variable that all threads share, and of one that each has for itself.
 STT_OBJECT = 1
-# A file that can be loaded at any address, and a segment that is loaded.
+STT_TLS = 6
+# A file that can be loaded at any address.
 ET_DYN = 3
+MACHINES = {62: "x86_64", 183: "aarch64"}
+# A segment that is loaded, and the pattern of each thread's variables.
 PT_LOAD = 1
-# The sections that hold code or data, symbols, strings, notes, and the symbols for the dynamic linker.
+PT_TLS = 7
+# A segment may be run, or written.
+PF_X = 1
+PF_W = 2
+# The sections that hold code or data, symbols, strings, relocations, notes, and the symbols for the dynamic linker.
 SHT_PROGBITS = 1
 SHT_SYMTAB = 2
 SHT_STRTAB = 3
+SHT_RELA = 4
 SHT_NOTE = 7
 SHT_DYNSYM = 11
 
@@ -97,12 +105,3 @@ class ElfSymbol(KernelStruct):
         ("st_value", u64),
         ("st_size", u64),
     )
-
-    @property
-    def type(self) -> int:
-        return int(self.st_info & 0xF)
-
-    @property
-    def is_local(self) -> bool:
-        """Whether other files cannot refer to it."""
-        return bool(self.st_info >> 4 == 0)

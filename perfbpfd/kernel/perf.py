@@ -42,7 +42,9 @@ FORMAT_LOST = 1 << 4
 
 # The bit fields of perf_event_attr, for `Attr.flags`.
 DISABLED = 1 << 0
+COMM = 1 << 9
 FREQ = 1 << 10
+TASK = 1 << 13
 WATERMARK = 1 << 14
 # The lower of its two bits.
 PRECISE_IP = 1 << 15
@@ -63,6 +65,7 @@ IOC_SET_BPF = 0x40042408
 
 _FLAG_FD_CLOEXEC = 8
 _EVERY_TASK = -1
+ANY_CPU = -1
 _NO_GROUP = -1
 _LONGEST_READING = 64
 _MOST_SECONDS_BETWEEN_TICKS = 1.0
@@ -88,8 +91,8 @@ class Attr:
     config1: int = 0
 
 
-def open_event(attr: Attr, cpu: int) -> Handle:
-    """Open an event for every task on one CPU."""
+def open_event(attr: Attr, cpu: int, pid: int = _EVERY_TASK) -> Handle:
+    """Open an event on one CPU, for every task or for one."""
     text = ctypes.create_string_buffer(attr.text)
     raw = PerfEventAttr(
         type=attr.type,
@@ -107,7 +110,7 @@ def open_event(attr: Attr, cpu: int) -> Handle:
     # ctypes cuts a number that is too large without a word, and a probe would then land somewhere else.
     if (raw.config, raw.sample_period, raw.config2) != (attr.config, attr.period, attr.config2):
         raise OverflowError(f"a number does not fit in 64 bits: {attr}")
-    return Handle(syscall("perf_event_open", ctypes.addressof(raw), _EVERY_TASK, cpu, _NO_GROUP, _FLAG_FD_CLOEXEC))
+    return Handle(syscall("perf_event_open", ctypes.addressof(raw), pid, cpu, _NO_GROUP, _FLAG_FD_CLOEXEC))
 
 
 def enable(event: Handle) -> None:

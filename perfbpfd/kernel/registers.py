@@ -14,6 +14,11 @@ class Registers:
     # The registers that hold a function's arguments, in order, and the one that holds its result.
     arguments: tuple[str, ...]
     result: str
+    # The register with the second half of a result of two words.
+    second_result: str
+    # Go's own convention: the registers of both arguments and results, and the one that points to the goroutine.
+    go_words: tuple[str, ...]
+    goroutine: str
     # The bytes that a call leaves on the stack.
     return_address: int
     # How far ip has moved past the probed instruction when a kprobe sees it: the length of the breakpoint.
@@ -32,6 +37,9 @@ CONVENTIONS = {
         offsets=_offsets("r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss"),
         arguments=("di", "si", "dx", "cx", "r8", "r9"),
         result="ax",
+        second_result="dx",
+        go_words=("ax", "bx", "cx", "di", "si", "r8", "r9", "r10", "r11"),
+        goroutine="r14",
         return_address=8,
         breakpoint=1,
         size=168,
@@ -40,6 +48,9 @@ CONVENTIONS = {
         offsets=_offsets(" ".join(f"x{n}" for n in range(31)) + " sp ip pstate"),
         arguments=tuple(f"x{n}" for n in range(8)),
         result="x0",
+        second_result="x1",
+        go_words=tuple(f"x{n}" for n in range(16)),
+        goroutine="x28",
         return_address=0,
         breakpoint=0,
         size=272,

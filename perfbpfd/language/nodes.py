@@ -269,6 +269,14 @@ class ArgumentsText(Spelled):
     end: Word | None = None
 
 
+@frozen
+class CountedText(Spelled):
+    """The `length` bytes at an address, with a NUL after them. A negative length fails."""
+
+    address: Word
+    length: Word
+
+
 # Bytes.
 
 

@@ -89,6 +89,17 @@ class Decode:
 
 
 @frozen
+class Counted:
+    """`str(BASE, LENGTH)`"""
+
+    base: Expr
+    length: Expr
+
+    def __str__(self) -> str:
+        return f"str({self.base}, {self.length})"
+
+
+@frozen
 class Binary:
     """`BASE OPERATOR RIGHT`"""
 
@@ -176,7 +187,21 @@ class Conditional:
         return f"({self.if_true} if {self.condition} else {self.if_false})"
 
 
-Expr = Constant | Quoted | Term | Argument | Global | Member | Index | Cast | Decode | Timed | Binary | Conditional
+Expr = (
+    Constant
+    | Quoted
+    | Term
+    | Argument
+    | Global
+    | Member
+    | Index
+    | Cast
+    | Decode
+    | Counted
+    | Timed
+    | Binary
+    | Conditional
+)
 
 
 def operands(expr: Expr) -> tuple[Expr, ...]:
@@ -184,6 +209,8 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
     match expr:
         case Binary():
             return expr.base, expr.right
+        case Counted():
+            return expr.base, expr.length
         case Conditional():
             return expr.if_true, *expr.condition.sides, expr.if_false
         case Member() | Index() | Cast() | Decode() | Timed():

@@ -27,7 +27,8 @@ from perfbpfd.sources.base import AttachPoint
 _LONGEST_JUMP = 4096
 # The source registers by which a 64-bit load asks for the site's id and its number. They are ours, not the kernel's.
 _SITE_ID, _SITE_NUMBER = 7, 8
-_RESULT_REGISTER, _SPARE_REGISTER = 0, 2
+_RESULT_REGISTER, _CONTEXT_REGISTER, _SPARE_REGISTER, _SAVED_REGISTER = 0, 1, 2, 6
+_PID_AND_TID_HELPER = 14
 _LOG_LINES = 4
 
 
@@ -57,6 +58,24 @@ def _gated(code: bytearray, gate: Gate, verdict: int) -> tuple[bytes, bytes]:
         Opcode.JUMP_IF_EQUAL, _SPARE_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=gate.token
     )
     return load + skip + leave, b""
+
+
+def _only_for(pid: int) -> bytes:
+    """What to put before a program so that it runs in one process only.
+
+    The kernel itself runs a return probe's program in any process that has the breakpoint, and tells
+    processes apart by their memory, which a child of vfork shares.
+    """
+    leave = _returning(0)
+    return (
+        instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
+        + instruction(Opcode.CALL, constant=_PID_AND_TID_HELPER)
+        + instruction(Opcode.MOVE, _SPARE_REGISTER, constant=32)
+        + instruction(Opcode.SHIFT_RIGHT, _RESULT_REGISTER, _SPARE_REGISTER)
+        + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=pid)
+        + leave
+        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    )
 
 
 def _force_verdict(code: bytearray, verdict: int) -> None:
@@ -105,6 +124,8 @@ class Bytecode:
         if point.verdict and not self.generated:
             _force_verdict(code, point.verdict)
         opening, ending = _gated(code, gate, point.verdict) if gate else (b"", b"")
+        if point.pid is not None:
+            opening = _only_for(point.pid) + opening
         with contextlib.ExitStack() as stack:
             btf_fd = stack.enter_context(bpf.module_btf(point.module)).fd if point.module and point.btf_id else 0
             try:

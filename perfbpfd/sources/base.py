@@ -10,10 +10,11 @@ from types import MappingProxyType
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
+from perfbpfd.host.binaries import Copy
+from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.language.access import Operand, Types, in_context
-from perfbpfd.language.nodes import Word
 from perfbpfd.language.types import Type
 from perfbpfd.language.values import Value
 
@@ -46,6 +47,22 @@ class AttachPoint:
     is_kprobe: bool = False
     # What the program returns. On a shared event 0 would hide the hit from other perf users.
     verdict: int = 0
+    # In a binary: the file, and how to open an event for just one process.
+    copy: Copy | None = None
+    open_for_process: Callable[[int], Handle] | None = None
+    # The process that its event is for.
+    pid: int | None = None
+
+
+@frozen
+class Exit:
+    """One place at which a site's return is seen."""
+
+    point: AttachPoint
+    # As Site.call_id.
+    call_id: Operand | None = None
+    # The terms that are read in another way here than at the entry.
+    terms: Mapping[str, Operand] = field(default_factory=dict)
 
 
 @frozen
@@ -55,14 +72,20 @@ class Site:
     # What the `function` term prints for it.
     function: str
     entry: AttachPoint
-    exit: AttachPoint | None = None
+    # Each call passes one of these, if it returns.
+    exits: tuple[Exit, ...] = ()
     # `args.NAME`, `argN`, and the terms of its own source.
     arguments: Mapping[str, Operand] = field(default_factory=dict)
     positional: tuple[Operand, ...] = ()
     terms: Mapping[str, Operand] = field(default_factory=dict)
     retval: Operand | None = None
-    # At the entry and at the return: a number that is the same for one call, and differs in nested calls.
-    frames: tuple[Word, Word] | None = None
+    # The registers that may hold further parts of the result: `retval[1]` and so on.
+    more_results: tuple[Operand, ...] = ()
+    # A number that each exit gives too for the same call, and that differs in all other calls under way.
+    # Without it, that is the address of the task.
+    call_id: Operand | None = None
+    # A string is two words, and a call may end in another thread than it began in.
+    is_go: bool = False
     # The prototype or the fields; for a site without named arguments, why it has none.
     signature: str = ""
     module: str = ""
@@ -83,6 +106,19 @@ class Site:
     # In a binary: how far a variable lies from the site, or None if the binary has none of that name.
     distance_to: Callable[[str], int | None] | None = None
     warnings: tuple[str, ...] = ()
+
+
+@frozen
+class Wanted:
+    """What a probe wants of the sites of one hook."""
+
+    returns: Returns = Returns.UNHOOKED
+    terms: frozenset[str] = frozenset()
+    unsafe_returns: bool = False
+
+    @property
+    def at_return(self) -> bool:
+        return self.returns is not Returns.UNHOOKED
 
 
 @dataclass
@@ -126,9 +162,9 @@ class Source:
         """The sites of one target. Raises ProbeError if it has none."""
         raise NotImplementedError
 
-    def find_for(self, target: str, facts: Facts, at_return: bool, terms: Collection[str]) -> Matches:
-        """The same, for a source whose sites depend on the terms that the probe uses."""
-        return self.find(target, facts, at_return)
+    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+        """The same, for a source whose sites depend on more of what the probe wants."""
+        return self.find(target, facts, wanted.at_return)
 
     def explain(self, function: str, error: OSError) -> ProbeError:
         """What an errno from attaching means."""

@@ -1,4 +1,4 @@
-"""Arguments and results in registers, for kprobes and uprobes."""
+"""Arguments and results in registers, in C's calling convention."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def by_value(name: str, type_: Type) -> Operand:
     return unreadable(f"{name} is a {type_.spelling} passed by value, which cannot be read")
 
 
-def _scalar(registers: Registers, position: int, type_: Type) -> Operand:
+def argument_at(registers: Registers, position: int, type_: Type) -> Operand:
     """The argument at a position that counts the argument registers, and then the words on the stack."""
     if position < len(registers.arguments):
         return word_at(registers.offsets[registers.arguments[position]], type_)
@@ -55,7 +55,7 @@ def _parameters(registers: Registers, signature: Signature) -> list[Operand]:
         if not is_position_known:
             operands.append(unreadable(f"{name} follows a struct passed on the stack, so its place is not known"))
         elif in_register := in_one_register(type_):
-            operands.append(_scalar(registers, position, in_register))
+            operands.append(argument_at(registers, position, in_register))
             position += 1
         else:
             operands.append(by_value(name, type_))
@@ -72,12 +72,14 @@ UNTYPED_TERMS = MappingProxyType(
 
 
 def with_call(site: Site, registers: Registers, signature: Signature | None) -> Site:
-    """Fill in how to read a call's arguments and result: typed if there is a signature, else as registers."""
+    """Fill in how to read a kernel function's arguments and result: by its signature, or else as registers."""
     stack_pointer = register(registers, "sp")
-    site = replace(site, frames=(stack_pointer, nodes.plus(stack_pointer, -registers.return_address)))
+    after_return = fixed(Value(UINT64, nodes.plus(stack_pointer, -registers.return_address)))
+    exits = tuple(replace(each, call_id=after_return) for each in site.exits)
+    site = replace(site, call_id=fixed(Value(UINT64, stack_pointer)), exits=exits)
     result_offset = registers.offsets[registers.result]
     if signature is None:
-        positional = tuple(_scalar(registers, position, REGISTER) for position in range(Source.most_arguments))
+        positional = tuple(argument_at(registers, position, REGISTER) for position in range(Source.most_arguments))
         return replace(site, positional=positional, retval=word_at(result_offset, RESULT_REGISTER), typed=False)
     operands, result = _parameters(registers, signature), in_one_register(signature.result)
     return replace(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.base.text import is_glob
 from perfbpfd.host.btf import FUNC
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.features import ENOTSUPP
 from perfbpfd.language.access import Operand
@@ -13,12 +13,12 @@ from perfbpfd.language.layout import WORD
 from perfbpfd.language.nodes import Builtin, ContextPointer, Fact
 from perfbpfd.language.types import UINT64, Pointer, Type, in_one_register
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import NAME, AttachPoint, Matches, Site, Source, fixed, in_module, word_at
+from perfbpfd.sources.base import NAME, AttachPoint, Exit, Matches, Site, Source, fixed, in_module, word_at
 from perfbpfd.sources.calls import by_value, words_of
 from perfbpfd.sources.functions import Function, find_functions, signature_of
 
 # The trampoline hands one frame of the stack to a call's entry and to its exit.
-_FRAME = Builtin(Fact.CONTEXT_ADDRESS)
+_CALL_ID = fixed(Value(UINT64, Builtin(Fact.CONTEXT_ADDRESS)))
 
 
 def _context_word(position: int, type_: Type) -> Operand:
@@ -102,12 +102,12 @@ class Fentry(Source):
         return Site(
             function.name,
             point(bpf.TRACE_FENTRY),
-            point(bpf.TRACE_FEXIT),
+            (Exit(point(bpf.TRACE_FEXIT), _CALL_ID),),
             arguments=arguments,
             positional=tuple(arguments.values()),
             terms={"ip": fixed(Value(UINT64, Builtin(Fact.FUNCTION_ADDRESS)))},
             retval=_context_word(position, result) if (result := in_one_register(signature.result)) else None,
-            frames=(_FRAME, _FRAME),
+            call_id=_CALL_ID,
             keeps_arguments=True,
             is_kernel_function=True,
             signature=str(signature),

@@ -9,8 +9,9 @@ from collections import defaultdict
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.base.frozen import frozen
+from perfbpfd.base.text import is_glob
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import Symbol, is_glob
+from perfbpfd.host.kallsyms import Symbol
 from perfbpfd.language.types import Signature
 from perfbpfd.sources.base import MAX_SITES, check_site_count, missing_target
 

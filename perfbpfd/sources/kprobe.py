@@ -8,12 +8,12 @@ from functools import partial
 
 from perfbpfd.base.errors import ProbeError, Problem, Reason
 from perfbpfd.base.quantities import integer
+from perfbpfd.base.text import is_glob
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
-from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, in_module
+from perfbpfd.sources.base import AttachPoint, Exit, Matches, Site, Source, in_module
 from perfbpfd.sources.calls import instruction_pointer, with_call
 from perfbpfd.sources.functions import Function, find_functions, signature_of
 
@@ -81,7 +81,7 @@ class Kprobe(Source):
         site = Site(
             function.name + (f"+{offset:#x}" if offset else ""),
             point(False),
-            point(True),
+            (Exit(point(True)),),
             terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint)},
             signature=why_untyped,
             module=symbol.module,

@@ -21,7 +21,7 @@ from perfbpfd.language.access import Operand
 from perfbpfd.language.layout import WORD
 from perfbpfd.language.nodes import Literal
 from perfbpfd.language.types import UINT64
-from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, word_at
+from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, Wanted, word_at
 from perfbpfd.sources.calls import instruction_pointer
 from perfbpfd.sources.sample_terms import ADDRESS, SAMPLE_TERMS, SampleTerm
 
@@ -136,12 +136,12 @@ class PerfEvent(Source):
         if {perf.SAMPLE_WEIGHT, perf.SAMPLE_WEIGHT_STRUCT} <= sample_types:
             raise Problem("a sample has either a weight or its three parts", "write weight1 in place of weight")
 
-    def find_for(self, target: str, facts: Facts, at_return: bool, terms: Collection[str]) -> Matches:
+    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         event = _Event.parse(target)
         most = int(facts.read("proc/sys/kernel/perf_event_max_sample_rate") or 100_000)
         if event.freq > most:
             raise ProbeError(Reason.LIMIT, f"this kernel allows {most} samples per second", "lower the frequency")
-        asked = event.asked_for(terms)
+        asked = event.asked_for(wanted.terms)
         if asked and not facts.prepares_samples:
             raise ProbeError(
                 Reason.UNSUPPORTED,

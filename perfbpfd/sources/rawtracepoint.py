@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from perfbpfd.base.errors import suggest
+from perfbpfd.base.text import is_glob
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.kernel import bpf
 from perfbpfd.language.layout import WORD
 from perfbpfd.language.types import REGISTER, Signature, in_one_register

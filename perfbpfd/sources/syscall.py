@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import fnmatch
 import re
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.base.text import is_glob
+from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.language.nodes import Literal
 from perfbpfd.language.types import SYSCALL_RESULT
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import NAME, Matches, Site, Source, check_site_count, word_at
+from perfbpfd.sources.base import NAME, Exit, Matches, Site, Source, Wanted, check_site_count, word_at
 from perfbpfd.sources.tracepoint import SYSCALL_TERMS, describe_fields, need_tracefs, read_field, tracepoint_point
 
 _ENTER = "syscalls:sys_enter_"
@@ -66,6 +68,15 @@ class Syscall(Source):
             )
         return Matches(sites)
 
+    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+        """On x86-64, an execveat that succeeds returns as an execve."""
+        sites = self.find(target, facts, wanted.at_return).sites
+        if wanted.returns is Returns.PAIRED and facts.machine == "x86_64":
+            for position, site in enumerate(sites):
+                if site.function == "execveat" and (execve := self._site("execve", "execve", facts, optional=False)):
+                    sites[position] = replace(site, exits=site.exits + execve.exits)
+        return Matches(sites)
+
     def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:
         entry_name, exit_name = _ENTER + call, _EXIT + call
         entry, exit_ = facts.format(entry_name), facts.format(exit_name)
@@ -76,7 +87,7 @@ class Syscall(Source):
         return Site(
             shown,
             tracepoint_point(entry_name, entry, facts),
-            tracepoint_point(exit_name, exit_, facts),
+            (Exit(tracepoint_point(exit_name, exit_, facts)),),
             arguments=arguments,
             positional=tuple(arguments.values()),
             terms=SYSCALL_TERMS,

@@ -7,9 +7,9 @@ import re
 from functools import partial
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.base.text import is_glob
 from perfbpfd.decoders.ksym import stack_in_system_call
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import is_glob
 from perfbpfd.host.tracefs import Format, FormatField
 from perfbpfd.kernel import bpf, cpus, perf
 from perfbpfd.kernel.syscalls import Handle

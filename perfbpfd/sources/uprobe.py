@@ -2,153 +2,80 @@
 
 from __future__ import annotations
 
-import errno
 import re
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
-from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.binaries import Copy
-from perfbpfd.host.elf import Binary, ElfFunction
+from perfbpfd.host.elf.answers import Function, Needs
+from perfbpfd.host.elf.client import Binary
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import is_glob
-from perfbpfd.kernel import bpf
-from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.kprobe_pmu import open_uprobe
-from perfbpfd.sources.base import AttachPoint, Matches, Site, Source, check_site_count
-from perfbpfd.sources.calls import UNTYPED_TERMS, instruction_pointer, with_call
+from perfbpfd.kernel.registers import CONVENTIONS, Registers
+from perfbpfd.language.types import UINT64
+from perfbpfd.language.values import Value
+from perfbpfd.sources import user_calls
+from perfbpfd.sources.base import MAX_SITES, Exit, Matches, Site, Wanted, fixed
+from perfbpfd.sources.calls import UNTYPED_TERMS, instruction_pointer
+from perfbpfd.sources.files import FILE, FileSource, distance_to_variable, file_point
+from perfbpfd.sources.user_calls import Moment
 
-# The pattern of a path in a target.
-PATH = r"/[^\x00]{1,2000}"
-_PIECE = re.compile(r"\.(cold|part)\b")
-_CLONE = re.compile(r"\.(isra|constprop)\b")
-
-
-def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0) -> AttachPoint:
-    """The point at an offset in one copy of a binary."""
-
-    def opener() -> Handle:
-        with copy.pinned() as path:
-            return open_uprobe(path, offset, retprobe, semaphore)
-
-    return AttachPoint(f"uprobe:{copy.identity}:{offset}:{retprobe}", bpf.PROG_KPROBE, opener)
+# A function's name has colons only in pairs, or in a tag such as [abi:cxx11].
+_FUNCTION = r"[^:\s](?:[^:\x00-\x1f]|::|(?<=\[abi):){0,999}"
+# The last colon that is of neither kind ends the file.
+_TARGET = re.compile(rf"(.*[^:])(?<!\[abi):({_FUNCTION})", re.DOTALL)
 
 
-def distance_to_variable(binary: Binary, offset: int, name: str) -> int | None:
-    """How far in memory a variable lies from the code at an offset in the file. None if the binary has no such name."""
-    try:
-        address = binary.variable(name)
-    except ValueError as error:
-        raise ProbeError(Reason.UNSUPPORTED, f"global({name}) cannot be read: {error}") from None
-    return None if address is None else address - binary.address_at(offset)
-
-
-def _whole(functions: list[ElfFunction]) -> list[ElfFunction]:
-    """Leave out the pieces of a function, and the clones that it may call: either would count a call twice."""
-    names = {function.name for function in functions}
-
-    def is_whole(name: str) -> bool:
-        if _PIECE.search(name):
-            return False
-        clone = _CLONE.search(name)
-        return clone is None or name[: clone.start()] not in names
-
-    return [function for function in functions if is_whole(function.name)]
-
-
-class FileSource(Source):
-    """A source whose targets begin with a path. It follows every file that goes by that path."""
-
-    # How many of a target's colons come after the path.
-    colons = 1
-    is_in_user_code = True
-
-    def path(self, target: str) -> str:
-        """The path at the start of a target."""
-        return target.rsplit(":", self.colons)[0]
-
-    def explain(self, function: str, error: OSError) -> ProbeError:
-        if error.errno in (errno.ESTALE, errno.ENOENT):
-            return ProbeError(Reason.BINARY, f"the file with {function} has just been replaced")
-        return super().explain(function, error)
-
-    def in_copies(self, target: str, facts: Facts, find: Callable[[Copy, Binary], list[Site]]) -> Matches:
-        """The sites that `find` gives for each copy of the target's file. A copy that has none is left out."""
-        if not facts.has_pmu("uprobe"):
-            raise ProbeError(Reason.NO_PMU, "this kernel has no uprobe PMU; use one with CONFIG_UPROBE_EVENTS")
-        path = self.path(target)
-        found, errors = Matches(), []
-        for copy in facts.copies(path):
-            try:
-                sites = find(copy, facts.binary(copy))
-            except ProbeError as error:
-                errors.append(error)
-            except (OSError, ValueError) as error:
-                cause = error.strerror if isinstance(error, OSError) else error
-                errors.append(
-                    ProbeError(Reason.UNREADABLE, f"cannot read {copy.path}: {cause}", "name the executable itself")
-                )
-            else:
-                if not copy.own:
-                    sites = [replace(site, optional=True, other_copy=copy.path) for site in sites]
-                found.sites += sites
-                continue
-            found.skipped.append(f"{copy.path} ({errors[-1].message})")
-        if not found.sites:
-            raise errors[0] if errors else ProbeError(Reason.BINARY, f"waiting for {path}: there is no such file")
-        check_site_count(target, len(found.sites))
-        return found
+def _site(function: Function, copy: Copy, binary: Binary, registers: Registers, is_optional: bool) -> Site:
+    exits, call_ids = [], {moment: user_calls.call_id(function, registers, moment) for moment in Moment}
+    for each in function.exits:
+        moment = Moment.RETURNED if each.is_return_probe else Moment.INSIDE
+        point = file_point(copy, each.offset, retprobe=each.is_return_probe)
+        terms = {"ip": fixed(Value(UINT64, user_calls.return_address(registers, moment)))}
+        exits.append(Exit(point, call_ids[moment], terms))
+    retval, *more_results = user_calls.results(function, registers)
+    return Site(
+        function.name,
+        file_point(copy, function.offset),
+        tuple(exits),
+        positional=user_calls.arguments(function, registers),
+        terms={"ip": instruction_pointer(registers)},
+        retval=retval,
+        more_results=tuple(more_results),
+        call_id=call_ids[Moment.INSIDE],
+        is_go=function.is_go,
+        signature="user functions have no types",
+        optional=is_optional,
+        typed=False,
+        distance_to=partial(distance_to_variable, binary, function.address),
+        warnings=function.warnings,
+    )
 
 
 class Uprobe(FileSource):
     name = "uprobe"
     help = "The entry of a function in an executable or a library"
-    form = "/absolute/path:function"
-    pattern = PATH + r":[^:\s]{1,1000}"
+    form = "/absolute/path:function or library:function"
+    pattern = rf"{FILE}(?<!:):{_FUNCTION}"
     terms = frozenset({"argN", "ip", "retval"})
     known_terms = UNTYPED_TERMS
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
-        path, pattern = target.rsplit(":", 1)
-        registers = CONVENTIONS[facts.machine]
+    def split(self, target: str) -> tuple[str, str]:
+        found = _TARGET.fullmatch(target)
+        assert found
+        return found[1], found[2]
 
-        def find(copy: Copy, binary: Binary) -> list[Site]:
-            if at_return and binary.is_go:
-                raise ProbeError(
-                    Reason.UNSAFE,
-                    f"{path} is a Go program, and a return probe would crash it when Go moves a stack",
-                    "count entries with uprobe, without retval or latency",
-                )
-            matches = _whole(binary.functions(pattern))
-            functions = [function for function in matches if not function.indirect]
-            if matches and not functions:
-                raise ProbeError(
-                    Reason.UNTRACEABLE,
-                    f"{pattern} is an indirect function: its symbol only chooses the code that runs",
-                    "probe the implementation that this CPU uses",
-                )
-            if not functions:
-                hint = suggest(pattern, (function.name for function in binary.functions(pattern[:2] + "*")))
-                raise ProbeError(Reason.ABSENT, f"no function {pattern} in {path}", hint or "the file may be stripped")
-            warnings: tuple[str, ...] = ()
-            if binary.is_go:
-                warnings = (f"{path} is a Go program, whose arguments are not where arg0 to arg5 look",)
-            sites = (
-                Site(
-                    function.name,
-                    file_point(copy, function.offset),
-                    file_point(copy, function.offset, retprobe=True),
-                    terms={"ip": instruction_pointer(registers)},
-                    signature="user functions have no types",
-                    optional=is_glob(pattern),
-                    distance_to=partial(distance_to_variable, binary, function.offset),
-                    warnings=warnings,
-                )
-                for function in functions
-            )
-            return [with_call(site, registers, None) for site in sites]
+    def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
+        return {name: name for name in binary.function_names(pattern)}
+
+    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+        _, pattern = self.split(target)
+        registers = CONVENTIONS[facts.machine]
+        reads_arguments = any(re.fullmatch(r"arg\d+", term) for term in wanted.terms)
+        needs = Needs(wanted.returns, reads_arguments, "retval" in wanted.terms, wanted.unsafe_returns)
+
+        def find(copy: Copy, binary: Binary) -> Matches:
+            functions = binary.functions(pattern, needs, MAX_SITES)
+            sites = [_site(each, copy, binary, registers, not functions.are_named) for each in functions.found]
+            return Matches(sites, list(functions.skipped))
 
         return self.in_copies(target, facts, find)
 

@@ -7,45 +7,66 @@ from functools import partial
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.binaries import Copy
-from perfbpfd.host.elf import Binary, UsdtNote
+from perfbpfd.host.elf.answers import UsdtNote
+from perfbpfd.host.elf.client import Binary
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.sources.base import Matches, Site
+from perfbpfd.sources.base import Matches, Site, check_site_count
 from perfbpfd.sources.calls import instruction_pointer
-from perfbpfd.sources.uprobe import PATH, FileSource, distance_to_variable, file_point
-from perfbpfd.sources.usdt_arguments import Argument, split_arguments
+from perfbpfd.sources.files import FILE, FileSource, distance_to_variable, file_point
+from perfbpfd.sources.usdt_arguments import Argument, is_in_memory, split_arguments
+
+
+def _name(note: UsdtNote) -> str:
+    return f"{note.provider}:{note.name}"
+
+
+def _signature(note: UsdtNote) -> str:
+    return f"{_name(note)}({', '.join(split_arguments(note.arguments))})"
+
+
+def _notes_like(binary: Binary, pattern: str) -> list[UsdtNote]:
+    return [note for note in binary.notes() if fnmatch.fnmatchcase(_name(note), pattern)]
 
 
 class Usdt(FileSource):
     name = "usdt"
     help = "A static probe in an executable or a library"
     form = "/absolute/path:provider:name"
-    pattern = PATH + r"(:[^:\s]{1,200}){2}"
+    pattern = FILE + r"((:[^:\s]{1,200}){2}|:\*)"
     terms = frozenset({"argN", "ip"})
-    colons = 2
+
+    def split(self, target: str) -> tuple[str, str]:
+        location, *names = target.rsplit(":", min(target.count(":"), 2))
+        return location, ":".join(names)
+
+    def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
+        return {_name(note): _signature(note) for note in _notes_like(binary, pattern)}
 
     def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
-        path = self.path(target)
-        pattern = target[len(path) + 1 :]
+        location, pattern = self.split(target)
         registers = CONVENTIONS[facts.machine]
 
-        def site(copy: Copy, binary: Binary, note: UsdtNote) -> Site:
-            arguments = split_arguments(note.arguments)
+        def site(copy: Copy, binary: Binary, note: UsdtNote, in_memory: set[int]) -> Site:
+            arguments = enumerate(split_arguments(note.arguments))
             return Site(
-                f"{note.provider}:{note.name}",
+                _name(note),
                 file_point(copy, note.offset, semaphore=note.semaphore),
-                positional=tuple(Argument(text, note, binary, registers).read for text in arguments),
+                positional=tuple(Argument(text, note, binary, registers, n in in_memory).read for n, text in arguments),
                 terms={"ip": instruction_pointer(registers)},
-                distance_to=partial(distance_to_variable, binary, note.offset),
-                signature=f"{note.provider}:{note.name}({', '.join(arguments)})",
+                distance_to=partial(distance_to_variable, binary, note.address),
+                signature=_signature(note),
             )
 
-        def find(copy: Copy, binary: Binary) -> list[Site]:
-            names = [f"{note.provider}:{note.name}" for note in binary.notes]
-            notes = [note for note, name in zip(binary.notes, names, strict=True) if fnmatch.fnmatchcase(name, pattern)]
+        def find(copy: Copy, binary: Binary) -> Matches:
+            notes = _notes_like(binary, pattern)
             if not notes:
-                raise ProbeError(Reason.ABSENT, f"no USDT probe {pattern} in {path}", suggest(pattern, names))
-            return [site(copy, binary, note) for note in notes]
+                hint = suggest(pattern, map(_name, binary.notes()))
+                raise ProbeError(Reason.ABSENT, f"no USDT probe {pattern} in {location}", hint)
+            check_site_count(target, len(notes))
+            arguments = (each for note in notes for each in enumerate(split_arguments(note.arguments)))
+            in_memory = {position for position, text in arguments if is_in_memory(text)}
+            return Matches([site(copy, binary, note, in_memory) for note in notes])
 
         return self.in_copies(target, facts, find)
 

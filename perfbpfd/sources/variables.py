@@ -40,9 +40,13 @@ def _kernel_address(name: str, facts: Facts) -> int:
     return symbol.address
 
 
+def untyped_variable(name: str) -> Variable:
+    return Variable(BUILTIN_INTS["u8"], 0, f"global({name})")
+
+
 def variable(name: str, site: Site, facts: Facts, instruction_pointer: Callable[[], Value]) -> Value:
     """The variable of this name in the site's binary, or else in the kernel. Raises ProbeError."""
-    type_ = Variable(BUILTIN_INTS["u8"], 0, f"global({name})")
+    type_ = untyped_variable(name)
     distance = site.distance_to(name) if site.distance_to else None
     if distance is not None:
         return Value(type_, nodes.plus(instruction_pointer().word, distance))

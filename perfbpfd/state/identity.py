@@ -52,6 +52,8 @@ def _expression(expr: syntax.Expr) -> list[Any]:
             return ["decode", _expression(base), name]
         case syntax.Binary(base, operator, right):
             return [operator, _expression(base), _expression(right)]
+        case syntax.Counted(base, length):
+            return ["counted", _expression(base), _expression(length)]
         case syntax.Quoted(text):
             return ["string", text]
         case syntax.Global(name):
@@ -136,8 +138,10 @@ def _program(program: ProgramSpec) -> dict[str, Any]:
 
 def meaning(spec: ProbeSpec) -> dict[str, Any]:
     """Everything that decides what a probe counts, in the parts that a user can override one by one."""
+    # As with a filter's constants, another unit or process leaves a probe the same.
+    only = {"only": spec.only.kind} if spec.only else {}
     if isinstance(spec.body, ProgramSpec):
-        return {"source": _program(spec.body)}
+        return {"source": _program(spec.body), **only}
     metrics = [[metric.name, _measure(metric.measure), _columns(metric.labels)] for metric in spec.metrics]
     key = [_expression(part) for part in spec.body.key]
     return {
@@ -151,6 +155,7 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
             "restart": spec.restart,
         },
         "events": _columns(spec.events),
+        **only,
     }
 
 

@@ -31,7 +31,7 @@ owner_by_fentry: {fentry: security_path_chown, labels: {owner: args.uid}}
 exec_time: {fentry: bprm_execve, filter: comm == questions, labels: [unit], latency: }
 exec_until: {syscall: execve, labels: [unit], latency: {until: {tracepoint: "sched:sched_process_exec"}}}
 nameless: {kprobe: vfs_write, filter: "comm == questions, args.count == 77", labels: [path(args.file)]}
-logs: {kprobe: security_file_open, filter: 'path(args.file) ~ "*/deep.log"', labels: [unit]}
+logs: {kprobe: security_file_open, filter: 'path(args.file) ~ "*/deep.log"', labels: [unit, path(args.file)]}
 numbered: {tracepoint: "raw_syscalls:sys_enter", filter: "comm == questions, syscall(args.id) == getpid || syscall(args.id) == writev", labels: [unit, syscall(args.id)]}
 most_threads: {timer: 50ms, gauge: global(max_threads).as(int)}
 first_task: {timer: 50ms, labels: {name: global(init_task).as(task_struct).comm, banner: {value: str(global(linux_banner)), size: 7}}}
@@ -109,6 +109,11 @@ def test_an_exec_from_a_second_thread_is_timed_and_its_arguments_end_at_null(dae
     assert [metrics.value(f"exec_{how}_seconds_count", unit="starter.service") for how in ("time", "until")] == [5, 5]
 
 
+def test_an_exec_by_descriptor_returns(daemon, stage):
+    _, events = new_events(daemon, "execsnoop", lambda: stage.ask("starter", "execs_by_descriptor", 5))
+    assert [each["result"] for each in events if each["argv"] == "true"] == ["OK"] * 5
+
+
 def test_files_have_their_whole_paths_across_mounts(daemon, stage, tmp_path):
     inner = tmp_path / "outer" / ("long" * 20) / "bound"
     sh(f"mkdir {tmp_path}/outer && mount -t tmpfs one {tmp_path}/outer && mkdir -p {inner} {tmp_path}/outer/a/b")
@@ -122,7 +127,7 @@ def test_files_have_their_whole_paths_across_mounts(daemon, stage, tmp_path):
     metrics = daemon.scrape()
     assert metrics.by("filetop_calls_total", "operation", file=file) == {"read": 3, "write": 3}
     assert metrics.by("filetop_moved_bytes_total", "operation", file=file) == {"read": 120, "write": 300}
-    assert metrics.value("logs_total", unit="filer.service") == 3
+    assert metrics.value("logs_total", unit="filer.service", path=file) == 3
     assert metrics.value("owner_by_name_total", owner=1234, group=55) == 3
     assert metrics.value("owner_by_fentry_total", owner=1234) == 3
 

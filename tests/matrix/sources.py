@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 from perfbpfd.decoders.syscall_name import table
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.sources.syscall import ALIASES
+from tests.support import languages
 from tests.support.counts import Count, Verdict, judge
 from tests.support.daemon import Daemon, cli, sh
 from tests.support.kernel import GETPPID
@@ -81,8 +83,26 @@ def trials(folder):
             counts[probe] = Count(metrics.by(f"{probe}_total", "options"), {"nodelalloc": 1})
     for probe, count in counts.items():
         yield probe, judge(count, metrics, probe)
+    yield from _languages(folder)
     yield "syscall_names", _syscall_names()
     yield "doctor", _doctor()
+
+
+def _languages(folder):
+    """One verdict for all the probes on each of the workloads in C++, in Go and with USDT probes."""
+    programs = {name: str(shutil.copy(build(name), folder)) for name in ("thrower", "gopher", "markers")}
+    probes = languages.THROWER_PROBES + languages.GOPHER_PROBES + languages.MARKER_PROBES
+    for name, path in programs.items():
+        probes = probes.replace(name.upper(), path)
+    with Daemon(folder, "inventory: false\nprobes:\n" + textwrap.indent(probes, "  ")) as daemon:
+        all_counts = {
+            "cxx": languages.thrower_counts(daemon, programs["thrower"]),
+            "go": languages.gopher_counts(daemon, programs["gopher"]),
+            "usdt_arguments": languages.marker_counts(daemon, programs["markers"]),
+        }
+    for name, counts in all_counts.items():
+        wrong = languages.wrong(counts)
+        yield name, (Verdict.WRONG, f"{wrong}\n{daemon.log}") if wrong else (Verdict.EXACT, "")
 
 
 def _syscall_names():

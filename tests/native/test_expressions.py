@@ -2,7 +2,6 @@
 
 import socket
 import struct
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -231,17 +230,3 @@ def test_usdt_raises_the_semaphore_and_reads_each_kind_of_argument(start, target
     daemon = start('noted: {usdt: "TARGET:target:note", events: {n: arg0, s: str(arg1), fixed: arg2, global: arg3}}')
     run(target, "note", -5)
     assert fields(daemon.events("noted", 1)[0]) == {"n": -5, "s": "noted", "fixed": 42, "global": -77}
-
-
-def test_a_return_probe_on_a_go_program_is_refused(start, tmp_path):
-    (tmp_path / "main.go").write_text("package main\n//go:noinline\nfunc work() {}\nfunc main() { work() }\n")
-    subprocess.run(["go", "build", "-o", "gopher", "main.go"], cwd=tmp_path, check=True)
-    daemon = start(f"""
-        entries: {{uprobe: "{tmp_path}/gopher:main.work"}}
-        returns: {{uretprobe: "{tmp_path}/gopher:main.work"}}
-        timed: {{uprobe: "{tmp_path}/gopher:main.work", latency: }}
-    """)
-    run(tmp_path / "gopher")
-    metrics = daemon.scrape()
-    assert metrics.value("entries_total") == 1
-    assert metrics.state("returns") == metrics.state("timed") == ("failed", "unsafe")

@@ -3,6 +3,7 @@
 One daemon runs them all, unfiltered. Each trial acts in a unit of its own, so the labels set its work apart.
 """
 
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from perfbpfd.catalog import bundled
 from tests.support.counts import Between, Count
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.kernel import block_softirqs, device_interrupts
+from tests.support.workloads import SOURCES
 
 TRIALS = {}
 SIDES = ("client", "server")
@@ -292,3 +294,17 @@ def preemption_wait(daemon, stage):
         metrics.value(f"{each}_wait_seconds_sum", unit="rivals.service") or 0 for each in ("preemption", "runqueue")
     )
     return Count(waited, Between(0.9 * kernels, 1.1 * kernels))
+
+
+@trial
+def name_lookup_duration(daemon, stage):
+    stage.ask("resolver", "lookups", 10)
+    counts = daemon.scrape().by("name_lookup_duration_seconds_count", "result", unit="resolver.service")
+    return Count(counts, {"found": 10, "not_found": 10, "failed": 10})
+
+
+@trial
+def tls_traffic(daemon, stage):
+    sent = int(sh(f"echo 0 > {stage.unit('tls')}/cgroup.procs && exec {sys.executable} -I -S {SOURCES}/tls_talk.py"))
+    counts = daemon.scrape().by("tls_traffic_bytes_total", "direction", unit="tls.service")
+    return Count(counts, {"read": sent, "write": sent})

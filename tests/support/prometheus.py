@@ -34,10 +34,10 @@ class Prometheus:
 
     def wait_until_ready(self):
         wait_for(lambda: "ready to receive web requests" in self._log.read_text(), self._log.read_text)
-        self._port = int(re.search(r'"Listening on" address=127.0.0.1:(\d+)', self._log.read_text())[1])
+        self.port = int(re.search(r'"Listening on" address=127.0.0.1:(\d+)', self._log.read_text())[1])
 
     def api(self, path, **parameters):
-        answer = json.loads(get(self._port, f"/api/v1/{path}?{urllib.parse.urlencode(parameters)}").body)
+        answer = json.loads(get(self.port, f"/api/v1/{path}?{urllib.parse.urlencode(parameters)}").body)
         assert answer["status"] == "success", (parameters, answer)
         return answer["data"]
 

@@ -1,27 +1,41 @@
-"""The C programs of tests/workloads. They are built once and kept, since compiling is slow in a guest."""
+"""The programs of tests/workloads. They are built once and kept, since compiling is slow in a guest."""
 
 import contextlib
 import hashlib
+import re
 import subprocess
 import threading
+from pathlib import Path
 
 from perfbpfd.kernel.syscalls import MACHINE
 from tests.support.daemon import PATIENCE, ROOT
 
 SOURCES = ROOT / "tests" / "workloads"
+GO_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def build(name, machine=MACHINE):
+def _compiler(source, machine):
+    """The command that builds a source, up to its options."""
+    if source.suffix == ".go":
+        return ["env", f"GOARCH={GO_MACHINES[machine]}", f"GOCACHE={ROOT}/build/go-cache", "go", "build"]
+    if source.suffix == ".rs":
+        return ["rustc", "-Copt-level=1", "-Cstrip=debuginfo"]
+    # <sys/sdt.h> suits any machine, but lies among this one's headers.
+    shared = ["-idirafter", f"/usr/include/{MACHINE}-linux-gnu", "-Wall", "-Werror", "-pthread"]
+    if source.suffix == ".cc":
+        return [f"{machine}-linux-gnu-g++", "-O2", *shared]
+    return [f"{machine}-linux-gnu-gcc", "-O1", *shared]
+
+
+def build(name, machine=MACHINE, options=()):
     """The path of the program for a machine. Its file name is `name`, and so is its comm."""
-    source = SOURCES / f"{name}.c"
-    fingerprint = hashlib.sha256(source.read_bytes() + (SOURCES / "steps.h").read_bytes()).hexdigest()[:12]
-    program = ROOT / "build" / "workloads" / machine / fingerprint / name
+    [source] = SOURCES.glob(f"{name}.*")
+    inputs = source.read_bytes() + (SOURCES / "steps.h").read_bytes() + " ".join(options).encode()
+    program = ROOT / "build" / "workloads" / machine / hashlib.sha256(inputs).hexdigest()[:12] / name
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)
         partial = program.with_suffix(f".{threading.get_native_id()}")
-        # <sys/sdt.h> suits any machine, but lies among this one's headers.
-        compiler = [f"{machine}-linux-gnu-gcc", "-idirafter", f"/usr/include/{MACHINE}-linux-gnu"]
-        subprocess.run([*compiler, "-O1", "-Wall", "-Werror", "-pthread", "-o", partial, source], check=True)
+        subprocess.run([*_compiler(source, machine), *options, "-o", partial, source], check=True)
         partial.replace(program)
     return program
 
@@ -44,9 +58,17 @@ def paused(program, *steps):
     assert child.returncode == 0
 
 
+def has_breakpoint(child):
+    """Whether a running program has one in its own code, of which that makes a private copy."""
+    mappings = Path(f"/proc/{child.pid}/smaps").read_text()
+    return int(re.search(r" r-xp (?s:.*?)Anonymous: +(\d+)", mappings)[1]) > 0
+
+
 def build_all(machine=MACHINE):
-    for path in sorted(SOURCES.glob("*.c")):
-        build(path.stem, machine)
+    """Those that guests run."""
+    for path in sorted(SOURCES.iterdir()):
+        if path.suffix in (".c", ".cc", ".go"):
+            build(path.stem, machine)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,41 @@
 """Finding the right file and the right functions for a uprobe."""
 
+import lzma
 import os
 import random
+import shutil
+import struct
 import subprocess
 
 import pytest
 
-from perfbpfd.host import binaries
-from perfbpfd.host.elf import Binary
+from perfbpfd.base.errors import ConfigError, ProbeError, Reason
+from perfbpfd.config.load import load_text
+from perfbpfd.host import binaries, locations
+from perfbpfd.host.elf.answers import Needs, Returns
+from perfbpfd.host.elf.spellings import spellings
 from perfbpfd.host.facts import Facts
 from perfbpfd.sources import sources
+from perfbpfd.sources.base import Wanted
 from tests.support import workloads
+
+
+@pytest.fixture
+def facts():
+    made = Facts()
+    yield made
+    made.close_binaries()
+
+
+def functions(path, pattern, facts):
+    [copy] = binaries.distinct([str(path)], ())
+    return facts.binary(copy).functions(pattern, Needs(Returns.PAIRED), 512).found
 
 
 def test_a_file_replaced_after_planning_is_not_opened(tmp_path):
     for name in ("program", "upgrade"):
         (tmp_path / name).write_text(name)
-    [copy] = binaries.distinct(str(tmp_path / "program"), ())
+    [copy] = binaries.distinct([str(tmp_path / "program")], ())
     with copy.pinned() as path:
         os.replace(tmp_path / "upgrade", tmp_path / "program")
         with open(path) as file:
@@ -32,34 +51,163 @@ def test_links_under_another_root_stay_there(tmp_path):
     (tmp_path / "alternative").symlink_to("/opt/java")
     (tmp_path / "loop").symlink_to("/loop")
     assert binaries.inside(str(tmp_path), "/bin/java") == f"{tmp_path}/opt/java"
-    assert binaries.distinct(binaries.inside(str(tmp_path), "/loop"), ()) == []
+    assert binaries.distinct((), [binaries.inside(str(tmp_path), "/loop")]) == []
 
 
-def test_a_glob_takes_no_piece_of_a_function_and_no_clone_beside_it(tmp_path):
+def test_a_short_name_is_a_library_or_else_a_program(tmp_path):
+    for path in (
+        "usr/lib/libc.so",
+        "usr/lib/libc.so.6",
+        "usr/lib/libcap.so.2",
+        "usr/lib64/libjvm.so",
+        "usr/sbin/nginx",
+    ):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).touch()
+    (tmp_path / "lib").symlink_to("/usr/lib")
+    found = {
+        name: locations.paths_under(str(tmp_path), name) for name in ("libc", "libjvm", "nginx", "libcap.so.2", "no")
+    }
+    assert found == {
+        "libc": ["/usr/lib/libc.so.6"],
+        "libjvm": ["/usr/lib64/libjvm.so"],
+        "nginx": ["/usr/sbin/nginx"],
+        "libcap.so.2": ["/usr/lib/libcap.so.2"],
+        "no": [],
+    }
+
+
+@pytest.mark.parametrize(
+    ("location", "function"),
+    [
+        ("/a:b/c", "main"),
+        ("/bin/shop", "shop::Cart::add(char const*, int) const"),
+        ("/bin/shop", "shop::named[abi:cxx11]"),
+        ("/bin/shop", "<shop::Cart as core::fmt::Display>::fmt"),
+        ("/usr/lib/*/bin/server", "net/http.(*conn).serve"),
+        ("libstdc++.so.6", "operator new"),
+    ],
+)
+def test_a_target_is_split_where_its_function_begins(location, function):
+    target = f"{location}:{function}"
+    assert load_text(f"probes: {{p: {{uprobe: '{target}'}}}}")
+    assert sources()["uprobe"].split(target) == (location, function)
+
+
+@pytest.mark.parametrize(
+    "target", ["/bin/shop::add", "shop::add", "./shop:add", "bin/shop:add", "/bin/shop", "/bin/shop:"]
+)
+def test_a_target_without_a_file_or_a_function_is_refused(target):
+    with pytest.raises(ConfigError, match="/absolute/path:function"):
+        load_text(f"probes: {{p: {{uprobe: '{target}'}}}}")
+
+
+@pytest.mark.parametrize(
+    ("target", "reason"),
+    [
+        ("/bin/sh:shop:add", Reason.ABSENT),
+        ("/bin/sh/more:add", Reason.ABSENT),
+        ("/usr:add", Reason.ABSENT),
+        ("/dev/null:add", Reason.ABSENT),
+        ("/not/yet:add", Reason.BINARY),
+        ("libnotyet:add", Reason.BINARY),
+    ],
+)
+def test_only_a_file_that_can_appear_is_waited_for(facts, target, reason):
+    with pytest.raises(ProbeError) as raised:
+        sources()["uprobe"].find_for(target, facts, Wanted())
+    assert raised.value.reason is reason
+
+
+@pytest.mark.parametrize(
+    ("symbol", "shown", "also"),
+    [
+        ("_ZNK4shop4Cart5totalEv", "shop::Cart::total() const", ["shop::Cart::total", "shop::Cart::total()"]),
+        ("_ZN4shop6largerIiEET_S1_S1_", "shop::larger<int>(int, int)", ["shop::larger", "shop::larger<int>"]),
+        ("_ZN4shop3BoxIiElsEi", "shop::Box<int>::operator<<(int)", ["shop::Box::operator<<"]),
+        ("_ZN4shop5namedB5cxx11Ei", "shop::named(int)", ["shop::named", "shop::named[abi:cxx11]"]),
+        ("_ZN4crab4shop5parse17h0123456789abcdefE", "crab::shop::parse", []),
+        ("_RNvMNtCs1_4crab4shopNtB2_4Cart3add", "crab::shop::Cart::add", ["<crab::shop::Cart>::add"]),
+        ("main.(*Stack[go.shape.int]).Push", "main.(*Stack[...]).Push", ["main.(*Stack).Push"]),
+    ],
+)
+def test_spellings(symbol, shown, also):
+    spelling = spellings([symbol])[symbol]
+    assert spelling.shown == shown and spelling.forms >= set(also)
+
+
+def test_a_glob_takes_no_piece_of_a_function(facts, tmp_path):
     names = ("work", "work.part.0", "work.cold", "work.isra.0", "worker.constprop.0", "works.part.1.isra.0")
     source = "".join(f'void f{n}(void) asm("{name}"); void f{n}(void) {{}}\n' for n, name in enumerate(names))
     subprocess.run(["gcc", "-shared", "-xc", "-o", tmp_path / "lib.so", "-"], input=source.encode(), check=True)
-    found = sources()["uprobe"].find(f"{tmp_path}/lib.so:work*", Facts(), at_return=False)
-    assert {site.function for site in found.sites} == {"work", "worker.constprop.0"}
+    assert sorted(function.name for function in functions(tmp_path / "lib.so", "work*", facts)) == [
+        "work",
+        "work",
+        "worker",
+    ]
 
 
-def test_a_damaged_file_is_read_or_refused(tmp_path):
-    whole, damaged, rng, refused = workloads.build("target").read_bytes(), tmp_path / "damaged", random.Random(5), 0
-    for _ in range(300):
+def test_the_note_of_a_dropped_function_is_no_site(facts, tmp_path):
+    options = ("-fuse-ld=lld", "-ffunction-sections", "-Wl,--gc-sections", "-Wl,--no-rosegment")
+    subprocess.run(["gcc", *options, "-o", tmp_path / "markers", workloads.SOURCES / "markers.c"], check=True)
+    assert "dropped" in subprocess.getoutput(f"readelf --notes {tmp_path}/markers")
+    sites = sources()["usdt"].find(f"{tmp_path}/markers:other:*", facts, at_return=False).sites
+    assert {site.function for site in sites} == {"other:address", "other:real", "other:twelve"}
+
+
+@pytest.mark.parametrize("identified_by", ["--build-id", "--build-id=none"])
+def test_the_debug_file_of_another_build_is_not_used(facts, tmp_path, identified_by):
+    def build(name, level):
+        script = f"gcc {level} -Wl,{identified_by} {workloads.SOURCES}/markers.c -o {name}"
+        subprocess.run(f"{script} && objcopy --only-keep-debug {name} symbols", shell=True, cwd=tmp_path, check=True)
+
+    build("program", "-O1")
+    subprocess.run(["objcopy", "--strip-all", "--add-gnu-debuglink=symbols", "program"], cwd=tmp_path, check=True)
+    assert len(functions(tmp_path / "program", "fire", facts)) == 1
+    build("other", "-O0")
+    with pytest.raises(ProbeError, match="no function fire"):
+        functions(shutil.copy(tmp_path / "program", tmp_path / "again"), "fire", facts)
+
+
+def test_a_damaged_file_is_read_or_refused(facts, tmp_path):
+    whole, rng, refused = workloads.build("target").read_bytes(), random.Random(5), 0
+    for number in range(300):
         content = bytearray(whole)
         # The headers and the tables are at the two ends.
         for _ in range(30):
             content[rng.randrange(-8000, 1000)] = rng.randrange(256)
-        damaged.write_bytes(content)
+        (tmp_path / str(number)).write_bytes(content)
         try:
-            Binary(str(damaged)).functions("*")
-        except ValueError:
+            functions(tmp_path / str(number), "*", facts)
+        except ProbeError as error:
+            assert error.reason is not Reason.RESOURCES
             refused += 1
     assert 0 < refused < 300
 
 
 @pytest.mark.parametrize("size", [0, 10, 64, 5000])
-def test_a_file_that_is_cut_short_is_refused(tmp_path, size):
+def test_a_file_that_is_cut_short_is_refused(facts, tmp_path, size):
     (tmp_path / "short").write_bytes(workloads.build("target").read_bytes()[:size])
-    with pytest.raises(ValueError, match="not a 64-bit ELF file"):
-        Binary(str(tmp_path / "short"))
+    with pytest.raises(ProbeError, match="not a 64-bit ELF file"):
+        functions(tmp_path / "short", "*", facts)
+
+
+def test_a_file_that_claims_gigabytes_of_symbols_is_refused_and_the_next_is_read(facts, tmp_path):
+    content = bytearray(workloads.build("target").read_bytes())
+    headers, count = struct.unpack_from("<Q12xH", content, 0x28)
+    [table] = [at for at in range(headers, headers + 64 * count, 64) if content[at + 4] == 2]
+    struct.pack_into("<Q", content, table + 32, 24 << 27)
+    (tmp_path / "huge").write_bytes(content)
+    os.truncate(tmp_path / "huge", 4 << 30)
+    with pytest.raises(ProbeError) as raised:
+        functions(tmp_path / "huge", "call", facts)
+    assert raised.value.reason is Reason.UNREADABLE
+    assert len(functions(workloads.build("target"), "call", facts)) == 1
+
+
+def test_packed_symbols_that_swell_are_given_up(facts, tmp_path):
+    program = shutil.copy(workloads.build("target"), tmp_path)
+    (tmp_path / "zeros").write_bytes(lzma.compress(bytes(129 << 20), preset=0))
+    subprocess.run(["objcopy", "--strip-all", f"--add-section=.gnu_debugdata={tmp_path}/zeros", program], check=True)
+    with pytest.raises(ProbeError, match="no function call"):
+        functions(program, "call", facts)

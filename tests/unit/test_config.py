@@ -94,7 +94,7 @@ probes:
         ("{rawtracepoint: f, latency: }", "until"),
         ("{kprobe: f, latency: {key: arg0}}", "needs `until`"),
         ("{kprobe: f, latency: {until: {kprobe: g, key: arg0}}}", "different numbers of parts"),
-        ('{uprobe: "libc:malloc"}', "/absolute/path:function"),
+        ('{uprobe: "lib/c:malloc"}', "/absolute/path:function"),
         ('{kprobe: "f();"}', "expected a function"),
         ("{kprobe: *_sync}", "quote a value"),
         ("{kprobe: f, filter: pid > 1, uid == 0}", "quote the whole filter"),

@@ -47,25 +47,42 @@ MACROS = {
     "bpf_structs.OBJ_NAME_LEN",
     "btf_structs.INT_SIGNED",
     "elf_structs.ET_DYN",
+    "elf_structs.PF_W",
+    "elf_structs.PF_X",
     "elf_structs.PT_LOAD",
+    "elf_structs.PT_TLS",
     "elf_structs.SHT_DYNSYM",
     "elf_structs.SHT_NOTE",
     "elf_structs.SHT_PROGBITS",
+    "elf_structs.SHT_RELA",
     "elf_structs.SHT_STRTAB",
     "elf_structs.SHT_SYMTAB",
     "elf_structs.STT_FUNC",
     "elf_structs.STT_GNU_IFUNC",
     "elf_structs.STT_OBJECT",
+    "elf_structs.STT_TLS",
     "features.ENOTSUPP",
     "instructions.INSTRUCTION_SIZE",
     "instructions.MAP_BY_DESCRIPTOR",
     "instructions.MAP_VALUE",
+    "perf.ANY_CPU",
     "memory.MAP_BY_DESCRIPTOR",
     "perf.IOC_ENABLE",
     "perf.IOC_SET_BPF",
     "perf_structs.RECORD_KSYMBOL_FLAGS_UNREGISTER",
 }
-PERF_FLAGS = ("DISABLED", "FREQ", "PRECISE_IP", "WATERMARK", "SAMPLE_ID_ALL", "USE_CLOCKID", "KSYMBOL", "BPF_EVENT")
+PERF_FLAGS = (
+    "DISABLED",
+    "COMM",
+    "FREQ",
+    "TASK",
+    "PRECISE_IP",
+    "WATERMARK",
+    "SAMPLE_ID_ALL",
+    "USE_CLOCKID",
+    "KSYMBOL",
+    "BPF_EVENT",
+)
 
 
 @pytest.fixture(scope="module")

@@ -75,7 +75,7 @@ class FactsWithCopies(Facts):
         self._others = [str(path) for path in others]
 
     def copies(self, path, replaced=True):
-        return distinct(path, self._others)
+        return distinct([path], self._others)
 
 
 def test_a_copy_of_a_binary_that_does_not_fit_is_skipped(tmp_path):

@@ -5,12 +5,23 @@ import pytest
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiler.plan import Hook, Plan, SiteHooks
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.language.nodes import ContextField, Literal, Load, Narrow, Operation, Operator, plus
+from perfbpfd.language.nodes import (
+    ContextField,
+    Literal,
+    Load,
+    Narrow,
+    Operation,
+    Operator,
+    plus,
+    shift_left,
+    shift_right,
+)
 from perfbpfd.loaders.build import Build, Builder
 from perfbpfd.loaders.cache import Cache
 from perfbpfd.sources.usdt_arguments import Argument
 from tests.support.recorded import facts, plan_of
 
+X0, X1 = ContextField(0, 8), ContextField(8, 8)
 RAX_TIMES_4 = Operation(Operator.MULTIPLY, ContextField(80, 8), Literal(4))
 
 
@@ -120,6 +131,10 @@ def test_calling_conventions(machine, third, result, seventh):
     [
         ("x86_64", "-4@%r9d", Narrow(ContextField(64, 8), 4, signed=True)),
         ("x86_64", "8@-16(%rbp,%rax,4)", Load(Operation(Operator.ADD, plus(ContextField(32, 8), -16), RAX_TIMES_4), 8)),
+        ("x86_64", "1@%ah", Narrow(shift_right(ContextField(80, 8), 8), 1, signed=False)),
+        ("aarch64", "8@xzr", Literal(0)),
+        ("aarch64", "8@[x0, x1, lsl 3]", Load(Operation(Operator.ADD, X0, shift_left(X1, 3)), 8)),
+        ("aarch64", "8@[x0, w1, sxtw 2]", Load(Operation(Operator.ADD, X0, shift_left(Narrow(X1, 4, True), 2)), 8)),
         ("aarch64", "2@w3", Narrow(ContextField(24, 8), 2, signed=False)),
         ("aarch64", "-8@[sp, 12]", Load(plus(ContextField(248, 8), 12), 8)),
     ],

@@ -26,6 +26,7 @@ def no_free_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+INTERPRETER = Facts().copies(sys.executable, replaced=False)[0]
 QUESTIONS = {
     "symbols": lambda facts: any(facts.symbols.functions("vfs_read")),
     "btf": lambda facts: facts.btf(),
@@ -33,7 +34,7 @@ QUESTIONS = {
     "sysctl": lambda facts: facts.read("proc/sys/kernel/osrelease"),
     "btf_modules": lambda facts: facts.btf_modules is not None,
     "copies": lambda facts: facts.copies(sys.executable),
-    "binary": lambda facts, copy=Facts().copies(sys.executable, replaced=False)[0]: facts.binary(copy),  # noqa: B008
+    "binary": lambda facts: facts.binary(INTERPRETER).function_names("*"),
     "images": lambda _: images() is not None,
 }
 
@@ -47,6 +48,7 @@ def test_a_lack_of_descriptors_is_reported_and_not_remembered(question):
     assert caught.value.reason == Reason.RESOURCES
     assert "EMFILE" in caught.value.message and "LimitNOFILE" in caught.value.hints[0]
     assert question(facts)
+    facts.close_binaries()
 
 
 def test_btf_that_does_not_fit_in_memory_is_not_called_missing():

@@ -10,6 +10,7 @@
 #include <net/if.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <netdb.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/ioctl.h>
@@ -265,12 +266,37 @@ static void page_sizes(void)
     put("/proc/sys/vm", "nr_hugepages", "0");
 }
 
+/* Each round, one lookup succeeds and two fail. None asks a server. */
+static void lookups(void)
+{
+    struct addrinfo numeric = {.ai_flags = AI_NUMERICHOST}, *found;
+
+    REPEAT(count) {
+        NEED(getaddrinfo("127.0.0.1", NULL, &numeric, &found) == 0);
+        NEED(getaddrinfo("no.number", NULL, &numeric, &found) == EAI_NONAME);
+        NEED(getaddrinfo("127.0.0.1", "no service", &numeric, &found) == EAI_SERVICE);
+    }
+}
+
+static void execs_by_descriptor(void)
+{
+    char *arguments[] = {"true", NULL};
+
+    REPEAT(count) {
+        pid_t child = fork();
+
+        if (!child)
+            NEED(!fexecve(open("/bin/true", O_RDONLY), arguments, environ));
+        reap(child);
+    }
+}
+
 int main(int argc, char **argv)
 {
     const struct step steps[] = {
         STEP(talks), STEP(overflows), STEP(rereads, .joins_later = 1), STEP(major_faults, .joins_later = 1),
         STEP(futexes), STEP(execs_from_threads), STEP(rivals), STEP(file_uses), STEP(nameless_files),
-        STEP(calls_of_32_bits), STEP(page_sizes), {},
+        STEP(calls_of_32_bits), STEP(page_sizes), STEP(lookups), STEP(execs_by_descriptor), {},
     };
     return run_step(steps, argc, argv);
 }

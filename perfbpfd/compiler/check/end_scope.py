@@ -66,7 +66,7 @@ class EndScope(Scope):
                 return isinstance(type_, Pointer) and is_string(type_)
             case syntax.Cast(name=name):
                 return name.endswith("*")
-        return isinstance(expr, syntax.Member | syntax.Index | syntax.Decode | syntax.Global)
+        return isinstance(expr, syntax.Member | syntax.Index | syntax.Decode | syntax.Counted | syntax.Global)
 
     def is_read_at_start(self, expr: syntax.Expr) -> bool:
         is_constant = all(isinstance(part, syntax.Constant | syntax.Quoted) for part in _leaves(expr))
@@ -91,6 +91,9 @@ class EndScope(Scope):
         if isinstance(expr, syntax.Timed):
             return self._inside_exit().evaluate(expr.base)
         return super().evaluate(expr)
+
+    def _address_of_site(self) -> Value:
+        return self.evaluate(syntax.Term("ip"))
 
     def save(self, value: Value, may_read_again: bool = True) -> Value:
         """Have the start save a value, once however often it is used. Returns the value as this hook finds it."""

@@ -16,6 +16,7 @@ from perfbpfd.compiler.sites import Placement
 from perfbpfd.compiler.watches import SkipPlan, Watches
 from perfbpfd.config.spec import Column, HookSpec, MetricSpec, ProbeSpec
 from perfbpfd.host.facts import Facts
+from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.language import nodes, syntax
 from perfbpfd.language.access import need_number, offset_of
 from perfbpfd.language.layout import WORD
@@ -25,12 +26,11 @@ from perfbpfd.language.values import Printer, Value
 from perfbpfd.measures import measures
 from perfbpfd.measures.spec import MeasureSpec
 from perfbpfd.sources import sources
+from perfbpfd.sources.calls import register
 
 _EVENT_STRING_SIZE = 256
 # The code that searches a string takes the verifier some milliseconds. Only so many patterns get it just in case.
 _FEW_PATTERNS = 4
-# In user code, a call's id has the thread in this many bits at its top, and the low bits of the stack's address.
-_THREAD_BITS = 24
 
 
 @contextlib.contextmanager
@@ -72,16 +72,10 @@ def _metric(scope: Scope, metric: MetricSpec) -> tree.Metric:
 
 
 def _call_id(scope: Scope) -> tuple[Node, ...]:
-    """The key that joins an entry to its return: the thread, the depth of its stack and the site.
-
-    In the kernel, the address of the stack or of the task stands for the thread, whose id an exec can change.
-    """
-    site = scope.site
-    frame = site.frames[scope.at_return] if site.frames else Builtin(Fact.TASK_ADDRESS)
-    if site.frames and not site.is_kernel_function:
-        thread = nodes.shift_left(scope.term("tid").word, 64 - _THREAD_BITS)
-        frame = Operation(Operator.OR, thread, nodes.shift_right(nodes.shift_left(frame, _THREAD_BITS), _THREAD_BITS))
-    return (Operation(Operator.XOR, frame, Builtin(Fact.SITE_ID)),)
+    """The key that joins an entry to its return: the site's id for the call, and the site itself."""
+    call_id = scope.exit.call_id if scope.exit else scope.site.call_id
+    call = call_id(scope.types).word if call_id else Builtin(Fact.TASK_ADDRESS)
+    return (Operation(Operator.XOR, call, Builtin(Fact.SITE_ID)),)
 
 
 def _may_span_exec(spec: ProbeSpec) -> bool:
@@ -90,11 +84,14 @@ def _may_span_exec(spec: ProbeSpec) -> bool:
     return not sources()[targets.source].is_in_user_code and any("exec" in name for name in targets.names)
 
 
-def _key(scope: Scope, hook: HookSpec, may_span_exec: bool) -> tuple[Node, ...]:
-    """The key that joins a start to the end of `until`. By default it is the thread, or for an idle task its CPU."""
+def _key(scope: Scope, hook: HookSpec, may_span_exec: bool, by_goroutine: bool) -> tuple[Node, ...]:
+    """The key that joins a start to the end of `until`. By default it is the thread, goroutine or idle CPU."""
     if hook.key:
         with _at(hook.targets.place):
             return tuple(scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key)
+    if by_goroutine:
+        registers = CONVENTIONS[scope.setting.facts.machine]
+        return register(registers, registers.goroutine), scope.term("pid").word
     if may_span_exec:
         return Builtin(Fact.TASK_ADDRESS), scope.term("pid").word
     inverted_cpu = Operation(Operator.XOR, Builtin(Fact.CPU), Literal(-1))
@@ -128,7 +125,8 @@ def _two_hooks(
     start_filter = _filter(start, early_clauses, body.filter_place)
 
     if until:
-        start_key, end_key = _key(start, body, _may_span_exec(spec)), _key(until_scope, until, _may_span_exec(spec))
+        kind = _may_span_exec(spec), start.site.is_go and until_scope.site.is_go
+        start_key, end_key = _key(start, body, *kind), _key(until_scope, until, *kind)
         if list(map(tree.size_of, start_key)) != list(map(tree.size_of, end_key)):
             problem = mismatch("the two keys differ in kind", "pair numbers with numbers and strings with strings")
             raise problem.at(until.targets.place)
@@ -141,7 +139,8 @@ def _two_hooks(
     recording = _recording_hook(spec, end, until_scope, end_key, end_filter)
 
     # A start is tied to its thread, and ends with it, unless a key of the user's says otherwise.
-    thread = Literal(0) if body.key else start.term("pid" if _may_span_exec(spec) else "tid").word
+    may_change_thread = _may_span_exec(spec) or start.site.is_go
+    thread = Literal(0) if body.key else start.term("pid" if may_change_thread else "tid").word
     start_hook = tree.StartHook(
         start_key, start_filter, tuple(end.saved), thread, pairs_by_call=until is None, replaces=spec.restart != "keep"
     )

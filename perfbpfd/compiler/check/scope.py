@@ -16,7 +16,7 @@ from perfbpfd.compiler.tree import has_any_length
 from perfbpfd.decoders import decoders
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.plain import by_type
-from perfbpfd.decoders.string import STRING_TYPE, Text, is_string
+from perfbpfd.decoders.string import STRING_TYPE, Text, counted_string, is_string
 from perfbpfd.host.facts import Facts, KernelTypes
 from perfbpfd.language import access, nodes, syntax
 from perfbpfd.language.layout import WORD, round_up
@@ -45,12 +45,25 @@ def _number(number: int) -> Value:
     return Value(INT64 if number < 0 else UINT64, nodes.Literal(number))
 
 
+def _next_word(expr: syntax.Expr) -> syntax.Expr | None:
+    """The argument or result after this one. Go passes a string's length there."""
+    match expr:
+        case syntax.Term(name) if positional := re.fullmatch(r"arg(\d+)", name):
+            return syntax.Term(f"arg{int(positional[1]) + 1}")
+        case syntax.Term("retval"):
+            return syntax.Index(expr, 1)
+        case syntax.Index(syntax.Term("retval"), position):
+            return syntax.Index(expr.base, position + 1)
+    return None
+
+
 class Scope:
     """The terms and arguments of one hook. Everything is read at that hook."""
 
     def __init__(self, placement: Placement, setting: Setting) -> None:
         self.site = placement.site
         self.at_return = placement.at_return
+        self.exit = placement.exit
         self.types: access.Types = KernelTypes(setting.facts, self.site.module)
         self.setting = setting
 
@@ -91,7 +104,7 @@ class Scope:
                 content = Text().encode(text)
                 return Value(STRING_TYPE, nodes.bytes_from(content.ljust(round_up(len(content), WORD), b"\0")), Text())
             case syntax.Global(name):
-                return variable(name, self.site, self.setting.facts, lambda: self.evaluate(syntax.Term("ip")))
+                return variable(name, self.site, self.setting.facts, self._address_of_site)
             case syntax.Timed(base):
                 return self.evaluate(base)
             case syntax.Conditional():
@@ -102,14 +115,32 @@ class Scope:
                 return self._argument(name)
             case syntax.Member(base, name):
                 return access.member(self.evaluate(base), name)
+            case syntax.Index(syntax.Term("retval"), position) if self.site.more_results:
+                return self._result(position)
             case syntax.Index(base, position):
                 return self._index(self.evaluate(base), position)
             case syntax.Cast(base, name):
                 return self._cast(self.evaluate(base), name)
+            case syntax.Decode(base, "str") if self.site.is_go and (length := _next_word(base)):
+                return self.evaluate(syntax.Counted(base, length))
             case syntax.Decode(base, name):
                 return self._decoded(name, base)
+            case syntax.Counted(base, length):
+                return counted_string(self.evaluate(base), self.evaluate(length))
             case syntax.Binary():
                 return self._binary(expr)
+
+    def _address_of_site(self) -> Value:
+        if self.at_return:
+            hint = "read it where the probe starts, or at the end of a probe that has seen the entry"
+            raise mismatch("a binary's variable cannot be found from a return alone", hint)
+        return self.term("ip")
+
+    def _result(self, position: int) -> Value:
+        """`retval[N]` of a user function: one of the registers that hold its result."""
+        if position > len(self.site.more_results):
+            raise mismatch(f"{self.site.function} returns at most {len(self.site.more_results) + 1} words in registers")
+        return self.site.more_results[position - 1](self.types) if position else self.term("retval")
 
     def _decoded(self, name: str, argument: syntax.Expr) -> Value:
         return self.setting.decoders[name].apply(self.types, self.evaluate(argument))
@@ -127,7 +158,7 @@ class Scope:
             return replace(site.retval(self.types), is_kernel_result=site.is_kernel_function)
         if positional := re.fullmatch(r"arg(\d+)", name):
             return self._positional(int(positional[1]))
-        operands = {**TERMS, **EVENT_TERMS, **site.terms}
+        operands = {**TERMS, **EVENT_TERMS, **site.terms, **(self.exit.terms if self.exit else {})}
         if name not in operands:
             raise mismatch(f"{site.function} cannot supply {name}")
         return operands[name](self.types)

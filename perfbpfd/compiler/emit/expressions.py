@@ -205,6 +205,9 @@ class Expressions:
             operands = [self.word(node.path)]
             offsets = f"(struct path_offsets){{{', '.join(map(str, node.offsets))}}}"
             call = f"spell_path({work}, {operands[0].code}, {offsets}, ONCE(A->zero))"
+        elif isinstance(node, nodes.CountedText):
+            operands = [self.word(node.address), self.word(node.length)]
+            call = f"spell_counted({work}, {operands[0].code}, {operands[1].code})"
         else:
             assert isinstance(node, nodes.ArgumentsText)
             operands = [self.word(node.start), self.word(node.end or nodes.Literal(0))]

@@ -1,4 +1,4 @@
-/* Putting a string together from pieces: a file's path, or a program's arguments.
+/* Putting a string together from pieces: a file's path, a program's arguments, or bytes that lack a NUL.
  * Each function gives a negative status if a piece cannot be read. `zero` is as in spell_cgroup(). */
 
 /* No piece begins after SEARCHED_SIZE bytes, since nothing reads further. The room after that is for the last piece. */
@@ -136,4 +136,14 @@ static __always_inline long spell_arguments(struct spelling *work, int is_vector
     if (is_vector && IS_IN_KERNEL(at))
         return join_arguments(work, is_vector, 1, at, end, zero);
     return join_arguments(work, is_vector, 0, at, end, zero);
+}
+
+static __always_inline long spell_counted(struct spelling *work, u64 at, u64 length)
+{
+    if (FAILED(length))
+        return CANNOT_SPELL;
+    /* In this form, the verifier sees the bound on the very register that the helper gets. */
+    asm volatile("if %0 <= %1 goto +1; %0 = %1" : "+r"(length) : "i"(SEARCHED_SIZE + 1));
+    *END_OF(work, length) = 0;
+    return length ? PEEK(work->text, length, at) : 0;
 }

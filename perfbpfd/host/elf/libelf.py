@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
+import weakref
 from collections.abc import Iterator
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any, NamedTuple
 
 from perfbpfd.host.reading import os_error
-from perfbpfd.kernel.elf_structs import NoteHeader, SectionHeader, SegmentHeader
+from perfbpfd.kernel.elf_structs import FileHeader, NoteHeader, SectionHeader, SegmentHeader
 from perfbpfd.kernel.libraries import load_library
 
 _EV_CURRENT = _ELF_C_READ = 1
@@ -30,6 +32,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "elf_end": (c_int, [c_void_p]),
     "elf_errmsg": (c_char_p, [c_int]),
     "elf_getident": (c_void_p, [c_void_p, _SIZE]),
+    "elf64_getehdr": (POINTER(FileHeader), [c_void_p]),
     "elf_getphdrnum": (c_int, [c_void_p, _SIZE]),
     "elf64_getphdr": (POINTER(SegmentHeader), [c_void_p]),
     "elf_getshdrstrndx": (c_int, [c_void_p, _SIZE]),
@@ -77,15 +80,27 @@ class Section(NamedTuple):
     header: SectionHeader
 
 
+def _end(elf: int, fd: int) -> None:
+    _libelf().elf_end(elf)
+    os.close(fd)
+
+
 class ElfFile:
-    """An open 64-bit, little-endian file. Every method raises ValueError if it is damaged, or OSError."""
+    """A 64-bit, little-endian file. It takes over a descriptor. Every method raises ValueError if it is damaged."""
 
     def __init__(self, fd: int) -> None:
-        self._elf = _pointer("elf_begin", fd, _ELF_C_READ, None)
+        self._fd = fd
+        self._elf = _libelf().elf_begin(fd, _ELF_C_READ, None)
+        weakref.finalize(self, _end, self._elf, fd)
         identity = _libelf().elf_getident(self._elf, None)
         if not identity or ctypes.string_at(identity, len(_64_BIT_LITTLE_ENDIAN)) != _64_BIT_LITTLE_ENDIAN:
-            self.close()
             raise ValueError("its magic, class or byte order differs")
+
+    def header(self) -> FileHeader:
+        return FileHeader.from_buffer_copy(_pointer("elf64_getehdr", self._elf).contents)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self._fd, size, offset)
 
     def _number(self, function: str) -> int:
         number = c_size_t()
@@ -118,6 +133,3 @@ class ElfFile:
         header, name_at, content_at, offset = NoteHeader(), c_size_t(), c_size_t(), 0
         while offset := _libelf().gelf_getnote(data, offset, byref(header), byref(name_at), byref(content_at)):
             yield content[content_at.value : content_at.value + header.n_descsz]
-
-    def close(self) -> None:
-        _libelf().elf_end(self._elf)

@@ -1,0 +1,94 @@
+"""One executable or library, and the questions that can be put to it."""
+
+from __future__ import annotations
+
+import struct
+from functools import cached_property
+
+from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.host.binaries import Copy
+from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote
+from perfbpfd.host.elf.debug_files import open_image, stripped_symbols
+from perfbpfd.host.elf.functions import FunctionFinder
+from perfbpfd.host.elf.spellings import spellings
+from perfbpfd.host.elf.symbols import Symbol, Symbols
+from perfbpfd.kernel import elf_structs as elf
+
+# A USDT note begins with three addresses: of the probe, of the section .stapsdt.base, and of the semaphore.
+_USDT_ADDRESSES = struct.Struct("<3Q")
+_MOST_NOTES = 100_000
+# The instructions that do nothing, of which one stands at each USDT probe.
+_NOPS = {
+    "x86_64": (b"\x90", b"\x0f\x1f", b"\x66\x0f\x1f", b"\x66\x2e\x0f\x1f"),
+    "aarch64": (bytes.fromhex("1f2003d5"),),
+}
+
+
+class Binary:
+    """What a file has is read when it is first asked for. A damaged one can raise anything."""
+
+    def __init__(self, copy: Copy, machine: str) -> None:
+        self._copy = copy
+        self._image = open_image(copy)
+        if self._image.machine != machine:
+            raise ValueError(f"it is for {self._image.machine}")
+
+    @cached_property
+    def _symbols(self) -> Symbols:
+        return Symbols(self._image, stripped_symbols(self._image, self._copy))
+
+    @cached_property
+    def _finder(self) -> FunctionFinder:
+        return FunctionFinder(self._image, self._symbols, self._copy.path)
+
+    def functions(self, pattern: str, needs: Needs, most: int) -> Functions:
+        return self._finder.find(pattern, needs, most)
+
+    def function_names(self, glob: str) -> list[str]:
+        return self._finder.names_like(glob)
+
+    def notes(self) -> list[UsdtNote]:
+        """The sites of its USDT probes. A linker that drops a function may leave its notes, with the address 0."""
+        image, notes = self._image, []
+        for _, content in zip(range(_MOST_NOTES), image.notes(".note.stapsdt"), strict=False):
+            address, base, semaphore = _USDT_ADDRESSES.unpack_from(content)
+            provider, name, arguments, *_ = content[_USDT_ADDRESSES.size :].decode(errors="replace").split("\0")
+            # Prelinking moves the sections but not the addresses in the notes.
+            has_base = base and ".stapsdt.base" in image.sections
+            shift = image.sections[".stapsdt.base"].header.sh_addr - base if has_base else 0
+            offset = image.offset_of(address + shift, elf.PF_X) if address else 0
+            if offset and image.read(address + shift, 4).startswith(_NOPS[image.machine]):
+                semaphore_offset = image.offset_of(semaphore + shift, elf.PF_W) if semaphore else 0
+                notes.append(UsdtNote(provider, name, address + shift, offset, semaphore_offset, arguments))
+        return notes
+
+    def _named(self, name: str) -> list[Symbol]:
+        by_name = self._symbols.by_name
+        if name in by_name or "::" not in name:
+            return by_name.get(name, [])
+        variables = (each for each, symbols in by_name.items() if not symbols[0].is_function)
+        stems = (stem for stem, spelling in spellings(variables).items() if name in spelling.forms)
+        return [symbol for stem in stems for symbol in by_name[stem]]
+
+    def location(self, name: str) -> Location | None:
+        """Where a symbol is, or None if there is no such symbol or more than one."""
+        places = {(symbol.address, symbol.type == elf.STT_TLS) for symbol in self._named(name)}
+        if len(places) != 1:
+            return None
+        [(number, is_thread_local)] = places
+        return Location(self._image.thread_offset(number) if is_thread_local else number, is_thread_local)
+
+    def variable(self, name: str) -> int | None:
+        """The address of a variable, or None if nothing has this name."""
+        symbols = self._named(name)
+        if not symbols:
+            return None
+        if len({symbol.address for symbol in symbols}) > 1:
+            problem = "several symbols have that name"
+        elif symbols[0].type != elf.STT_OBJECT:
+            problem = "it is a function, or each thread has its own"
+        elif self._image.is_library and not all(symbol.is_local for symbol in symbols):
+            problem = "a library exports it, so a program may be using a copy of its own"
+        else:
+            return symbols[0].address
+        raise ProbeError(Reason.UNSUPPORTED, f"global({name}) cannot be read: {problem}")

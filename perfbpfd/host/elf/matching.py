@@ -1,0 +1,93 @@
+"""From a name or a glob to the symbols of the functions that it stands for."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from perfbpfd.host.elf.spellings import Spelling, spellings, without_spaces
+from perfbpfd.host.elf.symbols import Symbol, Symbols
+
+# What compilers add to the name of a copy of a function, or of a piece of it.
+_SUFFIX = re.compile(r"\.(cold|part|isra|constprop|specialized|argprom|argelim|llvm|lto_priv|localalias|__uniq)\b.*")
+# A star that is part of a name: that of Go's pointer receiver, or of a pointer among C++'s parameters.
+_GO_STAR, _POINTER_STAR = re.compile(r"(?<=\()\*(?=\w)"), re.compile(r"(?<=[\w>*])\*(?=\**[,)>])")
+
+
+class Match(NamedTuple):
+    """A symbol, under the name by which it was asked for. `stem` is its own name without a compiler's suffix."""
+
+    shown: str
+    stem: str
+    symbol: Symbol
+
+    @property
+    def suffix(self) -> str:
+        return self.symbol.name[len(self.stem) :]
+
+    @property
+    def is_piece(self) -> bool:
+        """Whether only its own function enters it."""
+        return ".cold" in self.suffix or ".part" in self.suffix
+
+
+class Matcher:
+    """Finds the functions of one binary by name."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self._symbols = symbols
+        self.by_stem: dict[str, list[Symbol]] = defaultdict(list)
+        for symbol in symbols.functions:
+            self.by_stem[self.stem_of(symbol)].append(symbol)
+
+    def stem_of(self, symbol: Symbol) -> str:
+        """In Go, a dot parts a package from any name at all."""
+        is_go = symbol.address in self._symbols.go or (self._symbols.is_go and not self._symbols.go)
+        return symbol.name if is_go or "." not in symbol.name else _SUFFIX.sub("", symbol.name)
+
+    @cached_property
+    def spellings(self) -> dict[str, Spelling]:
+        """By stem. Working them out is slow, and a name that is written as in the file needs none."""
+        return spellings(self.by_stem)
+
+    @cached_property
+    def _by_form(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for stem, spelling in self.spellings.items():
+            for form in spelling.forms:
+                found[form].append(stem)
+        return dict(found)
+
+    def _all_of(self, stem: str, shown: str) -> list[Match]:
+        return [Match(shown, stem, symbol) for symbol in self.by_stem[stem]]
+
+    def named(self, name: str) -> list[Match]:
+        """The symbols of the functions that have exactly this name."""
+        if name in self.by_stem:
+            return self._all_of(name, name)
+        if _SUFFIX.search(name):
+            symbols = [each for each in self._symbols.by_name.get(name, ()) if each.is_function]
+            if symbols:
+                return [Match(name, self.stem_of(symbol), symbol) for symbol in symbols]
+        stems = self._by_form.get(without_spaces(name), ())
+        return [match for stem in stems for match in self._all_of(stem, self.spellings[stem].shown)]
+
+    def like(self, glob: str, as_people_read: bool = False) -> Iterator[Match]:
+        """The symbols that a glob matches. One whose name in the file matches keeps it, unless `as_people_read`."""
+        star = _GO_STAR if self._symbols.is_go else _POINTER_STAR
+        escaped = star.sub("[*]", without_spaces(glob)).replace("[...]", "[[]...]")
+        matches = re.compile(fnmatch.translate(escaped)).match
+        for stem, symbols in self.by_stem.items():
+            spelling = self.spellings.get(stem)
+            if matches(stem):
+                yield from self._all_of(stem, spelling.shown if spelling and as_people_read else stem)
+            elif spelling and any(map(matches, spelling.forms)):
+                yield from self._all_of(stem, spelling.shown)
+            else:
+                yield from (
+                    Match(each.name, stem, each) for each in symbols if each.name != stem and matches(each.name)
+                )

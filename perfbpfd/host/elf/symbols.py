@@ -1,0 +1,126 @@
+"""All the symbols of one binary, from every place that has some, indexed once."""
+
+from __future__ import annotations
+
+import bisect
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from perfbpfd.host.elf.golang import go_functions, is_go
+from perfbpfd.host.elf.image import Image
+from perfbpfd.kernel import elf_structs as elf
+
+# The name, the type and binding, the section, the value and the size.
+_SYMBOL = struct.Struct("<IBxHQQ")
+# Of a version that the file defines: its number, and the distances to its name and to the next.
+_DEFINITION = struct.Struct("<4xH6xII")
+# Of a library that it needs: how many versions, and the distances to the first and to the next library.
+_NEEDED_LIBRARY = struct.Struct("<2xH4xII")
+# Of one of those versions: its number, its name, and the distance to the next.
+_NEEDED_VERSION = struct.Struct("<6xHII")
+_FIRST_NAMED_VERSION, _VERSION_BITS = 2, 0x7FFF
+_LONGEST_NAME = 4096
+
+
+class Symbol(NamedTuple):
+    """A name for an address. One that the file imports is not `is_defined`."""
+
+    name: str
+    address: int
+    size: int
+    type: int
+    version: str = ""
+    is_local: bool = False
+    is_defined: bool = True
+
+    @property
+    def is_function(self) -> bool:
+        return self.type in (elf.STT_FUNC, elf.STT_GNU_IFUNC)
+
+
+def _string(strings: bytes, at: int) -> str:
+    """A longer name is cut, which leaves it of use only to a glob."""
+    end = strings.find(0, at, at + _LONGEST_NAME)
+    return strings[at : end if end >= 0 else at + _LONGEST_NAME].decode(errors="replace")
+
+
+def _chain(content: bytes, record: struct.Struct, at: int = 0) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Records that each end in the distance to the next, with where each lies."""
+    while content:
+        fields = record.unpack_from(content, at)
+        yield at, fields
+        if not fields[-1]:
+            return
+        at += fields[-1]
+
+
+def _version_names(image: Image, strings: bytes) -> dict[int, str]:
+    defined, needed, names = image.content(".gnu.version_d"), image.content(".gnu.version_r"), {}
+    for at, (number, name_at, _) in _chain(defined, _DEFINITION):
+        names[number] = _string(strings, struct.unpack_from("<I", defined, at + name_at)[0])
+    for at, (_, first, _) in _chain(needed, _NEEDED_LIBRARY):
+        for _, (number, name, _) in _chain(needed, _NEEDED_VERSION, at + first):
+            names[number] = _string(strings, name)
+    return {number: name for number, name in names.items() if number >= _FIRST_NAMED_VERSION}
+
+
+def _table(image: Image, section: str) -> list[Symbol]:
+    """The symbols of one table, in its order."""
+    if section not in image.sections or image.sections[section].header.sh_type not in (elf.SHT_SYMTAB, elf.SHT_DYNSYM):
+        return []
+    strings, symbols = image.file.content(image.sections[section].header.sh_link), []
+    for name_at, info, in_section, value, size in _SYMBOL.iter_unpack(image.content(section)):
+        name, _, version = _string(strings, name_at).partition("@")
+        symbols.append(Symbol(name, value, size, info & 0xF, version.lstrip("@"), info >> 4 == 0, in_section != 0))
+    if section == ".dynsym" and (numbers := memoryview(image.content(".gnu.version")).cast("H")):
+        names = _version_names(image, strings)
+        versions = (names.get(number & _VERSION_BITS, "") for number in numbers)
+        return [symbol._replace(version=version) for symbol, version in zip(symbols, versions, strict=True)]
+    return symbols
+
+
+class Symbols:
+    """The symbols of a binary, together with those of its debug file if it has one."""
+
+    def __init__(self, image: Image, debug: Image | None) -> None:
+        self._image = image
+        self.is_go = is_go(image)
+        self.go = go_functions(image)
+        self.dynamic = _table(image, ".dynsym")
+        own = _table(debug or image, ".symtab")
+        self.is_stripped = not own
+        self.all = self.dynamic + own
+        named = {symbol.address for symbol in own if symbol.is_function} if self.go else ()
+        self.all += (Symbol(go.name, at, go.size, elf.STT_FUNC) for at, go in self.go.items() if at not in named)
+        self.functions = [each for each in self.all if each.is_function and each.is_defined and each.address]
+
+    @cached_property
+    def by_name(self) -> dict[str, list[Symbol]]:
+        """The defined symbols."""
+        found = defaultdict(list)
+        for symbol in self.all:
+            if symbol.is_defined:
+                found[symbol.name].append(symbol)
+        return dict(found)
+
+    @cached_property
+    def at_address(self) -> dict[int, list[Symbol]]:
+        """The functions."""
+        found = defaultdict(list)
+        for symbol in self.functions:
+            found[symbol.address].append(symbol)
+        return dict(found)
+
+    @cached_property
+    def _extents(self) -> list[tuple[int, int]]:
+        sizes = dict(self._image.described_code)
+        sizes.update((symbol.address, symbol.size) for symbol in self.functions if symbol.size)
+        return sorted((start, start + size) for start, size in sizes.items())
+
+    def extent_around(self, address: int) -> tuple[int, int] | None:
+        """The start and the end of the piece of code that has this address, if anything describes one."""
+        position = bisect.bisect(self._extents, address, key=lambda extent: extent[0]) - 1
+        return self._extents[position] if position >= 0 and address < self._extents[position][1] else None

@@ -1,0 +1,62 @@
+"""From the way in which a target names its file to paths: as it stands, by a glob, or by a short name."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path, PurePosixPath
+
+from perfbpfd.base.text import is_glob
+from perfbpfd.host import binaries
+from perfbpfd.host.reading import read_if_allowed, status_of
+from perfbpfd.kernel.syscalls import MACHINE
+
+_LIBRARY_FOLDERS = tuple(
+    f"{prefix}/{folder}"
+    for prefix in ("/usr", "", "/usr/local")
+    for folder in (f"lib/{MACHINE}-linux-gnu", "lib64", "lib")
+)
+_PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
+
+
+def is_one_path(location: str) -> bool:
+    return location.startswith("/") and not is_glob(location)
+
+
+def _library_folders(root: str) -> list[str]:
+    """The usual ones, and on the host also those that the dynamic linker has been told of. Links lead to some twice."""
+    folders = list(_LIBRARY_FOLDERS)
+    for name in [] if root else binaries.matching("", "/etc/ld.so.conf.d/*.conf"):
+        lines = os.fsdecode(read_if_allowed(Path(name)) or b"").splitlines()
+        folders += (line.strip() for line in lines if line.startswith("/"))
+    return list(dict.fromkeys(binaries.inside(root, folder).removeprefix(root) for folder in folders))
+
+
+def _file_names(name: str) -> tuple[tuple[str, ...], ...]:
+    """Globs for a library's file, the likelier first. `libc.so` beside `libc.so.6` is only a script for the linker."""
+    if ".so" in name:
+        return ((name,),)
+    return (f"{name}.so.[0-9]*", f"{name}.musl-*.so.1"), (f"{name}.so",)
+
+
+def _existing(root: str, globs: list[str]) -> list[str]:
+    return [path for glob in globs for path in binaries.matching(root, glob) if status_of(binaries.inside(root, path))]
+
+
+def paths_under(root: str, location: str) -> list[str]:
+    """The paths that a location stands for under a root. A short name is a library's, or else a program's."""
+    if location.startswith("/"):
+        return binaries.matching(root, location)
+    folders = _library_folders(root)
+    for names in _file_names(location):
+        if paths := _existing(root, [f"{folder}/{name}" for folder in folders for name in names]):
+            return paths
+    return _existing(root, [f"{folder}/{location}" for folder in _PROGRAM_FOLDERS])
+
+
+def covered(location: str, former_path: str) -> bool:
+    """Whether a location stood for a file that has since been deleted."""
+    path = PurePosixPath(former_path)
+    if location.startswith("/"):
+        return is_glob(location) and path.match(location)
+    is_library = any(path.match(name) for names in _file_names(location) for name in names)
+    return is_library and str(path.parent) in _LIBRARY_FOLDERS
