@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -129,8 +130,12 @@ class HostFollower:
             self._on_worker("processes", self._follow_processes)
 
     def _follow_processes(self) -> None:
-        for each in self._supervisor.probes.values():
-            each.probe.follow_processes()
+        """Each detach waits for the kernel, so the processes that have come meanwhile are hooked after each."""
+        probes = [each.probe for each in self._supervisor.probes.values()]
+        detaches = (step for probe in probes for step in probe.release_processes())
+        for _ in itertools.chain([None], detaches):
+            for probe in probes:
+                probe.follow_processes()
 
     def _uevent(self, subsystem: str | None) -> None:
         if subsystem in ("cpu", None):

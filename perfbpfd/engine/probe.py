@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, ProbeState, Reason
@@ -318,23 +318,26 @@ class LiveProbe:
             self.store()
 
     def follow_processes(self) -> None:
-        """With `only`, hook the processes that have come, and let go of those that have gone. Raises ProbeError."""
+        """With `only`, hook the processes that have come. Raises ProbeError."""
         build, deployment, switch = self._scoped_build, self._deployment, self._switch
         if not (build and deployment and switch) or deployment.hooks is None:
             return
         hooks = deployment.hooks
         try:
             skipped = hooks.attach_missing(build, switch, self._context)
-            # Each detach waits for the kernel, and a new process should not wait for them all.
-            for name in hooks.outdated(build):
-                deployment.detach(hooks, [name])
-                skipped = hooks.attach_missing(build, switch, self._context)
         except Refused as error:
-            deployment.detach(hooks, hooks.outdated(build))
             skipped = [error]
         if (warnings := self._warnings(build.plan, hooks, skipped)) != self.view.warnings:
             self._publish(replace(self.view, warnings=warnings))
         self.store()
+
+    def release_processes(self) -> Iterator[None]:
+        """With `only`, let go of the processes that have gone. It yields after each hook, which takes a while."""
+        build, deployment = self._scoped_build, self._deployment
+        if build and deployment and deployment.hooks is not None:
+            for name in deployment.hooks.outdated(build):
+                deployment.detach(deployment.hooks, [name])
+                yield
 
     def sweep(self) -> None:
         """Do the housekeeping that is too slow for the loop."""

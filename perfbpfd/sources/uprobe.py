@@ -75,7 +75,7 @@ class Uprobe(FileSource):
         def find(copy: Copy, binary: Binary) -> Matches:
             functions = binary.functions(pattern, needs, MAX_SITES)
             sites = [_site(each, copy, binary, registers, not functions.are_named) for each in functions.found]
-            return Matches(sites, list(functions.skipped))
+            return Matches(sites, [f"a function ({why})" for why in functions.skipped])
 
         return self.in_copies(target, facts, find)
 

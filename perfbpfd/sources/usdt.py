@@ -16,6 +16,11 @@ from perfbpfd.sources.calls import instruction_pointer
 from perfbpfd.sources.files import FILE, FileSource, distance_to_variable, file_point
 from perfbpfd.sources.usdt_arguments import Argument, is_in_memory, split_arguments
 
+_SHADOWED = (
+    "may count 0 in processes that start after the probe: the kernel raises its semaphore in the wrong one of two "
+    "segments that share a page; link with -z separate-loadable-segments"
+)
+
 
 def _name(note: UsdtNote) -> str:
     return f"{note.provider}:{note.name}"
@@ -56,6 +61,7 @@ class Usdt(FileSource):
                 terms={"ip": instruction_pointer(registers)},
                 distance_to=partial(distance_to_variable, binary, note.address),
                 signature=_signature(note),
+                warnings=(f"{_name(note)} {_SHADOWED}",) if note.has_shadowed_semaphore else (),
             )
 
         def find(copy: Copy, binary: Binary) -> Matches:

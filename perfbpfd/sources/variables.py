@@ -20,10 +20,11 @@ def _is_per_cpu(address: int, facts: Facts) -> bool:
     return first is not None and last is not None and first.address <= address < last.address
 
 
-def _kernel_address(name: str, facts: Facts) -> int:
+def _kernel_address(name: str, facts: Facts, is_in_binary: bool) -> int:
     symbols = [symbol for symbol in facts.symbols.containing(" " + name) if symbol.name == name]
     if not symbols:
-        hint = "the compiler may have removed it; a kernel without CONFIG_KALLSYMS_ALL lists no variables at all"
+        lacking = "a stripped file" if is_in_binary else "a kernel without CONFIG_KALLSYMS_ALL"
+        hint = f"the compiler may have removed it; {lacking} lists no variables at all"
         raise ProbeError(Reason.ABSENT, f"no variable named {name} here", hint)
     if len(symbols) > 1:
         raise ProbeError(Reason.AMBIGUOUS, f"{name} is ambiguous: {len(symbols)} symbols have that name")
@@ -50,4 +51,4 @@ def variable(name: str, site: Site, facts: Facts, instruction_pointer: Callable[
     distance = site.distance_to(name) if site.distance_to else None
     if distance is not None:
         return Value(type_, nodes.plus(instruction_pointer().word, distance))
-    return Value(type_, nodes.Datum(_kernel_address(name, facts)))
+    return Value(type_, nodes.Datum(_kernel_address(name, facts, site.distance_to is not None)))

@@ -107,3 +107,31 @@ def test_usdt_arguments(start, program, options):
     assert languages.wrong(languages.marker_counts(daemon, markers)) == {}, daemon.log
     assert daemon.scrape().state("real") == ("failed", "mismatch")
     assert "of other:real: it is a floating-point number" in daemon.log
+
+
+def test_c_survives_a_signal_on_another_stack_and_recurses_past_the_kernels_limit(start, program):
+    signals = program("signals")
+    names = ("interrupted", "in_handler", "descend")
+    daemon = start(f"timed: {{uprobe: {[f'{signals}:{name}' for name in names]}, labels: [function], latency: }}")
+    assert run(signals) == "10 200\n"
+    assert daemon.scrape().by("timed_seconds_count", "function") == {
+        "interrupted": 10,
+        "in_handler": 10,
+        "descend": 200,
+    }
+
+
+def test_a_function_that_begins_with_a_loop_is_not_timed(start, program):
+    signals = program("signals")
+    daemon = start(f'timed: {{uprobe: "{signals}:spin", latency: }}\ncounted: {{uprobe: "{signals}:spin"}}')
+    assert daemon.scrape().state("timed") == ("failed", "mismatch")
+    assert "spin begins with a loop, so each turn counts as a call" in daemon.log
+
+
+def test_a_semaphore_that_the_kernel_would_miss_is_warned_of(start, program):
+    packed = program("target", "-fuse-ld=lld")
+    separate = shutil.copy(build("target", options=("-fuse-ld=lld", "-Wl,-z,separate-loadable-segments")), packed + "2")
+    daemon = start(f"packed: {{usdt: {packed}:target:note}}\nseparate: {{usdt: {separate}:target:note}}")
+    run(separate, "note", 1)
+    assert daemon.scrape().value("separate_total") == 1
+    assert '"packed": target:note may count 0' in daemon.log and '"separate": target:note' not in daemon.log

@@ -79,7 +79,9 @@ def test_versions_count_once_and_an_indirect_function_not_at_all(start, tmp_path
     metrics = daemon.scrape()
     assert metrics.by("all_total", "function") == {"sum": 30, "step": 30}
     assert [metrics.value(f"{name}_total") for name in ("old", "new", "old_copies")] == [10, 20, 0]
-    assert metrics.state("copies") == ("failed", "untraceable") and "skips copy is an indirect" in daemon.log
+    assert (
+        metrics.state("copies") == ("failed", "untraceable") and "skips a function (copy is an indirect" in daemon.log
+    )
 
 
 @pytest.mark.parametrize("place", ["target.debug", ".debug/target.debug", "packed"])

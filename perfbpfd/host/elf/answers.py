@@ -68,6 +68,8 @@ class UsdtNote:
     offset: int
     semaphore: int
     arguments: str
+    # In a process that starts later, the kernel raises another copy of the semaphore.
+    has_shadowed_semaphore: bool = False
 
 
 @frozen

@@ -59,7 +59,9 @@ class Binary:
             offset = image.offset_of(address + shift, elf.PF_X) if address else 0
             if offset and image.read(address + shift, 4).startswith(_NOPS[image.machine]):
                 semaphore_offset = image.offset_of(semaphore + shift, elf.PF_W) if semaphore else 0
-                notes.append(UsdtNote(provider, name, address + shift, offset, semaphore_offset, arguments))
+                is_shadowed = bool(semaphore_offset) and image.is_writable_twice(semaphore_offset)
+                found = UsdtNote(provider, name, address + shift, offset, semaphore_offset, arguments, is_shadowed)
+                notes.append(found)
         return notes
 
     def _named(self, name: str) -> list[Symbol]:

@@ -46,6 +46,8 @@ class Piece:
     returns: list[int] = field(default_factory=list)
     calls: list[Target] = field(default_factory=list)
     jumps: list[Jump] = field(default_factory=list)
+    # The places in it that its own jumps lead to.
+    labels: set[int] = field(default_factory=set)
     has_branches: bool = False
     switches_stack: bool = False
 
@@ -153,6 +155,8 @@ class Code:
                     piece.jumps.append(Jump(instruction.address, target, kind is Kind.BRANCH))
                 elif target not in starts:
                     raise Undecodable(f"the jump at {instruction.address:#x} leads into the middle of an instruction")
+                else:
+                    piece.labels.add(target)
             elif kind in (Kind.JUMP, Kind.BRANCH) and end in self._symbols.at_address:
                 # Without a function there, the compiler has only marked a case that cannot happen.
                 piece.jumps.append(Jump(instruction.address, end, kind is Kind.BRANCH))

@@ -1,8 +1,8 @@
 """Choosing where to see a function return, so that the program never dies of it.
 
 A return probe is cheapest, but it replaces the return address while the function runs. An exception, a panic, a move of
-a goroutine's stack or a switch of stacks cannot pass that. So it is used where none of these can happen, and otherwise
-each return instruction gets a probe.
+a goroutine's stack or a switch of stacks cannot pass that, and a signal can bring these into any function. So it is the
+first choice only in a program that shows no sign of them. Otherwise each return instruction gets a probe.
 """
 
 from __future__ import annotations
@@ -32,15 +32,21 @@ _CALLS_BACK = re.compile(
 )
 _OPERATOR_DELETE = ("_Zdl", "_Zda")
 _SIGNS_OF_UNWINDING = ("__gxx_personality_v0", "_Unwind_RaiseException", "swapcontext", "setcontext")
+# With these, a signal can unwind any function, or leave its stack for another.
+_SIGNS_OF_INTERRUPTION = ("sigaltstack", "pthread_cancel")
 
 
 class Unsafe(Exception):
     """No safe way is known to see a function return. The message says why."""
 
-    def __init__(self, message: str, is_certain_harm: bool = False) -> None:
-        """With `is_certain_harm`, a return probe would not do even in a file of plain C."""
+    def __init__(self, message: str, is_certain_harm: bool = False, has_opt_in: bool = True) -> None:
+        """With `is_certain_harm`, a return probe would not do even in a file of plain C.
+
+        Without `has_opt_in` it would harm even a program that never unwinds.
+        """
         super().__init__(message)
         self.is_certain_harm = is_certain_harm
+        self.has_opt_in = has_opt_in
 
 
 @dataclass
@@ -68,7 +74,12 @@ class ExitFinder:
             or any(MANGLED.fullmatch(symbol.name) and not symbol.name.startswith("_ZGV") for symbol in symbols.all)
             or (not symbols.all and ".gcc_except_table" in image.sections)
         )
+        names = imports | symbols.by_name.keys()
+        # Nothing is known of the programs that use a library.
+        self._is_calm = not (image.is_library or self._unwinds) and names.isdisjoint(_SIGNS_OF_INTERRUPTION)
         self._verdicts: dict[int, bool] = {}
+        # The harmless functions that can call themselves. The kernel nests only 64 return probes.
+        self._recursive: set[int] = set()
 
     def _names_at(self, address: int) -> list[str]:
         return [symbol.name for symbol in self._symbols.at_address.get(address, ())]
@@ -111,6 +122,8 @@ class ExitFinder:
                 return False
             if not all(map(self._is_harmless, others)):
                 return False
+            if address in piece.targets:
+                self._recursive.add(address)
             waiting += (target for target in piece.targets if isinstance(target, int))
         return True
 
@@ -175,16 +188,20 @@ class ExitFinder:
     def exits(self, address: int, needs: Needs) -> Exits:
         """The exits of the function at an address. Raises Unsafe."""
         return_probe = [self._exit(address, is_return_probe=True)]
-        if self._is_entry(address) and self._is_harmless(address):
+        is_harmless = self._is_entry(address) and self._is_harmless(address)
+        if is_harmless and self._is_calm and address not in self._recursive:
             return Exits(return_probe)
         try:
             return self._without_return_probe(address, needs.returns)
         except Unsafe as error:
-            if address in self._symbols.go or not self._is_entry(address):
-                raise
+            if is_harmless:
+                return Exits(return_probe)
+            is_entry = address not in self._symbols.go and self._is_entry(address)
+            if not is_entry or self._is_known_to_use_return_address(address):
+                raise Unsafe(str(error), has_opt_in=False) from None
             if needs.unsafe_returns:
                 return Exits(return_probe)
-            if self._unwinds or error.is_certain_harm or self._is_known_to_use_return_address(address):
+            if self._unwinds or error.is_certain_harm:
                 raise
             warning = f"has a return probe, since {error}; a program that throws an exception through it would die"
             return Exits(return_probe, warnings=(warning,) if self._image.is_library else ())

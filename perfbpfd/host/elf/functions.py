@@ -26,6 +26,7 @@ _WITH_OFFSET = re.compile(r"(.+)\+(0x[0-9a-fA-F]{1,8}|\d{1,9})")
 # The clones whose arguments the compiler may have moved or dropped, and those that may have lost their result too.
 _OTHER_ARGUMENTS, _OTHER_RESULT = re.compile(r"isra|constprop|specialized|arg"), re.compile(r"isra|argelim")
 _OPT_IN = "if nothing ever unwinds through it, set `unsafe_returns: true`; if something does, that kills the program"
+_LOOPS = "begins with a loop"
 _MOST_SUGGESTIONS = 5000
 
 
@@ -40,7 +41,7 @@ class FunctionFinder:
 
     @cached_property
     def _code(self) -> Code:
-        """Capstone is slow to import, and most counts need no code to be read."""
+        """Capstone is slow to import, and a listing or a glob's count needs no code to be read."""
         from perfbpfd.host.elf.code import Code
 
         return Code(self._image, self._symbols)
@@ -189,7 +190,18 @@ class FunctionFinder:
         if len(bodies) > 1:
             bodies = [body for body in bodies if not self._hands_on(body, bodies)] or bodies
         warnings = tuple(self._cautions(group)) if is_named else ()
+        looping = (body.shown for body in bodies if is_named and self._begins_with_loop(body.symbol.address))
+        warnings += tuple(f"{name} {_LOOPS}, so each turn counts as a call" for name in looping)
         return [self._function(body, needs, warnings) for body in bodies]
+
+    def _begins_with_loop(self, address: int) -> bool:
+        """Whether a function jumps back to its first instruction. Go's do, but their probes stand further on."""
+        from perfbpfd.host.elf.code import Undecodable
+
+        try:
+            return not self._is_go(address) and address in self._code.piece_around(address).labels
+        except Undecodable:
+            return False
 
     def _hands_on(self, body: Match, bodies: Sequence[Match]) -> bool:
         """Whether a body only leads to another of the same function, where its calls will count."""
@@ -245,7 +257,7 @@ class FunctionFinder:
         except Unsafe as error:
             message = f"the returns of {body.shown} cannot be probed safely: {error}"
             remedies = ("count its calls, or time a function that it calls or that calls it",)
-            opt_in = () if self._is_go(body.symbol.address) else (_OPT_IN,)
+            opt_in = (_OPT_IN,) if error.has_opt_in else ()
             raise ProbeError(Reason.UNSAFE, message, *remedies, *opt_in) from None
         if not exits.found and needs.returns is Returns.ALONE:
             raise ProbeError(Reason.MISMATCH, f"{body.shown} never returns")
@@ -261,6 +273,9 @@ class FunctionFinder:
             raise ProbeError(Reason.UNSAFE, f"{body.shown} is not in the code of {self._path}")
         if needs.returns is Returns.UNHOOKED:
             return Function(body.shown, address, offset, is_go, warnings=warnings)
+        if needs.returns is Returns.PAIRED and self._begins_with_loop(address):
+            message = f"{body.shown} {_LOOPS}, so a call cannot be told from a turn"
+            raise ProbeError(Reason.MISMATCH, message, "probe a function that calls it")
         exits = self._exits(body, needs)
         warnings += tuple(f"{body.shown} {warning}" for warning in exits.warnings)
         return Function(body.shown, address, offset, is_go, tuple(exits.found), exits.are_shared, warnings)

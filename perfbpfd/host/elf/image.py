@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import struct
 from collections.abc import Iterator
 from functools import cached_property
@@ -69,6 +70,11 @@ class Image:
         if segment is None or segment.p_flags & permission != permission:
             return 0
         return int(address - segment.p_vaddr + segment.p_offset)
+
+    def is_writable_twice(self, offset: int) -> bool:
+        """Whether an earlier writable segment ends in the page of the file that has this offset, and so maps it too."""
+        ends = (each.p_offset + each.p_filesz for each in self._loaded if each.p_flags & elf.PF_W)
+        return any(offset - offset % mmap.PAGESIZE < end <= offset for end in ends)
 
     def read(self, address: int, size: int) -> bytes:
         """The bytes at an address. They are fewer if their segment ends sooner."""
