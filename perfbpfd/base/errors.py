@@ -131,6 +131,10 @@ class HostError(Exception):
         self.remedy = remedy
 
 
+class NoProfile(LookupError):
+    """A profile was asked for, and there is no such probe or it has none."""
+
+
 class ProbeError(Problem):
     """One probe cannot run on this host. Other probes are not affected."""
 

@@ -25,6 +25,7 @@ COMMANDS = {
     "top": "watch probes live, with a daemon or without",
     "status": "show each probe's state and books",
     "tail": "stream events, with a daemon or without",
+    "profile": "write a probe's stacks as a flame graph, pprof or text, with a daemon or without",
     "reload": "make a running daemon read its configuration again",
     "programs": "list the BPF programs loaded on this host",
     "schema": "print the configuration's JSON Schema",
@@ -66,12 +67,18 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    """For `profile`, what follows `--` is a command to run."""
+    end = argv.index("--") if "--" in argv and argv[0] == "profile" else len(argv)
+    return _parser(argv).parse_args(argv[:end] or ["--help"], argparse.Namespace(command=list(argv[end + 1 :])))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Returns 0 for success, 1 for a failure on this host, and 2 for a wrong configuration or usage."""
     argv = sys.argv[1:] if argv is None else argv
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
-    arguments = _parser(argv).parse_args(argv or ["--help"])
+    arguments = _parse(argv)
     try:
         status = int(arguments.main(arguments))
         sys.stdout.flush()

@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from pathlib import Path
 
 from perfbpfd.daemon.control import default_path
+
+
+def seconds(text: str) -> float:
+    """The type of an argument that is a time."""
+    if not re.fullmatch(r"[0-9]{0,5}\.?[0-9]{1,5}", text) or float(text) < 0.05:
+        raise argparse.ArgumentTypeError("give a number of seconds, from 0.05")
+    return float(text)
 
 
 def add_config(parser: argparse.ArgumentParser, default: str = "/etc/perfbpfd, else the bundled default set") -> None:

@@ -119,7 +119,7 @@ def _tail_temporary_probe(arguments: argparse.Namespace) -> None:
         ours,
         theirs,
         client_on(theirs, name) as client,
-        temporary_probes(config, arguments.cache_dir, client) as engine,
+        temporary_probes(config, arguments.cache_dir, client, warns=True) as engine,
     ):
         _print_events(ours.makefile("rb"), [name], arguments)
         [probe] = engine.snapshot().probes

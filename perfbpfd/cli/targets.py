@@ -39,7 +39,7 @@ def _named(expressions: Sequence[str], stem: str) -> dict[str, str]:
     return labels
 
 
-def _split(target: str) -> tuple[str, str]:
+def split_target(target: str) -> tuple[str, str]:
     """The source and its target. A bare name is a kernel function."""
     source, _, rest = target.partition(":")
     return (source, rest) if source in sources() else ("kprobe", target)
@@ -87,7 +87,7 @@ def config_of(
     bundled = [target for target in targets if target in catalog.bundled()]
     probes: dict[str, Any] = {}
     for target in targets:
-        source, rest = _split(target)
+        source, rest = split_target(target)
         probe = dict(options)
         function = {"function": "function"} if is_glob(rest) else {}
         if "events" in options:

@@ -1,4 +1,4 @@
-"""Running probes for the moment, with no daemon, for `top` and `tail`."""
+"""Running probes for the moment, with no daemon, for `top`, `tail` and `profile`."""
 
 from __future__ import annotations
 
@@ -30,11 +30,14 @@ def _run_with_progress(engine: Engine, job: Callable[[], None]) -> None:
 
 
 @contextlib.contextmanager
-def temporary_probes(config: Config, cache_dir: str | None, listener: Listener | None = None) -> Iterator[Engine]:
+def temporary_probes(
+    config: Config, cache_dir: str | None, listener: Listener | None = None, warns: bool = False
+) -> Iterator[Engine]:
     """Run a configuration's probes, whose events go to the listener. The command exits if they all fail."""
     logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
     # Only names in BPF code need the inventory.
     names_code = any("ksym(" in str(expr) for spec in config.probes for expr in spec.expressions())
+    names_code |= any(spec.profile and spec.profile.has_kernel for spec in config.probes)
     engine = Engine(cache_dir)
     try:
         if listener:
@@ -44,7 +47,7 @@ def temporary_probes(config: Config, cache_dir: str | None, listener: Listener |
         if probes and all(probe.state is ProbeState.FAILED for probe in probes):
             print("\n".join(probe.cause for probe in probes), file=sys.stderr)
             raise SystemExit(1)
-        if listener:
+        if warns:
             for note in (note for probe in probes for note in (probe.cause, *probe.warnings) if note):
                 print(printable(f"warning: {note}", keep="\n"), file=sys.stderr)
         yield engine

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import re
 import shutil
 import sys
 import time
@@ -32,12 +31,6 @@ _FOR_TARGETS = ("by", "filter", "latency", "sum", "histogram")
 Look = Callable[[], dict[str, Any]]
 
 
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"[0-9]{0,5}\.?[0-9]{1,5}", text) or float(text) < 0.05:
-        raise argparse.ArgumentTypeError("give a number of seconds, from 0.05")
-    return float(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "targets", nargs="*", metavar="TARGET", help="SOURCE:TARGET, a kernel function, or a bundled probe"
@@ -51,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sum", metavar="EXPR", help="add up this value of each TARGET")
     parser.add_argument("--histogram", metavar="EXPR", help="show how this value of each TARGET is distributed")
     parser.add_argument(
-        "--interval", "-i", type=_seconds, default=1.0, metavar="SECONDS", help="between updates (default: 1)"
+        "--interval", "-i", type=options.seconds, default=1.0, metavar="SECONDS", help="between updates (default: 1)"
     )
     parser.add_argument("--count", "-n", type=int, metavar="N", help="stop after N updates")
     options.add_cache(parser)

@@ -29,6 +29,6 @@ def cautions(spec: ProbeSpec, sites_by_hook: Sequence[Sequence[Site]]) -> Iterat
         expressions = list(hook.expressions())
         if hook is spec.body:
             expressions += [column.value for column in spec.events]
-            expressions += [column.value for metric in spec.metrics for column in metric.labels]
+            expressions += [column.value for metric in spec.metrics for column in (*metric.labels, *metric.exemplar)]
         terms = {name for expr in expressions for name in syntax.terms(expr)}
         yield from pitfalls(sites, terms, parts)

@@ -25,6 +25,8 @@ class MapId(enum.IntEnum):
     PENDING = 2
     EVENTS = 3
     CGROUPS = 4
+    # It lies beyond those of the metrics, which take the lowest that are free.
+    STACKS = 63
 
 
 class SlotState(enum.IntEnum):
@@ -109,6 +111,15 @@ class SlotsDescription:
 
 
 @frozen
+class ExemplarsDescription:
+    """Each bucket's exemplar, counted from the first word of its series. It is a version, and then a record."""
+
+    buckets: Run
+    # It begins with the time and the value.
+    record: RecordFormat
+
+
+@frozen
 class MetricDescription:
     """The series of one metric."""
 
@@ -117,6 +128,7 @@ class MetricDescription:
     # Each CPU's own series: the only ones of a metric without labels, and the overflow series of one with.
     per_cpu: Run
     slots: SlotsDescription | None
+    exemplars: ExemplarsDescription | None = None
 
 
 @frozen
@@ -146,7 +158,7 @@ class FilterDescription:
 
 @frozen
 class ArenaDescription:
-    """One arena. Every recorded hit goes to each of `metrics`."""
+    """One arena. Every recorded hit goes to each of `metrics`, but for a profile's, which come last."""
 
     # The words whose sum is each book.
     books: Mapping[Book, tuple[Run, ...]]

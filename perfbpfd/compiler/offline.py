@@ -69,7 +69,7 @@ class _OfflineScope(Scope):
             return self._decoded(name, syntax.Term("task"))
         bare = self.on_trial()
         bare.types = _UnknownTypes(is_bare=True)
-        if name != "function":
+        if name not in ("function", "ustack"):
             with contextlib.suppress(Problem):
                 return Scope.term(bare, name)
         raise _NeedsKernel
@@ -111,7 +111,7 @@ def _checks_of(hook: HookSpec, scope: Scope) -> Iterator[tuple[Place, Callable[[
 def _checks(spec: ProbeSpec) -> Iterator[tuple[Place, Callable[[], object]]]:
     start, end = (sources()[hook.targets.source] for hook in (spec.hooks[0], spec.hooks[-1]))
     scope = _OfflineScope(start, start if start.returns else end)
-    own_labels = tuple(column for metric in spec.metrics for column in metric.labels)
+    own_labels = tuple(column for metric in spec.metrics for column in (*metric.labels, *metric.exemplar))
     yield from _checks_of(replace(spec.hooks[0], events=spec.events + own_labels), scope)
     yield from ((metric.measure.place, partial(check_amount, scope, metric.measure)) for metric in spec.metrics)
     if spec.until:

@@ -6,24 +6,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from types import MappingProxyType
 
-from perfbpfd.base.errors import ProbeError, ProbeState, Reason
+from perfbpfd.base.errors import HostError, ProbeError, ProbeState, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.cautions import cautions
-from perfbpfd.compiler.description import ArenaDescription, Run
+from perfbpfd.compiler.description import ArenaDescription, MapId, RecordFormat, Run
 from perfbpfd.compiler.layout.arena import counter_addresses
 from perfbpfd.compiler.passes import compile_probe
-from perfbpfd.compiler.sites import Placement, alone_if, resolve, resolve_hooks, site_id
+from perfbpfd.compiler.sites import Placement, alone_if, count_sites, resolve, resolve_hooks, site_id
 from perfbpfd.compiler.watches import WITNESS_POINT, Watches
 from perfbpfd.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec
 from perfbpfd.config.variants import Choice, Variant, variants
+from perfbpfd.host import privileges
+from perfbpfd.host.elf import libdw
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.processes import sees_host_ids
 from perfbpfd.kernel import bpf
+from perfbpfd.language.values import Topic
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint, Wanted
 
 # The alternatives of `any` that the kernel would not attach to, each with its reason.
 Refusals = Mapping[Choice, ProbeError]
+_NO_PTRACE = (
+    "without CAP_SYS_PTRACE, containers and processes older than the daemon may have no names or user stacks; "
+    "the drop-in uprobes-everywhere.conf gives it"
+)
 
 
 @frozen
@@ -76,6 +83,24 @@ class Plan:
     warnings: tuple[str, ...] = ()
     # What `any` settled on.
     choices: tuple[Choice, ...] = ()
+    # The key in the records of its profile's user stacks.
+    stack_key: RecordFormat | None = None
+
+    @property
+    def topics(self) -> set[Topic | None]:
+        """The kinds of name that a generated probe's labels, exemplars, events and stacks depend on."""
+        if self.arena is None:
+            return set()
+        records = [self.arena.event, self.stack_key]
+        records += (metric.slots.key for metric in self.arena.metrics if metric.slots)
+        records += (metric.exemplars.record for metric in self.arena.metrics if metric.exemplars)
+        topics = {column.printer.topic for record in records if record for column in record.columns}
+        return topics | {Topic.USER_CODE} if MapId.STACKS in self.maps else topics
+
+    @property
+    def sites_in_limit(self) -> int:
+        """How many sites it takes of the limit for all probes."""
+        return count_sites((group.function, group.hooks[0].point) for group in self.groups)
 
     @property
     def sites(self) -> list[SiteHooks]:
@@ -130,6 +155,7 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
         watches=compiled.watches,
         counter_addresses=counter_addresses(compiled.layout.arena),
         warnings=tuple(dict.fromkeys(warnings)),
+        stack_key=stacks.key.format if (stacks := compiled.layout.user_stacks) and stacks.key else None,
     )
 
 
@@ -165,6 +191,21 @@ def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
         raise ProbeError(Reason.UNSUPPORTED, f"`only` needs cgroup v2 for a {spec.only.kind}, and that is not mounted")
 
 
+def _unwinder_warnings(made: Plan) -> tuple[str, ...]:
+    """What is lacking to name a probe's user code. Raises ProbeError if that cannot be done at all."""
+    if Topic.USER_CODE not in made.topics:
+        return ()
+    try:
+        libdw.library()
+        if not sees_host_ids():
+            raise HostError("naming user code needs the host's process ids", "run in the host's PID namespace")
+    except HostError as error:
+        raise ProbeError(Reason.UNSUPPORTED, error.problem, error.remedy).at(made.spec.place, made.spec.name) from None
+    if privileges.may_trace() and "CAP_SYS_PTRACE" not in privileges.capabilities():
+        return (_NO_PTRACE,)
+    return ()
+
+
 def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})) -> Plan:
     """Plan one probe, or raise ProbeError."""
     if facts.lockdown == "confidentiality":
@@ -187,7 +228,7 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})
                 raise error.at(spec.place, spec.name) from None
             errors.append(error)
         else:
-            return replace(made, spec=spec, choices=variant.choices)
+            return replace(made, spec=spec, choices=variant.choices, warnings=made.warnings + _unwinder_warnings(made))
     raise _no_alternative_works(errors).at(spec.place, spec.name)
 
 
@@ -202,10 +243,10 @@ def plan_all(
     for spec, refused in specs:
         try:
             made = plan(spec, facts, refused)
-            if other_sites + len(made.groups) > MAX_TOTAL_SITES:
-                message = f"its {len(made.groups)} sites would pass the limit of {MAX_TOTAL_SITES} for all probes"
+            if other_sites + made.sites_in_limit > MAX_TOTAL_SITES:
+                message = f"its {made.sites_in_limit} sites would pass the limit of {MAX_TOTAL_SITES} for all probes"
                 raise ProbeError(Reason.LIMIT, message, "narrow the globs")
-            other_sites += len(made.groups)
+            other_sites += made.sites_in_limit
             results.append(made)
         except ProbeError as error:
             error.at(spec.place, spec.name)

@@ -70,6 +70,13 @@ def skip_warning(target: str, skipped: list[str]) -> str:
     return f"{target} skips {listed} and {unlisted} more" if unlisted > 0 else f"{target} skips {listed}"
 
 
+def count_sites(sites: Iterable[tuple[str, AttachPoint]]) -> int:
+    """How many these functions and points count for in the limits. An event that is sampled on every CPU is one."""
+    listed = list(sites)
+    sampled = {function for function, point in listed if point.sampled_cpu is not None}
+    return len(sampled) + sum(point.sampled_cpu is None for _, point in listed)
+
+
 def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
     """Find the sites of all the targets, each once. Returns that are hooked alone give a placement for each exit."""
     entries: dict[str, Placement] = {}
@@ -83,7 +90,7 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
                 if site.entry.identity not in entries:
                     entries[site.entry.identity] = Placement(targets.source, target, site, at_return=False)
                     warnings += site.warnings
-        check_site_count("the list", len(entries))
+        check_site_count("the list", count_sites((each.site.function, each.point) for each in entries.values()))
     except ProbeError as error:
         raise error.at(targets.place) from None
     placements = list(entries.values())

@@ -11,7 +11,17 @@ from collections.abc import Iterator
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.watches import Watches
-from perfbpfd.language.nodes import Bytes, CgroupId, CgroupNames, ChoiceOfBytes, LoadString, Node, SavedBytes, Word
+from perfbpfd.language.nodes import (
+    Bytes,
+    CgroupId,
+    CgroupNames,
+    ChoiceOfBytes,
+    LoadString,
+    Node,
+    SavedBytes,
+    UserStack,
+    Word,
+)
 from perfbpfd.language.updates import Update
 from perfbpfd.language.values import Pattern, Printer
 
@@ -144,6 +154,24 @@ class Metric:
     updates: tuple[Update, ...]
     # As in MetricDescription.
     feeds: tuple[tuple[int, int], ...]
+    exemplar: tuple[Column, ...] = ()
+
+
+@frozen
+class Profile:
+    """The stacks that a hook takes. Their weights are added up in metrics that follow the probe's own.
+
+    The first takes the sampled hits. Without a user stack it has labels: the first metric's, and then `kernel`.
+    With `sample`, a second takes all hits.
+    """
+
+    kernel: tuple[Column, ...]
+    user: UserStack | None
+    # If not, each hit weighs 1.
+    weighs_by_value: bool
+    # Of those metrics.
+    updates: tuple[Update, ...]
+    feeds: tuple[tuple[int, int], ...]
 
 
 @frozen
@@ -188,6 +216,13 @@ class RecordingHook:
     event: tuple[Column, ...]
     # What a hit must pass before it counts as an end at all.
     when: tuple[Clause, ...] = ()
+    profile: Profile | None = None
+    # One hit in so many gets an event and a stack.
+    sample: int = 1
+
+    @property
+    def profile_labels(self) -> tuple[Column, ...]:
+        return self.labels + self.metrics[0].own_labels
 
     def nodes(self) -> Iterator[Node]:
         """Every value that it reads."""
@@ -195,9 +230,12 @@ class RecordingHook:
         yield from (subject.node for clause in (*self.when, *self.filter) for subject in clause)
         yield from (column.node for column in (*self.labels, *self.event))
         for metric in self.metrics:
-            yield from (column.node for column in metric.own_labels)
+            yield from (column.node for column in (*metric.own_labels, *metric.exemplar))
             if metric.amount:
                 yield metric.amount.node
+        if self.profile:
+            yield from (column.node for column in self.profile.kernel)
+            yield from filter(None, [self.profile.user])
 
 
 @frozen

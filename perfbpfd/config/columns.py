@@ -12,10 +12,12 @@ from perfbpfd.base.shapes import Node, Option, Settings, Shape
 from perfbpfd.config.expressions import constant, parse_expression
 from perfbpfd.config.names import NAME, NAME_HINT
 from perfbpfd.config.spec import Column, Rule
+from perfbpfd.export.family import MOST_EXEMPLAR_CHARACTERS
 from perfbpfd.language import syntax as ast
 
 MAX_LABELS = 16
 MAX_EVENT_FIELDS = 32
+MAX_EXEMPLAR_FIELDS = 8
 MAX_RULES = 64
 
 EXPRESSION = shapes.scalar("an expression", parse_expression, {"type": ["string", "integer"]})
@@ -91,7 +93,18 @@ def labels_of(expression: Shape, with_options: bool = True) -> Shape:
     return _columns_shape(expression, with_options, MAX_LABELS, reserved=("le", "quantile"), what="a label")
 
 
+def _leaving_room_for_values(columns: tuple[Column, ...], _: Place) -> tuple[Column, ...]:
+    if sum(len(column.name) for column in columns) > MOST_EXEMPLAR_CHARACTERS // 2:
+        message = f"OpenMetrics gives an exemplar {MOST_EXEMPLAR_CHARACTERS} characters, and its names take over half"
+        raise Problem(message, "shorten them")
+    return columns
+
+
 LABELS = labels_of(EXPRESSION)
+EXEMPLAR = shapes.then(
+    _columns_shape(EXPRESSION, with_options=True, most=MAX_EXEMPLAR_FIELDS, reserved=(), what="an exemplar's label"),
+    _leaving_room_for_values,
+)
 EVENTS = _columns_shape(
     EXPRESSION, with_options=True, most=MAX_EVENT_FIELDS, reserved=("probe", "timestamp"), what="an event's field"
 )

@@ -47,7 +47,7 @@ def _uses_outside_until(spec: ProbeSpec) -> Iterator[_Use]:
     yield from _uses_in(spec.hooks[0])
     yield from (_Use(column.value, column.place, in_event=True) for column in spec.events)
     for metric in spec.metrics:
-        yield from (_Use(column.value, column.place) for column in metric.labels)
+        yield from (_Use(column.value, column.place) for column in (*metric.labels, *metric.exemplar))
         if metric.measure.value:
             yield _Use(metric.measure.value, metric.measure.place)
 
@@ -68,6 +68,8 @@ def _missing_terms(use: _Use, source: Source, late_terms: Set[str], late_source:
         supplier = late_source if name in late_terms else source
         if name in EVENT_TERMS and not use.in_event:
             yield Problem(f"{name} is only for events", place=use.place)
+        elif name == "ustack" and part is not use.expr:
+            yield Problem("ustack must be a whole field", "write it alone, as in {stack: ustack}", place=use.place)
         elif name not in (*COMMON_TERMS, *EVENT_TERMS, *own_terms(supplier)):
             hint = f"beyond the common terms it has: {describe_own_terms(supplier) or 'none'}"
             yield Problem(f"a {supplier.name} cannot supply {name}", hint, place=use.place)
@@ -160,6 +162,7 @@ def _target_problems(spec: ProbeSpec) -> Iterator[Problem]:
 def _variant_problems(spec: ProbeSpec) -> Iterator[Problem]:
     for metric in spec.metrics:
         yield from _repeated_names(spec.labels + metric.labels, "label")
+        yield from _repeated_names(metric.exemplar, "label")
     yield from _repeated_names(spec.event_fields, "field")
     yield from _term_problems(spec)
     yield from _moment_problems(spec)

@@ -9,7 +9,7 @@ from perfbpfd.base import quantities, shapes
 from perfbpfd.base.errors import Place, Problem
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.shapes import Option, Settings, Shape
-from perfbpfd.config.columns import EXPRESSION
+from perfbpfd.config.columns import EXEMPLAR, EXPRESSION
 from perfbpfd.config.hooks import KEY, UNTIL
 from perfbpfd.language.syntax import Term
 from perfbpfd.measures import measures
@@ -63,6 +63,7 @@ OPTIONS = {
         shapes.scalar("a number above 0", _parse_scale, _NUMBER_SCHEMA), "A factor, such as 512 from sectors to bytes"
     ),
     "buckets": Option(_BOUNDS, "Inclusive upper bounds, rising"),
+    "exemplar": Option(EXEMPLAR, "What to keep of the latest hit of each bucket, such as [pid, comm]"),
     "key": KEY,
     "until": Option(UNTIL, "The hook that ends the time; by default the return"),
     "restart": Option(shapes.choice("replace", "keep"), "Which of two starts with one key counts"),

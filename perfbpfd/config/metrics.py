@@ -35,7 +35,9 @@ def _named_metrics(entries: Iterable[tuple[str, Settings, Place]], place: Place)
     metrics, pairing = [], Settings(place)
     for name, settings, _ in entries:
         measure, measure_settings = _measure_in(settings)
-        metrics.append(MetricSpec(measure, name, **settings.pick("labels", "help")))
+        metrics.append(
+            MetricSpec(measure, name, **settings.pick("labels", "help"), **measure_settings.pick("exemplar"))
+        )
         for option, value in measure_settings.pick(*_PAIRING_OPTIONS).items():
             if option in pairing.values:
                 hint = "it holds for all the metrics of a probe, so give it in one of them"
@@ -61,4 +63,4 @@ def metrics_of(settings: Settings) -> tuple[tuple[MetricSpec, ...], Settings]:
         metrics, pairing = settings.values["metrics"]
         return tuple(metrics), pairing
     measure, pairing = _measure_in(settings)
-    return (MetricSpec(measure),), pairing
+    return (MetricSpec(measure, **pairing.pick("exemplar")),), pairing

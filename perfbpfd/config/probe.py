@@ -12,6 +12,7 @@ from perfbpfd.config.hook_checks import hook_problems
 from perfbpfd.config.hooks import HOOK_KINDS, HOOK_OPTIONS, hook_spec, only_one
 from perfbpfd.config.metrics import RECORDING_OPTIONS, metrics_of
 from perfbpfd.config.only import ONLY, limited
+from perfbpfd.config.profile import PROFILE, SAMPLE, stack_problems
 from perfbpfd.config.program import PROGRAM
 from perfbpfd.config.spec import HookSpec, ProbeSpec
 
@@ -23,6 +24,8 @@ OPTIONS = {
     **RECORDING_OPTIONS,
     "help": Option(shapes.TEXT, "The metric's help text"),
     "events": Option(EVENTS, "Fields of a record for each hit: a list of terms, or a map of names to expressions"),
+    "profile": PROFILE,
+    "sample": SAMPLE,
     "max_series": Option(
         shapes.whole(1, 1_000_000), "Label sets beyond this many land in __overflow__; 1024 by default"
     ),
@@ -38,7 +41,7 @@ OPTIONS = {
 }
 # These go unchanged into the ProbeSpec's fields of the same names.
 _COPIED_OPTIONS = ("help", "max_series", "expire", "max_rate", "required", "ring_pages", "hot", "unsafe_returns")
-_NOT_FOR_PROGRAMS = ("filter", "labels", "events", "max_rate", *RECORDING_OPTIONS)
+_NOT_FOR_PROGRAMS = ("filter", "labels", "events", "profile", "sample", "max_rate", *RECORDING_OPTIONS)
 
 
 def _is_power_of_two(number: int) -> bool:
@@ -71,7 +74,7 @@ def _source_probe(name: str, settings: Settings) -> ProbeSpec:
         until,
         metrics,
         place=settings.place,
-        **settings.pick("events", *_COPIED_OPTIONS),
+        **settings.pick("events", "profile", "sample", *_COPIED_OPTIONS),
         **measure_settings.pick("restart", "after_skip", "timeout", "max_pending"),
     )
 
@@ -100,7 +103,7 @@ def read_probe(name: str, node: Node, problems: list[Problem]) -> ProbeSpec | No
         if has_source or not source_may_be_misspelt:
             spec = _assemble(name, settings)
         if spec and isinstance(spec.body, HookSpec):
-            found += hook_problems(spec)
+            found += (*hook_problems(spec), *stack_problems(spec, settings))
     except Problem as problem:
         found.append(problem)
     problems += (problem.at(node.head, name) for problem in found)

@@ -97,6 +97,18 @@ class MetricSpec:
     name: str = ""
     labels: tuple[Column, ...] = ()
     help: str = ""
+    # What to keep of the latest hit of each bucket.
+    exemplar: tuple[Column, ...] = ()
+
+
+@frozen
+class ProfileSpec:
+    """Which stacks a probe keeps, and how many."""
+
+    has_user: bool
+    has_kernel: bool
+    max_stacks: int
+    place: Place = field(default=NOWHERE, compare=False)
 
 
 @frozen
@@ -163,6 +175,8 @@ class ProbeSpec:
     hot: bool = False
     only: Only | None = None
     unsafe_returns: bool = False
+    profile: ProfileSpec | None = None
+    sample: int = 1
     # For a bundled probe, the options that the user's file replaces or removes. None for any other probe.
     overrides: frozenset[str] | None = None
     place: Place = field(default=NOWHERE, compare=False)
@@ -203,7 +217,7 @@ class ProbeSpec:
             yield from hook.expressions()
         yield from (column.value for column in self.events)
         for metric in self.metrics:
-            yield from (column.value for column in metric.labels)
+            yield from (column.value for column in (*metric.labels, *metric.exemplar))
             if metric.measure.value:
                 yield metric.measure.value
 
@@ -211,6 +225,11 @@ class ProbeSpec:
         """The terms that stand inside `until` if that is the hook, or else outside it."""
         written = hook if hook is self.until else replace(self, until=None)
         return {name for expr in written.expressions() for name in terms(expr)}
+
+    @property
+    def may_end_elsewhere(self) -> bool:
+        """Whether the end of a hit may be in another thread than its start."""
+        return any(each.key for hook in self.hooks for each in (hook, *hook.alternatives))
 
     @property
     def needs_end(self) -> bool:

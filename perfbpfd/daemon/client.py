@@ -75,6 +75,6 @@ def ask(path: str, command: str, **arguments: Any) -> Iterator[bytes]:
             raise HostError(f"no daemon answers at {path}", remedy) from None
 
 
-def ask_once(path: str, command: str) -> Any:
+def ask_once(path: str, command: str, **arguments: Any) -> Any:
     """The answer to a command that has only one."""
-    return json.loads(b"".join(ask(path, command)))
+    return json.loads(b"".join(ask(path, command, **arguments)))

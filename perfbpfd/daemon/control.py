@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from perfbpfd.base.errors import HostError, ProbeError, Stopped
+from perfbpfd.base.errors import HostError, NoProfile, ProbeError, Stopped
 from perfbpfd.base.threads import start_thread
 
 MAX_CLIENTS = 32
@@ -107,7 +107,7 @@ class ControlServer:
             raise
         except Stopped:
             return {"error": "the daemon is stopping"}
-        except (HostError, ProbeError) as error:
+        except (HostError, NoProfile, ProbeError) as error:
             return {"error": str(error)}
         except OSError as error:
             log.warning("the command %s failed: %s", request["command"], error)

@@ -87,13 +87,16 @@ class Daemon:
 
     def _serve(self) -> None:
         config, options = self._first_config, self._options
-        self._endpoint = Endpoint(options.listen or config.listen, Access(config.web), self._snapshot_to_scrape)
+        self._endpoint = Endpoint(
+            options.listen or config.listen, Access(config.web), self._snapshot_to_scrape, self._engine.profile
+        )
         self.loop.watch(self._endpoint.fileno(), self._endpoint.handle_request)
         commands: dict[str, control.Command] = {
             "status": self._status,
             "reload": lambda *_: self._configurer.submit(self._reload).result(),
             "programs": lambda *_: listing(),
             "tail": self._tail,
+            "profile": lambda request, _: self._engine.profile(str(request.get("probe"))).dump(),
         }
         try:
             self._control = control.ControlServer(options.control or control.default_path(), commands)
@@ -101,7 +104,7 @@ class Daemon:
         except HostError as error:
             if options.control:
                 raise
-            log.warning("%s; status, reload, top and tail will not reach this daemon", error)
+            log.warning("%s; status, reload, top, tail and profile will not reach this daemon", error)
         log.info("serving %s/metrics", self._endpoint.url)
 
     def _stop_serving(self) -> None:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import re
+from dataclasses import replace
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
+from perfbpfd.export.profile import TRUNCATED
 from perfbpfd.language.access import Types, need_number
 from perfbpfd.language.nodes import Bound, KernelStack, Let, Operation, Operator, shift_right
 from perfbpfd.language.types import UINT64, Array
@@ -14,6 +17,13 @@ from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
 _STACK_TYPE = Array(UINT64, 32, "a stack")
 _FIRST_KERNEL_ADDRESS = 1 << 63
 _CALLER_OF_PROGRAMS = "trace_call_bpf"
+# Of a profile's stack.
+MOST_FRAMES = 64
+_PROFILE_STACK_TYPE = Array(UINT64, MOST_FRAMES, "a stack")
+# The code between a hook and the helper that walks its stack.
+_MACHINERY = re.compile(
+    r"\[unknown\]|_*(bpf_(prog|trampoline|trace|get_stack|get_task_stack)|traceiter|perf_trace|trace_call_bpf)\w*"
+)
 
 
 def _name(address: int, names: Names) -> str:
@@ -53,6 +63,40 @@ class TaskStack(Stack):
         frames = super().show(raw, names)
         assert isinstance(frames, list)
         return frames[frames.index(_CALLER_OF_PROGRAMS) + 1 :] if _CALLER_OF_PROGRAMS in frames else frames
+
+
+@frozen
+class ProfileStack(Printer):
+    """A stack as one text, of which a ledger can make a label."""
+
+    kind = "profile_stack"
+    topic = Topic.SYMBOLS
+
+    # It may have been walked from inside the program, and not from the registers of a sample.
+    has_machinery: bool
+
+    def show(self, raw: bytes, names: Names) -> Shown:
+        return self.text(names.kernel_stack(raw))
+
+    def text(self, frames: list[str]) -> str:
+        """Each name ends in a semicolon, and one more ends the text. So only a failed read is an empty label."""
+        if len(frames) == MOST_FRAMES:
+            frames = [*frames, TRUNCATED.name]
+        if self.has_machinery and (own := list(itertools.dropwhile(_MACHINERY.fullmatch, frames))):
+            frames = own
+        return "".join(f"{name};" for name in frames) + ";"
+
+    @staticmethod
+    def names_in(text: str) -> list[str] | None:
+        """The reverse of `text`. The leaf comes first."""
+        return text.split(";")[:-2] if text else None
+
+
+def profile_stack(of_events: Value, has_machinery: bool) -> Value:
+    """A hook's `stack` term as a profile takes it, which is deeper."""
+    assert isinstance(of_events.node, KernelStack)
+    node = replace(of_events.node, size=_PROFILE_STACK_TYPE.size)
+    return Value(_PROFILE_STACK_TYPE, node, ProfileStack(has_machinery))
 
 
 def _capture(types: Types, value: Value) -> Value:

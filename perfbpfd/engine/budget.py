@@ -8,7 +8,9 @@ import resource
 from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.compiler.description import MapId
 from perfbpfd.compiler.plan import Plan
+from perfbpfd.engine.stack_rings import stack_ring_pages
 from perfbpfd.host import privileges
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
@@ -33,7 +35,11 @@ def cost(plan: Plan, facts: Facts) -> Cost:
     rings = sum(spec.type == bpf.MAP_PERF_EVENT_ARRAY for spec in plan.maps.values()) * len(facts.online_cpus)
     arena_mapping, switch, journal = 1, 2, 1
     descriptors = 2 * hooks + 2 * rings + len(plan.maps) + arena_mapping + switch + journal + bool(plan.sweeper)
-    return Cost(descriptors, rings * (plan.spec.ring_pages + 1) * mmap.PAGESIZE)
+    pages = rings * (plan.spec.ring_pages + 1)
+    if MapId.STACKS in plan.maps:
+        cpus = len(facts.online_cpus)
+        pages += cpus * (stack_ring_pages(plan.spec, cpus) - plan.spec.ring_pages)
+    return Cost(descriptors, pages * mmap.PAGESIZE)
 
 
 def lockable(facts: Facts) -> int:

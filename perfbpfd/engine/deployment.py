@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
@@ -17,6 +19,7 @@ from perfbpfd.loaders.build import Build
 from perfbpfd.readers.arena import ArenaReader
 from perfbpfd.readers.metrics import MetricShape, shapes_of
 from perfbpfd.readers.misses import MissCounter
+from perfbpfd.readers.profile import StackTable
 from perfbpfd.readers.tables import TablesReader
 from perfbpfd.readers.totals import ProbeTotals
 from perfbpfd.state import names
@@ -43,6 +46,7 @@ class Deployment:
         self.journal = totals.journal
         self.totals = totals
         self.misses = MissCounter(self.journal)
+        self.stacks = StackTable()
         # Whether the kernel tells how many hits it skips at the probe's hooks.
         self.knows_misses = False
         # Usually one set. Others are about to be retired.
@@ -58,7 +62,7 @@ class Deployment:
     def create(cls, build: Build, context: Context) -> Deployment:
         """One that has counted nothing, and has no maps yet."""
         spec, shapes = build.plan.spec, shapes_of(build)
-        tables: Tables = {names.PROBE_TABLE: probe_table(spec, shapes)}
+        tables: Tables = {names.PROBE_TABLE: {**probe_table(spec, shapes), "began": time.time()}}
         journal = Journal.create(Contents(tables=tables), outlives_process=context.store.is_active)
         return cls(names.new_content(), ProbeTotals(journal, tables, shapes, spec.max_series, context.now()), context)
 
@@ -124,7 +128,7 @@ class Deployment:
         self.stop_streams([maps])
         # A first read starts the search for names that are not at hand, so that the last one has them all.
         self.with_totals(self.totals.read)
-        self._context.names.cgroups.search.result()
+        concurrent.futures.wait(self._context.names.searches())
         self.with_totals(lambda names, now: self.totals.retire(maps.content, names, now))
         self.maps.remove(maps)
         self.arena_readers.pop(maps.content, None)

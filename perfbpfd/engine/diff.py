@@ -37,7 +37,8 @@ class Step(NamedTuple):
 
 
 def _layout_options(spec: ProbeSpec) -> tuple[object, ...]:
-    return spec.max_series, spec.max_pending, spec.ring_pages, spec.after_skip
+    exemplars = [metric.exemplar for metric in spec.metrics]
+    return spec.max_series, spec.max_pending, spec.ring_pages, spec.after_skip, spec.profile, spec.sample, exemplars
 
 
 def _action(old: ProbeSpec | None, new: ProbeSpec) -> Action:

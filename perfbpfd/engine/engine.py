@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import TypeVar
 
 from perfbpfd import __version__
 from perfbpfd.base.clock import Clock
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, Stopped
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, NoProfile, Stopped
 from perfbpfd.base.loop import Loop, run_into
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker
@@ -31,14 +32,17 @@ from perfbpfd.engine.view import ProbeView
 from perfbpfd.export.event_bus import EventBus
 from perfbpfd.export.event_log import check_event_log
 from perfbpfd.export.family import single
+from perfbpfd.export.profile import Profile
 from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.host import privileges
 from perfbpfd.host.requirements import check_kernel
 from perfbpfd.loaders.build import Builder
 from perfbpfd.loaders.cache import Cache
+from perfbpfd.readers.profile import ProfileReading
 from perfbpfd.state import journal
 from perfbpfd.state.store import Store
 
+T = TypeVar("T")
 SNAPSHOT_PATIENCE = 30.0
 # How long a snapshot waits for a name that is being looked up, and `close` for a thread that may hang in the host.
 _NAME_PATIENCE = _THREAD_PATIENCE = 5.0
@@ -124,14 +128,31 @@ class Engine:
 
     def snapshot(self) -> Snapshot:
         """Every metric and the state of every probe, read after this call began. Raises HostError if it is stuck."""
-        cgroups = self._context.names.cgroups
-        earlier_search = cgroups.search if cgroups.search.done() else None
-        snapshot = self._shared_snapshot()
-        if cgroups.search is not earlier_search:
-            # Some hits were left unread for want of a name. This thread can wait for that, as the loop cannot.
-            concurrent.futures.wait([cgroups.search], _NAME_PATIENCE)
-            return self._shared_snapshot()
-        return snapshot
+        return self._with_names(self._shared_snapshot)
+
+    def profile(self, probe: str) -> Profile:
+        """A probe's stacks since it began, read after this call began. Raises NoProfile."""
+        context = self._context
+
+        def read() -> ProfileReading:
+            if probe not in self._board.views:
+                others = [view.spec.name for view in self._board.views.values() if view.spec.profile]
+                raise NoProfile(f"there is no such probe; those with a profile are: {', '.join(others) or 'none'}")
+            return self._board.views[probe].read_profile(context.names.without_waiting, context.now())
+
+        reading = self._with_names(lambda: context.loop.call(read))
+        context.names.unwinder.flush()
+        return reading.profile()
+
+    def _with_names(self, read: Callable[[], T]) -> T:
+        """Read, and again if hits were left for want of a name. This thread can wait for those, as the loop cannot."""
+        names = self._context.names
+        finished = [search for search in names.searches() if search.done()]
+        result = read()
+        if names.searches() == finished:
+            return result
+        concurrent.futures.wait(names.searches(), _NAME_PATIENCE)
+        return read()
 
     def _shared_snapshot(self) -> Snapshot:
         """All who ask before the loop gets round to it share one reading."""

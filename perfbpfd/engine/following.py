@@ -70,11 +70,13 @@ class HostFollower:
         self._file_watch = FileWatch(context.loop.clock)
         self._members: dict[Only, list[Process]] = {}
         self._watchers: dict[str, Watcher[Any]] = {}
+        context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
 
     def start_watchers(self) -> None:
         """On the worker, whenever probes have changed. A watcher costs memory, so it starts only when it is needed."""
         probes = [each.probe for each in self._supervisor.probes.values()]
         topics = self._context.loop.call(self._board.topics)
+        topics.update(topic for probe in probes if probe.plan for topic in probe.plan.topics)
         if self._watched_paths():
             if "files" not in self._watchers and "CAP_SYS_PTRACE" not in privileges.capabilities():
                 log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
@@ -86,7 +88,7 @@ class HostFollower:
         if Topic.INTERFACES in topics:
             self._watch("interfaces", netlink.interfaces, self._interfaces_changed)
         needs_uevents = any(probe.view.streams or _follows_modules(probe) or _follows_cpus(probe) for probe in probes)
-        if needs_uevents or self._inventory.is_running or topics & {Topic.SYMBOLS, Topic.DEVICES}:
+        if needs_uevents or self._inventory.is_running or topics & {Topic.SYMBOLS, Topic.DEVICES, Topic.USER_CODE}:
             self._watch("uevents", netlink.uevents, self._uevent)
 
     def _watch(self, subject: str, changes: Callable[[StopSignal], Iterable[T]], act: Callable[[T], None]) -> None:
@@ -137,6 +139,12 @@ class HostFollower:
             for probe in probes:
                 probe.follow_processes()
 
+    def _revive_unwinder(self) -> None:
+        try:
+            self._context.names.unwinder.revive()
+        except OSError as error:
+            raise HostError(f"the unwinder cannot start: {describe(error)}") from None
+
     def _uevent(self, subsystem: str | None) -> None:
         if subsystem in ("cpu", None):
             self._on_worker("cpus", self._follow_cpus)
@@ -147,7 +155,7 @@ class HostFollower:
 
     def _follow_cpus(self) -> None:
         of_probes = (each.probe.follow_cpus for each in self._supervisor.probes.values())
-        for open_rings in (self._inventory.follow_cpus, *of_probes):
+        for open_rings in (self._inventory.follow_cpus, self._context.names.unwinder.revive, *of_probes):
             try:
                 open_rings()
             except OSError as error:
@@ -157,7 +165,7 @@ class HostFollower:
     def _follow_modules(self) -> None:
         loaded, names = Facts().loaded_modules, self._context.names
         if names.kernel_symbols:
-            symbols = read_symbols()
+            symbols = read_symbols(earlier=names.kernel_symbols)
 
             def install() -> None:
                 # The table goes in first: what has not been read yet may lie in a module that only it has.

@@ -136,7 +136,8 @@ class HookSet:
             return old_names.hook_name(hook.point.identity, hook.site_id, code)
         if hook.site_number is not None:
             code += str(hook.site_number).encode()
-        return digest([hook.point.identity, hook.site_id])[:_HALF] + hashlib.sha256(code).hexdigest()[:_HALF]
+        mark = "" if hook.point.sampled_cpu is None else names.SAMPLING_MARK
+        return (mark + digest([hook.point.identity, hook.site_id]))[:_HALF] + hashlib.sha256(code).hexdigest()[:_HALF]
 
     def _wanted(self, build: Build) -> dict[str, Hook]:
         return {self._name(hook, build): hook for group in scope.groups_now(build.plan) for hook in group.hooks}

@@ -6,23 +6,28 @@ import array
 import contextlib
 import functools
 import mmap
-import os
+import struct
 from collections.abc import Mapping
 
 from perfbpfd.base.clock import wall_clock_offset
 from perfbpfd.base.quantities import U64
-from perfbpfd.compiler.description import ArenaDescription, MapId
+from perfbpfd.compiler.description import ArenaDescription, MapId, RecordFormat
+from perfbpfd.compiler.plan import Plan
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.engine.context import Context
+from perfbpfd.engine.stack_rings import only_process, stack_ring_pages
 from perfbpfd.kernel import bpf, cpus
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.language.values import Topic
 from perfbpfd.loaders.build import Build
 from perfbpfd.measures import measures
 from perfbpfd.readers.events import EventStream
 from perfbpfd.readers.pending import Sweeper
+from perfbpfd.readers.profile import StackTable
 from perfbpfd.readers.records import event_formats
 from perfbpfd.sources.base import AttachPoint
+from perfbpfd.stacks.unwinder import Channel
 from perfbpfd.state import names
 from perfbpfd.state.descriptions import MapsDescription
 from perfbpfd.state.journal import Damaged, Journal
@@ -60,6 +65,8 @@ class ProbeMaps:
         self._probe = probe
         self._context = context
         self._sweeper: Sweeper | None = None
+        self._channel: Channel | None = None
+        self._stack_key: RecordFormat | None = None
         self._timeout: float | None = None
         self._wall_clock_word: int | None = None
         self._last_look_at_cgroups = (0, 0.0)
@@ -128,13 +135,14 @@ class ProbeMaps:
     def locked_bytes(self) -> int:
         """The memory of its rings."""
         rings = sum(len(stream.reader.rings.rings) for stream in self.streams.values())
-        return rings * (self.description.ring_pages + 1) * mmap.PAGESIZE
+        of_stacks = len(self._channel.rings) * (self._channel.pages + 1) if self._channel else 0
+        return (rings * (self.description.ring_pages + 1) + of_stacks) * mmap.PAGESIZE
 
     @functools.cached_property
     def map_bytes(self) -> int:
         return sum(bpf.charged_memory(each.handle) for each in self.maps.values())
 
-    def open(self, build: Build, journal: Journal) -> None:
+    def open(self, build: Build, journal: Journal, stacks: StackTable) -> None:
         """Load the sweeper and map the rings, unless that is done. The maps must fit the build."""
         arena = build.plan.arena
         if arena and arena.calls and build.plan.sweeper and not self._sweeper:
@@ -150,6 +158,21 @@ class ProbeMaps:
                 self._resources.callback(stream.reader.close)
                 self._adopt_rings(placeholder)
         self.follow_cpus(journal)
+        if Topic.USER_CODE in build.plan.topics and not self._channel:
+            self._open_channel(build.plan, stacks)
+
+    def _open_channel(self, plan: Plan, stacks: StackTable) -> None:
+        context, self._stack_key = self._context, plan.stack_key
+        channel = Channel(
+            only_process(plan),
+            self.maps.get(MapId.STACKS),
+            stack_ring_pages(plan.spec, len(cpus.online())),
+            struct.calcsize(plan.stack_key.format) if plan.stack_key else 0,
+            lambda counted: stacks.add(counted, self._stack_key, context.names, context.now()),
+        )
+        context.names.unwinder.open(channel)
+        self._channel = channel
+        self._resources.callback(context.names.unwinder.close, channel)
 
     def _adopt_rings(self, placeholder: int) -> None:
         """Map the rings of the last daemon's events, which are in the map already.
@@ -178,9 +201,7 @@ class ProbeMaps:
                 for ring in rings.values():
                     undo.callback(ring.close)
                 for cpu, ring in rings.items():
-                    # With a fresh time slice, the kernel is unlikely to take the CPU away during the update.
-                    os.sched_yield()
-                    self.maps[placeholder].update(cpu.to_bytes(4, "little"), ring.event.fd.to_bytes(4, "little"))
+                    self.maps[placeholder].put_event(cpu, ring.event)
                 undo.pop_all()
             self.ring_roles |= roles
             self._context.loop.call(functools.partial(stream.reader.install, rings))
@@ -191,6 +212,10 @@ class ProbeMaps:
         self._timeout = _timeout(build.plan.spec, build.plan.loses_returns)
         self._wall_clock_word = build.plan.wall_clock_offset
         self._set_wall_clock()
+        self._stack_key = build.plan.stack_key
+        if self._channel and self._channel.pid != only_process(build.plan):
+            self._channel.pid = only_process(build.plan)
+            self._context.names.unwinder.revive()
         if arena := build.plan.arena:
             self._write_filter(arena, build.plan.filter_table)
             if arena.calls and arena.calls.timeout is not None:

@@ -51,7 +51,7 @@ class Batch:
 
     def _build(self, specs: Sequence[ProbeSpec]) -> None:
         self._progress("resolving")
-        sites = sum(len(result.plan.groups) for result in self.results.values() if isinstance(result, Build))
+        sites = sum(result.plan.sites_in_limit for result in self.results.values() if isinstance(result, Build))
         plans = plan_all([(spec, self.refused[spec.name]) for spec in specs], self.facts, self._other_sites + sites)
         self._progress("compiling")
         builds = iter(self._builder.build([each for each in plans if isinstance(each, Plan)]))

@@ -40,6 +40,8 @@ class Prepared:
         build, deployment, maps = self.build, self.deployment, self.maps
         totals, formats = deployment.totals, event_formats(build)
         maps.tune(build)
+        if profile := build.plan.spec.profile:
+            deployment.stacks.max_stacks = profile.max_stacks
         description, about_probe = maps.description.dump(), probe_table(build.plan.spec, shapes_of(build))
         deployment.knows_misses = all(hook.point.counts_misses for group in build.plan.groups for hook in group.hooks)
 

@@ -108,7 +108,7 @@ class LiveProbe:
             if maps is None:
                 maps = ProbeMaps.create(build, context)
                 undo.callback(maps.close)
-            maps.open(build, deployment.journal)
+            maps.open(build, deployment.journal, deployment.stacks)
             skipped: Sequence[ProbeError] = ()
             if hooks is None:
                 hooks = HookSet.create(build, maps)
@@ -231,6 +231,7 @@ class LiveProbe:
             view = replace(
                 view,
                 totals=deployment.totals,
+                stacks=deployment.stacks,
                 misses=deployment.misses if deployment.knows_misses else None,
                 streams=tuple(stream for maps in deployment.maps for stream in maps.streams.values()),
                 map_bytes=sum(maps.map_bytes + maps.locked_bytes for maps in deployment.maps),

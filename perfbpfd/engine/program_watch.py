@@ -73,7 +73,7 @@ class ProgramWatch:
 
     def start(self) -> None:
         self._is_running = True
-        self._context.names.bpf_symbol = lambda address: self.tracker.symbols.name(address)
+        self._context.names.bpf_symbol = lambda address, when: self.tracker.symbols.name(address, when)
         self.reader.start(self._context.loop, polled=False)
 
     def _consume(self, batches: list[Records]) -> None:
@@ -154,7 +154,7 @@ class ProgramWatch:
     def stop(self) -> None:
         self.reader.stop()
         self._is_running = False
-        self._context.names.bpf_symbol = lambda address: None
+        self._context.names.bpf_symbol = lambda address, when: None
 
     def close(self) -> None:
         """On the worker, after `stop`."""

@@ -53,11 +53,9 @@ def _sites_text(plan: Plan) -> str:
 
 
 def _needs_symbols(build: Build) -> bool:
-    keys = [metric.slots.key for metric in build.plan.arena.metrics if metric.slots] if build.plan.arena else []
-    columns = [column for key in keys for column in key.columns]
-    columns += [column for table in (build.exports.maps if build.exports else ()) for column in table.labels]
+    columns = [column for table in (build.exports.maps if build.exports else ()) for column in table.labels]
     of_events = (topic for format_ in event_formats(build).values() for topic in format_.topics)
-    return Topic.SYMBOLS in (*(column.printer.topic for column in columns), *of_events)
+    return Topic.SYMBOLS in (*(column.printer.topic for column in columns), *of_events, *build.plan.topics)
 
 
 @contextlib.contextmanager
@@ -301,7 +299,9 @@ class Supervisor:
         specs = [each.probe.spec for each in chosen]
         refused = {each.probe.spec.name: each.refused for each in chosen}
         others = (each.probe.plan for name, each in self.probes.items() if name not in refused)
-        batch = Batch(specs, refused, sum(len(plan.groups) for plan in others if plan), self._builder, self._progress)
+        batch = Batch(
+            specs, refused, sum(plan.sites_in_limit for plan in others if plan), self._builder, self._progress
+        )
         failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
         del batch
         release_planning_memory()

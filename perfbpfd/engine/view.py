@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from perfbpfd.base.errors import ProbeState, Reason
+from perfbpfd.base.errors import NoProfile, ProbeState, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.description import LOSSES, PAIR_LOSSES, Book
 from perfbpfd.config.spec import HookSpec, ProbeSpec
@@ -14,6 +14,7 @@ from perfbpfd.readers.arena import pending_calls
 from perfbpfd.readers.base import RECORDED
 from perfbpfd.readers.events import EventStream
 from perfbpfd.readers.misses import MissCounter
+from perfbpfd.readers.profile import ProfileReading, StackTable
 from perfbpfd.readers.totals import ProbeTotals
 from perfbpfd.state.journal import Tally
 
@@ -31,6 +32,7 @@ class ProbeView:
     chosen: tuple[str, ...] = ()
     # None until the probe has first run.
     totals: ProbeTotals | None = None
+    stacks: StackTable | None = None
     streams: tuple[EventStream, ...] = ()
     # None where the kernel does not count the hits that it skips.
     misses: MissCounter | None = None
@@ -63,13 +65,33 @@ class ProbeView:
         try:
             self.read(names, now)
             books, lost = self._books(self.totals) if self.totals else self._books_before_first_run()
-            families = tuple(metric.family() for metric in self.totals.metrics) if self.totals else ()
+            families = tuple(metric.family() for metric in self.totals.exported) if self.totals else ()
         except Exception:
             log.exception('probe "%s" cannot be read; please report it', spec.name)
             return ProbeStatus(*heading, ProbeState.FAILED, Reason.INTERNAL, "it cannot be read; see the log")
         return ProbeStatus(
-            *heading, self.state, self.reason, self.cause, self.warnings, self.chosen, books, lost, families
+            *heading,
+            self.state,
+            self.reason,
+            self.cause,
+            self.warnings,
+            self.chosen,
+            books,
+            lost,
+            families,
+            bool(spec.profile),
         )
+
+    def read_profile(self, names: Names, now: float) -> ProfileReading:
+        """Raises NoProfile."""
+        spec, totals = self.spec, self.totals
+        if spec.profile is None:
+            raise NoProfile(f'probe "{spec.name}" has no profile; give it one, as in profile: [user, kernel]')
+        of_profile = totals.metrics[len(totals.exported) :] if totals else ()
+        if not (totals and self.stacks and of_profile):
+            raise NoProfile(f'probe "{spec.name}" has no profile yet: it is {self.state} ({self.reason})')
+        totals.read(names, now)
+        return ProfileReading(spec, tuple(metric.family() for metric in of_profile), self.stacks, totals.began)
 
     def _books_before_first_run(self) -> tuple[dict[str, int], dict[str, int]]:
         if self.has_stored_totals or not isinstance(self.spec.body, HookSpec):
@@ -82,14 +104,14 @@ class ProbeView:
     def _books(self, totals: ProbeTotals) -> tuple[dict[str, int], dict[str, int]]:
         """The books by their keys in export.books.BOOKS, and the lost hits by reason."""
         counted, journal = totals.books(), totals.journal
-        books = {"series": sum(len(metric.ledger) for metric in totals.metrics), "map_bytes": self.map_bytes}
+        books = {"series": sum(len(metric.ledger) for metric in totals.exported), "map_bytes": self.map_bytes}
         if RECORDED in counted:
             books["hits"] = counted[Book.HITS]
             books["recorded"] = counted[RECORDED]
             books["filtered"] = counted[Book.FILTERED]
             books["pending"] = pending_calls(counted)
-            if any(metric.shape.labels for metric in totals.metrics):
-                books["overflow"] = max(metric.overflowed_hits() for metric in totals.metrics)
+            if any(metric.shape.labels for metric in totals.exported):
+                books["overflow"] = max(metric.overflowed_hits() for metric in totals.exported)
                 books["labels_cut"] = counted.get(Book.LABELS_CUT, 0)
         if Book.UNMATCHED in counted:
             books["unmatched_ends"] = counted[Book.UNMATCHED]

@@ -18,7 +18,7 @@ import prometheus_client
 from prometheus_client.openmetrics import exposition as open_metrics_exposition
 from prometheus_client.utils import floatToGoString
 
-from perfbpfd.export.family import Family
+from perfbpfd.export.family import MOST_EXEMPLAR_CHARACTERS, Exemplar, Family
 from perfbpfd.export.metric_types import METRIC_TYPES, bucket_columns
 from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.language.columns import LabelSet
@@ -59,6 +59,18 @@ def _add_columns(left: Sequence[float], right: Sequence[float]) -> Sequence[floa
     return list(map(operator.add, left, right))
 
 
+def _exemplar_text(exemplar: Exemplar, family: Family) -> str:
+    """What follows the count on a bucket's line. The longest values are cut until all fit."""
+    room = MOST_EXEMPLAR_CHARACTERS - sum(len(name) for name, _ in exemplar.labels)
+    values = {}
+    for done, (name, value) in enumerate(sorted(exemplar.labels, key=lambda pair: len(pair[1]))):
+        share = room // (len(exemplar.labels) - done)
+        values[name] = value if len(value) <= share else value[: share - 1] + "…"
+        room -= len(values[name])
+    pairs = ",".join(f'{name}="{_escaped(values[name])}"' for name, _ in exemplar.labels)
+    return f" # {{{pairs}}} {family.scaled([exemplar.value])[0]} {exemplar.time:.3f}"
+
+
 class _Lines(NamedTuple):
     """Which lines each series of a family has. A template serves for as long as this stays the same."""
 
@@ -88,14 +100,20 @@ class _Template:
         self._text_by_series: dict[LabelSet, str] = {}
         self._text = ""
 
-    def render(self, family: Family) -> str:
+    def render(self, family: Family, with_exemplars: bool) -> str:
         # Comparing identity first saves comparing every label set at most scrapes.
         if family.series is not self._series and family.series != self._series:
             known = self._text_by_series
             self._text_by_series = {labels: known.get(labels) or self._series_text(labels) for labels in family.series}
             self._text = "".join(self._text_by_series.values())
         self._series = family.series
-        return self._text % tuple(self._values(family))
+        if not (with_exemplars and family.exemplars):
+            return self._text % tuple(self._values(family))
+        values: list[object] = list(self._values(family))
+        firsts = dict(zip(family.series, itertools.count(0, len(values) // len(family.series))))
+        for (labels, bucket), exemplar in family.exemplars.items():
+            values[firsts[labels] + bucket] = f"{values[firsts[labels] + bucket]}{_exemplar_text(exemplar, family)}"
+        return self._text % tuple(values)
 
     def _series_text(self, label_values: LabelSet) -> str:
         metric = self.lines.name
@@ -152,7 +170,7 @@ class Exposition:
                 name = METRIC_TYPES[family.type].family_name(family.name) if open_metrics else family.name
                 help_text = _escaped(family.help, quotes=open_metrics)
                 parts.append(f"# HELP {name} {help_text}\n# TYPE {name} {family.type}\n")
-                parts.append(template.render(family))
+                parts.append(template.render(family, with_exemplars=open_metrics))
             self._templates = used
         return "".join(parts)
 

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import field
 from fractions import Fraction
+from typing import NamedTuple
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.language.columns import LabelSet
 
 # Every label of the series that takes the hits of label sets past `max_series` has this value.
 OVERFLOW = "__overflow__"
+# OpenMetrics allows this many in the names and values of an exemplar's labels together.
+MOST_EXEMPLAR_CHARACTERS = 128
+
+
+class Exemplar(NamedTuple):
+    """One hit: its Unix time, its value in the kernel's unit, and its labels."""
+
+    time: float
+    value: int
+    labels: tuple[tuple[str, str], ...]
 
 
 @frozen
@@ -28,6 +40,8 @@ class Family:
     columns: Sequence[Sequence[int]]
     factor: Fraction = Fraction(1)
     bounds: tuple[Fraction, ...] = ()
+    # By label set and bucket.
+    exemplars: Mapping[tuple[LabelSet, int], Exemplar] = field(default_factory=dict)
 
     @property
     def has_sum(self) -> bool:

@@ -17,6 +17,12 @@ POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _SHOWN_SERIES = 10
 _QUANTILES = {"p50": 0.5, "p99": 0.99}
 _OVERVIEW_BOOKS = ("hits", "recorded", "filtered", "lost", "pending", "missed", "events_delivered", "events_lost")
+_PROFILE_LINKS = {
+    "flame graph": "format=html",
+    "of the next 10 s": "format=html&amp;seconds=10",
+    "folded": "format=folded",
+    "pprof": "format=pprof",
+}
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 68rem; margin: 1.5rem auto; padding: 0 1rem }
@@ -99,6 +105,9 @@ def _section(probe: Summary) -> Iterator[str]:
     name, state = _text(probe["name"]), ProbeState(probe["state"])
     yield f'<section id="{name}"><h2>{name} <small class="{state}">{state}</small></h2>'
     yield f"<p>{_text(probe['help'])} <code>{_text(probe['hook'])}</code></p>"
+    if probe["has_profile"]:
+        links = (f'<a href="profile/{name}?{query}">{text}</a>' for text, query in _PROFILE_LINKS.items())
+        yield f"<p>Profile: {', '.join(links)}.</p>"
     for note in _notes(probe):
         yield f"<pre>{_text(note)}</pre>"
     for metric in probe["metrics"]:

@@ -30,6 +30,7 @@ class ProbeStatus:
     # Lost hits, by reason.
     lost: Mapping[str, int] = field(default_factory=dict)
     families: tuple[Family, ...] = ()
+    has_profile: bool = False
 
 
 @frozen

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import bisect
 import fnmatch
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from perfbpfd.base.frozen import frozen
 
@@ -19,6 +20,8 @@ _CODE_KINDS = "tTwW"
 _ADDRESS_DIGITS = 16
 # kallsyms has no sizes. No function is this long, so an address further from a symbol belongs to something else.
 _LONGEST_FUNCTION = 1 << 17
+_MOST_REMEMBERED = 1 << 14
+_MOST_GONE_MODULES = 32
 
 
 @frozen
@@ -86,19 +89,46 @@ class Kallsyms:
 class AddressTable:
     """Finds the kernel or module function that holds an address, by bisecting the sorted text."""
 
-    def __init__(self, text: bytes) -> None:
+    def __init__(self, text: bytes, earlier: AddressTable | None = None) -> None:
+        """Modules that only the `earlier` table has keep their names, until another module is where they were."""
         # The kernel's own symbols come first and in order. Those of modules, which have a tab, are not in order.
         first_tab = text.find(b"\t")
         modules_start = _line_start(text, first_tab) if first_tab >= 0 else len(text)
         module_lines = text[modules_start:].splitlines(keepends=True)
-        self._sorted_parts = (text[:modules_start], b"".join(sorted(module_lines)))
+        if earlier:
+            module_lines += _lines_of_gone_modules(earlier._sorted_parts[1].splitlines(keepends=True), module_lines)
+        self._sorted_parts: tuple[bytes, bytes] = (text[:modules_start], b"".join(sorted(module_lines)))
+        self.function = functools.lru_cache(_MOST_REMEMBERED)(functools.partial(_function, self._sorted_parts))
 
-    def function(self, address: int) -> Symbol | None:
-        candidates = filter(None, (_symbol_at_or_below(part, address) for part in self._sorted_parts))
-        nearest = max(candidates, key=lambda symbol: symbol.address, default=None)
-        if nearest is None or not nearest.address or not nearest.is_function:
-            return None
-        return nearest if address - nearest.address < _LONGEST_FUNCTION else None
+
+def _spans(lines: Iterable[bytes]) -> dict[bytes, tuple[bytes, bytes]]:
+    """The lines of each module's lowest and highest function."""
+    spans: dict[bytes, tuple[bytes, bytes]] = {}
+    for line in lines:
+        if line[_ADDRESS_DIGITS + 1] in b"tT":
+            module = line.rpartition(b"\t")[2]
+            low, high = spans.get(module, (line, line))
+            spans[module] = min(low, line), max(high, line)
+    return {module: span for module, span in spans.items() if not module[1:].decode().startswith(_PSEUDO_MODULES)}
+
+
+def _lines_of_gone_modules(earlier: list[bytes], present: list[bytes]) -> list[bytes]:
+    taken = _spans(present)
+    gone = [
+        module
+        for module, (low, high) in _spans(earlier).items()
+        if module not in taken and not any(low <= end and start <= high for start, end in taken.values())
+    ]
+    kept = set(gone[-_MOST_GONE_MODULES:])
+    return [line for line in earlier if line[_ADDRESS_DIGITS + 1] in b"tT" and line.rpartition(b"\t")[2] in kept]
+
+
+def _function(sorted_parts: Iterable[bytes], address: int) -> Symbol | None:
+    candidates = filter(None, (_symbol_at_or_below(part, address) for part in sorted_parts))
+    nearest = max(candidates, key=lambda symbol: symbol.address, default=None)
+    if nearest is None or not nearest.address or not nearest.is_function:
+        return None
+    return nearest if address - nearest.address < _LONGEST_FUNCTION else None
 
 
 def _symbol_at_or_below(text: bytes, address: int) -> Symbol | None:

@@ -73,13 +73,13 @@ class Tracker:
             elif change.program_id not in self._found_gone:
                 program = self.programs.pop(change.program_id, Program(change.program_id, "unknown", "", change.tag))
                 for symbol in program.subprograms:
-                    self.symbols.remove(symbol.address)
+                    self.symbols.remove(symbol.address, change.time)
                 self._report(False, program, change)
         return bool(self._held)
 
     def _symbol(self, change: Change, symbol: CodeSymbol) -> None:
         if not change.arrives:
-            self.symbols.remove(symbol.address)
+            self.symbols.remove(symbol.address, change.time)
             return
         self.symbols.add(symbol)
         if symbol.name.startswith("bpf_prog_"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import mmap
+import os
 import re
 from collections.abc import Iterator
 from ctypes import addressof, sizeof
@@ -164,6 +165,12 @@ class Map:
 
     def update(self, key: bytes, value: bytes) -> None:
         self._element_command(CMD_MAP_UPDATE_ELEM, key, buffer(value))
+
+    def put_event(self, cpu: int, event: Handle) -> None:
+        """Make an event a CPU's, in a perf event array."""
+        # With a fresh time slice, the kernel is unlikely to take the CPU away during the update.
+        os.sched_yield()
+        self.update(cpu.to_bytes(4, "little"), event.fd.to_bytes(4, "little"))
 
     def delete(self, key: bytes) -> bool:
         """Remove a key. Returns whether the map had it."""

@@ -42,6 +42,8 @@ FORMAT_LOST = 1 << 4
 
 # The bit fields of perf_event_attr, for `Attr.flags`.
 DISABLED = 1 << 0
+INHERIT = 1 << 1
+MMAP = 1 << 8
 COMM = 1 << 9
 FREQ = 1 << 10
 TASK = 1 << 13
@@ -49,15 +51,23 @@ WATERMARK = 1 << 14
 # The lower of its two bits.
 PRECISE_IP = 1 << 15
 SAMPLE_ID_ALL = 1 << 18
+MMAP2 = 1 << 23
 USE_CLOCKID = 1 << 25
 KSYMBOL = 1 << 29
 BPF_EVENT = 1 << 30
 
 # enum perf_event_type
 RECORD_LOST = 2
+RECORD_COMM = 3
+RECORD_EXIT = 4
+RECORD_FORK = 7
 RECORD_SAMPLE = 9
+RECORD_MMAP2 = 10
 RECORD_KSYMBOL = 17
 RECORD_BPF_EVENT = 18
+
+# In the header of a COMM record: the name has changed because of an exec.
+MISC_COMM_EXEC = 1 << 13
 
 # The ioctls of an event.
 IOC_ENABLE = 0x2400

@@ -350,6 +350,22 @@ class KernelStack(Bytes):
         return True
 
 
+@frozen
+class UserStack(Word):
+    """Sends a copy of the running task's user stack to the unwinder. It gives the ticket by which to ask for that."""
+
+    # Those of the prelude's struct task_offsets.
+    offsets: tuple[int, ...]
+    # The positions of the stack pointer and of the instruction pointer among the registers.
+    pointers_at: tuple[int, int]
+    # In a return probe: the address of the function that has just returned, or 0 if that is not known.
+    returned_from: Word | None
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
 # What the first of two hooks read and saved for the second. `position` counts the saved values.
 
 

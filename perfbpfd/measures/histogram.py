@@ -17,7 +17,7 @@ class Histogram(Measure):
     name = "histogram"
     help = "The distribution of a value"
     type = "histogram"
-    options: tuple[str, ...] = ("value", "unit", "scale", "buckets")
+    options: tuple[str, ...] = ("value", "unit", "scale", "buckets", "exemplar")
 
     def columns(self, spec: MeasureSpec) -> int:
         return len(spec.bounds) + 2

@@ -8,6 +8,7 @@ from perfbpfd.compiler.description import LOSSES, PAIR_LOSSES, ArenaDescription,
 from perfbpfd.kernel import bpf
 from perfbpfd.language.values import Names, Topic
 from perfbpfd.readers.base import RECORDED
+from perfbpfd.readers.exemplars import ExemplarReader
 from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.readers.series import SeriesReader
 from perfbpfd.readers.slots import SlotReader
@@ -42,9 +43,13 @@ class ArenaReader:
         self._arena = arena
         self._per_cpu: list[SeriesReader] = []
         self._slots: dict[int, SlotReader] = {}
+        # Those of the series on each CPU.
+        self._exemplars: dict[int, ExemplarReader] = {}
         for position, (metric, totals) in enumerate(zip(arena.metrics, metrics, strict=True)):
             table = stored.cpus_table(content, position)
             self._per_cpu.append(SeriesReader(metric.per_cpu, metric.feeds, totals, table))
+            if metric.exemplars:
+                self._exemplars[position] = ExemplarReader(metric.per_cpu, metric.exemplars, self._per_cpu[-1], totals)
             if metric.slots:
                 keys, table = maps[metric.slots.keys_map], stored.slots_table(content, position)
                 self._slots[position] = SlotReader(words, metric, keys, totals, table)
@@ -77,6 +82,9 @@ class ArenaReader:
         self._arena = arena
         for position, slots in self._slots.items():
             slots.description = arena.metrics[position].slots or slots.description
+        of_slots = ((position, slots.exemplars) for position, slots in self._slots.items() if slots.exemplars)
+        for position, exemplars in (*self._exemplars.items(), *of_slots):
+            exemplars.description = arena.metrics[position].exemplars or exemplars.description
 
     def read(self, names: Names, now: float, copy: memoryview | None = None) -> None:
         words = self._words if copy is None else copy
@@ -84,6 +92,8 @@ class ArenaReader:
             slots.read(words, names, now)
         for series, metric in zip(self._per_cpu, self._arena.metrics, strict=True):
             series.read(words, metric.per_cpu.count, lambda cpu: None, now)
+        for exemplars in self._exemplars.values():
+            exemplars.read(self._words, names)
 
     def books(self) -> dict[str, int]:
         # Every recorded hit goes to every metric, so the first one knows them all.
@@ -126,7 +136,9 @@ class ArenaReader:
             series.skip(copy, metric.per_cpu.count)
 
     def topics(self) -> set[Topic | None]:
-        return {column.printer.topic for slots in self._slots.values() for column in slots.description.key.columns}
+        records = [slots.description.key for slots in self._slots.values()]
+        records += (exemplars.description.record for exemplars in self._exemplars.values())
+        return {column.printer.topic for record in records for column in record.columns}
 
     def forget_labels(self) -> None:
         for slots in self._slots.values():

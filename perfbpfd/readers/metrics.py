@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiler.check.profile import WEIGHTS
 from perfbpfd.config.spec import MetricSpec, ProbeSpec
-from perfbpfd.export.family import Family
+from perfbpfd.export.family import Exemplar, Family
+from perfbpfd.language.columns import LabelSet
 from perfbpfd.loaders.build import Build
 from perfbpfd.loaders.tables import ExportedMap
 from perfbpfd.measures import measures
@@ -36,6 +39,8 @@ class MetricShape:
     keeps_latest: bool = False
     # Picks the columns of the metric's Family from those of its ledger.
     exported: Callable[[Columns], Columns] = list
+    # It holds the weights of a profile, and no scrape shows it. Such a one has its own limit on label sets.
+    max_stacks: int | None = None
 
     def stored(self) -> list[Any]:
         """What must be the same for stored totals to fit this metric, as JSON."""
@@ -81,7 +86,17 @@ def shapes_of(build: Build) -> list[MetricShape]:
 
 def generated_shapes(spec: ProbeSpec) -> list[MetricShape]:
     """The same for a probe that is not a user's program. They do not depend on the host."""
-    return [_generated_shape(spec, metric) for metric in spec.metrics]
+    shapes = [_generated_shape(spec, metric) for metric in spec.metrics]
+    return shapes + _profile_shapes(spec, shapes[0].labels)
+
+
+def _profile_shapes(spec: ProbeSpec, labels: tuple[str, ...]) -> list[MetricShape]:
+    """Those of the metrics that compiler/tree.py's Profile describes."""
+    if spec.profile is None:
+        return []
+    weights = replace(_generated_shape(spec, MetricSpec(WEIGHTS)), labels=(), max_stacks=spec.profile.max_stacks)
+    sampled = replace(weights, name="sampled", labels=() if spec.profile.has_user else (*labels, "function", "stack"))
+    return [sampled, replace(weights, name="all")] if spec.sample > 1 else [sampled]
 
 
 class MetricTotals:
@@ -95,7 +110,8 @@ class MetricTotals:
         self.shape = shape
         self.position = position
         self.changes = changes
-        self.ledger = Ledger(shape.width, len(shape.labels), max_series)
+        self.ledger = Ledger(shape.width, len(shape.labels), shape.max_stacks or max_series)
+        self._exemplars: dict[tuple[LabelSet, int], Exemplar] = {}
         self._totals_table, self._latest_table = names.totals_table(position), names.latest_table(position)
 
     def restore(self, tables: Tables, now: float) -> None:
@@ -119,8 +135,23 @@ class MetricTotals:
         else:
             self.changes.add(self._totals_table, labels, amounts)
 
+    def keep_exemplar(self, row: int, bucket: int, exemplar: Exemplar) -> None:
+        """Several keys may feed a row, and the latest hit of them all is kept."""
+        key = self.ledger.labels[row], bucket
+        self._exemplars[key] = max(exemplar, self._exemplars.get(key, exemplar))
+
+    def move_to_overflow(self, rows: Collection[int], now: float) -> None:
+        """Add to the overflow series what these rows have, just before they are removed."""
+        overflow, columns = self.ledger.row(None, now), self.ledger.columns
+        amounts = [sum(column[row] for row in rows) for column in columns]
+        for column, amount in zip(columns, amounts, strict=True):
+            column[overflow] += amount
+        self.note_added(overflow, amounts)
+
     def remove(self, rows: Collection[int]) -> list[int]:
         """Remove series from the ledger and the journal. Returns each old row's new number."""
+        leaving = {self.ledger.labels[row] for row in rows}
+        self._exemplars = {key: exemplar for key, exemplar in self._exemplars.items() if key[0] not in leaving}
         for row in rows:
             self.changes.set(self._totals_table, self.ledger.labels[row], None)
             if self.shape.keeps_latest:
@@ -147,4 +178,5 @@ class MetricTotals:
             shape.exported(columns),
             shape.factor,
             shape.bounds,
+            dict(self._exemplars),
         )

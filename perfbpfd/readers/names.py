@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import itertools
 import logging
 import os
 import pwd
 import socket
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from perfbpfd.base.text import from_c
+from perfbpfd.base.text import from_c, printable
 from perfbpfd.base.worker import Worker
+from perfbpfd.export.profile import UNKNOWN
 from perfbpfd.host import privileges
 from perfbpfd.host.kallsyms import AddressTable
 from perfbpfd.host.reading import read_public
 from perfbpfd.readers.cgroups import CgroupNames
+from perfbpfd.readers.deferred import Deferred
+from perfbpfd.stacks.unwinder import Unwinder
 
 _LOOKUP_PATIENCE = 0.25
 _LONGEST_COMMAND_LINE = 4096
@@ -25,9 +30,9 @@ _HIGHEST_TASK_ID = (1 << 31) - 1
 log = logging.getLogger(__name__)
 
 
-def read_symbols() -> AddressTable:
+def read_symbols(earlier: AddressTable | None = None) -> AddressTable:
     """The kernel's and the modules' functions. This is slow. Raises ProbeError if they cannot be read just now."""
-    return AddressTable(read_public(Path("/proc/kallsyms")) or b"")
+    return AddressTable(read_public(Path("/proc/kallsyms")) or b"", earlier)
 
 
 def _command_line(pid: int) -> str | None:
@@ -53,7 +58,9 @@ class HostNames:
     def __init__(self) -> None:
         self.cgroups = CgroupNames()
         self.kernel_symbols: AddressTable | None = None
-        self.bpf_symbol: Callable[[int], str | None] = lambda address: None
+        self.bpf_symbol: Callable[[int, int | None], str | None] = lambda address, when: None
+        self.unwinder = Unwinder()
+        self.deferred = Deferred()
         self.interfaces: dict[int, str] = {}
         self.devices: dict[tuple[int, int], str] = {}
         self.without_waiting = _PromptNames(self)
@@ -62,10 +69,34 @@ class HostNames:
         self._last_lookup: concurrent.futures.Future[str | None] | None = None
 
     def symbol(self, address: int) -> str | None:
-        if name := self.bpf_symbol(address):
+        if name := self.bpf_symbol(address, None):
             return name
         symbol = self.kernel_symbols.function(address) if self.kernel_symbols else None
         return symbol.name if symbol else None
+
+    def kernel_stack_job(self, addresses: bytes, when: int | None = None) -> Callable[[], list[str]]:
+        """A job that names a stack as things are now, or were at a monotonic time. Only the job is slow."""
+        returns = list(itertools.takewhile(bool, memoryview(addresses).cast("Q")))
+        # A return address may lie just past its function, if that ends in a call.
+        places = returns[:1] + [address - 1 for address in returns[1:]]
+        of_programs, table = [self.bpf_symbol(place, when) for place in places], self.kernel_symbols
+
+        def name(place: int) -> str:
+            symbol = table.function(place) if table else None
+            return symbol.name if symbol else UNKNOWN.name
+
+        return lambda: [known or name(place) for known, place in zip(of_programs, places, strict=True)]
+
+    def kernel_stack(self, addresses: bytes, when: int | None = None) -> list[str]:
+        return self.kernel_stack_job(addresses, when)()
+
+    def user_symbol(self, pid: int, address: int) -> str | None:
+        name = self.unwinder.name(pid, address)
+        return name and printable(name)
+
+    def user_stack(self, ticket: int) -> list[str] | None:
+        frames = self.unwinder.stack(ticket)
+        return None if frames is None else [printable(frame.name) for frame in reversed(frames)]
 
     def interface(self, index: int) -> str | None:
         try:
@@ -116,7 +147,12 @@ class HostNames:
             log.warning("a lookup of a command line or a user hangs; events go without until it ends")
             return None
 
+    def searches(self) -> list[concurrent.futures.Future[Any]]:
+        """They are done when every name that the loop has asked for so far is at hand."""
+        return [self.cgroups.search, self.deferred.latest]
+
     def close(self, patience: float) -> None:
+        self.deferred.close(patience)
         self.cgroups.close(patience)
         self._lookups.close(patience)
 
@@ -125,11 +161,22 @@ class _PromptNames:
     """The same names for the loop. Where one is not at hand, this starts looking for it and raises NameNotReady."""
 
     def __init__(self, names: HostNames) -> None:
+        self._names = names
         self._cgroups = names.cgroups
         self.symbol = names.symbol
         self.interface = names.interface
         self.device = names.device
         self.has_task = names.has_task
+
+    def kernel_stack(self, addresses: bytes) -> list[str]:
+        return self._names.deferred.result(addresses, lambda: self._names.kernel_stack_job(addresses))
+
+    def user_symbol(self, pid: int, address: int) -> str | None:
+        job = functools.partial(self._names.user_symbol, pid, address)
+        return self._names.deferred.result((pid, address), lambda: job)
+
+    def user_stack(self, ticket: int) -> list[str] | None:
+        raise AssertionError("only events have a user stack, and such events are printed off the loop")
 
     def cgroup(self, cgroup_id: int) -> str | None:
         return self._cgroups.path(cgroup_id, may_wait=False)

@@ -13,6 +13,7 @@ from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.language.columns import LabelSet, label_set
 from perfbpfd.language.values import Names
 from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.exemplars import ExemplarReader
 from perfbpfd.readers.ledger import NO_ROW
 from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.readers.series import SeriesReader
@@ -43,6 +44,7 @@ class SlotReader:
         slots = metric.slots.slots
         series = Run(slots.first + metric.slots.series_offset, slots.count, slots.stride)
         self.series = SeriesReader(series, metric.feeds, totals, table)
+        self.exemplars = metric.exemplars and ExemplarReader(series, metric.exemplars, self.series, totals)
         self._claims = self._used = 0
         self._hits_at_last_sweep: list[int] = []
         # For each idle slot, for how many sweeps it has been so.
@@ -74,6 +76,8 @@ class SlotReader:
 
     def read(self, words: memoryview, names: Names, now: float) -> None:
         self.series.read(words, self.used(words), lambda slot: self._labels(words, slot, names), now)
+        if self.exemplars:
+            self.exemplars.read(self._words, names)
 
     def offer_free(self, just_freed: Sequence[int] = ()) -> None:
         """Tell the programs which slots to try. They check each, so a list that is a little stale does no harm."""
@@ -115,6 +119,8 @@ class SlotReader:
         self.series.release(retired)
         # Their last growth must be in the journal before another key can add to their words.
         freed = retired if retired and write_journal() else []
+        if self.exemplars:
+            self.exemplars.clear(self._words, freed)
         for slot in freed:
             self._states(self._words)[slot] = SlotState.FREE
         if freed or self._words[self.description.cursor] > self.description.slots.count // 2:

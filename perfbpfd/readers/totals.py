@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -36,11 +37,18 @@ class ProbeTotals:
             # A counter without labels is exported from the start, as 0.
             if not metric.shape.labels and METRIC_TYPES[metric.shape.type].is_cumulative:
                 metric.ledger.row((), now)
+        # When it began to count, in Unix time.
+        self.began: float = tables.get(stored.PROBE_TABLE, {}).get("began") or time.time()
         self._readers: dict[str, MapsReader] = {}
         # The content of the maps that hits go to now.
         self._current: str | None = tables.get(stored.PROBE_TABLE, {}).get("current")
         # What to add to the readers' books. It is mostly what maps that have gone had counted.
         self._carried: dict[str, int] = dict(tables.get(stored.BOOKS_TABLE, {}))
+
+    @property
+    def exported(self) -> list[MetricTotals]:
+        """The metrics that are not a profile's."""
+        return [metric for metric in self.metrics if metric.shape.max_stacks is None]
 
     def write_journal(self) -> bool:
         return self.journal.write(self.changes)
@@ -49,7 +57,7 @@ class ProbeTotals:
         """Take up another help text or limit."""
         for metric, shape in zip(self.metrics, shapes, strict=True):
             metric.shape = shape
-            metric.ledger.max_series = max_series
+            metric.ledger.max_series = shape.max_stacks or max_series
 
     def add_reader(self, content: str, reader: MapsReader) -> None:
         self._readers[content] = reader
@@ -162,15 +170,22 @@ class ProbeTotals:
                     yield
                     if reader not in self._readers.values():
                         return
-                self._remove_series(metric, metric.ledger.idle_rows(now, expire, fed))
+                is_profile = metric.shape.max_stacks is not None
+                # A profile's stacks go only to make room, and then whether they still have a key or not.
+                idle = (
+                    metric.ledger.idle_rows(now, None, ()) if is_profile else metric.ledger.idle_rows(now, expire, fed)
+                )
+                self._remove_series(metric, idle, now)
                 self.write_journal()
 
-    def _remove_series(self, metric: MetricTotals, rows: set[int]) -> None:
+    def _remove_series(self, metric: MetricTotals, rows: set[int], now: float) -> None:
         if rows:
             # There is room again, so keys that overflowed get another chance at a series of their own.
             released = rows | {metric.ledger.overflow_row}
             for reader in self._readers.values():
                 reader.release_rows(metric.position, released)
+            if metric.shape.max_stacks is not None:
+                metric.move_to_overflow(rows, now)
             new_numbers = metric.remove(rows)
             for reader in self._readers.values():
                 reader.renumber(metric.position, new_numbers)

@@ -7,6 +7,7 @@ import errno
 import gzip
 import logging
 import re
+import select
 import socket
 import ssl
 import threading
@@ -19,12 +20,14 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from perfbpfd.base.errors import HostError
-from perfbpfd.base.frozen import frozen
 from perfbpfd.export import page
 from perfbpfd.export.exposition import Exposition
+from perfbpfd.export.profile import Profile
 from perfbpfd.export.snapshot import Snapshot
+from perfbpfd.serve import profiles
 from perfbpfd.serve.access import Access
 from perfbpfd.serve.request_reader import REQUEST_TIME, RequestReader
+from perfbpfd.serve.response import Response
 
 MAX_CONNECTIONS = 64
 # The seconds that a client has to take a response, and then to begin its next request.
@@ -53,13 +56,6 @@ class _Client:
     awaited_since: float | None
 
 
-@frozen
-class _Response:
-    status: HTTPStatus
-    body: bytes
-    content_type: str = "text/plain; charset=utf-8"
-
-
 class _Handler(BaseHTTPRequestHandler):
     """Serves the requests of one connection, on a thread of its own."""
 
@@ -84,28 +80,38 @@ class _Handler(BaseHTTPRequestHandler):
                 return
         super().handle()
 
-    def _route(self, path: str) -> _Response:
+    def _wait(self, seconds: float) -> None:
+        """Let time pass. Raises OSError if the client hangs up meanwhile."""
+        poller = select.poll()
+        poller.register(self.connection, select.POLLRDHUP)
+        if poller.poll(1000 * seconds):
+            raise ConnectionResetError
+
+    def _route(self, path: str, query: str) -> Response:
         accepted = self.server.access.accepts(self.headers.get("Authorization", ""))
         if accepted is None:
-            return _Response(HTTPStatus.TOO_MANY_REQUESTS, b"Too many passwords to check\n")
+            return Response(HTTPStatus.TOO_MANY_REQUESTS, b"Too many passwords to check\n")
         if not accepted:
-            return _Response(HTTPStatus.UNAUTHORIZED, b"Unauthorized\n")
+            return Response(HTTPStatus.UNAUTHORIZED, b"Unauthorized\n")
         if path == "/-/healthy":
-            return _Response(HTTPStatus.OK, b"Healthy\n")
+            return Response(HTTPStatus.OK, b"Healthy\n")
         if path == "/-/ready":
             if self.server.ready:
-                return _Response(HTTPStatus.OK, b"Ready\n")
-            return _Response(HTTPStatus.SERVICE_UNAVAILABLE, b"Starting\n")
+                return Response(HTTPStatus.OK, b"Ready\n")
+            return Response(HTTPStatus.SERVICE_UNAVAILABLE, b"Starting\n")
+        if path.startswith(profiles.PREFIX):
+            self._client.awaited_since = None
+            return self.server.profiles.get(path, query, self._wait)
         if path not in ("/metrics", "/"):
-            return _Response(HTTPStatus.NOT_FOUND, b"Not found. Metrics are at /metrics\n")
+            return Response(HTTPStatus.NOT_FOUND, b"Not found. Metrics are at /metrics\n")
         self._client.awaited_since = None
         snapshot = self.server.snapshot()
         if snapshot is None:
             # This includes the time in which stored totals are adopted, when a scrape would miss some.
-            return _Response(HTTPStatus.SERVICE_UNAVAILABLE, b"The daemon does not answer\n")
+            return Response(HTTPStatus.SERVICE_UNAVAILABLE, b"The daemon does not answer\n")
         if path == "/":
-            return _Response(HTTPStatus.OK, page.status_page(snapshot), "text/html; charset=utf-8")
-        return _Response(HTTPStatus.OK, *self.server.exposition.render(snapshot, self.headers.get("Accept", "")))
+            return Response(HTTPStatus.OK, page.status_page(snapshot), "text/html; charset=utf-8")
+        return Response(HTTPStatus.OK, *self.server.exposition.render(snapshot, self.headers.get("Accept", "")))
 
     def _must_close(self) -> bool:
         """Whether the connection ends with this response."""
@@ -115,14 +121,15 @@ class _Handler(BaseHTTPRequestHandler):
         return has_body or self._access_at_connect is not self.server.access
 
     def do_GET(self) -> None:
-        response = self._route(self.path.partition("?")[0])
+        path, _, query = self.path.partition("?")
+        response = self._route(path, query)
         body = response.body
         headers = {
             "Content-Type": response.content_type,
-            "Content-Security-Policy": page.POLICY,
+            "Content-Security-Policy": response.policy,
             "X-Content-Type-Options": "nosniff",
         }
-        if _ACCEPTS_GZIP.search(self.headers.get("Accept-Encoding", "")):
+        if _ACCEPTS_GZIP.search(self.headers.get("Accept-Encoding", "")) and not response.is_compressed:
             body = gzip.compress(body, compresslevel=1)
             headers["Content-Encoding"] = "gzip"
         if response.status == HTTPStatus.UNAUTHORIZED:
@@ -170,9 +177,16 @@ class Endpoint(ThreadingTCPServer):
     request_queue_size = 256
     timeout = 0
 
-    def __init__(self, listen: tuple[str, int], access: Access, snapshot: Callable[[], Snapshot | None]) -> None:
+    def __init__(
+        self,
+        listen: tuple[str, int],
+        access: Access,
+        snapshot: Callable[[], Snapshot | None],
+        profile: Callable[[str], Profile],
+    ) -> None:
         self.access = access
         self.snapshot = snapshot
+        self.profiles = profiles.ProfileRoute(profile)
         self.ready = False
         self.exposition = Exposition()
         self.clients: dict[object, _Client] = {}

@@ -15,6 +15,8 @@ from perfbpfd.sources.base import Site, Source, fixed, unreadable, word_at
 
 # The largest struct that is passed or returned in registers.
 _TWO_REGISTERS = 2 * WORD
+# A signature may lie above the bits of a return address.
+_ADDRESS_MASK = (1 << 48) - 1
 
 
 def register(registers: Registers, name: str) -> nodes.Word:
@@ -25,6 +27,13 @@ def register(registers: Registers, name: str) -> nodes.Word:
 def instruction_pointer(registers: Registers, already_run: int = 0) -> Operand:
     """The `ip` term, where the register is `already_run` bytes past the probed instruction."""
     return fixed(Value(UINT64, nodes.plus(register(registers, "ip"), -already_run)))
+
+
+def return_address(registers: Registers) -> nodes.Word:
+    """Where a function will return to, at its entry or at one of its return instructions."""
+    if registers.return_address:
+        return nodes.Load(register(registers, "sp"), WORD)
+    return nodes.masked(register(registers, "x30"), _ADDRESS_MASK)
 
 
 def words_of(type_: Type) -> int:
@@ -62,6 +71,14 @@ def _parameters(registers: Registers, signature: Signature) -> list[Operand]:
             position += words_of(type_)
             is_position_known = type_.size <= _TWO_REGISTERS and position <= len(registers.arguments)
     return operands
+
+
+def kernel_caller(registers: Registers) -> Operand:
+    """The `caller` term at a kernel function's entry. The kernel's addresses have all their upper bits set."""
+    address = return_address(registers)
+    if not registers.return_address:
+        address = nodes.Operation(nodes.Operator.OR, address, nodes.Literal(~_ADDRESS_MASK))
+    return fixed(Value(UINT64, address))
 
 
 # The terms of a call that has no types, for Source.known_terms.

@@ -13,8 +13,8 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
-from perfbpfd.sources.base import AttachPoint, Exit, Matches, Site, Source, in_module
-from perfbpfd.sources.calls import instruction_pointer, with_call
+from perfbpfd.sources.base import AttachPoint, Exit, Matches, Site, Source, in_module, unreadable
+from perfbpfd.sources.calls import instruction_pointer, kernel_caller, with_call
 from perfbpfd.sources.functions import Function, find_functions, signature_of
 
 NO_PMU = "this kernel has no kprobe PMU; use one with CONFIG_KPROBE_EVENTS, as Debian's and Ubuntu's have"
@@ -38,7 +38,7 @@ class Kprobe(Source):
     help = "The entry of a kernel function"
     form = "a function, a glob, module:function or function+offset"
     pattern = r"([\w-]{1,60}:)?[A-Za-z0-9_.*?\[\]!-]{1,200}(\+(0x[0-9a-fA-F]{1,8}|[0-9]{1,9}))?"
-    terms = frozenset({"args", "argN", "ip", "retval"})
+    terms = frozenset({"args", "argN", "ip", "caller", "retval"})
 
     def check(self, target: str, at_return: bool) -> None:
         _, name, offset = _split(target)
@@ -78,11 +78,16 @@ class Kprobe(Source):
                 "missed_return; for a function that sleeps, use fentry or syscall",
             )
         registers = CONVENTIONS[facts.machine]
+        caller = (
+            unreadable(f"{text}+{offset:#x} is past the entry, so it has no caller")
+            if offset
+            else kernel_caller(registers)
+        )
         site = Site(
             function.name + (f"+{offset:#x}" if offset else ""),
             point(False),
-            (Exit(point(True)),),
-            terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint)},
+            (Exit(point(True), terms={"caller": unreadable("a return alone has no caller; read it at the entry")}),),
+            terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint), "caller": caller},
             signature=why_untyped,
             module=symbol.module,
             loses_returns=True,

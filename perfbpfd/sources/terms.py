@@ -15,7 +15,7 @@ from perfbpfd.language.access import Operand, Types, offset_of, struct_named, ty
 from perfbpfd.language.nodes import Builtin, Fact
 from perfbpfd.language.types import CHAR, UINT32, UINT64, Array, pointer_to
 from perfbpfd.language.values import Value
-from perfbpfd.sources.base import fixed
+from perfbpfd.sources.base import fixed, unreadable
 
 COMM = Array(CHAR, 16, "comm")
 _LOWER_HALF, _UPPER_HALF = 0, 32
@@ -77,6 +77,8 @@ TERMS: dict[str, Operand] = {
 # The terms that only events may use.
 EVENT_TERMS: dict[str, Operand] = {
     "stack": stack,
+    # Only the check pass knows enough of the hook to make this one.
+    "ustack": unreadable("ustack must be a whole field of an event"),
     "cmdline": lambda types: replace(TERMS["pid"](types), printer=CommandLine()),
     "user": lambda types: replace(TERMS["uid"](types), printer=User()),
 }

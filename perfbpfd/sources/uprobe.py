@@ -13,7 +13,7 @@ from perfbpfd.kernel.registers import CONVENTIONS, Registers
 from perfbpfd.language.types import UINT64
 from perfbpfd.language.values import Value
 from perfbpfd.sources import user_calls
-from perfbpfd.sources.base import MAX_SITES, Exit, Matches, Site, Wanted, fixed
+from perfbpfd.sources.base import MAX_SITES, Exit, Matches, Site, Wanted, fixed, unreadable
 from perfbpfd.sources.calls import UNTYPED_TERMS, instruction_pointer
 from perfbpfd.sources.files import FILE, FileSource, distance_to_variable, file_point
 from perfbpfd.sources.user_calls import Moment
@@ -29,15 +29,18 @@ def _site(function: Function, copy: Copy, binary: Binary, registers: Registers, 
     for each in function.exits:
         moment = Moment.RETURNED if each.is_return_probe else Moment.INSIDE
         point = file_point(copy, each.offset, retprobe=each.is_return_probe)
-        terms = {"ip": fixed(Value(UINT64, user_calls.return_address(registers, moment)))}
-        exits.append(Exit(point, call_ids[moment], terms))
+        returns_to = fixed(Value(UINT64, user_calls.return_address(registers, moment)))
+        exits.append(Exit(point, call_ids[moment], {"ip": returns_to, "caller": returns_to}, each.is_return_probe))
+    caller = fixed(Value(UINT64, user_calls.return_address(registers, Moment.INSIDE)))
+    if not function.is_entry:
+        caller = unreadable(f"{function.name} is inside a function, so it has no caller")
     retval, *more_results = user_calls.results(function, registers)
     return Site(
         function.name,
         file_point(copy, function.offset),
         tuple(exits),
         positional=user_calls.arguments(function, registers),
-        terms={"ip": instruction_pointer(registers)},
+        terms={"ip": instruction_pointer(registers), "caller": caller},
         retval=retval,
         more_results=tuple(more_results),
         call_id=call_ids[Moment.INSIDE],
@@ -55,7 +58,7 @@ class Uprobe(FileSource):
     help = "The entry of a function in an executable or a library"
     form = "/absolute/path:function or library:function"
     pattern = rf"{FILE}(?<!:):{_FUNCTION}"
-    terms = frozenset({"argN", "ip", "retval"})
+    terms = frozenset({"argN", "ip", "caller", "retval"})
     known_terms = UNTYPED_TERMS
 
     def split(self, target: str) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from perfbpfd.language.layout import WORD
 from perfbpfd.language.nodes import Bound, Literal, Load, Operation, Operator, Word
 from perfbpfd.language.types import REGISTER, RESULT_REGISTER, UINT64
 from perfbpfd.language.values import Value
+from perfbpfd.sources import calls
 from perfbpfd.sources.base import Source, unreadable, word_at
 from perfbpfd.sources.calls import argument_at, register
 from perfbpfd.sources.terms import TERMS
@@ -21,8 +22,6 @@ from perfbpfd.sources.terms import TERMS
 _THREAD_BITS = 24
 # Where a goroutine's struct has the upper end of its stack.
 _TOP_OF_STACK = 8
-# A signature may lie above the bits of a return address.
-_ADDRESS_MASK = (1 << 48) - 1
 # An odd number with well-mixed bits. Multiplying by it loses nothing.
 _MIXER = Literal(0xD6E8FEB86659FD93)
 
@@ -40,11 +39,7 @@ def _stack_pointer(registers: Registers, moment: Moment) -> Word:
 
 
 def return_address(registers: Registers, moment: Moment) -> Word:
-    if moment is Moment.RETURNED:
-        return register(registers, "ip")
-    if registers.return_address:
-        return Load(register(registers, "sp"), WORD)
-    return nodes.masked(register(registers, "x30"), _ADDRESS_MASK)
+    return register(registers, "ip") if moment is Moment.RETURNED else calls.return_address(registers)
 
 
 def _mixed(first: Word, second: Word) -> Word:

@@ -10,6 +10,7 @@ from perfbpfd.compiler.description import (
     ArenaDescription,
     Book,
     CallsDescription,
+    ExemplarsDescription,
     FilterDescription,
     MetricDescription,
     RecordFormat,
@@ -86,6 +87,17 @@ def _load_slots(stored: Json) -> SlotsDescription:
     )
 
 
+def _dump_exemplars(exemplars: ExemplarsDescription | None, with_printers: bool) -> Json:
+    if exemplars is None:
+        return {}
+    record = _dump_record(exemplars.record, with_printers)
+    return {"exemplars": {"buckets": _dump_run(exemplars.buckets), "record": record}}
+
+
+def _load_exemplars(stored: Json) -> ExemplarsDescription:
+    return ExemplarsDescription(Run(*stored["buckets"]), _load_record(stored["record"]))
+
+
 def _dump_calls(calls: CallsDescription) -> Json:
     return {
         "cells": calls.cells and _dump_run(calls.cells),
@@ -107,6 +119,7 @@ def _dump_arena(arena: ArenaDescription, with_printers: bool) -> Json:
             "feeds": metric.feeds,
             "per_cpu": _dump_run(metric.per_cpu),
             "slots": metric.slots and _dump_slots(metric.slots, with_printers),
+            **_dump_exemplars(metric.exemplars, with_printers),
         }
         for metric in arena.metrics
     ]
@@ -126,6 +139,7 @@ def _load_arena(stored: Json) -> ArenaDescription:
             feeds=tuple((column, shift) for column, shift in metric["feeds"]),
             per_cpu=Run(*metric["per_cpu"]),
             slots=metric["slots"] and _load_slots(metric["slots"]),
+            exemplars=_load_exemplars(metric["exemplars"]) if "exemplars" in metric else None,
         )
         for metric in stored["metrics"]
     )

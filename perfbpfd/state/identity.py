@@ -144,6 +144,8 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
         return {"source": _program(spec.body), **only}
     metrics = [[metric.name, _measure(metric.measure), _columns(metric.labels)] for metric in spec.metrics]
     key = [_expression(part) for part in spec.body.key]
+    # A profile adds up to its probe's total, so the two begin together.
+    profile = {"profile": [spec.profile.has_user, spec.profile.has_kernel, spec.sample]} if spec.profile else {}
     return {
         "source": _source(spec.body),
         "filter": _filter(spec.body.filter),
@@ -156,6 +158,7 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
         },
         "events": _columns(spec.events),
         **only,
+        **profile,
     }
 
 
@@ -163,6 +166,8 @@ def _part_of(option: str) -> str:
     """The key in `meaning` that an option of the configuration sets."""
     if option in KINDS:
         return "source"
+    if option == "sample":
+        return "profile"
     return "measure" if option in RECORDING_OPTIONS else option
 
 

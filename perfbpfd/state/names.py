@@ -22,6 +22,8 @@ class StoredName(NamedTuple):
 JOURNAL_ROLE = "journal"
 SWITCH = StoredName(str(VERSION), "switch")
 MAP_ROLE, EVENT_ROLE, PROGRAM_ROLE, RING_ROLE = "map-", "event-", "program-", "ring-"
+# The name of a sampling hook begins with this. Closing such an event waits for nothing.
+SAMPLING_MARK = "s"
 # A hook is two descriptors.
 HOOK_ROLES = (PROGRAM_ROLE, EVENT_ROLE)
 

@@ -12,7 +12,7 @@ from dataclasses import field
 from perfbpfd.base.frozen import frozen
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel.syscalls import Handle, describe
-from perfbpfd.state.names import EVENT_ROLE, HOOK_ROLES, JOURNAL_ROLE, RING_ROLE, StoredName
+from perfbpfd.state.names import EVENT_ROLE, HOOK_ROLES, JOURNAL_ROLE, RING_ROLE, SAMPLING_MARK, StoredName
 
 # At `systemctl stop`, systemd 252 closes stored events one by one in PID 1, at up to 0.2 s each.
 MAX_STORED_HOOKS = 64
@@ -131,8 +131,8 @@ class Store:
         if hooks.keys() <= self._stored[owner]:
             return True
         others = (name for each, names in self._stored.items() if each != owner for name in names)
-        events = sum(name.role.startswith(EVENT_ROLE) for name in (*others, *hooks))
-        return events <= MAX_STORED_HOOKS
+        events = [name.role for name in (*others, *hooks) if name.role.startswith(EVENT_ROLE)]
+        return sum(not role.startswith(EVENT_ROLE + SAMPLING_MARK) for role in events) <= MAX_STORED_HOOKS
 
     def _make_room(self, owner: str, wanted: Handles, spared: Collection[StoredName]) -> bool:
         """See that these fit, if need be by removing rings, and then the owner's own outdated descriptors."""

@@ -4,15 +4,14 @@ import base64
 import contextlib
 import gzip
 import http.client
-import os
 import socket
 import ssl
-import subprocess
 
 import bcrypt
 import pytest
 
 from perfbpfd.serve.http import MAX_CONNECTIONS
+from tests.support.browser import Browser
 from tests.support.daemon import get, sh
 from tests.support.workloads import run
 
@@ -112,17 +111,9 @@ def test_the_status_page_in_a_browser_keeps_markup_as_text(start, target, tmp_pa
         broken: {uprobe: "TARGET:<b>"}
     """)
     run(target, "name", "<img src=x>&lt;", "count", 1234)
-    quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    options = [
-        *quiet.split(),
-        "--disable-sync",
-        "--disable-component-update",
-        f"--user-data-dir={tmp_path}/browser",
-    ]
-    if os.geteuid() == 0:
-        options.append("--no-sandbox")
-    browser = ["chromium", *options, "--dump-dom", f"http://127.0.0.1:{daemon.port}/"]
-    page = subprocess.run(browser, capture_output=True, text=True, check=True, timeout=300).stdout
+    with Browser(tmp_path) as browser:
+        browser.open(f"http://127.0.0.1:{daemon.port}/")
+        page = browser.evaluate("document.documentElement.outerHTML")
     assert "<td>comm=&lt;img src=x&gt;&amp;lt;</td><td>1,234</td>" in page
     assert "no function &lt;b&gt;" in page
     assert 'class="histogram"' in page

@@ -25,6 +25,7 @@ class Prometheus:
     def scraping(self, *ports):
         (self._folder / "targets.yml").write_text(json.dumps([{"targets": [f"127.0.0.1:{port}" for port in ports]}]))
         options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
+        options.append("--enable-feature=exemplar-storage")
         with self._log.open("w") as log, subprocess.Popen(["prometheus", *options], cwd=self._folder, stderr=log) as up:
             try:
                 yield self

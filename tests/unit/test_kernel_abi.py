@@ -69,10 +69,14 @@ MACROS = {
     "memory.MAP_BY_DESCRIPTOR",
     "perf.IOC_ENABLE",
     "perf.IOC_SET_BPF",
+    "perf.MISC_COMM_EXEC",
     "perf_structs.RECORD_KSYMBOL_FLAGS_UNREGISTER",
 }
 PERF_FLAGS = (
     "DISABLED",
+    "INHERIT",
+    "MMAP",
+    "MMAP2",
     "COMM",
     "FREQ",
     "TASK",

@@ -31,6 +31,7 @@ class EndScope(Scope):
         self._start = start
         # A start that is itself a return has a `retval` of its own.
         self._late_terms = syntax.LATE_TERMS - {"retval"} if start.at_return else syntax.LATE_TERMS
+        self._is_return = is_return
         self._follows_pointers = follows_pointers
         self._is_inside_exit = False
         # Both hooks are in one thread, so a string whose page was not in memory at the first may be there now.
@@ -55,7 +56,10 @@ class EndScope(Scope):
             case syntax.Timed(moment=moment):
                 return moment == syntax.EXIT
             case syntax.Term(name):
-                return name in self._late_terms or (self._is_inside_exit and name in (*TERMS, *EVENT_TERMS))
+                # A stack is too large to save, and only the calls that pass the filter should pay for one.
+                return name in (*self._late_terms, "ustack") or (
+                    self._is_inside_exit and name in (*TERMS, *EVENT_TERMS)
+                )
         return (self._follows_pointers and self._reads_memory(expr)) or any(map(self.is_late, syntax.operands(expr)))
 
     def _reads_memory(self, expr: syntax.Expr) -> bool:
@@ -94,6 +98,22 @@ class EndScope(Scope):
 
     def _address_of_site(self) -> Value:
         return self.evaluate(syntax.Term("ip"))
+
+    def _returned_from(self) -> nodes.Word | None:
+        unknown = super()._returned_from()
+        return self._address_of_site().word if unknown and self._is_return else unknown
+
+    def user_stack(self) -> nodes.UserStack:
+        if self._is_return and self.site.entry.copy:
+            # All sites and exits must save the same, whichever of them need it.
+            self._address_of_site()
+        return super().user_stack()
+
+    def profile_stack(self, at_start: bool) -> tuple[Value, Value]:
+        if not at_start:
+            return super().profile_stack(at_start)
+        function, stack = self._start.profile_stack(at_start)
+        return self.save(function), self.save(stack)
 
     def save(self, value: Value, may_read_again: bool = True) -> Value:
         """Have the start save a value, once however often it is used. Returns the value as this hook finds it."""

@@ -11,6 +11,7 @@ from perfbpfd.compiler.check.columns import check_column
 from perfbpfd.compiler.check.constants import STRING_SIZE
 from perfbpfd.compiler.check.end_scope import EndScope
 from perfbpfd.compiler.check.filters import check_clause
+from perfbpfd.compiler.check.profile import check_profile
 from perfbpfd.compiler.check.scope import Scope, Setting, Use
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.compiler.watches import SkipPlan, Watches
@@ -68,7 +69,8 @@ def check_amount(scope: Scope, spec: MeasureSpec) -> tree.Amount | None:
 def _metric(scope: Scope, metric: MetricSpec) -> tree.Metric:
     spec, measure = metric.measure, measures()[metric.measure.kind]
     amount = check_amount(scope, spec)
-    return tree.Metric(amount, _columns(scope, metric.labels), measure.updates(spec), measure.feeds(spec))
+    labels, exemplar = _columns(scope, metric.labels), _columns(scope, metric.exemplar)
+    return tree.Metric(amount, labels, measure.updates(spec), measure.feeds(spec), exemplar)
 
 
 def _call_id(scope: Scope) -> tuple[Node, ...]:
@@ -111,7 +113,8 @@ def _recording_hook(
         event += _columns(until_scope, spec.until.events, _EVENT_STRING_SIZE)
         when = _filter(until_scope, spec.until.when, spec.until.when_place)
     uses_latency = any("latency" in syntax.terms(expr) for expr in spec.expressions())
-    return tree.RecordingHook(key, uses_latency, clauses, labels, metrics, event, when)
+    profile = check_profile(spec, scope)
+    return tree.RecordingHook(key, uses_latency, clauses, labels, metrics, event, when, profile, spec.sample)
 
 
 def _two_hooks(

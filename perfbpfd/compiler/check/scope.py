@@ -11,12 +11,15 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.check.arithmetic import calculated
 from perfbpfd.compiler.check.conditional import check_conditional
 from perfbpfd.compiler.check.constants import STRING_SIZE, Use, number_of, string_room
+from perfbpfd.compiler.check.stacks import user_stack
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.compiler.tree import has_any_length
 from perfbpfd.decoders import decoders
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.decoders.plain import by_type
+from perfbpfd.decoders.ksym import profile_stack
+from perfbpfd.decoders.plain import Named, by_type
 from perfbpfd.decoders.string import STRING_TYPE, Text, counted_string, is_string
+from perfbpfd.decoders.usym import UserStack
 from perfbpfd.host.facts import Facts, KernelTypes
 from perfbpfd.language import access, nodes, syntax
 from perfbpfd.language.layout import WORD, round_up
@@ -152,6 +155,8 @@ class Scope:
             return Value(UINT64, Builtin(Fact.SITE_ID), self.setting.functions)
         if name == "latency":
             return Value(UINT64, Builtin(Fact.LATENCY))
+        if name == "ustack":
+            return Value(UINT64, self.user_stack(), UserStack())
         if name == "retval":
             if site.retval is None:
                 raise mismatch(f"{site.function} returns nothing that can be read", f"it is: {site.signature}")
@@ -162,6 +167,19 @@ class Scope:
         if name not in operands:
             raise mismatch(f"{site.function} cannot supply {name}")
         return operands[name](self.types)
+
+    def _returned_from(self) -> nodes.Word | None:
+        """As in nodes.UserStack."""
+        return nodes.Literal(0) if self.exit and self.exit.has_returned else None
+
+    def user_stack(self) -> nodes.UserStack:
+        return user_stack(self.types, self.setting.facts.machine, self._returned_from())
+
+    def profile_stack(self, at_start: bool) -> tuple[Value, Value]:
+        """For a profile: the kernel's function that is hooked, or empty text, and the stack. Both are of one hook."""
+        no_function = Value(UINT64, nodes.Literal(0), Named((("", 0),)))
+        stack = profile_stack(self.term("stack"), has_machinery=self.site.entry.sampled_cpu is None)
+        return self.term("function") if self.site.is_kernel_function else no_function, stack
 
     def _need_arguments(self, what: str) -> None:
         if self.at_return and not self.site.keeps_arguments:

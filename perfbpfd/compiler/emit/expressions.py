@@ -90,6 +90,13 @@ class Expressions:
         self.out.add(f"{place} = {result.code};")
         return result
 
+    def send_user_stack(self, stack: nodes.UserStack, key: str = "0", ticket: str = "0", weight: str = "0") -> str:
+        """Send it for an event with a ticket, or for a profile with a key's address. Returns the status's variable."""
+        offsets = f"((struct task_offsets){{{', '.join(map(str, stack.offsets))}}})"
+        returned = f"1, {self.word(stack.returned_from).code}" if stack.returned_from else "0, 0"
+        positions = ", ".join(map(str, stack.pointers_at))
+        return self.out.variable(f"SEND_USER_STACK({offsets}, {positions}, {returned}, {key}, {ticket}, {weight})")
+
     def store_for_tests(self, node: nodes.Node, place: str) -> Result:
         """The same, but a string in memory gets no mark if it is cut: a test goes on where the copy ends."""
         if isinstance(node, nodes.LoadString):
@@ -131,6 +138,9 @@ class Expressions:
                 return self._let(node)
             case nodes.Bound():
                 return self._bound[-1]
+            case nodes.UserStack():
+                ticket = self.out.variable("NEW_TICKET")
+                return Result(ticket, (self.send_user_stack(node, ticket=ticket),))
             case nodes.FailUnlessZero():
                 return self._fail_unless_zero(node)
             case nodes.CgroupId(cgroup):

@@ -11,7 +11,7 @@ from perfbpfd.compiler.emit.writer import Writer, literal
 from perfbpfd.compiler.layout.arena import Series
 from perfbpfd.compiler.layout.records import RecordLayout
 from perfbpfd.language import updates
-from perfbpfd.language.updates import HALF_WORD_BITS
+from perfbpfd.language.updates import HALF_WORD_BITS, Update
 
 
 def _read_amount(reader: Expressions, amount: tree.Amount) -> str:
@@ -52,15 +52,14 @@ def _bucket_of(value: str, limits: Sequence[int], first: int = 0) -> str:
     return f"({value} <= {literal(limits[middle])} ? {below} : {above})"
 
 
-def _update(out: Writer, metric: tree.Metric, value: str, add: str) -> None:
+def _update(out: Writer, steps: Sequence[Update], value: str, is_wide: bool, add: str) -> None:
     """Change the words at `series`. `add` is the macro that adds to one. Totals only ever grow, word by word."""
-    is_wide = metric.amount is not None and metric.amount.can_exceed_32_bits
-    for update in metric.updates:
+    for update in steps:
         match update:
             case updates.CountHit(word):
                 out.add(f"{add}(series[{word}], 1);")
             case updates.CountInBucket(limits):
-                out.add(f"{add}(series[{out.variable(_bucket_of(value, limits))}], 1);")
+                out.add(f"u64 bucket = {_bucket_of(value, limits)};", f"{add}(series[bucket], 1);")
             case updates.AddValue(word, upper_word) if upper_word is not None and is_wide:
                 upper_half = out.variable(f"{value} >> {HALF_WORD_BITS}")
                 with out.block(f"if (UNLIKELY({upper_half}))"):
@@ -76,16 +75,31 @@ def _update(out: Writer, metric: tree.Metric, value: str, add: str) -> None:
                 )
 
 
-def emit_metrics(reader: Expressions, hook: tree.RecordingHook, all_series: Sequence[Series]) -> None:
-    """Record the hit. All that can lose it comes before the first update, so it goes to every metric or to none."""
-    out = reader.out
+def add_to_series(
+    out: Writer, number: int, series: Series, steps: Sequence[Update], value: str, is_wide: bool = True
+) -> None:
+    """Record a value in the metric with this number. Its key and its exemplar must be in the frame."""
+    with out.block():
+        if series.slots:
+            out.add(f"u64 *series = FIND_SERIES({number}, {series.slots.keys_map});")
+        else:
+            out.add(f"u64 *series = CPU->series_{number};")
+        _update(out, steps, value, is_wide, add="ATOMIC_ADD" if series.slots else "ADD_OWN")
+        if series.exemplars:
+            out.add(f"KEEP_EXEMPLAR({number}, series + {len(series.feeds)}, bucket, {series.exemplars[1]}, {value});")
+
+
+def emit_metrics(reader: Expressions, hook: tree.RecordingHook, all_series: Sequence[Series]) -> list[str]:
+    """Record the hit, and return each metric's value.
+
+    All that can lose the hit comes before the first update, so it goes to every metric or to none.
+    """
     values = [_read_amount(reader, metric.amount) if metric.amount else "0" for metric in hook.metrics]
-    _fill_keys(reader, hook, all_series)
-    for number, (metric, series, value) in enumerate(zip(hook.metrics, all_series, values, strict=True)):
-        with out.block():
-            if series.slots:
-                out.add(f"u64 *series = FIND_SERIES({number}, {series.slots.keys_map});")
-                _update(out, metric, value, add="ATOMIC_ADD")
-            else:
-                out.add(f"u64 *series = CPU->series_{number};")
-                _update(out, metric, value, add="ADD_OWN")
+    own_series = all_series[: len(hook.metrics)]
+    _fill_keys(reader, hook, own_series)
+    for number, (metric, series, value) in enumerate(zip(hook.metrics, own_series, values, strict=True)):
+        if series.exemplars:
+            emit_columns(reader, series.exemplars[0], metric.exemplar)
+        is_wide = metric.amount is not None and metric.amount.can_exceed_32_bits
+        add_to_series(reader.out, number, series, metric.updates, value, is_wide)
+    return values

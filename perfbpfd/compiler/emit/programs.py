@@ -10,6 +10,7 @@ from perfbpfd.compiler.emit.columns import emit_columns
 from perfbpfd.compiler.emit.expressions import Expressions
 from perfbpfd.compiler.emit.filters import emit_filter, emit_when
 from perfbpfd.compiler.emit.metrics import emit_metrics
+from perfbpfd.compiler.emit.profile import emit_sampled
 from perfbpfd.compiler.emit.writer import Writer, declarations
 from perfbpfd.compiler.layout.frames import Frame
 from perfbpfd.compiler.layout.probe import ProbeLayout
@@ -107,7 +108,7 @@ class Programs:
             out.add("CHECK_NONE_SINCE_START(held_off, skipped);")
         if self._probe.skip_check:
             _check_skips(reader, self._probe.skip_check, "ended" if hook.uses_latency else "now()")
-        emit_metrics(reader, hook, shared.metrics)
+        emit_sampled(reader, hook, shared, emit_metrics(reader, hook, shared.metrics))
         if shared.event:
             out.add("F->event.time = now();")
             emit_columns(reader, shared.event, hook.event)

@@ -12,6 +12,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import description
 from perfbpfd.compiler.description import SWEPT, Book, Run
 from perfbpfd.compiler.layout.records import CallLayout, RecordLayout
+from perfbpfd.compiler.layout.stacks import UserStacks
 from perfbpfd.compiler.watches import Watches
 from perfbpfd.language.layout import Layout, power_of_two
 
@@ -34,6 +35,24 @@ class Series:
 
     feeds: tuple[tuple[int, int], ...]
     slots: Slots | None
+    # The record of an exemplar, and the number of buckets.
+    exemplars: tuple[RecordLayout, int] | None = None
+
+    def add_to(self, struct: Layout, name: str, number: int) -> None:
+        """Add the words of one series, and right behind them its exemplars."""
+        struct.add(name, len(self.feeds))
+        if self.exemplars:
+            record, buckets = self.exemplars
+            exemplar = Layout(f"exemplar_{number}")
+            exemplar.add("version")
+            exemplar.add("latest", inner=record.struct)
+            struct.add(f"exemplars_{number}", buckets, exemplar)
+
+    def describe_exemplars(self) -> description.ExemplarsDescription | None:
+        if self.exemplars is None:
+            return None
+        record, buckets = self.exemplars
+        return description.ExemplarsDescription(Run(len(self.feeds), buckets, 1 + record.struct.words), record.format)
 
 
 @frozen
@@ -56,12 +75,14 @@ class Contents:
     has_cells: bool
     watches: Watches | None
     names_cgroups: bool
+    user_stacks: UserStacks | None = None
+    is_sampled: bool = False
 
 
 def _per_cpu(metrics: Sequence[Series]) -> Layout:
     struct = Layout("cpu")
     for number, metric in enumerate(metrics):
-        struct.add(f"series_{number}", len(metric.feeds))
+        metric.add_to(struct, f"series_{number}", number)
     for book in Book:
         struct.add(book.value)
     struct.align()
@@ -98,11 +119,11 @@ def _watch(watches: Watches) -> Layout:
     return struct
 
 
-def _add_slots(arena: Layout, number: int, slots: Slots, series_words: int) -> None:
+def _add_slots(arena: Layout, number: int, slots: Slots, metric: Series) -> None:
     slot = Layout(f"slot_{number}")
     slot.add("state")
     slot.add("key", inner=slots.key.struct)
-    slot.add("series", series_words)
+    metric.add_to(slot, "series", number)
     slot.align()
 
     arena.add(f"free_{number}", slots.capacity)
@@ -138,6 +159,12 @@ def lay_out_arena(contents: Contents) -> Layout:
         arena.add("sweep_key", inner=contents.calls.match)
     arena.align()
 
+    if contents.is_sampled:
+        arena.add("sample_turn")
+        arena.align()
+    if contents.user_stacks:
+        arena.add("stack_blocks", contents.user_stacks.blocks, contents.user_stacks.block)
+
     # A power of two, so that programs can mask the CPU's number and need not test it.
     cpus = power_of_two(contents.cpus)
     arena.add("cpus", cpus, _per_cpu(contents.metrics))
@@ -149,7 +176,7 @@ def lay_out_arena(contents: Contents) -> Layout:
         arena.add("watches", contents.watches.count, _watch(contents.watches))
     for number, metric in enumerate(contents.metrics):
         if metric.slots:
-            _add_slots(arena, number, metric.slots, len(metric.feeds))
+            _add_slots(arena, number, metric.slots, metric)
     return arena
 
 
@@ -212,6 +239,7 @@ def describe_arena(arena: Layout, contents: Contents, event: RecordLayout | None
             metric.feeds,
             per_cpu=_on_each_cpu(arena, f"series_{number}", contents.cpus),
             slots=_describe_slots(arena, number, metric.slots) if metric.slots else None,
+            exemplars=metric.describe_exemplars(),
         )
         for number, metric in enumerate(contents.metrics)
     )

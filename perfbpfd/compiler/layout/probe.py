@@ -12,11 +12,20 @@ from perfbpfd.compiler.description import ArenaDescription, MapId
 from perfbpfd.compiler.layout.arena import Contents, Scratch, Series, Slots, describe_arena, lay_out_arena
 from perfbpfd.compiler.layout.filter_table import FilterTable, lay_out_filter
 from perfbpfd.compiler.layout.frames import Frame, lay_out_frame
-from perfbpfd.compiler.layout.records import CallLayout, RecordLayout, lay_out_call, lay_out_event, lay_out_key
+from perfbpfd.compiler.layout.records import (
+    CallLayout,
+    RecordLayout,
+    lay_out_call,
+    lay_out_event,
+    lay_out_exemplar,
+    lay_out_key,
+)
+from perfbpfd.compiler.layout.stacks import UserStacks, lay_out_user_stacks
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.kernel import bpf
 from perfbpfd.language import cgroups
 from perfbpfd.language.layout import WORD, Layout, power_of_two
+from perfbpfd.language.nodes import UserStack
 
 # The size of the prelude's struct cgroup_work: the names, an address for each level, and two more words.
 CGROUP_WORK_SIZE = cgroups.NAMES_SIZE + (cgroups.DEEPEST + 2) * WORD
@@ -45,6 +54,7 @@ class SharedLayout:
     metrics: tuple[Series, ...]
     calls: CallLayout | None
     event: RecordLayout | None
+    user_stacks: UserStacks | None
 
 
 @frozen
@@ -60,18 +70,39 @@ class ProbeLayout:
         return any(not frame.is_on_stack for frame in (self.start_frame, self.recording_frame) if frame)
 
 
-def _series(hook: tree.RecordingHook, max_series: int) -> tuple[Series, ...]:
+def _series(hook: tree.RecordingHook, spec: ProbeSpec) -> tuple[Series, ...]:
     taken = set(MapId)
     placeholders = (number for number in itertools.count() if number not in taken)
-    series = []
+    series: list[Series] = []
+
+    def slots_for(labels: tuple[tree.Column, ...], live_keys: int) -> Slots:
+        # As many keys again may be dead and waiting for a sweep.
+        return Slots(lay_out_key(len(series), labels), 2 * live_keys + _SPARE_SLOTS, next(placeholders))
+
     for number, metric in enumerate(hook.metrics):
-        slots = None
+        slots = exemplars = None
         if labels := hook.labels + metric.own_labels:
-            # Several raw keys may print alike, and as many again may be dead and waiting for a sweep.
-            live_keys = max_series * max(label.printer.keys_per_label for label in labels)
-            slots = Slots(lay_out_key(number, labels), 2 * live_keys + _SPARE_SLOTS, next(placeholders))
-        series.append(Series(metric.feeds, slots))
+            # Several raw keys may print alike.
+            slots = slots_for(labels, spec.max_series * max(label.printer.keys_per_label for label in labels))
+        if metric.exemplar:
+            exemplars = lay_out_exemplar(number, metric.exemplar), len(spec.metrics[number].measure.bounds) + 1
+        series.append(Series(metric.feeds, slots, exemplars))
+    if hook.profile and spec.profile:
+        key = hook.profile_labels + hook.profile.kernel
+        series.append(
+            Series(hook.profile.feeds, None if hook.profile.user else slots_for(key, spec.profile.max_stacks))
+        )
+        if hook.sample > 1:
+            series.append(Series(hook.profile.feeds, None))
     return tuple(series)
+
+
+def _user_stacks(probe: tree.CheckedProbe, machine: str, cpus: int) -> UserStacks | None:
+    if not any(isinstance(part, UserStack) for part in probe.parts()):
+        return None
+    hook = probe.recording
+    columns = hook.profile_labels + hook.profile.kernel if hook.profile and hook.profile.user else ()
+    return lay_out_user_stacks(lay_out_key(len(hook.metrics), columns) if columns else None, machine, cpus)
 
 
 def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Scratch | None:
@@ -100,12 +131,14 @@ def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf
         maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, spec.max_pending)
     if spec.event_fields:
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
+    if contents.user_stacks:
+        maps[MapId.STACKS.value] = bpf.MapSpec("pb_stacks", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.names_cgroups:
         maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, WORD, cgroups.NAMES_SIZE, _MOST_CGROUPS)
     return maps
 
 
-def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> ProbeLayout:
+def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int, machine: str) -> ProbeLayout:
     """Lay out a probe for so many possible CPUs. The spec gives its limits. Raises ProbeError if it is too large."""
     start, recording = probe.start, probe.recording
     if sum(tree.is_search(test) for _, test in probe.tests()) > _MOST_SEARCHES:
@@ -113,12 +146,15 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> Probe
             Reason.LIMIT, f"it has more than {_MOST_SEARCHES} patterns with a leading *", "make two probes"
         )
     table = lay_out_filter(probe)
-    metrics = _series(recording, spec.max_series)
+    metrics, user_stacks = _series(recording, spec), _user_stacks(probe, machine, cpus)
     calls = lay_out_call(start) if start else None
     event = lay_out_event(recording.event) if recording.event else None
 
     call_structs = [calls.match, calls.call] if calls else []
     record_structs = [metric.slots.key.struct for metric in metrics if metric.slots]
+    record_structs += [metric.exemplars[0].struct for metric in metrics if metric.exemplars]
+    if user_stacks and user_stacks.key:
+        record_structs.append(user_stacks.key.struct)
     if event:
         record_structs.append(event.struct)
     start_frame = lay_out_frame(call_structs, start.filter, start.nodes()) if start else None
@@ -133,14 +169,18 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int) -> Probe
         has_cells=start is not None and start.pairs_by_call,
         watches=probe.skip_check.watches if probe.skip_check else None,
         names_cgroups=probe.names_cgroups,
+        user_stacks=user_stacks,
+        is_sampled=recording.sample > 1,
     )
     struct = lay_out_arena(contents)
     if struct.size > _LARGEST_ARENA:
         raise ProbeError(
             Reason.LIMIT,
             f"its series would take {struct.size >> 20} MiB; the limit is {_LARGEST_ARENA >> 20}",
-            "lower max_series, or use fewer buckets",
+            "lower max_series or max_stacks, or use fewer buckets",
         )
     description = describe_arena(struct, contents, event)
-    shared = SharedLayout(struct, description, _maps(contents, struct.size, spec), table, metrics, calls, event)
+    shared = SharedLayout(
+        struct, description, _maps(contents, struct.size, spec), table, metrics, calls, event, user_stacks
+    )
     return ProbeLayout(shared, start_frame, recording_frame)

@@ -100,6 +100,13 @@ def lay_out_event(fields: Sequence[tree.Column]) -> RecordLayout:
     return _record(struct, with_marks)
 
 
+def lay_out_exemplar(metric_number: int, fields: Sequence[tree.Column]) -> RecordLayout:
+    struct = Layout(f"latest_{metric_number}")
+    struct.add("time")
+    struct.add("value")
+    return _record(struct, fields)
+
+
 def lay_out_call(start: tree.StartHook) -> CallLayout:
     match = Layout("match")
     for number, node in enumerate(start.key):

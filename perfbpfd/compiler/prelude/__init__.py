@@ -13,10 +13,12 @@ from perfbpfd.compiler.description import MapId, SlotState
 from perfbpfd.compiler.layout import filter_table
 from perfbpfd.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
+from perfbpfd.compiler.layout.stacks import PIECE
 from perfbpfd.compiler.tree import SEARCHED_SIZE
 from perfbpfd.decoders.string import CUT
 from perfbpfd.language import cgroups
 from perfbpfd.language.layout import WORD
+from perfbpfd.stacks import record
 
 # Each may use those before it.
 _HEADERS = (
@@ -31,6 +33,7 @@ _HEADERS = (
     "calls.h",
     "skips.h",
     "cgroups.h",
+    "stacks.h",
 )
 
 
@@ -52,6 +55,10 @@ def _constants() -> dict[str, int]:
         "SPELLING_SIZE": SPELLING_SIZE,
         "CUT": CUT,
         "SHARED_BLOCKS": SHARED_BLOCKS,
+        "MOST_STACK_BYTES": record.MOST_BYTES,
+        "RED_ZONE": record.RED_ZONE,
+        "MOST_RETURNS": record.MOST_RETURNS,
+        "STACK_PIECE": PIECE,
     }
 
 

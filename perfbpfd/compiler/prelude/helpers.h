@@ -19,6 +19,7 @@ static void *(*const map_lookup)(void *, void *) = (void *)1;
 static long (*const map_update)(void *, void *, void *, u64) = (void *)2;
 static long (*const map_delete)(void *, void *) = (void *)3;
 static u64 (*const now)(void) = (void *)5;
+static u32 (*const random_number)(void) = (void *)7;
 static u64 (*const cpu_number)(void) = (void *)8;
 static u64 (*const pid_and_tid)(void) = (void *)14;
 static u64 (*const gid_and_uid)(void) = (void *)15;
@@ -34,6 +35,7 @@ static long (*const get_task_stack)(u64, void *, u32, u64) = (void *)141;
 static void *(*const this_cpu_address)(void *) = (void *)154;
 static u64 (*const typed_task)(void) = (void *)158;
 static u64 (*const function_address)(void *) = (void *)173;
+static u64 (*const user_registers)(u64) = (void *)175;
 
 /* The helpers' flags and results: BPF_NOEXIST, BPF_EXIST, -EEXIST and BPF_F_CURRENT_CPU. */
 enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
@@ -83,6 +85,9 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 /* The number, of which the verifier no longer knows the branch that it came from.
  * It would otherwise walk every combination of such branches. */
 #define SETTLE(number) ((u64)(number) + ONCE(A->zero))
+
+/* Bound a variable. In this form, the verifier sees the bound on the very register that is used next. */
+#define AT_MOST(variable, most) asm volatile("if %0 <= %1 goto +1; %0 = %1" : "+r"(variable) : "i"(most))
 
 /* The address of an element, or of the first if the index is not below `count`.
  * The test and the sum are one statement. Otherwise the compiler may put the index on the stack before the test and

@@ -72,3 +72,16 @@ enum { TRIES_FOR_A_FREE_SLOT = 8 };
 found_: \
     series_; \
 })
+
+/* Make this hit its bucket's exemplar, unless another program is just doing so. The version is odd meanwhile. */
+#define KEEP_EXEMPLAR(m, exemplars, bucket, buckets, its_value) do { \
+    u64 bucket_ = SETTLE(bucket); \
+    struct exemplar_##m *exemplar_ = ELEMENT((struct exemplar_##m *)(exemplars), bucket_, buckets); \
+    u64 version_ = ONCE(exemplar_->version) & ~1ULL; \
+    F->latest_##m.time = now(); \
+    F->latest_##m.value = (its_value); \
+    if (SWAP_IF(exemplar_->version, version_, version_ + 1) == version_) { \
+        COPY(&exemplar_->latest, &F->latest_##m, sizeof(F->latest_##m)); \
+        PUBLISH(exemplar_->version, 1); \
+    } \
+} while (0)

@@ -142,8 +142,7 @@ static __always_inline long spell_counted(struct spelling *work, u64 at, u64 len
 {
     if (FAILED(length))
         return CANNOT_SPELL;
-    /* In this form, the verifier sees the bound on the very register that the helper gets. */
-    asm volatile("if %0 <= %1 goto +1; %0 = %1" : "+r"(length) : "i"(SEARCHED_SIZE + 1));
+    AT_MOST(length, SEARCHED_SIZE + 1);
     *END_OF(work, length) = 0;
     return length ? PEEK(work->text, length, at) : 0;
 }

@@ -46,6 +46,8 @@ class Function:
     # Some exits lie in functions that it jumps to, and so serve their other callers too.
     shares_exits: bool = False
     warnings: tuple[str, ...] = ()
+    # If not, the user has chosen a place inside a function.
+    is_entry: bool = True
 
 
 @frozen

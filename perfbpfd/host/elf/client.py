@@ -19,11 +19,17 @@ from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote
 from perfbpfd.host.reading import os_error, unreadable
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from perfbpfd.host.elf.server import serve; serve()"
 # The child limits its own CPU time. This is for a file on a mount that hangs.
 _PATIENCE = 120
 # How long a file that has cost a child its life is refused without another try.
 _GRUDGE = 600
+
+
+def python_command(statements: str) -> list[str]:
+    """The command that runs these statements with this process's modules, and nothing from its environment."""
+    folders = [str(Path(__file__).parents[3]), *filter(None, sys.path)]
+    options = ["-I", "-S", *(["-B"] if sys.dont_write_bytecode else [])]
+    return [sys.executable, *options, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {statements}", *folders]
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
@@ -59,8 +65,7 @@ class Reader:
         return pickle.load(self._child.stdout)
 
     def _start(self, path: str) -> None:
-        folders = [str(Path(__file__).parents[3]), *filter(None, sys.path)]
-        command = [sys.executable, "-I", "-S", *(["-B"] if sys.dont_write_bytecode else []), "-c", _START, *folders]
+        command = python_command("from perfbpfd.host.elf.server import serve; serve()")
         pipe = subprocess.PIPE
         try:
             self._child = subprocess.Popen(

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perfbpfd.host.elf.image import Image
+from perfbpfd.host.elf.image import STUBS, Image
 from perfbpfd.host.elf.instructions import MACHINES, Instruction, Kind, Pointer
 from perfbpfd.host.elf.symbols import Symbol, Symbols
 from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC
 
-_STUBS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 _ADDRESS_TABLES = (".got", ".got.plt")
-_LONGEST_STUB = 24
+_USUAL_STUB, _LONGEST_STUB = 16, 24
 _LONGEST_PIECE = 1 << 20
 # How far into a Go function its check of the stack can reach.
 _LONGEST_STACK_CHECK = 48
@@ -113,10 +112,20 @@ class Code:
         length = next((n + 1 for n, each in enumerate(stub) if self._machine.kind(each) is Kind.JUMP), 0)
         return (length and self._in_slot(self._machine.slot(stub[:length]))) or Pointer.MEMORY
 
+    def stubs(self) -> Iterator[tuple[int, int, str]]:
+        """The address and the size of each stub, with the name of the function that it leads to."""
+        for name in (name for name in STUBS if name in self._image.sections):
+            size = self._image.sections[name].header.sh_entsize or _USUAL_STUB
+            for address in self._image.span(name)[::size]:
+                target = self._behind_stub(address)
+                named = self._symbols.at_address.get(target, [None])[0] if isinstance(target, int) else target
+                if isinstance(named, Symbol) and named.name:
+                    yield address, size, named.name
+
     def _target(self, instructions: Sequence[Instruction], position: int, kind: Kind) -> Target:
         instruction = instructions[position]
         if (address := instruction.target) is not None:
-            return self._behind_stub(address) if self._image.is_in(address, *_STUBS) else address
+            return self._behind_stub(address) if self._image.is_in(address, *STUBS) else address
         recent = instructions[max(position - _LONGEST_SLOT_LOAD, 0) : position + 1]
         if target := self._in_slot(self._machine.slot(recent)):
             return target

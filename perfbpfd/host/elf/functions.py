@@ -143,9 +143,8 @@ class FunctionFinder:
         if needs.returns is not Returns.UNHOOKED:
             raise ProbeError(Reason.MISMATCH, f"{shown} is inside a function, so it has no return", "use `until`")
         warning = f"{shown} is inside a function, so argN is whatever that register holds there"
-        return Function(
-            shown, address, offset, self._is_go(extent[0] if extent else 0), warnings=(warning,) * needs.reads_arguments
-        )
+        warnings, is_go = (warning,) if needs.reads_arguments else (), self._is_go(extent[0] if extent else 0)
+        return Function(shown, address, offset, is_go, warnings=warnings, is_entry=False)
 
     def _is_go(self, address: int) -> bool:
         """Without the table, a C function in a Go program cannot be told from the others."""

@@ -12,6 +12,8 @@ from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.kernel import elf_structs as elf
 from perfbpfd.kernel.elf_structs import SegmentHeader
 
+# The sections of the stubs through which a file calls functions of other files.
+STUBS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 # Offset, then type and symbol, then addend.
 _RELOCATION = struct.Struct("<QIIq")
 # For each machine, the type of relocation that only adds the address at which the file was loaded.
@@ -39,7 +41,7 @@ class Image:
         self.sections = {section.name: section for section in self.file.sections()}
         if not self.sections:
             raise ValueError("it is cut short, or has no sections")
-        self._loaded = [segment for segment in self.segments if segment.p_type == elf.PT_LOAD]
+        self.loaded = [segment for segment in self.segments if segment.p_type == elf.PT_LOAD]
 
     def content(self, name: str) -> bytes:
         """The bytes of a section, or none if there is no such section."""
@@ -57,12 +59,16 @@ class Image:
         """Only a program has an interpreter, or no dynamic section at all; libc is the one library that can be run."""
         return ".dynamic" in self.sections and (".interp" not in self.sections or ".gnu.version_d" in self.sections)
 
+    def span(self, section_name: str) -> range:
+        """The addresses of a section that the file has."""
+        header = self.sections[section_name].header
+        return range(header.sh_addr, header.sh_addr + header.sh_size)
+
     def is_in(self, address: int, *section_names: str) -> bool:
-        headers = (self.sections[name].header for name in section_names if name in self.sections)
-        return any(0 <= address - header.sh_addr < header.sh_size for header in headers)
+        return any(address in self.span(name) for name in section_names if name in self.sections)
 
     def _segment_at(self, address: int) -> SegmentHeader | None:
-        return next((each for each in self._loaded if 0 <= address - each.p_vaddr < each.p_filesz), None)
+        return next((each for each in self.loaded if 0 <= address - each.p_vaddr < each.p_filesz), None)
 
     def offset_of(self, address: int, permission: int = 0) -> int:
         """Where in the file the byte at an address lies, or 0 if no segment with that permission has it."""
@@ -73,7 +79,7 @@ class Image:
 
     def is_writable_twice(self, offset: int) -> bool:
         """Whether an earlier writable segment ends in the page of the file that has this offset, and so maps it too."""
-        ends = (each.p_offset + each.p_filesz for each in self._loaded if each.p_flags & elf.PF_W)
+        ends = (each.p_offset + each.p_filesz for each in self.loaded if each.p_flags & elf.PF_W)
         return any(offset - offset % mmap.PAGESIZE < end <= offset for end in ends)
 
     def read(self, address: int, size: int) -> bytes:

@@ -15,6 +15,7 @@ from perfbpfd.kernel.elf_structs import FileHeader, NoteHeader, SectionHeader, S
 from perfbpfd.kernel.libraries import load_library
 
 _EV_CURRENT = _ELF_C_READ = 1
+_ELF_C_FDDONE = 6
 # The magic, then ELFCLASS64 and ELFDATA2LSB.
 _64_BIT_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 
@@ -30,6 +31,7 @@ _SIZE = POINTER(c_size_t)
 _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "elf_begin": (c_void_p, [c_int, c_int, c_void_p]),
     "elf_end": (c_int, [c_void_p]),
+    "elf_cntl": (c_int, [c_void_p, c_int]),
     "elf_errmsg": (c_char_p, [c_int]),
     "elf_getident": (c_void_p, [c_void_p, _SIZE]),
     "elf64_getehdr": (POINTER(FileHeader), [c_void_p]),
@@ -80,48 +82,49 @@ class Section(NamedTuple):
     header: SectionHeader
 
 
-def _end(elf: int, fd: int) -> None:
-    _libelf().elf_end(elf)
-    os.close(fd)
-
-
 class ElfFile:
     """A 64-bit, little-endian file. It takes over a descriptor. Every method raises ValueError if it is damaged."""
 
     def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._elf = _libelf().elf_begin(fd, _ELF_C_READ, None)
-        weakref.finalize(self, _end, self._elf, fd)
-        identity = _libelf().elf_getident(self._elf, None)
+        self.fd = fd
+        self.handle = _libelf().elf_begin(fd, _ELF_C_READ, None)
+        self._close = weakref.finalize(self, os.close, fd)
+        weakref.finalize(self, _libelf().elf_end, self.handle)
+        identity = _libelf().elf_getident(self.handle, None)
         if not identity or ctypes.string_at(identity, len(_64_BIT_LITTLE_ENDIAN)) != _64_BIT_LITTLE_ENDIAN:
             raise ValueError("its magic, class or byte order differs")
 
+    def close_descriptor(self) -> None:
+        """Keep only what has been read."""
+        _libelf().elf_cntl(self.handle, _ELF_C_FDDONE)
+        self._close()
+
     def header(self) -> FileHeader:
-        return FileHeader.from_buffer_copy(_pointer("elf64_getehdr", self._elf).contents)
+        return FileHeader.from_buffer_copy(_pointer("elf64_getehdr", self.handle).contents)
 
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self._fd, size, offset)
+        return os.pread(self.fd, size, offset)
 
     def _number(self, function: str) -> int:
         number = c_size_t()
         ctypes.set_errno(0)
-        if getattr(_libelf(), function)(self._elf, byref(number)):
+        if getattr(_libelf(), function)(self.handle, byref(number)):
             raise _failure()
         return number.value
 
     def segments(self) -> list[SegmentHeader]:
         count = self._number("elf_getphdrnum")
-        headers = _pointer("elf64_getphdr", self._elf)[:count] if count else []
+        headers = _pointer("elf64_getphdr", self.handle)[:count] if count else []
         return [SegmentHeader.from_buffer_copy(header) for header in headers]
 
     def sections(self) -> Iterator[Section]:
         for number in range(1, self._number("elf_getshdrnum")):
-            header = _pointer("elf64_getshdr", _pointer("elf_getscn", self._elf, number)).contents
-            name = _libelf().elf_strptr(self._elf, self._number("elf_getshdrstrndx"), header.sh_name) or b""
+            header = _pointer("elf64_getshdr", _pointer("elf_getscn", self.handle, number)).contents
+            name = _libelf().elf_strptr(self.handle, self._number("elf_getshdrstrndx"), header.sh_name) or b""
             yield Section(number, name.decode(errors="replace"), SectionHeader.from_buffer_copy(header))
 
     def _data(self, section: int) -> Any:
-        return _pointer("elf_getdata", _pointer("elf_getscn", self._elf, section), None)
+        return _pointer("elf_getdata", _pointer("elf_getscn", self.handle, section), None)
 
     def content(self, section: int) -> bytes:
         data = self._data(section).contents

@@ -21,7 +21,7 @@ MOST_BYTES, MOST_CPU_SECONDS = 1 << 30, 15
 _BYTES_KEPT = MOST_BYTES // 4
 
 
-def _bytes_in_use() -> int:
+def bytes_in_use() -> int:
     with open("/proc/self/statm") as sizes:
         return int(sizes.read().split()[1]) * resource.getpagesize()
 
@@ -30,7 +30,7 @@ def _answer(binaries: dict[Copy, Binary], copy: Copy, machine: str, question: st
     """Raises ProbeError."""
     try:
         if copy not in binaries:
-            if len(binaries) and _bytes_in_use() > _BYTES_KEPT:
+            if len(binaries) and bytes_in_use() > _BYTES_KEPT:
                 binaries.clear()
                 gc.collect()
             binaries[copy] = Binary(copy, machine)
@@ -54,14 +54,19 @@ def _send(message: object) -> None:
     sys.stdout.buffer.flush()
 
 
-def serve() -> None:
-    """Say that it is ready. Then give a pair for each question: the answer, and the parts of a ProbeError or None."""
+def limit_this_process() -> None:
+    """Bound its memory, and let ITIMER_PROF bound its time."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     limit = MOST_BYTES if hard_limit == resource.RLIM_INFINITY else min(hard_limit, MOST_BYTES)
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The timer's signal ends the process, even inside a library.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+
+
+def serve() -> None:
+    """Say that it is ready. Then give a pair for each question: the answer, and the parts of a ProbeError or None."""
+    limit_this_process()
     # An index has a great many objects and no cycles, so collecting would only take time.
     gc.disable()
     binaries: dict[Copy, Binary] = {}

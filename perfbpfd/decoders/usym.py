@@ -1,0 +1,52 @@
+"""usym(): the function that holds an address in the running process. Also how the `ustack` term prints."""
+
+from __future__ import annotations
+
+import struct
+
+from perfbpfd.base.frozen import frozen
+from perfbpfd.decoders.base import Decoder
+from perfbpfd.language.access import Types, need_number
+from perfbpfd.language.layout import WORD
+from perfbpfd.language.nodes import Builtin, Fact, Joined, shift_right
+from perfbpfd.language.types import UINT64, Array
+from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
+
+_PID_AND_ADDRESS = struct.Struct("=QQ")
+_TYPE = Array(UINT64, 2, "a user function")
+
+
+@frozen
+class UserSymbol(Printer):
+    kind = "user_symbol"
+    topic = Topic.USER_CODE
+    may_wait = True
+    # Many addresses lie in one function, and many processes have it.
+    keys_per_label = 8
+    why_not_comparable = ("usym() names an address only after the hit", "compare the address, or filter in PromQL")
+
+    def show(self, raw: bytes, names: Names) -> Shown:
+        return names.user_symbol(*_PID_AND_ADDRESS.unpack(raw)) or "[unknown]"
+
+    def is_gone(self, raw: bytes, names: Names) -> bool:
+        return not names.has_task(_PID_AND_ADDRESS.unpack(raw)[0])
+
+
+@frozen
+class UserStack(Printer):
+    """The raw value is the ticket under which the stack went to the unwinder."""
+
+    kind = "user_stack"
+    topic = Topic.USER_CODE
+    may_wait = True
+
+    def show(self, raw: int, names: Names) -> Shown:
+        return names.user_stack(raw)
+
+
+def _capture(types: Types, value: Value) -> Value:
+    pid = shift_right(Builtin(Fact.PID_AND_TID), 32)
+    return Value(_TYPE, Joined(2 * WORD, (pid, need_number(value, "usym()").word)))
+
+
+DECODERS = [Decoder("usym", UserSymbol(), _capture, reads_memory=True, takes_any_number=True)]

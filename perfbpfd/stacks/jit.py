@@ -1,0 +1,79 @@
+"""Code that a process has generated. Its names are in the process's perf-PID.map, and it has frame pointers."""
+
+from __future__ import annotations
+
+import bisect
+import os
+import re
+import stat
+from pathlib import Path
+
+from perfbpfd.export.profile import Frame
+from perfbpfd.host import binaries
+from perfbpfd.host.elf.libdw import Rule
+from perfbpfd.host.reading import read_if_allowed, status_of
+from perfbpfd.stacks import steps
+from perfbpfd.stacks.code import Code
+from perfbpfd.stacks.steps import Place, Step
+
+_LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,16}) ([^\n]{1,1024})", re.MULTILINE)
+_LARGEST_MAP = 64 << 20
+_MOVE = steps.move_of(steps.BY_FRAME_POINTER)
+_UNNAMED = Place(Frame("[jit]"))
+
+
+class JitCode(Code):
+    """The generated code of one process. Offsets are addresses."""
+
+    def __init__(self, pid: int, began: int) -> None:
+        """The process began no earlier than this Unix time, in nanoseconds. An older map is another's."""
+        super().__init__("")
+        self._began = began
+        status = read_if_allowed(Path(f"/proc/{pid}/status")) or b""
+        inner_pid, user = re.search(rb"^NSpid:.*\t(\d+)$", status, re.M), re.search(rb"^Uid:\t\d+\t(\d+)", status, re.M)
+        self._owners = (0, int(user[1])) if user else None
+        self._root, self._name = f"/proc/{pid}/root", f"/tmp/perf-{int(inner_pid[1]) if inner_pid else pid}.map"
+        self._on_host = f"/tmp/perf-{pid}.map"
+        self._bytes_read = 0
+        self._starts: list[int] = []
+        self._functions: list[tuple[int, str]] = []
+        self._by_name: dict[str, Place] = {}
+        self.refresh()
+
+    def _new_text(self) -> bytes:
+        for path in (binaries.inside(self._root, self._name), self._on_host):
+            status = status_of(path)
+            if status is None or not stat.S_ISREG(status.st_mode) or status.st_mtime_ns < self._began:
+                continue
+            if (self._owners and status.st_uid not in self._owners) or status.st_size <= self._bytes_read:
+                return b""
+            try:
+                with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
+                    return os.pread(
+                        file.fileno(), min(status.st_size, _LARGEST_MAP) - self._bytes_read, self._bytes_read
+                    )
+            except OSError:  # it has gone with its process
+                continue
+        return b""
+
+    def refresh(self) -> bool:
+        """Read the lines that the map has gained, and tell whether there were any. Later ones replace earlier ones."""
+        text = self._new_text()
+        text = text[: text.rfind(b"\n") + 1]
+        self._bytes_read += len(text)
+        for found in _LINE.finditer(text):
+            start, size = int(found[1], 16), int(found[2], 16)
+            first, end = bisect.bisect_left(self._starts, start), bisect.bisect_left(self._starts, start + size)
+            self._starts[first:end] = [start]
+            self._functions[first:end] = [(size, found[3].decode(errors="replace"))]
+        return bool(text)
+
+    def step(self, offset: int) -> Step:
+        position = bisect.bisect(self._starts, offset) - 1
+        if position < 0 or offset - self._starts[position] >= self._functions[position][0]:
+            return _UNNAMED, *_MOVE
+        name = self._functions[position][1]
+        return self._by_name.setdefault(name, Place(Frame(name))), *_MOVE
+
+    def rule(self, offset: int) -> Rule | None:
+        return steps.BY_FRAME_POINTER

@@ -1,0 +1,196 @@
+"""The code in each process's memory, followed through forks, execs and exits."""
+
+from __future__ import annotations
+
+import bisect
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+
+from perfbpfd.base.clock import wall_clock_offset
+from perfbpfd.export.profile import UNKNOWN
+from perfbpfd.host.elf.libdw import Rule
+from perfbpfd.kernel import perf
+from perfbpfd.stacks import steps
+from perfbpfd.stacks.code import Code
+from perfbpfd.stacks.files import VDSO, Files
+from perfbpfd.stacks.jit import JitCode
+from perfbpfd.stacks.mappings import Change, Mapping, present_mappings
+from perfbpfd.stacks.steps import Place, Step
+
+NOWHERE = Place(UNKNOWN)
+_NO_STEP: Step = (NOWHERE, *steps.move_of(None))
+# The kernel's page of single steps and of the address that a return probe returns to.
+_OF_UPROBES = "[uprobes]"
+_MOST_ANCESTORS = 8
+_MOST_STEPS = 1 << 15
+# A label is printed at the latest sweep, so what a process had mapped is kept for this long, in nanoseconds.
+_KEPT_AFTER_EXIT = 30 * 10**9
+_MOST_ENDED = 8192
+_EARLIER_PROGRAMS = 3
+# The times of files come from a coarse clock.
+_SLACK = 10**9
+
+
+def _is_generated(mapping: Mapping) -> bool:
+    return mapping.path.startswith(("/memfd:", "/dev/zero")) if mapping.inode else mapping.path != VDSO
+
+
+class Space:
+    """The code of one process, from its fork or exec on."""
+
+    def __init__(self, files: Files, pids: tuple[int, ...], began: int, mappings: Iterable[Mapping] = ()) -> None:
+        """`pids` are the process and its ancestors. `began` is monotonic, or 0 if it is not known."""
+        self.pids = pids
+        self.began = began
+        self.mappings = list(mappings)
+        # By address. A child shares its parent's until either maps something.
+        self.steps: dict[int, Step] = {}
+        self._shares_steps = False
+        self._files = files
+        self._code: dict[Mapping, Code] = {}
+        self._jit: JitCode | None = None
+        self._looked_at = 0.0
+
+    def forked(self, pid: int, began: int) -> Space:
+        child = Space(self._files, (pid, *self.pids[:_MOST_ANCESTORS]), began, self.mappings)
+        child._code = dict(self._code)
+        if not any(map(_is_generated, self.mappings)):
+            child.steps, child._shares_steps, self._shares_steps = self.steps, True, True
+        return child
+
+    def forget(self, files: Files) -> None:
+        """Let go of all that was read, and read from these files from now on."""
+        self._files, self._code, self._jit, self.steps = files, {}, None, {}
+
+    def add(self, new: Mapping) -> None:
+        first = bisect.bisect(self.mappings, new.start, key=lambda each: each.end)
+        end = bisect.bisect_left(self.mappings, new.end, key=lambda each: each.start)
+        covered, pieces = self.mappings[first:end], [new]
+        is_inside = bool(covered) and covered[0].start <= new.start and new.end <= covered[0].end
+        if is_inside and _is_generated(new) and _is_generated(covered[0]):
+            return
+        if covered and covered[0].start < new.start:
+            pieces.insert(0, covered[0]._replace(end=new.start))
+        if covered and (last := covered[-1]).end > new.end:
+            pieces.append(last._replace(start=new.end, offset=last.offset + new.end - last.start))
+        self.mappings[first:end] = pieces
+        for each in covered:
+            self._code.pop(each, None)
+        if covered or self._shares_steps:
+            self.steps, self._shares_steps = {}, False
+
+    def _mapping_at(self, address: int) -> Mapping | None:
+        position = bisect.bisect(self.mappings, (address + 1,)) - 1
+        mapping = self.mappings[position] if position >= 0 else None
+        return mapping if mapping and address < mapping.end else None
+
+    def _locate(self, address: int) -> tuple[Code, int] | None:
+        """The code at an address, and the offset in it."""
+        mapping = self._mapping_at(address)
+        if mapping is None or mapping.path == _OF_UPROBES:
+            return None
+        if _is_generated(mapping):
+            self._jit = self._jit or JitCode(self.pids[0], self.began + wall_clock_offset() - _SLACK)
+            return self._jit, address
+        if mapping not in self._code:
+            self._code[mapping] = self._files.code(mapping, self.pids)
+        return self._code[mapping], address - mapping.start + mapping.offset
+
+    def learn(self, address: int) -> Step:
+        """The step at an address that is not in `steps`."""
+        located = self._locate(address)
+        if located is None:
+            return _NO_STEP
+        if len(self.steps) >= _MOST_STEPS:
+            self.steps.clear()
+        self.steps[address] = step = located[0].step(located[1])
+        return step
+
+    def rule(self, address: int) -> Rule | None:
+        located = self._locate(address)
+        return located[0].rule(located[1]) if located else None
+
+    def refresh_generated_names(self) -> None:
+        if self._jit and self._jit.refresh():
+            self.steps, self._shares_steps = {}, False
+
+    def look_for(self, address: int) -> bool:
+        """Ask /proc for code that no record has told of, as after mremap(). Tells whether it was found."""
+        if self._mapping_at(address) or time.monotonic() < self._looked_at + 1:
+            return False
+        self._looked_at = time.monotonic()
+        present = present_mappings(self.pids[0])
+        known = {(each.start, each.inode) for each in self.mappings}
+        # By now the process may run another program.
+        if known and known.isdisjoint((each.start, each.inode) for each in present):
+            return False
+        for mapping in present:
+            if not (self._mapping_at(mapping.start) and self._mapping_at(mapping.end - 1)):
+                self.add(mapping)
+        return self._mapping_at(address) is not None
+
+
+class Spaces:
+    """The space of each process that runs or has lately ended."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.by_pid: dict[int, Space] = {}
+        # When each process ended. Its other threads may go on, and each sample then puts that time off.
+        self.ended: OrderedDict[int, int] = OrderedDict()
+        # What each process ran before its latest execs.
+        self._earlier: dict[int, deque[Space]] = {}
+
+    def of(self, pid: int) -> Space:
+        if pid not in self.by_pid:
+            self.by_pid[pid] = Space(self._files, (pid,), 0)
+            self.ended[pid] = time.monotonic_ns()
+        return self.by_pid[pid]
+
+    def note_alive(self, pid: int) -> None:
+        if pid in self.ended:
+            self.ended[pid] = time.monotonic_ns()
+            self.ended.move_to_end(pid)
+
+    def with_earlier(self, pid: int) -> list[Space]:
+        return [self.of(pid), *self._earlier.get(pid, ())]
+
+    def take_survey(self, survey: dict[int, list[Mapping]]) -> None:
+        """Take these to be the mappings of the processes that run."""
+        now = time.monotonic_ns()
+        for pid in self.by_pid.keys() - survey.keys():
+            self.ended.setdefault(pid, now)
+        for pid, mappings in survey.items():
+            self.by_pid[pid] = Space(self._files, (pid,), 0, mappings)
+
+    def apply(self, change: Change) -> None:
+        pid = change.pid
+        if change.kind == perf.RECORD_EXIT:
+            self.ended[pid] = change.time
+            return
+        if change.mapping:
+            self.of(pid).add(change.mapping)
+        elif change.kind == perf.RECORD_FORK:
+            self.by_pid[pid] = self.of(change.parent).forked(pid, change.time)
+            self.ended.pop(change.parent, None)
+            self._earlier.pop(pid, None)
+        else:
+            old = self.of(pid)
+            self._earlier.setdefault(pid, deque(maxlen=_EARLIER_PROGRAMS)).append(old)
+            self.by_pid[pid] = Space(self._files, old.pids, change.time)
+        self.ended.pop(pid, None)
+
+    def drop_ended(self) -> None:
+        too_old = time.monotonic_ns() - _KEPT_AFTER_EXIT
+        while self.ended and (len(self.ended) > _MOST_ENDED or next(iter(self.ended.values())) < too_old):
+            pid, _ = self.ended.popitem(last=False)
+            self.by_pid.pop(pid, None)
+            self._earlier.pop(pid, None)
+
+    def forget(self, files: Files) -> None:
+        """Let go of all that was read, and read from these files from now on."""
+        self._files = files
+        for pid in list(self.by_pid):
+            for space in self.with_earlier(pid):
+                space.forget(files)

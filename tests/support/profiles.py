@@ -1,0 +1,57 @@
+"""Reading profiles, and running a program under the probes of one process."""
+
+import contextlib
+import subprocess
+from collections import Counter
+
+from tests.support.daemon import PATIENCE, get
+from tests.support.workloads import MACHINE, build
+
+
+def paths_program(machine=MACHINE):
+    return build("paths", machine, options=("-O2", "-fomit-frame-pointer"))
+
+
+def parse_folded(text):
+    """Each stack's weight, by its frames from the root."""
+    lines = (line.rpartition(" ") for line in text.splitlines())
+    return {tuple(frames.split(";")): int(weight) for frames, _, weight in lines}
+
+
+def folded(daemon, probe, query=""):
+    response = get(daemon.port, f"/profile/{probe}?format=folded{query}")
+    assert response.status == 200, response.body
+    return parse_folded(response.body.decode())
+
+
+def among(stacks, *names):
+    """The weights by those frames that have one of these names, joined. Stacks with none are left out."""
+    weights = Counter()
+    for frames, weight in stacks.items():
+        if kept := [frame for frame in frames if frame in (*names, "[truncated]")]:
+            weights[";".join(kept)] += weight
+    return dict(weights)
+
+
+class Held:
+    """A process whose id is known before it runs its program."""
+
+    def __init__(self, child):
+        self._child = child
+        self.pid = child.pid
+
+    def run(self):
+        """Runs it to its end, and returns what it printed."""
+        output, _ = self._child.communicate("\n", timeout=PATIENCE)
+        assert self._child.returncode == 0
+        return output
+
+    def counts(self):
+        return list(map(int, self.run().split()))
+
+
+@contextlib.contextmanager
+def held(*command):
+    arguments = ["sh", "-c", 'read line && exec "$@"', "sh", *map(str, command)]
+    with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+        yield Held(child)
