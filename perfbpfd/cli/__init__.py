@@ -70,7 +70,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     """For `profile`, what follows `--` is a command to run."""
     end = argv.index("--") if "--" in argv and argv[0] == "profile" else len(argv)
-    return _parser(argv).parse_args(argv[:end] or ["--help"], argparse.Namespace(command=list(argv[end + 1 :])))
+    return _parser(argv).parse_args(argv[:end] or ["--help"], argparse.Namespace(command=[*argv[end + 1 :]]))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

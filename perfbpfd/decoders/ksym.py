@@ -10,7 +10,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.export.profile import TRUNCATED
 from perfbpfd.language.access import Types, need_number
-from perfbpfd.language.nodes import Bound, KernelStack, Let, Operation, Operator, shift_right
+from perfbpfd.language.nodes import Bound, KernelStack, Let, Operation, Operator, Word, shift_right
 from perfbpfd.language.types import UINT64, Array
 from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
 
@@ -22,7 +22,8 @@ MOST_FRAMES = 64
 _PROFILE_STACK_TYPE = Array(UINT64, MOST_FRAMES, "a stack")
 # The code between a hook and the helper that walks its stack.
 _MACHINERY = re.compile(
-    r"\[unknown\]|_*(bpf_(prog|trampoline|trace|get_stack|get_task_stack)|traceiter|perf_trace|trace_call_bpf)\w*"
+    r"\[unknown\]|_*(bpf_(prog|trampoline|trace|get_stack|get_task_stack)|perf_(trace|syscall|call_bpf)|traceiter"
+    r"|trace_call_bpf)[\w.]*"
 )
 
 
@@ -108,6 +109,11 @@ def _capture(types: Types, value: Value) -> Value:
 def stack(types: Types) -> Value:
     """The `stack` term."""
     return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size), Stack())
+
+
+def stack_with_caller(caller: Word) -> Value:
+    """The `stack` term at a function's entry, on a machine that does not put the return address on the stack."""
+    return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size, caller=caller), Stack())
 
 
 def stack_in_system_call(types: Types) -> Value:

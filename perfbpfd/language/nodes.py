@@ -344,6 +344,8 @@ class KernelStack(Bytes):
     may_be_empty: bool = True
     # If the hook's registers lead to no frame, the running task's own stack is walked.
     asks_task: bool = False
+    # A return address that is still in a register. It goes after the first frame.
+    caller: Word | None = None
 
     @property
     def can_fail_itself(self) -> bool:

@@ -27,17 +27,15 @@ _SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 60
 
 
 def _kernel_frames(texts: Sequence[str]) -> Frames | None:
-    """From the printed columns of a kernel's stack, if any: the probed function and the stack. None if it failed."""
+    """From the two printed columns of a kernel's stack, if there are any. None if it could not be read."""
     if not texts:
         return ()
     function, text = texts
     names = ProfileStack.names_in(text)
     if names is None:
         return None
-    # At a return, the function may have left the stack. A clone has a suffix, and a place in a function an offset.
-    probed = function.partition("+")[0]
-    if probed and [name.partition(".")[0] for name in names[:1]] != [probed.partition(".")[0]]:
-        names.insert(0, probed)
+    if function:
+        names.insert(0, function)
     return tuple(TRUNCATED if name == TRUNCATED.name else Frame(name, KERNEL_FILE) for name in reversed(names))
 
 

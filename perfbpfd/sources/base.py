@@ -63,7 +63,7 @@ class Exit:
     call_id: Operand | None = None
     # The terms that are read in another way here than at the entry.
     terms: Mapping[str, Operand] = field(default_factory=dict)
-    # It is a user's return probe, so the function has left the stack.
+    # It is a return probe, so the function has left the stack.
     has_returned: bool = False
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from types import MappingProxyType
 
+from perfbpfd.decoders.ksym import stack_with_caller
 from perfbpfd.kernel.registers import Registers
 from perfbpfd.language import nodes
 from perfbpfd.language.access import Operand, load
@@ -73,12 +74,14 @@ def _parameters(registers: Registers, signature: Signature) -> list[Operand]:
     return operands
 
 
-def kernel_caller(registers: Registers) -> Operand:
-    """The `caller` term at a kernel function's entry. The kernel's addresses have all their upper bits set."""
+def kernel_entry_terms(registers: Registers) -> dict[str, Operand]:
+    """The terms that need the return address, at a kernel function's entry."""
     address = return_address(registers)
-    if not registers.return_address:
-        address = nodes.Operation(nodes.Operator.OR, address, nodes.Literal(~_ADDRESS_MASK))
-    return fixed(Value(UINT64, address))
+    if registers.return_address:
+        return {"caller": fixed(Value(UINT64, address))}
+    # The kernel's addresses have all their upper bits set.
+    address = nodes.Operation(nodes.Operator.OR, address, nodes.Literal(~_ADDRESS_MASK))
+    return {"caller": fixed(Value(UINT64, address)), "stack": fixed(stack_with_caller(address))}
 
 
 # The terms of a call that has no types, for Source.known_terms.

@@ -9,12 +9,13 @@ from functools import partial
 from perfbpfd.base.errors import ProbeError, Problem, Reason
 from perfbpfd.base.quantities import integer
 from perfbpfd.base.text import is_glob
+from perfbpfd.decoders.ksym import stack
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
 from perfbpfd.sources.base import AttachPoint, Exit, Matches, Site, Source, in_module, unreadable
-from perfbpfd.sources.calls import instruction_pointer, kernel_caller, with_call
+from perfbpfd.sources.calls import instruction_pointer, kernel_entry_terms, with_call
 from perfbpfd.sources.functions import Function, find_functions, signature_of
 
 NO_PMU = "this kernel has no kprobe PMU; use one with CONFIG_KPROBE_EVENTS, as Debian's and Ubuntu's have"
@@ -24,6 +25,7 @@ _ERRORS = {
     errno.EINVAL: (Reason.UNTRACEABLE, "is blacklisted or untraceable; probe one of its callers"),
     errno.EILSEQ: (Reason.UNTRACEABLE, "has no instruction that starts at that offset"),
 }
+_PAST_THE_ENTRY = {"caller": unreadable("caller can be read only at a kernel function's entry"), "stack": stack}
 
 
 def _split(target: str) -> tuple[str, str, int]:
@@ -78,16 +80,12 @@ class Kprobe(Source):
                 "missed_return; for a function that sleeps, use fentry or syscall",
             )
         registers = CONVENTIONS[facts.machine]
-        caller = (
-            unreadable(f"{text}+{offset:#x} is past the entry, so it has no caller")
-            if offset
-            else kernel_caller(registers)
-        )
+        entry_terms = _PAST_THE_ENTRY if offset else kernel_entry_terms(registers)
         site = Site(
             function.name + (f"+{offset:#x}" if offset else ""),
             point(False),
-            (Exit(point(True), terms={"caller": unreadable("a return alone has no caller; read it at the entry")}),),
-            terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint), "caller": caller},
+            (Exit(point(True), terms=_PAST_THE_ENTRY, has_returned=True),),
+            terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint), **entry_terms},
             signature=why_untyped,
             module=symbol.module,
             loses_returns=True,

@@ -17,8 +17,12 @@ from perfbpfd.stacks import dwarf, steps
 from perfbpfd.stacks.steps import NUMBERING, Move, Place, Step
 
 _LONGEST_NAME = 1024
+# Only the linker calls such a function by this name.
+_GO_ASSEMBLY = ".abi0"
 # The dynamic linker's first instructions have no rule. They reach no further than this from its entry.
 _LONGEST_START = 128
+# On x86-64: the instruction, and the bytes from there to the return in the parent.
+_SYSCALL, _END_OF_CLONE = b"\x0f\x05", 10
 _OF_QUICK_STEPS = (NUMBERING.frame_pointer,)
 _ALL_REGISTERS = tuple(number for number in range(len(NUMBERING.names)) if number != NUMBERING.stack_pointer)
 # On arm64 a signal handler returns to this function of the vDSO. The registers lie in the frame from this offset on.
@@ -63,6 +67,13 @@ def _stub_names(image: Image, symbols: Symbols) -> dict[int, tuple[int, str]]:
     return {at: (size, f"{name}@plt") for at, size, name in Instructions(image, symbols).stubs()}
 
 
+def _ends_of_clone(image: Image, symbols: Symbols) -> dict[int, range]:
+    """glibc ends the rules of clone() and clone3() just before the system call. This is the rest, by each one's start."""
+    ends = ((start, start + size) for start, size in image.described_code.items() if "__clone" in symbols.by_name)
+    undescribed = ((start, end) for start, end in ends if end not in image.described_code)
+    return {start: range(end, end + _END_OF_CLONE) for start, end in undescribed if image.read(end, 2) == _SYSCALL}
+
+
 class ElfCode(Code):
     """An executable or a library. All that is needed of it is read at once, so that it does not stay open."""
 
@@ -72,11 +83,14 @@ class ElfCode(Code):
         self._build_id = image.build_id
         self._entry = image.file.header().e_entry
         self._segments = [(each.p_offset, each.p_filesz, each.p_vaddr - each.p_offset) for each in image.loaded]
-        self._stubs = [image.span(name) for name in STUBS if name in image.sections]
+        ends_of_clone = _ends_of_clone(image, symbols)
+        # Code that may have no rule, and is known to have no frame.
+        self._frameless = [*(image.span(name) for name in STUBS if name in image.sections), *ends_of_clone.values()]
         functions = {start: (size, "") for start, size in image.described_code.items()}
+        functions |= {start: (end.stop - start, "") for start, end in ends_of_clone.items()}
         for start, aliases in symbols.at_address.items():
             size = max(each.size for each in aliases) or image.described_code.get(start, 1)
-            functions[start] = size, min(aliases, key=_preference).name
+            functions[start] = size, min(aliases, key=_preference).name.removesuffix(_GO_ASSEMBLY)
         functions |= _stub_names(image, symbols)
         self._starts = sorted(functions)
         self._functions = [functions[start] for start in self._starts]
@@ -106,7 +120,7 @@ class ElfCode(Code):
             return found
         if 0 <= address - self._entry < _LONGEST_START:
             return steps.OF_OUTERMOST, address + 1
-        return steps.with_frame_of(0) if any(address in span for span in self._stubs) else None, address + 1
+        return steps.with_frame_of(0) if any(address in span for span in self._frameless) else None, address + 1
 
     def _move(self, address: int) -> Move:
         position = bisect.bisect(self._ends, address)

@@ -11,13 +11,18 @@ import pytest
 from perfbpfd.kernel.syscalls import Handle, syscall
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import bpf_symbols, leaving_nothing, programs
-from tests.support.workloads import paused, run
+from tests.support.profiles import among, folded
+from tests.support.workloads import build, paused, run
 
 CONFIG = """
 event_log: stdout
 inventory: {run_time: true}
 probes:
   samples: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, labels: {at: ksym(ip)}}
+  stacks: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, profile: kernel}
+  both_stacks: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, profile: [user, kernel]}
+  in_module: {kprobe: register_netdevice, filter: comm == ip, profile: kernel}
+  contained: {syscall: getppid, filter: comm == contained, profile: user}
   trampoline: {fentry: ksys_dup3}
   headers: {program: {file: headers.c, attach: {f: {kprobe: ksys_dup3}}}}
 """
@@ -129,6 +134,25 @@ def test_samples_in_a_busy_program_carry_its_name(daemon, work):
         assert daemon.scrape().value("bpf_program_run_seconds_total", name="spinner") > 0
     samples = daemon.scrape().by("samples_total", "at")
     assert max(samples, key=samples.get) == name
+    wait_for(lambda: name not in dict(bpf_symbols()).values())
+    for probe in ("stacks", "both_stacks"):
+        stacks = folded(daemon, probe)
+        assert among(stacks, name)[name] > sum(stacks.values()) / 2
+        assert sum(stacks.values()) == daemon.scrape().value(f"{probe}_total")
+
+
+def test_a_stack_names_a_module_that_has_gone(daemon):
+    sh("modprobe veth && ip link add type veth")
+    wait_for(lambda: among(folded(daemon, "in_module"), "veth_newlink"))
+    sh("rmmod veth")
+    assert sum(among(folded(daemon, "in_module"), "veth_newlink").values()) == 2
+
+
+def test_short_processes_in_a_container_have_names(daemon):
+    """The program's file is in that container alone. Each of its processes ends at once."""
+    inside = f"mount -t tmpfs none /mnt && cp {build('paths')} /mnt/contained && /mnt/contained forks 5 >/dev/null"
+    with paused("unshare", "--mount", "--pid", "--fork", "sh", "-c", f"{inside} && echo waiting && cat"):
+        assert among(folded(daemon, "contained"), "main", "forks", "asks") == {"main;forks;asks": 5}
 
 
 def test_the_example_with_tables(daemon, work):

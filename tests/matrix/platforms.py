@@ -12,6 +12,7 @@ _NEWEST = "--suite trixie-backports"
 _REFUSED_BY_6_1 = ("calm: module_fentry",)
 _REFUSED_WITHOUT_FENTRY = (
     *(f"calm: {name}" for name in ("fentry", "fexit", "stack_fentry", "module_fentry", "doctor")),
+    "stacks: in_fexit",
     *(f"crowded: {name}" for name in ("count_fentry", "time_fentry")),
 )
 

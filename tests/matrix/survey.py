@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.matrix import crowded, sources
+from tests.matrix import crowded, sources, stacks
 from tests.support.catalog_trials import TRIALS, catalog_daemon
 from tests.support.counts import judge
 from tests.support.stage import Stage
@@ -24,7 +24,7 @@ def catalog(folder):
             yield probe, judge(trial(daemon, stage), daemon.scrape(), probe)
 
 
-GROUPS = {"catalog": catalog, "calm": sources.trials, "crowded": crowded.trials}
+GROUPS = {"catalog": catalog, "calm": sources.trials, "stacks": stacks.trials, "crowded": crowded.trials}
 
 
 def describe_host():

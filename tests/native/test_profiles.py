@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.browser import Browser
 from tests.support.daemon import cli, get, sh, wait_for
-from tests.support.profiles import among, folded, held, parse_folded, paths_program
+from tests.support.profiles import among, folded, held, parse_folded
 from tests.support.workloads import build
 
 OWN = ("_start", "main", "direct", "sorting", "compare", "leaf", "handler", "signalled", "in_thread", "wide", "deep")
@@ -21,7 +21,7 @@ MARKUP = "</script><img src=x onerror=document.title=1>;jit"
 
 @pytest.fixture
 def paths(tmp_path):
-    return shutil.copy(paths_program(), tmp_path)
+    return shutil.copy(build("paths"), tmp_path)
 
 
 @pytest.fixture
@@ -160,7 +160,7 @@ def test_pprof_opens_and_has_labels_and_build_ids(watch, paths, tmp_path):
     (tmp_path / "profile").write_bytes(get(daemon.port, "/profile/hits").body)
     raw = sh(f"go tool pprof -symbolize=none -raw {tmp_path}/profile")
     build_id = sh(f"readelf -n {paths}").split("Build ID: ")[1].split()[0]
-    offset = int(sh(f"nm {paths_program()} | grep ' direct$'").split()[0], 16)
+    offset = int(sh(f"nm {build('paths')} | grep ' direct$'").split()[0], 16)
     assert "hits/count" in raw and "comm:[paths]" in raw and f"{paths} {build_id}" in raw
     top = [line.split() for line in sh(f"go tool pprof -symbolize=none -top {tmp_path}/profile").splitlines()]
     assert {row[-1]: (row[0], row[3]) for row in top if row[-1] in ("leaf", f"paths+{offset:#x}")} == {

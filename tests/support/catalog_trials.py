@@ -3,6 +3,7 @@
 One daemon runs them all, unfiltered. Each trial acts in a unit of its own, so the labels set its work apart.
 """
 
+import json
 import sys
 from collections import Counter
 from pathlib import Path
@@ -11,9 +12,11 @@ from perfbpfd.catalog import bundled
 from tests.support.counts import Between, Count
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.kernel import block_softirqs, device_interrupts
+from tests.support.profiles import among, folded
 from tests.support.workloads import SOURCES
 
 TRIALS = {}
+PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile")
 SIDES = ("client", "server")
 FILE_OPERATIONS = {"open": 1, "write": 20, "sync": 30, "read": 40}
 
@@ -26,7 +29,11 @@ def trial(function):
 def catalog_daemon(stage, folder):
     """A daemon with every bundled probe. ext4 is there from its start, and xfs comes later."""
     stage.file_on("ext4")
-    return Daemon(folder, f"{{event_log: stdout, inventory: false, include: [{', '.join(bundled())}]}}")
+    # An emulated processor is too slow to unwind the stacks of the tests themselves.
+    probes = {name: {"only": {"unit": "profiled.service"}} for name in PROFILES}
+    return Daemon(
+        folder, json.dumps({"event_log": "stdout", "inventory": False, "include": [*bundled()], "probes": probes})
+    )
 
 
 def xfs_file(daemon, stage):
@@ -308,3 +315,46 @@ def tls_traffic(daemon, stage):
     sent = int(sh(f"echo 0 > {stage.unit('tls')}/cgroup.procs && exec {sys.executable} -I -S {SOURCES}/tls_talk.py"))
     counts = daemon.scrape().by("tls_traffic_bytes_total", "direction", unit="tls.service")
     return Count(counts, {"read": sent, "write": sent})
+
+
+def _profile_count(daemon, probe, total, true):
+    """A profile's weights by the paths in `true`, and its total beside the probe's."""
+    stacks = folded(daemon, probe)
+    shown = among(stacks, *{name for path in true for name in path.split(";")})
+    return Count({"total": sum(stacks.values())} | {path: shown.get(path, 0) for path in true}, {"total": total} | true)
+
+
+@trial
+def cpu_profile(daemon, stage):
+    before = stage.statistic("profiled", "cpu.stat", "usage_usec")
+    stage.take_paths("clocks", 2000)
+    samples = 19e-6 * (stage.statistic("profiled", "cpu.stat", "usage_usec") - before)
+    true = {"_start;main;clocks": Between(0.6 * samples, 1.3 * samples)}
+    return _profile_count(daemon, "cpu_profile", daemon.scrape().value("cpu_profile_total"), true)
+
+
+def _sleeps(daemon, stage, probe, *below):
+    """Each sleeper times itself. What the hooks see is shorter, but hardly shorter than what it asked for."""
+    path = ";".join(("_start;main;timed;%s;nap", *below))
+    before = _profile_count(daemon, probe, 0, {path % name: 0 for name in ("short_sleeper", "long_sleeper")}).shown
+    short, long = stage.take_paths("short", 4, "long", 3)
+    bounds = {path % "short_sleeper": (0.9 * 80e6, short), path % "long_sleeper": (0.9 * 180e6, long)}
+    true = {path: Between(before[path] + least, before[path] + most) for path, (least, most) in bounds.items()}
+    return _profile_count(daemon, probe, round(1e9 * daemon.scrape().value(f"{probe}_seconds_sum")), true)
+
+
+@trial
+def off_cpu(daemon, stage):
+    return _sleeps(daemon, stage, "off_cpu", "do_nanosleep", "schedule")
+
+
+@trial
+def slow_syscalls(daemon, stage):
+    return _sleeps(daemon, stage, "slow_syscalls")
+
+
+@trial
+def page_fault_profile(daemon, stage):
+    stage.take_paths("faults", 3200)
+    true = {"_start;main;faults": Between(3200 - 64, 3200 + 64)}
+    return _profile_count(daemon, "page_fault_profile", daemon.scrape().value("page_fault_profile_total"), true)

@@ -5,11 +5,6 @@ import subprocess
 from collections import Counter
 
 from tests.support.daemon import PATIENCE, get
-from tests.support.workloads import MACHINE, build
-
-
-def paths_program(machine=MACHINE):
-    return build("paths", machine, options=("-O2", "-fomit-frame-pointer"))
 
 
 def parse_folded(text):

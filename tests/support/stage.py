@@ -88,6 +88,11 @@ class Stage(contextlib.ExitStack):
         """Runs a step of catalog.c as UNIT.service, and returns what it printed."""
         return run(build("catalog"), self.unit(unit), step, count, *path)
 
+    def take_paths(self, *steps):
+        """Runs steps of paths.c as profiled.service. They print numbers."""
+        join = f'echo 0 > {self.unit("profiled")}/cgroup.procs && exec "$@"'
+        return [int(word) for word in run("sh", "-c", join, "sh", build("paths"), *steps).split()]
+
     def ask(self, unit, step, count, *path):
         """The same for questions.c. It prints numbers."""
         return [int(word) for word in run(build("questions"), self.unit(unit), step, count, *path).split()]

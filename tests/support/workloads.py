@@ -12,6 +12,8 @@ from tests.support.daemon import PATIENCE, ROOT
 
 SOURCES = ROOT / "tests" / "workloads"
 GO_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
+# Further options that a source always gets.
+_OWN_OPTIONS = {"paths": ("-O2", "-fomit-frame-pointer")}
 
 
 def _compiler(source, machine):
@@ -30,6 +32,7 @@ def _compiler(source, machine):
 def build(name, machine=MACHINE, options=()):
     """The path of the program for a machine. Its file name is `name`, and so is its comm."""
     [source] = SOURCES.glob(f"{name}.*")
+    options = (*_OWN_OPTIONS.get(name, ()), *options)
     inputs = source.read_bytes() + (SOURCES / "steps.h").read_bytes() + " ".join(options).encode()
     program = ROOT / "build" / "workloads" / machine / hashlib.sha256(inputs).hexdigest()[:12] / name
     if not program.exists():

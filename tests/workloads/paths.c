@@ -1,4 +1,4 @@
-/* Calls leaf() by known paths, and has no frame pointers if it is built with -O2. Each word of the arguments is a step.
+/* Calls leaf() by known paths, and has no frame pointers. Its arguments are steps, each with a number.
  * A step prints how often it has called leaf(). */
 #define _GNU_SOURCE
 #include <pthread.h>

@@ -168,18 +168,22 @@ class Scope:
             raise mismatch(f"{site.function} cannot supply {name}")
         return operands[name](self.types)
 
+    @property
+    def has_returned(self) -> bool:
+        return self.exit is not None and self.exit.has_returned
+
     def _returned_from(self) -> nodes.Word | None:
         """As in nodes.UserStack."""
-        return nodes.Literal(0) if self.exit and self.exit.has_returned else None
+        return nodes.Literal(0) if self.has_returned and not self.site.is_kernel_function else None
 
     def user_stack(self) -> nodes.UserStack:
         return user_stack(self.types, self.setting.facts.machine, self._returned_from())
 
     def profile_stack(self, at_start: bool) -> tuple[Value, Value]:
-        """For a profile: the kernel's function that is hooked, or empty text, and the stack. Both are of one hook."""
+        """For a profile: the name of a function that has left the kernel's stack, or empty text; and that stack."""
         no_function = Value(UINT64, nodes.Literal(0), Named((("", 0),)))
         stack = profile_stack(self.term("stack"), has_machinery=self.site.entry.sampled_cpu is None)
-        return self.term("function") if self.site.is_kernel_function else no_function, stack
+        return self.term("function") if self.site.is_kernel_function and self.has_returned else no_function, stack
 
     def _need_arguments(self, what: str) -> None:
         if self.at_return and not self.site.keeps_arguments:

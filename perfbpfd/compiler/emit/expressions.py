@@ -295,6 +295,11 @@ class Expressions:
                     for word in range(size // WORD):
                         out.add(f"{place}[{word}] = *(volatile u64 *)({self._task()} + {offset + WORD * word});")
                 return Result("")
+            case nodes.KernelStack(size, caller=caller) if caller:
+                filled = out.variable(f"get_stack(ctx, {place} + 1, {size - WORD}, 0)")
+                out.add(f"{place}[0] = {place}[1];")
+                self.store(caller, f"{place}[1]")
+                return Result("", (filled,))
             case nodes.KernelStack(size, may_be_empty, asks_task):
                 filled = out.variable(f"get_stack(ctx, {place}, {size}, 0)")
                 if asks_task:
