@@ -67,8 +67,9 @@ soak: test-tools
 	scripts/guest $(if $(KERNEL),--kernel '$(KERNEL)') --systemd --timeout 7200 -- \
 		scripts/kernel-tests soak -s $(ARGS)
 
-bench: .venv/installed-dev .venv/installed-bench
-	@scripts/install-packages run guest bench
+bench: test-tools .venv/installed-bench
+	@scripts/install-packages guest bench
+	@$(BIN)/python -m tests.support.postgres
 	@scripts/precompile
 	scripts/as-root $(BIN)/python -m benchmarks $(ARGS)
 

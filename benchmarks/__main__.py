@@ -24,6 +24,8 @@ MEASUREMENTS = (
     "contention",
     "bystander",
     "events",
+    "stacks",
+    "real_stacks",
     "scrape",
     "journal",
     "startup",

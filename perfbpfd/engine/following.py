@@ -26,7 +26,6 @@ from perfbpfd.host.processes import Process
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.language.syntax import Global, walk
 from perfbpfd.language.values import Topic
-from perfbpfd.readers.names import read_symbols
 from perfbpfd.sources import sources
 from perfbpfd.sources.files import FileSource
 
@@ -165,16 +164,14 @@ class HostFollower:
     def _follow_modules(self) -> None:
         loaded, names = Facts().loaded_modules, self._context.names
         if names.kernel_symbols:
-            symbols = read_symbols(earlier=names.kernel_symbols)
-
-            def install() -> None:
-                # The table goes in first: what has not been read yet may lie in a module that only it has.
-                names.kernel_symbols = symbols
-                with self._board.renaming(Topic.SYMBOLS):
-                    pass
-
-            self._context.loop.call(install)
+            # The table goes in first: what has not been read yet may lie in a module that only it has.
+            names.read_symbols()
+            self._context.loop.call(self._rename_symbols)
         self._supervisor.refresh(lambda each: each.modules != loaded and _follows_modules(each.probe))
+
+    def _rename_symbols(self) -> None:
+        with self._board.renaming(Topic.SYMBOLS):
+            pass
 
     def _forget_devices(self) -> None:
         with self._board.renaming(Topic.DEVICES):

@@ -168,7 +168,7 @@ class ProbeMaps:
             self.maps.get(MapId.STACKS),
             stack_ring_pages(plan.spec, len(cpus.online())),
             struct.calcsize(plan.stack_key.format) if plan.stack_key else 0,
-            lambda counted: stacks.add(counted, self._stack_key, context.names, context.now()),
+            lambda counted, frames: stacks.add(counted, frames, self._stack_key, context.names, context.now()),
         )
         context.names.unwinder.open(channel)
         self._channel = channel

@@ -24,7 +24,6 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.language.values import Topic
 from perfbpfd.loaders.build import Build
 from perfbpfd.readers.events import EventAccount
-from perfbpfd.readers.names import read_symbols
 from perfbpfd.state.journal import Damaged
 from perfbpfd.state.names import MAP_ROLE
 from perfbpfd.state.store import MAX_STORED_HOOKS, Kept
@@ -133,7 +132,7 @@ class LiveProbe:
                 with contextlib.ExitStack() as undo:
                     undo.callback(deployment.close)
                     if Topic.SYMBOLS in deployment.totals.topics():
-                        context.names.kernel_symbols = context.names.kernel_symbols or read_symbols()
+                        context.names.read_symbols()
                     undo.pop_all()
                 self._deployment = deployment
         except (Damaged, OSError, ProbeError) as error:

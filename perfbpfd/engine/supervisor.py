@@ -25,7 +25,6 @@ from perfbpfd.host.files import Files
 from perfbpfd.kernel.syscalls import describe, release_memory
 from perfbpfd.language.values import Topic
 from perfbpfd.loaders.build import Build, Builder
-from perfbpfd.readers.names import read_symbols
 from perfbpfd.readers.records import event_formats
 
 log = logging.getLogger(__name__)
@@ -209,8 +208,8 @@ class Supervisor:
             try:
                 with _failing_alone(spec):
                     self._make_room(probe, step, build, batch, may_miss_hits)
-                    if self._context.names.kernel_symbols is None and _needs_symbols(build):
-                        self._context.names.kernel_symbols = read_symbols()
+                    if _needs_symbols(build):
+                        self._context.names.read_symbols()
                     return probe.prepare(build, step.action.keeps_totals, batch.facts)
             except Refused as error:
                 if error.choice is None or error.reason is Reason.RESOURCES:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import logging
 import os
 import pwd
 import socket
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.text import from_c, printable
 from perfbpfd.base.worker import Worker
 from perfbpfd.export.profile import UNKNOWN
@@ -30,9 +33,10 @@ _HIGHEST_TASK_ID = (1 << 31) - 1
 log = logging.getLogger(__name__)
 
 
-def read_symbols(earlier: AddressTable | None = None) -> AddressTable:
-    """The kernel's and the modules' functions. This is slow. Raises ProbeError if they cannot be read just now."""
-    return AddressTable(read_public(Path("/proc/kallsyms")) or b"", earlier)
+def _modules() -> list[list[bytes]]:
+    """The name, the state and the address of each."""
+    lines = map(bytes.split, (read_public(Path("/proc/modules")) or b"").splitlines())
+    return [[fields[0], *fields[4:6]] for fields in lines]
 
 
 def _command_line(pid: int) -> str | None:
@@ -60,6 +64,8 @@ class HostNames:
         self.kernel_symbols: AddressTable | None = None
         self.bpf_symbol: Callable[[int, int | None], str | None] = lambda address, when: None
         self.unwinder = Unwinder()
+        self._reading_symbols = threading.Lock()
+        self._modules: list[list[bytes]] = []
         self.deferred = Deferred()
         self.interfaces: dict[int, str] = {}
         self.devices: dict[tuple[int, int], str] = {}
@@ -67,6 +73,15 @@ class HostNames:
         self._sees_host_pids = privileges.in_initial_namespace("pid")
         self._lookups = Worker("lookups")
         self._last_lookup: concurrent.futures.Future[str | None] | None = None
+
+    def read_symbols(self) -> AddressTable:
+        """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
+        with self._reading_symbols:
+            modules = _modules()
+            if self.kernel_symbols is None or modules != self._modules:
+                self.kernel_symbols = AddressTable(read_public(Path("/proc/kallsyms")) or b"", self.kernel_symbols)
+                self._modules = modules
+            return self.kernel_symbols
 
     def symbol(self, address: int) -> str | None:
         if name := self.bpf_symbol(address, None):
@@ -79,13 +94,19 @@ class HostNames:
         returns = list(itertools.takewhile(bool, memoryview(addresses).cast("Q")))
         # A return address may lie just past its function, if that ends in a call.
         places = returns[:1] + [address - 1 for address in returns[1:]]
-        of_programs, table = [self.bpf_symbol(place, when) for place in places], self.kernel_symbols
+        of_programs = [self.bpf_symbol(place, when) for place in places]
 
-        def name(place: int) -> str:
-            symbol = table.function(place) if table else None
-            return symbol.name if symbol else UNKNOWN.name
+        def job() -> list[str]:
+            table = self.kernel_symbols or self.read_symbols()
+            others = [table.function(place) for place, known in zip(places, of_programs, strict=True) if not known]
+            if not all(symbol and not symbol.module for symbol in others):
+                # News of a module may still be on its way.
+                with contextlib.suppress(ProbeError):
+                    table = self.read_symbols()
+            symbols = zip(of_programs, map(table.function, places), strict=True)
+            return [known or (symbol.name if symbol else UNKNOWN.name) for known, symbol in symbols]
 
-        return lambda: [known or name(place) for known, place in zip(of_programs, places, strict=True)]
+        return job
 
     def kernel_stack(self, addresses: bytes, when: int | None = None) -> list[str]:
         return self.kernel_stack_job(addresses, when)()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from perfbpfd.base.frozen import frozen
@@ -19,18 +21,15 @@ from perfbpfd.export.profile import KERNEL_FILE, LOST, OVERFLOW, TRUNCATED, Fram
 from perfbpfd.language.columns import LabelSet, label_set
 from perfbpfd.readers.ledger import MAKE_ROOM_AFTER
 from perfbpfd.readers.names import HostNames
-from perfbpfd.stacks.messages import Counted, Frames
+from perfbpfd.stacks.messages import Counted, Frames, PackedStack, frame_ids, unpack
 
 # What stands for the stack of a hit that has none of the kind that is wanted.
 _IN_USER_CODE, _IN_KERNEL_THREAD = Frame("[user]"), Frame("[kernel]")
 _SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 60
 
 
-def _kernel_frames(texts: Sequence[str]) -> Frames | None:
-    """From the two printed columns of a kernel's stack, if there are any. None if it could not be read."""
-    if not texts:
-        return ()
-    function, text = texts
+def _kernel_frames(function: str, text: str) -> Frames | None:
+    """From the two printed columns of a kernel's stack. None if it could not be read."""
     names = ProfileStack.names_in(text)
     if names is None:
         return None
@@ -39,56 +38,81 @@ def _kernel_frames(texts: Sequence[str]) -> Frames | None:
     return tuple(TRUNCATED if name == TRUNCATED.name else Frame(name, KERNEL_FILE) for name in reversed(names))
 
 
+@dataclass(eq=False)
+class _Group:
+    """The user stacks that have the same labels and the same kernel stack."""
+
+    labels: LabelSet
+    kernel: Frames
+    # Each one's weight, and when it last grew.
+    weights: dict[PackedStack, int] = field(default_factory=dict)
+    grown: dict[PackedStack, float] = field(default_factory=dict)
+
+
+def _labels_and_kernel_stack(counted: Counted, key: RecordFormat | None, names: HostNames) -> tuple[LabelSet, Frames]:
+    columns, row = (key.columns, struct.unpack(key.format, counted.key)) if key else ((), ())
+    printer = columns[-1].printer if columns else None
+    if not isinstance(printer, ProfileStack):
+        return label_set(columns, row, names), ()
+    function, stack = columns[-2:]
+    text = printer.text(names.kernel_stack(row[stack.position], counted.time))
+    return label_set(columns[:-2], row, names), _kernel_frames(str(function.show(row, names)), text) or ()
+
+
 class StackTable:
     """The weights of a profile's stacks, if it has user stacks. They last as long as the daemon runs the probe."""
 
     def __init__(self) -> None:
         self.max_stacks = 0
         self._lock = threading.Lock()
-        # Each stack's weight, and when it last grew.
-        self._rows: dict[Stack, tuple[int, float]] = {}
-        self._frames: dict[Frame, Frame] = {}
-        self._overflow = self._lost = 0
+        self._groups: dict[tuple[LabelSet, Frames], _Group] = {}
+        self._frames: dict[int, Frame] = {}
+        self._size = self._overflow = self._lost = 0
         self._searched_at = 0.0
 
-    def add(self, counted: Counted, key: RecordFormat | None, names: HostNames, now: float) -> None:
-        """Take in samples whose keys have this format."""
-        columns, row = (key.columns, struct.unpack(key.format, counted.key)) if key else ((), ())
-        printer, kernel_texts = columns[-1].printer if columns else None, []
-        if isinstance(printer, ProfileStack):
-            columns, (function, stack) = columns[:-2], columns[-2:]
-            text = printer.text(names.kernel_stack(row[stack.position], counted.time))
-            kernel_texts = [str(function.show(row, names)), text]
-        user, kernel = counted.frames, _kernel_frames(kernel_texts) or ()
-        # If the kernel's part is cut short, the user's does not lead to it.
-        frames = kernel if kernel[:1] == (TRUNCATED,) else user + kernel
-        self._add((label_set(columns, row, names), frames or (_IN_KERNEL_THREAD,)), counted.weight, now)
-
-    def _add(self, stack: Stack, weight: int, now: float) -> None:
+    def add(
+        self, counted: Counted, frames: Mapping[int, Frame], key: RecordFormat | None, names: HostNames, now: float
+    ) -> None:
+        """Take in samples whose keys have this format, and whose user stacks have these frames."""
+        shared = _labels_and_kernel_stack(counted, key, names)
         with self._lock:
-            if stack in self._rows:
-                self._rows[stack] = self._rows[stack][0] + weight, now
-            elif len(self._rows) < self.max_stacks or self._make_room(now):
-                labels, frames = stack
-                self._rows[labels, tuple(map(self._frames.setdefault, frames, frames))] = weight, now
-            else:
-                self._overflow += weight
+            if self._size >= self.max_stacks:
+                self._make_room(now)
+            group = self._groups.get(shared) or _Group(*shared)
+            for stack, weight in counted.weights.items():
+                if stack not in group.weights:
+                    if self._size >= self.max_stacks:
+                        self._overflow += weight
+                        continue
+                    self._size, self._groups[shared] = self._size + 1, group
+                    self._frames.update({each: frames[each] for each in frame_ids(stack) if each not in self._frames})
+                group.weights[stack], group.grown[stack] = group.weights.get(stack, 0) + weight, now
 
-    def _make_room(self, now: float) -> bool:
-        """Move the stacks that have long been idle to the overflow. Tells whether there is room now."""
-        if now >= self._searched_at + _SECONDS_BETWEEN_SEARCHES_FOR_ROOM:
-            self._searched_at = now
-            for stack in [stack for stack, (_, grown) in self._rows.items() if now - grown >= MAKE_ROOM_AFTER]:
-                self._overflow += self._rows.pop(stack)[0]
-            self._frames = {frame: frame for _, frames in self._rows for frame in frames}
-        return len(self._rows) < self.max_stacks
+    def _make_room(self, now: float) -> None:
+        """Move the stacks that have long been idle to the overflow."""
+        if now < self._searched_at + _SECONDS_BETWEEN_SEARCHES_FOR_ROOM:
+            return
+        self._searched_at = now
+        for group in self._groups.values():
+            for stack in [stack for stack, grown in group.grown.items() if now - grown >= MAKE_ROOM_AFTER]:
+                del group.grown[stack]
+                self._size, self._overflow = self._size - 1, self._overflow + group.weights.pop(stack)
+        self._groups = {shared: group for shared, group in self._groups.items() if group.weights}
+        in_use = frame_ids(b"".join(stack for group in self._groups.values() for stack in group.weights))
+        self._frames = {each: self._frames[each] for each in in_use}
 
     def counted(self, total: int) -> dict[Stack, int]:
         """`total` is what the kernel had counted before the last flush. What has not arrived of that is lost."""
+        counted: Counter[Stack] = Counter()
         with self._lock:
-            counted = {stack: weight for stack, (weight, _) in self._rows.items()}
+            for group in self._groups.values():
+                # If the kernel's part is cut short, the user's does not lead to it.
+                is_joined = group.kernel[:1] != (TRUNCATED,)
+                for stack, weight in group.weights.items():
+                    frames = unpack(stack, self._frames) + group.kernel if is_joined else group.kernel
+                    counted[group.labels, frames or (_IN_KERNEL_THREAD,)] += weight
             counted[OVERFLOW] = self._overflow
-            counted[LOST] = self._lost = max(self._lost, total - sum(counted.values()))
+            counted[LOST] = self._lost = max(self._lost, total - counted.total())
         return counted
 
 
@@ -97,7 +121,7 @@ def _counted_in_kernel(stacks: Family, label_count: int) -> dict[Stack, int]:
     for texts, weight in zip(stacks.series, stacks.columns[0], strict=True):
         if texts[-1] == family.OVERFLOW:
             stack = OVERFLOW
-        elif (frames := _kernel_frames(texts[label_count:])) is None:
+        elif (frames := _kernel_frames(*texts[label_count:])) is None:
             stack = LOST
         else:
             stack = texts[:label_count], frames or (_IN_USER_CODE,)

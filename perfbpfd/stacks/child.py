@@ -5,32 +5,30 @@ from __future__ import annotations
 import bisect
 import contextlib
 import gc
+import itertools
 import operator
 import os
 import socket
-import subprocess
 import sys
 import time
-from collections.abc import Iterable
 from multiprocessing.connection import Connection
 
-from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.threads import start_thread
 from perfbpfd.export.profile import UNKNOWN
 from perfbpfd.host.elf import server
-from perfbpfd.host.elf.spellings import MANGLED, spellings
 from perfbpfd.kernel import perf
 from perfbpfd.language.layout import WORD
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
+from perfbpfd.stacks import frames
 from perfbpfd.stacks.collector import Collector, Round
 from perfbpfd.stacks.files import Files
 from perfbpfd.stacks.mappings import Change
-from perfbpfd.stacks.messages import Batch, Counted, Frames, NameAddress, Reply
-from perfbpfd.stacks.spaces import NOWHERE, Spaces
-from perfbpfd.stacks.steps import Place
+from perfbpfd.stacks.messages import Batch, Counted, NameAddress, PackedStack, Reply
+from perfbpfd.stacks.spaces import Spaces
 from perfbpfd.stacks.walk import HEAD, walk
 
 _TIME, _PID, _TICKET, _WEIGHT, _SIZE = map(HEAD.word, ("time", "pid", "ticket", "weight", "size"))
+_KEY = HEAD.words
 _SECONDS_BETWEEN_BATCHES = 1.0
 # Above this, all that was read of files is forgotten. If it is still needed it is read again.
 _BYTES_KEPT = 384 << 20
@@ -52,22 +50,6 @@ def _samples(channel: int, key_size: int, records: Records) -> list[_Sample]:
     ]
 
 
-def _demangle(places: Iterable[Place]) -> None:
-    """Without c++filt, the names stay as they are."""
-    mangled = [place for place in places if not place.is_demangled and MANGLED.fullmatch(place.frame.name)]
-    shown = {}
-    with contextlib.suppress(ProbeError, OSError, subprocess.SubprocessError):
-        shown = spellings({place.frame.name for place in mangled})
-    for place in mangled:
-        place.is_demangled = True
-        if spelling := shown.get(place.frame.name):
-            place.frame = place.frame._replace(name=spelling.shown)
-
-
-def _frames(places: tuple[Place, ...]) -> Frames:
-    return tuple([place.frame for place in reversed(places)])
-
-
 class _Unwinder:
     def __init__(self, replies: Connection, note_fd: int, refused: list[str]) -> None:
         self._replies = replies
@@ -77,9 +59,9 @@ class _Unwinder:
         # What was too recent to be put in order.
         self._samples: list[_Sample] = []
         self._changes: list[Change] = []
-        # By channel, key and stack: the weight, and the time of the first sample.
-        self._counted: dict[tuple[int, bytes, tuple[Place, ...]], list[int]] = {}
-        self._tickets: dict[int, tuple[Place, ...]] = {}
+        # By channel and key.
+        self._counted: dict[tuple[int, bytes], Counted] = {}
+        self._tickets: dict[int, PackedStack] = {}
         self._sent_at = self._forgot_at = time.monotonic()
 
     def _new_files(self) -> Files:
@@ -94,12 +76,15 @@ class _Unwinder:
             spaces.of(pid).refresh_generated_names()
             spaces.note_alive(pid)
         for when, channel, stack_at, words in samples:
-            places = walk(spaces.by_pid[words[_PID]], words, stack_at)
+            stack = walk(spaces.by_pid[words[_PID]], words, stack_at)
             if words[_TICKET]:
-                self._tickets[words[_TICKET]] = places
-            else:
-                key = channel, words[HEAD.words : stack_at].tobytes(), places
-                counted.setdefault(key, [0, when])[0] += words[_WEIGHT]
+                self._tickets[words[_TICKET]] = stack
+                continue
+            key = channel, words[_KEY:stack_at].tobytes()
+            if key not in counted:
+                counted[key] = Counted(*key, when, {})
+            weights = counted[key].weights
+            weights[stack] = weights.get(stack, 0) + words[_WEIGHT]
 
     def take(self, found: Round) -> None:
         samples = self._samples + [sample for each in found.samples for sample in _samples(*each)]
@@ -128,9 +113,8 @@ class _Unwinder:
         """If the process has run several programs with code at that address, there is no telling which is meant."""
         self._spaces.of(pid).refresh_generated_names()
         self._spaces.of(pid).look_for(address)
-        places = {space.learn(address)[0] for space in self._spaces.with_earlier(pid)} - {NOWHERE}
-        _demangle(places)
-        names = {place.frame.name for place in places}
+        functions = {space.step(address)[0] for space in self._spaces.with_earlier(pid)} - {frames.NOWHERE}
+        names = {frame.name for frame in frames.frames_of(functions).values()}
         return names.pop() if len(names) == 1 else UNKNOWN.name
 
     def _send_batch(self) -> None:
@@ -138,18 +122,20 @@ class _Unwinder:
         self._counted, self._tickets, self._sent_at = {}, {}, time.monotonic()
         self._spaces.drop_ended()
         if counted or tickets:
-            _demangle(set().union(*(places for _, _, places in counted), *tickets.values()))
-            rows = [Counted(channel, key, _frames(places), *sums) for (channel, key, places), sums in counted.items()]
-            self._replies.send(Batch(rows, {ticket: _frames(places) for ticket, places in tickets.items()}))
+            stacks = itertools.chain(tickets.values(), *(each.weights for each in counted.values()))
+            self._replies.send(Batch(list(counted.values()), tickets, frames.frames_of(stacks)))
         if self._sent_at > self._forgot_at + _LEAST_SECONDS_KEPT and server.bytes_in_use() > _BYTES_KEPT:
             self._forgot_at = self._sent_at
             self._spaces.forget(self._new_files())
+            frames.forget()
             gc.collect()
 
 
 def serve(requests: int, replies: int, descriptors: int, note: int, refused: list[str]) -> None:
     """Run until the daemon closes its end of `requests`. The file `note` says which file is being read."""
     server.limit_this_process()
+    # What it keeps has a great many objects and no cycles, so collecting would only take time.
+    gc.disable()
     sys.setswitchinterval(_SWITCH_INTERVAL)
     collector = Collector(Connection(requests), socket.socket(fileno=descriptors))
     unwinder = _Unwinder(Connection(replies), note, refused)

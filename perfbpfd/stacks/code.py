@@ -14,7 +14,9 @@ from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.host.elf.symbols import Symbol, Symbols
 from perfbpfd.language.layout import WORD
 from perfbpfd.stacks import dwarf, steps
-from perfbpfd.stacks.steps import NUMBERING, Move, Place, Step
+from perfbpfd.stacks.frames import packed
+from perfbpfd.stacks.messages import PackedStack
+from perfbpfd.stacks.steps import NUMBERING, Move, Step
 
 _LONGEST_NAME = 1024
 # Only the linker calls such a function by this name.
@@ -41,16 +43,16 @@ class Code:
     def __init__(self, path: str) -> None:
         self.path = path
         self._build_id = ""
-        self._places: dict[int, Place] = {}
+        self._frames: dict[int, PackedStack] = {}
 
-    def _place(self, offset: int, name: str = "") -> Place:
-        if offset not in self._places:
+    def _frame(self, offset: int, name: str = "") -> PackedStack:
+        if offset not in self._frames:
             shown = name[:_LONGEST_NAME] or f"{os.path.basename(self.path)}+{offset:#x}"
-            self._places[offset] = Place(Frame(shown, self.path, offset, self._build_id, has_symbol=bool(name)))
-        return self._places[offset]
+            self._frames[offset] = packed(Frame(shown, self.path, offset, self._build_id, has_symbol=bool(name)))
+        return self._frames[offset]
 
     def step(self, offset: int) -> Step:
-        return self._place(offset), *steps.move_of(None)
+        return self._frame(offset), *steps.move_of(None)
 
     def rule(self, offset: int) -> Rule | None:
         """The rule for all registers."""
@@ -68,7 +70,7 @@ def _stub_names(image: Image, symbols: Symbols) -> dict[int, tuple[int, str]]:
 
 
 def _ends_of_clone(image: Image, symbols: Symbols) -> dict[int, range]:
-    """glibc ends the rules of clone() and clone3() just before the system call. This is the rest, by each one's start."""
+    """glibc ends the rules of clone() and clone3() before the system call. This is the rest, by each one's start."""
     ends = ((start, start + size) for start, size in image.described_code.items() if "__clone" in symbols.by_name)
     undescribed = ((start, end) for start, end in ends if end not in image.described_code)
     return {start: range(end, end + _END_OF_CLONE) for start, end in undescribed if image.read(end, 2) == _SYSCALL}
@@ -143,8 +145,8 @@ class ElfCode(Code):
         position = bisect.bisect(self._starts, named) - 1
         size, name = self._functions[position] if position >= 0 else (0, "")
         if size and named - self._starts[position] < size:
-            return self._place(offset - address + self._starts[position], name), *self._move(address)
-        return self._place(offset), *self._move(address)
+            return self._frame(offset - address + self._starts[position], name), *self._move(address)
+        return self._frame(offset), *self._move(address)
 
     def rule(self, offset: int) -> Rule | None:
         if offset not in self._whole_rules:

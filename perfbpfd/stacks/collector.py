@@ -25,8 +25,8 @@ _PAGES_FOR_MAPPINGS = 64
 # Copies of stacks wait here up to this size. Then the rings fill, and the kernel drops what comes.
 _MOST_BYTES_WAITING = 64 << 20
 # In seconds: between looks at the rings while anything happens, and while nothing does.
-_SHORT_PAUSE, _LONG_PAUSE = 0.05, 1.0
-_QUIET_LOOKS = 20
+_SHORT_PAUSE, _LONG_PAUSE = 0.1, 1.0
+_QUIET_LOOKS = 10
 
 
 @dataclass

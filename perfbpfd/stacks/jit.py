@@ -14,12 +14,12 @@ from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.host.reading import read_if_allowed, status_of
 from perfbpfd.stacks import steps
 from perfbpfd.stacks.code import Code
-from perfbpfd.stacks.steps import Place, Step
+from perfbpfd.stacks.frames import GENERATED, packed
+from perfbpfd.stacks.steps import Step
 
 _LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,16}) ([^\n]{1,1024})", re.MULTILINE)
 _LARGEST_MAP = 64 << 20
 _MOVE = steps.move_of(steps.BY_FRAME_POINTER)
-_UNNAMED = Place(Frame("[jit]"))
 
 
 class JitCode(Code):
@@ -37,7 +37,6 @@ class JitCode(Code):
         self._bytes_read = 0
         self._starts: list[int] = []
         self._functions: list[tuple[int, str]] = []
-        self._by_name: dict[str, Place] = {}
         self.refresh()
 
     def _new_text(self) -> bytes:
@@ -71,9 +70,8 @@ class JitCode(Code):
     def step(self, offset: int) -> Step:
         position = bisect.bisect(self._starts, offset) - 1
         if position < 0 or offset - self._starts[position] >= self._functions[position][0]:
-            return _UNNAMED, *_MOVE
-        name = self._functions[position][1]
-        return self._by_name.setdefault(name, Place(Frame(name))), *_MOVE
+            return GENERATED, *_MOVE
+        return packed(Frame(self._functions[position][1])), *_MOVE
 
     def rule(self, offset: int) -> Rule | None:
         return steps.BY_FRAME_POINTER

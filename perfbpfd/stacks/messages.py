@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from perfbpfd.export.profile import Frame
 
 # The frames of a stack, from its root to its leaf.
 Frames = tuple[Frame, ...]
+# The ids of a stack's frames, from its leaf to its root, a word each. It is small, and quick to hash and to send.
+PackedStack = bytes
 
 
 class Follow(NamedTuple):
@@ -49,18 +52,27 @@ class Reply(NamedTuple):
 
 
 class Counted(NamedTuple):
-    """The samples of one channel that have the same key and the same stack."""
+    """The samples of one channel that have the same key, with the weight of each stack."""
 
     channel: int
     key: bytes
-    frames: Frames
-    weight: int
     # Of the first of them, in monotonic nanoseconds.
     time: int
+    weights: dict[PackedStack, int]
 
 
 class Batch(NamedTuple):
     """What has been unwound since the last batch: for profiles, and by their tickets for events."""
 
     counted: list[Counted]
-    tickets: dict[int, Frames]
+    tickets: dict[int, PackedStack]
+    # Those of all these stacks, by their ids.
+    frames: dict[int, Frame]
+
+
+def frame_ids(stack: PackedStack) -> Iterable[int]:
+    return memoryview(stack).cast("Q")
+
+
+def unpack(stack: PackedStack, frames: Mapping[int, Frame]) -> Frames:
+    return tuple(map(frames.__getitem__, frame_ids(stack)))[::-1]

@@ -8,17 +8,16 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 
 from perfbpfd.base.clock import wall_clock_offset
-from perfbpfd.export.profile import UNKNOWN
 from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.kernel import perf
 from perfbpfd.stacks import steps
 from perfbpfd.stacks.code import Code
 from perfbpfd.stacks.files import VDSO, Files
+from perfbpfd.stacks.frames import NOWHERE
 from perfbpfd.stacks.jit import JitCode
 from perfbpfd.stacks.mappings import Change, Mapping, present_mappings
-from perfbpfd.stacks.steps import Place, Step
+from perfbpfd.stacks.steps import Step
 
-NOWHERE = Place(UNKNOWN)
 _NO_STEP: Step = (NOWHERE, *steps.move_of(None))
 # The kernel's page of single steps and of the address that a return probe returns to.
 _OF_UPROBES = "[uprobes]"
@@ -44,7 +43,7 @@ class Space:
         self.pids = pids
         self.began = began
         self.mappings = list(mappings)
-        # By address. A child shares its parent's until either maps something.
+        # By the next address, which for a call is the return address. A child shares them until it maps something.
         self.steps: dict[int, Step] = {}
         self._shares_steps = False
         self._files = files
@@ -97,14 +96,15 @@ class Space:
             self._code[mapping] = self._files.code(mapping, self.pids)
         return self._code[mapping], address - mapping.start + mapping.offset
 
-    def learn(self, address: int) -> Step:
-        """The step at an address that is not in `steps`."""
+    def step(self, address: int) -> Step:
+        if known := self.steps.get(address + 1):
+            return known
         located = self._locate(address)
         if located is None:
             return _NO_STEP
         if len(self.steps) >= _MOST_STEPS:
             self.steps.clear()
-        self.steps[address] = step = located[0].step(located[1])
+        self.steps[address + 1] = step = located[0].step(located[1])
         return step
 
     def rule(self, address: int) -> Rule | None:

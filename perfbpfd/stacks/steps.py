@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from perfbpfd.base.quantities import signed
-from perfbpfd.export.profile import Frame
 from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.language.layout import WORD
 from perfbpfd.stacks import dwarf
+from perfbpfd.stacks.messages import PackedStack
 
 NUMBERING = dwarf.NUMBERINGS[MACHINE]
 # The kinds of step. The frame's address lies at a fixed distance from the stack pointer or from the frame pointer;
@@ -17,19 +15,11 @@ NUMBERING = dwarf.NUMBERINGS[MACHINE]
 FROM_STACK_POINTER, FROM_FRAME_POINTER, OUTERMOST, COMPLEX, NO_RULE = range(5)
 
 
-@dataclass(eq=False, slots=True)
-class Place:
-    """A function. There is one object for each, so that a tuple of them is quick to hash."""
-
-    frame: Frame
-    is_demangled: bool = False
-
-
 # The kind; then in words the frame's distance from the register, and from the frame the distances of the return
 # address and of the saved frame pointer. A distance of 0 leaves these two in their registers.
 Move = tuple[int, int, int, int]
-# The place, and then a Move.
-Step = tuple[Place, int, int, int, int]
+# The function, and then a Move.
+Step = tuple[PackedStack, int, int, int, int]
 
 # Code that follows the convention of frame pointers has the caller's, and then the return address, where it points.
 BY_FRAME_POINTER = Rule(

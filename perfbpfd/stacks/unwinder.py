@@ -13,7 +13,7 @@ import subprocess
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NoAnswer
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ from multiprocessing.connection import Connection, Pipe
 from perfbpfd.base.loop import run_and_report
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker
+from perfbpfd.export.profile import Frame
 from perfbpfd.host.elf.client import python_command
 from perfbpfd.host.reading import os_error
 from perfbpfd.kernel import bpf, cpus, perf
@@ -38,6 +39,7 @@ from perfbpfd.stacks.messages import (
     OpenRing,
     Reply,
     Request,
+    unpack,
 )
 
 # The child limits its own CPU time for each file. This is for a file on a mount that hangs.
@@ -138,7 +140,7 @@ class Channel:
     events: bpf.Map | None = None
     pages: int = 0
     key_size: int = 0
-    consume: Callable[[Counted], None] = lambda _: None
+    consume: Callable[[Counted, Mapping[int, Frame]], None] = lambda counted, frames: None
     rings: dict[int, Handle] = field(default_factory=dict)
 
 
@@ -156,12 +158,12 @@ class Unwinder:
         self._started_at = 0.0
 
     def _consume(self, batch: Batch) -> None:
-        self._tickets.update(batch.tickets)
+        self._tickets.update((ticket, unpack(stack, batch.frames)) for ticket, stack in batch.tickets.items())
         while len(self._tickets) > _MOST_TICKETS:
             self._tickets.popitem(last=False)
         for counted in batch.counted:
             if channel := self._channels.get(counted.channel):
-                channel.consume(counted)
+                channel.consume(counted, batch.frames)
 
     def _running_child(self) -> _Child:
         if self._child and self._child.has_ended:

@@ -118,7 +118,7 @@ def trigger_all_but_oom(stage):
         stage.act("busy", step, 2)
     for step, count in ("retransmits", 1), ("spin", 4), ("stray_datagrams", 1), ("flood", 10):
         stage.act("busy", step, count)
-    stage.take_paths("clocks", 500, "short", 1)
+    stage.take_paths("spins", 500, "short", 1)
     for kind in ("ext4", "xfs"):
         stage.act("busy", "files", 1, stage.file_on(kind))
     stage.act("busy", "reclaims", 1, stage.device)

@@ -143,9 +143,9 @@ def test_samples_in_a_busy_program_carry_its_name(daemon, work):
 
 def test_a_stack_names_a_module_that_has_gone(daemon):
     sh("modprobe veth && ip link add type veth")
-    wait_for(lambda: among(folded(daemon, "in_module"), "veth_newlink"))
-    sh("rmmod veth")
     assert sum(among(folded(daemon, "in_module"), "veth_newlink").values()) == 2
+    sh("ip link add type veth && rmmod veth")
+    assert sum(among(folded(daemon, "in_module"), "veth_newlink").values()) == 4
 
 
 def test_short_processes_in_a_container_have_names(daemon):

@@ -24,7 +24,7 @@ probes:
   simple_statements: {{usdt: "{postgres.PROGRAMS}/postgres:postgresql:query__start", labels: {{text: str(arg0)}}}}
   requests:
     uprobe: "prometheus:{TIMED_HANDLER}"
-    # The path of the request's URL.
+    # The path of the request's URL, from which the router has taken /api/v1.
     labels: {{path: "str(arg2.as(u64 **)[2][7], arg2.as(u64 **)[2][8])"}}
     latency:
   in_unit: {{uprobe: "{build("target")}:call", only: {{unit: chosen.service}}, labels: [comm], latency: }}
@@ -85,9 +85,9 @@ def test_requests_and_their_latency_in_prometheus(daemon, tmp_path):
 
         own_seconds = wait_for(own_figures)
     metrics = daemon.scrape()
-    assert metrics.value("requests_seconds_count", path="/api/v1/query") == 30
+    assert metrics.value("requests_seconds_count", path="/query") == 30
     # The function has Prometheus's own stopwatch inside it.
-    assert own_seconds <= metrics.value("requests_seconds_sum", path="/api/v1/query") < 2 * own_seconds
+    assert own_seconds <= metrics.value("requests_seconds_sum", path="/query") < 2 * own_seconds
 
 
 def test_only_follows_the_processes_of_a_unit(daemon, stage):

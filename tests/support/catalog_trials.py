@@ -327,9 +327,9 @@ def _profile_count(daemon, probe, total, true):
 @trial
 def cpu_profile(daemon, stage):
     before = stage.statistic("profiled", "cpu.stat", "usage_usec")
-    stage.take_paths("clocks", 2000)
+    stage.take_paths("spins", 2000)
     samples = 19e-6 * (stage.statistic("profiled", "cpu.stat", "usage_usec") - before)
-    true = {"_start;main;clocks": Between(0.6 * samples, 1.3 * samples)}
+    true = {"_start;main;spins;burn": Between(0.6 * samples, 1.3 * samples)}
     return _profile_count(daemon, "cpu_profile", daemon.scrape().value("cpu_profile_total"), true)
 
 

@@ -54,9 +54,11 @@ static long now(void)
 	return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-/* These print the nanoseconds that they took in place of a count. */
+/* Its step prints the nanoseconds that the sleeps took, in place of a count. */
 KEPT void timed(void (*sleeper)(long), long times) { long began = now(); sleeper(times); calls += now() - began; }
 KEPT void clocks(long milliseconds) { for (long end = now() + milliseconds * 1000000; now() < end;) BARRIER; }
+KEPT void burn(void) { for (long turn = 0; turn < 1000000; turn++) BARRIER; }
+KEPT void spins(long milliseconds) { for (long end = now() + milliseconds * 1000000; now() < end;) burn(); }
 KEPT void asks(long times) { while (times--) syscall(SYS_getppid), calls++; }
 KEPT void forks(long times) { while (times--) { if (!fork()) { asks(1); _exit(0); } wait(NULL); calls++; } }
 
@@ -93,7 +95,7 @@ int main(int argc, char **argv)
 {
 	static const struct { const char *name; void (*run)(long); int is_timed; } steps[] = {
 		{"direct", direct}, {"sorting", sorting}, {"signalled", signalled}, {"threaded", threaded}, {"wide", wide},
-		{"deep", deep}, {"clocks", clocks}, {"asks", asks}, {"forks", forks}, {"faults", faults},
+		{"deep", deep}, {"clocks", clocks}, {"spins", spins}, {"asks", asks}, {"forks", forks}, {"faults", faults},
 		{"generated", generated}, {"short", short_sleeper, 1}, {"long", long_sleeper, 1}, {"none", no_sleeper, 1},
 	};
 

@@ -1,0 +1,76 @@
+"""What a user stack costs the daemon and its unwinder, beside perf on the same samples."""
+
+from __future__ import annotations
+
+import resource
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from benchmarks import tools, workload
+from benchmarks.results import Row, expect
+from tests.support.daemon import wait_for
+from tests.support.profiles import among, folded, held
+
+# As on 64 CPUs at 19 samples per second.
+RATE, SECONDS = 1200, 30
+CALLS = RATE * SECONDS
+EVENT = "perfbpfd_bench:leaf"
+
+
+def with_unwinder(pid: int) -> list[int]:
+    return [pid, *(child.pid for child in psutil.Process(pid).children())]
+
+
+def _own_seconds(folder: Path, program: Path) -> float:
+    """From before the first sample until the folded text has arrived."""
+    with held(program, RATE, CALLS) as process:
+        probe = {"uprobe": f"{program}:leaf", "profile": "user", "only": {"pid": process.pid}}
+        with tools.perfbpfd(folder, {"calls": probe}) as daemon:
+            pids = with_unwinder(daemon.process.pid)
+            before = sum(map(tools.cpu_seconds, pids))
+            process.run()
+            stacks = folded(daemon, "calls")
+            seconds = sum(map(tools.cpu_seconds, pids)) - before
+    expect("the whole stacks", among(stacks, "_start", "leaf", "[lost]"), {"_start;leaf": CALLS})
+    return seconds
+
+
+def seconds_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _perfs_seconds(folder: Path, program: Path) -> list[float]:
+    """Of `perf record` and `perf script`: as that comes, and at its cheapest. The program's own time is left out."""
+    data = folder / "perf.data"
+    subprocess.run(["perf", "probe", "-q", "-x", program, f"{EVENT}=leaf"], check=True)
+    try:
+        with held(program, RATE, CALLS) as process:
+            record = ["perf", "record", "-N", "-m", "8M", "--call-graph", "dwarf", "-e", EVENT, "-o", str(data)]
+            with subprocess.Popen([*record, "-p", str(process.pid)], stderr=subprocess.DEVNULL) as recorder:
+                wait_for(lambda: data.exists() and data.stat().st_size, "perf to start")
+                process.run()
+                before = seconds_of_children()
+                recorder.wait()
+    finally:
+        subprocess.run(["perf", "probe", "-q", "-d", EVENT], check=True)
+    recording, seconds = seconds_of_children() - before, []
+    for options in ((), ("--no-inline", "-F", "ip,sym")):
+        before = seconds_of_children()
+        text = subprocess.check_output(["perf", "script", *options, "-i", data], text=True, stderr=subprocess.DEVNULL)
+        seconds.append(recording + seconds_of_children() - before)
+        # It may miss the first few.
+        expect("perf having 99% of the stacks", text.count(" _start") >= 0.99 * CALLS, True)
+    return seconds
+
+
+def measure(folder: Path) -> Iterator[Row]:
+    program = workload.build("tangle", folder)
+    own, usual, least = (
+        1e6 * each / CALLS for each in (_own_seconds(folder, program), *_perfs_seconds(folder, program))
+    )
+    yield Row("a user stack of 19 frames", "CPU µs", {"perfbpfd": own, "perf": usual}, "a fifth of perf's", usual / 5)
+    yield Row("the same, perf with names alone", "CPU µs", {"perfbpfd": own, "perf": least})
