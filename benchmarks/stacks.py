@@ -15,7 +15,7 @@ from tests.support.daemon import wait_for
 from tests.support.profiles import among, folded, held
 
 # As on 64 CPUs at 19 samples per second.
-RATE, SECONDS = 1200, 30
+RATE, SECONDS = 1200, 60
 CALLS = RATE * SECONDS
 EVENT = "perfbpfd_bench:leaf"
 
@@ -24,9 +24,9 @@ def with_unwinder(pid: int) -> list[int]:
     return [pid, *(child.pid for child in psutil.Process(pid).children())]
 
 
-def _own_seconds(folder: Path, program: Path) -> float:
+def _own_seconds(folder: Path, program: Path, command: tuple[object, ...]) -> float:
     """From before the first sample until the folded text has arrived."""
-    with held(program, RATE, CALLS) as process:
+    with held(*command, RATE, CALLS) as process:
         probe = {"uprobe": f"{program}:leaf", "profile": "user", "only": {"pid": process.pid}}
         with tools.perfbpfd(folder, {"calls": probe}) as daemon:
             pids = with_unwinder(daemon.process.pid)
@@ -43,13 +43,14 @@ def seconds_of_children() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def _perfs_seconds(folder: Path, program: Path) -> list[float]:
+def _perfs_seconds(folder: Path, program: Path, command: tuple[object, ...]) -> list[float]:
     """Of `perf record` and `perf script`: as that comes, and at its cheapest. The program's own time is left out."""
-    data = folder / "perf.data"
+    data = folder / f"{program.name}.data"
     subprocess.run(["perf", "probe", "-q", "-x", program, f"{EVENT}=leaf"], check=True)
     try:
-        with held(program, RATE, CALLS) as process:
-            record = ["perf", "record", "-N", "-m", "8M", "--call-graph", "dwarf", "-e", EVENT, "-o", str(data)]
+        with held(*command, RATE, CALLS) as process:
+            # With perf's default of 8 KiB, Python's stacks would end early.
+            record = ["perf", "record", "-N", "-m", "8M", "--call-graph", "dwarf,16384", "-e", EVENT, "-o", str(data)]
             with subprocess.Popen([*record, "-p", str(process.pid)], stderr=subprocess.DEVNULL) as recorder:
                 wait_for(lambda: data.exists() and data.stat().st_size, "perf to start")
                 process.run()
@@ -67,10 +68,17 @@ def _perfs_seconds(folder: Path, program: Path) -> list[float]:
     return seconds
 
 
-def measure(folder: Path) -> Iterator[Row]:
-    program = workload.build("tangle", folder)
-    own, usual, least = (
-        1e6 * each / CALLS for each in (_own_seconds(folder, program), *_perfs_seconds(folder, program))
-    )
-    yield Row("a user stack of 19 frames", "CPU µs", {"perfbpfd": own, "perf": usual}, "a fifth of perf's", usual / 5)
+def _rows(what: str, folder: Path, program: Path, *command: object) -> Iterator[Row]:
+    seconds = _own_seconds(folder, program, command), *_perfs_seconds(folder, program, command)
+    own, usual, least = (1e6 * each / CALLS for each in seconds)
+    yield Row(f"a user stack {what}", "CPU µs", {"perfbpfd": own, "perf": usual}, "a fifth of perf's", usual / 5)
     yield Row("the same, perf with names alone", "CPU µs", {"perfbpfd": own, "perf": least})
+
+
+def measure(folder: Path) -> Iterator[Row]:
+    program, library = workload.build("tangle", folder), folder / "libtangle.so"
+    subprocess.run(["gcc", "-O1", "-shared", "-fPIC", "-o", library, workload.SOURCES / "tangle.c"], check=True)
+    yield from _rows(
+        "in Debian's python3", folder, library, "/usr/bin/python3", workload.SOURCES / "tangle.py", library
+    )
+    yield from _rows("in a small C program", folder, program, program)

@@ -25,7 +25,8 @@ class MapId(enum.IntEnum):
     PENDING = 2
     EVENTS = 3
     CGROUPS = 4
-    # It lies beyond those of the metrics, which take the lowest that are free.
+    # These lie beyond those of the metrics, which take the lowest that are free.
+    STEPS = 62
     STACKS = 63
 
 

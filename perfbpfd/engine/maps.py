@@ -166,6 +166,7 @@ class ProbeMaps:
         channel = Channel(
             only_process(plan),
             self.maps.get(MapId.STACKS),
+            self.maps.get(MapId.STEPS),
             stack_ring_pages(plan.spec, len(cpus.online())),
             struct.calcsize(plan.stack_key.format) if plan.stack_key else 0,
             lambda counted, frames: stacks.add(counted, frames, self._stack_key, context.names, context.now()),

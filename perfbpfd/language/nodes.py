@@ -358,8 +358,8 @@ class UserStack(Word):
 
     # Those of the prelude's struct task_offsets.
     offsets: tuple[int, ...]
-    # The positions of the stack pointer and of the instruction pointer among the registers.
-    pointers_at: tuple[int, int]
+    # Among the registers: the positions of the instruction, stack and frame pointers, and of the link register or -1.
+    pointers_at: tuple[int, ...]
     # In a return probe: the address of the function that has just returned, or 0 if that is not known.
     returned_from: Word | None
 

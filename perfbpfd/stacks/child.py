@@ -20,7 +20,7 @@ from perfbpfd.kernel import perf
 from perfbpfd.language.layout import WORD
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
 from perfbpfd.stacks import frames
-from perfbpfd.stacks.collector import Collector, Round
+from perfbpfd.stacks.collector import Collector, Round, Source
 from perfbpfd.stacks.files import Files
 from perfbpfd.stacks.mappings import Change
 from perfbpfd.stacks.messages import Batch, Counted, NameAddress, PackedStack, Reply
@@ -36,17 +36,17 @@ _LEAST_SECONDS_KEPT = 30
 # In seconds. The thread that empties the rings must not wait long for the one that unwinds.
 _SWITCH_INTERVAL = 0.0005
 
-# Its time, its channel, the position of its stack, and its words.
-_Sample = tuple[int, int, int, memoryview]
+# Its time, its source, the position of its stack, and its words.
+_Sample = tuple[int, Source, int, memoryview]
 _time_of = operator.itemgetter(0)
 
 
-def _samples(channel: int, key_size: int, records: Records) -> list[_Sample]:
+def _samples(source: Source, records: Records) -> list[_Sample]:
     """A payload begins in the middle of a word of the ring, and so does this view."""
-    words, stack_at = memoryview(records.data)[RAW_PAYLOAD : -WORD // 2].cast("Q"), HEAD.words + key_size // WORD
+    words, stack_at = memoryview(records.data)[RAW_PAYLOAD : -WORD // 2].cast("Q"), HEAD.words + source.key_size // WORD
     firsts = (at // WORD for at in records.starts.get(perf.RECORD_SAMPLE, ()))
     return [
-        (words[at + _TIME], channel, stack_at, words[at : at + stack_at + words[at + _SIZE] // WORD]) for at in firsts
+        (words[at + _TIME], source, stack_at, words[at : at + stack_at + words[at + _SIZE] // WORD]) for at in firsts
     ]
 
 
@@ -75,12 +75,14 @@ class _Unwinder:
         for pid in {words[_PID] for _, _, _, words in samples}:
             spaces.of(pid).refresh_generated_names()
             spaces.note_alive(pid)
-        for when, channel, stack_at, words in samples:
-            stack = walk(spaces.by_pid[words[_PID]], words, stack_at)
+        for when, source, stack_at, words in samples:
+            stack = walk(spaces.by_pid[words[_PID]], source.table, words, stack_at)
+            if stack is None:
+                continue
             if words[_TICKET]:
                 self._tickets[words[_TICKET]] = stack
                 continue
-            key = channel, words[_KEY:stack_at].tobytes()
+            key = source.channel, words[_KEY:stack_at].tobytes()
             if key not in counted:
                 counted[key] = Counted(*key, when, {})
             weights = counted[key].weights

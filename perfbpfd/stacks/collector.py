@@ -19,7 +19,8 @@ from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.ringbuf import PerfRing, Records
 from perfbpfd.stacks import mappings
 from perfbpfd.stacks.mappings import Change, Mapping
-from perfbpfd.stacks.messages import CloseChannel, Follow, OpenRing, Reply, Request
+from perfbpfd.stacks.messages import CloseChannel, Follow, OpenChannel, OpenRing, Reply, Request
+from perfbpfd.stacks.step_table import StepTable
 
 _PAGES_FOR_MAPPINGS = 64
 # Copies of stacks wait here up to this size. Then the rings fill, and the kernel drops what comes.
@@ -29,14 +30,22 @@ _SHORT_PAUSE, _LONG_PAUSE = 0.1, 1.0
 _QUIET_LOOKS = 10
 
 
+@dataclass(eq=False)
+class Source:
+    """What the samples of one channel have in common."""
+
+    channel: int
+    key_size: int
+    table: StepTable
+
+
 @dataclass
 class Round:
     """What one look at the rings has found."""
 
     # All that happened before this time is in this round or an earlier one.
     until: int
-    # Each with its channel and the size of its keys.
-    samples: list[tuple[int, int, Records]] = field(default_factory=list)
+    samples: list[tuple[Source, Records]] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     # The mappings of all followed processes, if they had to be read anew.
     survey: dict[int, list[Mapping]] | None = None
@@ -45,7 +54,7 @@ class Round:
 
     @property
     def size(self) -> int:
-        return sum(len(records.data) for _, _, records in self.samples)
+        return sum(len(records.data) for _, records in self.samples)
 
 
 class Collector:
@@ -57,8 +66,9 @@ class Collector:
         self._bytes_taken = 0
         self._requests = requests
         self._descriptors = descriptors
-        # By channel and CPU, each with the size of its keys.
-        self._stack_rings: dict[tuple[int, int], tuple[PerfRing, int]] = {}
+        self._sources: dict[int, Source] = {}
+        # By channel and CPU.
+        self._stack_rings: dict[tuple[int, int], PerfRing] = {}
         # By process, or None for all, and CPU.
         self._mapping_rings: dict[tuple[int | None, int], PerfRing] = {}
         self._pids: frozenset[int] | None = frozenset()
@@ -88,7 +98,7 @@ class Collector:
         """Tells whether a request has come. After a quiet time, a new process ends the wait too."""
         poller = select.poll()
         poller.register(self._requests, select.POLLIN)
-        watched = [ring for ring, _ in self._stack_rings.values()] if self._has_room else []
+        watched = list(self._stack_rings.values()) if self._has_room else []
         if is_quiet and self._pids is None:
             watched += self._mapping_rings.values()
         for ring in watched:
@@ -99,9 +109,9 @@ class Collector:
     def _look(self, takes_all: bool) -> Round:
         found, has_gap = Round(time.monotonic_ns()), False
         if takes_all or self._has_room:
-            for (channel, _), (ring, key_size) in self._stack_rings.items():
+            for (channel, _), ring in self._stack_rings.items():
                 if (records := ring.read()).data:
-                    found.samples.append((channel, key_size, records))
+                    found.samples.append((self._sources[channel], records))
             self._bytes_taken += found.size
         for ring in self._mapping_rings.values():
             records = ring.read()
@@ -125,19 +135,25 @@ class Collector:
                     self._pids = pids
                     if self._follow():
                         found.survey = self._survey()
-                case OpenRing(channel, cpu, pages, key_size):
-                    _, [fd], _, _ = socket.recv_fds(self._descriptors, 1, 1)
+                case OpenChannel(channel, key_size):
+                    self._sources[channel] = Source(channel, key_size, StepTable(self._next_descriptor()))
+                case OpenRing(channel, cpu, pages):
                     self._close_stack_rings([(channel, cpu)])
-                    self._stack_rings[channel, cpu] = PerfRing(mappings.ATTR, cpu, pages, Handle(fd)), key_size
+                    self._stack_rings[channel, cpu] = PerfRing(mappings.ATTR, cpu, pages, self._next_descriptor())
                 case CloseChannel(channel):
                     self._close_stack_rings([key for key in self._stack_rings if key[0] == channel])
+                    self._sources.pop(channel, None)
         except OSError as error:
             found.reply = Reply(error=error)
+
+    def _next_descriptor(self) -> Handle:
+        _, [fd], _, _ = socket.recv_fds(self._descriptors, 1, 1)
+        return Handle(fd)
 
     def _close_stack_rings(self, keys: Iterable[tuple[int, int]]) -> None:
         for key in keys:
             if key in self._stack_rings:
-                self._stack_rings.pop(key)[0].close()
+                self._stack_rings.pop(key).close()
 
     def _follow(self) -> bool:
         """Open and close rings of records, for the processes and the CPUs of now. Tells whether any is new."""

@@ -19,13 +19,19 @@ class Follow(NamedTuple):
     pids: frozenset[int] | None
 
 
+class OpenChannel(NamedTuple):
+    """Get ready for records with keys of this size. The descriptor of the probe's table of steps follows."""
+
+    channel: int
+    key_size: int
+
+
 class OpenRing(NamedTuple):
     """Read the ring of an event whose descriptor follows, in place of any that the channel had on this CPU."""
 
     channel: int
     cpu: int
     pages: int
-    key_size: int
 
 
 class CloseChannel(NamedTuple):
@@ -41,7 +47,7 @@ class NameAddress(NamedTuple):
     address: int
 
 
-Request = Follow | OpenRing | CloseChannel | Flush | NameAddress
+Request = Follow | OpenChannel | OpenRing | CloseChannel | Flush | NameAddress
 
 
 class Reply(NamedTuple):

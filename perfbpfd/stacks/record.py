@@ -1,4 +1,8 @@
-"""The record in which a program sends a copy of a user's stack: this head, then a key, then the stack's bytes."""
+"""The record in which a program sends a user's stack: this head, then a key, and then the stack.
+
+If the program has walked the stack itself, that is the checksum of its moves and then the address after each frame's
+instruction. Otherwise it is a copy of the stack's bytes.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,8 @@ MOST_BYTES = 32 << 10
 RED_ZONE = 128
 # For so many calls under a return probe, the record has the return address that the kernel has replaced.
 MOST_RETURNS = 8
+# The most frames that a program walks itself.
+MOST_WALKED = 128
 
 
 def head(registers: Registers) -> Layout:
@@ -20,9 +26,12 @@ def head(registers: Registers) -> Layout:
     # For an event, the number by which it asks for the stack. For a profile it is 0, and there is a weight.
     struct.add("ticket")
     struct.add("weight")
-    # The address of the first byte that was copied, and how many were. The address is 0 in a kernel thread.
+    # The address at which a copy begins, or 0 in a kernel thread. And the bytes that the stack has in the record.
     struct.add("base")
     struct.add("size")
+    # The same number in a process and in its forks, until they exec. And where its walk stopped, or 0 if it did not.
+    struct.add("family")
+    struct.add("stopped_at")
     # In a return probe the function has left the stack. Its address is given here, if it is known.
     struct.add("has_returned")
     struct.add("function")

@@ -6,6 +6,7 @@ import bisect
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from perfbpfd.base.clock import wall_clock_offset
 from perfbpfd.host.elf.libdw import Rule
@@ -16,6 +17,8 @@ from perfbpfd.stacks.files import VDSO, Files
 from perfbpfd.stacks.frames import NOWHERE
 from perfbpfd.stacks.jit import JitCode
 from perfbpfd.stacks.mappings import Change, Mapping, present_mappings
+from perfbpfd.stacks.messages import PackedStack
+from perfbpfd.stacks.step_table import StepTable
 from perfbpfd.stacks.steps import Step
 
 _NO_STEP: Step = (NOWHERE, *steps.move_of(None))
@@ -35,6 +38,19 @@ def _is_generated(mapping: Mapping) -> bool:
     return mapping.path.startswith(("/memfd:", "/dev/zero")) if mapping.inode else mapping.path != VDSO
 
 
+@dataclass
+class Learned:
+    """What walks have found out about the code in one space. A child shares it until either maps something."""
+
+    # By the next address, which for a call is the return address.
+    steps: dict[int, Step] = field(default_factory=dict)
+    # By what a program has sent of its own walk.
+    walks: dict[bytes, PackedStack] = field(default_factory=dict)
+    # By table and family, the addresses whose steps were put there.
+    taught: dict[tuple[StepTable, int], set[int]] = field(default_factory=dict)
+    is_shared: bool = False
+
+
 class Space:
     """The code of one process, from its fork or exec on."""
 
@@ -43,9 +59,7 @@ class Space:
         self.pids = pids
         self.began = began
         self.mappings = list(mappings)
-        # By the next address, which for a call is the return address. A child shares them until it maps something.
-        self.steps: dict[int, Step] = {}
-        self._shares_steps = False
+        self.learned = Learned()
         self._files = files
         self._code: dict[Mapping, Code] = {}
         self._jit: JitCode | None = None
@@ -55,12 +69,12 @@ class Space:
         child = Space(self._files, (pid, *self.pids[:_MOST_ANCESTORS]), began, self.mappings)
         child._code = dict(self._code)
         if not any(map(_is_generated, self.mappings)):
-            child.steps, child._shares_steps, self._shares_steps = self.steps, True, True
+            child.learned, self.learned.is_shared = self.learned, True
         return child
 
     def forget(self, files: Files) -> None:
         """Let go of all that was read, and read from these files from now on."""
-        self._files, self._code, self._jit, self.steps = files, {}, None, {}
+        self._files, self._code, self._jit, self.learned = files, {}, None, Learned()
 
     def add(self, new: Mapping) -> None:
         first = bisect.bisect(self.mappings, new.start, key=lambda each: each.end)
@@ -76,8 +90,8 @@ class Space:
         self.mappings[first:end] = pieces
         for each in covered:
             self._code.pop(each, None)
-        if covered or self._shares_steps:
-            self.steps, self._shares_steps = {}, False
+        if covered or self.learned.is_shared:
+            self.learned = Learned()
 
     def _mapping_at(self, address: int) -> Mapping | None:
         position = bisect.bisect(self.mappings, (address + 1,)) - 1
@@ -97,14 +111,15 @@ class Space:
         return self._code[mapping], address - mapping.start + mapping.offset
 
     def step(self, address: int) -> Step:
-        if known := self.steps.get(address + 1):
+        if known := self.learned.steps.get(address + 1):
             return known
         located = self._locate(address)
         if located is None:
             return _NO_STEP
-        if len(self.steps) >= _MOST_STEPS:
-            self.steps.clear()
-        self.steps[address + 1] = step = located[0].step(located[1])
+        if len(self.learned.steps) >= _MOST_STEPS:
+            self.learned.steps.clear()
+            self.learned.taught.clear()
+        self.learned.steps[address + 1] = step = located[0].step(located[1])
         return step
 
     def rule(self, address: int) -> Rule | None:
@@ -113,7 +128,7 @@ class Space:
 
     def refresh_generated_names(self) -> None:
         if self._jit and self._jit.refresh():
-            self.steps, self._shares_steps = {}, False
+            self.learned = Learned()
 
     def look_for(self, address: int) -> bool:
         """Ask /proc for code that no record has told of, as after mremap(). Tells whether it was found."""

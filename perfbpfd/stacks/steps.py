@@ -8,13 +8,9 @@ from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.language.layout import WORD
 from perfbpfd.stacks import dwarf
 from perfbpfd.stacks.messages import PackedStack
+from perfbpfd.stacks.step_table import COMPLEX, FROM_FRAME_POINTER, FROM_STACK_POINTER, NO_RULE, OUTERMOST
 
 NUMBERING = dwarf.NUMBERINGS[MACHINE]
-# The kinds of step. The frame's address lies at a fixed distance from the stack pointer or from the frame pointer;
-# or the frame is the outermost; or its rule needs more registers; or it has no rule.
-FROM_STACK_POINTER, FROM_FRAME_POINTER, OUTERMOST, COMPLEX, NO_RULE = range(5)
-
-
 # The kind; then in words the frame's distance from the register, and from the frame the distances of the return
 # address and of the saved frame pointer. A distance of 0 leaves these two in their registers.
 Move = tuple[int, int, int, int]

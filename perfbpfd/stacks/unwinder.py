@@ -36,6 +36,7 @@ from perfbpfd.stacks.messages import (
     Follow,
     Frames,
     NameAddress,
+    OpenChannel,
     OpenRing,
     Reply,
     Request,
@@ -59,6 +60,8 @@ class _Child:
         self._answers: deque[tuple[Request, Future[Reply]]] = deque()
         self._sending = threading.Lock()
         self.has_ended = False
+        # Those that it has been told of.
+        self.channels: set[int] = set()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             their_requests, self._requests = Pipe(duplex=False)
             replies, their_replies = Pipe(duplex=False)
@@ -101,15 +104,15 @@ class _Child:
             self._answers.popleft()[1].set_result(Reply(error=os_error(errno.ECHILD)))
         ended()
 
-    def ask(self, request: Request, event: Handle | None = None) -> str:
+    def ask(self, request: Request, handle: Handle | None = None) -> str:
         """Raises OSError."""
         answer: Future[Reply] = Future()
         with self._sending:
             if self.has_ended:
                 raise os_error(errno.ECHILD)
             self._answers.append((request, answer))
-            if event:
-                socket.send_fds(self._descriptors, [b"\0"], [event.fd])
+            if handle:
+                socket.send_fds(self._descriptors, [b"\0"], [handle.fd])
             self._requests.send(request)
         try:
             reply = answer.result(_PATIENCE)
@@ -136,8 +139,9 @@ class Channel:
 
     # The one process that it concerns, if it has no other.
     pid: int | None
-    # Its perf event array, the pages of each ring, and the size of the key in each record.
+    # Its perf event array, its table of steps, the pages of each ring, and the size of the key in each record.
     events: bpf.Map | None = None
+    steps: bpf.Map | None = None
     pages: int = 0
     key_size: int = 0
     consume: Callable[[Counted, Mapping[int, Frame]], None] = lambda counted, frames: None
@@ -174,9 +178,6 @@ class Unwinder:
         if self._child is None:
             self._started_at = time.monotonic()
             self._child = _Child(self._refused, self._consume, lambda: self.on_death())
-            for number, channel in self._channels.items():
-                for cpu, event in channel.rings.items():
-                    self._child.ask(OpenRing(number, cpu, channel.pages, channel.key_size), event)
         return self._child
 
     def revive(self) -> None:
@@ -186,6 +187,11 @@ class Unwinder:
         child, pids = self._running_child(), [channel.pid for channel in self._channels.values()]
         child.ask(Follow(None if None in pids else frozenset(filter(None, pids))))
         for number, channel in self._channels.items():
+            if channel.steps and number not in child.channels:
+                child.ask(OpenChannel(number, channel.key_size), channel.steps.handle)
+                for cpu, event in channel.rings.items():
+                    child.ask(OpenRing(number, cpu, channel.pages), event)
+                child.channels.add(number)
             for cpu in cpus.online() if channel.events else ():
                 if cpu not in channel.rings or not perf.is_running(channel.rings[cpu], cpu):
                     self._open_ring(child, number, cpu)
@@ -199,7 +205,7 @@ class Unwinder:
         )
         with contextlib.ExitStack() as undo:
             event = undo.enter_context(perf.open_event(attr, cpu))
-            child.ask(OpenRing(number, cpu, channel.pages, channel.key_size), event)
+            child.ask(OpenRing(number, cpu, channel.pages), event)
             channel.events.put_event(cpu, event)
             undo.pop_all()
         if old := channel.rings.get(cpu):

@@ -1,4 +1,4 @@
-"""Walking up a copy of a stack. Nearly every walk needs only two registers, so that is tried first."""
+"""From a record to its functions. Nearly every walk up a copy needs only two registers, so that is tried first."""
 
 from __future__ import annotations
 
@@ -11,14 +11,17 @@ from perfbpfd.stacks import dwarf, record
 from perfbpfd.stacks.frames import ENDS_EARLY, NOWHERE
 from perfbpfd.stacks.messages import PackedStack
 from perfbpfd.stacks.spaces import Space
-from perfbpfd.stacks.steps import FROM_FRAME_POINTER, FROM_STACK_POINTER, NUMBERING, OUTERMOST
+from perfbpfd.stacks.step_table import FROM_FRAME_POINTER, FROM_STACK_POINTER, OUTERMOST, StepTable, checksum, pack_move
+from perfbpfd.stacks.steps import NUMBERING
 
 MOST_FRAMES = 256
+_MOST_WALKS_KEPT = 1 << 14
 
 _CONVENTION = CONVENTIONS[MACHINE]
 HEAD = record.head(_CONVENTION)
 # The positions of words in a record.
 _BASE, _HAS_RETURNED, _FUNCTION, _RETURNS = map(HEAD.word, ("base", "has_returned", "function", "returns"))
+_FAMILY, _STOPPED_AT = HEAD.word("family"), HEAD.word("stopped_at")
 _REGISTERS = {name: HEAD.word("registers") + offset // WORD for name, offset in _CONVENTION.offsets.items()}
 _IP, _SP, _FP = _REGISTERS["ip"], _REGISTERS["sp"], _REGISTERS[NUMBERING.names[NUMBERING.frame_pointer]]
 _NOT_AT_HAND = 1 << 30
@@ -28,9 +31,12 @@ _ADDRESS_BITS = (1 << 48) - 1
 _TURNS = range(MOST_FRAMES)
 
 
-def _quick_walk(space: Space, words: memoryview, stack_at: int) -> list[PackedStack] | None:
-    """None if this cannot reach the outermost frame. Positions in `words` stand in for addresses here."""
-    known_steps = space.steps
+def _quick_walk(space: Space, words: memoryview, stack_at: int, passed: list[int]) -> list[PackedStack] | None:
+    """None if it meets a step that it cannot take. The address after each frame's instruction is added to `passed`.
+
+    Positions in `words` stand in for the stack's addresses here.
+    """
+    known_steps = space.learned.steps
     functions: list[PackedStack] = []
     origin = words[_BASE] - WORD * stack_at
     top, frame_pointer_at, link_at = (words[_SP] - origin) // WORD, _FP, _LINK
@@ -43,6 +49,7 @@ def _quick_walk(space: Space, words: memoryview, stack_at: int) -> list[PackedSt
                 (after & _ADDRESS_BITS) - 1
             )
             functions.append(function)
+            passed.append(after)
             if kind == FROM_STACK_POINTER:
                 top += size
             elif kind == FROM_FRAME_POINTER and (frame := (words[frame_pointer_at] - origin) // WORD + size) > top:
@@ -108,11 +115,48 @@ def _thorough_walk(space: Space, words: memoryview, stack_at: int) -> list[Packe
     return [*functions, ENDS_EARLY]
 
 
-def walk(space: Space, words: memoryview, stack_at: int) -> PackedStack:
-    """The functions on a record's stack, from the leaf to the root. The copy begins at word `stack_at`."""
+def _packed_move(space: Space, after: int) -> int:
+    return pack_move(*space.step(after - 1)[1:])
+
+
+def _teach(space: Space, table: StepTable, words: memoryview, passed: list[int]) -> None:
+    """Let the program take these steps itself. The one at which it stopped may have been pushed out of the table."""
+    family = words[_FAMILY]
+    taught = space.learned.taught.setdefault((table, family), set())
+    taught.discard(words[_STOPPED_AT])
+    for after in {each & _ADDRESS_BITS for each in passed if each not in taught} - taught:
+        if move := _packed_move(space, after):
+            taught.add(after)
+            table.put(family, after, move)
+
+
+def _walked_by_program(space: Space, table: StepTable, words: memoryview, stack_at: int) -> PackedStack | None:
+    """None if the program went by a wrong step. The table is put right then."""
+    sent, walks = words[stack_at:].tobytes(), space.learned.walks
+    if known := walks.get(sent):
+        return known
+    claimed, *passed = words[stack_at:]
+    moves = [_packed_move(space, after) for after in passed]
+    if checksum(moves) != claimed:
+        for after, move in zip(passed, moves, strict=True):
+            table.put(words[_FAMILY], after, move)
+        return None
+    if len(walks) >= _MOST_WALKS_KEPT:
+        walks.clear()
+    walks[sent] = b"".join([space.step(after - 1)[0] for after in passed])
+    return walks[sent]
+
+
+def walk(space: Space, table: StepTable, words: memoryview, stack_at: int) -> PackedStack | None:
+    """The functions of a record whose stack begins at word `stack_at`. None if the record is of no use."""
     if not words[_BASE]:
         return b""
-    functions = _quick_walk(space, words, stack_at) or _thorough_walk(space, words, stack_at)
-    if function := words[_FUNCTION]:
-        functions.insert(0, space.step(function)[0])
-    return b"".join(functions)
+    if words[_STOPPED_AT]:
+        passed: list[int] = []
+        functions = _quick_walk(space, words, stack_at, passed)
+        if functions:
+            _teach(space, table, words, passed)
+        stack: PackedStack | None = b"".join(functions or _thorough_walk(space, words, stack_at))
+    else:
+        stack = _walked_by_program(space, table, words, stack_at)
+    return space.step(words[_FUNCTION])[0] + stack if stack and words[_FUNCTION] else stack

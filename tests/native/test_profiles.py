@@ -1,6 +1,8 @@
 """User stacks. Each probe has `only`, so that the daemon follows the mappings of no other process."""
 
 import contextlib
+import ctypes
+import mmap
 import os
 import shutil
 import socket
@@ -10,12 +12,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.stacks import step_table
 from tests.support.browser import Browser
 from tests.support.daemon import cli, get, sh, wait_for
 from tests.support.profiles import among, folded, held, parse_folded
 from tests.support.workloads import build
 
 OWN = ("_start", "main", "direct", "sorting", "compare", "leaf", "handler", "signalled", "in_thread", "wide", "deep")
+PIDFD_GETFD = 438
 MARKUP = "</script><img src=x onerror=document.title=1>;jit"
 
 
@@ -38,6 +43,31 @@ def watch(start):
         yield begin
 
 
+def unwinder_of(daemon):
+    [unwinder] = [child for child in psutil.Process(daemon.process.pid).children() if "stacks" in str(child.cmdline())]
+    return unwinder
+
+
+@contextlib.contextmanager
+def stopped(process):
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
+def make_every_step_outermost(daemon):
+    """Spoils the table as new code at an old address would, through the unwinder's own descriptor."""
+    pid = unwinder_of(daemon).pid
+    [descriptor] = [fd for fd in Path(f"/proc/{pid}/fd").iterdir() if "bpf-map" in os.readlink(fd)]
+    with Handle(os.pidfd_open(pid)) as process:
+        fd = ctypes.CDLL(None).syscall(PIDFD_GETFD, process.fd, int(descriptor.name), 0)
+    with Handle(fd), mmap.mmap(fd, step_table.SIZE) as table, memoryview(table).cast("Q") as words:
+        for index, word in enumerate(words):
+            words[index] = word and word | step_table.OUTERMOST
+
+
 def test_two_paths_have_their_weights_after_the_program_has_exited(watch, paths):
     probes = """
         hits: {uprobe: PROGRAM:leaf, profile: [user, kernel], HERE}
@@ -55,7 +85,7 @@ def test_two_paths_have_their_weights_after_the_program_has_exited(watch, paths)
 
 
 def test_signals_threads_wide_frames_and_stacks_that_are_too_deep(watch, paths):
-    steps = "signalled", 7, "threaded", 11, "wide", 20000, "wide", 40000, "deep", 3, "deep", 300
+    steps = "wide", 40000, "signalled", 7, "threaded", 11, "wide", 20000, "deep", 3, "deep", 300
     daemon, process = watch("hits: {uprobe: PROGRAM:leaf, profile: user, HERE}", paths, *steps)
     process.run()
     assert among(folded(daemon, "hits"), *OWN) == {
@@ -66,6 +96,38 @@ def test_signals_threads_wide_frames_and_stacks_that_are_too_deep(watch, paths):
         "_start;main;deep;deep;deep;deep;leaf": 1,
         f"[truncated];{'deep;' * 255}leaf": 1,
     }
+
+
+def test_a_program_walks_known_stacks_itself_and_a_wrong_step_is_found_out(watch, paths):
+    """No ring could hold so many copies, and the unwinder sleeps meanwhile."""
+    steps = ("sorting", 50, "wide", 64, "pause", 0) * 2 + (
+        "direct",
+        1,
+        "pause",
+        0,
+        "direct",
+        12_000,
+        "pause",
+        0,
+        "direct",
+        1,
+    )
+    daemon, process = watch("hits: {uprobe: PROGRAM:leaf, profile: user, HERE}", paths, *steps)
+    sorting = 0
+    for turn in (1, 2):
+        sorting += process.until_pause()[0]
+        assert among(folded(daemon, "hits"), *OWN) == {
+            "_start;main;sorting;compare;leaf": sorting,
+            "_start;main;wide;leaf": turn,
+        }
+    process.until_pause()
+    folded(daemon, "hits")
+    with stopped(unwinder_of(daemon)):
+        process.until_pause()
+    assert among(folded(daemon, "hits"), "direct", "[lost]") == {"direct": 12_001}
+    make_every_step_outermost(daemon)
+    process.run()
+    assert among(folded(daemon, "hits"), "direct", "[lost]") == {"direct": 12_001, "[lost]": 1}
 
 
 def test_only_slow_calls_have_stacks_and_return_probes_do_not_hide_callers(watch, paths):
@@ -112,10 +174,9 @@ def test_stacks_past_the_limit_overflow(watch, paths):
 
 def test_what_the_unwinder_could_not_take_is_lost_and_it_comes_back(watch, paths):
     daemon, process = watch("hits: {uprobe: PROGRAM:leaf, profile: user, HERE}", paths, "direct", 40_000)
-    [unwinder] = [child for child in psutil.Process(daemon.process.pid).children() if "stacks" in str(child.cmdline())]
-    unwinder.suspend()
-    process.run()
-    unwinder.resume()
+    unwinder = unwinder_of(daemon)
+    with stopped(unwinder):
+        process.run()
     stacks = among(folded(daemon, "hits"), "direct", "[lost]")
     assert stacks["direct"] + stacks["[lost]"] == 40_000
     unwinder.kill()

@@ -41,6 +41,12 @@ class Held:
         assert self._child.returncode == 0
         return output
 
+    def until_pause(self):
+        """Lets paths.c run up to its next pause, and returns the counts that it has printed meanwhile."""
+        self._child.stdin.write("\n")
+        self._child.stdin.flush()
+        return list(map(int, iter(self._child.stdout.readline, "paused\n")))
+
     def counts(self):
         return list(map(int, self.run().split()))
 

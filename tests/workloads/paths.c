@@ -101,6 +101,11 @@ int main(int argc, char **argv)
 
 	for (char **word = argv + 1; word[0] && word[1]; word += 2) {
 		calls = 0;
+		if (!strcmp(*word, "pause")) {
+			puts("paused");
+			fflush(stdout);
+			getchar();
+		}
 		for (unsigned n = 0; n < sizeof(steps) / sizeof(*steps); n++) {
 			if (strcmp(*word, steps[n].name))
 				continue;

@@ -95,7 +95,7 @@ class Expressions:
         offsets = f"((struct task_offsets){{{', '.join(map(str, stack.offsets))}}})"
         returned = f"1, {self.word(stack.returned_from).code}" if stack.returned_from else "0, 0"
         positions = ", ".join(map(str, stack.pointers_at))
-        return self.out.variable(f"SEND_USER_STACK({offsets}, {positions}, {returned}, {key}, {ticket}, {weight})")
+        return self.out.variable(f"SEND_USER_STACK({offsets}, {returned}, {key}, {ticket}, {weight}, {positions})")
 
     def store_for_tests(self, node: nodes.Node, place: str) -> Result:
         """The same, but a string in memory gets no mark if it is cut: a test goes on where the copy ends."""

@@ -26,6 +26,7 @@ from perfbpfd.kernel import bpf
 from perfbpfd.language import cgroups
 from perfbpfd.language.layout import WORD, Layout, power_of_two
 from perfbpfd.language.nodes import UserStack
+from perfbpfd.stacks import step_table
 
 # The size of the prelude's struct cgroup_work: the names, an address for each level, and two more words.
 CGROUP_WORK_SIZE = cgroups.NAMES_SIZE + (cgroups.DEEPEST + 2) * WORD
@@ -133,6 +134,7 @@ def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
         maps[MapId.STACKS.value] = bpf.MapSpec("pb_stacks", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
+        maps[MapId.STEPS.value] = bpf.MapSpec("pb_steps", bpf.MAP_ARRAY, 4, step_table.SIZE, 1, bpf.F_MMAPABLE)
     if contents.names_cgroups:
         maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, WORD, cgroups.NAMES_SIZE, _MOST_CGROUPS)
     return maps

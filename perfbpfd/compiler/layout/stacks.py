@@ -24,9 +24,11 @@ class UserStacks:
 
 
 def lay_out_user_stacks(key: RecordLayout | None, machine: str, cpus: int) -> UserStacks:
-    """A block is a lock, and then a record as it is sent."""
+    """A block is a lock, the registers of a walk, and then a record as it is sent."""
     block = Layout("stack_block")
     block.add("busy")
+    for name in ("after", "stack_pointer", "frame_pointer", "link"):
+        block.add(name)
     block.add("head", inner=record.head(CONVENTIONS[machine]))
     block.add("key", key.struct.words if key else 0)
     block.add("bytes", (record.MOST_BYTES + PIECE) // WORD)

@@ -18,7 +18,7 @@ from perfbpfd.compiler.tree import SEARCHED_SIZE
 from perfbpfd.decoders.string import CUT
 from perfbpfd.language import cgroups
 from perfbpfd.language.layout import WORD
-from perfbpfd.stacks import record
+from perfbpfd.stacks import record, step_table
 
 # Each may use those before it.
 _HEADERS = (
@@ -34,6 +34,10 @@ _HEADERS = (
     "skips.h",
     "cgroups.h",
     "stacks.h",
+)
+_OF_STEPS = (
+    *("INDEX_BITS", "TAG_BITS", "MOVE_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
+    *("MULTIPLIER", "FROM_FRAME_POINTER", "OUTERMOST"),
 )
 
 
@@ -58,7 +62,9 @@ def _constants() -> dict[str, int]:
         "MOST_STACK_BYTES": record.MOST_BYTES,
         "RED_ZONE": record.RED_ZONE,
         "MOST_RETURNS": record.MOST_RETURNS,
+        "MOST_WALKED": record.MOST_WALKED,
         "STACK_PIECE": PIECE,
+        **{f"STEP_{name}": getattr(step_table, name) for name in _OF_STEPS},
     }
 
 

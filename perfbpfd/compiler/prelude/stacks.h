@@ -1,4 +1,4 @@
-/* Sending a copy of the running task's user stack to the unwinder. stacks/record.py describes the record. */
+/* Sending the running task's user stack to the unwinder. stacks/record.py describes the record. */
 
 /* Exactly one in each run of `every` hits is taken. Its place in the run varies, or a program that goes round a loop
  * might always be sampled at the same point. */
@@ -10,7 +10,7 @@
 
 /* The members from `utask` on are 0 in a kernel without uprobes. */
 struct task_offsets {
-    u64 mm, start_stack, thread_pointer, utask, return_instances, stack, orig_ret_vaddr, next;
+    u64 mm, start_stack, end_code, thread_pointer, utask, return_instances, stack, orig_ret_vaddr, next;
 };
 
 enum { TRIES_FOR_A_STACK_BLOCK = 4 };
@@ -67,9 +67,89 @@ static __always_inline void copy_returns(u64 *returns, struct task_offsets at, u
     }
 }
 
-/* `sp_at` and `ip_at` are positions among the registers, and `key_at` is the address of the key, or 0.
+/* An exec puts the stack at a random place, and a fork keeps that. The end of the code tells programs apart. */
+static __always_inline u64 family_of(u64 mm, struct task_offsets at)
+{
+    u64 word, start_stack = PLAIN_AT(mm + at.start_stack);
+
+    return (start_stack * STEP_MULTIPLIER ^ PLAIN_AT(mm + at.end_code)) * STEP_MULTIPLIER;
+}
+
+#define LOW_BITS(number, bits) ((number) & ((1ULL << (bits)) - 1))
+#define ADDRESS_BITS 48
+/* Choose without a branch, each of which would multiply the verifier's work in a loop. `condition` is small. */
+#define IF_ZERO(condition, then, otherwise) ({ \
+    u64 mask_ = ALL_ONES_IF_ZERO(condition); \
+    OPAQUE(mask_); \
+    ((then) & mask_) | ((otherwise) & ~mask_); \
+})
+
+/* As in a stack block. They stay in memory, where the verifier does not follow their values. */
+struct walker {
+    volatile u64 after, stack_pointer, frame_pointer, link;
+};
+
+/* Walk up by the moves of stacks/step_table.py. It gives the size of what it wrote, or 0 if it did not get to the top. */
+static __always_inline u64 walk_stack(volatile u64 *to, struct walker *at, u64 family, u64 zero)
+{
+    volatile u64 *steps = (void *)bpf_pseudo_fd(2, STEPS_MAP);
+    u64 word;
+
+    to[0] = 0;
+#pragma nounroll
+    for (u64 turn = 1; turn <= MOST_WALKED; turn++) {
+        OPAQUE(turn);
+        u64 hash = ((*ELEMENT(to, turn, MOST_WALKED + 1) = at->after) + family) * STEP_MULTIPLIER;
+        u64 entry = steps[hash >> (64 - STEP_INDEX_BITS)], move = LOW_BITS(entry, STEP_MOVE_BITS);
+        u64 kind = LOW_BITS(move, STEP_KIND_BITS), sizes = move >> STEP_KIND_BITS, distances = sizes >> STEP_SIZE_BITS;
+
+        if (entry >> STEP_MOVE_BITS != LOW_BITS(hash >> (64 - STEP_INDEX_BITS - STEP_TAG_BITS), STEP_TAG_BITS) || !kind)
+            break;
+        to[0] = to[0] * STEP_MULTIPLIER + move;
+        if (kind == STEP_OUTERMOST)
+            return 8 * (turn + 1) + zero;
+        u64 frame = IF_ZERO(kind ^ STEP_FROM_FRAME_POINTER, at->frame_pointer, at->stack_pointer);
+
+        frame += 8 * LOW_BITS(sizes, STEP_SIZE_BITS);
+        if (frame < at->stack_pointer)
+            break;
+        at->stack_pointer = frame;
+        /* A read that fails gives 0, for which there is no step. */
+        read_user(&word, 8, frame - 8 * (distances >> STEP_DISTANCE_BITS));
+        at->frame_pointer = IF_ZERO(distances >> STEP_DISTANCE_BITS, at->frame_pointer, word);
+        read_user(&word, 8, at->stack_pointer - 8 * LOW_BITS(distances, STEP_DISTANCE_BITS));
+        at->after = LOW_BITS(IF_ZERO(LOW_BITS(distances, STEP_DISTANCE_BITS), at->link, word), ADDRESS_BITS);
+        at->link = 0;
+    }
+    return zero;
+}
+
+/* Fill in a block's stack, once it has the registers. The arguments that end in `_at` are positions among those. */
+#define TAKE_STACK(block, offsets, ip_at, sp_at, fp_at, link_at) do { \
+    volatile struct stack_head *its_ = &(block)->head; \
+    u64 mm_ = PLAIN_AT(task_address() + (offsets).mm); \
+    its_->base = its_->size = 0; \
+    if (!mm_ || !its_->registers[ip_at]) \
+        break; \
+    its_->base = (its_->registers[sp_at] - RED_ZONE) & ~7ULL; \
+    its_->family = family_of(mm_, offsets); \
+    its_->stopped_at = 0; \
+    (block)->after = its_->registers[ip_at] + 1 - its_->has_returned; \
+    (block)->stack_pointer = its_->registers[sp_at]; \
+    (block)->frame_pointer = its_->registers[fp_at]; \
+    (block)->link = (link_at) < 0 ? 0 : its_->registers[(link_at) < 0 ? 0 : (link_at)]; \
+    its_->size = walk_stack((block)->bytes, (void *)&(block)->after, its_->family, ONCE(A->zero)); \
+    if (its_->size) \
+        break; \
+    its_->stopped_at = ONCE((block)->after) ?: 1; \
+    its_->size = stack_size(its_->base, offsets, ONCE(A->zero)); \
+    its_->size = copy_stack((char *)(block)->bytes, its_->base, its_->size, ONCE(A->zero)); \
+    copy_returns((block)->head.returns, offsets, ONCE(A->zero)); \
+} while (0)
+
+/* `key_at` is the address of the key, or 0. The last arguments are TAKE_STACK's.
  * It gives a negative status if the record found no room. */
-#define SEND_USER_STACK(offsets, sp_at, ip_at, returned, of_function, key_at, its_ticket, its_weight) ({ \
+#define SEND_USER_STACK(offsets, returned, of_function, key_at, its_ticket, its_weight, ...) ({ \
     long status_ = -1; \
     u64 first_ = 2 * cpu_number(), try_; \
     _Pragma("nounroll") for (try_ = 0; try_ < TRIES_FOR_A_STACK_BLOCK; try_++) \
@@ -91,13 +171,7 @@ static __always_inline void copy_returns(u64 *returns, struct task_offsets at, u
         if (key_at) \
             read_kernel(block_->key, sizeof(block_->key), (u64)(key_at)); \
         read_kernel(head_->registers, sizeof(head_->registers), user_registers(typed_task())); \
-        head_->base = head_->size = 0; \
-        if (head_->registers[ip_at] && PLAIN_AT(task_address() + (offsets).mm)) { \
-            ONCE(head_->base) = (head_->registers[sp_at] - RED_ZONE) & ~7ULL; \
-            ONCE(head_->size) = stack_size(ONCE(head_->base), offsets, ONCE(A->zero)); \
-            ONCE(head_->size) = copy_stack((char *)block_->bytes, ONCE(head_->base), ONCE(head_->size), ONCE(A->zero)); \
-            copy_returns(head_->returns, offsets, ONCE(A->zero)); \
-        } \
+        TAKE_STACK(block_, offsets, __VA_ARGS__); \
         u64 size_ = ONCE(head_->size); \
         AT_MOST(size_, MOST_STACK_BYTES); \
         status_ = ring_output(ctx, MAP(STACKS_MAP), THIS_CPU, head_, sizeof(*head_) + sizeof(block_->key) + size_); \
