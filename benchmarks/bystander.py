@@ -22,9 +22,10 @@ def measure(folder: Path) -> Iterator[Row]:
     def nanoseconds() -> float:
         return min(workload.run(program, "timed", TURNS, CALLS)[0][0] for _ in range(3))
 
-    unprobed = nanoseconds()
     with subprocess.Popen([program, "paced", "1000", "1000000"]) as chosen:
         try:
+            # The other process runs for this figure too, since the two may share a core.
+            unprobed = nanoseconds()
             hook = {"uprobe": f"{program}:site0"}
             with tools.perfbpfd(folder, {"calls": {**hook, "only": {"pid": chosen.pid}, "labels": ["pid"]}}) as daemon:
                 outside = nanoseconds()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -30,22 +31,21 @@ while time.monotonic() < end:
     text = json.dumps([{{"n": n, "words": sorted(map(str, range(n % 40)))}} for n in range(200)])
     json.loads(text), re.findall(r"[0-9]+", text), zlib.compress(text.encode())
 """
+_USER_FRAME = re.compile(r"^\t *[0-9a-f]{1,12} ([^@\n]+)", re.MULTILINE)
 QUERY = "SELECT count(DISTINCT md5(n::text)), sum(n::numeric / 7) FROM generate_series(1, 2000) n"
 
 
 def _perfs_stacks(data: Path, comm: str) -> list[list[str]]:
-    """The names of each sample's frames, from the leaf."""
-    text = sh(f"perf script --no-inline --comms {comm} -F ip,sym -i {data}")
-    samples = (sample.splitlines() for sample in text.strip().split("\n\n"))
-    return [[line.split(None, 1)[1].partition("@")[0] for line in sample] for sample in samples if sample]
+    """The names of each sample's user frames, from the leaf."""
+    text = sh(f"perf script --no-inline --comms {comm} -F comm,ip,sym -i {data}")
+    stacks = (_USER_FRAME.findall(sample) for sample in text.strip().split("\n\n"))
+    return [stack or ["[unknown]"] for stack in stacks]
 
 
 def _compare(folder: Path, comm: str, work: Callable[[], object]) -> Iterator[Row]:
     data = folder / f"{comm}.data"
     event = {"event": "cpu-clock", "frequency": OWN_RATE}
-    record = (
-        f"perf record -N -a -m 16M -e cpu-clock -F {PERFS_RATE} --call-graph dwarf,32768 --user-callchains -o {data}"
-    )
+    record = f"perf record -N -a -m 16M -e cpu-clock -F {PERFS_RATE} --call-graph dwarf,32768 -o {data}"
     with tools.perfbpfd(
         folder, {"cpu": {"perf_event": event, "filter": f"comm == {comm}", "profile": "user"}}
     ) as daemon:

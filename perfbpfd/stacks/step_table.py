@@ -6,6 +6,7 @@ A program sends a checksum of the moves that it has made, so an entry that is st
 
 from __future__ import annotations
 
+import functools
 import mmap
 from collections.abc import Iterable
 
@@ -24,6 +25,7 @@ MOVE_BITS = KIND_BITS + SIZE_BITS + 2 * DISTANCE_BITS
 NO_RULE, FROM_STACK_POINTER, FROM_FRAME_POINTER, OUTERMOST, COMPLEX = range(5)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def pack_move(kind: int, size: int, return_at: int, saved_at: int) -> int:
     """It is 0 for a move that does not fit."""
     packed = 0

@@ -115,17 +115,13 @@ def _thorough_walk(space: Space, words: memoryview, stack_at: int) -> list[Packe
     return [*functions, ENDS_EARLY]
 
 
-def _packed_move(space: Space, after: int) -> int:
-    return pack_move(*space.step(after - 1)[1:])
-
-
 def _teach(space: Space, table: StepTable, words: memoryview, passed: list[int]) -> None:
     """Let the program take these steps itself. The one at which it stopped may have been pushed out of the table."""
     family = words[_FAMILY]
     taught = space.learned.taught.setdefault((table, family), set())
     taught.discard(words[_STOPPED_AT])
     for after in {each & _ADDRESS_BITS for each in passed if each not in taught} - taught:
-        if move := _packed_move(space, after):
+        if move := pack_move(*space.step(after - 1)[1:]):
             taught.add(after)
             table.put(family, after, move)
 
@@ -136,14 +132,15 @@ def _walked_by_program(space: Space, table: StepTable, words: memoryview, stack_
     if known := walks.get(sent):
         return known
     claimed, *passed = words[stack_at:]
-    moves = [_packed_move(space, after) for after in passed]
+    steps = [space.learned.steps.get(after) or space.step(after - 1) for after in passed]
+    moves = [pack_move(*step[1:]) for step in steps]
     if checksum(moves) != claimed:
         for after, move in zip(passed, moves, strict=True):
             table.put(words[_FAMILY], after, move)
         return None
     if len(walks) >= _MOST_WALKS_KEPT:
         walks.clear()
-    walks[sent] = b"".join([space.step(after - 1)[0] for after in passed])
+    walks[sent] = b"".join([step[0] for step in steps])
     return walks[sent]
 
 
