@@ -23,7 +23,7 @@ def _fill_key(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayou
 def emit_sampled(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayout, values: Sequence[str]) -> None:
     """Leave unless the hit is sampled, and then take its stacks. `values` are those of the probe's metrics."""
     out, profile = reader.out, hook.profile
-    weight, number = values[0] if profile and profile.weighs_by_value else "1", len(hook.metrics)
+    weight, number = values[0] if profile and profile.weighs_by_value else "1ULL", len(hook.metrics)
     if hook.sample > 1:
         if profile:
             add_to_series(out, number + 1, shared.metrics[number + 1], profile.updates, weight)
