@@ -60,8 +60,9 @@ def _compare(folder: Path, comm: str, work: Callable[[], object]) -> Iterator[Ro
         tool: 100 * sum(stack[-1] != "_start" for stack in stacks) / len(stacks) for tool, stacks in samples.items()
     }
     yield Row(f"{comm}: stacks that do not reach _start", "%", short, "1", 1)
-    leaves = {tool: Counter(stack[0] for stack in stacks) for tool, stacks in samples.items()}
-    named = [name for name, _ in leaves["perf"].most_common() if name != "[unknown]"]
+    leaves = {tool: Counter(stack[0].partition("@")[0] for stack in stacks) for tool, stacks in samples.items()}
+    # Of several names for one function, such as free and cfree, the two may choose differently.
+    named = [name for name, _ in leaves["perf"].most_common() if name != "[unknown]" and name in leaves["perfbpfd"]]
     for name in named[:HOTTEST]:
         shares = {tool: 100 * leaves[tool][name] / len(samples[tool]) for tool in samples}
         yield Row(f"{comm}: samples in {name}", "%", shares)

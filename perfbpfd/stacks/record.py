@@ -9,7 +9,7 @@ from __future__ import annotations
 from perfbpfd.kernel.registers import Registers
 from perfbpfd.language.layout import WORD, Layout
 
-# The most bytes of a stack that are copied.
+# The most bytes of a stack that are copied, a power of two.
 MOST_BYTES = 32 << 10
 # The copy begins this far below the stack pointer, where a function that calls nothing may keep registers.
 RED_ZONE = 128

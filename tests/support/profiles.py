@@ -15,7 +15,7 @@ def parse_folded(text):
 
 def folded(daemon, probe, query=""):
     response = get(daemon.port, f"/profile/{probe}?format=folded{query}")
-    assert response.status == 200, response.body
+    assert response.status == 200, f"{response.body}\n{daemon.log}"
     return parse_folded(response.body.decode())
 
 

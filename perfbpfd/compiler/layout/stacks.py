@@ -10,6 +10,8 @@ from perfbpfd.stacks import record
 
 # A stack is copied in pieces that never cross a page. The last may begin just below the most bytes.
 PIECE = 4096
+# Of the prelude's struct stack_work.
+WORK_WORDS = 7
 # Programs may be preempted while they hold a block.
 _LEAST_BLOCKS, _BLOCKS_PER_CPU = 16, 2
 
@@ -24,11 +26,10 @@ class UserStacks:
 
 
 def lay_out_user_stacks(key: RecordLayout | None, machine: str, cpus: int) -> UserStacks:
-    """A block is a lock, the registers of a walk, and then a record as it is sent."""
+    """A block is a lock, room to work in, and then a record as it is sent."""
     block = Layout("stack_block")
     block.add("busy")
-    for name in ("after", "stack_pointer", "frame_pointer", "link"):
-        block.add(name)
+    block.add("work", WORK_WORDS)
     block.add("head", inner=record.head(CONVENTIONS[machine]))
     block.add("key", key.struct.words if key else 0)
     block.add("bytes", (record.MOST_BYTES + PIECE) // WORD)

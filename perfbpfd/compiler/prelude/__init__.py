@@ -13,7 +13,7 @@ from perfbpfd.compiler.description import MapId, SlotState
 from perfbpfd.compiler.layout import filter_table
 from perfbpfd.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
-from perfbpfd.compiler.layout.stacks import PIECE
+from perfbpfd.compiler.layout.stacks import PIECE, WORK_WORDS
 from perfbpfd.compiler.tree import SEARCHED_SIZE
 from perfbpfd.decoders.string import CUT
 from perfbpfd.language import cgroups
@@ -64,6 +64,7 @@ def _constants() -> dict[str, int]:
         "MOST_RETURNS": record.MOST_RETURNS,
         "MOST_WALKED": record.MOST_WALKED,
         "STACK_PIECE": PIECE,
+        "STACK_WORK_WORDS": WORK_WORDS,
         **{f"STEP_{name}": getattr(step_table, name) for name in _OF_STEPS},
     }
 

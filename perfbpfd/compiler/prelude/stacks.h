@@ -15,44 +15,50 @@ struct task_offsets {
 
 enum { TRIES_FOR_A_STACK_BLOCK = 4 };
 
+#define LOW_BITS(number, bits) ((number) & ((1ULL << (bits)) - 1))
+#define ADDRESS_BITS 48
+/* Choose without a branch, each of which would multiply the verifier's work in a loop. `condition` is small. */
+#define IF_ZERO(condition, then, otherwise) ({ \
+    u64 mask_ = ALL_ONES_IF_ZERO(condition); \
+    OPAQUE(mask_); \
+    ((then) & mask_) | ((otherwise) & ~mask_); \
+})
+
+/* The variables of the loops below. They stay in the block, where the verifier does not follow their values. */
+struct stack_work {
+    volatile u64 after, stack_pointer, frame_pointer, link, wanted, done, end;
+};
+_Static_assert(sizeof(struct stack_work) == 8 * STACK_WORK_WORDS, "blocks are laid out for another size");
+
 /* How much lies above `base`. The first thread's frames end at start_stack, and another's at its own data. */
-static __always_inline u64 stack_size(u64 base, struct task_offsets at, u64 zero)
+static __always_inline u64 stack_size(u64 base, struct task_offsets at)
 {
-    u64 word, task = task_address() + zero, mm = PLAIN_AT(task + at.mm);
-    u64 of_first = PLAIN_AT(mm + at.start_stack) - base, of_other = PLAIN_AT(task + at.thread_pointer) - base;
+    u64 word, mm = PLAIN_AT(task_address() + at.mm);
+    u64 of_first = PLAIN_AT(mm + at.start_stack) - base, of_other = PLAIN_AT(task_address() + at.thread_pointer) - base;
+    u64 size = of_first < of_other ? of_first : of_other;
 
-    AT_MOST(of_first, MOST_STACK_BYTES);
-    AT_MOST(of_other, MOST_STACK_BYTES);
-    return ((of_first < of_other ? of_first : of_other) & ~7ULL) + zero;
+    return size < MOST_STACK_BYTES ? size & ~7ULL : MOST_STACK_BYTES;
 }
 
-/* A page that the task has never touched cannot be read, and is left as zeros. Gives the end of the last that could. */
-static __always_inline u64 copy_stack(char *to, u64 base, u64 size, u64 zero)
+/* Copy page by page. One that the task has never touched cannot be read, and is left as zeros. `end` becomes that of
+ * the last page that could be read. */
+static __always_inline void copy_stack(char *to, struct stack_work *work, u64 base)
 {
-    u64 done = zero, end = zero;
-
+    work->done = work->end = 0;
 #pragma nounroll
-    for (int turn = 0; turn <= MOST_STACK_BYTES / STACK_PIECE && done < size; turn++) {
-        u64 piece = STACK_PIECE - ((base + done) & (STACK_PIECE - 1));
+    for (int turn = 0; turn <= MOST_STACK_BYTES / STACK_PIECE && work->done < work->wanted; turn++) {
+        u64 from = base + work->done, piece = STACK_PIECE - (from & (STACK_PIECE - 1));
+        u64 has_failed = (u64)read_user(to + (work->done & (MOST_STACK_BYTES - 1)), piece, from) >> 63;
 
-        piece = (piece < size - done ? piece : size - done) + zero;
-        OPAQUE(piece);
-        u64 next = done + piece;
-        AT_MOST(piece, STACK_PIECE);
-        u64 all_ones_if_failed = (s64)read_user(ELEMENT(to, done, MOST_STACK_BYTES), piece, base + done) >> 63;
-
-        OPAQUE(all_ones_if_failed);
-        end = ((end & all_ones_if_failed) | (next & ~all_ones_if_failed)) + zero;
-        done = next + zero;
-        OPAQUE(done);
-        OPAQUE(end);
+        OPAQUE(has_failed);
+        work->done += piece;
+        work->end = IF_ZERO(has_failed, work->done, work->end);
     }
-    return end;
 }
 
-static __always_inline void copy_returns(u64 *returns, struct task_offsets at, u64 zero)
+static __always_inline void copy_returns(u64 *returns, struct task_offsets at)
 {
-    u64 word, call = at.utask ? PLAIN_AT(task_address() + zero + at.utask) : 0;
+    u64 word, call = at.utask ? PLAIN_AT(task_address() + at.utask) : 0;
 
     ZERO(returns, 16 * MOST_RETURNS);
     if (call)
@@ -75,27 +81,13 @@ static __always_inline u64 family_of(u64 mm, struct task_offsets at)
     return (start_stack * STEP_MULTIPLIER ^ PLAIN_AT(mm + at.end_code)) * STEP_MULTIPLIER;
 }
 
-#define LOW_BITS(number, bits) ((number) & ((1ULL << (bits)) - 1))
-#define ADDRESS_BITS 48
-/* Choose without a branch, each of which would multiply the verifier's work in a loop. `condition` is small. */
-#define IF_ZERO(condition, then, otherwise) ({ \
-    u64 mask_ = ALL_ONES_IF_ZERO(condition); \
-    OPAQUE(mask_); \
-    ((then) & mask_) | ((otherwise) & ~mask_); \
-})
-
-/* As in a stack block. They stay in memory, where the verifier does not follow their values. */
-struct walker {
-    volatile u64 after, stack_pointer, frame_pointer, link;
-};
-
-/* Walk up by the moves of stacks/step_table.py. It gives the size of what it wrote, or 0 if it did not get to the top. */
-static __always_inline u64 walk_stack(volatile u64 *to, struct walker *at, u64 family, u64 zero)
+/* Walk up by the moves of stacks/step_table.py. If that gets to the top, `end` is the size of what it wrote. */
+static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, u64 family)
 {
     volatile u64 *steps = (void *)bpf_pseudo_fd(2, STEPS_MAP);
     u64 word;
 
-    to[0] = 0;
+    to[0] = at->end = 0;
 #pragma nounroll
     for (u64 turn = 1; turn <= MOST_WALKED; turn++) {
         OPAQUE(turn);
@@ -106,8 +98,10 @@ static __always_inline u64 walk_stack(volatile u64 *to, struct walker *at, u64 f
         if (entry >> STEP_MOVE_BITS != LOW_BITS(hash >> (64 - STEP_INDEX_BITS - STEP_TAG_BITS), STEP_TAG_BITS) || !kind)
             break;
         to[0] = to[0] * STEP_MULTIPLIER + move;
-        if (kind == STEP_OUTERMOST)
-            return 8 * (turn + 1) + zero;
+        if (kind == STEP_OUTERMOST) {
+            at->end = 8 * (turn + 1);
+            break;
+        }
         u64 frame = IF_ZERO(kind ^ STEP_FROM_FRAME_POINTER, at->frame_pointer, at->stack_pointer);
 
         frame += 8 * LOW_BITS(sizes, STEP_SIZE_BITS);
@@ -121,7 +115,6 @@ static __always_inline u64 walk_stack(volatile u64 *to, struct walker *at, u64 f
         at->after = LOW_BITS(IF_ZERO(LOW_BITS(distances, STEP_DISTANCE_BITS), at->link, word), ADDRESS_BITS);
         at->link = 0;
     }
-    return zero;
 }
 
 /* Fill in a block's stack, once it has the registers. The arguments that end in `_at` are positions among those. */
@@ -134,17 +127,19 @@ static __always_inline u64 walk_stack(volatile u64 *to, struct walker *at, u64 f
     its_->base = (its_->registers[sp_at] - RED_ZONE) & ~7ULL; \
     its_->family = family_of(mm_, offsets); \
     its_->stopped_at = 0; \
-    (block)->after = its_->registers[ip_at] + 1 - its_->has_returned; \
-    (block)->stack_pointer = its_->registers[sp_at]; \
-    (block)->frame_pointer = its_->registers[fp_at]; \
-    (block)->link = (link_at) < 0 ? 0 : its_->registers[(link_at) < 0 ? 0 : (link_at)]; \
-    its_->size = walk_stack((block)->bytes, (void *)&(block)->after, its_->family, ONCE(A->zero)); \
-    if (its_->size) \
+    struct stack_work *work_ = (void *)(block)->work; \
+    work_->after = its_->registers[ip_at] + 1 - its_->has_returned; \
+    work_->stack_pointer = its_->registers[sp_at]; \
+    work_->frame_pointer = its_->registers[fp_at]; \
+    work_->link = (link_at) < 0 ? 0 : its_->registers[(link_at) < 0 ? 0 : (link_at)]; \
+    walk_stack((block)->bytes, work_, its_->family); \
+    if ((its_->size = work_->end)) \
         break; \
-    its_->stopped_at = ONCE((block)->after) ?: 1; \
-    its_->size = stack_size(its_->base, offsets, ONCE(A->zero)); \
-    its_->size = copy_stack((char *)(block)->bytes, its_->base, its_->size, ONCE(A->zero)); \
-    copy_returns((block)->head.returns, offsets, ONCE(A->zero)); \
+    its_->stopped_at = work_->after ?: 1; \
+    work_->wanted = stack_size(its_->base, offsets); \
+    copy_stack((char *)(block)->bytes, work_, its_->base); \
+    its_->size = work_->end < work_->wanted ? work_->end : work_->wanted; \
+    copy_returns((block)->head.returns, offsets); \
 } while (0)
 
 /* `key_at` is the address of the key, or 0. The last arguments are TAKE_STACK's.
