@@ -69,6 +69,15 @@ def _stub_names(image: Image, symbols: Symbols) -> dict[int, tuple[int, str]]:
     return {at: (size, f"{name}@plt") for at, size, name in Instructions(image, symbols).stubs()}
 
 
+def _frameless_in_vdso(image: Image, symbols: Symbols) -> list[range]:
+    """arm64's vDSO has no rules, but the functions that read the clock leave the stack alone."""
+    if image.machine != "aarch64" or all(each.name != _SIGNAL_RETURN for each in symbols.dynamic):
+        return []
+    code = Instructions(image, symbols)
+    frameless = (each for each in symbols.functions if each.size and not code.makes_frame(each.address))
+    return [range(each.address, each.address + each.size) for each in frameless]
+
+
 def _ends_of_clone(image: Image, symbols: Symbols) -> dict[int, range]:
     """glibc ends the rules of clone() and clone3() before the system call. This is the rest, by each one's start."""
     ends = ((start, start + size) for start, size in image.described_code.items() if "__clone" in symbols.by_name)
@@ -88,16 +97,19 @@ class ElfCode(Code):
         ends_of_clone = _ends_of_clone(image, symbols)
         # Code that may have no rule, and is known to have no frame.
         self._frameless = [*(image.span(name) for name in STUBS if name in image.sections), *ends_of_clone.values()]
+        self._frameless += _frameless_in_vdso(image, symbols)
         functions = {start: (size, "") for start, size in image.described_code.items()}
         functions |= {start: (end.stop - start, "") for start, end in ends_of_clone.items()}
         for start, aliases in symbols.at_address.items():
             size = max(each.size for each in aliases) or image.described_code.get(start, 1)
             functions[start] = size, min(aliases, key=_preference).name.removesuffix(_GO_ASSEMBLY)
         functions |= _stub_names(image, symbols)
+        self._signal_return = next((each.address for each in symbols.dynamic if each.name == _SIGNAL_RETURN), None)
+        if self._signal_return is not None:
+            functions[self._signal_return] = WORD, _SIGNAL_RETURN
         self._starts = sorted(functions)
         self._functions = [functions[start] for start in self._starts]
         self._go = golang.FrameSizes(image, symbols.go) if symbols.go else None
-        self._signal_return = next((each.address for each in symbols.functions if each.name == _SIGNAL_RETURN), None)
         self._rules = Rules(ElfFile(os.dup(image.file.fd)))
         # Where each known move stops holding, in order; and by that, the lowest address at which it was seen to hold.
         self._ends: list[int] = []

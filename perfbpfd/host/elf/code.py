@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +18,7 @@ _LONGEST_PIECE = 1 << 20
 # How far into a Go function its check of the stack can reach.
 _LONGEST_STACK_CHECK = 48
 _LONGEST_SLOT_LOAD = 4
+_MAKES_FRAME = re.compile(r"sp,.*|.*\[sp.*!")
 # The choice of an indirect function of the same file, which has no name left. Those are routines such as memcpy.
 CHOSEN_ROUTINE = Symbol("", 0, 0, STT_GNU_IFUNC, is_defined=False)
 
@@ -82,6 +84,10 @@ class Code:
         if not instructions or instructions[-1].end <= address:
             raise Undecodable(f"an instruction before {address:#x} is not known to Capstone")
         return any(each.address == address for each in instructions)
+
+    def makes_frame(self, address: int) -> bool:
+        """Whether the arm64 function at an address ever moves the stack pointer down."""
+        return any(_MAKES_FRAME.fullmatch(each.operands) for each in self._decode(*self._extent(address)))
 
     def after_stack_check(self, address: int) -> int:
         """Where a Go function goes on once its stack is large enough. If the stack must grow, it begins again."""
