@@ -1,0 +1,124 @@
+"""The arithmetic of profiles, the options for them, and what the unwinder makes of files."""
+
+import json
+import random
+import shutil
+from fractions import Fraction
+
+import pytest
+
+from perfbpfd.base.errors import ConfigError
+from perfbpfd.config.load import load_text
+from perfbpfd.export.profile import LOST, OVERFLOW, Frame, Profile
+from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.inventory.programs import CodeSymbol
+from perfbpfd.inventory.symbols import SymbolTable
+from perfbpfd.readers.names import HostNames
+from perfbpfd.readers.profile import StackTable
+from perfbpfd.stacks import frames
+from perfbpfd.stacks.files import Files
+from perfbpfd.stacks.mappings import Mapping
+from perfbpfd.stacks.messages import Counted
+from perfbpfd.stacks.spaces import Space
+from tests.support.daemon import sh
+from tests.support.workloads import build
+
+
+def stack(name):
+    return ("label",), (Frame("main"), Frame(name, "/bin/x", 16, "ab"))
+
+
+def profile(counted, total=None, factor=Fraction(1), start=1.0):
+    return Profile("probe", "count", factor, ("name",), counted, total, start, 2.0)
+
+
+def test_scaled_weights_add_up_and_each_is_within_one():
+    numbers = random.Random(14)
+    for _ in range(200):
+        counted = {stack(str(n)): numbers.randrange(1, 1000) for n in range(numbers.randrange(1, 30))}
+        total, factor = numbers.randrange(1, 10**6), Fraction(numbers.randrange(1, 9), numbers.randrange(1, 9))
+        weights = profile(counted, total, factor).weights()
+        assert abs(sum(weights.values()) - total * factor) <= Fraction(1, 2)
+        scale = total * factor / sum(counted.values())
+        assert all(abs(weights.get(each, 0) - weight * scale) <= 1 for each, weight in counted.items())
+
+
+def test_hits_of_which_none_was_sampled_are_lost():
+    assert profile({}, total=7).weights() == {LOST: 7}
+
+
+def test_a_window_leaves_out_what_only_moved_to_the_overflow():
+    before = profile({stack("idle"): 100, stack("busy"): 5, OVERFLOW: 1})
+    after = profile({stack("busy"): 8, stack("new"): 2, OVERFLOW: 105})
+    assert after.since(before).weights() == {stack("busy"): 3, stack("new"): 2, OVERFLOW: 4}
+    assert profile({stack("busy"): 2}, start=1.5).since(before).weights() == {stack("busy"): 2}
+
+
+def test_a_profile_survives_the_control_socket():
+    made = profile({stack("a"): 1, LOST: 2}, total=30, factor=Fraction(1, 3))
+    assert Profile.load(json.loads(json.dumps(made.dump()))) == made
+
+
+def test_idle_stacks_make_room_in_a_full_table():
+    table, names = StackTable(), HostNames()
+    table.max_stacks = 1
+    for name, weight, now in ("old", 5, 100), ("early", 3, 200), ("late", 2, 800):
+        packed = frames.packed(Frame(name))
+        table.add(Counted(0, b"", 0, {packed: weight}), frames.frames_of([packed]), None, names, now)
+    assert table.counted(total=11) == {((), (Frame("late"),)): 2, OVERFLOW: 8, LOST: 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("kprobe: f, profile: [stack]", "user"),
+        ("kprobe: f, profile: {stacks: user, max_stacks: 0}", "from 1"),
+        ("kprobe: f, sample: 10", "there is neither"),
+        ("uprobe: /bin/x:f, profile: kernel", "no kernel stack"),
+        ("kprobe: f, profile: user, latency: {key: [arg0], until: {kprobe: g}}", "another thread"),
+        ("kprobe: f, labels: [ustack]", "only for events"),
+        ("kprobe: f, events: {x: ustack + 1}", "whole field"),
+        ("syscall: read, labels: [caller]", "cannot supply caller"),
+        ("kprobe: f, sum: {value: arg0, exemplar: [pid]}", "exemplar"),
+        (f"kprobe: f, latency: {{exemplar: {{{'a' * 40}: pid, {'b' * 40}: tid}}}}", "128 characters"),
+    ],
+)
+def test_wrong_options_are_refused(options, message):
+    with pytest.raises(ConfigError, match=message):
+        load_text(f"probes: {{p: {{{options}}}}}")
+
+
+def test_a_module_keeps_its_names_until_another_takes_its_place():
+    kernel = b"ffffffff81000000 T _stext\n"
+    first = AddressTable(kernel + b"ffffffffc0001000 t one\t[old]\nffffffffc0001100 t two\t[old]\n")
+    second = AddressTable(kernel, first)
+    assert second.function(0xFFFFFFFFC0001104).name == "two"
+    third = AddressTable(kernel + b"ffffffffc0001000 t other\t[new]\nffffffffc0001200 t last\t[new]\n", second)
+    assert third.function(0xFFFFFFFFC0001104).name == "other"
+
+
+def test_bpf_code_is_named_as_it_was_at_the_time():
+    table = SymbolTable()
+    for name, gone_at in ("first", 10), ("second", 20), ("third", None):
+        table.add(CodeSymbol(address=0x1000, size=64, name=name))
+        if gone_at:
+            table.remove(0x1000, gone_at)
+    assert [table.name(0x1004, when) for when in (5, 15, 25, None)] == ["first", "second", "third", "third"]
+
+
+def name_at(path, offset, mapped_at=1 << 62):
+    """As in a process that has ended, and had the whole file at 0x10000."""
+    mapping = Mapping(0x10000, 0x10000 + (1 << 20), 0, (0, 0), path.stat().st_ino, str(path), mapped_at)
+    space = Space(Files((), lambda _: None), (1 << 30,), 0, [mapping])
+    [frame] = frames.frames_of([space.step(0x10000 + offset)[0]]).values()
+    return frame.name
+
+
+def test_functions_and_stubs_are_named_only_from_the_file_that_was_mapped(tmp_path):
+    path = tmp_path / "paths"
+    shutil.copy(build("paths"), path)
+    leaf, stub = (int(sh(f"objdump -d {path} | grep '<{name}>:'").split()[0], 16) for name in ("leaf", "qsort@plt"))
+    assert [name_at(path, leaf + 1), name_at(path, stub + 1)] == ["leaf", "qsort@plt"]
+    assert name_at(path, leaf + 1, mapped_at=0) == f"paths+{leaf + 1:#x}"
+    path.write_bytes(path.read_bytes()[:5000])
+    assert name_at(path, leaf + 1) == f"paths+{leaf + 1:#x}"
