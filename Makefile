@@ -55,7 +55,7 @@ test-guest: test-tools
 # The part of the matrix that every change runs: what depends most on the compiler, beside one preemptible guest.
 test-newer: test-tools
 	@scripts/precompile
-	$(BIN)/python -m tests.matrix --on 6.12-full bcc-newest --quick
+	$(BIN)/python -m tests.matrix --on 6.12-full bcc-newest --quick --groups stacks crowded
 
 test-matrix: test-tools
 	@scripts/install-packages guest matrix

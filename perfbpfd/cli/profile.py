@@ -7,6 +7,7 @@ import contextlib
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -34,6 +35,12 @@ _PROGRESS_EVERY = 0.1
 Look = Callable[[], Profile]
 
 
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError("give a whole number, from 1")
+    return int(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s NAME|TARGET [options] [-- COMMAND]"
     parser.add_argument(
@@ -54,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     weight = parser.add_mutually_exclusive_group()
     weight.add_argument("--latency", action="store_true", help="weigh by the time from entry to return")
     weight.add_argument("--sum", metavar="EXPR", help="weigh by this value")
-    parser.add_argument("--pid", type=int, metavar="PID", help="only this process")
-    parser.add_argument("--sample", type=int, metavar="N", help="take the stack of one hit in N")
+    parser.add_argument("--pid", type=_positive, metavar="PID", help="only this process")
+    parser.add_argument("--sample", type=_positive, metavar="N", help="take the stack of one hit in N")
     parser.add_argument("--stacks", choices=("user", "kernel"), help="only these (default: both)")
     options.add_cache(parser)
     options.add_control(parser)
@@ -138,7 +145,7 @@ def _of_temporary_probe(arguments: argparse.Namespace) -> Profile:
 
 def _is_the_daemons(arguments: argparse.Namespace) -> bool:
     """Whether to ask a daemon. A bundled probe that it runs without a profile is run once more."""
-    if ":" in arguments.probe or any(getattr(arguments, name) not in (None, False, []) for name in _FOR_TARGETS):
+    if ":" in arguments.probe or any(getattr(arguments, name) for name in _FOR_TARGETS):
         return False
     try:
         probes = ask_once(arguments.control, "status")["probes"]
@@ -164,6 +171,7 @@ def _summary(profile: Profile) -> str:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     format_, command = _format_of(arguments.output), arguments.command
     if command and not shutil.which(command[0]):
         raise HostError(f"cannot run {command[0]}: there is no such program")

@@ -6,14 +6,15 @@ import struct
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
-from perfbpfd.language.access import Types, need_number
+from perfbpfd.language.access import Types, need_number, offset_of
 from perfbpfd.language.layout import WORD
-from perfbpfd.language.nodes import Builtin, Fact, Joined, shift_right
+from perfbpfd.language.nodes import Builtin, Fact, Joined, Literal, Load, Word, plus, shift_right
 from perfbpfd.language.types import UINT64, Array
 from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
 
-_PID_AND_ADDRESS = struct.Struct("=QQ")
-_TYPE = Array(UINT64, 2, "a user function")
+# The process, the address, and where the code of its program ends. That tells apart the programs that it has run.
+_RAW = struct.Struct("=3Q")
+_TYPE = Array(UINT64, 3, "a user function")
 
 
 @frozen
@@ -26,10 +27,10 @@ class UserSymbol(Printer):
     why_not_comparable = ("usym() names an address only after the hit", "compare the address, or filter in PromQL")
 
     def show(self, raw: bytes, names: Names) -> Shown:
-        return names.user_symbol(*_PID_AND_ADDRESS.unpack(raw)) or "[unknown]"
+        return names.user_symbol(*_RAW.unpack(raw)) or "[unknown]"
 
     def is_gone(self, raw: bytes, names: Names) -> bool:
-        return not names.has_task(_PID_AND_ADDRESS.unpack(raw)[0])
+        return not names.has_task(_RAW.unpack(raw)[0])
 
 
 @frozen
@@ -46,7 +47,11 @@ class UserStack(Printer):
 
 def _capture(types: Types, value: Value) -> Value:
     pid = shift_right(Builtin(Fact.PID_AND_TID), 32)
-    return Value(_TYPE, Joined(2 * WORD, (pid, need_number(value, "usym()").word)))
+    end_of_code: Word = Literal(0)
+    if types.named("struct task_struct"):
+        memory = Load(plus(Builtin(Fact.TASK_ADDRESS), offset_of(types, "task_struct", "mm")), WORD)
+        end_of_code = Load(plus(memory, offset_of(types, "mm_struct", "end_code")), WORD)
+    return Value(_TYPE, Joined(_RAW.size, (pid, need_number(value, "usym()").word, end_of_code)))
 
 
 DECODERS = [Decoder("usym", UserSymbol(), _capture, reads_memory=True, takes_any_number=True)]

@@ -147,6 +147,7 @@ class Engine:
     def _with_names(self, read: Callable[[], T]) -> T:
         """Read, and again if hits were left for want of a name. This thread can wait for those, as the loop cannot."""
         names = self._context.names
+        names.unwinder.check_names()
         finished = [search for search in names.searches() if search.done()]
         result = read()
         if names.searches() == finished:

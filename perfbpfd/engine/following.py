@@ -70,6 +70,7 @@ class HostFollower:
         self._members: dict[Only, list[Process]] = {}
         self._watchers: dict[str, Watcher[Any]] = {}
         context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
+        context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
 
     def start_watchers(self) -> None:
         """On the worker, whenever probes have changed. A watcher costs memory, so it starts only when it is needed."""
@@ -172,6 +173,13 @@ class HostFollower:
     def _rename_symbols(self) -> None:
         with self._board.renaming(Topic.SYMBOLS):
             pass
+
+    def _forget_user_symbols(self) -> None:
+        """Nothing is read first: the hits since the last read may be of the old code or of the new."""
+        self._context.names.deferred.forget()
+        for view in self._board.views.values():
+            if view.totals and Topic.USER_CODE in view.totals.topics():
+                view.totals.forget_labels()
 
     def _forget_devices(self) -> None:
         with self._board.renaming(Topic.DEVICES):

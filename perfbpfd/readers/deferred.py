@@ -15,7 +15,7 @@ _MOST_WAITING = 1 << 17
 
 
 class Deferred:
-    """`result` belongs to the loop."""
+    """`result` and `forget` belong to the loop."""
 
     def __init__(self) -> None:
         self._worker = Worker("names")
@@ -33,6 +33,10 @@ class Deferred:
         elif self._asked[key].done():
             return cast(T, self._asked.pop(key).result())
         raise NameNotReady
+
+    def forget(self) -> None:
+        """Names have changed, so what has not been fetched may be wrong."""
+        self._asked.clear()
 
     def close(self, patience: float) -> None:
         self._worker.close(patience)

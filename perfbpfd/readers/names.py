@@ -24,6 +24,7 @@ from perfbpfd.host.kallsyms import AddressTable
 from perfbpfd.host.reading import read_public
 from perfbpfd.readers.cgroups import CgroupNames
 from perfbpfd.readers.deferred import Deferred
+from perfbpfd.stacks.messages import NameAddress
 from perfbpfd.stacks.unwinder import Unwinder
 
 _LOOKUP_PATIENCE = 0.25
@@ -111,8 +112,8 @@ class HostNames:
     def kernel_stack(self, addresses: bytes, when: int | None = None) -> list[str]:
         return self.kernel_stack_job(addresses, when)()
 
-    def user_symbol(self, pid: int, address: int) -> str | None:
-        name = self.unwinder.name(pid, address)
+    def user_symbol(self, pid: int, address: int, end_of_code: int) -> str | None:
+        name = self.unwinder.name(NameAddress(pid, address, end_of_code))
         return name and printable(name)
 
     def user_stack(self, ticket: int) -> list[str] | None:
@@ -192,9 +193,9 @@ class _PromptNames:
     def kernel_stack(self, addresses: bytes) -> list[str]:
         return self._names.deferred.result(addresses, lambda: self._names.kernel_stack_job(addresses))
 
-    def user_symbol(self, pid: int, address: int) -> str | None:
-        job = functools.partial(self._names.user_symbol, pid, address)
-        return self._names.deferred.result((pid, address), lambda: job)
+    def user_symbol(self, pid: int, address: int, end_of_code: int) -> str | None:
+        job = functools.partial(self._names.user_symbol, pid, address, end_of_code)
+        return self._names.deferred.result(job.args, lambda: job)
 
     def user_stack(self, ticket: int) -> list[str] | None:
         raise AssertionError("only events have a user stack, and such events are printed off the loop")

@@ -14,16 +14,16 @@ import time
 from multiprocessing.connection import Connection
 
 from perfbpfd.base.threads import start_thread
-from perfbpfd.export.profile import UNKNOWN
 from perfbpfd.host.elf import server
 from perfbpfd.kernel import perf
 from perfbpfd.language.layout import WORD
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
 from perfbpfd.stacks import frames
+from perfbpfd.stacks.addresses import AddressNames
 from perfbpfd.stacks.collector import Collector, Round, Source
 from perfbpfd.stacks.files import Files
 from perfbpfd.stacks.mappings import Change
-from perfbpfd.stacks.messages import Batch, Counted, NameAddress, PackedStack, Reply
+from perfbpfd.stacks.messages import Batch, Counted, NameAddress, PackedStack, Renamed, Reply
 from perfbpfd.stacks.spaces import Spaces
 from perfbpfd.stacks.walk import HEAD, walk
 
@@ -56,6 +56,7 @@ class _Unwinder:
         self._note_fd = note_fd
         self._refused = refused
         self._spaces = Spaces(self._new_files())
+        self._addresses = AddressNames(self._spaces)
         # What was too recent to be put in order.
         self._samples: list[_Sample] = []
         self._changes: list[Change] = []
@@ -103,21 +104,22 @@ class _Unwinder:
         self._samples, self._changes = samples[done:], changes[due:]
         if found.survey is not None:
             self._spaces.take_survey(found.survey)
-        if isinstance(found.request, NameAddress):
-            self._replies.send(Reply(self._name(*found.request)))
-        elif found.request is not None:
-            self._send_batch()
-            self._replies.send(found.reply)
-        elif time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES:
-            self._send_batch()
+        self._answer(found, changed={change.pid for change in changes[:due]})
 
-    def _name(self, pid: int, address: int) -> str:
-        """If the process has run several programs with code at that address, there is no telling which is meant."""
-        self._spaces.of(pid).refresh_generated_names()
-        self._spaces.of(pid).look_for(address)
-        functions = {space.step(address)[0] for space in self._spaces.with_earlier(pid)} - {frames.NOWHERE}
-        names = {frame.name for frame in frames.frames_of(functions).values()}
-        return names.pop() if len(names) == 1 else UNKNOWN.name
+    def _answer(self, found: Round, changed: set[int]) -> None:
+        """`changed` are the processes whose mappings have just changed."""
+        is_flush = found.request is not None and not isinstance(found.request, NameAddress)
+        is_batch_due = is_flush or time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES
+        if is_batch_due:
+            changed.update(self._addresses.with_new_generated_code())
+        if self._addresses.have_changed(changed):
+            self._replies.send(Renamed())
+        if is_batch_due:
+            self._send_batch()
+        if isinstance(found.request, NameAddress):
+            self._replies.send(Reply(self._addresses.name(found.request)))
+        elif is_flush:
+            self._replies.send(found.reply)
 
     def _send_batch(self) -> None:
         counted, tickets = self._counted, self._tickets

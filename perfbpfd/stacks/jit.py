@@ -6,6 +6,8 @@ import bisect
 import os
 import re
 import stat
+import time
+from collections import deque
 from pathlib import Path
 
 from perfbpfd.export.profile import Frame
@@ -19,6 +21,7 @@ from perfbpfd.stacks.steps import Step
 
 _LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,16}) ([^\n]{1,1024})", re.MULTILINE)
 _LARGEST_MAP = 64 << 20
+_MOST_REPLACED = 4096
 _MOVE = steps.move_of(steps.BY_FRAME_POINTER)
 
 
@@ -37,6 +40,10 @@ class JitCode(Code):
         self._bytes_read = 0
         self._starts: list[int] = []
         self._functions: list[tuple[int, str]] = []
+        # The latest functions that others have replaced: when that was seen, and their addresses and names.
+        self.replaced: deque[tuple[int, range, str]] = deque(maxlen=_MOST_REPLACED)
+        # Some function has been replaced since this was last cleared.
+        self.is_reused = False
         self.refresh()
 
     def _new_text(self) -> bytes:
@@ -63,6 +70,10 @@ class JitCode(Code):
         for found in _LINE.finditer(text):
             start, size = int(found[1], 16), int(found[2], 16)
             first, end = bisect.bisect_left(self._starts, start), bisect.bisect_left(self._starts, start + size)
+            first -= bool(first and self._starts[first - 1] + self._functions[first - 1][0] > start)
+            for old_start, (old_size, name) in zip(self._starts[first:end], self._functions[first:end], strict=True):
+                self.replaced.append((time.monotonic_ns(), range(old_start, old_start + old_size), name))
+                self.is_reused = True
             self._starts[first:end] = [start]
             self._functions[first:end] = [(size, found[3].decode(errors="replace"))]
         return bool(text)

@@ -43,8 +43,11 @@ class Flush(NamedTuple):
 
 
 class NameAddress(NamedTuple):
+    """Name the function at an address, in a process whose program's code ends at `end_of_code`, if that is not 0."""
+
     pid: int
     address: int
+    end_of_code: int
 
 
 Request = Follow | OpenChannel | OpenRing | CloseChannel | Flush | NameAddress
@@ -55,6 +58,10 @@ class Reply(NamedTuple):
 
     text: str = ""
     error: OSError | None = None
+
+
+class Renamed(NamedTuple):
+    """Other code has come to an address that was named, so that name may be wrong for the hits since."""
 
 
 class Counted(NamedTuple):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import mmap
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from perfbpfd.base.clock import wall_clock_offset
+from perfbpfd.export.profile import Frame
 from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.kernel import perf
 from perfbpfd.stacks import steps
 from perfbpfd.stacks.code import Code
 from perfbpfd.stacks.files import VDSO, Files
-from perfbpfd.stacks.frames import NOWHERE
+from perfbpfd.stacks.frames import NOWHERE, packed
 from perfbpfd.stacks.jit import JitCode
 from perfbpfd.stacks.mappings import Change, Mapping, present_mappings
 from perfbpfd.stacks.messages import PackedStack
@@ -27,7 +29,8 @@ _OF_UPROBES = "[uprobes]"
 _MOST_ANCESTORS = 8
 _MOST_STEPS = 1 << 15
 # A label is printed at the latest sweep, so what a process had mapped is kept for this long, in nanoseconds.
-_KEPT_AFTER_EXIT = 30 * 10**9
+_KEPT = 30 * 10**9
+_MOST_REPLACED = 256
 _MOST_ENDED = 8192
 _EARLIER_PROGRAMS = 3
 # The times of files come from a coarse clock.
@@ -64,6 +67,8 @@ class Space:
         self._code: dict[Mapping, Code] = {}
         self._jit: JitCode | None = None
         self._looked_at = 0.0
+        # The latest mappings that others have replaced: when, and with their code if that had been read.
+        self._replaced: list[tuple[int, Mapping, Code | None]] = []
 
     def forked(self, pid: int, began: int) -> Space:
         child = Space(self._files, (pid, *self.pids[:_MOST_ANCESTORS]), began, self.mappings)
@@ -75,6 +80,7 @@ class Space:
     def forget(self, files: Files) -> None:
         """Let go of all that was read, and read from these files from now on."""
         self._files, self._code, self._jit, self.learned = files, {}, None, Learned()
+        self._replaced = [(when, mapping, None) for when, mapping, _ in self._replaced]
 
     def add(self, new: Mapping) -> None:
         first = bisect.bisect(self.mappings, new.start, key=lambda each: each.end)
@@ -88,8 +94,8 @@ class Space:
         if covered and (last := covered[-1]).end > new.end:
             pieces.append(last._replace(start=new.end, offset=last.offset + new.end - last.start))
         self.mappings[first:end] = pieces
-        for each in covered:
-            self._code.pop(each, None)
+        self._replaced = [*self._replaced, *((new.time, each, self._code.pop(each, None)) for each in covered)]
+        del self._replaced[:-_MOST_REPLACED]
         if covered or self.learned.is_shared:
             self.learned = Learned()
 
@@ -125,6 +131,29 @@ class Space:
     def rule(self, address: int) -> Rule | None:
         located = self._locate(address)
         return located[0].rule(located[1]) if located else None
+
+    def has_code_up_to(self, end: int) -> bool:
+        mapping = self._mapping_at(end - 1)
+        return mapping is not None and mapping.end - end < mmap.PAGESIZE
+
+    def functions_lately_at(self, address: int) -> Iterator[PackedStack]:
+        """The one that is there now, and those that it has replaced."""
+        yield self.step(address)[0]
+        too_old = time.monotonic_ns() - _KEPT
+        for when, mapping, code in self._replaced:
+            if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):
+                yield (code or self._files.code(mapping, self.pids)).step(address - mapping.start + mapping.offset)[0]
+        for when, addresses, name in self._jit.replaced if self._jit else ():
+            if when > too_old and address in addresses:
+                yield packed(Frame(name))
+
+    def has_reused_generated_code(self) -> bool:
+        """Since the last call."""
+        self.refresh_generated_names()
+        is_reused = self._jit is not None and self._jit.is_reused
+        if self._jit:
+            self._jit.is_reused = False
+        return is_reused
 
     def refresh_generated_names(self) -> None:
         if self._jit and self._jit.refresh():
@@ -169,6 +198,9 @@ class Spaces:
             self.ended.move_to_end(pid)
 
     def with_earlier(self, pid: int) -> list[Space]:
+        """Its space, and those that it has lately left by an exec."""
+        if self.of(pid).began < time.monotonic_ns() - _KEPT:
+            self._earlier.pop(pid, None)
         return [self.of(pid), *self._earlier.get(pid, ())]
 
     def take_survey(self, survey: dict[int, list[Mapping]]) -> None:
@@ -197,7 +229,7 @@ class Spaces:
         self.ended.pop(pid, None)
 
     def drop_ended(self) -> None:
-        too_old = time.monotonic_ns() - _KEPT_AFTER_EXIT
+        too_old = time.monotonic_ns() - _KEPT
         while self.ended and (len(self.ended) > _MOST_ENDED or next(iter(self.ended.values())) < too_old):
             pid, _ = self.ended.popitem(last=False)
             self.by_pid.pop(pid, None)

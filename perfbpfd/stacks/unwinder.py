@@ -38,6 +38,7 @@ from perfbpfd.stacks.messages import (
     NameAddress,
     OpenChannel,
     OpenRing,
+    Renamed,
     Reply,
     Request,
     unpack,
@@ -56,7 +57,9 @@ log = logging.getLogger(__name__)
 class _Child:
     """One run of the child. Its batches go to `consume` on a thread of their own, which may ask for names."""
 
-    def __init__(self, refused: list[str], consume: Callable[[Batch], None], ended: Callable[[], None]) -> None:
+    def __init__(
+        self, refused: list[str], consume: Callable[[Batch | Renamed], None], ended: Callable[[], None]
+    ) -> None:
         self._answers: deque[tuple[Request, Future[Reply]]] = deque()
         self._sending = threading.Lock()
         self.has_ended = False
@@ -83,11 +86,16 @@ class _Child:
             self._thread = start_thread("stacks", lambda: self._listen(replies, consume, ended))
             self._resources = ours.pop_all()
 
-    def _listen(self, replies: Connection, consume: Callable[[Batch], None], ended: Callable[[], None]) -> None:
+    def _listen(
+        self, replies: Connection, consume: Callable[[Batch | Renamed], None], ended: Callable[[], None]
+    ) -> None:
         waiting: deque[Future[None]] = deque(maxlen=_MOST_BATCHES_WAITING)
         with contextlib.suppress(EOFError, OSError):
             while True:
                 message = replies.recv()
+                if isinstance(message, Renamed):
+                    consume(message)
+                    continue
                 if isinstance(message, Batch):
                     # One that finds too many before it is dropped, and shows as lost.
                     if len(waiting) < _MOST_BATCHES_WAITING or waiting[0].done():
@@ -154,6 +162,8 @@ class Unwinder:
     def __init__(self) -> None:
         # Is called when the child has died, so that the worker can `revive` it.
         self.on_death: Callable[[], None] = lambda: None
+        self.on_renaming: Callable[[], object] = lambda: None
+        self._has_named = False
         self._child: _Child | None = None
         self._channels: dict[int, Channel] = {}
         self._numbers = itertools.count()
@@ -161,7 +171,10 @@ class Unwinder:
         self._tickets: OrderedDict[int, Frames] = OrderedDict()
         self._started_at = 0.0
 
-    def _consume(self, batch: Batch) -> None:
+    def _consume(self, batch: Batch | Renamed) -> None:
+        if isinstance(batch, Renamed):
+            self.on_renaming()
+            return
         self._tickets.update((ticket, unpack(stack, batch.frames)) for ticket, stack in batch.tickets.items())
         while len(self._tickets) > _MOST_TICKETS:
             self._tickets.popitem(last=False)
@@ -243,8 +256,14 @@ class Unwinder:
         """Wait until the channels have been given every sample so far."""
         self._ask(Flush())
 
-    def name(self, pid: int, address: int) -> str | None:
-        return self._ask(NameAddress(pid, address))
+    def name(self, request: NameAddress) -> str | None:
+        self._has_named = True
+        return self._ask(request)
+
+    def check_names(self) -> None:
+        """Wait until `on_renaming` has been called, if a name that was given no longer holds."""
+        if self._has_named:
+            self.flush()
 
     def stack(self, ticket: int) -> Frames | None:
         """The stack that was sent for an event."""

@@ -22,7 +22,12 @@ probes:
   stacks: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, profile: kernel}
   both_stacks: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, profile: [user, kernel]}
   in_module: {kprobe: register_netdevice, filter: comm == ip, profile: kernel}
-  contained: {syscall: getppid, filter: comm == contained, profile: user}
+  contained:
+    syscall: getppid
+    filter: comm == contained
+    latency: {exemplar: [pid, comm]}
+    profile: [user, kernel]
+    events: [ustack]
   trampoline: {fentry: ksys_dup3}
   headers: {program: {file: headers.c, attach: {f: {kprobe: ksys_dup3}}}}
 """
@@ -152,7 +157,9 @@ def test_short_processes_in_a_container_have_names(daemon):
     """The program's file is in that container alone. Each of its processes ends at once."""
     inside = f"mount -t tmpfs none /mnt && cp {build('paths')} /mnt/contained && /mnt/contained forks 5 >/dev/null"
     with paused("unshare", "--mount", "--pid", "--fork", "sh", "-c", f"{inside} && echo waiting && cat"):
-        assert among(folded(daemon, "contained"), "main", "forks", "asks") == {"main;forks;asks": 5}
+        total = round(1e9 * daemon.scrape().value("contained_seconds_sum"))
+        assert among(folded(daemon, "contained"), "main", "forks", "asks") == {"main;forks;asks": total}
+    assert [event["ustack"][1:4] for event in daemon.events("contained", 5)] == [["asks", "forks", "main"]] * 5
 
 
 def test_the_example_with_tables(daemon, work):

@@ -165,6 +165,20 @@ def test_one_hit_in_ten_has_an_event_and_a_stack(watch, paths):
     assert sum(stacks.values()) == 1005 and abs(stacks["direct"] - 700) < 10
 
 
+def test_an_address_that_other_code_takes_over_never_keeps_its_name(watch, tmp_path):
+    libraries = [tmp_path / f"{name}.so" for name in ("first", "other")]
+    for path in libraries:
+        source = f"void in_{path.stem}(void (*hit)(void)) {{ hit(); }} void enter(void *hit) {{ in_{path.stem}(hit); }}"
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", path, "-xc", "-"], input=source, text=True, check=True)
+    probes = "hits: {uprobe: PROGRAM:hit, labels: {from: usym(caller)}, profile: user, HERE}"
+    daemon, process = watch(probes, shutil.copy(build("reloader"), tmp_path), *libraries)
+    address = process.until_pause()
+    assert daemon.scrape().by("hits_total", "from") == {"in_first": 1}
+    assert process.until_pause() == address
+    assert daemon.scrape().by("hits_total", "from") == {"in_first": 1, "[unknown]": 1}
+    assert among(folded(daemon, "hits"), "in_first", "in_other") == {"in_first": 1, "in_other": 1}
+
+
 def test_stacks_past_the_limit_overflow(watch, paths):
     probes = "few: {uprobe: PROGRAM:leaf, profile: {stacks: [user], max_stacks: 1}, HERE}"
     daemon, process = watch(probes, paths, "direct", 5, "deep", 1, "deep", 2)

@@ -101,6 +101,8 @@ def pattern_of(text: str, value: Value, allows_prefix: bool, any_length: bool = 
     They must fit the value, unless it is a string of `any_length`.
     """
     assert value.printer
+    if value.printer.why_not_comparable:
+        raise mismatch(*value.printer.why_not_comparable)
     is_prefix = allows_prefix and text.endswith("*")
     word = text[:-1] if is_prefix else text
     whole = value.printer.encode(word)
