@@ -43,6 +43,7 @@ def stage(tmp_path_factory):
 def daemon(stage, tmp_path_factory):
     with Daemon(tmp_path_factory.mktemp("real"), CONFIG) as running:
         assert "ready: 7 of 7" in running.log, running.log
+        running.programs_at_start = running.descriptors().count("anon_inode:bpf-prog")
         yield running
 
 
@@ -96,9 +97,8 @@ def test_only_follows_the_processes_of_a_unit(daemon, stage):
         return paused("sh", "-c", script)
 
     def has_hooks(count):
-        return lambda: len(daemon.descriptors()) == without_processes + 2 * count
+        return lambda: daemon.descriptors().count("anon_inode:bpf-prog") == daemon.programs_at_start + count
 
-    without_processes = len(daemon.descriptors())
     with in_unit("chosen", "first"), in_unit("chosen", "second"), in_unit("beside", "third"):
         wait_for(has_hooks(2 * 2 + 3 * 2), daemon.descriptors)
         with paused(build("target"), "name", "outside", "wait", "count", 5) as outside:
