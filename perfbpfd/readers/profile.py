@@ -33,7 +33,7 @@ def _kernel_frames(function: str, text: str) -> Frames | None:
     names = ProfileStack.names_in(text)
     if names is None:
         return None
-    if function:
+    if function and names[:1] != [function]:
         names.insert(0, function)
     return tuple(TRUNCATED if name == TRUNCATED.name else Frame(name, KERNEL_FILE) for name in reversed(names))
 

@@ -12,7 +12,19 @@ from guestlib.archive import Archive
 from guestlib.host import CACHE, SCRIPTS, cached, say, tool
 
 # What the tests use in a guest, beside perfbpfd's own dependencies.
-_TOOLS = ("base-files", "bash", "coreutils", "dash", "e2fsprogs", "grep", "kmod", "libc-bin", "mount", "xfsprogs")
+_TOOLS = (
+    "base-files",
+    "bash",
+    "binutils",
+    "coreutils",
+    "dash",
+    "e2fsprogs",
+    "grep",
+    "kmod",
+    "libc-bin",
+    "mount",
+    "xfsprogs",
+)
 # The files that installing those would have written.
 _WRITTEN = {"etc/passwd": "root:x:0:0::/root:/bin/sh\n", "etc/group": "root:x:0:\n"}
 

@@ -19,7 +19,7 @@ def weighs_by_value(spec: ProbeSpec) -> bool:
 
 
 def _kernel_columns(scope: Scope, at_start: bool) -> tuple[tree.Column, ...]:
-    """The function that has just returned, if any, and the stack."""
+    """The hooked function, where the walk may miss it, and the stack."""
     function, stack = scope.profile_stack(at_start)
     assert function.printer and stack.printer
     return tree.Column("function", function.node, function.printer, None), tree.Column(

@@ -180,10 +180,14 @@ class Scope:
         return user_stack(self.types, self.setting.facts.machine, self._returned_from())
 
     def profile_stack(self, at_start: bool) -> tuple[Value, Value]:
-        """For a profile: the name of a function that has left the kernel's stack, or empty text; and that stack."""
-        no_function = Value(UINT64, nodes.Literal(0), Named((("", 0),)))
+        """For a profile: the kernel's function that the walk may miss, or empty text; and the kernel's stack."""
         stack = profile_stack(self.term("stack"), has_machinery=self.site.entry.sampled_cpu is None)
-        return self.term("function") if self.site.is_kernel_function and self.has_returned else no_function, stack
+        if self.site.entry.btf_id:
+            # Whether a trampoline leaves its function on the stack depends on the kernel.
+            return self.setting.decoders["ksym"].apply(self.types, self.term("ip")), stack
+        if self.site.is_kernel_function and self.has_returned:
+            return self.term("function"), stack
+        return Value(UINT64, nodes.Literal(0), Named((("", 0),))), stack
 
     def _need_arguments(self, what: str) -> None:
         if self.at_return and not self.site.keeps_arguments:

@@ -13,7 +13,7 @@ PIECE = 4096
 # Of the prelude's struct stack_work.
 WORK_WORDS = 7
 # Programs may be preempted while they hold a block.
-_LEAST_BLOCKS, _BLOCKS_PER_CPU = 16, 2
+_LEAST_BLOCKS, _BLOCKS_PER_CPU = 32, 2
 
 
 @frozen

@@ -13,7 +13,8 @@ struct task_offsets {
     u64 mm, start_stack, end_code, thread_pointer, utask, return_instances, stack, orig_ret_vaddr, next;
 };
 
-enum { TRIES_FOR_A_STACK_BLOCK = 4 };
+/* Preempted programs may hold many. */
+enum { TRIES_FOR_A_STACK_BLOCK = 32 };
 
 #define LOW_BITS(number, bits) ((number) & ((1ULL << (bits)) - 1))
 #define ADDRESS_BITS 48
