@@ -35,6 +35,9 @@ def _own_vdso() -> Image:
 def _ways_to_open(mapping: Mapping, pids: Iterable[int]) -> Iterator[str]:
     """`pids` are the process and its ancestors. One of those, or some other process, may share its root."""
     pid, *ancestors = pids
+    # This way stays open if the process ends meanwhile.
+    if (status := status_of(mapping.path)) and status.st_dev == os.makedev(*mapping.device):
+        yield mapping.path
     yield binaries.inside(f"/proc/{pid}/root", mapping.path)
     yield f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
     yield mapping.path
@@ -69,13 +72,15 @@ class Files:
         with contextlib.suppress(ProbeError):  # a shortage
             for path in _ways_to_open(mapping, pids):
                 status = status_of(path)
-                if _is_mapped_file(status, mapping) and (copies := binaries.distinct((), [path])):
-                    self._by_inode[inode] = self._read(copies[0], mapping.path)
-                    return self._by_inode[inode]
-                is_replaced |= status is not None and status.st_ino == mapping.inode
+                if not _is_mapped_file(status, mapping):
+                    is_replaced |= status is not None and status.st_ino == mapping.inode
+                elif (copies := binaries.distinct((), [path])) and (code := self._read(copies[0], mapping.path)):
+                    self._by_inode[inode] = code
+                    return code
         return Code(mapping.path) if is_replaced else self._by_inode.setdefault(inode, Code(mapping.path))
 
-    def _read(self, copy: Copy, path: str) -> Code:
+    def _read(self, copy: Copy, path: str) -> Code | None:
+        """None if it cannot be opened in this way just now."""
         if copy.identity in self._refused:
             return self._by_identity.setdefault(copy.identity, Code(path))
         if copy.identity not in self._by_identity:
@@ -86,7 +91,7 @@ class Files:
                 is_native = image.machine == MACHINE
                 code = ElfCode(path, image, stripped_symbols(image, copy)) if is_native else Code(path)
             except (OSError, ProbeError):  # its process has just ended, or there is a shortage
-                return Code(path)
+                return None
             except Exception:  # a damaged file can raise anything
                 code = Code(path)
             finally:
