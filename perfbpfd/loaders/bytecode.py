@@ -28,7 +28,7 @@ _LONGEST_JUMP = 4096
 # The source registers by which a 64-bit load asks for the site's id and its number. They are ours, not the kernel's.
 _SITE_ID, _SITE_NUMBER = 7, 8
 _RESULT_REGISTER, _CONTEXT_REGISTER, _SPARE_REGISTER, _SAVED_REGISTER = 0, 1, 2, 6
-_PID_AND_TID_HELPER = 14
+_TAIL_CALL_HELPER, _PID_AND_TID_HELPER = 12, 14
 _LOG_LINES = 4
 
 
@@ -75,6 +75,20 @@ def _only_for(pid: int) -> bytes:
         + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=pid)
         + leave
         + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    )
+
+
+def _on_the_tasks_stack() -> bytes:
+    """What to put before a uprobe's program so that it keeps its variables on the stack of the task.
+
+    From Linux 6.13, a program with 64 bytes of variables or more gets one stack for each CPU instead. A uprobe's
+    program can be preempted by another run of itself, which then overwrites them. A program with a tail call gets
+    no such stack, and the kernel looks for one before it removes code that is never reached, as this one is.
+    """
+    return (
+        instruction(Opcode.MOVE, _RESULT_REGISTER, constant=0)
+        + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=1, constant=0)
+        + instruction(Opcode.CALL, constant=_TAIL_CALL_HELPER)
     )
 
 
@@ -126,6 +140,8 @@ class Bytecode:
         opening, ending = _gated(code, gate, point.verdict) if gate else (b"", b"")
         if point.pid is not None:
             opening = _only_for(point.pid) + opening
+        if point.copy is not None:
+            opening = _on_the_tasks_stack() + opening
         with contextlib.ExitStack() as stack:
             btf_fd = stack.enter_context(bpf.module_btf(point.module)).fd if point.module and point.btf_id else 0
             try:

@@ -9,6 +9,7 @@ from tests.support.kernel import SYSTEM_CALL_PREFIX
 from tests.support.workloads import build, run
 
 ROUNDS = 100
+PREEMPTIONS = 2000
 NANOSLEEP = f"{SYSTEM_CALL_PREFIX}nanosleep"
 # For each source: its hook at the start of nanosleep, a clause that it needs, and its end if that is no return.
 HOOKS = {
@@ -24,10 +25,11 @@ OTHER_PROBES = """
     labels: {comm: comm, cgroup: cgroup, wide: {value: str(arg1), size: 300}}
   count_interrupt: {kprobe: it_real_fn}
   count_uprobe: {uprobe: TARGET:call, labels: {wide: {value: str(arg1), size: 300}}, latency: }
+  preempted_uprobe: {uprobe: PREEMPTED:named, labels: {name: {value: str(arg0), size: 64}}}
 """
 
 
-def _configuration(target):
+def _configuration(target, preempted):
     lines = []
     for source, (start, clause, end) in HOOKS.items():
         lines.append(f"  count_{source}: {{{source}: '{start}', filter: 'comm ~ \"crowd-*\"{clause}'}}")
@@ -36,7 +38,8 @@ def _configuration(target):
             f"  time_{source}: {{{source}: '{start}', filter: 'comm == \"crowd-sleeper\"{clause}', "
             f"events: [tid, time, latency], latency: {until}}}"
         )
-    return "inventory: false\nevent_log: stdout\nprobes:\n" + "\n".join(lines) + OTHER_PROBES.replace("TARGET", target)
+    others = OTHER_PROBES.replace("TARGET", target).replace("PREEMPTED", preempted)
+    return "inventory: false\nevent_log: stdout\nprobes:\n" + "\n".join(lines) + others
 
 
 def _judge_times(daemon, metrics, probe, calls):
@@ -54,10 +57,11 @@ def _judge_times(daemon, metrics, probe, calls):
 
 def trials(folder):
     """Yields each trial's name, with its verdict and a few words."""
-    target = shutil.copy(build("target"), str(folder / "target"))
-    with Daemon(folder, _configuration(target)) as daemon:
+    target, preempted = (shutil.copy(build(name), str(folder / name)) for name in ("target", "preempted"))
+    with Daemon(folder, _configuration(target, preempted)) as daemon:
         made = json.loads(run(build("crowd"), ROUNDS))
         run(target, "threads", 24, 500)
+        calls_by_name = json.loads(run(preempted, PREEMPTIONS))
         metrics = daemon.scrape()
         for source in (*HOOKS, "wide"):
             probe = f"count_{source}"
@@ -68,5 +72,7 @@ def trials(folder):
         yield "count_interrupt", judge(alarms, metrics, "count_interrupt")
         user_calls = Count(metrics.value("count_uprobe_seconds_count"), 24 * 500)
         yield "count_uprobe", judge(user_calls, metrics, "count_uprobe")
+        by_name = Count(metrics.by("preempted_uprobe_total", "name"), calls_by_name)
+        yield "preempted_uprobe", judge(by_name, metrics, "preempted_uprobe")
         for source in HOOKS:
             yield f"time_{source}", _judge_times(daemon, metrics, f"time_{source}", made["timed"])
