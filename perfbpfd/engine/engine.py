@@ -46,6 +46,8 @@ T = TypeVar("T")
 SNAPSHOT_PATIENCE = 30.0
 # How long a snapshot waits for a name that is being looked up, and `close` for a thread that may hang in the host.
 _NAME_PATIENCE = _THREAD_PATIENCE = 5.0
+# A profile that lacked hits would pass for a whole one, so it waits longer for their names, and then fails.
+_PROFILE_PATIENCE = 120.0
 
 
 class Engine:
@@ -140,11 +142,11 @@ class Engine:
                 raise NoProfile(f"there is no such probe; those with a profile are: {', '.join(others) or 'none'}")
             return self._board.views[probe].read_profile(context.names.without_waiting, context.now())
 
-        reading = self._with_names(lambda: context.loop.call(read))
+        reading = self._with_names(lambda: context.loop.call(read), must_be_whole=True)
         context.names.unwinder.flush()
         return reading.profile()
 
-    def _with_names(self, read: Callable[[], T]) -> T:
+    def _with_names(self, read: Callable[[], T], must_be_whole: bool = False) -> T:
         """Read, and again if hits were left for want of a name. This thread can wait for those, as the loop cannot."""
         names = self._context.names
         names.unwinder.check_names()
@@ -152,7 +154,9 @@ class Engine:
         result = read()
         if names.searches() == finished:
             return result
-        concurrent.futures.wait(names.searches(), _NAME_PATIENCE)
+        patience = _PROFILE_PATIENCE if must_be_whole else _NAME_PATIENCE
+        if concurrent.futures.wait(names.searches(), patience).not_done and must_be_whole:
+            raise HostError("the names of some stacks are still being looked up", "ask again")
         return read()
 
     def _shared_snapshot(self) -> Snapshot:

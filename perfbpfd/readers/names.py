@@ -30,6 +30,7 @@ from perfbpfd.stacks.unwinder import Unwinder
 _LOOKUP_PATIENCE = 0.25
 _LONGEST_COMMAND_LINE = 4096
 _HIGHEST_TASK_ID = (1 << 31) - 1
+_MOST_READS_OF_SYMBOLS = 3
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,18 @@ def _modules() -> list[list[bytes]]:
     """The name, the state and the address of each."""
     lines = map(bytes.split, (read_public(Path("/proc/modules")) or b"").splitlines())
     return [[fields[0], *fields[4:6]] for fields in lines]
+
+
+def _symbols() -> tuple[bytes, list[list[bytes]]]:
+    """The text of kallsyms, and the modules that it is of.
+
+    The kernel resumes each page by a line's number. So if a module comes or goes meanwhile, lines are left out.
+    """
+    for _ in range(_MOST_READS_OF_SYMBOLS):
+        modules, text = _modules(), read_public(Path("/proc/kallsyms")) or b""
+        if modules == _modules():
+            break
+    return text, modules
 
 
 def _command_line(pid: int) -> str | None:
@@ -78,10 +91,9 @@ class HostNames:
     def read_symbols(self) -> AddressTable:
         """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
         with self._reading_symbols:
-            modules = _modules()
-            if self.kernel_symbols is None or modules != self._modules:
-                self.kernel_symbols = AddressTable(read_public(Path("/proc/kallsyms")) or b"", self.kernel_symbols)
-                self._modules = modules
+            if self.kernel_symbols is None or _modules() != self._modules:
+                text, self._modules = _symbols()
+                self.kernel_symbols = AddressTable(text, self.kernel_symbols)
             return self.kernel_symbols
 
     def symbol(self, address: int) -> str | None:

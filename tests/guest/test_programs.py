@@ -1,14 +1,19 @@
 """The inventory of the host's BPF programs, and the example programs, in one daemon."""
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
 import struct
+import threading
+from unittest import mock
 
 import pytest
 
+from perfbpfd import Engine, HostError
 from perfbpfd.kernel.syscalls import Handle, syscall
+from perfbpfd.readers.names import HostNames
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import bpf_symbols, leaving_nothing, programs
 from tests.support.profiles import among, folded
@@ -150,7 +155,8 @@ def test_a_stack_names_a_module_that_has_gone(daemon):
     sh("modprobe veth && ip link add type veth")
     assert sum(among(folded(daemon, "in_module"), "veth_newlink").values()) == 2
     sh("ip link add type veth && rmmod veth")
-    assert sum(among(folded(daemon, "in_module"), "veth_newlink").values()) == 4
+    stacks = folded(daemon, "in_module")
+    assert among(stacks, "veth_newlink") == {"veth_newlink": 4}, json.dumps(list(stacks.items()))
 
 
 def test_short_processes_in_a_container_have_names(daemon):
@@ -191,3 +197,22 @@ def test_missing_headers_name_their_package(daemon):
     assert daemon.scrape().state("headers") == ("failed", "headers")
     assert f"apt install linux-headers-{os.uname().release}" in daemon.log
     assert "headers.c:2:" in daemon.log
+
+
+def test_a_profile_fails_rather_than_lack_the_hits_whose_names_are_late():
+    may_answer, real_job = threading.Event(), HostNames.kernel_stack_job
+
+    def late_job(*arguments):
+        return lambda: may_answer.wait() and real_job(*arguments)()
+
+    with Engine(os.environ["CACHE_DIRECTORY"]) as engine, mock.patch.object(HostNames, "kernel_stack_job", late_job):
+        engine.apply("inventory: false\nprobes: {calls: {syscall: getsid, filter: arg0 == 4242, profile: kernel}}")
+        for _ in range(3):
+            with contextlib.suppress(ProcessLookupError):
+                os.getsid(4242)
+        try:
+            with mock.patch("perfbpfd.engine.engine._PROFILE_PATIENCE", 0), pytest.raises(HostError, match="names"):
+                engine.profile("calls")
+        finally:
+            may_answer.set()
+        assert sum(engine.profile("calls").weights().values()) == 3
