@@ -32,7 +32,7 @@ def _panel(axes: Axes, row: Row) -> None:
 
 
 def draw(rows: Sequence[Row], path: Path) -> None:
-    compared = [row for row in rows if len(row.figures) > 1]
+    compared = [row for row in rows if len(row.figures) > 1 and not row.should_agree]
     lines = -(-len(compared) // COLUMNS)
     figure = Figure(figsize=(11.5, 0.5 + 1.3 * lines), layout="constrained")
     figure.suptitle("perfbpfd beside its peers. Shorter is better; a dashed line is perfbpfd's target.", fontsize=11)

@@ -65,7 +65,7 @@ def _compare(folder: Path, comm: str, work: Callable[[], object]) -> Iterator[Ro
     named = [name for name, _ in leaves["perf"].most_common() if name != "[unknown]" and name in leaves["perfbpfd"]]
     for name in named[:HOTTEST]:
         shares = {tool: 100 * leaves[tool][name] / len(samples[tool]) for tool in samples}
-        yield Row(f"{comm}: samples in {name}", "%", shares)
+        yield Row(f"{comm}: samples in {name}", "%", shares, should_agree=True)
 
 
 def _memory(folder: Path) -> Iterator[Row]:

@@ -28,6 +28,8 @@ class Row:
     target: str = ""
     limit: float | None = None
     more_is_better: bool = False
+    # The tools should show the same, so neither figure is the better one.
+    should_agree: bool = False
 
     @property
     def is_missed(self) -> bool:
