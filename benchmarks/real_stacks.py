@@ -31,7 +31,9 @@ while time.monotonic() < end:
     text = json.dumps([{{"n": n, "words": sorted(map(str, range(n % 40)))}} for n in range(200)])
     json.loads(text), re.findall(r"[0-9]+", text), zlib.compress(text.encode())
 """
-_USER_FRAME = re.compile(r"^\t *[0-9a-f]{1,12} ([^@\n]+)", re.MULTILINE)
+_USER_FRAME = re.compile(r"^\t *[0-9a-f]{1,12} (.+)", re.MULTILINE)
+# perf adds a symbol's version to its name. A stub, which perf does not always name, stays apart from its function.
+_VERSION = re.compile(r"@(?!plt$).*")
 QUERY = "SELECT count(DISTINCT md5(n::text)), sum(n::numeric / 7) FROM generate_series(1, 2000) n"
 
 
@@ -60,7 +62,7 @@ def _compare(folder: Path, comm: str, work: Callable[[], object]) -> Iterator[Ro
         tool: 100 * sum(stack[-1] != "_start" for stack in stacks) / len(stacks) for tool, stacks in samples.items()
     }
     yield Row(f"{comm}: stacks that do not reach _start", "%", short, "1", 1)
-    leaves = {tool: Counter(stack[0].partition("@")[0] for stack in stacks) for tool, stacks in samples.items()}
+    leaves = {tool: Counter(_VERSION.sub("", stack[0]) for stack in stacks) for tool, stacks in samples.items()}
     # Of several names for one function, such as free and cfree, the two may choose differently.
     named = [name for name, _ in leaves["perf"].most_common() if name != "[unknown]" and name in leaves["perfbpfd"]]
     for name in named[:HOTTEST]:
