@@ -1,6 +1,5 @@
 """The inventory of the host's BPF programs, and the example programs, in one daemon."""
 
-import contextlib
 import ctypes
 import json
 import os
@@ -199,17 +198,15 @@ def test_missing_headers_name_their_package(daemon):
     assert "headers.c:2:" in daemon.log
 
 
-def test_a_profile_fails_rather_than_lack_the_hits_whose_names_are_late():
+def test_a_profile_fails_rather_than_lack_the_hits_whose_names_are_late(work):
     may_answer, real_job = threading.Event(), HostNames.kernel_stack_job
 
     def late_job(*arguments):
         return lambda: may_answer.wait() and real_job(*arguments)()
 
     with Engine(os.environ["CACHE_DIRECTORY"]) as engine, mock.patch.object(HostNames, "kernel_stack_job", late_job):
-        engine.apply("inventory: false\nprobes: {calls: {syscall: getsid, filter: arg0 == 4242, profile: kernel}}")
-        for _ in range(3):
-            with contextlib.suppress(ProcessLookupError):
-                os.getsid(4242)
+        engine.apply("inventory: false\nprobes: {calls: {syscall: getppid, filter: comm == late, profile: kernel}}")
+        run(work, "name", "late", "getppid", 3)
         try:
             with mock.patch("perfbpfd.engine.engine._PROFILE_PATIENCE", 0), pytest.raises(HostError, match="names"):
                 engine.profile("calls")

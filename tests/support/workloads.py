@@ -33,7 +33,8 @@ def build(name, machine=MACHINE, options=()):
     """The path of the program for a machine. Its file name is `name`, and so is its comm."""
     [source] = SOURCES.glob(f"{name}.*")
     options = (*_OWN_OPTIONS.get(name, ()), *options)
-    inputs = source.read_bytes() + (SOURCES / "steps.h").read_bytes() + " ".join(options).encode()
+    headers = b"".join(header.read_bytes() for header in sorted(SOURCES.glob("*.h")))
+    inputs = source.read_bytes() + headers + " ".join(options).encode()
     program = ROOT / "build" / "workloads" / machine / hashlib.sha256(inputs).hexdigest()[:12] / name
     if not program.exists():
         program.parent.mkdir(parents=True, exist_ok=True)

@@ -19,7 +19,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define NEED(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
+#include "need.h"
 
 enum { SLEEPERS = 8, CALLERS = 8, MAPPERS = 2, PAUSE_MS = 10, VALUE_SIZE = 4096 };
 

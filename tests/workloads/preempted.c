@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-#define NEED(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
+#include "need.h"
 
 enum { PAUSE_NS = 500000 };
 

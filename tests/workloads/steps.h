@@ -6,7 +6,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define NEED(condition) ((condition) ? (void)0 : (perror(#condition), exit(1)))
+#include "need.h"
+
 #define REPEAT(times) for (int i = 0; i < (times); i++)
 
 enum { PAGE = 4096, MIB = 1 << 20, MOST_SOCKETS = 64 };
