@@ -133,7 +133,7 @@ class Engine:
         return self._with_names(self._shared_snapshot)
 
     def profile(self, probe: str) -> Profile:
-        """A probe's stacks since it began, read after this call began. Raises NoProfile."""
+        """A probe's stacks since it began, read after this call began. Raises NoProfile or HostError."""
         context = self._context
 
         def read() -> ProfileReading:
@@ -147,7 +147,10 @@ class Engine:
         return reading.profile()
 
     def _with_names(self, read: Callable[[], T], must_be_whole: bool = False) -> T:
-        """Read, and again if hits were left for want of a name. This thread can wait for those, as the loop cannot."""
+        """Read, and again if hits were left for want of a name. This thread can wait for those, as the loop cannot.
+
+        If a name does not come in time, its hits are left out, or with `must_be_whole` this raises HostError.
+        """
         names = self._context.names
         names.unwinder.check_names()
         finished = [search for search in names.searches() if search.done()]

@@ -78,12 +78,12 @@ def _only_for(pid: int) -> bytes:
     )
 
 
-def _on_the_tasks_stack() -> bytes:
-    """What to put before a uprobe's program so that it keeps its variables on the stack of the task.
+def _unreached_tail_call() -> bytes:
+    """A tail call that is always jumped over. Before a uprobe's program, it keeps the variables on the task's stack.
 
     From Linux 6.13, a program with 64 bytes of variables or more gets one stack for each CPU instead. A uprobe's
     program can be preempted by another run of itself, which then overwrites them. A program with a tail call gets
-    no such stack, and the kernel looks for one before it removes code that is never reached, as this one is.
+    no such stack, and the kernel looks for one before it removes code that is never reached.
     """
     return (
         instruction(Opcode.MOVE, _RESULT_REGISTER, constant=0)
@@ -141,7 +141,7 @@ class Bytecode:
         if point.pid is not None:
             opening = _only_for(point.pid) + opening
         if point.copy is not None:
-            opening = _on_the_tasks_stack() + opening
+            opening = _unreached_tail_call() + opening
         with contextlib.ExitStack() as stack:
             btf_fd = stack.enter_context(bpf.module_btf(point.module)).fd if point.module and point.btf_id else 0
             try:

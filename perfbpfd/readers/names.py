@@ -41,16 +41,18 @@ def _modules() -> list[list[bytes]]:
     return [[fields[0], *fields[4:6]] for fields in lines]
 
 
-def _symbols() -> tuple[bytes, list[list[bytes]]]:
-    """The text of kallsyms, and the modules that it is of.
+def _kallsyms_and_modules() -> tuple[bytes, list[list[bytes]]]:
+    """The text of /proc/kallsyms, and the modules that were loaded when its reading began.
 
-    The kernel resumes each page by a line's number. So if a module comes or goes meanwhile, lines are left out.
+    The kernel serves that file page by page, and finds its place again by the number of a line. So the text may lack
+    lines if a module comes or goes meanwhile, and is then read again.
     """
     for _ in range(_MOST_READS_OF_SYMBOLS):
-        modules, text = _modules(), read_public(Path("/proc/kallsyms")) or b""
-        if modules == _modules():
+        modules_before = _modules()
+        text = read_public(Path("/proc/kallsyms")) or b""
+        if _modules() == modules_before:
             break
-    return text, modules
+    return text, modules_before
 
 
 def _command_line(pid: int) -> str | None:
@@ -92,7 +94,7 @@ class HostNames:
         """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
         with self._reading_symbols:
             if self.kernel_symbols is None or _modules() != self._modules:
-                text, self._modules = _symbols()
+                text, self._modules = _kallsyms_and_modules()
                 self.kernel_symbols = AddressTable(text, self.kernel_symbols)
             return self.kernel_symbols
 
