@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import fnmatch
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -94,11 +95,36 @@ class AddressTable:
         # The kernel's own symbols come first and in order. Those of modules, which have a tab, are not in order.
         first_tab = text.find(b"\t")
         modules_start = _line_start(text, first_tab) if first_tab >= 0 else len(text)
-        module_lines = text[modules_start:].splitlines(keepends=True)
+        module_lines, init_lines = _split_off_init_functions(text[modules_start:].splitlines(keepends=True))
         if earlier:
             module_lines += _lines_of_gone_modules(earlier._sorted_parts[1].splitlines(keepends=True), module_lines)
-        self._sorted_parts: tuple[bytes, bytes] = (text[:modules_start], b"".join(sorted(module_lines)))
+        init_lines = _outside_modules(init_lines, module_lines)
+        self._sorted_parts: tuple[bytes, ...] = (
+            text[:modules_start],
+            b"".join(sorted(module_lines)),
+            b"".join(sorted(init_lines)),
+        )
         self.function = functools.lru_cache(_MOST_REMEMBERED)(functools.partial(_function, self._sorted_parts))
+
+
+def _module_of(line: bytes) -> bytes:
+    return line.rpartition(b"\t")[2]
+
+
+def _split_off_init_functions(lines: Iterable[bytes]) -> tuple[list[bytes], list[bytes]]:
+    """The modules' own lines, and those of their init functions, whose memory is free for the next module.
+
+    If a module is loaded while anything is traced, ftrace goes on listing its init functions. They come after all
+    modules, so they are the second run of lines with that module's name.
+    """
+    own: dict[bytes, list[bytes]] = {}
+    of_init_functions: list[bytes] = []
+    for module, run in itertools.groupby(lines, _module_of):
+        if module in own:
+            of_init_functions += run
+        else:
+            own[module] = list(run)
+    return list(itertools.chain.from_iterable(own.values())), of_init_functions
 
 
 def _spans(lines: Iterable[bytes]) -> dict[bytes, tuple[bytes, bytes]]:
@@ -106,7 +132,7 @@ def _spans(lines: Iterable[bytes]) -> dict[bytes, tuple[bytes, bytes]]:
     spans: dict[bytes, tuple[bytes, bytes]] = {}
     for line in lines:
         if line[_ADDRESS_DIGITS + 1] in b"tT":
-            module = line.rpartition(b"\t")[2]
+            module = _module_of(line)
             low, high = spans.get(module, (line, line))
             spans[module] = min(low, line), max(high, line)
     return {module: span for module, span in spans.items() if not module[1:].decode().startswith(_PSEUDO_MODULES)}
@@ -120,7 +146,15 @@ def _lines_of_gone_modules(earlier: list[bytes], present: list[bytes]) -> list[b
         if module not in taken and not any(low <= end and start <= high for start, end in taken.values())
     ]
     kept = set(gone[-_MOST_GONE_MODULES:])
-    return [line for line in earlier if line[_ADDRESS_DIGITS + 1] in b"tT" and line.rpartition(b"\t")[2] in kept]
+    return [line for line in earlier if line[_ADDRESS_DIGITS + 1] in b"tT" and _module_of(line) in kept]
+
+
+def _outside_modules(lines: list[bytes], module_lines: list[bytes]) -> list[bytes]:
+    """The lines whose address is not among the functions of any module."""
+    if not lines:
+        return []
+    taken = [(low[:_ADDRESS_DIGITS], high[:_ADDRESS_DIGITS]) for low, high in _spans(module_lines).values()]
+    return [line for line in lines if not any(low <= line[:_ADDRESS_DIGITS] <= high for low, high in taken)]
 
 
 def _function(sorted_parts: Iterable[bytes], address: int) -> Symbol | None:

@@ -151,7 +151,8 @@ def test_samples_in_a_busy_program_carry_its_name(daemon, work):
 
 
 def test_a_stack_names_a_module_that_has_gone(daemon):
-    sh("modprobe veth && ip link add type veth")
+    # veth tends to go where the init function of the module before it was, which kallsyms still lists.
+    sh("modprobe nlmon && modprobe veth && ip link add type veth")
     assert sum(among(folded(daemon, "in_module"), "veth_newlink").values()) == 2
     sh("ip link add type veth && rmmod veth")
     stacks = folded(daemon, "in_module")

@@ -97,6 +97,18 @@ def test_a_module_keeps_its_names_until_another_takes_its_place():
     assert third.function(0xFFFFFFFFC0001104).name == "other"
 
 
+def test_an_init_function_that_ftrace_still_lists_gives_way_to_the_module_in_its_place():
+    kernel = b"ffffffff81000000 T _stext\n"
+    loop = b"ffffffffc0001000 t loop_open\t[loop]\nffffffffc0000000 t fuse_open\t[fuse]\n"
+    veth = b"ffffffffc0005000 t veth_newlink\t[veth]\nffffffffc0005200 t veth_exit\t[veth]\n"
+    init = b"ffffffffc0005010 T loop_init\t[loop]\n"
+    before = AddressTable(kernel + loop + init)
+    loaded = AddressTable(kernel + veth + loop + init, before)
+    gone = AddressTable(kernel + loop + init, loaded)
+    names = [table.function(0xFFFFFFFFC0005020).name for table in (before, loaded, gone)]
+    assert names == ["loop_init", "veth_newlink", "veth_newlink"]
+
+
 def test_bpf_code_is_named_as_it_was_at_the_time():
     table = SymbolTable()
     for name, gone_at in ("first", 10), ("second", 20), ("third", None):
