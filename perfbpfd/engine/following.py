@@ -68,6 +68,7 @@ class HostFollower:
         self._worker = worker
         self._file_watch = FileWatch(context.loop.clock)
         self._members: dict[Only, list[Process]] = {}
+        self._process_hooks: list[frozenset[str]] = []
         self._watchers: dict[str, Watcher[Any]] = {}
         context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
         context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
@@ -125,10 +126,14 @@ class HostFollower:
         return {plan.spec.only for plan in plans if plan and plan.spec.only and scope.follows_processes(plan)}
 
     def _look_at_processes(self, _: None) -> None:
-        """On a watcher's thread, so that the worker hears only of changes."""
+        """On a watcher's thread, so that the worker hears only of changes.
+
+        A change of the hooks is one too: the worker may have hooked a process that came and went between two looks.
+        """
+        hooks = [each.probe.process_hooks() for each in self._supervisor.probes.values()]
         members = {only: processes.members(only.kind, only.value) for only in self._scopes()}
-        if members != self._members:
-            self._members = members
+        if members != self._members or hooks != self._process_hooks:
+            self._members, self._process_hooks = members, hooks
             self._on_worker("processes", self._follow_processes)
 
     def _follow_processes(self) -> None:

@@ -107,6 +107,11 @@ class HookSet:
         return bool(self._attachments)
 
     @property
+    def attached(self) -> frozenset[str]:
+        """The names of its hooks. Any thread may ask."""
+        return frozenset(self._attachments)
+
+    @property
     def is_always_on(self) -> bool:
         """Whether version 1 attached these hooks, so that no switch stops them from counting and sending events."""
         return self.token is None

@@ -317,6 +317,12 @@ class LiveProbe:
                 maps.follow_cpus(self._deployment.journal)
             self.store()
 
+    def process_hooks(self) -> frozenset[str]:
+        """With `only`, the names of the hooks that processes have now. Any thread may ask."""
+        deployment = self._deployment
+        hooks = deployment.hooks if deployment and self._scoped_build else None
+        return hooks.attached if hooks else frozenset()
+
     def follow_processes(self) -> None:
         """With `only`, hook the processes that have come. Raises ProbeError."""
         build, deployment, switch = self._scoped_build, self._deployment, self._switch
