@@ -5,6 +5,7 @@ PYTHON ?= /usr/bin/python3
 PORT ?= 19435
 BIN := .venv/bin
 PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/unit
+PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-prometheus packaging/build-deb
 
 # Targets compete for apt's lock and for .venv.
 .NOTPARALLEL:
@@ -33,8 +34,8 @@ test: MEANWHILE = $(MAKE) --no-print-directory lint test-unit test-native
 test: test-guest test-newer
 
 lint: .venv/installed-dev
-	$(BIN)/ruff check . scripts/guest scripts/with-bcc packaging/build-deb
-	$(BIN)/ruff format --check . scripts/guest scripts/with-bcc packaging/build-deb
+	$(BIN)/ruff check . $(PYTHON_SCRIPTS)
+	$(BIN)/ruff format --check . $(PYTHON_SCRIPTS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -60,6 +61,7 @@ test-newer: test-tools
 test-matrix: test-tools
 	@scripts/install-packages guest matrix
 	@scripts/precompile
+	$(if $(ARGS),,scripts/with-prometheus sid scripts/as-root scripts/kernel-tests native tests/native/test_prometheus.py)
 	$(BIN)/python -m tests.matrix $(ARGS)
 
 soak: test-tools

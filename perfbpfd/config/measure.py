@@ -22,6 +22,7 @@ TIME_BUCKETS = tuple(Fraction(step) * Fraction(10) ** power for power in range(-
 TIME_BUCKETS += (Fraction(10),)
 SIZE_BUCKETS = tuple(Fraction(4**power) for power in range(16))
 
+_NATIVE = "native"
 _ELAPSED_TIME = Term("latency")
 _TIME_UNITS = {"nanoseconds": "ns", "microseconds": "us", "milliseconds": "ms", "seconds": "s"}
 _TIME_UNITS |= {short: short for short in _TIME_UNITS.values()}
@@ -62,7 +63,10 @@ OPTIONS = {
     "scale": Option(
         shapes.scalar("a number above 0", _parse_scale, _NUMBER_SCHEMA), "A factor, such as 512 from sectors to bytes"
     ),
-    "buckets": Option(_BOUNDS, "Inclusive upper bounds, rising"),
+    "buckets": Option(
+        shapes.either(_BOUNDS, shapes.pattern("the word native", _NATIVE)),
+        "Inclusive upper bounds, rising; or native, for exponential buckets beside the default ones",
+    ),
     "exemplar": Option(EXEMPLAR, "What to keep of the latest hit of each bucket, such as [pid, comm]"),
     "key": KEY,
     "until": Option(UNTIL, "The hook that ends the time; by default the return"),
@@ -98,9 +102,9 @@ def read_unit(settings: Settings, default_unit: str = "") -> Unit:
 
 
 def _bucket_bounds(settings: Settings, unit: Unit) -> tuple[Fraction, ...]:
-    """The upper bounds of the buckets, in the exported unit."""
+    """The upper bounds of the classic buckets, in the exported unit."""
     is_time = unit.exported == "seconds"
-    if "buckets" not in settings.values:
+    if settings.values.get("buckets", _NATIVE) == _NATIVE:
         return TIME_BUCKETS if is_time else SIZE_BUCKETS
     given, place = settings.values["buckets"], settings.places["buckets"]
     if not is_time and any(bound.is_duration for bound in given):
@@ -125,7 +129,8 @@ def _measure_shape(measure: Measure) -> Shape:
         value = settings.values.get("value") or Term(str(measure.implied_value))
         unit = read_unit(settings, default_unit="ns" if value == _ELAPSED_TIME or measure.times_calls else "")
         bounds = _bucket_bounds(settings, unit) if "buckets" in measure.options else ()
-        return MeasureSpec(measure.name, value, unit.exported, unit.factor, bounds, place), settings
+        is_native = settings.values.get("buckets") == _NATIVE
+        return MeasureSpec(measure.name, value, unit.exported, unit.factor, bounds, place, is_native), settings
 
     options = {name: OPTIONS[name] for name in measure.options}
     if measure.implied_value:

@@ -1,18 +1,18 @@
-"""The web configuration file, in Prometheus's format: TLS, passwords and extra headers."""
+"""The web configuration file, in Prometheus's format: TLS, passwords, extra headers and a rate limit."""
 
 from __future__ import annotations
 
 import logging
-import os
 import re
 
-from perfbpfd.base import shapes
+from perfbpfd.base import quantities, shapes
 from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Option, RedactableProblem, Settings
-from perfbpfd.base.web_spec import WebSpec
+from perfbpfd.base.web_spec import RateLimit, WebSpec
 from perfbpfd.config import yamlfile
 from perfbpfd.config.address import parse_address
 from perfbpfd.config.redaction import redacted
+from perfbpfd.config.tls import TLS_OPTIONS, read_tls
 
 __all__ = ["WEB_OPTIONS", "parse_address", "read_web"]
 
@@ -28,19 +28,17 @@ def _bcrypt_hash(text: str) -> str:
     return text
 
 
-_TLS_VERSION = shapes.choice("TLS10", "TLS11", "TLS12", "TLS13")
-_VERIFYING_AUTH_TYPES = ("VerifyClientCertIfGiven", "RequireAndVerifyClientCert")
-_FILE_OPTIONS = ("cert_file", "key_file", "client_ca_file")
-_TLS_OPTIONS = {
-    "cert_file": Option(shapes.TEXT, "The server's certificate", required=True),
-    "key_file": Option(shapes.TEXT, "Its private key", required=True),
-    "client_ca_file": Option(shapes.TEXT, "The authority that signs clients' certificates"),
-    "client_auth_type": Option(
-        shapes.choice("NoClientCert", *_VERIFYING_AUTH_TYPES), "Whether clients need a certificate"
-    ),
-    "client_allowed_sans": Option(shapes.list_of(shapes.TEXT, 256), "Names of which a client's certificate needs one"),
-    "min_version": Option(_TLS_VERSION, "TLS12 by default"),
-    "max_version": Option(_TLS_VERSION, "TLS13 by default"),
+def _go_duration(text: str) -> float | None:
+    """In seconds. Go writes several parts together, as in 1m30s, and takes a bare number for nanoseconds."""
+    if re.fullmatch("[0-9]{1,18}", text):
+        return int(text) / 1e9
+    parts = [quantities.duration(part) for part in re.findall(r"[0-9.]+[^0-9.]*|[^0-9.]+", text)]
+    return float(sum(filter(None, parts))) if parts and None not in parts else None
+
+
+_RATE_OPTIONS = {
+    "interval": Option(shapes.scalar("a duration such as 500ms", _go_duration), "The time per request; 0 for no limit"),
+    "burst": Option(shapes.whole(0, 10**9), "How many requests may come at once"),
 }
 _HEADERS = shapes.map_of(
     shapes.pattern("a header's name", r"[A-Za-z-]+"), shapes.pattern("one line of ASCII", r"[ -~]*"), 16
@@ -50,36 +48,21 @@ _HTTP_OPTIONS = {
     "headers": Option(_HEADERS, "Added to every response"),
 }
 WEB_OPTIONS = {
-    "tls_server_config": Option(shapes.record(_TLS_OPTIONS), "TLS"),
+    "tls_server_config": Option(shapes.record(TLS_OPTIONS), "TLS"),
     "http_server_config": Option(shapes.record(_HTTP_OPTIONS), "HTTP"),
     "basic_auth_users": Option(
         shapes.map_of(shapes.TEXT, shapes.scalar("a bcrypt hash", _bcrypt_hash), 256),
         "Users and the bcrypt hashes of their passwords",
     ),
+    "rate_limit": Option(shapes.record(_RATE_OPTIONS), "A limit on the requests of all clients together"),
 }
 
 
-def _tls_files(tls: Settings, problems: list[Problem]) -> dict[str, str]:
-    """The path for each option that names a file."""
-    paths = {option: yamlfile.path_beside(tls.place, name) for option, name in tls.pick(*_FILE_OPTIONS).items()}
-    for option, path in paths.items():
-        if os.path.isdir(path) or not os.access(path, os.R_OK):
-            hint = "give the path of a PEM file, not its contents, and check the path and its permissions"
-            message = f"cannot read the file that {option} names"
-            problems.append(RedactableProblem(message, hint, place=tls.places[option]))
-    return paths
-
-
-def _client_auth(tls: Settings, problems: list[Problem]) -> str:
-    """The value of `client_auth_type`, which must agree with the other options about clients."""
-    auth_type: str = tls.values.get("client_auth_type", "NoClientCert")
-    verifies = auth_type in _VERIFYING_AUTH_TYPES
-    has_authority = "client_ca_file" in tls.values
-    lists_names = "client_allowed_sans" in tls.values
-    if verifies != has_authority or (lists_names and not verifies):
-        hint = "give both client_ca_file and client_auth_type: RequireAndVerifyClientCert"
-        problems.append(RedactableProblem("clients' certificates would not be checked", hint, place=tls.place))
-    return auth_type
+def _rate_limit(given: Settings) -> RateLimit | None:
+    limit = RateLimit(given.values.get("interval", 0), given.values.get("burst", 0))
+    if limit.interval and not limit.burst:
+        log.warning("%s: with a burst of 0, rate_limit refuses every request", given.place)
+    return limit if limit.interval else None
 
 
 def _read(path: str, problems: list[Problem]) -> WebSpec:
@@ -90,16 +73,15 @@ def _read(path: str, problems: list[Problem]) -> WebSpec:
     settings = shapes.read_record(WEB_OPTIONS, root, problems)
     if problems:
         return WebSpec()
-    tls = settings.values.get("tls_server_config", Settings(settings.place))
-    http = settings.values.get("http_server_config", Settings(settings.place))
-    files = _tls_files(tls, problems)
+    tls, nothing = settings.values.get("tls_server_config"), Settings(settings.place)
+    http = settings.values.get("http_server_config", nothing)
+    if http.values.get("http2"):
+        log.warning("%s: http2 has no effect; only HTTP/1.1 is spoken", http.places["http2"])
     return WebSpec(
-        client_auth=_client_auth(tls, problems),
-        client_sans=tls.values.get("client_allowed_sans", ()),
+        tls=tls and read_tls(tls, problems),
         users=tuple((user, hashed) for user, hashed, _ in settings.values.get("basic_auth_users", ())),
         headers=tuple((name, value) for name, value, _ in http.values.get("headers", ())),
-        **files,
-        **tls.pick("min_version", "max_version"),
+        rate_limit=_rate_limit(settings.values.get("rate_limit", nothing)),
     )
 
 

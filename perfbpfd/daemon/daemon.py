@@ -25,8 +25,8 @@ from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.export.summary import summarize
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.inventory.listing import listing
-from perfbpfd.serve.access import Access
-from perfbpfd.serve.http import Endpoint
+from perfbpfd.serve.answers import Answers
+from perfbpfd.serve.endpoint import Endpoint, check_web
 from perfbpfd.state.store import Store
 
 _PROGRESS_EVERY = 1.0
@@ -46,7 +46,7 @@ class Options:
 
 
 class Daemon:
-    """Its own loop, on the main thread, only accepts clients and keeps time. `stop` and `reload` are for signals."""
+    """Its own loop, on the main thread, only accepts commands and keeps time. `stop` and `reload` are for signals."""
 
     def __init__(self, options: Options) -> None:
         """Raises ConfigError or HostError."""
@@ -87,10 +87,8 @@ class Daemon:
 
     def _serve(self) -> None:
         config, options = self._first_config, self._options
-        self._endpoint = Endpoint(
-            options.listen or config.listen, Access(config.web), self._snapshot_to_scrape, self._engine.profile
-        )
-        self.loop.watch(self._endpoint.fileno(), self._endpoint.handle_request)
+        answers = Answers(self._snapshot_to_scrape, self._engine.profile, self._ready.is_set)
+        self._endpoint = Endpoint(options.listen or config.listen, config.web, answers)
         commands: dict[str, control.Command] = {
             "status": self._status,
             "reload": lambda *_: self._configurer.submit(self._reload).result(),
@@ -109,8 +107,7 @@ class Daemon:
 
     def _stop_serving(self) -> None:
         if self._endpoint:
-            self.loop.unwatch(self._endpoint.fileno())
-            self._endpoint.server_close()
+            self._endpoint.close()
         if self._control:
             self.loop.unwatch(self._control.socket.fileno())
             self._control.close()
@@ -119,6 +116,8 @@ class Daemon:
     def _start(self) -> None:
         try:
             self._engine.apply(self._first_config)
+            if endpoint := self._endpoint:
+                endpoint.wait_until_serving()
         except Stopped:
             return
         except Exception as error:
@@ -126,8 +125,6 @@ class Daemon:
             self.loop.post(self._begin_stopping)
             return
         self._ready.set()
-        if endpoint := self._endpoint:
-            endpoint.ready = True
         self._manager.notify(f"READY=1\nSTATUS={self._headline()}")
         log.info("ready: %s", self._headline())
 
@@ -143,7 +140,7 @@ class Daemon:
         succeeded = True
         try:
             config = self._options.load()
-            access = Access(config.web)
+            check_web(config.web)
             self._engine.apply(config)
         except FailedAfterChange as error:
             log.error("a required probe has failed, though the rest of the reload took effect:\n%s", error)
@@ -160,7 +157,7 @@ class Daemon:
             log.exception("the reload failed halfway; please report it")
             return {"status": 1, "messages": ["the reload failed halfway; see the daemon's log"]}
         if endpoint := self._endpoint:
-            endpoint.access = access
+            endpoint.configure(config.web)
         messages = [
             f'probe "{view.spec.name}" {view.state}: {view.cause}' for view in self._engine.views() if view.cause
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import logging
+import time
 from collections.abc import Callable
 
 from perfbpfd.base.errors import ProbeError
@@ -19,7 +20,7 @@ from perfbpfd.readers.events import EventAccount
 from perfbpfd.readers.run_times import RunTimes
 from perfbpfd.state.changes import Tables
 from perfbpfd.state.journal import VERSION, Contents, Damaged, Journal
-from perfbpfd.state.names import JOURNAL_ROLE, StoredName
+from perfbpfd.state.names import JOURNAL_ROLE, PROBE_TABLE, StoredName
 from perfbpfd.state.store import Holdings
 from perfbpfd.state.v1.journal import OldJournal
 
@@ -35,6 +36,8 @@ class _Running:
     journal: Journal
     watch: ProgramWatch
     run_times: RunTimes
+    # The Unix time at which its counts began, or 0 if version 1 began them.
+    began: float
 
 
 def _warning_if_it_fails(step: Callable[[], None], consequence: str) -> str:
@@ -90,11 +93,11 @@ class Inventory:
             watch = ProgramWatch(journal, self._context, self._board)
             undo.pop_all()
         self._context.loop.call(watch.start)
-        self._running = _Running(journal, watch, run_times)
+        self._running = _Running(journal, watch, run_times, tables.get(PROBE_TABLE, {}).get("began", 0.0))
 
     def _open_journal(self) -> tuple[Journal, Tables]:
         """The last daemon's journal, or else a new one."""
-        store, contents = self._context.store, Contents()
+        store, contents = self._context.store, Contents(tables={PROBE_TABLE: {"began": time.time()}})
         try:
             with contextlib.ExitStack() as undo:
                 if handle := store.borrow(INVENTORY, _JOURNAL):
@@ -135,7 +138,7 @@ class Inventory:
         if running is None:
             return []
         try:
-            families = running.watch.families()
+            families = running.watch.families(running.began)
             if self._timing:
                 families += running.run_times.families(running.watch.tracker.programs.values(), self._context.now())
         except Exception:

@@ -136,7 +136,8 @@ class ProgramWatch:
         account.delivered(1, bus.has_log)
         bus.publish(EventBatch(INVENTORY, count=1, size=0, print_lines=print_line, account=account))
 
-    def families(self) -> list[Family]:
+    def families(self, began: float) -> list[Family]:
+        """`began` is when the journal's tallies did, in Unix time."""
         self.reader.drain()
         loaded = Ledger(1, len(run_times.LABELS), run_times.MAX_SERIES)
         for labels, count in Counter((each.name, each.type) for each in self.tracker.programs.values()).items():
@@ -147,7 +148,7 @@ class ProgramWatch:
             Family(
                 "perfbpfd_bpf_programs", "gauge", "BPF programs that are loaded", run_times.LABELS, *loaded.snapshot()
             ),
-            *(single(name, "counter", help_, self._journal[tally]) for name, help_, tally in _TALLIES),
+            *(single(name, "counter", help_, self._journal[tally], began) for name, help_, tally in _TALLIES),
             single("perfbpfd_bpf_symbols", "gauge", "Known functions and trampolines in BPF code", symbols),
         ]
 

@@ -80,6 +80,7 @@ class ProbeView:
             lost,
             families,
             bool(spec.profile),
+            self.totals.began if self.totals else 0.0,
         )
 
     def read_profile(self, names: Names, now: float) -> ProfileReading:
@@ -91,7 +92,9 @@ class ProbeView:
         if not (totals and self.stacks and of_profile):
             raise NoProfile(f'probe "{spec.name}" has no profile yet: it is {self.state} ({self.reason})')
         totals.read(names, now)
-        return ProfileReading(spec, tuple(metric.family() for metric in of_profile), self.stacks, totals.began)
+        return ProfileReading(
+            spec, tuple(metric.family() for metric in of_profile), self.stacks, totals.began or totals.opened
+        )
 
     def _books_before_first_run(self) -> tuple[dict[str, int], dict[str, int]]:
         if self.has_stored_totals or not isinstance(self.spec.body, HookSpec):

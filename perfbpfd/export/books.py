@@ -37,21 +37,24 @@ BOOKS = {
 }
 
 
-def _family(name: str, help_: str, labels: LabelSet, samples: dict[LabelSet, int]) -> Family:
-    type_ = "counter" if name.endswith("_total") else "gauge"
-    values = tuple(samples.values())
-    return Family(f"perfbpfd_probe_{name}", type_, help_, ("probe", *labels), tuple(samples), (values,))
-
-
 def book_families(probes: Sequence[ProbeStatus]) -> Iterator[Family]:
     """One family per book, with a series for each probe that keeps it."""
+    began = {probe.name: probe.began for probe in probes}
+
+    def family(name: str, help_: str, labels: LabelSet, samples: dict[LabelSet, int]) -> Family:
+        type_ = "counter" if name.endswith("_total") else "gauge"
+        values, times = tuple(samples.values()), tuple(began[series[0]] for series in samples)
+        return Family(
+            f"perfbpfd_probe_{name}", type_, help_, ("probe", *labels), tuple(samples), (values,), began=times
+        )
+
     up: dict[LabelSet, int] = {(probe.name,): int(probe.state is ProbeState.ATTACHED) for probe in probes}
-    yield _family("up", "1 while attached", (), up)
+    yield family("up", "1 while attached", (), up)
     states: dict[LabelSet, int] = {(probe.name, str(probe.state), str(probe.reason)): 1 for probe in probes}
-    yield _family("state", "1 for the probe's present state", ("state", "reason"), states)
+    yield family("state", "1 for the probe's present state", ("state", "reason"), states)
     chosen: dict[LabelSet, int] = {(probe.name, target): 1 for probe in probes for target in probe.chosen}
-    yield _family("target_info", "The target that `any` chose", ("target",), chosen)
+    yield family("target_info", "The target that `any` chose", ("target",), chosen)
     lost: dict[LabelSet, int] = {(probe.name, reason): n for probe in probes for reason, n in probe.lost.items()}
-    yield _family("lost_total", "Hits that could not be recorded", ("reason",), lost)
+    yield family("lost_total", "Hits that could not be recorded", ("reason",), lost)
     for key, (name, help_) in BOOKS.items():
-        yield _family(name, help_, (), {(probe.name,): probe.books[key] for probe in probes if key in probe.books})
+        yield family(name, help_, (), {(probe.name,): probe.books[key] for probe in probes if key in probe.books})

@@ -23,6 +23,24 @@ class Exemplar(NamedTuple):
     value: int
     labels: tuple[tuple[str, str], ...]
 
+    def fitting_labels(self) -> list[tuple[str, str]]:
+        """Its labels, with the longest values cut until all fit what Prometheus takes."""
+        room = MOST_EXEMPLAR_CHARACTERS - sum(len(name) for name, _ in self.labels)
+        values = {}
+        for done, (name, value) in enumerate(sorted(self.labels, key=lambda pair: len(pair[1]))):
+            share = room // (len(self.labels) - done)
+            values[name] = value if len(value) <= share else value[: share - 1] + "…"
+            room -= len(values[name])
+        return [(name, values[name]) for name, _ in self.labels]
+
+
+class NativeBuckets(NamedTuple):
+    """The hits of a native histogram, with a number for each series in each column."""
+
+    zeros: Sequence[int]
+    # By Prometheus's number of the bucket, rising. Buckets in which no series has a hit are left out.
+    columns: Mapping[int, Sequence[int]]
+
 
 @frozen
 class Family:
@@ -42,6 +60,9 @@ class Family:
     bounds: tuple[Fraction, ...] = ()
     # By label set and bucket.
     exemplars: Mapping[tuple[LabelSet, int], Exemplar] = field(default_factory=dict)
+    native: NativeBuckets | None = None
+    # For each series, the Unix time at which it began from 0, or 0 if that is not known. It may be empty if none is.
+    began: tuple[float, ...] = ()
 
     @property
     def has_sum(self) -> bool:
@@ -80,6 +101,6 @@ class Family:
         return sum(column[row] for column in columns for row in rows)
 
 
-def single(name: str, type_: str, help_: str, value: int, **labels: str) -> Family:
+def single(name: str, type_: str, help_: str, value: int, began: float = 0.0, /, **labels: str) -> Family:
     """A family of one series."""
-    return Family(name, type_, help_, tuple(labels), (tuple(labels.values()),), ((value,),))
+    return Family(name, type_, help_, tuple(labels), (tuple(labels.values()),), ((value,),), began=(began,))

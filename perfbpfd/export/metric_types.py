@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 
 from perfbpfd.base.frozen import frozen
@@ -36,3 +38,8 @@ METRIC_TYPES = {each.name: each for each in (COUNTER, GAUGE, HISTOGRAM)}
 def bucket_columns(family: Family) -> Sequence[Sequence[int]]:
     """A family's column for each bucket, the last being +Inf. There are none if its type has no buckets."""
     return family.columns[: len(family.bounds) + 1] if METRIC_TYPES[family.type].has_buckets else ()
+
+
+def cumulative_columns(family: Family) -> list[Sequence[int]]:
+    """The same as a scrape has them: each bucket with the hits of all below it."""
+    return list(itertools.accumulate(bucket_columns(family), lambda below, own: list(map(operator.add, below, own))))

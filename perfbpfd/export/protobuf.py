@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Iterable
 
 from perfbpfd.base.quantities import U64
 
-_VARINT, _WITH_LENGTH = 0, 2
+_VARINT, _EIGHT_BYTES, _WITH_LENGTH = 0, 1, 2
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -23,10 +24,27 @@ def number(field: int, value: int) -> bytes:
     return _varint(field << 3 | _VARINT) + _varint(value)
 
 
+def zigzag(value: int) -> int:
+    """The number that stands for a value in a field of type sint32 or sint64."""
+    return value << 1 ^ value >> 63
+
+
+def double(field: int, value: float) -> bytes:
+    return _varint(field << 3 | _EIGHT_BYTES) + struct.pack("<d", value)
+
+
+def delimited(content: bytes) -> bytes:
+    """The bytes, after their length."""
+    return _varint(len(content)) + content
+
+
 def nested(field: int, *parts: bytes) -> bytes:
-    """A string, or a message with these fields."""
-    content = b"".join(parts)
-    return _varint(field << 3 | _WITH_LENGTH) + _varint(len(content)) + content
+    """A message with these fields."""
+    return _varint(field << 3 | _WITH_LENGTH) + delimited(b"".join(parts))
+
+
+def text(field: int, value: str) -> bytes:
+    return nested(field, value.encode(errors="replace"))
 
 
 def numbers(field: int, values: Iterable[int]) -> bytes:

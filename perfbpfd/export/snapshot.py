@@ -31,6 +31,8 @@ class ProbeStatus:
     lost: Mapping[str, int] = field(default_factory=dict)
     families: tuple[Family, ...] = ()
     has_profile: bool = False
+    # The Unix time at which its books began from 0, or 0 if that is not known.
+    began: float = 0.0
 
 
 @frozen

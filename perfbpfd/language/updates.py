@@ -18,9 +18,13 @@ class CountHit:
 
 @frozen
 class CountInBucket:
-    """Count the hit in the first word whose limit the value does not pass, or else in the word after them all."""
+    """Count the hit in the first word whose limit the value does not pass, or else in the word after them all.
+
+    With `native_edges`, go on from there by as many words as the value has steps among the native buckets.
+    """
 
     limits: tuple[int, ...]
+    native_edges: tuple[int, ...] = ()
 
 
 @frozen

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from perfbpfd.export.family import Family
 from perfbpfd.language.syntax import Term
 from perfbpfd.language.updates import HALF_WORD_BITS, AddValue, Update
 from perfbpfd.measures.spec import MeasureSpec
@@ -56,9 +55,9 @@ class Measure:
         """
         return AddValue(column, upper_word=None if spec.value == Term("latency") else self.columns(spec))
 
-    def exported(self, columns: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
-        """Those of the columns that a scrape shows."""
-        return columns
+    def exported(self, spec: MeasureSpec, family: Family) -> Family:
+        """What a scrape shows of a family that has all the columns of totals."""
+        return family
 
     def metric(self, name: str, spec: MeasureSpec) -> str:
         """The metric's full name."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 
+from perfbpfd.export.family import Family
 from perfbpfd.language.updates import KeepLatest, Update
 from perfbpfd.measures.base import Measure
 from perfbpfd.measures.spec import MeasureSpec
@@ -28,8 +29,8 @@ class Gauge(Measure):
     def updates(self, spec: MeasureSpec) -> tuple[Update, ...]:
         return (KeepLatest(count_word=0, value_word=1, time_word=2),)
 
-    def exported(self, columns: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
-        return columns[1:2]
+    def exported(self, spec: MeasureSpec, family: Family) -> Family:
+        return replace(family, columns=family.columns[1:2])
 
 
 MEASURES = [Gauge()]

@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from perfbpfd.base.quantities import U64
+from perfbpfd.export.family import Family
+from perfbpfd.language import native_buckets
 from perfbpfd.language.updates import CountInBucket, Update
 from perfbpfd.measures.base import Measure
+from perfbpfd.measures.native import split_cells
 from perfbpfd.measures.spec import MeasureSpec
 
 
+def _limits(spec: MeasureSpec) -> tuple[int, ...]:
+    """The largest of the kernel's values that each bucket takes."""
+    return tuple(min(bound // spec.factor, U64) for bound in spec.bounds)
+
+
 class Histogram(Measure):
-    """Its columns are the buckets, of which the last has no bound, and then the sum.
+    """Its columns are the buckets, of which the last has no bound, and then the sum. A native one has cells
+    in place of buckets.
 
     There is no column for the count: it is the sum of the buckets, so the two can never differ.
     """
@@ -20,14 +31,20 @@ class Histogram(Measure):
     options: tuple[str, ...] = ("value", "unit", "scale", "buckets", "exemplar")
 
     def columns(self, spec: MeasureSpec) -> int:
-        return len(spec.bounds) + 2
+        return self.tallies(spec) + 1
 
     def tallies(self, spec: MeasureSpec) -> int:
-        return len(spec.bounds) + 1
+        return len(spec.bounds) + 1 + (native_buckets.LAST_STEP if spec.is_native else 0)
 
     def updates(self, spec: MeasureSpec) -> tuple[Update, ...]:
-        limits = tuple(min(bound // spec.factor, U64) for bound in spec.bounds)
-        return self.add_value(spec, column=self.tallies(spec)), CountInBucket(limits)
+        native_edges = native_buckets.edges(spec.factor) if spec.is_native else ()
+        return self.add_value(spec, column=self.tallies(spec)), CountInBucket(_limits(spec), native_edges)
+
+    def exported(self, spec: MeasureSpec, family: Family) -> Family:
+        if not spec.is_native:
+            return family
+        buckets, native = split_cells(spec.factor, _limits(spec), family.columns)
+        return replace(family, columns=[*buckets, family.columns[-1]], native=native)
 
 
 MEASURES = [Histogram()]

@@ -22,3 +22,5 @@ class MeasureSpec:
     # A histogram's inclusive upper bounds, in the exported unit.
     bounds: tuple[Fraction, ...] = ()
     place: Place = field(default=NOWHERE, compare=False)
+    # The histogram has Prometheus's exponential buckets as well.
+    is_native: bool = False

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import replace
 
+from perfbpfd.export.family import Family
 from perfbpfd.language.updates import CountHit, Update
 from perfbpfd.measures.base import Measure
 from perfbpfd.measures.spec import MeasureSpec
@@ -22,8 +23,8 @@ class Sum(Measure):
     def updates(self, spec: MeasureSpec) -> tuple[Update, ...]:
         return self.add_value(spec, column=1), CountHit(0)
 
-    def exported(self, columns: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
-        return columns[1:]
+    def exported(self, spec: MeasureSpec, family: Family) -> Family:
+        return replace(family, columns=family.columns[1:])
 
 
 MEASURES = [Sum()]

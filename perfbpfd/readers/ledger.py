@@ -24,6 +24,8 @@ class Ledger:
         # Each row's label set, and when it last grew.
         self.labels: list[LabelSet] = []
         self.last_grown: list[float] = []
+        # The Unix time at which each row began, or 0 if that is not known.
+        self.began: list[float] = []
         self._overflow = (OVERFLOW,) * label_count
         self._rows: dict[LabelSet, int] = {}
         self._series: tuple[LabelSet, ...] | None = None
@@ -52,6 +54,7 @@ class Ledger:
             self._rows[labels] = len(self._rows)
             self.labels.append(labels)
             self.last_grown.append(now)
+            self.began.append(0.0)
             for column in self.columns:
                 column.append(0)
             self._series = None
@@ -76,6 +79,7 @@ class Ledger:
         self.columns = [[column[row] for row in kept] for column in self.columns]
         self.labels = [self.labels[row] for row in kept]
         self.last_grown = [self.last_grown[row] for row in kept]
+        self.began = [self.began[row] for row in kept]
         self._rows = {labels: row for row, labels in enumerate(self.labels)}
         self._series = None
         return new_numbers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -11,6 +12,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.check.profile import WEIGHTS
 from perfbpfd.config.spec import MetricSpec, ProbeSpec
 from perfbpfd.export.family import Exemplar, Family
+from perfbpfd.export.metric_types import METRIC_TYPES
 from perfbpfd.language.columns import LabelSet
 from perfbpfd.loaders.build import Build
 from perfbpfd.loaders.tables import ExportedMap
@@ -18,8 +20,6 @@ from perfbpfd.measures import measures
 from perfbpfd.readers.ledger import Ledger
 from perfbpfd.state import names
 from perfbpfd.state.changes import Changes, Tables
-
-Columns = Sequence[Sequence[int]]
 
 
 @frozen
@@ -37,10 +37,15 @@ class MetricShape:
     bounds: tuple[Fraction, ...] = ()
     # The columns are a count, the latest value and the time of that.
     keeps_latest: bool = False
-    # Picks the columns of the metric's Family from those of its ledger.
-    exported: Callable[[Columns], Columns] = list
+    # Makes what a scrape shows from a Family with the columns of the ledger.
+    exported: Callable[[Family], Family] = lambda family: family
     # It holds the weights of a profile, and no scrape shows it. Such a one has its own limit on label sets.
     max_stacks: int | None = None
+
+    @property
+    def shows_beginnings(self) -> bool:
+        """Whether a scrape tells when each of its series began."""
+        return self.max_stacks is None and METRIC_TYPES[self.type].is_cumulative
 
     def stored(self) -> list[Any]:
         """What must be the same for stored totals to fit this metric, as JSON."""
@@ -59,7 +64,7 @@ def _generated_shape(spec: ProbeSpec, metric: MetricSpec) -> MetricShape:
         factor=metric.measure.factor,
         bounds=metric.measure.bounds,
         keeps_latest=measure.keeps_latest,
-        exported=measure.exported,
+        exported=functools.partial(measure.exported, metric.measure),
     )
 
 
@@ -113,6 +118,12 @@ class MetricTotals:
         self.ledger = Ledger(shape.width, len(shape.labels), shape.max_stacks or max_series)
         self._exemplars: dict[tuple[LabelSet, int], Exemplar] = {}
         self._totals_table, self._latest_table = names.totals_table(position), names.latest_table(position)
+        self._began_table = names.began_table(position)
+        # The latest Unix time at which every hit had its row, or 0 if that is not known. A row that is made later
+        # began then: Prometheus takes that time only if it lies before the scrape that first shows the row.
+        self.complete_at = 0.0
+        # Readers set this when they leave hits for later, since a name is not at hand.
+        self.awaits_names = False
 
     def restore(self, tables: Tables, now: float) -> None:
         """Fill the ledger from a journal's tables."""
@@ -124,6 +135,23 @@ class MetricTotals:
                 row = self.ledger.restored_row(labels, now)
                 for column, number in zip(columns, numbers, strict=False):
                     column[row] = number
+        for labels, began in tables.get(self._began_table, {}).items():
+            self.ledger.began[self.ledger.restored_row(labels, now)] = began
+
+    def row(self, labels: LabelSet | None, now: float) -> int:
+        """As the ledger's, but a new row gets the time at which it began."""
+        ledger = self.ledger
+        rows_before, row = len(ledger.labels), ledger.row(labels, now)
+        if row == rows_before and self.complete_at and self.shape.shows_beginnings:
+            ledger.began[row] = self.complete_at
+            self.changes.set(self._began_table, ledger.labels[row], self.complete_at)
+        return row
+
+    def note_read(self, unix_time: float) -> None:
+        """All readers have read what the kernel had at this time."""
+        if not self.awaits_names:
+            self.complete_at = unix_time
+        self.awaits_names = False
 
     def note_added(self, row: int, amounts: Sequence[int]) -> None:
         """Note for the journal that these amounts, which the ledger has already, belong to the row for good."""
@@ -156,6 +184,8 @@ class MetricTotals:
             self.changes.set(self._totals_table, self.ledger.labels[row], None)
             if self.shape.keeps_latest:
                 self.changes.set(self._latest_table, self.ledger.labels[row], None)
+            if self.ledger.began[row]:
+                self.changes.set(self._began_table, self.ledger.labels[row], None)
         return self.ledger.remove(rows)
 
     def clear(self) -> None:
@@ -169,14 +199,6 @@ class MetricTotals:
     def family(self) -> Family:
         shape = self.shape
         series, columns = self.ledger.snapshot()
-        return Family(
-            shape.name,
-            shape.type,
-            shape.help,
-            shape.labels,
-            series,
-            shape.exported(columns),
-            shape.factor,
-            shape.bounds,
-            dict(self._exemplars),
-        )
+        heading = shape.name, shape.type, shape.help, shape.labels
+        exemplars, began = dict(self._exemplars), tuple(self.ledger.began)
+        return shape.exported(Family(*heading, series, columns, shape.factor, shape.bounds, exemplars, began=began))

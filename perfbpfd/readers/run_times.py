@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 
 from perfbpfd.base.quantities import NANOSECOND
@@ -38,7 +39,7 @@ class RunTimes:
         except FileNotFoundError:
             return None
         ledger, key, reading = self._totals.ledger, str(program.id), [counts.run_time_ns, counts.runs]
-        row = ledger.row((program.name, program.type), now)
+        row = self._totals.row((program.name, program.type), now)
         ledger.last_grown[row] = now
         if reading != self._seen.get(key):
             growth = [max(new - old, 0) for new, old in zip(reading, self._seen.get(key, (0, 0)), strict=True)]
@@ -51,8 +52,9 @@ class RunTimes:
 
     def families(self, programs: Iterable[Program], now: float) -> list[Family]:
         """Read these programs afresh."""
-        totals = self._totals
+        totals, read_at = self._totals, time.time()
         rows = {str(program.id): self._read(program, now) for program in programs}
+        totals.note_read(read_at)
         for key in self._seen.keys() - rows.keys():
             del self._seen[key]
             totals.changes.set(RUN_TIMES_TABLE, key, None)
@@ -60,4 +62,8 @@ class RunTimes:
             totals.remove(idle)
         self._journal.write(totals.changes)
         series, (nanoseconds, runs) = totals.ledger.snapshot()
-        return [Family(*_SECONDS, series, [nanoseconds], NANOSECOND), Family(*_RUNS, series, [runs])]
+        began = tuple(totals.ledger.began)
+        return [
+            Family(*_SECONDS, series, [nanoseconds], NANOSECOND, began=began),
+            Family(*_RUNS, series, [runs], began=began),
+        ]

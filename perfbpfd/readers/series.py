@@ -100,8 +100,9 @@ class SeriesReader:
             try:
                 labels = labels_of(index)
             except NameNotReady:
+                self._totals.awaits_names = True
                 continue
-            self.bind(index, self._totals.ledger.row(labels, now))
+            self.bind(index, self._totals.row(labels, now))
             self._read_series(words, index, now)
             self.unread.remove(index)
         self._last_copy = None if self.unread else copy

@@ -56,8 +56,9 @@ class _Table:
             try:
                 self.labels[key] = label_set(self.exported.labels, self.exported.key.row(key), names)
             except NameNotReady:
+                self.totals.awaits_names = True
                 return None
-        return self.totals.ledger.row(self.labels[key], now)
+        return self.totals.row(self.labels[key], now)
 
     def read(self, names: Names, now: float) -> None:
         values = {key: self._value(raw) for key, raw in self._table.items()}

@@ -32,13 +32,15 @@ class ProbeTotals:
         self.metrics = [
             MetricTotals(shape, position, max_series, self.changes) for position, shape in enumerate(shapes)
         ]
+        # In Unix time: when it began to count, which version 1 did not store, and when this process took it up.
+        self.began: float = tables.get(stored.PROBE_TABLE, {}).get("began", 0.0)
+        self.opened = time.time()
         for metric in self.metrics:
             metric.restore(tables, now)
+            metric.complete_at = self.opened if self.began else 0.0
             # A counter without labels is exported from the start, as 0.
             if not metric.shape.labels and METRIC_TYPES[metric.shape.type].is_cumulative:
-                metric.ledger.row((), now)
-        # When it began to count, in Unix time.
-        self.began: float = tables.get(stored.PROBE_TABLE, {}).get("began") or time.time()
+                metric.ledger.began[metric.ledger.row((), now)] = self.began
         self._readers: dict[str, MapsReader] = {}
         # The content of the maps that hits go to now.
         self._current: str | None = tables.get(stored.PROBE_TABLE, {}).get("current")
@@ -134,10 +136,13 @@ class ProbeTotals:
 
     def read(self, names: Names, now: float) -> None:
         """Bring the ledgers up to date."""
+        began = time.time()
         try:
             # The current maps go last, since a gauge of a user's program shows the table that was read last.
             for content in sorted(self._readers, key=lambda content: content == self._current):
                 self._readers[content].read(names, now)
+            for metric in self.metrics:
+                metric.note_read(began)
         finally:
             # Which key feeds which series must be in the journal before any scrape shows it.
             self.write_journal()

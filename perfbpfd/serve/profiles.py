@@ -1,4 +1,4 @@
-"""The route /profile/NAME."""
+"""The answers to /profile/NAME."""
 
 from __future__ import annotations
 
@@ -6,22 +6,16 @@ import re
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
-from urllib.parse import parse_qsl, unquote
 
 from perfbpfd.base.errors import HostError, NoProfile, Stopped
 from perfbpfd.export import flame_graph
 from perfbpfd.export.profile import Profile
 from perfbpfd.export.profile_formats import FORMATS
-from perfbpfd.serve.response import Response
+from perfbpfd.serve.messages import NO_ANSWER, Response, plain
 
-PREFIX = "/profile/"
 MOST_SECONDS = 600
 # Each request holds a thread and a copy of its profile.
 MOST_REQUESTS = 8
-
-
-def _refusal(status: HTTPStatus, message: str) -> Response:
-    return Response(status, f"{message}\n".encode(errors="replace"))
 
 
 class ProfileRoute:
@@ -31,29 +25,27 @@ class ProfileRoute:
         self._profile = profile
         self._room = threading.Semaphore(MOST_REQUESTS)
 
-    def get(self, path: str, query: str, wait: Callable[[float], None]) -> Response:
-        """`wait` lets so many seconds pass. It raises OSError if the client leaves meanwhile."""
-        given = dict(parse_qsl(query, keep_blank_values=True))
-        name, seconds, format_ = unquote(path.removeprefix(PREFIX)), given.get("seconds"), given.get("format", "pprof")
+    def get(self, client_left: threading.Event, name: str, format_: str, seconds: str | None = None) -> Response:
         if format_ not in FORMATS:
-            return _refusal(HTTPStatus.BAD_REQUEST, f"format must be one of: {', '.join(FORMATS)}")
+            return plain(HTTPStatus.BAD_REQUEST, f"format must be one of: {', '.join(FORMATS)}")
         if seconds is not None and not (
             re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?", seconds) and 0 < float(seconds) <= MOST_SECONDS
         ):
-            return _refusal(HTTPStatus.BAD_REQUEST, f"seconds must be a number above 0, and at most {MOST_SECONDS}")
+            return plain(HTTPStatus.BAD_REQUEST, f"seconds must be a number above 0, and at most {MOST_SECONDS}")
         if not self._room.acquire(blocking=False):
             message = f"{MOST_REQUESTS} requests for profiles are under way; try again when one has ended"
-            return _refusal(HTTPStatus.TOO_MANY_REQUESTS, message)
+            return plain(HTTPStatus.TOO_MANY_REQUESTS, message)
         try:
             profile = self._profile(name)
             if seconds:
-                wait(float(seconds))
+                if client_left.wait(float(seconds)):
+                    return NO_ANSWER
                 profile = self._profile(name).since(profile)
             render, content_type, _ = FORMATS[format_]
             return Response(HTTPStatus.OK, render(profile), content_type, flame_graph.policy(), format_ == "pprof")
         except NoProfile as error:
-            return _refusal(HTTPStatus.NOT_FOUND, str(error))
+            return plain(HTTPStatus.NOT_FOUND, str(error))
         except (HostError, Stopped):
-            return _refusal(HTTPStatus.SERVICE_UNAVAILABLE, "The daemon does not answer")
+            return NO_ANSWER
         finally:
             self._room.release()

@@ -20,11 +20,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 
+from perfbpfd.base.children import python_command
 from perfbpfd.base.loop import run_and_report
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker
 from perfbpfd.export.profile import Frame
-from perfbpfd.host.elf.client import python_command
 from perfbpfd.host.reading import os_error
 from perfbpfd.kernel import bpf, cpus, perf
 from perfbpfd.kernel.syscalls import Handle

@@ -91,7 +91,8 @@ def _targets(targets: Targets) -> dict[str, Any]:
 
 def _measure_shape(measure: MeasureSpec) -> dict[str, Any]:
     bounds = [str(bound) for bound in measure.bounds]
-    return {"kind": measure.kind, "unit": measure.unit, "factor": str(measure.factor), "buckets": bounds}
+    native = {"native": True} if measure.is_native else {}
+    return {"kind": measure.kind, "unit": measure.unit, "factor": str(measure.factor), "buckets": bounds, **native}
 
 
 def _measure(measure: MeasureSpec) -> dict[str, Any]:

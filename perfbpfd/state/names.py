@@ -78,6 +78,11 @@ def latest_table(metric: int) -> str:
     return f"latest/{metric}"
 
 
+def began_table(metric: int) -> str:
+    """By label set, the Unix time at which the series began."""
+    return f"began/{metric}"
+
+
 def cpus_table(content: str, metric: int) -> str:
     """For each CPU's series in an arena: the label set that it feeds, and its words when it began to."""
     return f"{content}/cpus/{metric}"

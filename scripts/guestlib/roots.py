@@ -1,4 +1,4 @@
-"""Trees of unpacked packages: the files of a guest of another architecture, and the bcc of another suite."""
+"""Trees of unpacked packages: the files of a guest of another architecture, and the programs of another suite."""
 
 from __future__ import annotations
 
@@ -82,3 +82,14 @@ def fetch_bcc(suites: tuple[str, ...]) -> Path:
         (folder / "python").chmod(0o755)
 
     return cached(archive.name_for("bcc"), download) / "python"
+
+
+def fetch_prometheus(suites: tuple[str, ...]) -> Path:
+    """The folder with the Prometheus of these suites."""
+    archive = Archive(suites, native())
+
+    def download(folder: Path) -> None:
+        with archive.apt() as apt:
+            apt.unpack(["prometheus"], folder / "tree")
+
+    return cached(archive.name_for("prometheus"), download) / "tree/usr/bin"

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from perfbpfd.export.exposition import Exposition
+from perfbpfd.export.negotiation import ScrapeFormat
 from tests.support.daemon import sh, wait_for
 from tests.support.metrics import Metrics
 from tests.support.workloads import paused, run
@@ -25,7 +26,7 @@ def keys_in_the_kernel():
 
 @pytest.fixture
 def scrape(engine):
-    return lambda: Metrics(Exposition().render(engine.snapshot(), accept="")[0].decode())
+    return lambda: Metrics(Exposition().render(engine.snapshot(), ScrapeFormat.TEXT).decode())
 
 
 @pytest.fixture

@@ -1,18 +1,13 @@
-"""HTTP, TLS, passwords and the status page."""
+"""HTTP and the status page."""
 
-import base64
 import contextlib
 import gzip
 import http.client
 import socket
-import ssl
 
-import bcrypt
-import pytest
-
-from perfbpfd.serve.http import MAX_CONNECTIONS
+from perfbpfd.serve.messages import MAX_CONNECTIONS
 from tests.support.browser import Browser
-from tests.support.daemon import get, sh
+from tests.support.daemon import get
 from tests.support.workloads import run
 
 
@@ -36,6 +31,13 @@ def test_routes_and_formats(start):
             assert (response.status, bool(response.read())) == (status, method != "HEAD")
 
 
+def test_a_client_that_shuts_its_side_after_asking_is_answered(start):
+    with socket.create_connection(("127.0.0.1", start('calls: {uprobe: "TARGET:call"}').port), 60) as client:
+        client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        client.shutdown(socket.SHUT_WR)
+        assert b"\nperfbpfd_calls_total 0\n" in client.makefile("rb").read()
+
+
 def test_ipv6(start):
     assert get(start("{}", "--listen", "[::1]:0").port, host="::1").status == 200
 
@@ -54,55 +56,6 @@ def test_slow_many_and_oversized_clients_do_not_stall_it(start):
         slow[-3].sendall(b"\x16\x03\x01 no request\r\n\r\n")
         assert b"400" in slow[-3].makefile("rb").read()
         assert slow[-1].recv(1) == b""
-
-
-@pytest.fixture
-def certificates(tmp_path):
-    new = f"cd {tmp_path} && openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-    sh(f"{new} -subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=keyCertSign")
-    for name, san in (("server", "IP:127.0.0.1"), ("client", "DNS:scraper"), ("stranger", "DNS:other")):
-        signed = f"{new} -subj /CN={name} -CA ca.pem -CAkey ca.key -addext subjectAltName={san}"
-        sh(f"{signed} -addext basicConstraints=CA:FALSE -keyout {name}.key -out {name}.pem")
-    return tmp_path
-
-
-def test_tls_with_client_certificates_and_passwords(start, certificates):
-    hashed = bcrypt.hashpw(b"right", bcrypt.gensalt(4)).decode().replace("$2b$", "$2y$")
-    (certificates / "web.yml").write_text(f"""
-        tls_server_config:
-          cert_file: server.pem
-          key_file: server.key
-          client_ca_file: ca.pem
-          client_auth_type: RequireAndVerifyClientCert
-          client_allowed_sans: [scraper]
-        basic_auth_users: {{prometheus: "{hashed}"}}
-    """)
-    port = start("{}", top="web_config_file: web.yml").port
-
-    def status(client, credentials):
-        context = ssl.create_default_context(cafile=certificates / "ca.pem")
-        if client:
-            context.load_cert_chain(certificates / f"{client}.pem", certificates / f"{client}.key")
-        with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", port, context=context)) as connection:
-            connection.request("GET", "/metrics", headers={"Authorization": b"Basic " + base64.b64encode(credentials)})
-            return connection.getresponse().status
-
-    attempts = (b"prometheus:right", b"prometheus:wrong", b"nobody:right", b"", b"prometheus:right")
-    assert [status("client", each) for each in attempts] == [200, 401, 401, 401, 200]
-    for refused in (lambda: status(None, attempts[0]), lambda: status("stranger", attempts[0]), lambda: get(port)):
-        with pytest.raises((OSError, http.client.HTTPException)):
-            refused()
-
-
-def test_a_flood_of_wrong_passwords_does_not_lock_out_a_known_one(start, tmp_path):
-    (tmp_path / "web.yml").write_text(f"basic_auth_users: {{a: '{bcrypt.hashpw(b'b', bcrypt.gensalt(10)).decode()}'}}")
-    port, right = start("{}", top="web_config_file: web.yml").port, {"Authorization": "Basic YTpi"}
-    assert get(port, headers=right).status == 200
-    with contextlib.ExitStack() as stack:
-        for n in range(400):
-            wrong = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-            wrong.sendall(b"GET / HTTP/1.1\r\nAuthorization: Basic %s\r\n\r\n" % base64.b64encode(b"a:%d" % n))
-        assert get(port, headers=right).status == 200
 
 
 def test_the_status_page_in_a_browser_keeps_markup_as_text(start, target, tmp_path):

@@ -1,5 +1,6 @@
 """Running the daemon and its commands as a user does."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -10,6 +11,8 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+
+import psutil
 
 from tests.support.metrics import Metrics
 
@@ -51,6 +54,15 @@ def get(port, path="/metrics", headers=None, host="127.0.0.1"):
         return response
     finally:
         connection.close()
+
+
+def fronts_of(pid):
+    """The daemon's children that parse HTTP."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.Error):
+            found += [child] * ("serve.front" in " ".join(child.cmdline()))
+    return found
 
 
 class Daemon:
@@ -135,6 +147,9 @@ class Daemon:
             except FileNotFoundError:
                 continue
         return sorted(link for link in links if re.search(r"bpf|perf_event", link) and ":" in link)
+
+    def fronts(self):
+        return fronts_of(self.process.pid)
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(signal.SIGCONT)

@@ -22,10 +22,10 @@ class Prometheus:
         config.write_text(config.read_text().replace("_interval: 15s", "_interval: 3s"))
 
     @contextlib.contextmanager
-    def scraping(self, *ports):
+    def scraping(self, *ports, features=()):
         (self._folder / "targets.yml").write_text(json.dumps([{"targets": [f"127.0.0.1:{port}" for port in ports]}]))
         options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
-        options.append("--enable-feature=exemplar-storage")
+        options.append("--enable-feature=" + ",".join(("exemplar-storage", *features)))
         with self._log.open("w") as log, subprocess.Popen(["prometheus", *options], cwd=self._folder, stderr=log) as up:
             try:
                 yield self
@@ -35,7 +35,7 @@ class Prometheus:
 
     def wait_until_ready(self):
         wait_for(lambda: "ready to receive web requests" in self._log.read_text(), self._log.read_text)
-        self.port = int(re.search(r'"Listening on" address=127.0.0.1:(\d+)', self._log.read_text())[1])
+        self.port = int(re.search(r'"Listening on".* address=127.0.0.1:(\d+)', self._log.read_text())[1])
 
     def api(self, path, **parameters):
         answer = json.loads(get(self.port, f"/api/v1/{path}?{urllib.parse.urlencode(parameters)}").body)

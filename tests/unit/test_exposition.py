@@ -15,14 +15,16 @@ from prometheus_client.openmetrics import parser as open_parser
 from perfbpfd.base.text import from_c
 from perfbpfd.export.exposition import Exposition
 from perfbpfd.export.family import Family
+from perfbpfd.export.negotiation import ScrapeFormat, negotiate
 from perfbpfd.export.snapshot import Snapshot
+from perfbpfd.export.text_format import TextFormat
 
 TEXTS = (st.binary(max_size=8) | st.text('"\\\n%{},= a', max_size=6).map(str.encode)).map(from_c)
 BOUNDS = (Fraction(1, 10**6), Fraction(1), Fraction(2**20))
 SERIES = st.dictionaries(
     st.tuples(TEXTS, TEXTS), st.lists(st.integers(0, 2**50), min_size=5, max_size=5), min_size=1, max_size=4
 )
-SHARED = Exposition()
+SHARED = TextFormat()
 
 
 def by_the_library(type_, name, help_, series):
@@ -83,7 +85,30 @@ OPEN_METRICS = "application/openmetrics-text"
     ],
 )
 def test_the_content_type_names_a_version_that_we_write(accept, open_metrics):
-    body, content_type = SHARED.render(Snapshot(time=0.0, ready=True, probes=(), families=()), accept)
+    format_ = negotiate(accept)
+    body = Exposition().render(Snapshot(time=0.0, ready=True, probes=(), families=()), format_)
     spoken = f"{OPEN_METRICS}; version=1.0.0" if open_metrics else "text/plain; version=0.0.4"
-    assert content_type == f"{spoken}; charset=utf-8"
+    assert format_.value == f"{spoken}; charset=utf-8"
     assert body.endswith(b"# EOF\n") == open_metrics
+
+
+PROTOBUF = "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFamily;encoding=delimited"
+
+
+@pytest.mark.parametrize(
+    ("accept", "format_"),
+    [
+        (PROTOBUF, ScrapeFormat.PROTOBUF),
+        (f"{PROTOBUF};q=0.6,{OPEN_METRICS};version=1.0.0;escaping=allow-utf-8;q=0.5,*/*;q=0.1", ScrapeFormat.PROTOBUF),
+        (f"{PROTOBUF};q=0.4,{OPEN_METRICS};q=0.5", ScrapeFormat.OPEN_METRICS),
+        (f"{PROTOBUF};q=0.4,text/plain;version=0.0.4;q=0.5", ScrapeFormat.TEXT),
+        (f"{PROTOBUF};q=0.4,*/*", ScrapeFormat.TEXT),
+        (f"{PROTOBUF};q=0.4,*/*,text/plain;q=0", ScrapeFormat.PROTOBUF),
+        (f"{PROTOBUF};q=0", ScrapeFormat.TEXT),
+        (f"{PROTOBUF};q=nan", ScrapeFormat.TEXT),
+        (PROTOBUF.replace("delimited", "text"), ScrapeFormat.TEXT),
+        ("application/vnd.google.protobuf", ScrapeFormat.TEXT),
+    ],
+)
+def test_the_highest_q_value_wins(accept, format_):
+    assert negotiate(accept) is format_

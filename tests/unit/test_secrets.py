@@ -9,7 +9,7 @@ import yaml
 from perfbpfd.base.errors import ConfigError
 from perfbpfd.config import yamlfile
 from perfbpfd.config.load import load
-from perfbpfd.serve.access import Access
+from perfbpfd.serve.endpoint import check_web
 
 # Every secret is made of these letters alone, so that any three of them in a row are a leak.
 LEAK = re.compile("[QZXJ]{3}")
@@ -71,7 +71,7 @@ def mistype(text, rng):
 def messages(path, web_file=None):
     """All that a daemon would say about this configuration."""
     try:
-        Access(load(path, web_file).web)
+        check_web(load(path, web_file).web)
     except ConfigError as error:
         return str(error)
     return ""
@@ -184,3 +184,20 @@ def test_an_ordinary_file_is_still_quoted(tmp_path):
 def test_an_empty_web_file_is_accepted_with_a_warning(tmp_path, caplog):
     assert named(tmp_path, "") == ""
     assert "asks for no password" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (f"key: {PASSWORD}", "both key and key_file are given"),
+        (f"cipher_suites: [{PASSWORD}]", "unknown value"),
+        (f"curve_preferences: [{PASSWORD}]", "unknown value"),
+        (f"client_ca: {PASSWORD}, client_auth_type: RequireAnyClientCert", "certificates would not be checked"),
+        (f"client_allowed_sans: [{PASSWORD}]", "certificates would not be checked"),
+        ("min_version: TLS13, max_version: TLS12", "min_version is above max_version"),
+        ("cipher_suites: [TLS_AES_128_GCM_SHA256], max_version: TLS12", "all of cipher_suites need TLS13"),
+    ],
+)
+def test_options_of_tls_that_cannot_be_honoured_are_refused(tmp_path, options, message):
+    said = named(tmp_path, f"tls_server_config: {{cert_file: server.pem, key_file: server.pem, {options}}}")
+    assert "web.yml:1: " in said and message in said and PASSWORD not in said

@@ -10,7 +10,7 @@ from perfbpfd.compiler.emit.expressions import Expressions
 from perfbpfd.compiler.emit.writer import Writer, literal
 from perfbpfd.compiler.layout.arena import Series
 from perfbpfd.compiler.layout.records import RecordLayout
-from perfbpfd.language import updates
+from perfbpfd.language import native_buckets, updates
 from perfbpfd.language.updates import HALF_WORD_BITS, Update
 
 
@@ -58,6 +58,16 @@ def _update(out: Writer, steps: Sequence[Update], value: str, is_wide: bool, add
         match update:
             case updates.CountHit(word):
                 out.add(f"{add}(series[{word}], 1);")
+            case updates.CountInBucket(limits, native_edges) if native_edges:
+                cells = len(limits) + 1 + native_buckets.LAST_STEP
+                out.add(
+                    f"u64 bucket = SETTLE({_bucket_of(value, limits)}), shifted = {value}, cell = bucket;",
+                    "if (shifted) {",
+                    f"    cell = SETTLE(cell + 1 + {native_buckets.PER_DOUBLING} * SHIFT_TO_TOP(shifted));",
+                    f"    cell = SETTLE(cell + {_bucket_of('shifted', native_edges)});",
+                    "}",
+                    f"{add}(*ELEMENT(series, cell, {cells}), 1);",
+                )
             case updates.CountInBucket(limits):
                 out.add(f"u64 bucket = {_bucket_of(value, limits)};", f"{add}(series[bucket], 1);")
             case updates.AddValue(word, upper_word) if upper_word is not None and is_wide:

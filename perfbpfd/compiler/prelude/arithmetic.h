@@ -19,3 +19,17 @@
 #define MAGNITUDE(number) WITH_SIGN((u64)(number), SIGN_OF(number))
 #define SIGNED_QUOTIENT(a, b) WITH_SIGN(UNSIGNED(MAGNITUDE(a), /, MAGNITUDE(b)), SIGN_OF((a) ^ (b)))
 #define SIGNED_REMAINDER(a, b) WITH_SIGN(UNSIGNED(MAGNITUDE(a), %, MAGNITUDE(b)), SIGN_OF(a))
+
+/* Shift a variable that is not 0 to the left until its top bit is set. Gives the place that this bit had. */
+#define SHIFT_TO_TOP(variable) ({ \
+    u64 place_ = 63; \
+    _Pragma("unroll") \
+    for (int bits_ = 32; bits_; bits_ /= 2) { \
+        u64 negative_if_empty_ = ((variable) >> (64 - bits_)) - 1; \
+        OPAQUE(negative_if_empty_); \
+        u64 shift_ = (negative_if_empty_ >> 63) * bits_; \
+        (variable) <<= shift_; \
+        place_ -= shift_; \
+    } \
+    place_; \
+})

@@ -8,12 +8,11 @@ import pickle
 import select
 import signal
 import subprocess
-import sys
 import time
 import weakref
-from pathlib import Path
 from typing import Any, ClassVar, cast
 
+from perfbpfd.base.children import python_command
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote
@@ -23,13 +22,6 @@ from perfbpfd.host.reading import os_error, unreadable
 _PATIENCE = 120
 # How long a file that has cost a child its life is refused without another try.
 _GRUDGE = 600
-
-
-def python_command(statements: str) -> list[str]:
-    """The command that runs these statements with this process's modules, and nothing from its environment."""
-    folders = [str(Path(__file__).parents[3]), *filter(None, sys.path)]
-    options = ["-I", "-S", *(["-B"] if sys.dont_write_bytecode else [])]
-    return [sys.executable, *options, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {statements}", *folders]
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

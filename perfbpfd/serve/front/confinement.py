@@ -1,0 +1,92 @@
+"""Giving up every privilege, and then nearly every system call."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import os
+import re
+import sys
+from pathlib import Path
+
+from perfbpfd.kernel.libraries import load_library
+
+_NOBODY = 65534
+_PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL = 4, 24, 47, 4
+_CAPABILITY_VERSION_3 = 0x20080522
+_MOST_CAPABILITIES = 64
+
+# With these it can use the descriptors that it has, and accept clients. It cannot open a file, make a socket, start a
+# process, or signal or inspect another. A name that this architecture lacks is passed over.
+_ALLOWED_CALLS = """
+    accept accept4 recvfrom recvmsg sendto sendmsg shutdown getsockname getpeername getsockopt setsockopt
+    read readv write writev close epoll_ctl epoll_wait epoll_pwait epoll_pwait2 poll ppoll
+    brk mmap munmap mremap mprotect madvise
+    futex rseq set_robust_list sched_yield getpid gettid getrandom exit exit_group
+    rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall
+    clock_gettime clock_nanosleep gettimeofday time
+"""
+_CLONE_THREAD = 0x10000
+_FIONBIO = 0x5421
+# libseccomp's SCMP_ACT_ALLOW, SCMP_ACT_ERRNO and SCMP_CMP_MASKED_EQ.
+_ALLOW, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x50000, 7
+
+
+class _ArgumentTest(ctypes.Structure):
+    """libseccomp's struct scmp_arg_cmp."""
+
+    _fields_ = (("arg", ctypes.c_uint), ("op", ctypes.c_int), ("mask", ctypes.c_uint64), ("value", ctypes.c_uint64))
+
+
+# Python makes a socket non-blocking with an ioctl.
+_ALLOWED_IF = {
+    "clone": _ArgumentTest(0, _MASKED_EQUAL, _CLONE_THREAD, _CLONE_THREAD),
+    "ioctl": _ArgumentTest(1, _MASKED_EQUAL, 0xFFFFFFFF, _FIONBIO),
+}
+
+_libc = ctypes.CDLL(None)
+_libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
+
+
+def _has_capabilities(kind: str) -> bool:
+    """Whether there are any in one of this process's sets, by its name in /proc."""
+    return re.search(rf"^Cap{kind}:\s*0+$", Path("/proc/self/status").read_text(), re.MULTILINE) is None
+
+
+def drop_privileges() -> bool:
+    """Become nobody, if it may change its user, and give up all capabilities. False if it could not do the latter."""
+    # These steps each take a capability that the unit's user lacks. The filter confines it without them too.
+    for capability in range(_MOST_CAPABILITIES):
+        _libc.prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)
+    with contextlib.suppress(OSError):
+        os.setgroups([])
+        os.setgid(_NOBODY)
+        os.setuid(_NOBODY)
+    header, no_capabilities = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
+    _libc.capset(header, no_capabilities)
+    if _has_capabilities("Amb") and _libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0) == 0:
+        # A unit's filter may forbid capset. Capabilities that are no longer ambient end with an exec.
+        os.execv(sys.executable, sys.orig_argv)
+    # Other processes of its user must not read the key from its memory.
+    _libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+    return not _has_capabilities("Prm")
+
+
+def load_seccomp() -> ctypes.CDLL:
+    """Raises HostError."""
+    return load_library(["libseccomp.so.2"], "install libseccomp2", ctypes.CDLL)
+
+
+def restrict_system_calls(seccomp: ctypes.CDLL) -> None:
+    """This holds for the calling thread, and for those that it starts. Raises OSError."""
+    seccomp.seccomp_init.restype = ctypes.c_void_p
+    # With this error, the C library tries clone in place of clone3, whose flags no filter can see.
+    rules = ctypes.c_void_p(seccomp.seccomp_init(_FAIL_WITH | errno.ENOSYS))
+    for name in (*_ALLOWED_CALLS.split(), *_ALLOWED_IF):
+        if (number := seccomp.seccomp_syscall_resolve_name(name.encode())) >= 0:
+            test = _ALLOWED_IF.get(name)
+            seccomp.seccomp_rule_add_array(rules, _ALLOW, number, test is not None, test and ctypes.byref(test))
+    if failure := seccomp.seccomp_load(rules):
+        raise OSError(-failure, f"the kernel refuses a seccomp filter: {os.strerror(-failure)}")
+    seccomp.seccomp_release(rules)
