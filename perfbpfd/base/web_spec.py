@@ -90,3 +90,4 @@ class WebSpec:
     users: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     headers: tuple[tuple[str, str], ...] = ()
     rate_limit: RateLimit | None = None
+    path: str = field(default="", compare=False)

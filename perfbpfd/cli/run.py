@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import logging
 import signal
 import sys
 
 from perfbpfd.base.errors import Problem
 from perfbpfd.cli import options
-from perfbpfd.config.load import load
+from perfbpfd.config.load import files_of, load
 from perfbpfd.config.web import parse_address
 from perfbpfd.daemon.daemon import Daemon, Options
 from perfbpfd.daemon.log_output import LogHandler
@@ -35,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_cache(parser)
     parser.add_argument("--control", metavar="PATH", help="the control socket (default: /run/perfbpfd/control.sock)")
     parser.add_argument("--web.config.file", dest="web", metavar="PATH", help="overrides `web_config_file`")
+    parser.add_argument("--watch-config", action="store_true", help="reload when a file of the configuration changes")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -52,6 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
                 listen=arguments.listen,
                 cache=arguments.cache_dir,
                 control=arguments.control,
+                files_to_watch=functools.partial(files_of, arguments.config) if arguments.watch_config else None,
             )
         )
         # A signal may reach any thread, but its handler runs only once the main one wakes.

@@ -26,6 +26,7 @@ class MapId(enum.IntEnum):
     EVENTS = 3
     CGROUPS = 4
     # These lie beyond those of the metrics, which take the lowest that are free.
+    PODS = 61
     STEPS = 62
     STACKS = 63
 
@@ -59,11 +60,14 @@ class Book(Keyword):
     LABELS_CUT = "labels_cut"
     EVENTS_SENT = "events_sent"
     EVENTS_LOST = "events_lost"
+    UNNAMED = "unnamed"
 
 
 # How any probe can lose a hit, and how only a probe with two hooks can.
 LOSSES = (Book.READ_FAULT, Book.NO_RESULT, Book.NEGATIVE, Book.BUSY)
 PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTARTED, Book.SKIPPED)
+# Only a probe that compares the names of pods has the last.
+ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, Book.UNNAMED)
 # The books that the sweeper's program adds to. Its argument is a position here.
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
 

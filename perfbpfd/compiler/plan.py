@@ -95,7 +95,8 @@ class Plan:
         records += (metric.slots.key for metric in self.arena.metrics if metric.slots)
         records += (metric.exemplars.record for metric in self.arena.metrics if metric.exemplars)
         topics = {column.printer.topic for record in records if record for column in record.columns}
-        return topics | {Topic.USER_CODE} if MapId.STACKS in self.maps else topics
+        of_maps = {MapId.STACKS: Topic.USER_CODE, MapId.PODS: Topic.PODS}
+        return topics | {topic for placeholder, topic in of_maps.items() if placeholder in self.maps}
 
     @property
     def sites_in_limit(self) -> int:

@@ -13,11 +13,11 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.watches import Watches
 from perfbpfd.language.nodes import (
     Bytes,
-    CgroupId,
-    CgroupNames,
     ChoiceOfBytes,
+    KernfsNode,
     LoadString,
     Node,
+    PodText,
     SavedBytes,
     UserStack,
     Word,
@@ -274,7 +274,11 @@ class CheckedProbe:
 
     @property
     def names_cgroups(self) -> bool:
-        return any(isinstance(part, CgroupId | CgroupNames) for part in self.parts())
+        return any(isinstance(part, KernfsNode) for part in self.parts())
+
+    @property
+    def compares_pods(self) -> bool:
+        return any(isinstance(part, PodText) for part in self.parts())
 
 
 def is_search(test: Test) -> bool:

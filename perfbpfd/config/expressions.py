@@ -23,6 +23,7 @@ from perfbpfd.base.shapes import UnexpectedValue
 from perfbpfd.config.terms import KNOWN_TERMS
 from perfbpfd.decoders import decoders
 from perfbpfd.language import syntax as ast
+from perfbpfd.sources.terms import OWNERS
 
 __all__ = ["KNOWN_TERMS", "check_decoder", "constant", "parse_expression", "parse_filter"]
 
@@ -46,7 +47,7 @@ _END_OF_COMPARISON = r"(?=\s*(?:,|\|\||&&|\Z)|\s+else\b)"
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*')"""
 _UNQUOTED = r"""[^\s,|&()"'=<>]+"""
 # The terms that print as names, so that a word beside them is a name too.
-_NAMING_TERMS = ("comm", "cgroup", "unit", "container_id", "pod_uid", "function")
+_NAMING_TERMS = ("comm", *OWNERS, "function")
 _NAME_OF_A_TASK = re.compile(r"(task(\.\w+)*\.)?comm")
 
 

@@ -12,13 +12,14 @@ from perfbpfd.base.errors import NOWHERE, ConfigError, Place, Problem
 from perfbpfd.base.shapes import Node, RedactableProblem, Settings
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.config import include, names, yamlfile
+from perfbpfd.config.owners import with_owner_labels
 from perfbpfd.config.probe import read_probe
 from perfbpfd.config.redaction import redacted, shows_signs_of_secrets
-from perfbpfd.config.spec import MAX_PROBES, Config, ProbeSpec
+from perfbpfd.config.spec import MAX_PROBES, Config, ProbeSpec, ProgramSpec
 from perfbpfd.config.top_level import TOP_OPTIONS, json_schema
 from perfbpfd.config.web import WEB_OPTIONS, read_web
 
-__all__ = ["DEFAULT_PATH", "MAX_FILES", "TOP_OPTIONS", "json_schema", "load", "load_text"]
+__all__ = ["DEFAULT_PATH", "MAX_FILES", "TOP_OPTIONS", "files_of", "json_schema", "load", "load_text"]
 
 DEFAULT_PATH = "/etc/perfbpfd"
 MAX_FILES = 256
@@ -66,6 +67,16 @@ def _yaml_files(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in visible if name.lower().endswith((".yaml", ".yml"))]
 
 
+def files_of(path: str | None, config: Config) -> list[str]:
+    """The files that `load` would read now for this path, as far as the last configuration tells."""
+    path = path or DEFAULT_PATH
+    tls = config.web.tls
+    pems = [pem.path for pem in (tls.cert, tls.key, tls.client_ca) if pem] if tls else []
+    programs = [spec.body.path for spec in config.probes if isinstance(spec.body, ProgramSpec)]
+    own = _yaml_files(path) if os.path.isdir(path) else [path]
+    return [name for name in (*own, config.web.path, *pems, *programs) if name]
+
+
 def _top_level_settings(root: Node, problems: list[Problem]) -> Settings:
     """Read one file's top level. The sections of a web configuration get a better answer than "unknown key"."""
     if isinstance(root.value, dict):
@@ -102,7 +113,10 @@ def _read_probes(settings: Settings, problems: list[Problem]) -> tuple[ProbeSpec
     """The included probes, followed by the user's own."""
     own: dict[str, Node] = settings.values["probes"]
     included = include.expand_default(settings.values["include"])
-    nodes = {name: include.override(include.bundled_node(name, problems), own.get(name)) for name in included}
+    bundled = {name: include.bundled_node(name, problems) for name in included}
+    if (owners := settings.values.get("owner_labels")) is not None:
+        bundled = {name: with_owner_labels(node, owners) for name, node in bundled.items()}
+    nodes = {name: include.override(node, own.get(name)) for name, node in bundled.items()}
     nodes |= {name: node for name, node in own.items() if name not in nodes}
     if len(nodes) > MAX_PROBES:
         first_too_many = list(nodes.values())[MAX_PROBES]

@@ -12,6 +12,7 @@ from perfbpfd.config import names, probe
 from perfbpfd.config.address import parse_address
 from perfbpfd.config.spec import MAX_PROBES
 from perfbpfd.config.yamlfile import path_beside
+from perfbpfd.sources.terms import OWNERS
 
 _STREAMS = ("stdout", "stderr")
 _INCLUDABLE = ["default", *catalog.bundled()]
@@ -70,6 +71,10 @@ TOP_OPTIONS = {
     "inventory": Option(_INVENTORY, "Whether to track the host's BPF programs"),
     "include": Option(
         shapes.either(shapes.one_or_more(_INCLUDED, MAX_PROBES, least=0), shapes.NOTHING), "Bundled probes to run"
+    ),
+    "owner_labels": Option(
+        shapes.one_or_more(shapes.choice(*OWNERS), len(OWNERS), least=0),
+        "The labels that bundled probes get in place of unit, such as [namespace, pod, container]",
     ),
     "probes": Option(_probes_shape(), "The probes, by name"),
 }

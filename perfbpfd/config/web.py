@@ -82,6 +82,7 @@ def _read(path: str, problems: list[Problem]) -> WebSpec:
         users=tuple((user, hashed) for user, hashed, _ in settings.values.get("basic_auth_users", ())),
         headers=tuple((name, value) for name, value, _ in http.values.get("headers", ())),
         rate_limit=_rate_limit(settings.values.get("rate_limit", nothing)),
+        path=path,
     )
 
 

@@ -18,6 +18,7 @@ from perfbpfd.base.loop import Loop
 from perfbpfd.base.worker import Worker
 from perfbpfd.config.spec import Config
 from perfbpfd.daemon import control, tail
+from perfbpfd.daemon.config_watch import SECONDS_BETWEEN_LOOKS, ConfigWatch
 from perfbpfd.engine.engine import SNAPSHOT_PATIENCE, Engine
 from perfbpfd.export.event_log import check_event_log
 from perfbpfd.export.family import single
@@ -43,6 +44,8 @@ class Options:
     listen: tuple[str, int] | None = None
     cache: Path | None = None
     control: str | None = None
+    # If it is to reload by itself: the files of a configuration.
+    files_to_watch: Callable[[Config], list[str]] | None = None
 
 
 class Daemon:
@@ -51,7 +54,8 @@ class Daemon:
     def __init__(self, options: Options) -> None:
         """Raises ConfigError or HostError."""
         self._options = options
-        self._first_config = options.load()
+        self._watch = ConfigWatch(options.files_to_watch)
+        self._first_config = self._watch.load(options.load)
         self._manager = ServiceManager()
         self._store = Store(self._manager)
         self._engine = Engine(options.cache, store=self._store)
@@ -127,6 +131,16 @@ class Daemon:
         self._ready.set()
         self._manager.notify(f"READY=1\nSTATUS={self._headline()}")
         log.info("ready: %s", self._headline())
+        if self._options.files_to_watch:
+            self.loop.post(self._keep_watching)
+
+    def _keep_watching(self) -> None:
+        def look() -> None:
+            if self._watch.is_reload_due(has_failed=not self._last_reload_succeeded):
+                self._reload()
+
+        self._configurer.ensure("watch", look)
+        self.loop.later(SECONDS_BETWEEN_LOOKS, self._keep_watching)
 
     def _headline(self) -> str:
         views = self._engine.views()
@@ -139,7 +153,7 @@ class Daemon:
         """The answer has the exit status for `perfbpfd reload`, and what it is to print."""
         succeeded = True
         try:
-            config = self._options.load()
+            config = self._watch.load(self._options.load)
             check_web(config.web)
             self._engine.apply(config)
         except FailedAfterChange as error:

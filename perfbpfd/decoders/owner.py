@@ -1,4 +1,4 @@
-"""cgroup(), unit(), container_id() and pod_uid(): who owns a task, a socket or a cgroup.
+"""cgroup(), unit(), pod() and their like: who owns a task, a socket or a cgroup.
 
 The key holds the cgroup's id. The program writes down the path when it first meets an id,
 so the name is known even if the cgroup is gone before anybody looks.
@@ -7,16 +7,17 @@ so the name is known even if the cgroup is gone before anybody looks.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.decoders.base import Decoder
 from perfbpfd.decoders.string import ANY_STRING, STRING_TYPE, Text
-from perfbpfd.language import cgroups, nodes
+from perfbpfd.language import cgroups, nodes, pods
 from perfbpfd.language.access import Types, member, offset_of
 from perfbpfd.language.types import UINT64, Struct, pointed_to
-from perfbpfd.language.values import Names, Printer, Shown, Value
+from perfbpfd.language.values import Names, Printer, Shown, Topic, Value
 
 # The members that lead from each kind of struct to its cgroup.
 _ROUTES = {
@@ -25,6 +26,7 @@ _ROUTES = {
     "css_set": ("dfl_cgrp",),
     "sock": ("sk_cgrp_data", "cgroup"),
 }
+_UNKNOWN = "[unknown]"
 _CONTAINER = re.compile(r"(?:^|/)(?![\w-]*conmon-)(?:[\w.:-]*[-:])?([0-9a-f]{64})(?:\.scope)?(?=/|$)")
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})")
 
@@ -41,8 +43,8 @@ class Cgroup(Printer):
     kind = "cgroup"
     may_wait = True
     why_not_comparable = (
-        "a container or pod cannot be compared by name",
-        'compare the path: cgroup ~ "/kubepods.slice/*"',
+        "container, container_id and pod_uid cannot be compared",
+        'compare pod or namespace, or the path: cgroup ~ "/kubepods.slice/*"',
     )
 
     def is_gone(self, raw: int, names: Names) -> bool:
@@ -50,7 +52,7 @@ class Cgroup(Printer):
 
     def show(self, raw: int, names: Names) -> Shown:
         path = names.cgroup(raw)
-        return "[unknown]" if path is None else self.part(path)
+        return _UNKNOWN if path is None else self.part(path)
 
     def part(self, path: str) -> str:
         """What to print of the path."""
@@ -66,7 +68,7 @@ class Unit(Cgroup):
 
 
 @frozen
-class Container(Cgroup):
+class ContainerId(Cgroup):
     kind = "container"
 
     def part(self, path: str) -> str:
@@ -74,11 +76,49 @@ class Container(Cgroup):
 
 
 @frozen
-class Pod(Cgroup):
+class PodUid(Cgroup):
     kind = "pod"
 
     def part(self, path: str) -> str:
         return _last_match(_POD, path).replace("_", "-")
+
+
+@frozen
+class PodName(Cgroup):
+    """Prints the name of a cgroup's pod, or nothing outside one. Subclasses print the other names of Kubernetes."""
+
+    kind = "pod_name"
+    topic = Topic.PODS
+
+    def show(self, raw: int, names: Names) -> Shown:
+        path = names.cgroup(raw)
+        if path is None:
+            return _UNKNOWN
+        uid = PodUid().part(path)
+        name = self.name_in_pod(uid, path, names) if uid else ""
+        return _UNKNOWN if name is None else name
+
+    def name_in_pod(self, uid: str, path: str, names: Names) -> str | None:
+        _, name = names.pod(uid) or (None, None)
+        return name
+
+
+@frozen
+class Namespace(PodName):
+    kind = "namespace"
+
+    def name_in_pod(self, uid: str, path: str, names: Names) -> str | None:
+        namespace, _ = names.pod(uid) or (None, None)
+        return namespace
+
+
+@frozen
+class ContainerName(PodName):
+    kind = "container_name"
+
+    def name_in_pod(self, uid: str, path: str, names: Names) -> str | None:
+        container_id = ContainerId().part(path)
+        return container_id and names.container(uid, container_id)
 
 
 @frozen
@@ -121,10 +161,10 @@ def _cgroup_of_controller(state: Value) -> Value:
 
 @frozen
 class _Capture:
-    """Captures a cgroup's id. If programs know the name too, `text` prints it and it lies at `text_offset`."""
+    """Captures a cgroup's id. If programs know the name too, `text` prints it and `address_of` says where it is."""
 
     text: Text | None = None
-    text_offset: int = 0
+    address_of: Callable[[nodes.KernfsNode], nodes.Word] = nodes.CgroupNames
 
     def __call__(self, types: Types, value: Value) -> Value:
         cgroup = nodes.KernfsNode(
@@ -135,21 +175,21 @@ class _Capture:
         )
         as_text = None
         if self.text:
-            address = nodes.plus(nodes.CgroupNames(cgroup), self.text_offset)
-            as_text = Value(STRING_TYPE, nodes.LoadString(0, address), self.text)
+            as_text = Value(STRING_TYPE, nodes.LoadString(0, self.address_of(cgroup)), self.text)
         return Value(UINT64, nodes.CgroupId(cgroup), as_text=as_text)
 
 
-def _decoder(name: str, printer: Cgroup, text: Text | None = None, text_offset: int = 0) -> Decoder:
-    as_text = replace(ANY_STRING, printer=text) if text else None
-    return Decoder(
-        name, printer, _Capture(text, text_offset), any_result=Value(UINT64, nodes.Literal(0), as_text=as_text)
-    )
+def _decoder(name: str, printer: Cgroup, capture: _Capture) -> Decoder:
+    as_text = replace(ANY_STRING, printer=capture.text) if capture.text else None
+    return Decoder(name, printer, capture, any_result=Value(UINT64, nodes.Literal(0), as_text=as_text))
 
 
 DECODERS = [
-    _decoder("cgroup", Cgroup(), CgroupPath()),
-    _decoder("unit", Unit(), Text(), cgroups.PATH_SIZE),
-    _decoder("container_id", Container()),
-    _decoder("pod_uid", Pod()),
+    _decoder("cgroup", Cgroup(), _Capture(CgroupPath())),
+    _decoder("unit", Unit(), _Capture(Text(), lambda cgroup: nodes.plus(nodes.CgroupNames(cgroup), cgroups.PATH_SIZE))),
+    _decoder("container_id", ContainerId(), _Capture()),
+    _decoder("pod_uid", PodUid(), _Capture()),
+    _decoder("namespace", Namespace(), _Capture(Text(), lambda cgroup: nodes.PodText(cgroup, 0))),
+    _decoder("pod", PodName(), _Capture(Text(), lambda cgroup: nodes.PodText(cgroup, pods.NAMESPACE_SIZE))),
+    _decoder("container", ContainerName(), _Capture()),
 ]

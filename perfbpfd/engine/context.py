@@ -20,7 +20,7 @@ class Context:
     loop: Loop
     store: Store
     bus: EventBus
-    names: HostNames = field(default_factory=HostNames)
+    names: HostNames
     skip_counters: SkipCounterFinder = field(default_factory=SkipCounterFinder)
     # Set when the Engine closes, so that a long job on the worker gives up.
     closing: threading.Event = field(default_factory=threading.Event)

@@ -14,7 +14,7 @@ from perfbpfd.engine.context import Context
 from perfbpfd.engine.hooks import HookSet
 from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch
-from perfbpfd.language.values import Names
+from perfbpfd.language.values import Names, Topic
 from perfbpfd.loaders.build import Build
 from perfbpfd.readers.arena import ArenaReader
 from perfbpfd.readers.metrics import MetricShape, shapes_of
@@ -129,7 +129,14 @@ class Deployment:
         # A first read starts the search for names that are not at hand, so that the last one has them all.
         self.with_totals(self.totals.read)
         concurrent.futures.wait(self._context.names.searches())
-        self.with_totals(lambda names, now: self.totals.retire(maps.content, names, now))
+        host = self._context.names
+        if Topic.PODS in self.with_totals(lambda names, now: self.totals.topics()):
+            host.pods.wait_briefly()
+        self.with_totals(
+            lambda names, now: self.totals.retire(
+                maps.content, host.for_last_reading if self.is_published else names, now
+            )
+        )
         self.maps.remove(maps)
         self.arena_readers.pop(maps.content, None)
 

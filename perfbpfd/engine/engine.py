@@ -38,6 +38,7 @@ from perfbpfd.host import privileges
 from perfbpfd.host.requirements import check_kernel
 from perfbpfd.loaders.build import Builder
 from perfbpfd.loaders.cache import Cache
+from perfbpfd.readers.names import HostNames
 from perfbpfd.readers.profile import ProfileReading
 from perfbpfd.state import journal
 from perfbpfd.state.store import Store
@@ -71,7 +72,8 @@ class Engine:
         store = store or Store()
         cache = Cache(Path(cache_dir) if cache_dir else None)
         log_is_torn = any(journal.peek(each, journal.Tally.MID_LINE) for each in store.inherited_journals())
-        self._context = context = Context(Loop(clock), store, EventBus(log_is_torn))
+        loop = Loop(clock)
+        self._context = context = Context(loop, store, EventBus(log_is_torn), HostNames(loop.clock))
         self._worker = Worker.started("worker")
         self._board = Board(context)
         self._supervisor = Supervisor(context, self._board, Builder(cache, context.closing), self._note_progress)

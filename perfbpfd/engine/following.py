@@ -1,4 +1,4 @@
-"""Following the host: modules, CPUs, devices, interfaces, probed binaries and processes come and go."""
+"""Following the host: modules, CPUs, devices, interfaces, probed binaries, processes and pods come and go."""
 
 from __future__ import annotations
 
@@ -72,6 +72,7 @@ class HostFollower:
         self._watchers: dict[str, Watcher[Any]] = {}
         context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
         context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
+        context.names.pods.on_late_name = lambda: context.loop.post(lambda: self._forget_labels(Topic.PODS))
 
     def start_watchers(self) -> None:
         """On the worker, whenever probes have changed. A watcher costs memory, so it starts only when it is needed."""
@@ -86,6 +87,8 @@ class HostFollower:
         for kind in {only.kind for only in self._scopes()}:
             changes_of_kind = processes.every_second if kind == "pid" else processes.task_changes
             self._watch("process" if kind == "pid" else "processes", changes_of_kind, self._look_at_processes)
+        if Topic.PODS in topics:
+            self._watch("pods", self._context.names.pods.folders.changes, self._context.names.pods.learn)
         if Topic.INTERFACES in topics:
             self._watch("interfaces", netlink.interfaces, self._interfaces_changed)
         needs_uevents = any(probe.view.streams or _follows_modules(probe) or _follows_cpus(probe) for probe in probes)
@@ -182,8 +185,11 @@ class HostFollower:
     def _forget_user_symbols(self) -> None:
         """Nothing is read first: the hits since the last read may be of the old code or of the new."""
         self._context.names.deferred.forget()
+        self._forget_labels(Topic.USER_CODE)
+
+    def _forget_labels(self, topic: Topic) -> None:
         for view in self._board.views.values():
-            if view.totals and Topic.USER_CODE in view.totals.topics():
+            if view.totals and topic in view.totals.topics():
                 view.totals.forget_labels()
 
     def _forget_devices(self) -> None:

@@ -68,6 +68,7 @@ class ProbeMaps:
         self._channel: Channel | None = None
         self._stack_key: RecordFormat | None = None
         self._timeout: float | None = None
+        self._follows_pods = False
         self._wall_clock_word: int | None = None
         self._last_look_at_cgroups = (0, 0.0)
         self._resources = contextlib.ExitStack()
@@ -143,7 +144,7 @@ class ProbeMaps:
         return sum(bpf.charged_memory(each.handle) for each in self.maps.values())
 
     def open(self, build: Build, journal: Journal, stacks: StackTable) -> None:
-        """Load the sweeper and map the rings, unless that is done. The maps must fit the build."""
+        """Load the sweeper, tell of the pods and map the rings, unless that is done. The maps must fit the build."""
         arena = build.plan.arena
         if arena and arena.calls and build.plan.sweeper and not self._sweeper:
             nowhere = AttachPoint("", bpf.PROG_RAW_TRACEPOINT)
@@ -151,6 +152,10 @@ class ProbeMaps:
             self._resources.enter_context(program)
             self._sweeper = Sweeper(self.words, arena.calls, self.maps[MapId.PENDING], program)
         context, pages = self._context, self.description.ring_pages
+        if MapId.PODS in self.maps and not self._follows_pods:
+            self._resources.callback(context.names.pods.remove_map, self.maps[MapId.PODS])
+            context.names.pods.add_map(self.maps[MapId.PODS])
+            self._follows_pods = True
         for placeholder, format_ in event_formats(build).items():
             if placeholder not in self.streams:
                 stream = EventStream(self._probe, format_, pages, journal, context.bus, context.names)

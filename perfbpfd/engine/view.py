@@ -6,7 +6,7 @@ import logging
 
 from perfbpfd.base.errors import NoProfile, ProbeState, Reason
 from perfbpfd.base.frozen import frozen
-from perfbpfd.compiler.description import LOSSES, PAIR_LOSSES, Book
+from perfbpfd.compiler.description import ALL_LOSSES, LOSSES, Book
 from perfbpfd.config.spec import HookSpec, ProbeSpec
 from perfbpfd.export.snapshot import ProbeStatus
 from perfbpfd.language.values import Names, Topic
@@ -125,4 +125,4 @@ class ProbeView:
             books["events_uncertain"] = journal[Tally.UNCERTAIN]
         if self.misses:
             books["missed"] = self.misses.total()
-        return books, {str(reason): counted[reason] for reason in (*LOSSES, *PAIR_LOSSES) if reason in counted}
+        return books, {str(reason): counted[reason] for reason in ALL_LOSSES if reason in counted}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import stat
@@ -17,6 +18,12 @@ from perfbpfd.host.tracefs import Format, parse_format
 from perfbpfd.kernel import cpus
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.language.types import BUILTIN_INTS, Struct, Type
+
+
+def is_root_cgroup(folder: str) -> bool:
+    """Whether this is the top of the host's unified hierarchy, which alone has the inode number 1."""
+    status = status_of(folder)
+    return status is not None and status.st_ino == 1 and status_of(f"{folder}/cgroup.controllers") is not None
 
 
 def _is_folder(path: Path) -> bool:
@@ -71,9 +78,13 @@ class Facts:
 
     @cached_property
     def cgroup_root(self) -> str | None:
-        """Where the unified cgroup hierarchy is mounted."""
-        mount = re.search(r"^\S+ (\S+) cgroup2 ", self._read_public("proc/self/mounts") or "", re.MULTILINE)
-        return mount[1] if mount else None
+        """Where the unified cgroup hierarchy is mounted.
+
+        A container's own mount shows only its cgroup namespace. One that shows the whole host comes first.
+        """
+        mounts = re.findall(r"^\S+ (\S+) cgroup2 ", self._read_public("proc/self/mounts") or "", re.MULTILINE)
+        of_host = filter(is_root_cgroup, (*mounts, "/proc/1/root/sys/fs/cgroup")) if mounts else ()
+        return next(itertools.chain(of_host, mounts), None)
 
     @cached_property
     def symbols(self) -> Kallsyms:

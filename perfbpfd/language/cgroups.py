@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 # A program writes down a cgroup's names as its path, followed by its unit. Each has this many bytes.
+# A last word says where the path has the UID of a pod.
 PATH_SIZE = 768
 UNIT_SIZE = 256
-NAMES_SIZE = PATH_SIZE + UNIT_SIZE
+NAMES_SIZE = PATH_SIZE + UNIT_SIZE + 8
 # The most levels of a path that a program follows.
 DEEPEST = 16
 

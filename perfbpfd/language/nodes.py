@@ -30,7 +30,7 @@ class Node:
     @property
     def names_cgroups(self) -> bool:
         """Whether it needs the probe's map of cgroup names."""
-        return any(isinstance(node, CgroupId | CgroupNames) for node in self.walk())
+        return any(isinstance(node, KernfsNode) for node in self.walk())
 
     def walk(self) -> Iterator[Node]:
         """This node and every node below it."""
@@ -239,6 +239,14 @@ class CgroupNames(Word):
     """The address of the cgroup's names, laid out as cgroups.py says; 0 if they could not be written down."""
 
     cgroup: KernfsNode
+
+
+@frozen
+class PodText(Word):
+    """The address of a text in the names of the cgroup's pod, as pods.py lays them out. It fails until those come."""
+
+    cgroup: KernfsNode
+    offset: int
 
 
 # Texts that the program puts together in its frame. Each gives the address of a string.

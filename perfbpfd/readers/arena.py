@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
-from perfbpfd.compiler.description import LOSSES, PAIR_LOSSES, ArenaDescription, Book
+from perfbpfd.compiler.description import ALL_LOSSES, LOSSES, PAIR_LOSSES, ArenaDescription, Book, MapId
 from perfbpfd.kernel import bpf
 from perfbpfd.language.values import Names, Topic
 from perfbpfd.readers.base import RECORDED
@@ -18,7 +18,7 @@ from perfbpfd.state.changes import Tables
 
 def closed_hits(books: Mapping[str, int]) -> int:
     """The hits that are no longer pending: recorded, filtered or lost."""
-    return sum(books.get(book, 0) for book in (RECORDED, Book.FILTERED, *LOSSES, *PAIR_LOSSES))
+    return sum(books.get(book, 0) for book in (RECORDED, Book.FILTERED, *ALL_LOSSES))
 
 
 def pending_calls(books: Mapping[str, int]) -> int:
@@ -54,6 +54,8 @@ class ArenaReader:
                 keys, table = maps[metric.slots.keys_map], stored.slots_table(content, position)
                 self._slots[position] = SlotReader(words, metric, keys, totals, table)
         books = [Book.FILTERED, *LOSSES, Book.LABELS_CUT]
+        if MapId.PODS in maps:
+            books.append(Book.UNNAMED)
         if arena.calls:
             # The starts are read last, so that there are never fewer of them than ends.
             books += [*PAIR_LOSSES, Book.UNMATCHED, Book.HITS]

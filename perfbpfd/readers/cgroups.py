@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from perfbpfd.base.text import from_c
 from perfbpfd.base.worker import Worker
 from perfbpfd.compiler.description import CGROUP_PATH_SIZE
-from perfbpfd.host.facts import Facts
+from perfbpfd.host.facts import Facts, is_root_cgroup
 from perfbpfd.kernel import bpf
 
 _MOST_REMEMBERED = 16384
@@ -78,7 +78,8 @@ class CgroupNames:
         with self._lock:
             sought, self._sought = self._sought, set()
         began, found = time.monotonic(), {}
-        for folder, _, _ in os.walk(self._root):
+        # Paths from the top of a cgroup namespace would not be the host's.
+        for folder, _, _ in os.walk(self._root) if is_root_cgroup(os.fsdecode(self._root)) else ():
             # A cgroup's id is its folder's inode number.
             if cgroup_id := self._inode(folder):
                 found[cgroup_id] = folder[len(self._root) :] or b"/"

@@ -9,6 +9,9 @@ from perfbpfd.language.columns import LabelSet
 
 # In a full ledger, the series of a dead process or cgroup makes room once it has been idle this long.
 MAKE_ROOM_AFTER = 600.0
+# Pods come and go all day. Theirs go sooner, and before the ledger is full, so that no new pod has to overflow.
+MAKE_ROOM_FOR_PODS_AFTER = 60.0
+_NEARLY_FULL = 0.75
 NO_ROW = -1
 
 
@@ -38,6 +41,10 @@ class Ledger:
     def overflow_row(self) -> int:
         return self.find(self._overflow) if self._overflow else NO_ROW
 
+    @property
+    def is_nearly_full(self) -> bool:
+        return len(self) >= _NEARLY_FULL * self.max_series
+
     def find(self, labels: LabelSet) -> int:
         """The row of a label set, or NO_ROW."""
         return self._rows.get(labels, NO_ROW)
@@ -60,13 +67,14 @@ class Ledger:
             self._series = None
         return self._rows[labels]
 
-    def idle_rows(self, now: float, expire: float | None, fed: Container[int]) -> set[int]:
+    def idle_rows(self, now: float, expire: float | None, fed: Container[int], of_pods: bool = False) -> set[int]:
         """The rows that should go: the expired ones and, in a full ledger, old ones that no key feeds any more."""
         idle: set[int] = set()
         if expire:
             idle.update(row for row, grown in enumerate(self.last_grown) if now - grown >= expire)
-        if len(self) >= self.max_series:
-            old = (row for row, grown in enumerate(self.last_grown) if now - grown >= MAKE_ROOM_AFTER)
+        if self.is_nearly_full if of_pods else len(self) >= self.max_series:
+            least_idle = MAKE_ROOM_FOR_PODS_AFTER if of_pods else MAKE_ROOM_AFTER
+            old = (row for row, grown in enumerate(self.last_grown) if now - grown >= least_idle)
             idle.update(row for row in old if row not in fed)
         return idle - {self.overflow_row}
 

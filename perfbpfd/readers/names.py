@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.text import from_c, printable
 from perfbpfd.base.worker import Worker
@@ -24,6 +25,7 @@ from perfbpfd.host.kallsyms import AddressTable
 from perfbpfd.host.reading import read_public
 from perfbpfd.readers.cgroups import CgroupNames
 from perfbpfd.readers.deferred import Deferred
+from perfbpfd.readers.pods import IfMissing, PodNames
 from perfbpfd.stacks.messages import NameAddress
 from perfbpfd.stacks.unwinder import Unwinder
 
@@ -75,8 +77,9 @@ def _user(uid: int) -> str | None:
 class HostNames:
     """The host's names, for threads that may wait for one. The loop must not, and uses `without_waiting`."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
         self.cgroups = CgroupNames()
+        self.pods = PodNames(clock)
         self.kernel_symbols: AddressTable | None = None
         self.bpf_symbol: Callable[[int, int | None], str | None] = lambda address, when: None
         self.unwinder = Unwinder()
@@ -85,7 +88,9 @@ class HostNames:
         self.deferred = Deferred()
         self.interfaces: dict[int, str] = {}
         self.devices: dict[tuple[int, int], str] = {}
-        self.without_waiting = _PromptNames(self)
+        self.without_waiting = _PromptNames(self, IfMissing.ASK_LATER)
+        # For maps that are about to go, in which no hit can wait for the kubelet.
+        self.for_last_reading = _PromptNames(self, IfMissing.GO_WITHOUT)
         self._sees_host_pids = privileges.in_initial_namespace("pid")
         self._lookups = Worker("lookups")
         self._last_lookup: concurrent.futures.Future[str | None] | None = None
@@ -156,6 +161,12 @@ class HostNames:
     def has_cgroup(self, cgroup_id: int) -> bool:
         return self.cgroups.exists(cgroup_id, may_wait=True)
 
+    def pod(self, uid: str) -> tuple[str, str] | None:
+        return self.pods.pod(uid, IfMissing.WAIT_BRIEFLY)
+
+    def container(self, pod_uid: str, container_id: str) -> str | None:
+        return self.pods.container(pod_uid, container_id, IfMissing.WAIT_BRIEFLY)
+
     def has_task(self, tid: int) -> bool:
         """Programs see the host's ids. From another pid namespace there is no telling, and every task lives."""
         if not self._sees_host_pids or not 0 < tid <= _HIGHEST_TASK_ID:
@@ -184,19 +195,21 @@ class HostNames:
             return None
 
     def searches(self) -> list[concurrent.futures.Future[Any]]:
-        """They are done when every name that the loop has asked for so far is at hand."""
-        return [self.cgroups.search, self.deferred.latest]
+        """They are done when every name that the loop has asked for so far is at hand, or has been looked for."""
+        return [self.cgroups.search, self.pods.search, self.deferred.latest]
 
     def close(self, patience: float) -> None:
         self.deferred.close(patience)
         self.cgroups.close(patience)
+        self.pods.close(patience)
         self._lookups.close(patience)
 
 
 class _PromptNames:
     """The same names for the loop. Where one is not at hand, this starts looking for it and raises NameNotReady."""
 
-    def __init__(self, names: HostNames) -> None:
+    def __init__(self, names: HostNames, if_pod_is_missing: IfMissing) -> None:
+        self._if_pod_is_missing = if_pod_is_missing
         self._names = names
         self._cgroups = names.cgroups
         self.symbol = names.symbol
@@ -219,6 +232,12 @@ class _PromptNames:
 
     def has_cgroup(self, cgroup_id: int) -> bool:
         return self._cgroups.exists(cgroup_id, may_wait=False)
+
+    def pod(self, uid: str) -> tuple[str, str] | None:
+        return self._names.pods.pod(uid, self._if_pod_is_missing)
+
+    def container(self, pod_uid: str, container_id: str) -> str | None:
+        return self._names.pods.container(pod_uid, container_id, self._if_pod_is_missing)
 
     def command_line(self, pid: int) -> str | None:
         raise AssertionError("only events have a command line, and such events are printed off the loop")

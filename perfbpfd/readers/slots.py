@@ -11,7 +11,7 @@ from perfbpfd.compiler.description import MetricDescription, Run, SlotsDescripti
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.language.columns import LabelSet, label_set
-from perfbpfd.language.values import Names
+from perfbpfd.language.values import Names, Topic
 from perfbpfd.readers.cgroups import NameNotReady
 from perfbpfd.readers.exemplars import ExemplarReader
 from perfbpfd.readers.ledger import NO_ROW
@@ -95,6 +95,8 @@ class SlotReader:
         states = self._states(self._words)[: len(self.series.rows)].tolist()
         self._free_retired(states, write_journal)
         is_crowded = states.count(SlotState.LIVE) > self.description.slots.count // 2
+        has_pods = any(column.printer.topic is Topic.PODS for column in self.description.key.columns)
+        needs_room = is_crowded or (has_pods and self._totals.ledger.is_nearly_full)
 
         idle: dict[int, int] = {}
         for first in range(0, len(states), _SLOTS_PER_STEP):
@@ -106,7 +108,7 @@ class SlotReader:
             if looked_at % _SLOTS_PER_STEP == 0:
                 yield
             # Looking for a key's owner takes system calls, so that is done ever more rarely while the key is idle.
-            looks_for_owner = is_crowded or _is_power_of_two(sweeps)
+            looks_for_owner = needs_room or _is_power_of_two(sweeps)
             if self._is_spare(slot, names, fed if is_crowded else set(), looks_for_owner):
                 self._keys.delete(self._raw_key(self._words, slot))
                 self._states(self._words)[slot] = SlotState.RETIRED

@@ -175,11 +175,11 @@ class ProbeTotals:
                     yield
                     if reader not in self._readers.values():
                         return
-                is_profile = metric.shape.max_stacks is not None
-                # A profile's stacks go only to make room, and then whether they still have a key or not.
-                idle = (
-                    metric.ledger.idle_rows(now, None, ()) if is_profile else metric.ledger.idle_rows(now, expire, fed)
-                )
+                if metric.shape.max_stacks is None:
+                    idle = metric.ledger.idle_rows(now, expire, fed, of_pods=Topic.PODS in reader.topics())
+                else:
+                    # A profile's stacks go only to make room, and then whether they still have a key or not.
+                    idle = metric.ledger.idle_rows(now, None, ())
                 self._remove_series(metric, idle, now)
                 self.write_journal()
 

@@ -60,7 +60,7 @@ def _owner(decoder: str, types: Types) -> Value:
     return decoders()[decoder].apply(types, _task(types))
 
 
-OWNERS = ("cgroup", "unit", "container_id", "pod_uid")
+OWNERS = ("cgroup", "unit", "container_id", "pod_uid", "namespace", "pod", "container")
 TERMS: dict[str, Operand] = {
     "pid": partial(_process_id, "tgid", _UPPER_HALF),
     "tid": partial(_process_id, "pid", _LOWER_HALF),

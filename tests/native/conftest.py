@@ -5,14 +5,19 @@ import gc
 import os
 import shutil
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from perfbpfd import Engine
+from perfbpfd.export.exposition import Exposition
+from perfbpfd.export.negotiation import ScrapeFormat
+from perfbpfd.host.facts import Facts
 from tests.support import workloads
 from tests.support.clock import JumpingClock
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, wait_for
 from tests.support.keeper import Keeper
+from tests.support.metrics import Metrics
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -69,3 +74,41 @@ def new_engine(clock):
 def engine(new_engine):
     with new_engine() as made:
         yield made
+
+
+@pytest.fixture
+def in_cgroup(target, tmp_path):
+    """Runs the program in a cgroup that is gone again before anybody scrapes."""
+    top = Path(Facts().cgroup_root, f"{tmp_path.name}.slice")
+
+    def run_in(path, *steps):
+        folder = top / path
+        folder.mkdir(parents=True)
+        try:
+            workloads.run(target, "join", folder / "cgroup.procs", *steps)
+        finally:
+            for each in (folder, *folder.parents[: len(Path(path).parts)]):
+                each.rmdir()
+        return f"/{top.name}/{path}"
+
+    return run_in
+
+
+@pytest.fixture
+def scrape(engine):
+    return lambda: Metrics(Exposition().render(engine.snapshot(), ScrapeFormat.TEXT).decode())
+
+
+@pytest.fixture
+def as_time_passes(clock, scrape):
+    """Lets seconds pass in steps, until the condition holds of a scrape. Returns that scrape."""
+
+    def wait(condition, step):
+        def look():
+            clock.jump(step)
+            metrics = scrape()
+            return condition(metrics) and metrics
+
+        return wait_for(look)
+
+    return wait

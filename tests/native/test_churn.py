@@ -6,12 +6,7 @@ import shutil
 import signal
 import subprocess
 
-import pytest
-
-from perfbpfd.export.exposition import Exposition
-from perfbpfd.export.negotiation import ScrapeFormat
 from tests.support.daemon import sh, wait_for
-from tests.support.metrics import Metrics
 from tests.support.workloads import paused, run
 
 
@@ -22,26 +17,6 @@ def keys_in_the_kernel():
     maps = json.loads(sh("bpftool -j map"))
     [keys] = (each["id"] for each in maps if each["id"] in held and each["name"] == "pb_keys")
     return len(json.loads(sh(f"bpftool -j map dump id {keys}")))
-
-
-@pytest.fixture
-def scrape(engine):
-    return lambda: Metrics(Exposition().render(engine.snapshot(), ScrapeFormat.TEXT).decode())
-
-
-@pytest.fixture
-def as_time_passes(clock, scrape):
-    """Lets seconds pass in steps, until the condition holds of a scrape. Returns that scrape."""
-
-    def wait(condition, step):
-        def look():
-            clock.jump(step)
-            metrics = scrape()
-            return condition(metrics) and metrics
-
-        return wait_for(look)
-
-    return wait
 
 
 def test_expiry_ends_overflow_and_slots_are_reused(engine, configure, target, scrape, as_time_passes):

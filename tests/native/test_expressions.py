@@ -4,8 +4,6 @@ import socket
 import struct
 from pathlib import Path
 
-import pytest
-
 from perfbpfd.host.facts import Facts
 from tests.support.workloads import paused, run
 
@@ -147,24 +145,6 @@ def test_events_can_name_the_command_and_its_user(start, target):
     with paused(target, "ids", 65534, 65534, "one", 1, "wait"):
         [event] = daemon.events("who", 1)
     assert fields(event) == {"cmdline": f"{target} ids 65534 65534 one 1 wait", "user": "nobody"}
-
-
-@pytest.fixture
-def in_cgroup(target, tmp_path):
-    """Runs the program in a cgroup that is gone again before anybody scrapes."""
-    top = Path(Facts().cgroup_root, f"{tmp_path.name}.slice")
-
-    def run_in(path, *steps):
-        folder = top / path
-        folder.mkdir(parents=True)
-        try:
-            run(target, "join", folder / "cgroup.procs", *steps)
-        finally:
-            for each in (folder, *folder.parents[: len(Path(path).parts)]):
-                each.rmdir()
-        return f"/{top.name}/{path}"
-
-    return run_in
 
 
 def test_owners_are_right_after_their_cgroup_is_gone(start, in_cgroup, tmp_path):

@@ -176,3 +176,24 @@ def test_removed_probes_leave_no_descriptor(start, configure):
     assert daemon.descriptors()
     assert daemon.reload(configure("{}")).returncode == 0
     assert daemon.descriptors() == []
+
+
+def test_it_follows_a_config_map_by_itself(start, configure, target, tmp_path):
+    def publish(version, probes):
+        """As the kubelet does: each file is a link through ..data, which is replaced."""
+        (folder / version).mkdir(parents=True)
+        (folder / version / "perfbpfd.yaml").write_text(configure(probes))
+        (folder / "..new").symlink_to(version)
+        (folder / "..new").replace(folder / "..data")
+
+    folder, calls = tmp_path / "config", 'calls: {uprobe: "TARGET:call"}'
+    publish("..1", calls)
+    (folder / "perfbpfd.yaml").symlink_to("..data/perfbpfd.yaml")
+    daemon = start("{}", "--config", folder, "--watch-config")
+    run(target, "count", 3)
+    publish("..2", "calls: [")
+    daemon.wait(lambda metrics: metrics.value("config_last_reload_successful") == 0)
+    publish("..3", f'{calls}\nnaps: {{uprobe: "TARGET:nap"}}')
+    daemon.wait_for_log("reloaded: 2 of 2")
+    assert daemon.scrape().value("calls_total") == 3
+    assert (daemon.log.count("reload refused"), daemon.log.count("reloaded: ")) == (1, 1)

@@ -181,3 +181,22 @@ def test_any_input_gives_a_config_or_clean_problems(tree, options, text):
     for content in (json.dumps(tree), json.dumps({"probes": {"p": {"kprobe": "f", **options}}}), text):
         with contextlib.suppress(ConfigError):
             assert len(load_text(content).probes) <= 6
+
+
+def test_owner_labels_take_the_place_of_unit_in_every_bundled_probe():
+    def labels(top):
+        specs = load_text(f"{top}\ninclude: {list(catalog.bundled())}").probes
+        return {spec.name: [(label.name, str(label.value)) for label in spec.labels] for spec in specs}
+
+    owners = ("namespace", "pod", "container")
+    assert labels(f"owner_labels: {list(owners)}") == {
+        probe: [
+            changed
+            for name, value in pairs
+            for changed in ([(each, each + value[4:]) for each in owners] if name == "unit" else [(name, value)])
+        ]
+        for probe, pairs in labels("").items()
+    }
+    assert ("pod", "pod(args.sk)") in labels("owner_labels: pod")["tcp_retransmits"]
+    [own] = load_text("owner_labels: [pod]\ninclude: [forks]\nprobes: {forks: {labels: [unit]}}").probes
+    assert [label.name for label in own.labels] == ["unit"]

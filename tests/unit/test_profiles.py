@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import pytest
 
+from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ConfigError
 from perfbpfd.config.load import load_text
 from perfbpfd.export.profile import LOST, OVERFLOW, Frame, Profile
@@ -60,7 +61,7 @@ def test_a_profile_survives_the_control_socket():
 
 
 def test_idle_stacks_make_room_in_a_full_table():
-    table, names = StackTable(), HostNames()
+    table, names = StackTable(), HostNames(Clock())
     table.max_stacks = 1
     for name, weight, now in ("old", 5, 100), ("early", 3, 200), ("late", 2, 800):
         packed = frames.packed(Frame(name))

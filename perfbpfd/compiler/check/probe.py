@@ -192,7 +192,7 @@ def check_probe(
     if facts.cgroup_root is None and probe.names_cgroups:
         raise ProbeError(
             Reason.UNSUPPORTED,
-            "cgroup, unit, container_id and pod_uid need cgroup v2, which is not mounted",
+            "the names of cgroups, units, pods and containers need cgroup v2, which is not mounted",
             "boot with systemd.unified_cgroup_hierarchy=1",
         )
     return probe

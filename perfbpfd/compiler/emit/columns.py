@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.emit.expressions import Expressions
+from perfbpfd.compiler.emit.expressions import Expressions, Result
 from perfbpfd.compiler.emit.writer import Writer, c_type, literal
 from perfbpfd.compiler.layout.filter_table import masked_words
 from perfbpfd.compiler.layout.records import EVENT, FAULTS, RecordLayout
 from perfbpfd.language.layout import WORD, round_up
+from perfbpfd.language.nodes import CgroupId, SavedWord
 from perfbpfd.language.values import Pattern
 
 
@@ -42,19 +44,30 @@ def _fold(out: Writer, fold: tree.Fold, place: str, text_place: str) -> None:
     out.add(f"KEEP_BITS(&{place}, sizeof({place}), {kept_bits});")
 
 
+def _shared_read(column: tree.Column) -> object:
+    """Neighbours for which this is equal read their value once. A pod's three labels are all one cgroup's id."""
+    return column.node if isinstance(column.node, CgroupId | SavedWord) else object()
+
+
 def emit_columns(reader: Expressions, record: RecordLayout, columns: Sequence[tree.Column], first: int = 0) -> None:
     """Read values into the frame's record. They are its columns from number `first` on; any before are there."""
     out, struct = reader.out, f"F->{record.struct.name}"
     are_faults_cleared = any(fields.fault_bit is not None for fields in record.columns[:first])
-    for column, fields in zip(columns, record.columns[first:], strict=False):
+    pairs = zip(columns, record.columns[first:], strict=False)
+    for _, alike in itertools.groupby(pairs, lambda pair: _shared_read(pair[0])):
         with out.block():
-            place = f"{struct}.{fields.value}"
-            value = reader.store(column.node, place)
-            if column.fold:
-                _fold(out, column.fold, place, f"{struct}.{fields.text}")
-            if tree.may_be_cut(column.node) and record.struct.name != EVENT:
-                out.add(f"COUNT_IF_CUT({place});")
-            if fields.fault_bit is not None:
-                assignment = "|=" if are_faults_cleared else "="
-                out.add(f"{struct}.{FAULTS} {assignment} FAULT_BIT({value.fault}, {fields.fault_bit});")
-                are_faults_cleared = True
+            value: Result | None = None
+            for column, fields in alike:
+                place = f"{struct}.{fields.value}"
+                if value:
+                    out.add(f"{place} = {value.code};")
+                else:
+                    value = reader.store(column.node, place)
+                if column.fold:
+                    _fold(out, column.fold, place, f"{struct}.{fields.text}")
+                if tree.may_be_cut(column.node) and record.struct.name != EVENT:
+                    out.add(f"COUNT_IF_CUT({place});")
+                if fields.fault_bit is not None:
+                    assignment = "|=" if are_faults_cleared else "="
+                    out.add(f"{struct}.{FAULTS} {assignment} FAULT_BIT({value.fault}, {fields.fault_bit});")
+                    are_faults_cleared = True

@@ -149,6 +149,9 @@ class Expressions:
             case nodes.CgroupNames(cgroup):
                 cgroup_id, names = self._cgroup(cgroup)
                 return self._computed(f"PLAIN({names})", cgroup_id)
+            case nodes.PodText(cgroup, offset):
+                (cgroup_id, names), status = self._cgroup(cgroup), self.out.variable("0")
+                return self._computed(f"POD_TEXT({names}, {offset}, {status})", cgroup_id, Result("", (status,)))
             case nodes.Spelled():
                 return self._spelled(node)
             case tree.Holds():

@@ -23,7 +23,7 @@ from perfbpfd.compiler.layout.records import (
 from perfbpfd.compiler.layout.stacks import UserStacks, lay_out_user_stacks
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.kernel import bpf
-from perfbpfd.language import cgroups
+from perfbpfd.language import cgroups, pods
 from perfbpfd.language.layout import WORD, Layout, power_of_two
 from perfbpfd.language.nodes import UserStack
 from perfbpfd.stacks import step_table
@@ -120,7 +120,7 @@ def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Sc
     return Scratch(words=max(sizes) // WORD, levels=levels)
 
 
-def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf.MapSpec]:
+def _maps(probe: tree.CheckedProbe, contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf.MapSpec]:
     maps: dict[int, bpf.MapSpec] = {
         MapId.ARENA.value: bpf.MapSpec("pb_arena", bpf.MAP_ARRAY, 4, arena_size, 1, bpf.F_MMAPABLE)
     }
@@ -137,6 +137,8 @@ def _maps(contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf
         maps[MapId.STEPS.value] = bpf.MapSpec("pb_steps", bpf.MAP_ARRAY, 4, step_table.SIZE, 1, bpf.F_MMAPABLE)
     if contents.names_cgroups:
         maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, WORD, cgroups.NAMES_SIZE, _MOST_CGROUPS)
+    if probe.compares_pods:
+        maps[MapId.PODS.value] = bpf.MapSpec("pb_pods", bpf.MAP_HASH, pods.KEY_SIZE, pods.VALUE_SIZE, pods.MAP_ENTRIES)
     return maps
 
 
@@ -183,6 +185,6 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int, machine:
         )
     description = describe_arena(struct, contents, event)
     shared = SharedLayout(
-        struct, description, _maps(contents, struct.size, spec), table, metrics, calls, event, user_stacks
+        struct, description, _maps(probe, contents, struct.size, spec), table, metrics, calls, event, user_stacks
     )
     return ProbeLayout(shared, start_frame, recording_frame)

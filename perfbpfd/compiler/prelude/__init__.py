@@ -33,6 +33,7 @@ _HEADERS = (
     "calls.h",
     "skips.h",
     "cgroups.h",
+    "pods.h",
     "stacks.h",
 )
 _OF_STEPS = (

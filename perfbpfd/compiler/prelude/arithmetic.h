@@ -2,6 +2,8 @@
 
 /* The status of an operation with no result. The kernel's errors have the next bit set too, which tells them apart. */
 #define NO_RESULT (1ULL << 63)
+/* The status of a pod's name that the daemon has not yet told the program. */
+#define UNNAMED (NO_RESULT | NO_RESULT >> 2)
 
 /* Of a number and its negation one is negative, unless it is 0. */
 #define NO_RESULT_UNLESS_ZERO(number) (((number) | -(number)) & NO_RESULT)

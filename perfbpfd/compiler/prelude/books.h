@@ -23,6 +23,8 @@
     if (FAILED(status)) { \
         if (FAILED((u64)(status) << 1)) \
             LEAVE(read_fault); \
+        if (FAILED((u64)(status) << 2)) \
+            LEAVE(unnamed); \
         LEAVE(no_result); \
     } \
 } while (0)

@@ -4,6 +4,8 @@
 struct cgroup_names {
     char path[CGROUP_PATH_SIZE];
     char unit[CGROUP_UNIT_SIZE];
+    /* See pods.h. */
+    u64 pod_at;
 };
 
 /* What spell_cgroup() keeps in a scratch block. */
@@ -42,6 +44,7 @@ static __always_inline int spell_cgroup(struct cgroup_work *work, u64 parent_off
     depth += zero;
     ONCE(work->names.path[0]) = '/';
     ONCE(work->names.unit[0]) = 0;
+    ONCE(work->names.pod_at) = 0;
 #pragma nounroll
     for (int i = 0; i < CGROUP_DEEPEST && depth; i++) {
         u64 part = work->parts[--depth & (CGROUP_DEEPEST - 1)];
