@@ -5,11 +5,12 @@ PYTHON ?= /usr/bin/python3
 PORT ?= 19435
 BIN := .venv/bin
 PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/unit
-PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-prometheus packaging/build-deb
+PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-prometheus packaging/build-deb packaging/build-image
 
 # Targets compete for apt's lock and for .venv.
 .NOTPARALLEL:
-.PHONY: help run lint test test-unit test-native test-guest test-newer test-matrix soak bench deb clean test-tools
+.PHONY: help run lint test test-unit test-native test-guest test-newer test-matrix test-kubernetes soak bench deb \
+	image clean test-tools
 
 help:
 	@echo 'make run          start the daemon              CONFIG=path PORT=$(PORT)'
@@ -20,9 +21,11 @@ help:
 	@echo 'make test-guest   in QEMU, on each kernel       ARGS= KERNEL=meta-package'
 	@echo 'make test-newer   the newest bcc, and a preemptible kernel'
 	@echo 'make test-matrix  every supported platform      ARGS=--help'
+	@echo 'make test-kubernetes   under a real kubelet     ARGS='
 	@echo 'make soak         the long run, in QEMU         ARGS= KERNEL='
 	@echo 'make bench        the benchmarks, as root       ARGS='
 	@echo 'make deb          dist/perfbpfd_VERSION_all.deb VERSION='
+	@echo 'make image        dist/perfbpfd_VERSION_ARCH.oci.tar'
 	@echo 'make clean        remove build/ and dist/'
 
 run: .venv/installed-run
@@ -64,6 +67,15 @@ test-matrix: test-tools
 	$(if $(ARGS),,scripts/with-prometheus sid scripts/as-root scripts/kernel-tests native tests/native/test_prometheus.py)
 	$(BIN)/python -m tests.matrix $(ARGS)
 
+# The API server runs here, on loopback. The guest's kubelet then runs the pod template that it has accepted.
+test-kubernetes: test-tools image
+	@scripts/install-packages guest kubernetes
+	@scripts/precompile tests/kubernetes
+	$(BIN)/python -m pytest -p no:cacheprovider tests/kubernetes/test_manifests.py
+	$(BIN)/python -m tests.kubernetes.prepare
+	scripts/guest $(if $(KERNEL),--kernel '$(KERNEL)') --systemd --timeout 3600 -- \
+		scripts/kernel-tests kubernetes --ignore tests/kubernetes/test_manifests.py -s $(ARGS)
+
 soak: test-tools
 	@scripts/precompile tests/soak
 	scripts/guest $(if $(KERNEL),--kernel '$(KERNEL)') --systemd --timeout 7200 -- \
@@ -76,8 +88,12 @@ bench: test-tools .venv/installed-bench
 	scripts/as-root $(BIN)/python -m benchmarks $(ARGS)
 
 deb:
-	@scripts/install-packages python
+	@scripts/install-packages deb
 	$(PYTHON) packaging/build-deb $(if $(VERSION),--version '$(VERSION)')
+
+image:
+	@scripts/install-packages image
+	$(PYTHON) packaging/build-image
 
 clean:
 	rm -rf build dist

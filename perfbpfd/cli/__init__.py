@@ -17,6 +17,7 @@ from perfbpfd import __version__
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError
 from perfbpfd.base.text import printable
 
+SUMMARY = "Prometheus metrics about any kernel function, from a few lines of YAML."
 COMMANDS = {
     "run": "run the daemon",
     "check": "validate a configuration and resolve it against this kernel",
@@ -48,22 +49,32 @@ def _import_command(name: str) -> ModuleType:
         gc.enable()
 
 
+def _describe(command: argparse.ArgumentParser, name: str) -> None:
+    """Give a command's parser its description, its examples and its arguments."""
+    module, summary = _import_command(name), COMMANDS[name]
+    command.description = summary[0].upper() + summary[1:] + "."
+    command.epilog = "examples:\n" + "\n".join(f"  {line}" for line in module.EXAMPLES)
+    command.set_defaults(main=module.main)
+    module.add_arguments(command)
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    """One command's definition, from which the package's manual page and completion are made."""
+    command = argparse.ArgumentParser(f"perfbpfd {name}")
+    _describe(command, name)
+    return command
+
+
 def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
     """A parser that lists every command, but knows the arguments only of the one that `argv` names."""
     raw = argparse.RawDescriptionHelpFormatter
-    description = "Prometheus metrics about any kernel function, from a few lines of YAML."
-    parser = argparse.ArgumentParser("perfbpfd", description=description, epilog=_EXAMPLES, formatter_class=raw)
+    parser = argparse.ArgumentParser("perfbpfd", description=SUMMARY, epilog=_EXAMPLES, formatter_class=raw)
     parser.add_argument("--version", action="version", version=f"perfbpfd {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        command = commands.add_parser(
-            name, help=summary, description=summary[0].upper() + summary[1:] + ".", formatter_class=raw
-        )
+        command = commands.add_parser(name, help=summary, formatter_class=raw)
         if name in argv[:1]:
-            module = _import_command(name)
-            command.epilog = "examples:\n" + "\n".join(f"  {line}" for line in module.EXAMPLES)
-            command.set_defaults(main=module.main)
-            module.add_arguments(command)
+            _describe(command, name)
     return parser
 
 

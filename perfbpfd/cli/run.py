@@ -19,6 +19,7 @@ from perfbpfd.kernel.syscalls import use_one_heap
 
 EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_OTHER_SIGNALS = (signal.SIGHUP, signal.SIGUSR1)
 
 
 def _address(text: str) -> tuple[str, int]:
@@ -40,10 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    # Until there is a daemon to tell, a stop needs no cleaning up, and a reload can wait.
+    # Until there is a daemon to tell, a stop needs no cleaning up, and the rest can wait.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    signal.pthread_sigmask(signal.SIG_BLOCK, _OTHER_SIGNALS)
     use_one_heap()
     with contextlib.closing(LogHandler()) as handler:
         logging.getLogger("perfbpfd").addHandler(handler)
@@ -62,6 +63,7 @@ def main(arguments: argparse.Namespace) -> int:
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: daemon.stop())
         signal.signal(signal.SIGHUP, lambda *_: daemon.reload())
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+        signal.signal(signal.SIGUSR1, lambda *_: daemon.reopen_event_log())
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _OTHER_SIGNALS)
         daemon.run()
     return 0

@@ -49,7 +49,7 @@ class Options:
 
 
 class Daemon:
-    """Its own loop, on the main thread, only accepts commands and keeps time. `stop` and `reload` are for signals."""
+    """Its own loop, on the main thread, only accepts commands and keeps time. Signals call its public methods."""
 
     def __init__(self, options: Options) -> None:
         """Raises ConfigError or HostError."""
@@ -148,6 +148,9 @@ class Daemon:
 
     def reload(self) -> None:
         self.loop.post(lambda: self._configurer.ensure("reload", self._reload))
+
+    def reopen_event_log(self) -> None:
+        self.loop.post(lambda: self._engine.when_responsive(self._engine.bus.reopen_log))
 
     def _reload(self) -> dict[str, Any]:
         """The answer has the exit status for `perfbpfd reload`, and what it is to print."""

@@ -67,8 +67,7 @@ class EventBus:
         """Send events to this log from now on, or to none. If it is the same file as before, reopen it."""
         if target == self._target:
             # Two writers on one output would cut into each other's lines.
-            if self._log and is_rotatable(target):
-                self._log.reopen()
+            self.reopen_log()
             return
         old, self._log, self._target = self._log, open_event_log(target) if target else None, target
         if self._log and self.log_is_torn:
@@ -76,6 +75,11 @@ class EventBus:
             self.log_is_torn = False
         if old:
             self._closer.submit(functools.partial(self._close_log, old))
+
+    def reopen_log(self) -> None:
+        """If the log is a file, write to the one that has its name now."""
+        if self._log and is_rotatable(self._target):
+            self._log.reopen()
 
     def _close_log(self, writer: LineWriter) -> None:
         self.wait_until_printed()

@@ -29,7 +29,7 @@ _TOOLS = (
 _WRITTEN = {"etc/passwd": "root:x:0:0::/root:/bin/sh\n", "etc/group": "root:x:0:\n"}
 
 
-def _libraries() -> list[str]:
+def libraries() -> list[str]:
     """The libraries that perfbpfd's .deb depends on."""
     control = (SCRIPTS.parent / "packaging/debian/control").read_text()
     return re.findall(r"^ (python3-[\w-]+|lib[\w-]+)", control, re.MULTILINE)
@@ -54,7 +54,7 @@ def fetch_busybox(architecture: Architecture) -> Path:
 
 def fetch_root(architecture: Architecture) -> Path:
     """A root folder of this machine's release for another architecture, in which perfbpfd can run."""
-    archive, packages = Archive((), architecture), [*_TOOLS, *_libraries()]
+    archive, packages = Archive((), architecture), [*_TOOLS, *libraries()]
 
     def download(folder: Path) -> None:
         tree = folder / "tree"
@@ -68,17 +68,20 @@ def fetch_root(architecture: Architecture) -> Path:
     return cached(archive.name_for(f"root-{contents}"), download) / "tree"
 
 
+def python_of(tree: Path) -> list[str | Path]:
+    """The command that runs the Python of a tree of this machine's architecture, on that tree's own libraries."""
+    folder = tree / f"usr/lib/{native().machine}-linux-gnu"
+    return [next(folder.glob("ld-linux*")), "--library-path", folder, tree / "usr/bin/python3"]
+
+
 def fetch_bcc(suites: tuple[str, ...]) -> Path:
     """A program that stands for the Python of these suites, which has their bcc. It runs on their own libc."""
     archive = Archive(suites, native())
 
     def download(folder: Path) -> None:
         _unpack_whole(archive, ["python3-bpfcc"], folder / "tree")
-        libraries = f"usr/lib/{native().machine}-linux-gnu"
-        loader = next((folder / "tree" / libraries).glob("ld-linux*")).name
-        tree = CACHE / folder.name / "tree"
-        command = [tree / libraries / loader, "--library-path", tree / libraries, tree / "usr/bin/python3"]
-        (folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n')
+        command = [str(word).replace(str(folder), str(CACHE / folder.name)) for word in python_of(folder / "tree")]
+        (folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
         (folder / "python").chmod(0o755)
 
     return cached(archive.name_for("bcc"), download) / "python"

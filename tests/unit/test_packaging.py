@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import os
 import re
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from perfbpfd.cli import COMMANDS
 from tests.support.daemon import PATIENCE, ROOT, cli
 
 VERSION = "9.8.7~rc1"
@@ -86,7 +88,8 @@ def test_a_wrong_version_is_refused(version: str, tmp_path: Path) -> None:
 
 def test_an_upgrade_keeps_the_administrators_configuration(package: Path) -> None:
     shipped = [f"/{path.relative_to(package)}" for path in package.glob("etc/**/*") if path.is_file()]
-    assert (package / "DEBIAN/conffiles").read_text().split() == shipped == ["/etc/perfbpfd/perfbpfd.yaml"]
+    assert (package / "DEBIAN/conffiles").read_text().split() == sorted(shipped)
+    assert "/etc/perfbpfd/perfbpfd.yaml" in shipped
 
 
 @pytest.mark.parametrize("with_examples", [False, True])
@@ -111,8 +114,25 @@ def test_the_unit_grants_three_capabilities_and_gives_a_reason_for_each(unit: Pa
     assert setting(unit, "AmbientCapabilities") == setting(unit, "CapabilityBoundingSet") == explained
 
 
-@pytest.mark.parametrize("tier", ["guest", "soak"])
+@pytest.mark.parametrize("tier", ["guest", "soak", "kubernetes"])
 def test_tiers_that_change_the_machine_refuse_one_that_is_not_disposable(tier: str) -> None:
     refused = run(ROOT / "scripts/kernel-tests", tier, "--collect-only", env={"PATH": os.environ["PATH"]})
     assert refused.returncode == 2
     assert "only in scripts/guest or Vagrant" in refused.stderr
+
+
+def test_lintian_finds_no_error(package: Path) -> None:
+    checked = run("lintian", "--fail-on", "error", package.with_name(f"perfbpfd_{VERSION}_all.deb"))
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+def test_the_manual_page_and_the_completion_have_every_command_and_its_options(package: Path) -> None:
+    def completed(*words: str) -> list[str]:
+        script = 'source "$0"; COMP_WORDS=(perfbpfd "$@"); COMP_CWORD=$#; _perfbpfd; echo "${COMPREPLY[@]}"'
+        return run("bash", "-c", script, package / "usr/share/bash-completion/completions/perfbpfd", *words).stdout.split()
+
+    page = gzip.decompress((package / "usr/share/man/man1/perfbpfd.1.gz").read_bytes()).decode()
+    assert re.findall(r"^\.SS (\w+)", page, re.MULTILINE) == list(COMMANDS)
+    assert r"\-\-watch\-config" in page
+    assert completed("pro") == ["profile", "programs"]
+    assert completed("run", "--c") == ["--config", "--cache-dir", "--control"]
