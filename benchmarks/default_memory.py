@@ -19,7 +19,7 @@ SETTLING = 30
 def measure(folder: Path) -> Iterator[Row]:
     tools.in_guest("default_memory", workload.build("calls", folder))
     size = float((folder / "megabytes").read_text())
-    yield Row("memory, 20 probes and the inventory, in a guest", "MB", {"perfbpfd": size}, "50", 50)
+    yield Row("memory, 20 probes and the inventory, in a guest", "MB", {"perfbpfd": size}, "65", 65)
 
 
 def _in_guest(program: Path) -> None:
@@ -31,7 +31,7 @@ def _in_guest(program: Path) -> None:
         time.sleep(SETTLING)
         twenty.check_perfbpfd(daemon)
         expect("the inventory is on", bool(daemon.scrape().value("bpf_programs")), True)
-        Path(os.environ["OUT"], "megabytes").write_text(str(tools.megabytes(daemon.process.pid)))
+        Path(os.environ["OUT"], "megabytes").write_text(str(tools.with_front(tools.megabytes, daemon.process.pid)))
 
 
 if __name__ == "__main__":

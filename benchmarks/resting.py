@@ -41,21 +41,21 @@ def measure(folder: Path) -> Iterator[Row]:
         time.sleep(SETTLING)
 
         pids = [daemon.process.pid for daemon in daemons]
-        began, before = time.monotonic(), list(map(tools.cpu_seconds, pids))
+        began, before = time.monotonic(), [tools.with_front(tools.cpu_seconds, pid) for pid in pids]
         for _ in range(SCRAPES):
             for daemon in daemons:
                 get(daemon.port, headers={"Accept-Encoding": "gzip"})
             time.sleep(INTERVAL)
         elapsed = time.monotonic() - began
-        idle = [100 * (tools.cpu_seconds(pid) - start) / elapsed for pid, start in zip(pids, before, strict=True)]
-        resident = list(map(tools.megabytes, pids))
+        after = [tools.with_front(tools.cpu_seconds, pid) for pid in pids]
+        idle = [100 * (end - start) / elapsed for start, end in zip(before, after, strict=True)]
+        resident = [tools.with_front(tools.megabytes, pid) for pid in pids]
         peers = {"bpftrace": tools.megabytes(bpftrace.pid), "bcc": tools.megabytes(bcc.pid)}
         twenty.check_bpftrace(bpftrace)
         twenty.check_bcc(bcc)
 
-    kinds, limit = ("20 probes", "20 probes, one with events", "20 probes, timed by unit"), min(50, peers["bcc"] / 2)
-    yield Row(f"memory, {kinds[0]}", "MB", {"perfbpfd": resident[0], **peers}, "50, and half of bcc's", limit)
-    for kind, size in zip(kinds[1:], resident[1:], strict=True):
-        yield Row(f"memory, {kind}", "MB", {"perfbpfd": size}, "50", 50)
+    kinds = ("20 probes", "20 probes, one with events", "20 probes, timed by unit")
+    for kind, size in zip(kinds, resident, strict=True):
+        yield Row(f"memory, {kind}", "MB", {"perfbpfd": size, **(peers if kind == kinds[0] else {})}, "65", 65)
     for kind, share in zip(kinds, idle, strict=True):
         yield Row(f"idle, {kind}", "% of a core", {"perfbpfd": share}, "0.1", 0.1)

@@ -13,12 +13,14 @@ from prometheus_client.registry import Collector
 
 from benchmarks import tools, workload
 from benchmarks.results import Row, expect
+from perfbpfd.export.negotiation import ScrapeFormat
 from tests.support.daemon import get
 from tests.support.metrics import Metrics
 
 SERIES, TRIES = 10_000, 15
 PLAIN: dict[str, str] = {}
 GZIP = {"Accept-Encoding": "gzip"}
+PROTOBUF = {"Accept": ScrapeFormat.PROTOBUF.value}
 
 
 class Prepared(Collector):
@@ -45,19 +47,19 @@ def _generate_latest(series: int) -> float:
 
 
 def _scrapes(program: Path, series: int, *requests: dict[str, str]) -> list[float]:
-    """For each kind of request, the median milliseconds of the daemon and of its client together."""
+    """For each kind of request, the median milliseconds of the daemon, its front and its client together."""
     probe = {"uprobe": f"{program}:site0", "labels": {"comm": "comm", "key": "arg0"}, "max_series": series}
     times: list[list[float]] = [[] for _ in requests]
     with tools.perfbpfd(program.parent, {"calls": probe}) as daemon:
-        port, pid = daemon.port, daemon.process.pid
+        port, pids = daemon.port, [daemon.process.pid, *(front.pid for front in daemon.fronts())]
         for _ in range(TRIES):
             for headers, taken in zip(requests, times, strict=True):
                 workload.run(program, "each", 1, series)
-                began = tools.cpu_seconds(pid) + time.process_time()
+                began = sum(map(tools.cpu_seconds, pids)) + time.process_time()
                 get(port, headers=headers)
                 # The daemon's thread outlives the response by a little.
                 time.sleep(0.02)
-                taken.append(tools.cpu_seconds(pid) + time.process_time() - began)
+                taken.append(sum(map(tools.cpu_seconds, pids)) + time.process_time() - began)
         counts = Metrics(get(port).body.decode()).by("calls_total", "key")
     expect("perfbpfd's series", counts, dict.fromkeys(map(str, range(series)), TRIES * len(requests)))
     return [statistics.median(taken) * 1e3 for taken in times]
@@ -65,11 +67,12 @@ def _scrapes(program: Path, series: int, *requests: dict[str, str]) -> list[floa
 
 def measure(folder: Path) -> Iterator[Row]:
     program = workload.build("calls", folder)
-    plain, compressed = _scrapes(program, SERIES, PLAIN, GZIP)
+    plain, compressed, protobuf = _scrapes(program, SERIES, PLAIN, GZIP, PROTOBUF)
     library = _generate_latest(SERIES)
     [large] = _scrapes(program, 10 * SERIES, PLAIN)
     figures = {"perfbpfd": plain, "generate_latest": library}
     yield Row("a scrape of 10,000 live series", "CPU ms", figures, "a fifth of generate_latest's", library / 5)
     yield Row("a scrape of 10,000, with gzip", "CPU ms", {"perfbpfd": compressed})
+    yield Row("a scrape of 10,000, in protobuf", "CPU ms", {"perfbpfd": protobuf}, "the same fifth", library / 5)
     figures = {"perfbpfd": large, "generate_latest": _generate_latest(10 * SERIES)}
     yield Row("a scrape of 100,000 live series", "CPU ms", figures, "12 times that of 10,000", 12 * plain)

@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks import tools, workload
 from benchmarks.results import Row, expect
-from tests.support.daemon import wait_for
+from tests.support.daemon import fronts_of, wait_for
 from tests.support.profiles import among, folded, held
 
 # As on 64 CPUs at 19 samples per second.
@@ -21,7 +21,7 @@ EVENT = "perfbpfd_bench:leaf"
 
 
 def with_unwinder(pid: int) -> list[int]:
-    return [pid, *(child.pid for child in psutil.Process(pid).children())]
+    return [pid, *(child.pid for child in psutil.Process(pid).children() if child not in fronts_of(pid))]
 
 
 def _own_seconds(folder: Path, program: Path, command: tuple[object, ...]) -> float:

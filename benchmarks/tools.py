@@ -22,7 +22,7 @@ from perfbpfd.attach import attach
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.loaders import toolchain
-from tests.support.daemon import ROOT, Daemon, wait_for
+from tests.support.daemon import ROOT, Daemon, fronts_of, wait_for
 
 PEERS = Path(__file__).resolve().parent / "peers"
 # r0 = 0; exit
@@ -42,6 +42,12 @@ def cpu_seconds(pid: int) -> float:
 
 def megabytes(pid: int) -> float:
     return psutil.Process(pid).memory_info().rss / 1e6
+
+
+def with_front(measure: Callable[[int], float], pid: int) -> float:
+    """What a daemon and its front take together."""
+    [front] = fronts_of(pid)
+    return measure(pid) + measure(front.pid)
 
 
 def in_guest(module: str, program: Path, *options: str) -> None:

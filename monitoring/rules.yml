@@ -61,3 +61,33 @@ groups:
         expr: sum by (job, unit, le) (rate(perfbpfd_tcp_accept_wait_seconds_bucket[5m]))
       - record: job_unit:perfbpfd_tcp_accept_wait_seconds:p99_5m
         expr: histogram_quantile(0.99, job_unit_le:perfbpfd_tcp_accept_wait_seconds_bucket:rate5m)
+
+  # For hosts with owner_labels. What ran outside any pod is left out.
+  - name: perfbpfd-pods
+    rules:
+      - record: job_namespace_pod:perfbpfd_forks:rate5m
+        expr: sum by (job, namespace, pod) (rate(perfbpfd_forks_total{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_execs:rate5m
+        expr: sum by (job, namespace, pod) (rate(perfbpfd_execs_total{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_tcp_retransmits:rate5m
+        expr: sum by (job, namespace, pod) (rate(perfbpfd_tcp_retransmits_total{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_tcp_resets_received:rate5m
+        expr: sum by (job, namespace, pod) (rate(perfbpfd_tcp_resets_received_total{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_udp_receive_drops:rate5m
+        expr: sum by (job, namespace, pod) (rate(perfbpfd_udp_receive_drops_total{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_cpu_throttle_duration_seconds_sum:rate5m
+        expr: sum by (job, namespace, pod) (rate(perfbpfd_cpu_throttle_duration_seconds_sum{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_reclaim_stall_seconds_sum:rate5m
+        expr: sum by (job, namespace, pod) (rate(perfbpfd_reclaim_stall_seconds_sum{pod!=""}[5m]))
+      - record: job_namespace_pod_le:perfbpfd_fsync_duration_seconds_bucket:rate5m
+        expr: sum by (job, namespace, pod, le) (rate(perfbpfd_fsync_duration_seconds_bucket{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_fsync_duration_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_namespace_pod_le:perfbpfd_fsync_duration_seconds_bucket:rate5m)
+      - record: job_namespace_pod_le:perfbpfd_runqueue_wait_seconds_bucket:rate5m
+        expr: sum by (job, namespace, pod, le) (rate(perfbpfd_runqueue_wait_seconds_bucket{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_runqueue_wait_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_namespace_pod_le:perfbpfd_runqueue_wait_seconds_bucket:rate5m)
+      - record: job_namespace_pod_le:perfbpfd_tcp_accept_wait_seconds_bucket:rate5m
+        expr: sum by (job, namespace, pod, le) (rate(perfbpfd_tcp_accept_wait_seconds_bucket{pod!=""}[5m]))
+      - record: job_namespace_pod:perfbpfd_tcp_accept_wait_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_namespace_pod_le:perfbpfd_tcp_accept_wait_seconds_bucket:rate5m)

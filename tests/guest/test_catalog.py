@@ -182,7 +182,8 @@ class TestMonitoring:
 
     def test_every_recording_rule_records(self, fleet):
         prometheus = fleet[0]
-        names = re.findall(r"- record: (\S+)", (MONITORING / "rules.yml").read_text())
+        # tests/native/test_fleet.py has the rules for pods.
+        names = re.findall(r"- record: (?!job_namespace_pod)(\S+)", (MONITORING / "rules.yml").read_text())
         assert names
         prometheus.wait_for_data(names)
         assert {rule["name"]: rule["lastError"] for rule in prometheus.rules() if rule.get("lastError")} == {}
@@ -201,7 +202,14 @@ class TestMonitoring:
     def test_every_query_of_the_dashboard_returns_data(self, fleet):
         prometheus, healthy, troubled, _ = fleet
         dashboard = json.loads((MONITORING / "dashboard.json").read_text())
-        variables = {"job": ".+", "instance": ".+", "__rate_interval": "10m", "__range": "1h"}
+        variables = {
+            "job": ".+",
+            "instance": ".+",
+            "namespace": ".*",
+            "pod": ".*",
+            "__rate_interval": "10m",
+            "__range": "1h",
+        }
 
         def filled(query):
             return re.sub(r"\$(\w+)", lambda found: variables[found[1]], query)
@@ -214,4 +222,4 @@ class TestMonitoring:
             if variable["type"] == "query":
                 series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"])).groups()
                 choices[variable["name"]] = set(prometheus.api(f"label/{label}/values", **{"match[]": series}))
-        assert choices == {"job": {"perfbpfd"}, "instance": {healthy, troubled}}
+        assert choices == {"job": {"perfbpfd"}, "instance": {healthy, troubled}, "namespace": set(), "pod": set()}

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from perfbpfd.host.facts import Facts
-from tests.support.daemon import ROOT, Daemon, cli, sh
+from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import GETPPID, leaving_nothing
+from tests.support.pods import Pod
 from tests.support.random_probes import random_probes
 from tests.support.workloads import run
 
@@ -75,6 +76,11 @@ by_fields: {tracepoint: {any: ["sched:sched_process_exit", "sched:sched_process_
 plain_int: {rawtracepoint: softirq_entry, filter: args.vec_nr == NET_RX_SOFTIRQ}
 faults: {perf_event: page-faults, filter: "comm == faulter, addr == 0x10000000", sum: period}
 cycles: {perf_event: cycles}
+in_pod:
+  syscall: getppid
+  filter: comm == tenant, namespace == shop, pod ~ "*-1"
+  labels: [namespace, pod, container]
+  latency: {buckets: native, exemplar: [pod]}
 """
 
 
@@ -116,6 +122,25 @@ def test_each_cpu_is_counted_exactly_and_tracefs_stays_empty(daemon, work):
     # Only a kernel that counts skipped kprobe hits gets the metric.
     assert (metrics.value("probe_missed_total", probe="calls") is not None) == Facts().counts_skipped_hits
     assert metrics.value("probe_missed_total", probe="by_fentry") is not None
+
+
+def test_a_pod_is_judged_and_named(daemon, work):
+    pods = [Pod(Path("/var/log"), namespace, "web-1").make_folder().make_link() for namespace in ("shop", "other")]
+    for pod in pods:
+        cgroup = Path("/sys/fs/cgroup/node", pod.cgroup)
+        cgroup.mkdir(parents=True)
+        # The folders are new, and are watched only after a moment.
+        wait_for(lambda cgroup=cgroup: is_judged(daemon, work, cgroup))
+    before = daemon.scrape().value("in_pod_seconds_count")
+    for pod in pods:
+        sh(f"echo $$ >/sys/fs/cgroup/node/{pod.cgroup}/cgroup.procs && exec {work} name tenant getppid 30")
+    assert daemon.scrape().by("in_pod_seconds_count", "namespace", "pod", "container") == {pods[0].names: before + 30}
+
+
+def is_judged(daemon, work, cgroup):
+    before = daemon.scrape().books("in_pod").get("unnamed")
+    sh(f"echo $$ >{cgroup}/cgroup.procs && exec {work} name tenant getppid 1")
+    return daemon.scrape().books("in_pod").get("unnamed") == before
 
 
 def test_bad_targets_fail_alone_with_their_cause(daemon):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
-from tests.support.daemon import sh, wait_for
+from tests.support.daemon import fronts_of, sh, wait_for
 from tests.support.kernel import GETPPID, leaving_nothing, programs, tracing_programs
 from tests.support.service import NAME, Service, assert_none_falls, scraping
 from tests.support.workloads import paused, run
@@ -146,3 +147,12 @@ def test_a_wrong_file_fails_the_reload_and_changes_nothing(service):
     metrics = service.wait()
     assert metrics.value("config_last_reload_successful") == 0
     assert metrics.state("calls") == ("attached", "")
+
+
+def test_the_front_has_none_of_the_units_capabilities(service):
+    service.wait()
+    [front] = fronts_of(int(service.show("MainPID")))
+    status = Path(f"/proc/{front.pid}/status").read_text()
+    assert set(re.findall(r"^Cap(?:Inh|Prm|Eff|Amb):\s*(\w+)", status, re.MULTILINE)) == {"0" * 16}
+    daemons_filters = Path(f"/proc/{service.show('MainPID')}/status").read_text().partition("Seccomp_filters:")[2]
+    assert f"Seccomp_filters:\t{int(daemons_filters.split()[0]) + 1}\n" in status

@@ -57,6 +57,20 @@ def test_the_log_is_a_private_file_and_reopens_at_reload(start, target, tmp_path
         log.rename(tmp_path / f"rotated.{n}")
 
 
+def test_sigusr1_reopens_the_log_and_reads_no_configuration(start, target, tmp_path):
+    daemon, log = start('seen: {uprobe: "TARGET:call", events: [arg0]}'), tmp_path / "events.log"
+    assert daemon.reload(daemon.config.read_text().replace("stdout", "events.log")).returncode == 0
+    run(target, "one", 1)
+    wait_for(log.read_text)
+    log.rename(tmp_path / "rotated")
+    daemon.write("probes: [")
+    daemon.process.send_signal(signal.SIGUSR1)
+    wait_for(log.exists)
+    run(target, "one", 2)
+    assert json.loads(wait_for(log.read_text))["arg0"] == 2
+    assert daemon.scrape().value("config_last_reload_successful") == 1
+
+
 def test_the_last_events_are_written_at_stop(start, target):
     daemon = start('last: {uprobe: "TARGET:call", events: [arg0]}')
     run(target, "count", 50)

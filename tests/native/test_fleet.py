@@ -15,6 +15,28 @@ def test_promtool_accepts_the_configuration_and_the_rules_pass_their_tests():
     sh(f"cd {MONITORING} && promtool check config prometheus.yml >&2 && promtool test rules tests.yml >&2")
 
 
+def test_each_rule_by_unit_has_a_twin_by_pod_that_sums_its_containers(tmp_path):
+    rules = (MONITORING / "rules.yml").read_text()
+    twins = [name.replace("job_unit", "job_namespace_pod") for name in re.findall(r"record: (job_unit:\S+)", rules)]
+    inputs = []
+    for metric in re.findall(r'rate\((\w+)\{pod!=""\}', rules):
+        for owner in ('namespace="n", pod="p", container="a"', 'namespace="n", pod="p", container="b"', 'unit="u"'):
+            buckets = ('le="1"', 'le="+Inf"') if metric.endswith("_bucket") else ('other="x"',)
+            inputs += [{"series": f'{metric}{{job="j", {owner}, {each}}}', "values": "0+60x10"} for each in buckets]
+    cases = [
+        {
+            "expr": f"round({name}, 0.25)",
+            "eval_time": "10m",
+            "exp_samples": [{"labels": '{job="j", namespace="n", pod="p"}', "value": 1 if "p99" in name else 2}],
+        }
+        for name in twins
+    ]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": cases}
+    (tmp_path / "tests.yml").write_text(json.dumps({"rule_files": [str(MONITORING / "rules.yml")], "tests": [test]}))
+    assert len(twins) == 10
+    sh(f"promtool test rules {tmp_path}/tests.yml >&2")
+
+
 def test_every_alert_has_a_rule_test_that_fires_it():
     alerts = set(re.findall(r"- alert: (\w+)", (MONITORING / "alerts.yml").read_text()))
     tests = yaml.safe_load((MONITORING / "tests.yml").read_text())["tests"]

@@ -1,13 +1,11 @@
 """What a real Prometheus makes of the protobuf format. `make test-matrix` runs this with Prometheus 3 too."""
 
 import random
-import re
-import subprocess
 
 import pytest
 
 from tests.support.daemon import get, wait_for
-from tests.support.prometheus import Prometheus
+from tests.support.prometheus import Prometheus, version
 from tests.support.workloads import run
 
 PROTOBUF = {"Accept": "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFamily;encoding=delimited"}
@@ -19,17 +17,12 @@ PROBES = """
 """
 
 
-def is_prometheus_3():
-    version = subprocess.run(["prometheus", "--version"], capture_output=True, text=True, check=True)
-    return int(re.search(r"version (\d+)", version.stdout + version.stderr)[1]) >= 3
-
-
 def test_it_reads_every_metric_and_the_true_quantiles(start, target, tmp_path):
     daemon, rng = start(PROBES), random.Random(15)
     values = sorted([0, 0, *(round(rng.lognormvariate(13, 1.5)) for _ in range(3000))])
     pid = run(target, "pid", "name", 'é"\\', *(word for value in values for word in ("one", value)), "narrow", -7)
-    text = daemon.scrape()
-    features = ["native-histograms", *["created-timestamp-zero-ingestion"] * is_prometheus_3()]
+    text, is_prometheus_3 = daemon.scrape(), version() >= (3, 0)
+    features = ["native-histograms", *["created-timestamp-zero-ingestion"] * is_prometheus_3]
     with Prometheus(tmp_path / "prometheus").scraping(daemon.port, features=features) as prometheus:
         prometheus.wait_until_ready()
         [count] = wait_for(lambda: prometheus.query("histogram_count(perfbpfd_waits_seconds)")).values()
@@ -53,7 +46,7 @@ def test_it_reads_every_metric_and_the_true_quantiles(start, target, tmp_path):
         }
         assert prometheus.query("process_resident_memory_bytes")
 
-        if is_prometheus_3():
+        if is_prometheus_3:
             [series] = wait_for(lambda: prometheus.api("query_exemplars", query="perfbpfd_waits_seconds"))
             assert {each["labels"]["pid"] for each in series["exemplars"]} == {pid.strip()}
             # Only the time at which the series began tells Prometheus that it was 0 before.

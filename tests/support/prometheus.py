@@ -7,9 +7,14 @@ import shutil
 import subprocess
 import urllib.parse
 
-from tests.support.daemon import PATIENCE, ROOT, get, wait_for
+from tests.support.daemon import PATIENCE, ROOT, get, sh, wait_for
 
 MONITORING = ROOT / "monitoring"
+
+
+def version():
+    """That of the Prometheus on PATH, as (2, 42)."""
+    return tuple(map(int, re.search(r"version (\d+)\.(\d+)", sh("prometheus --version 2>&1")).groups()))
 
 
 class Prometheus:
@@ -24,6 +29,9 @@ class Prometheus:
     @contextlib.contextmanager
     def scraping(self, *ports, features=()):
         (self._folder / "targets.yml").write_text(json.dumps([{"targets": [f"127.0.0.1:{port}" for port in ports]}]))
+        if "native-histograms" in features and version() >= (3, 8):
+            config = self._folder / "prometheus.yml"
+            config.write_text(config.read_text().replace("global:\n", "global:\n  scrape_native_histograms: true\n"))
         options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
         options.append("--enable-feature=" + ",".join(("exemplar-storage", *features)))
         with self._log.open("w") as log, subprocess.Popen(["prometheus", *options], cwd=self._folder, stderr=log) as up:

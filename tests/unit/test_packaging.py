@@ -129,7 +129,9 @@ def test_lintian_finds_no_error(package: Path) -> None:
 def test_the_manual_page_and_the_completion_have_every_command_and_its_options(package: Path) -> None:
     def completed(*words: str) -> list[str]:
         script = 'source "$0"; COMP_WORDS=(perfbpfd "$@"); COMP_CWORD=$#; _perfbpfd; echo "${COMPREPLY[@]}"'
-        return run("bash", "-c", script, package / "usr/share/bash-completion/completions/perfbpfd", *words).stdout.split()
+        return run(
+            "bash", "-c", script, package / "usr/share/bash-completion/completions/perfbpfd", *words
+        ).stdout.split()
 
     page = gzip.decompress((package / "usr/share/man/man1/perfbpfd.1.gz").read_bytes()).decode()
     assert re.findall(r"^\.SS (\w+)", page, re.MULTILINE) == list(COMMANDS)

@@ -1,0 +1,53 @@
+"""A real API server accepts the manifests. This runs outside the guest, and starts no container."""
+
+import pytest
+
+from perfbpfd import __version__
+from perfbpfd.config.load import load_text
+from tests.kubernetes.api_server import MANIFESTS, api_server
+
+# The operator's own definition is not at hand, so this one takes any fields.
+POD_MONITORS = {
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "podmonitors.monitoring.coreos.com"},
+    "spec": {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"kind": "PodMonitor", "plural": "podmonitors"},
+        "versions": [
+            {
+                "name": "v1",
+                "served": True,
+                "storage": True,
+                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}},
+            }
+        ],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def kubectl():
+    with api_server() as kubectl:
+        kubectl("apply", "--validate=strict", "--kustomize", MANIFESTS)
+        yield kubectl
+
+
+def test_the_namespace_admits_the_daemon_sets_pod(kubectl):
+    template = kubectl.get("daemonset")["spec"]["template"]
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "perfbpfd"}, "spec": template["spec"]}
+    kubectl("create", "--namespace=perfbpfd", "--filename=-", manifest=pod)
+    [container] = kubectl.get("pod")["spec"]["containers"]
+    assert container["image"] == f"localhost/perfbpfd:{__version__}"
+    assert load_text(kubectl.get("configmap")["data"]["perfbpfd.yaml"]).probes
+
+
+def test_the_pod_monitor_selects_its_port(kubectl):
+    kubectl("apply", "--filename=-", manifest=POD_MONITORS)
+    kubectl("wait", "--for=condition=Established", "--filename=-", manifest=POD_MONITORS)
+    kubectl("apply", "--validate=strict", "--kustomize", MANIFESTS / "podmonitor")
+    monitor, template = kubectl.get("podmonitor")["spec"], kubectl.get("daemonset")["spec"]["template"]
+    assert monitor["selector"]["matchLabels"] == template["metadata"]["labels"]
+    [endpoint], [port] = monitor["podMetricsEndpoints"], template["spec"]["containers"][0]["ports"]
+    assert (endpoint["port"], endpoint["honorLabels"]) == (port["name"], True)

@@ -1,0 +1,136 @@
+"""The DaemonSet's own pod counts other pods' calls, under a real kubelet."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from perfbpfd import __version__
+from tests.kubernetes.node import NODE_NAME, Node, prepare_machine
+from tests.kubernetes.prepare import ACCEPTED, WORKLOAD_ARCHIVE, WORKLOAD_IMAGE
+from tests.support.daemon import ROOT, fronts_of, get
+from tests.support.metrics import Metrics
+from tests.support.workloads import has_breakpoint
+
+PORT = 19435
+PROBES = """
+probes:
+  renames: {syscall: prctl, filter: comm == target, labels: [namespace, pod, container]}
+  in_jobs: {syscall: prctl, filter: 'comm == target, namespace == jobs', labels: [cgroup]}
+  calls: {uprobe: "/target:call", labels: [pod], profile: [user]}
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def machine():
+    assert os.environ.get("PERFBPFD_DISPOSABLE_HOST") == "1", "run these with: make test-kubernetes"
+    prepare_machine()
+
+
+class ConfigMap:
+    """A pod that is a file cannot name a ConfigMap, so this folder changes in the way that the kubelet's would."""
+
+    def __init__(self, folder, text):
+        self.folder, self._versions = folder, 0
+        self.publish(text)
+        (folder / "perfbpfd.yaml").symlink_to("..data/perfbpfd.yaml")
+
+    def publish(self, text):
+        self._versions += 1
+        version = self.folder / f"..{self._versions}"
+        version.mkdir(parents=True)
+        (version / "perfbpfd.yaml").write_text(text)
+        (self.folder / "..new").symlink_to(version.name)
+        (self.folder / "..new").replace(self.folder / "..data")
+
+
+def daemon_pod(template, config_map):
+    [volume] = (each for each in template["volumes"] if "configMap" in each)
+    in_its_place = {"name": volume["name"], "hostPath": {"path": str(config_map.folder)}}
+    return template | {"volumes": [in_its_place if each is volume else each for each in template["volumes"]]}
+
+
+def workload_pod(container, gates, *steps):
+    """It sees the folder of `gates`, at which the step `join` waits for a reader."""
+    return {
+        "hostNetwork": True,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 1,
+        "volumes": [{"name": "gates", "hostPath": {"path": str(gates)}}],
+        "containers": [
+            {
+                "name": container,
+                "image": WORKLOAD_IMAGE,
+                "command": ["/target", *map(str, steps)],
+                "volumeMounts": [{"name": "gates", "mountPath": "/gates"}],
+            }
+        ],
+    }
+
+
+def scrape():
+    return Metrics(get(PORT).body.decode())
+
+
+def process_with(word):
+    return next((each for each in psutil.process_iter(["cmdline"]) if word in (each.info["cmdline"] or ())), None)
+
+
+@pytest.mark.parametrize("driver", ["systemd", "cgroupfs"])
+def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
+    accepted = json.loads(ACCEPTED.read_text())
+    template, shipped = accepted["daemonset"]["spec"]["template"]["spec"], accepted["configmap"]["data"]
+    [archive] = (ROOT / "dist").glob(f"perfbpfd_{__version__}_*.oci.tar")
+    images = {template["containers"][0]["image"]: archive, WORKLOAD_IMAGE: WORKLOAD_ARCHIVE}
+    config_map = ConfigMap(tmp_path / "config", shipped["perfbpfd.yaml"])
+    web, brief = f"web-{driver}", f"brief-{driver}"
+    for gate in ("first", "second"):
+        os.mkfifo(tmp_path / gate)
+
+    with Node(tmp_path, driver).running(images) as node:
+
+        def is_ready():
+            with contextlib.suppress(ConnectionError):
+                return get(PORT, "/-/ready").status == 200
+
+        node.add_pod("perfbpfd", "perfbpfd", daemon_pod(template, config_map))
+        node.wait_for(is_ready)
+        assert set(scrape().by("probe_up", "probe").values()) == {1}, node.output("perfbpfd")
+        config_map.publish(shipped["perfbpfd.yaml"] + PROBES)
+        node.wait_for(lambda: "reloaded: " in node.output("perfbpfd"))
+
+        steps = ["join", "/gates/first", "count", 900, "join", "/gates/second", "nap", 4 * 10**9]
+        node.add_pod("shop", web, workload_pod("server", tmp_path, *["name", "target"] * 50, *steps))
+        node.add_pod("jobs", brief, workload_pod("task", tmp_path, *["name", "target"] * 70, "nap", 10**6, "pid"))
+        node.wait_for(lambda: "stdout F 1" in node.output(brief))
+        node.remove_pod(brief)
+        server = node.wait_for(lambda: process_with("/gates/first"))
+        node.wait_for(lambda: has_breakpoint(server) and scrape().state("calls") == ("attached", ""))
+        for gate in ("first", "second"):
+            (tmp_path / gate).read_text()
+        node.wait_for(lambda: not any(link.exists() for link in node.container_links(brief)))
+
+        metrics = scrape()
+        assert metrics.by("renames_total", "namespace", "pod", "container") == {
+            ("shop", f"{web}-{NODE_NAME}", "server"): 50,
+            ("jobs", f"{brief}-{NODE_NAME}", "task"): 70,
+        }
+        [(path, in_jobs)] = metrics.by("in_jobs_total", "cgroup").items()
+        assert path.startswith("/kubepods.slice/kubepods-" if driver == "systemd" else "/kubepods/besteffort/pod")
+        assert (in_jobs, metrics.books("in_jobs").get("unnamed")) == (70, None)
+        assert metrics.by("calls_total", "pod") == {f"{web}-{NODE_NAME}": 900}
+        assert get(PORT, "/profile/calls?format=folded").body.endswith(b";main;calls;call 900\n")
+        assert metrics.value("execs_total", namespace="jobs", pod=f"{brief}-{NODE_NAME}", container="task") == 1
+
+        status = node.execute("perfbpfd", "/usr/bin/perfbpfd", "status")
+        assert (status.returncode, "renames" in status.stdout) == (0, True), status.stderr
+        daemon = process_with("--watch-config")
+        [front] = fronts_of(daemon.pid)
+        assert "CapPrm:\t0000000000000000" in Path(f"/proc/{front.pid}/status").read_text()
+        cgroup = Path(f"/proc/{daemon.pid}/cgroup").read_text().strip().removeprefix("0::")
+        peak = int(Path(f"/sys/fs/cgroup{cgroup}/memory.peak").read_text())
+        print(f"\nThe pod took at most {peak / 1e6:.0f} MB. It logged:\n{node.output('perfbpfd')}")
+        assert "warning" not in node.output("perfbpfd")
