@@ -171,6 +171,8 @@ def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A "did you mean" line, or the choices themselves when they are few and none is near."""
     names = sorted(set(choices))
     near = difflib.get_close_matches(word[:100], names, n=3)
+    # The same letters in another order are the likeliest slip.
+    near.sort(key=lambda name: sorted(name) != sorted(word))
     if near:
         return "did you mean " + " or ".join(prefix + name for name in near) + "?"
     if 0 < len(names) <= _MOST_CHOICES_LISTED:

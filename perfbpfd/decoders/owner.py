@@ -43,7 +43,7 @@ class Cgroup(Printer):
     kind = "cgroup"
     may_wait = True
     why_not_comparable = (
-        "container, container_id and pod_uid cannot be compared",
+        "a container, or the id of a pod, cannot be compared by name",
         'compare pod or namespace, or the path: cgroup ~ "/kubepods.slice/*"',
     )
 
