@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+import time
 from pathlib import Path
 
 from tests.kubernetes.api_server import program, running
@@ -57,8 +58,10 @@ class Node:
         files = [self._log, *Path("/var/log/pods").glob("*/*/*.log")]
         return "\n".join(f"{path}:\n{path.read_text()[-5000:]}" for path in files)
 
-    def wait_for(self, condition):
-        return wait_for(condition, lambda: f"{condition.__name__}\n{self.recent_logs()}", 2 * PATIENCE)
+    def wait_for(self, what, condition):
+        """Says what it waits for, since a step can take minutes here."""
+        print(f"\n{time.strftime('%T')} waiting for {what}", end="", flush=True)
+        return wait_for(condition, lambda: f"{what}\n{self.recent_logs()}", 2 * PATIENCE)
 
     @contextlib.contextmanager
     def running(self, images):
@@ -68,7 +71,7 @@ class Node:
         containerd.write_text(_CONTAINERD.format(sandbox=WORKLOAD_IMAGE, by_systemd=by_systemd))
         kubelet.write_text(json.dumps(_KUBELET | {"cgroupDriver": self._driver, "staticPodPath": str(self._manifests)}))
         with running(self._log, "containerd", "--config", containerd, "--log-level=warn"):
-            self.wait_for(lambda: ctr("version").returncode == 0)
+            self.wait_for("containerd", lambda: ctr("version").returncode == 0)
             for name, archive in images.items():
                 if name not in ctr("images", "list", "--quiet").stdout.split():
                     imported = ctr("images", "import", archive)
@@ -78,7 +81,7 @@ class Node:
                 yield self
                 for manifest in self._manifests.iterdir():
                     manifest.unlink()
-                self.wait_for(lambda: not ctr("tasks", "list", "--quiet").stdout)
+                self.wait_for("all pods to end", lambda: not ctr("tasks", "list", "--quiet").stdout)
 
     def add_pod(self, namespace, name, spec):
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"namespace": namespace, "name": name}, "spec": spec}

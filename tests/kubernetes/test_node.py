@@ -97,21 +97,24 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
                 return get(PORT, "/-/ready").status == 200
 
         node.add_pod("perfbpfd", "perfbpfd", daemon_pod(template, config_map))
-        node.wait_for(is_ready)
+        node.wait_for("the daemon", is_ready)
         assert set(scrape().by("probe_up", "probe").values()) == {1}, node.output("perfbpfd")
         config_map.publish(shipped["perfbpfd.yaml"] + PROBES)
-        node.wait_for(lambda: "reloaded: " in node.output("perfbpfd"))
+        node.wait_for("the reload", lambda: "reloaded: " in node.output("perfbpfd"))
 
         steps = ["join", "/gates/first", "count", 900, "join", "/gates/second", "nap", 4 * 10**9]
         node.add_pod("shop", web, workload_pod("server", tmp_path, *["name", "target"] * 50, *steps))
         node.add_pod("jobs", brief, workload_pod("task", tmp_path, *["name", "target"] * 70, "nap", 10**6, "pid"))
-        node.wait_for(lambda: "stdout F 1" in node.output(brief))
+        node.wait_for("the brief pod to end", lambda: "stdout F 1" in node.output(brief))
         node.remove_pod(brief)
-        server = node.wait_for(lambda: process_with("/gates/first"))
-        node.wait_for(lambda: has_breakpoint(server) and scrape().state("calls") == ("attached", ""))
+        server = node.wait_for("the other pod", lambda: process_with("/gates/first"))
+        node.wait_for("its uprobe", lambda: has_breakpoint(server) and scrape().state("calls") == ("attached", ""))
         for gate in ("first", "second"):
-            (tmp_path / gate).read_text()
-        node.wait_for(lambda: not any(link.exists() for link in node.container_links(brief)))
+            with (tmp_path / gate).open("rb") as opened:
+                opened.read(1)
+        node.wait_for(
+            "the brief pod's files to go", lambda: not any(link.exists() for link in node.container_links(brief))
+        )
 
         metrics = scrape()
         assert metrics.by("renames_total", "namespace", "pod", "container") == {
