@@ -69,8 +69,10 @@ class LineWriter:
         return self._output.is_torn or self._thread.is_alive()
 
     def reopen(self) -> None:
-        """Have the output opened anew before the next lines, as after a file has been rotated."""
+        """Have the output closed, and opened anew before the next lines, as after a file has been rotated."""
         self._reopens = True
+        # This wakes an idle writer.
+        self.write(b"")
 
     def note_torn_line(self) -> None:
         """Before the first line: an earlier writer may have left the output in the middle of one."""

@@ -63,9 +63,11 @@ def test_sigusr1_reopens_the_log_and_reads_no_configuration(start, target, tmp_p
     run(target, "one", 1)
     wait_for(log.read_text)
     log.rename(tmp_path / "rotated")
+    open_files = psutil.Process(daemon.process.pid).open_files
+    assert str(tmp_path / "rotated") in [file.path for file in open_files()]
     daemon.write("probes: [")
     daemon.process.send_signal(signal.SIGUSR1)
-    wait_for(log.exists)
+    wait_for(lambda: all(file.path != str(tmp_path / "rotated") for file in open_files()))
     run(target, "one", 2)
     assert json.loads(wait_for(log.read_text))["arg0"] == 2
     assert daemon.scrape().value("config_last_reload_successful") == 1

@@ -33,11 +33,12 @@ async def _run(listener: socket.socket, channel: socket.socket) -> None:
     access, seccomp = Access(_read_settings()), confinement.load_seccomp()
     daemon = Channel(*await asyncio.open_connection(sock=channel))
     loop.set_default_executor(ThreadPoolExecutor(max_workers=1))
-    warnings = () if confinement.drop_privileges() else (_KEPT_CAPABILITIES,)
-    os.close(0)
+    # This imports the last modules, which the user `nobody` may be unable to read.
     server = Server(listener, access, daemon)
     loop.add_signal_handler(signal.SIGTERM, server.retire)
     # No client is accepted before the loop turns again.
+    warnings = () if confinement.drop_privileges() else (_KEPT_CAPABILITIES,)
+    os.close(0)
     confinement.restrict_system_calls(seccomp)
     daemon.tell(Subject.SERVING, *warnings)
     endings = [asyncio.create_task(daemon.receive_answers()), asyncio.create_task(server.finished.wait())]
