@@ -6,6 +6,8 @@ import signal
 import subprocess
 import time
 
+import psutil
+
 from tests.support.daemon import PERFBPFD, wait_for
 from tests.support.workloads import run
 
