@@ -62,8 +62,12 @@ def test_the_log_is_a_private_file_and_reopens_at_reload(start, target, tmp_path
 def test_sigusr1_reopens_the_log_and_reads_no_configuration(start, target, tmp_path):
     daemon, log = start('seen: {uprobe: "TARGET:call", events: [arg0]}'), tmp_path / "events.log"
     assert daemon.reload(daemon.config.read_text().replace("stdout", "events.log")).returncode == 0
+
+    def written():
+        return log.exists() and log.read_text()
+
     run(target, "one", 1)
-    wait_for(log.read_text)
+    wait_for(written)
     log.rename(tmp_path / "rotated")
     open_files = psutil.Process(daemon.process.pid).open_files
     assert str(tmp_path / "rotated") in [file.path for file in open_files()]
@@ -71,7 +75,7 @@ def test_sigusr1_reopens_the_log_and_reads_no_configuration(start, target, tmp_p
     daemon.process.send_signal(signal.SIGUSR1)
     wait_for(lambda: all(file.path != str(tmp_path / "rotated") for file in open_files()))
     run(target, "one", 2)
-    assert json.loads(wait_for(log.read_text))["arg0"] == 2
+    assert json.loads(wait_for(written))["arg0"] == 2
     assert daemon.scrape().value("config_last_reload_successful") == 1
 
 
