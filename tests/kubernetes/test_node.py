@@ -21,6 +21,7 @@ probes:
   renames: {syscall: prctl, filter: comm == target, labels: [namespace, pod, container]}
   in_jobs: {syscall: prctl, filter: 'comm == target, namespace == jobs', labels: [cgroup]}
   calls: {uprobe: "/target:call", labels: [pod], profile: [user]}
+  started: {tracepoint: "sched:sched_process_exec", labels: {container: container, file: args.filename}}
 """
 
 
@@ -126,7 +127,12 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
         assert (in_jobs, metrics.books("in_jobs").get("unnamed")) == (70, None)
         assert metrics.by("calls_total", "pod") == {f"{web}-{NODE_NAME}": 900}
         assert get(PORT, "/profile/calls?format=folded").body.endswith(b";main;calls;call 900\n")
-        assert metrics.value("execs_total", namespace="jobs", pod=f"{brief}-{NODE_NAME}", container="task") == 1
+        # runc starts a copy of itself, which it may already have moved into the container's cgroup.
+        started = metrics.by("started_total", "file", container="task")
+        assert started["/target"] == 1
+        assert all(file == "/target" or file.startswith("/dev/fd/") for file in started), started
+        execs = metrics.value("execs_total", namespace="jobs", pod=f"{brief}-{NODE_NAME}", container="task")
+        assert execs == sum(started.values())
 
         status = node.execute("perfbpfd", "/usr/bin/perfbpfd", "status")
         assert (status.returncode, "renames" in status.stdout) == (0, True), status.stderr
@@ -135,5 +141,6 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
         assert "CapPrm:\t0000000000000000" in Path(f"/proc/{front.pid}/status").read_text()
         cgroup = Path(f"/proc/{daemon.pid}/cgroup").read_text().strip().removeprefix("0::")
         peak = int(Path(f"/sys/fs/cgroup{cgroup}/memory.peak").read_text())
-        print(f"\nThe pod took at most {peak / 1e6:.0f} MB. It logged:\n{node.output('perfbpfd')}")
+        print(f"\nThe brief pod started {started}.")
+        print(f"The daemon's pod took at most {peak / 1e6:.0f} MB. It logged:\n{node.output('perfbpfd')}")
         assert "warning" not in node.output("perfbpfd")
