@@ -1,7 +1,7 @@
 """Resident memory and CPU of twenty probes that have fired and now rest.
 
 The inventory watches the whole host, so it is off here. A second daemon has events on one probe,
-which opens rings and imports pyroute2. A third has the largest kind of probe, timed and by unit, twenty times.
+which opens rings and follows uevents. A third has the largest kind of probe, timed and by unit, twenty times.
 """
 
 from __future__ import annotations

@@ -15,6 +15,7 @@ from types import ModuleType
 
 from perfbpfd import __version__
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError
+from perfbpfd.base.imports import defer_package
 from perfbpfd.base.text import printable
 
 SUMMARY = "Prometheus metrics about any kernel function, from a few lines of YAML."
@@ -40,6 +41,8 @@ _EXAMPLES = """examples:
 
 
 def _import_command(name: str) -> ModuleType:
+    # Its HTTP server and client, which no command uses, would take 3 MB.
+    defer_package("prometheus_client")
     # Imports make many objects and next to no garbage, so the collector need never look at them.
     gc.disable()
     try:

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import threading
 
-import prometheus_client
 from prometheus_client.openmetrics import exposition as open_metrics_exposition
+from prometheus_client.process_collector import ProcessCollector
+from prometheus_client.registry import CollectorRegistry
 
 from perfbpfd.export.negotiation import ScrapeFormat
 from perfbpfd.export.protobuf_format import ProtobufFormat, library_families
 from perfbpfd.export.snapshot import Snapshot
-from perfbpfd.export.text_format import TextFormat
+from perfbpfd.export.text_format import TextFormat, library_lines
 
 
 class Exposition:
     """Keeps what is the same from one scrape to the next. Any thread may call it."""
 
     def __init__(self) -> None:
-        self._process_metrics = prometheus_client.CollectorRegistry()
-        prometheus_client.ProcessCollector(registry=self._process_metrics)
+        self._process_metrics = CollectorRegistry()
+        ProcessCollector(registry=self._process_metrics)
         self._text = TextFormat()
         self._protobuf = ProtobufFormat()
         self._lock = threading.Lock()
@@ -33,4 +34,4 @@ class Exposition:
         if open_metrics:
             ending: bytes = open_metrics_exposition.generate_latest(self._process_metrics)  # type: ignore[no-untyped-call]
             return body + ending
-        return body + prometheus_client.generate_latest(self._process_metrics)
+        return body + library_lines(self._process_metrics).encode()

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 
-from prometheus_client import CollectorRegistry
+from prometheus_client.registry import CollectorRegistry
 
 from perfbpfd.export.family import Exemplar, Family, NativeBuckets
 from perfbpfd.export.metric_types import COUNTER, GAUGE, HISTOGRAM, cumulative_columns

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from prometheus_client.registry import CollectorRegistry
 from prometheus_client.utils import floatToGoString
 
 from perfbpfd.export.family import Exemplar, Family
@@ -126,3 +127,14 @@ class TextFormat:
             parts.append(template.render(family, with_exemplars=open_metrics))
         self._templates = used
         return "".join(parts)
+
+
+def library_lines(registry: CollectorRegistry) -> str:
+    """Counters and gauges of prometheus-client's that have no labels. Its own renderer would bring in a web server."""
+    lines = []
+    for metric in registry.collect():
+        [sample] = metric.samples
+        value = floatToGoString(sample.value)  # type: ignore[no-untyped-call]
+        lines += [f"# HELP {sample.name} {metric.documentation}", f"# TYPE {sample.name} {metric.type}"]
+        lines.append(f"{sample.name} {value}")
+    return "".join(f"{line}\n" for line in lines)

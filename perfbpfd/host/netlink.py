@@ -1,20 +1,19 @@
 """The kernel's notices of modules, CPUs, devices and network interfaces, for a Watcher.
 
-pyroute2 parses the messages. The sockets are plain ones: pyroute2's own cannot be interrupted, and after
+pyroute2 parses those of interfaces. The sockets are plain ones: pyroute2's own cannot be interrupted, and after
 an overrun they raise the same error again when they are closed. Importing it is slow, so that is put off.
 """
 
 from __future__ import annotations
 
 import errno
-import importlib.util
 import os
+import re
 import socket
-import sys
-import threading
 from collections.abc import Iterator
 
 from perfbpfd.base.errors import HostError
+from perfbpfd.base.imports import defer_package
 from perfbpfd.base.text import from_c
 from perfbpfd.base.watcher import StopSignal
 
@@ -22,26 +21,9 @@ _NETLINK_KOBJECT_UEVENT = 15
 # The multicast groups of the kernel's own uevents, and of changes to links.
 _KERNEL_UEVENTS, _RTMGRP_LINK = 1, 1
 _LARGEST_MESSAGE = 1 << 16
-# pyroute2's modules import each other in a circle, which fails if two threads enter it at once.
-_importing = threading.Lock()
-
-
-def _defer_package() -> None:
-    """pyroute2's __init__ imports all of it, which takes 10 MB. Run that only if someone asks it for a class."""
-    spec = None if "pyroute2" in sys.modules else importlib.util.find_spec("pyroute2")
-    if spec is None or spec.loader is None:
-        return
-    package, execute = importlib.util.module_from_spec(spec), spec.loader.exec_module
-
-    def complete(name: str) -> object:
-        if name.islower():  # a module, which the import system will look for next
-            raise AttributeError(name)
-        del vars(package)["__getattr__"]
-        execute(package)
-        return getattr(package, name)
-
-    vars(package)["__getattr__"] = complete
-    sys.modules["pyroute2"] = package
+# A uevent is a heading and then NAME=VALUE fields, each with a NUL at its end. Nearly every daemon follows uevents,
+# and pyroute2's parser would cost it 3 MB for this one field.
+_SUBSYSTEM = re.compile(rb"\0SUBSYSTEM=([^\0]*)")
 
 
 def _messages(protocol: int, groups: int, stop: StopSignal) -> Iterator[bytes | None]:
@@ -65,25 +47,18 @@ def _messages(protocol: int, groups: int, stop: StopSignal) -> Iterator[bytes | 
 
 def uevents(stop: StopSignal) -> Iterator[str | None]:
     """The subsystem of each uevent. None means that anything may have changed."""
-    with _importing:
-        _defer_package()
-        from pyroute2.netlink.uevent import MarshalUevent
-
-    parser = MarshalUevent()
     for datagram in _messages(_NETLINK_KOBJECT_UEVENT, _KERNEL_UEVENTS, stop):
         if datagram is None:
             yield None
-        else:
-            # A device's name need not be UTF-8, and pyroute2 fails on one that is not.
-            text = datagram.decode(errors="replace").encode()
-            yield from (message.get("SUBSYSTEM") or "" for message in parser.parse(text))
+        elif subsystem := _SUBSYSTEM.search(datagram):
+            yield from_c(subsystem[1])
 
 
 def interfaces(stop: StopSignal) -> Iterator[dict[int, str]]:
     """The names of network interfaces by index: first of all, then of those that appear or change."""
-    with _importing:
-        _defer_package()
-        from pyroute2.netlink.rtnl.marshal import MarshalRtnl
+    # All of it would take 10 MB.
+    defer_package("pyroute2")
+    from pyroute2.netlink.rtnl.marshal import MarshalRtnl
 
     parser = MarshalRtnl()
     for datagram in _messages(socket.NETLINK_ROUTE, _RTMGRP_LINK, stop):

@@ -26,6 +26,8 @@ _LONGEST_LOG_LINE = 1024
 _RETIRING_PATIENCE = 10.0
 # Tornado loads the host's authorities for its client when it is imported, which would take 2 MB.
 _NO_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
+# It also loads curses to colour its log, unless that import fails.
+_NO_COLOURS = "sys.modules['curses'] = None"
 _KEPT_VARIABLES = ("LD_LIBRARY_PATH", "OPENSSL_")
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ def _spawn(web: WebSpec, listener: socket.socket, channel: socket.socket) -> sub
         pickle.dump(web, settings)
         settings.flush()
         return subprocess.Popen(
-            python_command(f"from perfbpfd.serve.front.main import serve; serve(*{descriptors})"),
+            python_command(f"{_NO_COLOURS}; from perfbpfd.serve.front.main import serve; serve(*{descriptors})"),
             stdin=settings,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

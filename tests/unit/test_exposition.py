@@ -17,7 +17,7 @@ from perfbpfd.export.exposition import Exposition
 from perfbpfd.export.family import Family
 from perfbpfd.export.negotiation import ScrapeFormat, negotiate
 from perfbpfd.export.snapshot import Snapshot
-from perfbpfd.export.text_format import TextFormat
+from perfbpfd.export.text_format import TextFormat, library_lines
 
 TEXTS = (st.binary(max_size=8) | st.text('"\\\n%{},= a', max_size=6).map(str.encode)).map(from_c)
 BOUNDS = (Fraction(1, 10**6), Fraction(1), Fraction(2**20))
@@ -112,3 +112,10 @@ PROTOBUF = "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFam
 )
 def test_the_highest_q_value_wins(accept, format_):
     assert negotiate(accept) is format_
+
+
+def test_the_metrics_of_the_process_read_as_the_library_writes_them():
+    collected = list(prometheus_client.ProcessCollector(registry=None).collect())
+    registry = SimpleNamespace(collect=lambda: collected)
+    assert "# TYPE process_cpu_seconds_total counter\n" in library_lines(registry)
+    assert library_lines(registry).encode() == prometheus_client.generate_latest(registry)

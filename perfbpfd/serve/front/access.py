@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import base64
-import hashlib
 import ipaddress
 import logging
 import time
@@ -50,10 +49,12 @@ class Access:
         self.tls = tls_context(web.tls) if web.tls else None
         self._hashes = dict(web.users)
         if self._hashes:
-            # Imported here, so that a front without passwords does without its memory.
+            # Imported here, so that a front without passwords does without their memory.
+            import hashlib
+
             import bcrypt
 
-            self._check_password = bcrypt.checkpw
+            self._check_password, self._sha256 = bcrypt.checkpw, hashlib.sha256
         # Fingerprints of the Authorization headers that were right, which spare each scrape a slow bcrypt check.
         self._accepted: set[bytes] = set()
         # One hash at a time, so that guessing takes one CPU at most.
@@ -84,7 +85,7 @@ class Access:
         """
         if not self._hashes:
             return True
-        fingerprint = hashlib.sha256(authorization.encode(errors="replace")).digest()
+        fingerprint = self._sha256(authorization.encode(errors="replace")).digest()
         if fingerprint in self._accepted:
             return True
         credentials = _basic_credentials(authorization)
