@@ -54,15 +54,25 @@ def test_tls_with_client_certificates_and_passwords(start, certificates):
             refused()
 
 
-def test_a_flood_of_wrong_passwords_does_not_lock_out_a_known_one(start, tmp_path):
+@pytest.mark.parametrize("wrong_before", [0, 64, 100, 200])
+def test_a_flood_of_wrong_passwords_does_not_lock_out_a_known_one(start, tmp_path, wrong_before):
+    """The front is stopped while the flood arrives, so it finds all of it waiting, as it does on a busy host."""
     (tmp_path / "web.yml").write_text(f"basic_auth_users: {{a: '{bcrypt.hashpw(b'b', bcrypt.gensalt(10)).decode()}'}}")
-    port, right = start("{}", top="web_config_file: web.yml").port, {"Authorization": "Basic YTpi"}
-    assert get(port, headers=right).status == 200
+    daemon = start("{}", top="web_config_file: web.yml")
+    assert get(daemon.port, headers={"Authorization": "Basic YTpi"}).status == 200
+    [front] = daemon.fronts()
+    passwords = [b"%d" % n for n in range(200)]
+    passwords.insert(wrong_before, b"b")
     with contextlib.ExitStack() as stack:
-        for n in range(400):
-            wrong = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
-            wrong.sendall(b"GET / HTTP/1.1\r\nAuthorization: Basic %s\r\n\r\n" % base64.b64encode(b"a:%d" % n))
-        assert get(port, headers=right).status == 200
+        front.suspend()
+        try:
+            clients = [stack.enter_context(socket.create_connection(("127.0.0.1", daemon.port))) for _ in passwords]
+            for client, password in zip(clients, passwords, strict=True):
+                credentials = base64.b64encode(b"a:" + password)
+                client.sendall(b"GET / HTTP/1.0\r\nAuthorization: Basic %s\r\n\r\n" % credentials)
+        finally:
+            front.resume()
+        assert clients[wrong_before].recv(12) == b"HTTP/1.1 200"
 
 
 @pytest.fixture

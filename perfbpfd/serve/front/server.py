@@ -6,7 +6,7 @@ import asyncio
 import socket
 from collections.abc import Iterable
 
-from tornado.netutil import add_accept_handler
+from tornado.ioloop import IOLoop
 
 from perfbpfd.serve.front.access import Access
 from perfbpfd.serve.front.bodies import memory_of, share_pieces
@@ -38,9 +38,17 @@ class Server:
         self._is_retired = False
         self.finished = asyncio.Event()
         listener.setblocking(False)
-        self._stop_accepting = add_accept_handler(listener, self._admit)
+        IOLoop.current().add_handler(listener, lambda *_: self._accept_one(), IOLoop.READ)
 
-    def _admit(self, connection: socket.socket, _: object) -> None:
+    def _accept_one(self) -> None:
+        """One in each turn of the loop, so that a request which has arrived is read before a flood can push it out."""
+        try:
+            connection, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):  # another front has taken the client, or it has left
+            return
+        self._admit(connection)
+
+    def _admit(self, connection: socket.socket) -> None:
         """At the limit, the slowest client is dropped to make room."""
         if len(self._clients) >= MAX_CONNECTIONS:
             slowest = _slowest(self._clients)
@@ -84,7 +92,7 @@ class Server:
         """Leave new clients to the next front."""
         if not self._is_retired:
             self._is_retired = True
-            self._stop_accepting()
+            IOLoop.current().remove_handler(self._listener)
             self._listener.close()
             for client in list(self._clients):
                 client.retire()
