@@ -102,6 +102,7 @@ clean:
 test-tools: .venv/installed-dev
 	@scripts/install-packages run test
 	@$(BIN)/python -m tests.support.workloads
+	@$(BIN)/python -m tests.support.objects
 	@$(BIN)/python -m tests.support.releases
 
 # pip, unlike python, appears only once the environment is whole.

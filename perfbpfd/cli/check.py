@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
-    """Compile a user's own program as well, if we have the privileges that bcc needs to create its maps."""
+    """Build a user's own program as well, if we have the privileges that bcc or libbpf needs to create its maps."""
     if isinstance(result, ProbeError) or result.arena or not privileges.may_trace():
         return result
     [built] = Builder(Cache(None)).build([result])
@@ -46,7 +46,11 @@ def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
 def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
     if isinstance(result, ProbeError):
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
-    unchecked = () if result.arena or privileges.may_trace() else ("its C was not compiled, which needs root",)
+    unchecked = (
+        ()
+        if result.arena or privileges.may_trace()
+        else ("its program was not compiled or relocated, which needs root",)
+    )
     warnings = [*result.warnings, *unchecked]
     sites = [group.function for group in result.sites]
     return {"name": spec.name, "state": "ok", "sites": sites, "chosen": result.chosen, "warnings": warnings}

@@ -11,11 +11,11 @@ from typing import Any
 from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError, Problem
 from perfbpfd.base.text import is_glob
+from perfbpfd.config.hooks import SOURCE_OPTIONS
 from perfbpfd.config.load import load, load_text
 from perfbpfd.config.names import name_problem
 from perfbpfd.config.spec import Config
 from perfbpfd.decoders import decoders
-from perfbpfd.sources import sources
 
 _LONGEST_NAME = 48
 _METRIC_NAMES = {"latency": "time", "sum": "summed", "histogram": "values"}
@@ -42,7 +42,7 @@ def _named(expressions: Sequence[str], stem: str) -> dict[str, str]:
 def split_target(target: str) -> tuple[str, str]:
     """The source and its target. A bare name is a kernel function."""
     source, _, rest = target.partition(":")
-    return (source, rest) if source in sources() else ("kprobe", target)
+    return (source, rest) if source in SOURCE_OPTIONS else ("kprobe", target)
 
 
 def _probe_name(source: str, target: str, taken: Collection[str]) -> str:

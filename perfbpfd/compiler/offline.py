@@ -18,7 +18,7 @@ from perfbpfd.compiler.check.filters import check_clause
 from perfbpfd.compiler.check.probe import check_amount
 from perfbpfd.compiler.check.scope import Scope, Setting
 from perfbpfd.compiler.sites import Placement
-from perfbpfd.config.spec import HookSpec, ProbeSpec
+from perfbpfd.config.spec import HookSpec, ProbeSpec, ProgramSpec
 from perfbpfd.config.variants import variants
 from perfbpfd.decoders.plain import Named
 from perfbpfd.host.facts import Facts
@@ -120,6 +120,8 @@ def _checks(spec: ProbeSpec) -> Iterator[tuple[Place, Callable[[], object]]]:
 
 def offline_problems(spec: ProbeSpec) -> list[Problem]:
     """The problems that keep a form of this probe from running on any kernel, beyond those that reading it finds."""
+    if isinstance(spec.body, ProgramSpec) and spec.body.object and spec.body.object.fault:
+        return [Problem(*spec.body.object.fault).at(spec.place, spec.name)]
     problems = {}
     for variant in variants(spec) if spec.hooks else ():
         for place, check in _checks(variant.spec):

@@ -12,9 +12,10 @@ from perfbpfd.compiler.cautions import cautions
 from perfbpfd.compiler.description import ArenaDescription, MapId, RecordFormat, Run
 from perfbpfd.compiler.layout.arena import counter_addresses
 from perfbpfd.compiler.passes import compile_probe
-from perfbpfd.compiler.sites import Placement, alone_if, count_sites, resolve, resolve_hooks, site_id
+from perfbpfd.compiler.program_sites import check_architecture, kernel_addresses, may_go_without, resolve_function
+from perfbpfd.compiler.sites import Placement, count_sites, resolve_hooks, site_id
 from perfbpfd.compiler.watches import WITNESS_POINT, Watches
-from perfbpfd.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec
+from perfbpfd.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec, Setting
 from perfbpfd.config.variants import Choice, Variant, variants
 from perfbpfd.host import privileges
 from perfbpfd.host.elf import libdw
@@ -23,7 +24,7 @@ from perfbpfd.host.processes import sees_host_ids
 from perfbpfd.kernel import bpf
 from perfbpfd.language.values import Topic
 from perfbpfd.sources import sources
-from perfbpfd.sources.base import AttachPoint, Wanted
+from perfbpfd.sources.base import AttachPoint
 
 # The alternatives of `any` that the kernel would not attach to, each with its reason.
 Refusals = Mapping[Choice, ProbeError]
@@ -85,6 +86,8 @@ class Plan:
     choices: tuple[Choice, ...] = ()
     # The key in the records of its profile's user stacks.
     stack_key: RecordFormat | None = None
+    # The constants through which an object learns where symbols of the kernel are.
+    kernel_addresses: tuple[Setting, ...] = ()
 
     @property
     def topics(self) -> set[Topic | None]:
@@ -161,15 +164,34 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
 
 
 def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
+    if program.object and program.object.fault:
+        is_refused = program.exporter and program.exporter.fault
+        raise ProbeError(Reason.UNSUPPORTED if is_refused else Reason.COMPILE, *program.object.fault)
+    if program.object:
+        check_architecture(program, program.object, facts.machine)
     groups: list[SiteHooks] = []
     warnings: list[str] = []
+    missing: list[ProbeError] = []
     for number, (function, targets) in enumerate(program.hooks):
-        wanted = Wanted(alone_if(sources()[targets.source].returns), unsafe_returns=variant.spec.unsafe_returns)
-        resolved = resolve(targets, facts, wanted)
+        try:
+            resolved = resolve_function(program, function, targets, facts, variant.spec.unsafe_returns)
+        except ProbeError as error:
+            if not may_go_without(program, function, error):
+                raise
+            missing.append(error)
+            warnings.append(f"{function} is not attached: {error.message}")
+            continue
         choice = variant.choice_for(number)
         groups += (_site_hooks(each, choice, Hook(each.point, function)) for each in resolved.placements)
         warnings += resolved.warnings
-    return Plan(variant.spec, tuple(groups), warnings=tuple(dict.fromkeys(warnings)))
+    if not groups:
+        raise missing[0]
+    return Plan(
+        variant.spec,
+        tuple(groups),
+        warnings=tuple(dict.fromkeys(warnings)),
+        kernel_addresses=kernel_addresses(program, facts),
+    )
 
 
 def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:

@@ -43,7 +43,13 @@ def _targets_shape(source: Source) -> Shape:
     return Shape(all_of.expected, (str, list, dict), convert, {"anyOf": [all_of.schema, any_of.schema]})
 
 
-SOURCE_OPTIONS = {name: Option(_targets_shape(source), source.help) for name, source in sorted(sources().items())}
+# The hooks that a user's own program may have, and those that any probe may.
+PROGRAM_SOURCE_OPTIONS = {
+    name: Option(_targets_shape(source), source.help) for name, source in sorted(sources().items())
+}
+SOURCE_OPTIONS = {
+    name: option for name, option in PROGRAM_SOURCE_OPTIONS.items() if not sources()[name].changes_traffic
+}
 KEY = Option(shapes.one_or_more(EXPRESSION, MAX_KEY_PARTS), "What joins a start to its end; by default the thread")
 _FILTER = shapes.scalar("a filter", parse_filter)
 _READING_OPTIONS = {
@@ -58,7 +64,9 @@ HOOK_KINDS = (*SOURCE_OPTIONS, ANY)
 
 def _any_option(**further: Option) -> Option:
     """The option `any`, whose alternatives may have these further options."""
-    targets = {name: Option(_listed_targets_shape(source), source.help) for name, source in sorted(sources().items())}
+    targets = {
+        name: Option(_listed_targets_shape(sources()[name]), option.help) for name, option in SOURCE_OPTIONS.items()
+    }
     alternative = shapes.record({**targets, **_READING_OPTIONS, "key": KEY, **further})
     help_ = "In place of a source: the first of these that works, each a source with its own filter, labels and key"
     return Option(shapes.list_of(alternative, MAX_ALTERNATIVES, least=1), help_)
@@ -88,7 +96,7 @@ def only_one(settings: Settings, names: Collection[str], what: str, needed: bool
 
 def targets_of(settings: Settings) -> Targets:
     """The targets of the only source in these settings, which must have been read without a problem."""
-    source = only_one(settings, SOURCE_OPTIONS, "source", needed=True)
+    source = only_one(settings, PROGRAM_SOURCE_OPTIONS, "source", needed=True)
     targets: Targets = settings.values[str(source)]
     return targets
 

@@ -72,7 +72,7 @@ def files_of(path: str | None, config: Config) -> list[str]:
     path = path or DEFAULT_PATH
     tls = config.web.tls
     pems = [pem.path for pem in (tls.cert, tls.key, tls.client_ca) if pem] if tls else []
-    programs = [spec.body.path for spec in config.probes if isinstance(spec.body, ProgramSpec)]
+    programs = [file for spec in config.probes if isinstance(spec.body, ProgramSpec) for file in spec.body.files]
     own = _yaml_files(path) if os.path.isdir(path) else [path]
     return [name for name in (*own, config.web.path, *pems, *programs) if name]
 

@@ -35,6 +35,8 @@ def _sample_names(spec: ProbeSpec) -> Iterator[tuple[list[str], Place]]:
         metrics = [
             (f"{spec.name}_{each.name}" if each.name else spec.name, each.measure, spec.place) for each in spec.metrics
         ]
+    for metric in spec.exporter.metrics if spec.exporter else ():
+        yield metric.sample_names, metric.place
     for name, measure_spec, place in metrics:
         measure = measures()[measure_spec.kind]
         metric_type = METRIC_TYPES[measure.type]

@@ -8,6 +8,7 @@ from perfbpfd.base import shapes
 from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Node, NotAMap, Option, Settings, UnknownKey
 from perfbpfd.config.columns import EVENTS
+from perfbpfd.config.exporter import EXPORTER, EXPORTER_DEFAULTS
 from perfbpfd.config.hook_checks import hook_problems
 from perfbpfd.config.hooks import HOOK_KINDS, HOOK_OPTIONS, hook_spec, only_one
 from perfbpfd.config.metrics import RECORDING_OPTIONS, metrics_of
@@ -17,10 +18,11 @@ from perfbpfd.config.program import PROGRAM
 from perfbpfd.config.spec import HookSpec, ProbeSpec
 
 # A probe has exactly one of these keys.
-KINDS = (*HOOK_KINDS, "program")
+KINDS = (*HOOK_KINDS, "program", "ebpf_exporter")
 OPTIONS = {
     **HOOK_OPTIONS,
-    "program": Option(PROGRAM, "A bcc program of your own, in place of a source"),
+    "program": Option(PROGRAM, "A bcc program or a compiled object of your own, in place of a source"),
+    "ebpf_exporter": Option(EXPORTER, "A file of ebpf_exporter's, with its object beside it, in place of a source"),
     **RECORDING_OPTIONS,
     "help": Option(shapes.TEXT, "The metric's help text"),
     "events": Option(EVENTS, "Fields of a record for each hit: a list of terms, or a map of names to expressions"),
@@ -52,7 +54,10 @@ def _program_probe(name: str, settings: Settings) -> ProbeSpec:
     for option, place in settings.places.items():
         if option in _NOT_FOR_PROGRAMS:
             raise Problem(f"{option} does not apply to a program of your own", "remove it", place=place)
-    return ProbeSpec(name, settings.values["program"], place=settings.place, **settings.pick(*_COPIED_OPTIONS))
+    options = settings.pick(*_COPIED_OPTIONS)
+    if "program" in settings.values:
+        return ProbeSpec(name, settings.values["program"], place=settings.place, **options)
+    return ProbeSpec(name, settings.values["ebpf_exporter"], place=settings.place, **EXPORTER_DEFAULTS | options)
 
 
 def _source_probe(name: str, settings: Settings) -> ProbeSpec:
@@ -88,7 +93,7 @@ def _assemble(name: str, settings: Settings) -> ProbeSpec | None:
     pages = settings.values.get("ring_pages", 1)
     if not _is_power_of_two(pages):
         raise Problem(f"ring_pages must be a power of two, and {pages} is not", place=settings.places["ring_pages"])
-    return limited((_program_probe if kind == "program" else _source_probe)(name, settings), settings)
+    return limited((_source_probe if kind in HOOK_KINDS else _program_probe)(name, settings), settings)
 
 
 def read_probe(name: str, node: Node, problems: list[Problem]) -> ProbeSpec | None:

@@ -1,4 +1,4 @@
-"""`program`: a user's own bcc source, the hooks of its functions, and the maps to export."""
+"""`program`: a user's own bcc source or compiled object, the hooks of its functions, and the maps to export."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from perfbpfd.config import measure, yamlfile
 from perfbpfd.config.columns import labels_of
 from perfbpfd.config.expressions import check_decoder
 from perfbpfd.config.headers import read_headers
-from perfbpfd.config.hooks import SOURCE_OPTIONS, targets_of
-from perfbpfd.config.spec import MapExport, ProgramSpec
+from perfbpfd.config.hooks import PROGRAM_SOURCE_OPTIONS, SOURCE_OPTIONS, targets_of
+from perfbpfd.config.spec import MapExport, ProgramSpec, Setting, SumExport, Targets
 from perfbpfd.export.metric_types import COUNTER, HISTOGRAM, METRIC_TYPES, MetricType
 from perfbpfd.language import syntax as ast
 from perfbpfd.measures import measures
 from perfbpfd.measures.spec import MeasureSpec
 
 _DEFAULT_SLOTS = 32
-_BUCKET_OPTIONS = ("bucket", "buckets", "slots")
+_BUCKET_OPTIONS = ("bucket", "buckets", "slots", "sum")
 _NAME = shapes.pattern("a name of letters, digits and _", r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _FIELD = shapes.pattern("a field's name", r"[A-Za-z_][A-Za-z0-9_.]{0,127}")
 
@@ -72,27 +72,69 @@ def _map_export(settings: Settings, _: Place) -> MapExport:
         measure=MeasureSpec(_plainest_measure(metric_type), None, unit.exported, unit.factor, bounds),
         linear=linear,
         help=values.get("help", ""),
+        rounds_down=values.get("buckets") == "floor_log2",
+        sum=values.get("sum"),
     )
 
 
-def _program(settings: Settings, place: Place) -> ProgramSpec:
-    values = settings.values
-    path = yamlfile.path_beside(place, values["file"])
+def named_hooks(settings: Settings) -> dict[str, tuple[Targets, ...]]:
+    """What `attach` says, by function."""
+    return {function: hooks for function, hooks, _ in settings.values.get("attach", ())}
+
+
+def _bcc_program(path: str, settings: Settings) -> ProgramSpec:
     try:
         text = yamlfile.read_text(path)
         headers = read_headers(path, text)
     except Problem as problem:
         raise Problem(f"{path}: {problem.message}", *problem.hints, place=settings.places["file"]) from None
-    hooks = tuple((function, targets) for function, its_hooks, _ in values["attach"] for targets in its_hooks)
+    hooks = tuple((function, each) for function, its_hooks in named_hooks(settings).items() for each in its_hooks)
     if not hooks:
-        raise Problem("attach names no function", "write, for example: my_function: {kprobe: vfs_read}")
+        raise Problem("attach names no function", "write, for example: attach: {my_function: {kprobe: vfs_read}}")
+    only_for_objects = {
+        "constants are": ("constants" in settings.values, "constants"),
+        "the types of events are": (any(struct for _, struct in settings.values.get("events", ())), "events"),
+        "xdp, tc and lsm are": (any(each.source not in SOURCE_OPTIONS for _, each in hooks), "attach"),
+    }
+    for subject, (is_given, option) in only_for_objects.items():
+        if is_given:
+            raise Problem(f"{subject} only for a compiled object, and {path} is C", place=settings.places[option])
+    return ProgramSpec(path, text, hooks, (), (), headers)
+
+
+def _object_program(path: str, settings: Settings) -> ProgramSpec:
+    # Imported here, so that a daemon without objects does without its memory.
+    from perfbpfd.config.objects import read_object, with_hooks
+
+    try:
+        compiled = read_object(path)
+    except Problem as problem:
+        raise Problem(f"{path}: {problem.message}", *problem.hints, place=settings.places["file"]) from None
+    compiled = replace(
+        compiled,
+        constants=tuple(Setting(*each) for each in settings.values.get("constants", ())),
+        record_types=tuple((name, struct) for name, struct in settings.values.get("events", ()) if struct),
+    )
+    compiled, hooks = with_hooks(compiled, named_hooks(settings), settings.places["file"])
+    return ProgramSpec(path, "", hooks, (), (), object=compiled)
+
+
+def _program(settings: Settings, place: Place) -> ProgramSpec:
+    values = settings.values
+    path = yamlfile.path_beside(place, values["file"])
     metrics = tuple(
         replace(export, name=name, map=export.map or name, place=name_place)
         for name, export, name_place in values.get("metrics", ())
     )
-    return ProgramSpec(path, text, hooks, metrics, values.get("events", ()), headers)
+    program = _object_program(path, settings) if path.endswith(".o") else _bcc_program(path, settings)
+    return replace(program, metrics=metrics, outputs=tuple(name for name, _ in values.get("events", ())))
 
 
+_SUM_SLOT = {"slot": Option(shapes.whole(0, 1 << 32), "The slot in which the program adds up", required=True)}
+_SUM = shapes.either(
+    shapes.then(_FIELD, lambda name, _: SumExport(name)),
+    shapes.then(shapes.record(_SUM_SLOT), lambda settings, _: SumExport(slot=settings.values["slot"])),
+)
 _EXPORT_OPTIONS = {
     "map": Option(_NAME, "The table to read; by default the one with the metric's name"),
     "type": Option(shapes.choice(*METRIC_TYPES), "counter by default"),
@@ -106,16 +148,30 @@ _EXPORT_OPTIONS = {
     "scale": measure.OPTIONS["scale"],
     "bucket": Option(_FIELD, "The field of the key that holds a histogram's slot; by default the last"),
     "buckets": Option(
-        shapes.choice("log2", "linear"), "Whether a slot is bpf_log2l(value), as by default, or the value"
+        shapes.choice("log2", "floor_log2", "linear"),
+        "Whether a slot is bcc's bpf_log2l(value), as by default, or one less than that, or the value",
     ),
     "slots": Option(shapes.whole(1, measure.MAX_BUCKETS), "How many buckets to export before +Inf; 32 by default"),
+    "sum": Option(_SUM, "Where a histogram's sum is: a field of its values, another table, or {slot: N}"),
 }
-_HOOKS = shapes.one_or_more(shapes.then(shapes.record(SOURCE_OPTIONS), lambda settings, _: targets_of(settings)), 16)
+_HOOK = shapes.then(shapes.record(PROGRAM_SOURCE_OPTIONS), lambda settings, _: targets_of(settings))
 _EXPORT = shapes.then(shapes.record(_EXPORT_OPTIONS), _map_export)
+_STRUCT = shapes.pattern("a struct's name", r"(struct )?[A-Za-z_][A-Za-z0-9_]{0,127}")
+# Each output, with the name of its records' struct or else "".
+_EVENTS = shapes.either(
+    shapes.then(shapes.one_or_more(_NAME, 16), lambda names, _: tuple((name, "") for name in names)),
+    shapes.then(shapes.map_of(_NAME, _STRUCT, 16), lambda entries, _: tuple(entry[:2] for entry in entries)),
+)
+_CONSTANT = shapes.either(shapes.TEXT, shapes.list_of(shapes.TEXT, 4096))
+ATTACH = Option(
+    shapes.map_of(_NAME, shapes.one_or_more(_HOOK, 16, least=0), 256),
+    "For each function, its hook; in an object, for those that are not to go where their section says",
+)
 _PROGRAM_OPTIONS = {
-    "file": Option(shapes.TEXT, "The bcc C file, relative to this one", required=True),
-    "attach": Option(shapes.map_of(_NAME, _HOOKS, 64), "For each function, its hook", required=True),
+    "file": Option(shapes.TEXT, "The bcc C file or the object (NAME.o), relative to this one", required=True),
+    "attach": ATTACH,
+    "constants": Option(shapes.map_of(_NAME, _CONSTANT, 256), "Values for an object's read-only variables"),
     "metrics": Option(shapes.map_of(_NAME, _EXPORT, 64), "For each metric, the table that holds it"),
-    "events": Option(shapes.one_or_more(_NAME, 16), "The perf output tables to read; by default all"),
+    "events": Option(_EVENTS, "The outputs to read, by default all; or for each, the struct of its records"),
 }
 PROGRAM = shapes.then(shapes.record(_PROGRAM_OPTIONS), _program)

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import field, replace
+from typing import TYPE_CHECKING
 
 from perfbpfd.base.errors import NOWHERE, Place
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.language.syntax import Constant, Expr, Filter, is_late, sides, terms
 from perfbpfd.measures.spec import MeasureSpec
+
+if TYPE_CHECKING:
+    from perfbpfd.ebpf_exporter.spec import ExporterSpec
 
 MAX_PROBES = 512
 MAX_TOTAL_SITES = 4096
@@ -112,6 +116,14 @@ class ProfileSpec:
 
 
 @frozen
+class SumExport:
+    """Where a program keeps the sum of a histogram: in the field or table of this name, or else in this slot."""
+
+    name: str = ""
+    slot: int | None = None
+
+
+@frozen
 class MapExport:
     """A map of a user's program, and how to export it as a metric."""
 
@@ -126,11 +138,47 @@ class MapExport:
     linear: bool
     help: str = ""
     place: Place = field(default=NOWHERE, compare=False)
+    # Its slots are logarithms that were rounded down, which is one less than bcc's.
+    rounds_down: bool = False
+    sum: SumExport | None = None
+
+    @property
+    def first_slot(self) -> int:
+        """The slot of a histogram's first bucket. bpf_log2l() has no use for slot 0."""
+        return 0 if self.linear or self.rounds_down else 1
+
+
+@frozen
+class Setting:
+    """The value for one of an object's constants, as it was written."""
+
+    name: str
+    value: str | tuple[str, ...]
+    place: Place = field(default=NOWHERE, compare=False)
+
+
+@frozen
+class ObjectSpec:
+    """A compiled object, and the options that only such a program has."""
+
+    content: bytes = field(repr=False)
+    # Each program, with the name of its section.
+    sections: tuple[tuple[str, str], ...] = ()
+    licence: bytes = b""
+    constants: tuple[Setting, ...] = ()
+    # Outputs, each with the name of its records' struct.
+    record_types: tuple[tuple[str, str], ...] = ()
+    # The programs that run once, when the others have been attached.
+    starters: tuple[str, ...] = ()
+    # The programs that have no hook, each with a warning that says why.
+    unattached: tuple[tuple[str, str], ...] = ()
+    # If it can run on no host: the message and the hints.
+    fault: tuple[str, ...] = ()
 
 
 @frozen
 class ProgramSpec:
-    """A user's own bcc program: its text, the hook of each function, and what to read from it."""
+    """A user's own program: its C for bcc or else its object, the hook of each function, and what to read from it."""
 
     path: str
     text: str
@@ -139,6 +187,13 @@ class ProgramSpec:
     outputs: tuple[str, ...]
     # The texts of the user's own files that it includes, directly or not.
     headers: tuple[str, ...] = ()
+    object: ObjectSpec | None = None
+    # For an object of ebpf_exporter's, the file that says what to read from it.
+    exporter: ExporterSpec | None = None
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return (self.path, self.exporter.path) if self.exporter else (self.path,)
 
 
 @frozen
@@ -185,6 +240,10 @@ class ProbeSpec:
     def hooks(self) -> tuple[HookSpec, ...]:
         """The probe's own hook, then that of `until`. A user's program has neither."""
         return tuple(hook for hook in (self.body, self.until) if isinstance(hook, HookSpec))
+
+    @property
+    def exporter(self) -> ExporterSpec | None:
+        return self.body.exporter if isinstance(self.body, ProgramSpec) else None
 
     @property
     def labels(self) -> tuple[Column, ...]:

@@ -19,7 +19,7 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import cpus
 from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.built import Build
 from perfbpfd.readers.events import EventAccount
 from perfbpfd.readers.metrics import MetricShape, generated_shapes, shapes_of
 from perfbpfd.readers.misses import MissCounter
@@ -193,7 +193,8 @@ def _borrow_hooks(probe: str, content: str, sets: list[ProbeMaps], switch: Switc
             return None
         used = {map_id for each in attachments.values() for map_id in program_info(each.program).map_ids}
         for maps in sets:
-            if used <= {switch.map.id, *(each.id for each in maps.maps.values())}:
+            # Beside one set, a program may have maps of its own.
+            if used <= {switch.map.id} or any(each.id in used for each in maps.maps.values()):
                 undo.pop_all()
                 return HookSet(probe, content, maps, attachments)
     return None

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from perfbpfd.base.errors import ProbeState
 from perfbpfd.engine.context import Context
 from perfbpfd.engine.view import ProbeView
+from perfbpfd.export.family import Family
 from perfbpfd.export.snapshot import ProbeStatus
 from perfbpfd.language.values import Topic
+from perfbpfd.readers.base import DECODER_ERRORS
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,20 @@ class Board:
     def statuses(self) -> tuple[ProbeStatus, ...]:
         names, now = self._context.names.without_waiting, self._context.now()
         return tuple(view.status(names, now) for view in self.views.values())
+
+    def exporter_families(self) -> Iterable[Family]:
+        """ebpf_exporter's own metrics, if any of its files is running."""
+        running = [
+            (view.spec.exporter, view.programs, view.totals.books().get(DECODER_ERRORS, 0))
+            for view in self.views.values()
+            if view.spec.exporter and view.totals and view.state is ProbeState.ATTACHED
+        ]
+        if not running:
+            return ()
+        # Imported here, so that a daemon without such a probe does without its memory.
+        from perfbpfd.ebpf_exporter.own_metrics import own_families
+
+        return own_families(running)
 
     @contextlib.contextmanager
     def renaming(self, topic: Topic) -> Iterator[None]:

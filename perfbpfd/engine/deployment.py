@@ -15,7 +15,7 @@ from perfbpfd.engine.hooks import HookSet
 from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch
 from perfbpfd.language.values import Names, Topic
-from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.built import Build
 from perfbpfd.readers.arena import ArenaReader
 from perfbpfd.readers.metrics import MetricShape, shapes_of
 from perfbpfd.readers.misses import MissCounter
@@ -86,7 +86,7 @@ class Deployment:
             reader.offer_free_slots()
             self.arena_readers[maps.content] = reader
         elif build and build.exports and maps.have_tables_of(build):
-            reader = TablesReader(maps.content, build.exports.maps, maps.maps, self.totals.metrics)
+            reader = TablesReader(maps.content, build.exports, maps.maps, maps.unread, self.totals.metrics)
             reader.restore(tables)
         self.maps.append(maps)
         if reader:

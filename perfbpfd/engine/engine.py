@@ -185,7 +185,8 @@ class Engine:
         versions = {"version": __version__, "python": platform.python_version(), "kernel": platform.release()}
         families = (single("perfbpfd_build_info", "gauge", "The daemon's version", 1, **versions),)
         is_ready, statuses = self._is_ready, self._board.statuses()
-        return Snapshot(time.monotonic(), is_ready, statuses, (*families, *self._inventory.families()))
+        others = (*self._inventory.families(), *self._board.exporter_families())
+        return Snapshot(time.monotonic(), is_ready, statuses, (*families, *others))
 
     # What follows is for the daemon, and is no part of the public interface.
 
@@ -199,7 +200,8 @@ class Engine:
 
     def event_sources(self) -> list[str]:
         """The names under which events may come."""
-        probes = [view.spec.name for view in self.views() if view.spec.event_fields or view.streams]
+        views = [view for view in self.views() if view.spec.event_fields or any(each.format for each in view.streams)]
+        probes = [view.spec.name for view in views]
         return [*probes, INVENTORY] if self._inventory.is_running else probes
 
     def when_responsive(self, job: Callable[[], object]) -> None:

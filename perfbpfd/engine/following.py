@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from perfbpfd.base.errors import HostError, ProbeError, ProbeState
 from perfbpfd.base.text import is_glob
 from perfbpfd.base.watcher import StopSignal, Watcher
 from perfbpfd.base.worker import Worker
-from perfbpfd.config.spec import Only
+from perfbpfd.config.spec import Only, ProgramSpec
 from perfbpfd.engine import scope
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
@@ -44,7 +45,11 @@ def _follows_modules(probe: LiveProbe) -> bool:
         return False
     has_choice = probe.plan is not None and bool(probe.plan.choices)
     has_variable = any(isinstance(part, Global) for expr in probe.spec.expressions() for part in walk(expr))
-    is_flexible = has_choice or has_variable or any(is_glob(name) for each in targets for name in each.names)
+    # An object's code depends on the types that the kernel has, and an ebpf_exporter file may lack some hooks.
+    is_object = isinstance(probe.spec.body, ProgramSpec) and probe.spec.body.object is not None
+    is_flexible = (
+        is_object or has_choice or has_variable or any(is_glob(name) for each in targets for name in each.names)
+    )
     hooks = (hook for group in probe.plan.groups for hook in group.hooks) if probe.plan else ()
     is_in_module = any(hook.point.module for hook in hooks)
     return is_flexible or is_in_module or probe.state in (ProbeState.WAITING, ProbeState.FAILED)
@@ -53,6 +58,10 @@ def _follows_modules(probe: LiveProbe) -> bool:
 def _follows_cpus(probe: LiveProbe) -> bool:
     """Whether it has a site on each CPU."""
     return any(sources()[each.source].follows_cpus for each in probe.spec.targets)
+
+
+def _follows_interfaces(probe: LiveProbe) -> bool:
+    return any(sources()[each.source].follows_interfaces for each in probe.spec.targets)
 
 
 class HostFollower:
@@ -69,6 +78,7 @@ class HostFollower:
         self._file_watch = FileWatch(context.loop.clock)
         self._members: dict[Only, list[Process]] = {}
         self._process_hooks: list[frozenset[str]] = []
+        self._new_cgroups: deque[dict[int, bytes]] = deque()
         self._watchers: dict[str, Watcher[Any]] = {}
         context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
         context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
@@ -89,7 +99,9 @@ class HostFollower:
             self._watch("process" if kind == "pid" else "processes", changes_of_kind, self._look_at_processes)
         if Topic.PODS in topics:
             self._watch("pods", self._context.names.pods.folders.changes, self._context.names.pods.learn)
-        if Topic.INTERFACES in topics:
+        if Topic.CGROUPS in topics or any(probe.spec.exporter and probe.spec.exporter.cgroup_map for probe in probes):
+            self._watch("cgroups", self._context.names.cgroups.tree.changes, self._cgroups_created)
+        if Topic.INTERFACES in topics or any(map(_follows_interfaces, probes)):
             self._watch("interfaces", netlink.interfaces, self._interfaces_changed)
         needs_uevents = any(probe.view.streams or _follows_modules(probe) or _follows_cpus(probe) for probe in probes)
         if needs_uevents or self._inventory.is_running or topics & {Topic.SYMBOLS, Topic.DEVICES, Topic.USER_CODE}:
@@ -208,6 +220,18 @@ class HostFollower:
                         del known[index]
 
         self._context.loop.post(rename)
+        self._on_worker("interfaces", lambda: self._supervisor.refresh(lambda each: _follows_interfaces(each.probe)))
+
+    def _cgroups_created(self, cgroups: dict[int, bytes]) -> None:
+        self._context.names.cgroups.learn(cgroups)
+        self._new_cgroups.append(cgroups)
+        self._on_worker("cgroups", self._follow_cgroups)
+
+    def _follow_cgroups(self) -> None:
+        while self._new_cgroups:
+            cgroups = self._new_cgroups.popleft()
+            for each in self._supervisor.probes.values():
+                each.probe.follow_cgroups(cgroups)
 
     def close(self, patience: float) -> None:
         while self._watchers:

@@ -11,6 +11,7 @@ from perfbpfd.attach import attach, set_bpf
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.plan import Hook, SiteHooks
+from perfbpfd.config.spec import ProgramSpec
 from perfbpfd.config.variants import Choice
 from perfbpfd.engine import scope
 from perfbpfd.engine.context import Context
@@ -18,12 +19,13 @@ from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch, new_token
 from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.kernel import bpf, perf
+from perfbpfd.kernel.program_info import ProgramInfo, program_info
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.built import Build
 from perfbpfd.loaders.bytecode import Gate
 from perfbpfd.readers.misses import miss_readers
 from perfbpfd.sources import sources
-from perfbpfd.sources.base import AttachPoint
+from perfbpfd.sources.base import ON_REQUEST, AttachPoint, Occupied
 from perfbpfd.state import names
 from perfbpfd.state.digest import digest
 from perfbpfd.state.names import StoredName
@@ -31,6 +33,8 @@ from perfbpfd.state.v1 import names as old_names
 
 # The length of each half of a hook's name: the hash of its place, and that of its code.
 _HALF = 16
+# The largest context that the kernel takes for a program that the daemon runs itself.
+_NO_ARGUMENTS = bytes(96)
 
 
 class Refused(ProbeError):
@@ -39,6 +43,7 @@ class Refused(ProbeError):
     def __init__(self, error: ProbeError, choice: Choice | None) -> None:
         super().__init__(error.reason, error.message, *error.hints, place=error.place)
         self.choice = choice
+        self.is_occupied = isinstance(error, Occupied)
 
 
 class _TooManyProcesses(ProbeError):
@@ -59,6 +64,8 @@ class Attachment:
             undo.enter_context(program)
             if point.open_event:
                 event = undo.enter_context(attach(point.open_event, program))
+            elif point.open_link:
+                event = undo.enter_context(point.open_link(program))
             else:
                 event = undo.enter_context(bpf.open_raw_tracepoint(program, point.raw_tracepoint))
             if point.sampled_cpu is not None:
@@ -146,6 +153,18 @@ class HookSet:
 
     def _wanted(self, build: Build) -> dict[str, Hook]:
         return {self._name(hook, build): hook for group in scope.groups_now(build.plan) for hook in group.hooks}
+
+    def programs(self, build: Build) -> tuple[tuple[str, ProgramInfo], ...]:
+        """What the kernel says of each attached program, after its hook's body."""
+        attached = ((hook, self._attachments.get(name)) for name, hook in self._wanted(build).items())
+        return tuple((hook.body, program_info(each.program)) for hook, each in attached if each)
+
+    def run_starters(self, build: Build) -> None:
+        """Run the programs of an object that are to run once, when the others have been attached."""
+        body = build.plan.spec.body
+        for name in body.object.starters if isinstance(body, ProgramSpec) and body.object else ():
+            with build.code[name].load(ON_REQUEST, self._probe, self.maps.descriptors) as program:
+                bpf.run_once(program, _NO_ARGUMENTS)
 
     def can_follow(self, build: Build) -> bool:
         """Whether adding and removing hooks is enough for this build.

@@ -7,7 +7,9 @@ import contextlib
 import functools
 import mmap
 import struct
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from perfbpfd.base.clock import wall_clock_offset
 from perfbpfd.base.quantities import U64
@@ -20,18 +22,22 @@ from perfbpfd.kernel import bpf, cpus
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.language.values import Topic
-from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.built import Build
 from perfbpfd.measures import measures
-from perfbpfd.readers.events import EventStream
+from perfbpfd.readers.events import BufferStream, CountedStream, EventStream, PerfStream, Stream
 from perfbpfd.readers.pending import Sweeper
 from perfbpfd.readers.profile import StackTable
-from perfbpfd.readers.records import event_formats
-from perfbpfd.sources.base import AttachPoint
+from perfbpfd.readers.records import ProgramFormat, event_formats
+from perfbpfd.readers.rings import RingReader
+from perfbpfd.sources.base import ON_REQUEST
 from perfbpfd.stacks.unwinder import Channel
 from perfbpfd.state import names
 from perfbpfd.state.descriptions import MapsDescription
 from perfbpfd.state.journal import Damaged, Journal
 from perfbpfd.state.names import StoredName
+
+if TYPE_CHECKING:
+    from perfbpfd.ebpf_exporter.cgroup_map import ChosenCgroups
 
 DEFAULT_TIMEOUT = 600.0
 _NO_TIMEOUT_NS = (1 << 63) - 1
@@ -59,7 +65,10 @@ class ProbeMaps:
         self.content = content
         self.description = description
         self.maps = maps
-        self.streams: dict[int, EventStream] = {}
+        self.streams: dict[int, Stream] = {}
+        # By placeholder, the records that are counted and not printed, until a reader takes them.
+        self.unread: dict[int, Counter[bytes]] = defaultdict(Counter)
+        self.chosen_cgroups: ChosenCgroups | None = None
         # By names.ring_key, the role of the event that the map holds there.
         self.ring_roles: dict[str, str] = {}
         self._probe = probe
@@ -84,11 +93,8 @@ class ProbeMaps:
 
     @classmethod
     def create(cls, build: Build, context: Context) -> ProbeMaps:
-        description, maps = description_of(build), {}
         with contextlib.ExitStack() as undo:
-            for placeholder, spec in description.specs.items():
-                maps[placeholder] = bpf.Map.create(spec, len(cpus.possible()))
-                undo.enter_context(maps[placeholder].handle)
+            description, maps = description_of(build), build.create_maps(undo)
             made = cls(build.plan.spec.name, names.new_content(), description, maps, context)
             undo.pop_all()
         return made
@@ -125,17 +131,22 @@ class ProbeMaps:
     def handles(self) -> dict[StoredName, Handle]:
         return {StoredName(self.content, names.map_role(each)): self.maps[each].handle for each in self.maps}
 
+    @property
+    def _ring_readers(self) -> dict[int, RingReader]:
+        """Those of its perf event arrays, by placeholder."""
+        return {placeholder: each.reader for placeholder, each in self.streams.items() if isinstance(each, PerfStream)}
+
     def ring_handles(self) -> dict[StoredName, Handle]:
         return {
             StoredName(self.content, self.ring_roles[names.ring_key(placeholder, cpu)]): ring.event
-            for placeholder, stream in self.streams.items()
-            for cpu, ring in stream.reader.rings.rings.items()
+            for placeholder, reader in self._ring_readers.items()
+            for cpu, ring in reader.rings.rings.items()
         }
 
     @property
     def locked_bytes(self) -> int:
         """The memory of its rings."""
-        rings = sum(len(stream.reader.rings.rings) for stream in self.streams.values())
+        rings = sum(len(reader.rings.rings) for reader in self._ring_readers.values())
         of_stacks = len(self._channel.rings) * (self._channel.pages + 1) if self._channel else 0
         return (rings * (self.description.ring_pages + 1) + of_stacks) * mmap.PAGESIZE
 
@@ -147,24 +158,44 @@ class ProbeMaps:
         """Load the sweeper, tell of the pods and map the rings, unless that is done. The maps must fit the build."""
         arena = build.plan.arena
         if arena and arena.calls and build.plan.sweeper and not self._sweeper:
-            nowhere = AttachPoint("", bpf.PROG_RAW_TRACEPOINT)
-            program = build.code[build.plan.sweeper].load(nowhere, "pb_sweeper", self.descriptors)
+            program = build.code[build.plan.sweeper].load(ON_REQUEST, "pb_sweeper", self.descriptors)
             self._resources.enter_context(program)
             self._sweeper = Sweeper(self.words, arena.calls, self.maps[MapId.PENDING], program)
-        context, pages = self._context, self.description.ring_pages
+        context = self._context
         if MapId.PODS in self.maps and not self._follows_pods:
             self._resources.callback(context.names.pods.remove_map, self.maps[MapId.PODS])
             context.names.pods.add_map(self.maps[MapId.PODS])
             self._follows_pods = True
-        for placeholder, format_ in event_formats(build).items():
-            if placeholder not in self.streams:
-                stream = EventStream(self._probe, format_, pages, journal, context.bus, context.names)
-                self.streams[placeholder] = stream
-                self._resources.callback(stream.reader.close)
-                self._adopt_rings(placeholder)
+        self._open_streams(build, journal)
+        if (exporter := build.plan.spec.exporter) and exporter.cgroup_map and not self.chosen_cgroups:
+            # Imported here, so that a daemon without such a probe does without its memory.
+            from perfbpfd.ebpf_exporter.cgroup_map import ChosenCgroups
+
+            self.chosen_cgroups = ChosenCgroups(exporter.cgroup_map, self.maps, context.names.cgroups.tree)
         self.follow_cpus(journal)
         if Topic.USER_CODE in build.plan.topics and not self._channel:
             self._open_channel(build.plan, stacks)
+
+    def _open_streams(self, build: Build, journal: Journal) -> None:
+        bus, host, pages = self._context.bus, self._context.names, self.description.ring_pages
+        for placeholder, format_ in event_formats(build).items():
+            if placeholder in self.streams:
+                continue
+            if isinstance(format_, ProgramFormat) and self.maps[placeholder].spec.type == bpf.MAP_RINGBUF:
+                buffer = self.maps[placeholder]
+                self._add_stream(placeholder, BufferStream(self._probe, format_, buffer, journal, bus, host))
+            else:
+                self._add_stream(placeholder, EventStream(self._probe, format_, pages, journal, bus, host))
+        for each in build.exports.mirrored if build.exports else ():
+            if each.series.counts_records and each.placeholder not in self.streams:
+                unread = self.unread[each.placeholder]
+                self._add_stream(each.placeholder, CountedStream(each.series.key_size, unread, pages, journal))
+
+    def _add_stream(self, placeholder: int, stream: Stream) -> None:
+        self.streams[placeholder] = stream
+        self._resources.callback(stream.reader.close)
+        if isinstance(stream, PerfStream):
+            self._adopt_rings(placeholder, stream.reader)
 
     def _open_channel(self, plan: Plan, stacks: StackTable) -> None:
         context, self._stack_key = self._context, plan.stack_key
@@ -180,7 +211,7 @@ class ProbeMaps:
         self._channel = channel
         self._resources.callback(context.names.unwinder.close, channel)
 
-    def _adopt_rings(self, placeholder: int) -> None:
+    def _adopt_rings(self, placeholder: int, reader: RingReader) -> None:
         """Map the rings of the last daemon's events, which are in the map already.
 
         Putting a new event there may sleep while the kernel holds off every kprobe and tracepoint program on
@@ -189,12 +220,12 @@ class ProbeMaps:
         for cpu in cpus.online():
             role = self.ring_roles.get(names.ring_key(placeholder, cpu))
             if role and (event := self._context.store.borrow(self._probe, StoredName(self.content, role))):
-                self.streams[placeholder].reader.adopt(cpu, event)
+                reader.adopt(cpu, event)
 
     def follow_cpus(self, journal: Journal) -> None:
         """Give a ring to each CPU that has none, or whose ring died when the CPU went offline."""
-        for placeholder, stream in self.streams.items():
-            rings = stream.reader.open_missing()
+        for placeholder, reader in self._ring_readers.items():
+            rings = reader.open_missing()
             if not rings:
                 continue
             roles = {names.ring_key(placeholder, cpu): names.new_ring_role() for cpu in rings}
@@ -210,7 +241,7 @@ class ProbeMaps:
                     self.maps[placeholder].put_event(cpu, ring.event)
                 undo.pop_all()
             self.ring_roles |= roles
-            self._context.loop.call(functools.partial(stream.reader.install, rings))
+            self._context.loop.call(functools.partial(reader.install, rings))
 
     def tune(self, build: Build) -> None:
         """Give the programs the build's filter values and timeout."""
@@ -251,6 +282,8 @@ class ProbeMaps:
         self._set_wall_clock()
         if self._sweeper:
             self._sweeper.sweep(self._timeout, self._context.names)
+        if self.chosen_cgroups:
+            self.chosen_cgroups.remove_dead()
         arena, cgroups = self.description.arena, self._context.names.cgroups
         if arena and arena.cgroups_met is not None:
             look = self.words[arena.cgroups_met], self._context.now() // _QUIET_CGROUPS

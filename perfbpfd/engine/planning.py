@@ -10,7 +10,8 @@ from perfbpfd.compiler.plan import Plan, Refusals, plan_all
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.config.variants import Choice
 from perfbpfd.host.facts import Facts
-from perfbpfd.loaders.build import Build, Builder
+from perfbpfd.loaders.build import Builder
+from perfbpfd.loaders.built import Build
 from perfbpfd.sources import sources
 from perfbpfd.sources.files import FileSource
 

@@ -14,7 +14,7 @@ from perfbpfd.engine.hooks import HookSet
 from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch
 from perfbpfd.language.values import Names
-from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.built import Build
 from perfbpfd.readers.metrics import shapes_of
 from perfbpfd.readers.records import event_formats
 from perfbpfd.state import names as stored
@@ -50,8 +50,8 @@ class Prepared:
             for stream in maps.streams.values():
                 stream.drain()
             totals.read(names, now)
-            for placeholder, stream in maps.streams.items():
-                stream.format = formats[placeholder]
+            for placeholder, format_ in formats.items():
+                maps.streams[placeholder].format = format_
             if build.plan.arena:
                 deployment.arena_readers[maps.content].describe_anew(build.plan.arena)
             totals.reshape(shapes_of(build), build.plan.spec.max_series)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, ProbeState, Reason
@@ -22,10 +22,10 @@ from perfbpfd.engine.switch import OFF, Switch
 from perfbpfd.engine.view import ProbeView
 from perfbpfd.host.facts import Facts
 from perfbpfd.language.values import Topic
-from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.built import Build
 from perfbpfd.readers.events import EventAccount
 from perfbpfd.state.journal import Damaged
-from perfbpfd.state.names import MAP_ROLE
+from perfbpfd.state.names import HOOK_ROLES, MAP_ROLE
 from perfbpfd.state.store import MAX_STORED_HOOKS, Kept
 
 _MOST_SKIPS_SHOWN = 8
@@ -191,6 +191,7 @@ class LiveProbe:
         prepared.apply_settings()
         old_hooks_stay_on = replaced is not None and replaced.hooks is not None and replaced.hooks.is_always_on
         self._publish_attached(prepared, old_hooks_stay_on)
+        prepared.hooks.run_starters(prepared.build)
 
     def _publish_attached(self, prepared: Prepared, old_hooks_stay_on: bool = False) -> None:
         """The one hand-off that switches the hooks on and shows the loop what they count into."""
@@ -215,6 +216,7 @@ class LiveProbe:
             Reason.NONE,
             warnings=self._warnings(plan, hooks, prepared.skipped),
             chosen=plan.chosen,
+            programs=hooks.programs(prepared.build) if plan.spec.exporter else (),
         )
         self._publish(view, switch_on)
 
@@ -295,6 +297,16 @@ class LiveProbe:
             maps.close_all_starts()
         self.store(is_last_try=False)
 
+    def vacate(self) -> bool:
+        """Detach its hooks and the last daemon's, to free a hook that takes one program. False if there are none."""
+        store = self._context.store
+        has_stored_hooks = any(name.role.startswith(HOOK_ROLES) for name in store.inherited(self.spec.name))
+        has_own_hooks = bool(self._deployment and self._deployment.hooks)
+        store.discard_hooks(self.spec.name)
+        if has_own_hooks:
+            self.take_down(self.spec, Reason.STARTING, "")
+        return has_stored_hooks or has_own_hooks
+
     def _switch_off(self) -> None:
         if self._switch:
             self._switch.turn_to(OFF)
@@ -316,6 +328,15 @@ class LiveProbe:
             for maps in self._deployment.maps:
                 maps.follow_cpus(self._deployment.journal)
             self.store()
+
+    def follow_cgroups(self, cgroups: Mapping[int, bytes]) -> None:
+        """Tell its programs of new cgroups, if they ask for that."""
+        for maps in self._deployment.maps if self._deployment else ():
+            try:
+                if maps.chosen_cgroups:
+                    maps.chosen_cgroups.add(cgroups)
+            except ProbeError as error:
+                self.warn(f"{error.message}; {error.hints[0]}")
 
     def process_hooks(self) -> frozenset[str]:
         """With `only`, the names of the hooks that processes have now. Any thread may ask."""

@@ -24,7 +24,8 @@ from perfbpfd.engine.throttle import Backoff
 from perfbpfd.host.files import Files
 from perfbpfd.kernel.syscalls import describe, release_memory
 from perfbpfd.language.values import Topic
-from perfbpfd.loaders.build import Build, Builder
+from perfbpfd.loaders.build import Builder
+from perfbpfd.loaders.built import Build
 from perfbpfd.readers.records import event_formats
 
 log = logging.getLogger(__name__)
@@ -52,9 +53,8 @@ def _sites_text(plan: Plan) -> str:
 
 
 def _needs_symbols(build: Build) -> bool:
-    columns = [column for table in (build.exports.maps if build.exports else ()) for column in table.labels]
     of_events = (topic for format_ in event_formats(build).values() for topic in format_.topics)
-    return Topic.SYMBOLS in (*(column.printer.topic for column in columns), *of_events, *build.plan.topics)
+    return Topic.SYMBOLS in (*(build.exports.topics if build.exports else ()), *of_events, *build.plan.topics)
 
 
 @contextlib.contextmanager
@@ -212,6 +212,8 @@ class Supervisor:
                         self._context.names.read_symbols()
                     return probe.prepare(build, step.action.keeps_totals, batch.facts)
             except Refused as error:
+                if error.is_occupied and may_miss_hits and probe.vacate():
+                    continue
                 if error.choice is None or error.reason is Reason.RESOURCES:
                     raise
                 batch.build_without(spec, error.choice, error)

@@ -9,10 +9,11 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.description import ALL_LOSSES, LOSSES, Book
 from perfbpfd.config.spec import HookSpec, ProbeSpec
 from perfbpfd.export.snapshot import ProbeStatus
+from perfbpfd.kernel.program_info import ProgramInfo
 from perfbpfd.language.values import Names, Topic
 from perfbpfd.readers.arena import pending_calls
 from perfbpfd.readers.base import RECORDED
-from perfbpfd.readers.events import EventStream
+from perfbpfd.readers.events import Stream
 from perfbpfd.readers.misses import MissCounter
 from perfbpfd.readers.profile import ProfileReading, StackTable
 from perfbpfd.readers.totals import ProbeTotals
@@ -33,7 +34,7 @@ class ProbeView:
     # None until the probe has first run.
     totals: ProbeTotals | None = None
     stacks: StackTable | None = None
-    streams: tuple[EventStream, ...] = ()
+    streams: tuple[Stream, ...] = ()
     # None where the kernel does not count the hits that it skips.
     misses: MissCounter | None = None
     map_bytes: int = 0
@@ -41,6 +42,8 @@ class ProbeView:
     has_stored_totals: bool = False
     # When a suspended probe is to be tried again.
     resume_at: float = 0.0
+    # For an ebpf_exporter file: its attached programs, each after the name of its function.
+    programs: tuple[tuple[str, ProgramInfo], ...] = ()
 
     @property
     def state(self) -> ProbeState:
@@ -48,7 +51,7 @@ class ProbeView:
 
     def topics(self) -> set[Topic | None]:
         """The kinds of name that its labels and events depend on."""
-        of_events = {topic for stream in self.streams for topic in stream.format.topics}
+        of_events = {topic for stream in self.streams if stream.format for topic in stream.format.topics}
         return of_events | (self.totals.topics() if self.totals else set())
 
     def read(self, names: Names, now: float) -> None:
@@ -120,7 +123,9 @@ class ProbeView:
             books["unmatched_ends"] = counted[Book.UNMATCHED]
         if self.streams or self.spec.event_fields:
             books["events_delivered"] = journal[Tally.DELIVERED]
-            books["events_lost"] = counted.get(Book.EVENTS_LOST, 0) + journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
+            if all(stream.knows_losses for stream in self.streams):
+                not_read = journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
+                books["events_lost"] = counted.get(Book.EVENTS_LOST, 0) + not_read
             books["events_unwritten"] = journal[Tally.UNWRITTEN]
             books["events_uncertain"] = journal[Tally.UNCERTAIN]
         if self.misses:

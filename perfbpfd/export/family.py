@@ -63,6 +63,8 @@ class Family:
     native: NativeBuckets | None = None
     # For each series, the Unix time at which it began from 0, or 0 if that is not known. It may be empty if none is.
     began: tuple[float, ...] = ()
+    # How the text formats write each bound, if not as Prometheus's client for Python does.
+    bound_texts: tuple[str, ...] = ()
 
     @property
     def has_sum(self) -> bool:

@@ -39,13 +39,16 @@ class _Lines(NamedTuple):
     bounds: tuple[Fraction, ...]
     has_count: bool
     has_sum: bool
+    bound_texts: tuple[str, ...]
 
     @classmethod
     def of(cls, family: Family, open_metrics: bool) -> _Lines:
         has_buckets = METRIC_TYPES[family.type].has_buckets
         # OpenMetrics allows no count without a sum.
         has_count = has_buckets and (family.has_sum or not open_metrics)
-        return cls(family.name, family.labels, has_buckets, family.bounds, has_count, family.has_sum)
+        return cls(
+            family.name, family.labels, has_buckets, family.bounds, has_count, family.has_sum, family.bound_texts
+        )
 
 
 class _Template:
@@ -53,8 +56,8 @@ class _Template:
 
     def __init__(self, lines: _Lines) -> None:
         self.lines = lines
-        self._bound_texts = [floatToGoString(float(bound)) for bound in lines.bounds]  # type: ignore[no-untyped-call]
-        self._bound_texts.append("+Inf")
+        usual_texts = (floatToGoString(float(bound)) for bound in lines.bounds)  # type: ignore[no-untyped-call]
+        self._bound_texts = [*(lines.bound_texts or usual_texts), "+Inf"]
         self._series: tuple[LabelSet, ...] = ()
         self._text_by_series: dict[LabelSet, str] = {}
         self._text = ""
@@ -123,7 +126,10 @@ class TextFormat:
             used[family.name] = template
             name = METRIC_TYPES[family.type].family_name(family.name) if open_metrics else family.name
             help_text = _escaped(family.help, quotes=open_metrics)
-            parts.append(f"# HELP {name} {help_text}\n# TYPE {name} {family.type}\n")
+            # OpenMetrics allows no counter whose name lacks _total, and ebpf_exporter's files have such.
+            has_usual_ending = family.name.endswith(METRIC_TYPES[family.type].name_suffix)
+            type_ = family.type if has_usual_ending or not open_metrics else "unknown"
+            parts.append(f"# HELP {name} {help_text}\n# TYPE {name} {type_}\n")
             parts.append(template.render(family, with_exemplars=open_metrics))
         self._templates = used
         return "".join(parts)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import ctypes
-import errno
 import functools
 import logging
 import os
@@ -12,17 +11,17 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from perfbpfd.host.libbpf import libbpf
-from perfbpfd.host.reading import os_error, raise_if_temporary, read_public, status_of, unreadable
+from perfbpfd.host.libbpf import checked, libbpf
+from perfbpfd.host.reading import raise_if_temporary, read_public, status_of, unreadable
 from perfbpfd.kernel import btf_structs as abi
 from perfbpfd.kernel.structs import KernelStruct, u32
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.language.types import VOID, Array, Int, Opaque, Signature, Struct, StructMember, Type, pointer_to
 
-# The kinds that `Btf.find` takes for a function and for a variable.
-FUNC, VARIABLE = abi.KIND_FUNC, abi.KIND_VAR
+# The kinds that `Btf.find` takes for a function, a variable and a typedef.
+FUNC, VARIABLE, TYPEDEF = abi.KIND_FUNC, abi.KIND_VAR, abi.KIND_TYPEDEF
 
 _ENUM_KINDS = (abi.KIND_ENUM, abi.KIND_ENUM64)
 # The kinds that a name can have, by the keyword before it, in the order in which they are tried.
@@ -41,14 +40,6 @@ Item = TypeVar("Item", bound=KernelStruct)
 log = logging.getLogger(__name__)
 
 
-def _checked(pointer: int | None) -> int:
-    """The pointer that libbpf returned, or OSError. Version 1 fails with NULL, and version 0 with a negative errno."""
-    number = -libbpf().libbpf_get_error(pointer)
-    if number or not pointer:
-        raise os_error(number or errno.EINVAL)
-    return pointer
-
-
 def _uses_of_name(raw: bytes, name: str) -> Iterator[int]:
     """The offsets in the type section of a BTF file whose bytes could be a reference to this name."""
     header = abi.BtfHeader.from_buffer_copy(raw)
@@ -61,6 +52,15 @@ def _uses_of_name(raw: bytes, name: str) -> Iterator[int]:
     position = types_start - 1
     while (position := raw.find(reference, position + 1, types_start + header.type_len)) >= 0:
         yield position - types_start
+
+
+class Global(NamedTuple):
+    """A variable of a BPF program, and where it lies in its section."""
+
+    name: str
+    type: Type
+    offset: int
+    is_volatile: bool
 
 
 class Btf:
@@ -81,7 +81,7 @@ class Btf:
         if status_of(path) is None:
             return None
         try:
-            pointer = _checked(libbpf().btf__parse_raw_split(os.fsencode(path), base._pointer if base else None))
+            pointer = checked(libbpf().btf__parse_raw_split(os.fsencode(path), base._pointer if base else None))
         except FileNotFoundError:  # Its module has just been unloaded.
             return None
         except PermissionError as error:
@@ -95,7 +95,12 @@ class Btf:
     @classmethod
     def loaded(cls, btf_id: int) -> Btf:
         """The types that a BPF program was loaded with. Raises OSError if the kernel does not hand them out."""
-        return cls(_checked(libbpf().btf__load_from_kernel_by_id(btf_id)))
+        return cls(checked(libbpf().btf__load_from_kernel_by_id(btf_id)))
+
+    @classmethod
+    def from_bytes(cls, raw: bytes) -> Btf:
+        """The types of a user's program, which the kernel has found to be sound. Raises OSError."""
+        return cls(checked(libbpf().btf__new(raw, len(raw))))
 
     def find(self, name: str, kind: int) -> int:
         """The id of the type with this name and kind, or 0.
@@ -123,7 +128,7 @@ class Btf:
         for type_id in reversed(range(self._base._end_of_ids, self._end_of_ids)):
             record = self._record(type_id)
             if record.name_off:
-                ids[self._string(record.name_off), record.kind] = type_id
+                ids[self.string(record.name_off), record.kind] = type_id
         return ids
 
     def is_per_cpu(self, variable: str) -> bool:
@@ -131,8 +136,25 @@ class Btf:
         section, wanted = self.find(".data..percpu", abi.KIND_DATASEC), self.find(variable, VARIABLE)
         return bool(section) and any(each.type == wanted for each in _items(self._record(section), abi.BtfVariable))
 
+    def variables(self, section: str) -> list[Global]:
+        """The variables in a section of data, such as `.rodata`."""
+        found = []
+        for each in _items(self._record(self.find(section, abi.KIND_DATASEC)), abi.BtfVariable):
+            record = self._record(each.type)
+            name, is_volatile = self.string(record.name_off), self._is_volatile(record.type)
+            found.append(Global(name, self.type(record.type), each.offset, is_volatile))
+        return found
+
+    def _is_volatile(self, type_id: int) -> bool:
+        record = self._record(type_id)
+        if record.kind == abi.KIND_ARRAY:
+            return self._is_volatile(abi.BtfArray.from_address(_end_of(record)).type)
+        if record.kind in (abi.KIND_CONST, abi.KIND_TYPEDEF):
+            return self._is_volatile(record.type)
+        return record.kind == abi.KIND_VOLATILE
+
     def name_of(self, type_id: int) -> str:
-        return self._string(self._record(type_id).name_off)
+        return self.string(self._record(type_id).name_off)
 
     def named(self, spelling: str) -> Type | None:
         """The type with a name such as `struct file`, `file` or `dev_t`."""
@@ -185,7 +207,8 @@ class Btf:
         """Where libbpf keeps a type's record."""
         return int(self._lib.btf__type_by_id(self._pointer, type_id) or _BEYOND_EVERY_ADDRESS)
 
-    def _string(self, offset: int) -> str:
+    def string(self, offset: int) -> str:
+        """A name, or a line of source, by its place among the strings."""
         return (self._lib.btf__name_by_offset(self._pointer, offset) or b"").decode(errors="replace")
 
     def _record(self, type_id: int) -> abi.BtfType:
@@ -196,7 +219,7 @@ class Btf:
     def _prototype(self, name: str, type_id: int) -> Signature:
         record = self._record(type_id)
         parameters = tuple(
-            (self._string(parameter.name_off), self.type(parameter.type))
+            (self.string(parameter.name_off), self.type(parameter.type))
             for parameter in _items(record, abi.BtfParam)
             if parameter.type
         )
@@ -208,22 +231,22 @@ class Btf:
         members = []
         for member in _items(record, abi.BtfMember):
             bits, bit_offset = divmod(member.offset, 1 << 24) if has_bit_widths else (0, member.offset)
-            members.append(StructMember(self._string(member.name_off), self.type(member.type), bit_offset, bits))
+            members.append(StructMember(self.string(member.name_off), self.type(member.type), bit_offset, bits))
         return members
 
     def _enumerators(self, record: abi.BtfType) -> Iterator[tuple[str, int]]:
         is_signed = record.kind_flag
         if record.kind == abi.KIND_ENUM:
             for item in _items(record, abi.BtfEnum):
-                yield self._string(item.name_off), item.val if is_signed else u32(item.val).value
+                yield self.string(item.name_off), item.val if is_signed else u32(item.val).value
         else:
             for wide in _items(record, abi.BtfEnum64):
                 value = wide.val_hi32 << 32 | wide.val_lo32
-                yield self._string(wide.name_off), ctypes.c_int64(value).value if is_signed else value
+                yield self.string(wide.name_off), ctypes.c_int64(value).value if is_signed else value
 
     def _build(self, type_id: int) -> Type:
         record = self._record(type_id)
-        name, kind = self._string(record.name_off), record.kind
+        name, kind = self.string(record.name_off), record.kind
         if kind == abi.KIND_INT:
             encoding = u32.from_address(_end_of(record)).value
             return Int(record.size, bool(encoding & abi.INT_SIGNED), name, character=name.endswith("char"))

@@ -106,6 +106,10 @@ class AddressTable:
         )
         self.function = functools.lru_cache(_MOST_REMEMBERED)(functools.partial(_function, self._sorted_parts))
 
+    def nearest(self, address: int) -> Symbol | None:
+        """The last symbol of any kind that is not above an address."""
+        return _nearest(self._sorted_parts, address)
+
 
 def _module_of(line: bytes) -> bytes:
     return line.rpartition(b"\t")[2]
@@ -157,10 +161,15 @@ def _outside_modules(lines: list[bytes], module_lines: list[bytes]) -> list[byte
     return [line for line in lines if not any(low <= line[:_ADDRESS_DIGITS] <= high for low, high in taken)]
 
 
-def _function(sorted_parts: Iterable[bytes], address: int) -> Symbol | None:
+def _nearest(sorted_parts: Iterable[bytes], address: int) -> Symbol | None:
     candidates = filter(None, (_symbol_at_or_below(part, address) for part in sorted_parts))
     nearest = max(candidates, key=lambda symbol: symbol.address, default=None)
-    if nearest is None or not nearest.address or not nearest.is_function:
+    return nearest if nearest and nearest.address else None
+
+
+def _function(sorted_parts: Iterable[bytes], address: int) -> Symbol | None:
+    nearest = _nearest(sorted_parts, address)
+    if nearest is None or not nearest.is_function:
         return None
     return nearest if address - nearest.address < _LONGEST_FUNCTION else None
 

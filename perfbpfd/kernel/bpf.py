@@ -20,26 +20,46 @@ from perfbpfd.kernel.syscalls import Handle, syscall
 # enum bpf_map_type
 MAP_HASH = 1
 MAP_ARRAY = 2
+MAP_PROG_ARRAY = 3
 MAP_PERF_EVENT_ARRAY = 4
 MAP_PERCPU_HASH = 5
 MAP_PERCPU_ARRAY = 6
 MAP_LRU_HASH = 9
 MAP_LRU_PERCPU_HASH = 10
+MAP_ARRAY_OF_MAPS = 12
+MAP_HASH_OF_MAPS = 13
+MAP_STRUCT_OPS = 26
+MAP_RINGBUF = 27
+MAP_CGRP_STORAGE = 32
+PER_CPU_MAPS = (MAP_PERCPU_HASH, MAP_PERCPU_ARRAY, MAP_LRU_PERCPU_HASH)
+HASHES_AND_ARRAYS = (MAP_HASH, MAP_ARRAY, MAP_LRU_HASH, *PER_CPU_MAPS)
 
-# The flag of an array that can be mapped into memory.
+# The flags of a map that programs may only read, and of an array that can be mapped into memory.
+F_RDONLY_PROG = 0x80
 F_MMAPABLE = 0x400
+# The flags of a program that may sleep, and of one that takes packets in several pieces.
+F_SLEEPABLE = 0x10
+F_XDP_HAS_FRAGS = 0x20
 
 # enum bpf_prog_type
 PROG_SOCKET_FILTER = 1
 PROG_KPROBE = 2
+PROG_SCHED_CLS = 3
 PROG_TRACEPOINT = 5
+PROG_XDP = 6
 PROG_PERF_EVENT = 7
 PROG_RAW_TRACEPOINT = 17
 PROG_TRACING = 26
+PROG_LSM = 29
 
 # enum bpf_attach_type
+TRACE_RAW_TP = 23
 TRACE_FENTRY = 24
 TRACE_FEXIT = 25
+LSM_MAC = 27
+XDP = 37
+TCX_INGRESS = 46
+TCX_EGRESS = 47
 
 # enum bpf_stats_type
 STATS_RUN_TIME = 0
@@ -57,14 +77,16 @@ CMD_PROG_GET_FD_BY_ID = 13
 CMD_MAP_GET_FD_BY_ID = 14
 CMD_OBJ_GET_INFO_BY_FD = 15
 CMD_RAW_TRACEPOINT_OPEN = 17
+CMD_BTF_LOAD = 18
 CMD_BTF_GET_FD_BY_ID = 19
+CMD_MAP_FREEZE = 22
 CMD_BTF_GET_NEXT_ID = 23
 CMD_MAP_LOOKUP_BATCH = 24
+CMD_LINK_CREATE = 28
 CMD_ENABLE_STATS = 32
 
 _NEXT_ID_COMMANDS = {"program": CMD_PROG_GET_NEXT_ID, "map": CMD_MAP_GET_NEXT_ID, "btf": CMD_BTF_GET_NEXT_ID}
 _OPEN_BY_ID_COMMANDS = {"program": CMD_PROG_GET_FD_BY_ID, "map": CMD_MAP_GET_FD_BY_ID, "btf": CMD_BTF_GET_FD_BY_ID}
-_PER_CPU_MAPS = (MAP_PERCPU_HASH, MAP_PERCPU_ARRAY, MAP_LRU_PERCPU_HASH)
 # What the kernel answers when it is asked about a descriptor that is no BPF object.
 _NOT_A_BPF_OBJECT = (errno.EINVAL, errno.EBADF, errno.EBADFD)
 
@@ -102,7 +124,7 @@ def fill_info(handle: Handle, info: Info) -> Info:
 
 @frozen
 class MapSpec:
-    """All that is needed to create a map."""
+    """The shape of a map."""
 
     name: str
     type: int
@@ -110,6 +132,8 @@ class MapSpec:
     value_size: int
     entries: int
     flags: int = 0
+    # A hash of what it begins with, if that is not zeros. Programs that expect other constants cannot share it.
+    beginning: str = ""
 
 
 class Map:
@@ -119,10 +143,11 @@ class Map:
         self.spec = spec
         self.handle = handle
         padded_size = (spec.value_size + 7) // 8 * 8
-        self.value_size = padded_size * cpus if spec.type in _PER_CPU_MAPS else spec.value_size
+        self.value_size = padded_size * cpus if spec.type in PER_CPU_MAPS else spec.value_size
 
     @classmethod
-    def create(cls, spec: MapSpec, cpus: int) -> Map:
+    def create(cls, spec: MapSpec, cpus: int, **further: int) -> Map:
+        """`further` are other fields of MapCreateAttr."""
         attr = structs.MapCreateAttr(
             map_type=spec.type,
             key_size=spec.key_size,
@@ -130,6 +155,7 @@ class Map:
             max_entries=spec.entries,
             map_flags=spec.flags,
             map_name=_object_name(spec.name),
+            **further,
         )
         return cls(spec, Handle(_bpf(CMD_MAP_CREATE, attr)), cpus)
 
@@ -165,6 +191,15 @@ class Map:
 
     def update(self, key: bytes, value: bytes) -> None:
         self._element_command(CMD_MAP_UPDATE_ELEM, key, buffer(value))
+
+    def freeze(self) -> None:
+        """Let no process change it any more. The verifier then takes what programs may only read for constants."""
+        _bpf(CMD_MAP_FREEZE, structs.MapElementAttr(map_fd=self.handle.fd))
+
+    def of_each_cpu(self, value: bytes) -> list[bytes]:
+        """The value that each possible CPU has in the result of a lookup, or the only one."""
+        stride = (self.spec.value_size + 7) // 8 * 8
+        return [value[start : start + self.spec.value_size] for start in range(0, len(value), stride)]
 
     def put_event(self, cpu: int, event: Handle) -> None:
         """Make an event a CPU's, in a perf event array."""
@@ -223,18 +258,16 @@ class VerifierError(OSError):
     log = ""
 
 
-def load_program(type_: int, code: bytes, name: str, attach_type: int = 0, btf_id: int = 0, btf_fd: int = 0) -> Handle:
-    """Load a program, or raise VerifierError. The last three arguments name the function of an fentry or fexit."""
-    instructions, license_name = buffer(code), buffer(b"GPL")
+def load_program(type_: int, code: bytes, name: str, licence: bytes = b"GPL", **further: int) -> Handle:
+    """Load a program, or raise VerifierError. `further` are other fields of ProgLoadAttr."""
+    instructions, license_name = buffer(code), buffer(licence)
     attr = structs.ProgLoadAttr(
         prog_type=type_,
         insn_cnt=len(code) // INSTRUCTION_SIZE,
         insns=addressof(instructions),
         license=addressof(license_name),
         prog_name=_object_name(name),
-        expected_attach_type=attach_type,
-        attach_btf_id=btf_id,
-        attach_btf_obj_fd=btf_fd,
+        **further,
     )
     for _ in range(_LOAD_ATTEMPTS):
         try:
@@ -259,6 +292,25 @@ def open_raw_tracepoint(program: Handle, name: str | None) -> Handle:
     name_buffer = buffer((name or "").encode())
     attr = structs.RawTracepointAttr(name=addressof(name_buffer) if name else 0, prog_fd=program.fd)
     return Handle(_bpf(CMD_RAW_TRACEPOINT_OPEN, attr))
+
+
+def link_to_interface(index: int, attach_type: int, program: Handle) -> Handle:
+    """Attach an XDP or tc program to a network interface, for as long as the link is open."""
+    attr = structs.LinkCreateAttr(prog_fd=program.fd, target_ifindex=index, attach_type=attach_type)
+    return Handle(_bpf(CMD_LINK_CREATE, attr))
+
+
+def load_btf(raw: bytes) -> Handle:
+    """Hand a program's types to the kernel."""
+    content = buffer(raw)
+    return Handle(_bpf(CMD_BTF_LOAD, structs.BtfLoadAttr(btf=addressof(content), btf_size=len(raw))))
+
+
+def btf_content(btf: Handle) -> bytes:
+    """The types that `load_btf` was given."""
+    content = buffer(fill_info(btf, structs.BtfInfo()).btf_size)
+    fill_info(btf, structs.BtfInfo(btf=addressof(content), btf_size=len(content)))
+    return content.raw
 
 
 def run_once(program: Handle, arguments: bytes) -> int:

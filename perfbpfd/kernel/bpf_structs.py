@@ -27,6 +27,12 @@ class MapCreateAttr(KernelStruct):
         ("inner_map_fd", u32),
         ("numa_node", u32),
         ("map_name", ctypes.c_char * OBJ_NAME_LEN),
+        ("map_ifindex", u32),
+        ("btf_fd", u32),
+        ("btf_key_type_id", u32),
+        ("btf_value_type_id", u32),
+        ("btf_vmlinux_value_type_id", u32),
+        ("map_extra", u64),
     )
 
 
@@ -148,6 +154,30 @@ class RawTracepointAttr(KernelStruct):
     )
 
 
+class BtfLoadAttr(KernelStruct):
+    """The argument of BPF_BTF_LOAD."""
+
+    c_name = "union bpf_attr"
+    is_extensible = True
+    _fields_ = (
+        ("btf", u64),
+        ("btf_log_buf", u64),
+        ("btf_size", u32),
+    )
+
+
+class LinkCreateAttr(KernelStruct):
+    """The argument of BPF_LINK_CREATE, for a link to a network interface."""
+
+    c_name = "union bpf_attr.link_create"
+    is_extensible = True
+    _fields_ = (
+        ("prog_fd", u32),
+        ("target_ifindex", u32),
+        ("attach_type", u32),
+    )
+
+
 class EnableStatsAttr(KernelStruct):
     """The argument of BPF_ENABLE_STATS."""
 
@@ -168,6 +198,14 @@ class MapInfo(KernelStruct):
         ("value_size", u32),
         ("max_entries", u32),
         ("map_flags", u32),
+        ("name", ctypes.c_char * OBJ_NAME_LEN),
+        ("ifindex", u32),
+        ("btf_vmlinux_value_type_id", u32),
+        ("netns_dev", u64),
+        ("netns_ino", u64),
+        ("btf_id", u32),
+        ("btf_key_type_id", u32),
+        ("btf_value_type_id", u32),
     )
 
 
@@ -223,6 +261,22 @@ class FuncInfo(KernelStruct):
         ("insn_off", u32),
         ("type_id", u32),
     )
+
+
+class LineInfo(KernelStruct):
+    """The line of source at which an instruction begins. Its file and its text are strings of the program's BTF."""
+
+    c_name = "struct bpf_line_info"
+    _fields_ = (
+        ("insn_off", u32),
+        ("file_name_off", u32),
+        ("line_off", u32),
+        ("line_col", u32),
+    )
+
+    @property
+    def line(self) -> int:
+        return int(self.line_col >> 10)
 
 
 class BtfInfo(KernelStruct):

@@ -15,6 +15,7 @@ STT_TLS = 6
 # A file that can be loaded at any address.
 ET_DYN = 3
 MACHINES = {62: "x86_64", 183: "aarch64"}
+EM_BPF = 247
 # A segment that is loaded, and the pattern of each thread's variables.
 PT_LOAD = 1
 PT_TLS = 7

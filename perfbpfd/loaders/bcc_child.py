@@ -21,6 +21,8 @@ CANNOT_LOAD_BCC = 4
 # bcc's flag for listing each instruction beside its source line.
 _DEBUG_SOURCE = 8
 _NOBODY = 65534
+# The kernel takes no more.
+_LARGEST_BTF = 16 << 20
 
 
 def _functions(lib: Any, module: int) -> dict[str, str]:
@@ -36,7 +38,6 @@ def _functions(lib: Any, module: int) -> dict[str, str]:
 def _table(lib: Any, module: int, index: int) -> dict[str, Any]:
     """The description of one table. Its placeholder is the number that stands for it in the code."""
     name = lib.bpf_table_name(module, index)
-    event_fields = (lib.bpf_perf_event_field(module, name, n) for n in range(lib.bpf_perf_event_fields(module, name)))
     return {
         "name": name.decode(),
         "placeholder": lib.bpf_table_fd(module, name),
@@ -45,9 +46,6 @@ def _table(lib: Any, module: int, index: int) -> dict[str, Any]:
         "value_size": lib.bpf_table_leaf_size_id(module, index),
         "entries": lib.bpf_table_max_entries_id(module, index),
         "flags": lib.bpf_table_flags_id(module, index),
-        "key": (lib.bpf_table_key_desc(module, name) or b"null").decode(),
-        "value": (lib.bpf_table_leaf_desc(module, name) or b"null").decode(),
-        "event": [field.decode() for field in event_fields],
     }
 
 
@@ -58,6 +56,18 @@ def _tables(lib: Any, module: int) -> list[dict[str, Any]]:
         function.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     lib.bpf_table_name.restype = ctypes.c_char_p
     return [_table(lib, module, index) for index in range(lib.bpf_num_tables(module))]
+
+
+def _btf(lib: Any) -> str:
+    """The program's types, in hexadecimal. bcc hands them only to the kernel, so they are read back from there."""
+    for fd in os.listdir("/proc/self/fd"):
+        if os.path.realpath(f"/proc/self/fd/{fd}").endswith("/anon_inode:btf"):
+            content = ctypes.create_string_buffer(_LARGEST_BTF)
+            # The beginning of struct bpf_btf_info: where to put the content, and its size.
+            info = (ctypes.c_uint64 * 2)(ctypes.addressof(content), len(content))
+            if lib.bpf_obj_get_info(int(fd), info, ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info)))) == 0:
+                return ctypes.string_at(content, ctypes.c_uint32(info[1]).value).hex()
+    return ""
 
 
 def _skip_kernel_symbols() -> None:
@@ -94,7 +104,8 @@ def main() -> int:
     module = lib.bpf_module_create_c_from_string(source, flags, option_array, len(options), True, None)
     if not module:
         return DOES_NOT_COMPILE
-    print(json.dumps({"functions": _functions(lib, module), "tables": _tables(lib, module)}))
+    btf = _btf(lib) if wants_listing else ""
+    print(json.dumps({"functions": _functions(lib, module), "tables": _tables(lib, module), "btf": btf}))
     return 0
 
 

@@ -1,105 +1,96 @@
-"""ctypes types from bcc's descriptions of the keys, values and events of a user's program."""
+"""The types of a bcc program's keys, values and records, from the BTF that its compiler makes.
+
+BTF has the types of tables, but not those of local variables. So before compiling, each call that submits a
+record gets a marker: a typedef for a pointer to the record's type. That changes no instruction.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from perfbpfd.base.errors import mismatch
-from perfbpfd.base.frozen import frozen
-from perfbpfd.language.types import BUILTIN_INTS
+from perfbpfd.host.btf import Btf
+from perfbpfd.kernel import bpf
+from perfbpfd.language.types import Struct, Type, pointed_to
+from perfbpfd.loaders.tables import Table, for_this_host
 
-_SIGNED = {1: ctypes.c_int8, 2: ctypes.c_int16, 4: ctypes.c_int32, 8: ctypes.c_int64}
-_UNSIGNED = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32, 8: ctypes.c_uint64}
-# Names of integer types that BUILTIN_INTS knows by another.
-_SYNONYMS = {
-    "unsigned long long": "u64",
-    "signed char": "s8",
-    "_Bool": "u8",
-    "uid_t": "u32",
-    "gid_t": "u32",
-    "dev_t": "u32",
-    "loff_t": "s64",
-    "uintptr_t": "u64",
-    "__be16": "u16",
-    "__be32": "u32",
-}
-# ctypes needs a name for every field. Those made up for anonymous fields begin with this.
-_ANONYMOUS = "$"
+# By the method of a table, the position of the record among its arguments.
+_RECORD_POSITIONS = {"perf_submit": 1, "perf_submit_skb": 2, "ringbuf_output": 0, "ringbuf_submit": 0}
+_SUBMISSION = re.compile(rf"\b(?P<table>\w+)\s*\.\s*(?P<method>{'|'.join(_RECORD_POSITIONS)})\s*\(")
+_COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.DOTALL)
+# The variable keeps the typedef in the BTF. It has a section of its own, of which bcc makes no map.
+_MARKER = 'typedef typeof(&*({record})) {name}; static {name} {name}_ __attribute__((section("{name}"), used));'
+_NO_BTF = "the kernel has refused the program's BTF; compile the program into an object instead"
 
 
-@frozen
-class Leaf:
-    """A number or an array within a struct, however deeply it is nested."""
-
-    # The names of the fields that lead to it.
-    path: tuple[str, ...]
-    c_type: Any
-    # For an array: where its bytes begin in the outermost struct.
-    offset: int
-
-    @property
-    def name(self) -> str:
-        """Its name as the user writes it, such as `outer.inner`."""
-        return ".".join(part for part in self.path if not part.startswith(_ANONYMOUS))
-
-    @property
-    def is_number(self) -> bool:
-        return not issubclass(self.c_type, ctypes.Array)
+def code_of(text: str) -> str:
+    """The text with spaces in the place of its comments and literals."""
+    return _COMMENT_OR_LITERAL.sub(lambda found: " " * len(found[0]), text)
 
 
-def _builtin_name(name: str) -> str:
-    """The name in BUILTIN_INTS of a C type, if it has one there."""
-    if fixed_width := re.fullmatch(r"(u?)int(\d+)_t", name):
-        return (fixed_width[1] or "s") + fixed_width[2]
-    if name.endswith("*"):
-        return "u64"
-    if name.startswith("enum "):
-        return "u32"
-    return _SYNONYMS.get(name, name)
+def _arguments(code: str, start: int) -> tuple[list[str], int]:
+    """The arguments of the call whose first begins at `start`, and where the call ends. None, if it does not end."""
+    arguments, depth = [], 0
+    for found in re.compile(r"[][(){},]").finditer(code, start):
+        if depth == 0 and found[0] in ",)":
+            arguments.append(" ".join(code[start : found.start()].split()))
+            start = found.end()
+            if found[0] == ")":
+                return arguments, start
+        else:
+            depth += (found[0] in "([{") - (found[0] in ")]}")
+    return [], start
 
 
-def _scalar(name: str) -> Any:
-    if name == "char":
-        return ctypes.c_char
-    if name.endswith("__int128"):
-        return ctypes.c_uint8 * 16
-    integer = BUILTIN_INTS.get(_builtin_name(name))
-    if integer is None:
-        raise mismatch(f"a field of type {name} cannot be exported", "use integers and arrays of char")
-    return _SIGNED[integer.size] if integer.signed else _UNSIGNED[integer.size]
+def _submissions(text: str) -> Iterator[tuple[str, str, int, int]]:
+    """For each call that submits a record: its table, its record, and where it begins and ends."""
+    code = code_of(text)
+    for call in _SUBMISSION.finditer(code):
+        arguments, end = _arguments(code, call.end())
+        if (position := _RECORD_POSITIONS[call["method"]]) < len(arguments):
+            yield call["table"], arguments[position], call.start(), end
 
 
-def _field(index: int, description: list[Any]) -> tuple[Any, ...]:
-    """An item of `_fields_`, from [name, type], [name, type, [length]] or [name, type, bits]."""
-    name, field_type, *detail = description
-    anonymous_name = f"{_ANONYMOUS}{index}"
-    if detail and isinstance(detail[0], str):  # An anonymous struct or union stands in the list as itself.
-        return anonymous_name, c_type_of(description)
-    if detail and isinstance(detail[0], list):
-        length = detail[0][0]
-        return name, c_type_of(field_type) * length
-    return name or anonymous_name, c_type_of(field_type), *detail
+def _marker_name(number: int) -> str:
+    return f"perfbpfd_record_{number}"
 
 
-def c_type_of(description: Any) -> Any:
-    """The ctypes type for a description: either a type's name, or [name, fields] and perhaps a kind of struct."""
-    if isinstance(description, str):
-        return _scalar(description)
-    kind = description[2] if len(description) > 2 else "struct"
-    packing = {"_pack_": 1, "_layout_": "ms"} if kind == "struct_packed" else {}
-    fields = [_field(index, field) for index, field in enumerate(description[1])]
-    base = ctypes.Union if kind == "union" else ctypes.Structure
-    return type("described", (base,), {**packing, "_fields_": fields})
+def with_markers(text: str) -> str:
+    """The program with a marker at each submission. No line moves."""
+    for number, (_, record, start, end) in reversed(list(enumerate(_submissions(text)))):
+        marker = _MARKER.format(record=record, name=_marker_name(number))
+        text = f"{text[:start]}({{ {marker} {text[start:end]}; }}){text[end:]}"
+    return text
 
 
-def leaves_of(c_type: Any, path: tuple[str, ...] = (), offset: int = 0) -> Iterator[Leaf]:
-    """All numbers and arrays in a struct, but for the padding that bcc adds. `path` and `offset` lead to the struct."""
-    for name, field_type, *_ in c_type._fields_:
-        field_offset = offset + getattr(c_type, name).offset
-        if hasattr(field_type, "_fields_"):
-            yield from leaves_of(field_type, (*path, name), field_offset)
-        elif not name.startswith("__pad"):
-            yield Leaf((*path, name), field_type, field_offset)
+def _layout(struct: Struct) -> list[tuple[str, str, int]]:
+    return [(member.name, member.type.spelling, member.bit_offset) for member in struct.members()]
+
+
+def _record_type(name: str, text: str, btf: Btf) -> tuple[Type | None, str]:
+    """The type of the records of an output or, if there is no one struct, the remedy."""
+    numbers = [number for number, (table, *_) in enumerate(_submissions(text)) if table == name]
+    markers = filter(None, (btf.named(_marker_name(number)) for number in numbers))
+    structs = [target for marker in markers if isinstance(target := pointed_to(marker), Struct)]
+    if not structs:
+        return None, "submit a pointer to a struct"
+    if any(_layout(each) != _layout(structs[0]) for each in structs):
+        return None, "it gets several kinds of struct; give each an output of its own"
+    return structs[0], ""
+
+
+def table_from_bcc(described: dict[str, Any], text: str, btf: Btf | None) -> Table:
+    """One table of the program `text`, from what bcc_child.py says of it."""
+    fields = (described[field] for field in ("name", "type", "key_size", "value_size", "entries", "flags"))
+    spec = for_this_host(bpf.MapSpec(*fields))
+    untyped = Table(spec.name, described["placeholder"], spec, None, None, remedy=_NO_BTF)
+    if btf is None:
+        return untyped
+    if untyped.is_output:
+        record, remedy = _record_type(spec.name, text, btf)
+        return replace(untyped, value=record, remedy=remedy)
+    pair = btf.named(f"struct ____btf_map_{spec.name}")
+    members = {member.name: member.type for member in pair.members()} if isinstance(pair, Struct) else {}
+    return replace(untyped, key=members.get("key"), value=members.get("value"), remedy="use BPF_HASH or BPF_ARRAY")

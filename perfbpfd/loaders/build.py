@@ -4,52 +4,26 @@ from __future__ import annotations
 
 import textwrap
 import threading
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import HostError, ProbeError, Reason
-from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.compiler.prelude import prelude
-from perfbpfd.config.spec import ProgramSpec
+from perfbpfd.config.spec import ObjectSpec, ProgramSpec
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.instructions import code_from_hex
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.loaders import user_program
+from perfbpfd.loaders.built import Build
 from perfbpfd.loaders.bytecode import Bytecode
 from perfbpfd.loaders.cache import Cache, cache_key
-from perfbpfd.loaders.tables import Exports, describe_exports
+from perfbpfd.loaders.objects.relocated import Relocated
+from perfbpfd.loaders.tables import describe_exports
 from perfbpfd.loaders.toolchain import BrokenCompiler, CompileError, Compiler, CompilerFailure, CompilerTimeout
 
 # What prelude/helpers.h makes an old compiler say.
 _TOO_OLD = "error: no compare-and-swap"
-
-
-@frozen
-class Build:
-    """A plan, with the code for its hooks."""
-
-    plan: Plan
-    # By each hook's body.
-    code: Mapping[str, Bytecode]
-    # For a user's program: how to read its tables and outputs.
-    exports: Exports | None = None
-
-    def numbered_like(self, placeholders: Collection[int]) -> Build:
-        """A user's program, with these placeholders for its tables if they are as many.
-
-        bcc numbers them in order, but from a number that differs between its releases.
-        """
-        if self.exports is None or len(placeholders) != len(self.plan.maps):
-            return self
-        new = dict(zip(sorted(self.plan.maps), sorted(placeholders), strict=True))
-        return Build(
-            replace(self.plan, maps={new[old]: spec for old, spec in self.plan.maps.items()}),
-            {name: replace(each, code=bytes(each.patched(new))) for name, each in self.code.items()},
-            Exports(
-                tuple(replace(table, placeholder=new[table.placeholder]) for table in self.exports.maps),
-                tuple(replace(output, placeholder=new[output.placeholder]) for output in self.exports.outputs),
-            ),
-        )
 
 
 def source_of(bodies: Iterable[str]) -> str:
@@ -120,12 +94,15 @@ class Builder:
         # By each probe's name: the code of its bodies, or its user's program.
         self._generated: dict[str, dict[str, bytes]] = {}
         self._programs: dict[str, user_program.Compiled] = {}
+        # Or its object, with the content and the kernel's modules that it was relocated for.
+        self._objects: dict[str, tuple[object, Relocated]] = {}
 
     def keep_only(self, names: Iterable[str]) -> None:
         """Forget the code of all probes but these."""
         kept = set(names)
         self._generated = {name: code for name, code in self._generated.items() if name in kept}
         self._programs = {name: compiled for name, compiled in self._programs.items() if name in kept}
+        self._objects = {name: relocated for name, relocated in self._objects.items() if name in kept}
 
     def build(self, plans: Sequence[Plan]) -> list[Build | ProbeError]:
         """A result for each plan, in their order. Raises HostError if bcc is needed and cannot be run."""
@@ -135,7 +112,9 @@ class Builder:
         results: list[Build | ProbeError] = []
         for plan in plans:
             try:
-                if isinstance(plan.spec.body, ProgramSpec):
+                if isinstance(plan.spec.body, ProgramSpec) and plan.spec.body.object:
+                    results.append(self._build_object(plan, plan.spec.body, plan.spec.body.object))
+                elif isinstance(plan.spec.body, ProgramSpec):
                     results.append(self._build_user_program(plan, plan.spec.body, compiler))
                 else:
                     results.append(self._build_generated(plan, code))
@@ -173,4 +152,15 @@ class Builder:
         self._programs[name] = compiled
         code = {function: compiled.function(function, targets.place) for function, targets in program.hooks}
         maps = {table.placeholder: table.spec for table in compiled.tables}
-        return Build(replace(plan, maps=maps), code, describe_exports(program, compiled.tables))
+        exports = describe_exports(program, compiled.tables)
+        return Build(replace(plan, maps=maps, warnings=plan.warnings + exports.warnings), code, exports)
+
+    def _build_object(self, plan: Plan, program: ProgramSpec, compiled: ObjectSpec) -> Build:
+        # Imported here, so that a daemon without objects does without their memory.
+        from perfbpfd.loaders.objects.build import build_object
+        from perfbpfd.loaders.objects.relocation import relocate
+
+        name, inputs = plan.spec.name, (compiled.content, Facts().loaded_modules)
+        if name not in self._objects or self._objects[name][0] != inputs:
+            self._objects[name] = inputs, relocate(program.path, compiled)
+        return build_object(plan, program, compiled, self._objects[name][1])

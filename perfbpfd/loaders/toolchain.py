@@ -193,7 +193,7 @@ def _result_of(outcome: _Outcome) -> dict[str, Any]:
     try:
         # libbcc may print lines of its own first.
         result = json.loads(outcome.output.splitlines()[-1])
-        return {"functions": result["functions"], "tables": result["tables"]}
+        return {"functions": result["functions"], "tables": result["tables"], "btf": result.get("btf", "")}
     except (IndexError, KeyError, TypeError, ValueError):
         raise CompilerFailure("the compiler ended without a result", *outcome.last_messages) from None
 
@@ -201,7 +201,7 @@ def _result_of(outcome: _Outcome) -> dict[str, Any]:
 def run_bcc(
     text: str, headers: bool = False, listing: bool = False, cancelled: threading.Event | None = None
 ) -> tuple[dict[str, Any], str]:
-    """Compile C, and return what bcc made (its `functions` and `tables`) and what it said.
+    """Compile C, and return what bcc made (its `functions`, `tables` and `btf`) and what it said.
 
     With `headers`, it compiles against the kernel's real headers. With `listing`, what it says includes
     each instruction beside its source line. Raises CompileError, or HostError if bcc cannot be run at all.

@@ -10,8 +10,10 @@ from typing import Any
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason, suggest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.config.spec import ProgramSpec
+from perfbpfd.host.btf import Btf
 from perfbpfd.kernel.instructions import code_from_hex
 from perfbpfd.loaders import includes
+from perfbpfd.loaders.bcc_types import code_of, table_from_bcc, with_markers
 from perfbpfd.loaders.bytecode import Bytecode
 from perfbpfd.loaders.cache import Cache, cache_key
 from perfbpfd.loaders.tables import Table
@@ -44,7 +46,8 @@ class Compiled:
         for name, code in result["functions"].items():
             lines = {index: _source_line(program, number) for index, number in result["lines"].get(name, ())}
             functions[name] = Bytecode(code_from_hex(code), lines, generated=False)
-        tables = [Table.from_bcc(table) for table in result["tables"]]
+        btf = Btf.from_bytes(bytes.fromhex(result["btf"])) if result["btf"] else None
+        tables = [table_from_bcc(table, program.text, btf) for table in result["tables"]]
         return cls(program, functions, tables, includes.is_self_contained(program))
 
     def has_source_of(self, program: ProgramSpec) -> bool:
@@ -130,12 +133,24 @@ def _needs_kernel_headers(program: ProgramSpec, include: includes.Include) -> Pr
     )
 
 
+def _refuse_usdt_arguments(program: ProgramSpec) -> None:
+    """bcc reads them with code that only its own attaching writes, and without that code the call gives 0."""
+    if found := re.search(r"\bbpf_usdt_readarg(_p)?\s*\(", code_of(program.text)):
+        place, _ = _source_line(program, program.text.count("\n", 0, found.start()) + 1)
+        raise ProbeError(
+            Reason.UNSUPPORTED,
+            "bpf_usdt_readarg works only where bcc itself attaches the program, and here bcc only compiles",
+            "use a `usdt` probe, whose arguments are arg0, arg1 and so on, or BPF_USDT in a compiled object",
+            place=place,
+        )
+
+
 def _cache_key(program: ProgramSpec) -> str | None:
     """The program's key in the cache. Included files can change unseen, so a program that has any is not cached."""
     if includes.includes_anything(program.text):
         return None
     kernel = os.uname()
-    return cache_key(program.text, kernel.release, kernel.version, kernel.machine)
+    return cache_key("with BTF", program.text, kernel.release, kernel.version, kernel.machine)
 
 
 def compile_program(
@@ -147,6 +162,7 @@ def compile_program(
     if previous and previous.is_self_contained:
         return previous
 
+    _refuse_usdt_arguments(program)
     key = _cache_key(program)
     cached: Compiled | None = cache.get(key, lambda content: Compiled.from_bcc(program, content)) if key else None
     if cached:
@@ -159,7 +175,7 @@ def compile_program(
             return previous
         raise _needs_kernel_headers(program, kernel_includes[0])
 
-    source = _with_line_marks(includes.with_absolute_includes(program))
+    source = _with_line_marks(with_markers(includes.with_absolute_includes(program)))
     try:
         result, listing = compiler.run(source, headers=bool(kernel_includes), listing=True)
     except CompileError as error:

@@ -9,6 +9,8 @@ from perfbpfd.language.values import Names, Topic
 
 # Beside those of compiler.description.Book: the hits that reached the probe's metrics.
 RECORDED = "recorded"
+# The readings that met a key which an ebpf_exporter file could not decode.
+DECODER_ERRORS = "decoder_errors"
 
 
 class MapsReader(Protocol):

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 from concurrent.futures import Future
 
 from perfbpfd.base.text import from_c
 from perfbpfd.base.worker import Worker
 from perfbpfd.compiler.description import CGROUP_PATH_SIZE
-from perfbpfd.host.facts import Facts, is_root_cgroup
+from perfbpfd.host.cgroup_tree import CgroupTree
 from perfbpfd.kernel import bpf
 
 _MOST_REMEMBERED = 16384
@@ -29,7 +29,7 @@ class CgroupNames:
     """
 
     def __init__(self) -> None:
-        self._root = os.fsencode(Facts().cgroup_root or "/sys/fs/cgroup")
+        self.tree = CgroupTree()
         self._lock = threading.Lock()
         # None for an id that a walk has not found.
         self._paths: OrderedDict[int, bytes | None] = OrderedDict()
@@ -77,23 +77,18 @@ class CgroupNames:
         self._closing.wait(self._next_walk_allowed - time.monotonic())
         with self._lock:
             sought, self._sought = self._sought, set()
-        began, found = time.monotonic(), {}
-        # Paths from the top of a cgroup namespace would not be the host's.
-        for folder, _, _ in os.walk(self._root) if is_root_cgroup(os.fsdecode(self._root)) else ():
-            # A cgroup's id is its folder's inode number.
-            if cgroup_id := self._inode(folder):
-                found[cgroup_id] = folder[len(self._root) :] or b"/"
+        began = time.monotonic()
+        found = self.tree.walk()
         self._next_walk_allowed = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
         with self._lock:
             for cgroup_id in (*found, *sought):
                 self._remember(cgroup_id, found.get(cgroup_id) or self._paths.get(cgroup_id))
 
-    @staticmethod
-    def _inode(folder: bytes) -> int | None:
-        try:
-            return os.stat(folder).st_ino
-        except OSError:  # it has gone
-            return None
+    def learn(self, cgroups: Mapping[int, bytes]) -> None:
+        """Take up paths by id, so that these cgroups have names even after they have gone."""
+        with self._lock:
+            for cgroup_id, path in cgroups.items():
+                self._remember(cgroup_id, path)
 
     def path(self, cgroup_id: int, may_wait: bool) -> str | None:
         """None for a cgroup that went before anybody wrote its path down. Raises NameNotReady unless it may wait."""
@@ -102,7 +97,7 @@ class CgroupNames:
 
     def exists(self, cgroup_id: int, may_wait: bool) -> bool:
         raw = self._raw_path(cgroup_id, may_wait)
-        return raw is not None and self._inode(self._root + raw) == cgroup_id
+        return raw is not None and self.tree.id_of(raw) == cgroup_id
 
     def has_dead(self, paths: bpf.Map) -> bool:
         """Whether the last sweep of this map left work for the next."""

@@ -14,8 +14,8 @@ from perfbpfd.config.spec import MetricSpec, ProbeSpec
 from perfbpfd.export.family import Exemplar, Family
 from perfbpfd.export.metric_types import METRIC_TYPES
 from perfbpfd.language.columns import LabelSet
-from perfbpfd.loaders.build import Build
-from perfbpfd.loaders.tables import ExportedMap
+from perfbpfd.loaders.built import Build
+from perfbpfd.loaders.tables import ExportedMap, MirroredMap
 from perfbpfd.measures import measures
 from perfbpfd.readers.ledger import Ledger
 from perfbpfd.state import names
@@ -41,11 +41,15 @@ class MetricShape:
     exported: Callable[[Family], Family] = lambda family: family
     # It holds the weights of a profile, and no scrape shows it. Such a one has its own limit on label sets.
     max_stacks: int | None = None
+    # Its values are those of a map as it stands, and may fall.
+    is_mirror: bool = False
+    # The seconds after which an idle series goes, if the probe does not say.
+    expire: float | None = None
 
     @property
     def shows_beginnings(self) -> bool:
         """Whether a scrape tells when each of its series began."""
-        return self.max_stacks is None and METRIC_TYPES[self.type].is_cumulative
+        return self.max_stacks is None and not self.is_mirror and METRIC_TYPES[self.type].is_cumulative
 
     def stored(self) -> list[Any]:
         """What must be the same for stored totals to fit this metric, as JSON."""
@@ -74,10 +78,26 @@ def _table_shape(spec: ProbeSpec, table: ExportedMap) -> MetricShape:
         name=measures()[export.measure.kind].metric(f"{spec.name}_{export.name}", export.measure),
         type=export.type,
         help=export.help.strip() or spec.help.strip() or f"The table {export.map} of the program {spec.name}",
-        labels=tuple(column.name for column in table.labels),
-        width=len(export.measure.bounds) + 1,
+        labels=tuple(column.name for column in table.parts[0].labels),
+        width=len(export.measure.bounds) + (2 if export.sum else 1),
         factor=export.measure.factor,
         bounds=export.measure.bounds,
+    )
+
+
+def _mirrored_shape(mirrored: MirroredMap) -> MetricShape:
+    series = mirrored.series
+    return MetricShape(
+        name=series.name,
+        type=series.type,
+        help=series.metric.help,
+        labels=series.labels,
+        width=series.width,
+        factor=series.factor,
+        bounds=series.bounds,
+        exported=lambda family: replace(family, bound_texts=series.bound_texts),
+        is_mirror=not series.counts_records,
+        expire=series.metric.flush_interval,
     )
 
 
@@ -85,7 +105,8 @@ def shapes_of(build: Build) -> list[MetricShape]:
     """The shapes of a probe's metrics."""
     spec = build.plan.spec
     if build.exports:
-        return [_table_shape(spec, table) for table in build.exports.maps]
+        of_tables = [_table_shape(spec, table) for table in build.exports.maps]
+        return of_tables or list(map(_mirrored_shape, build.exports.mirrored))
     return generated_shapes(spec)
 
 
@@ -152,6 +173,12 @@ class MetricTotals:
         if not self.awaits_names:
             self.complete_at = unix_time
         self.awaits_names = False
+
+    def add(self, row: int, column: int, amount: int, now: float) -> None:
+        """Add to one number of the ledger, for good."""
+        self.ledger.columns[column][row] += amount
+        self.ledger.last_grown[row] = now
+        self.note_added(row, [amount if each == column else 0 for each in range(self.shape.width)])
 
     def note_added(self, row: int, amounts: Sequence[int]) -> None:
         """Note for the journal that these amounts, which the ledger has already, belong to the row for good."""

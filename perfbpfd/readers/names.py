@@ -109,6 +109,13 @@ class HostNames:
         symbol = self.kernel_symbols.function(address) if self.kernel_symbols else None
         return symbol.name if symbol else None
 
+    def nearest_symbol(self, address: int) -> tuple[int, str, str] | None:
+        """The address, the name and the module of the last symbol of any kind that is not above an address."""
+        if name := self.bpf_symbol(address, None):
+            return address, name, "bpf"
+        symbol = self.kernel_symbols.nearest(address) if self.kernel_symbols else None
+        return (symbol.address, symbol.name, symbol.module) if symbol else None
+
     def kernel_stack_job(self, addresses: bytes, when: int | None = None) -> Callable[[], list[str]]:
         """A job that names a stack as things are now, or were at a monotonic time. Only the job is slow."""
         returns = list(itertools.takewhile(bool, memoryview(addresses).cast("Q")))
@@ -213,6 +220,7 @@ class _PromptNames:
         self._names = names
         self._cgroups = names.cgroups
         self.symbol = names.symbol
+        self.nearest_symbol = names.nearest_symbol
         self.interface = names.interface
         self.device = names.device
         self.has_task = names.has_task

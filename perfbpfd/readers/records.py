@@ -12,10 +12,11 @@ from perfbpfd.export.json_lines import Formatter, Row
 from perfbpfd.kernel import perf
 from perfbpfd.language.columns import CapturedColumn
 from perfbpfd.language.values import Names
-from perfbpfd.loaders.build import Build
+from perfbpfd.loaders.built import Build
 from perfbpfd.loaders.tables import Output
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
 
+TIMED_SAMPLES = perf.SAMPLE_RAW | perf.SAMPLE_TIME
 # A sample with its time: after the header, the time and the size of the payload that follows.
 _TIMED_SAMPLE = struct.Struct("=8xQI")
 # The keys that every line of a user's program has. A field with such a name gets `_` after it.
@@ -40,7 +41,10 @@ class EventFormat:
         raise NotImplementedError
 
     def lines(self, batches: Sequence[Records], names: Names) -> bytes:
-        (rows, times), offset = self._rows(batches), wall_clock_offset()
+        return self._lines(*self._rows(batches), names)
+
+    def _lines(self, rows: Sequence[Row], times: Sequence[int], names: Names) -> bytes:
+        offset = wall_clock_offset()
         return self._formatter.lines(rows, [(time + offset) / 1e9 for time in times], names)
 
 
@@ -62,10 +66,20 @@ class _GeneratedFormat(EventFormat):
         return rows, [row[0] for row in rows]
 
 
-class _ProgramFormat(EventFormat):
-    """One perf output of a user's program. The kernel adds the time."""
+def timed_payloads(batches: Sequence[Records]) -> list[tuple[int, bytes]]:
+    """The time and the content of each sample that has TIMED_SAMPLES, the oldest first."""
+    samples = []
+    for records in batches:
+        for at in records.starts.get(perf.RECORD_SAMPLE, ()):
+            time, size = _TIMED_SAMPLE.unpack_from(records.data, at)
+            samples.append((time, records.data[at + _TIMED_SAMPLE.size : at + _TIMED_SAMPLE.size + size]))
+    return sorted(samples)
 
-    sample_type = perf.SAMPLE_RAW | perf.SAMPLE_TIME
+
+class ProgramFormat(EventFormat):
+    """One output of a user's program. For a perf event array, the kernel adds the time."""
+
+    sample_type = TIMED_SAMPLES
     books_its_losses = False
 
     def __init__(self, probe: str, output: Output) -> None:
@@ -76,20 +90,22 @@ class _ProgramFormat(EventFormat):
         super().__init__({"probe": probe, "output": output.name}, columns)
         self._record = output.record
 
+    def _row(self, payload: bytes) -> Row:
+        """A program may leave out the end of a struct."""
+        return self._record.row(payload.ljust(self._record.size, b"\0"))
+
     def _rows(self, batches: Sequence[Records]) -> tuple[Sequence[Row], Sequence[int]]:
-        samples = []
-        for records in batches:
-            for at in records.starts.get(perf.RECORD_SAMPLE, ()):
-                time, size = _TIMED_SAMPLE.unpack_from(records.data, at)
-                payload = records.data[at + _TIMED_SAMPLE.size : at + _TIMED_SAMPLE.size + size]
-                samples.append((time, payload.ljust(self._record.size, b"\0")))
-        samples.sort()
-        return [self._record.row(payload) for _, payload in samples], [time for time, _ in samples]
+        samples = timed_payloads(batches)
+        return [self._row(payload) for _, payload in samples], [time for time, _ in samples]
+
+    def lines_at(self, payloads: Sequence[bytes], time: int, names: Names) -> bytes:
+        """The lines for records that have no time of their own."""
+        return self._lines(list(map(self._row, payloads)), [time] * len(payloads), names)
 
 
 def event_formats(build: Build) -> dict[int, EventFormat]:
-    """The format of each of a probe's perf event arrays, by its placeholder."""
+    """The format of each of a probe's outputs, by its placeholder."""
     probe, arena = build.plan.spec.name, build.plan.arena
     if build.exports:
-        return {output.placeholder: _ProgramFormat(probe, output) for output in build.exports.outputs}
+        return {output.placeholder: ProgramFormat(probe, output) for output in build.exports.outputs}
     return {MapId.EVENTS: _GeneratedFormat(probe, arena.event)} if arena and arena.event else {}

@@ -2,71 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 
 from perfbpfd.base.quantities import signed
 from perfbpfd.export.metric_types import METRIC_TYPES
 from perfbpfd.kernel import bpf
 from perfbpfd.language.columns import LabelSet, label_set
 from perfbpfd.language.values import Names, Topic
-from perfbpfd.loaders.tables import ExportedMap
+from perfbpfd.loaders.tables import ExportedMap, Exports, MirroredMap, TablePart
+from perfbpfd.readers.base import DECODER_ERRORS
 from perfbpfd.readers.cgroups import NameNotReady
 from perfbpfd.readers.metrics import MetricTotals
+from perfbpfd.readers.mirrors import Mirror, RecordCounts
 from perfbpfd.state import names as stored
 from perfbpfd.state.changes import Tables
 
-# The kernel pads each CPU's value in a per-CPU map to a multiple of this.
-_VALUE_ALIGNMENT = 8
+_INDEX_SIZE = 4
 
 
 class _Table:
-    """One table, as one metric.
+    """One table, as a metric or as the sum of one.
 
     The program owns the table, and may delete a key or lower its value at any time. A value that has fallen is
-    taken to have begun again from 0, and all growth goes into the journal as it is read.
+    taken to have begun again from 0, and all growth goes into the journal as it is read. Where a value is an array
+    of slots, each element goes by the key followed by its index.
     """
 
-    def __init__(self, exported: ExportedMap, table: bpf.Map, totals: MetricTotals, journal_table: str) -> None:
-        self.exported = exported
-        self.totals = totals
-        self.journal_table = journal_table
-        self.seen: dict[bytes, int] = {}
-        self.labels: dict[bytes, LabelSet] = {}
-        self._table = table
+    # Every key can be printed.
+    errors = 0
 
-    def _value(self, raw: bytes) -> int:
-        """A key's value, summed over CPUs if the table has one for each."""
-        value, position = self.exported.value, self.exported.value_position
-        stride = value.size + -value.size % _VALUE_ALIGNMENT
-        return sum(signed(value.row(raw, offset)[position]) for offset in range(0, len(raw), stride))
+    def __init__(
+        self, exported: ExportedMap, part: TablePart, table: bpf.Map, totals: MetricTotals, journal_table: str
+    ) -> None:
+        self.totals = totals
+        self.journal_table = journal_table + "/sum" if part.is_sum else journal_table
+        self.topics = {column.printer.topic for column in part.labels}
+        self._export = exported.export
+        self._part = part
+        self._table = table
+        self._has_array = bool(self._export.measure.bounds) and not part.bucket and not part.is_sum
+        self._seen: dict[bytes, int] = {}
+        self._labels: dict[bytes, LabelSet] = {}
+
+    def restore(self, tables: Tables) -> None:
+        self._seen = {bytes.fromhex(key): value for key, value in tables.get(self.journal_table, {}).items()}
+
+    def label_sets(self) -> Iterable[LabelSet]:
+        """Those that a key still feeds."""
+        return self._labels.values()
+
+    def forget_labels(self) -> None:
+        self._labels = {}
+
+    def _values(self) -> Iterator[tuple[bytes, int]]:
+        """Each key's value, summed over CPUs if the table has one for each."""
+        for key, raw in self._table.items():
+            of_cpus = self._table.of_each_cpu(raw)
+            for index, field in enumerate(self._part.values):
+                whole_key = key + index.to_bytes(_INDEX_SIZE, "little") if self._has_array else key
+                yield whole_key, sum(signed(field.read(value)) for value in of_cpus)
 
     def _column(self, key: bytes) -> int:
-        """The ledger column of a key: for a histogram its bucket, and otherwise the only one."""
-        exported = self.exported
-        if exported.bucket_position is None:
-            return 0
-        slot = signed(exported.key.row(key)[exported.bucket_position])
-        # bpf_log2l() has no use for slot 0.
-        bucket = slot if exported.export.linear else slot - 1
-        return min(max(bucket, 0), self.totals.shape.width - 1)
+        """The ledger column of a key: for a histogram its bucket or the sum, and otherwise the only one."""
+        export, bucket, last_column = self._export, self._part.bucket, self.totals.shape.width - 1
+        if self._part.is_sum or not export.measure.bounds:
+            return last_column
+        slot = signed(bucket.read(key)) if bucket else int.from_bytes(key[-_INDEX_SIZE:], "little")
+        if export.sum and slot == export.sum.slot:
+            return last_column
+        return min(max(slot - export.first_slot, 0), len(export.measure.bounds))
 
     def _row(self, key: bytes, names: Names, now: float) -> int | None:
         """The ledger row of a key; None while a name in it is being looked up."""
-        if key not in self.labels:
+        if key not in self._labels:
             try:
-                self.labels[key] = label_set(self.exported.labels, self.exported.key.row(key), names)
+                self._labels[key] = label_set(self._part.labels, self._part.key.row(key), names)
             except NameNotReady:
                 self.totals.awaits_names = True
                 return None
-        return self.totals.row(self.labels[key], now)
+        return self.totals.row(self._labels[key], now)
 
     def read(self, names: Names, now: float) -> None:
-        values = {key: self._value(raw) for key, raw in self._table.items()}
+        values = dict(self._values())
         if METRIC_TYPES[self.totals.shape.type].is_cumulative:
             self._add_growth(values, names, now)
         else:
             self._show_values(values, names, now)
-        self.labels = {key: labels for key, labels in self.labels.items() if key in values}
+        self._labels = {key: labels for key, labels in self._labels.items() if key in values}
 
     def _show_values(self, values: Mapping[bytes, int], names: Names, now: float) -> None:
         self.totals.clear()
@@ -75,65 +98,73 @@ class _Table:
                 self.totals.ledger.columns[0][row] += value
 
     def _add_growth(self, values: Mapping[bytes, int], names: Names, now: float) -> None:
-        ledger, changes = self.totals.ledger, self.totals.changes
+        changes = self.totals.changes
         for key, value in values.items():
-            before = self.seen.get(key, 0)
+            before = self._seen.get(key, 0)
             if value == before:
                 continue
             # All that can fail comes first, so that growth is never added without being remembered as read.
             column, row = self._column(key), self._row(key, names, now)
             if row is None:
                 continue
-            amounts = [0] * len(ledger.columns)
-            amounts[column] = max(value - before if value > before else value, 0)
-            ledger.columns[column][row] += amounts[column]
-            ledger.last_grown[row] = now
-            self.seen[key] = value
-            self.totals.note_added(row, amounts)
+            self.totals.add(row, column, max(value - before if value > before else value, 0), now)
+            self._seen[key] = value
             changes.set(self.journal_table, key.hex(), value)
-        for key in self.seen.keys() - values.keys():
-            del self.seen[key]
+        for key in self._seen.keys() - values.keys():
+            del self._seen[key]
             changes.set(self.journal_table, key.hex(), None)
 
 
 class TablesReader:
-    """A MapsReader for the tables of a user's program, whose maps are stored under `content`."""
+    """A MapsReader for the tables of a user's program, whose maps are stored under `content`.
+
+    `unread` has, by placeholder, the records that are to be counted.
+    """
 
     def __init__(
         self,
         content: str,
-        exported: Sequence[ExportedMap],
+        exports: Exports,
         maps: Mapping[int, bpf.Map],
+        unread: Mapping[int, Counter[bytes]],
         metrics: Sequence[MetricTotals],
     ) -> None:
-        self._tables = [
-            _Table(each, maps[each.placeholder], totals, stored.keys_table(content, totals.position))
-            for each, totals in zip(exported, metrics, strict=True)
-        ]
+        self._tables: list[_Table | Mirror | RecordCounts] = []
+        exported: Sequence[ExportedMap | MirroredMap] = exports.maps or exports.mirrored
+        for each, totals in zip(exported, metrics, strict=True):
+            journal_table = stored.keys_table(content, totals.position)
+            if isinstance(each, ExportedMap):
+                self._tables += (_Table(each, it, maps[it.placeholder], totals, journal_table) for it in each.parts)
+            elif each.series.counts_records:
+                self._tables.append(RecordCounts(each.series, unread[each.placeholder], totals, journal_table))
+            else:
+                self._tables.append(Mirror(each.series, maps[each.placeholder], totals, journal_table))
 
     def restore(self, tables: Tables) -> None:
         for table in self._tables:
-            table.seen = {bytes.fromhex(key): value for key, value in tables.get(table.journal_table, {}).items()}
+            table.restore(tables)
 
     def read(self, names: Names, now: float) -> None:
         for table in self._tables:
             table.read(names, now)
 
     def books(self) -> dict[str, int]:
-        """It has none: only the program knows how often it ran."""
-        return {}
+        """It has none of hits: only the program knows how often it ran."""
+        errors = sum(table.errors for table in self._tables)
+        return {DECODER_ERRORS: errors} if errors else {}
 
     def topics(self) -> set[Topic | None]:
-        return {column.printer.topic for table in self._tables for column in table.exported.labels}
+        return {topic for table in self._tables for topic in table.topics}
 
     def forget_labels(self) -> None:
         for table in self._tables:
-            table.labels = {}
+            table.forget_labels()
 
     def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """The keys are the program's, so none is freed."""
-        table = self._tables[metric]
-        fed.update(map(table.totals.ledger.find, table.labels.values()))
+        for table in self._tables:
+            if table.totals.position == metric:
+                fed.update(map(table.totals.ledger.find, table.label_sets()))
         return iter(())
 
     def release_rows(self, metric: int, rows: Container[int]) -> None:

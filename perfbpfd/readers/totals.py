@@ -176,7 +176,9 @@ class ProbeTotals:
                     if reader not in self._readers.values():
                         return
                 if metric.shape.max_stacks is None:
-                    idle = metric.ledger.idle_rows(now, expire, fed, of_pods=Topic.PODS in reader.topics())
+                    idle = metric.ledger.idle_rows(
+                        now, expire or metric.shape.expire, fed, Topic.PODS in reader.topics()
+                    )
                 else:
                     # A profile's stacks go only to make room, and then whether they still have a key or not.
                     idle = metric.ledger.idle_rows(now, None, ())

@@ -13,6 +13,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
+from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.language.access import Operand, Types, in_context
 from perfbpfd.language.types import Type
@@ -23,9 +24,25 @@ NAME = r"[A-Za-z0-9_*?\[\]!-]{1,200}"
 MAX_SITES = 512
 
 
+class Occupied(ProbeError):
+    """A hook takes only one program, and has one."""
+
+
+@frozen
+class ArgumentPlace:
+    """Where a USDT argument is: it is `number`, or in a register, or in memory `number` bytes past a register."""
+
+    size: int
+    signed: bool
+    # The register's offset in struct pt_regs.
+    register: int | None
+    number: int = 0
+    is_in_memory: bool = False
+
+
 @frozen
 class AttachPoint:
-    """One place for one program: a perf event to open, or else a link to a raw tracepoint or a function.
+    """One place for one program: a perf event to open, or else a link to an interface, a raw tracepoint or a function.
 
     Points of equal `identity` are the same place, so it changes when a module or a binary does.
     """
@@ -33,6 +50,7 @@ class AttachPoint:
     identity: str
     program_type: int
     open_event: Callable[[], Handle] | None = None
+    open_link: Callable[[Handle], Handle] | None = None
     raw_tracepoint: str | None = None
     attach_type: int = 0
     btf_id: int = 0
@@ -47,11 +65,19 @@ class AttachPoint:
     is_kprobe: bool = False
     # What the program returns. On a shared event 0 would hide the hit from other perf users.
     verdict: int = 0
+    # Where the program's own result counts: what it returns while it is switched off.
+    idle_verdict: int = 0
     # In a binary: the file, and how to open an event for just one process.
     copy: Copy | None = None
     open_for_process: Callable[[int], Handle] | None = None
     # The process that its event is for.
     pid: int | None = None
+    # For an object's USDT program, which is told where the arguments are.
+    usdt_arguments: tuple[ArgumentPlace, ...] | None = None
+
+
+# For a program that is attached nowhere, and that the daemon runs itself.
+ON_REQUEST = AttachPoint("", bpf.PROG_RAW_TRACEPOINT)
 
 
 @frozen
@@ -95,6 +121,8 @@ class Site:
     optional: bool = False
     # If it is in a container's copy of a binary, or in a replaced one, that file's path.
     other_copy: str = ""
+    # If the compiler has changed a kernel function and renamed it, that name.
+    clone: str = ""
     # Its arguments have names and types.
     typed: bool = True
     # The kernel may skip its return hook.
@@ -149,6 +177,9 @@ class Source:
     returns = False
     # It has a site on each CPU, so it must be planned again when CPUs come and go.
     follows_cpus = False
+    follows_interfaces = False
+    # Its programs decide what becomes of a packet or a request. Only an object has such, and `attach` must ask.
+    changes_traffic = False
 
     def target(self) -> shapes.Shape:
         """How to read one target from the configuration."""

@@ -88,6 +88,7 @@ class Kprobe(Source):
             terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint), **entry_terms},
             signature=why_untyped,
             module=symbol.module,
+            clone=symbol.name if function.is_clone else "",
             loses_returns=True,
             is_kernel_function=True,
             warnings=warnings,

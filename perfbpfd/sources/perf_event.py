@@ -88,6 +88,8 @@ class _Event:
             type_, config = perf.TYPE_SOFTWARE, _SOFTWARE.index(self.name)
         elif self.name in _HARDWARE:
             type_, config = perf.TYPE_HARDWARE, _HARDWARE.index(self.name)
+        elif ":" in self.name:
+            type_, config = map(int, self.name.split(":"))
         else:
             type_, config = perf.TYPE_RAW, int(self.name[1:], 16)
         flags = perf.DISABLED | (perf.FREQ if self.freq else 0) | self.precise * perf.PRECISE_IP
@@ -109,6 +111,12 @@ def _target(event: str, frequency: int = 0, period: int = 0, precise: int = 0, c
         is_frequent = event not in _SOFTWARE or event.endswith("-clock")
         frequency, period = (_DEFAULT_FREQUENCY, 0) if is_frequent else (0, 1)
     return str(_Event(event, frequency, period, precise, config1))
+
+
+def numbered_event(type_: int, config: int, frequency: int) -> str:
+    """The target for an event that is given by the numbers of perf_event_open. Its name is `TYPE:CONFIG` if need be."""
+    names = {perf.TYPE_SOFTWARE: _SOFTWARE, perf.TYPE_HARDWARE: _HARDWARE}.get(type_, ())
+    return _target(names[config] if config < len(names) else f"{type_}:{config}", frequency)
 
 
 class PerfEvent(Source):

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from perfbpfd.base.errors import suggest
+from dataclasses import replace
+
+from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.base.text import is_glob
+from perfbpfd.host.btf import TYPEDEF
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.language.layout import WORD
@@ -35,6 +38,17 @@ def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
     else:
         found = btf.callback(f"btf_trace_{name}")
     return Signature(name, found.result, found.parameters[1:]) if found else None
+
+
+def with_typed_arguments(point: AttachPoint, facts: Facts) -> AttachPoint:
+    """The same tracepoint for a program that the verifier checks against the types of its arguments."""
+    btf = facts.btf(point.module)
+    if not (btf and (btf_id := btf.find(f"btf_trace_{point.raw_tracepoint}", TYPEDEF))):
+        message = f"tp_btf needs BTF for {point.raw_tracepoint}, and this kernel has none"
+        raise ProbeError(Reason.UNSUPPORTED, message, "use raw_tp")
+    return replace(
+        point, program_type=bpf.PROG_TRACING, attach_type=bpf.TRACE_RAW_TP, btf_id=btf_id, raw_tracepoint=None
+    )
 
 
 class RawTracepoint(Source):

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
-from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.base.errors import ProbeError, Reason, mismatch, suggest
 from perfbpfd.base.text import is_glob
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
+from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.language.nodes import Literal
 from perfbpfd.language.types import SYSCALL_RESULT
 from perfbpfd.language.values import Value
@@ -37,6 +38,19 @@ ALIASES = {
 }
 # Where the arguments begin in the entry's record, and where the result is in the exit's.
 _FIRST_ARGUMENT = 16
+# The beginning of the name of each system call's wrapper: the function that is given the caller's registers.
+WRAPPER_PREFIX = "__arm64_sys_" if MACHINE == "aarch64" else "__x64_sys_"
+
+
+def at_wrappers(source: str, targets: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """A source and targets that hook the wrappers of the same system calls. Raises ProbeError if they are none."""
+    if source == Syscall.name:
+        calls = (_PREFIX.sub("", target) for target in targets)
+        return "kprobe", tuple(WRAPPER_PREFIX + ALIASES.get(call, call) for call in calls)
+    for target in targets:
+        if source != "kprobe" or not re.match(r"__(x64|ia32|arm64)_", target):
+            raise mismatch(f"{source} {target} is none")
+    return source, targets
 
 
 class Syscall(Source):

@@ -16,6 +16,7 @@ from perfbpfd.language.access import Types, load, member, typed
 from perfbpfd.language.nodes import Literal, Operation, Operator, Word, plus
 from perfbpfd.language.types import BUILTIN_INTS, Int
 from perfbpfd.language.values import Value
+from perfbpfd.sources.base import ArgumentPlace
 from perfbpfd.sources.calls import register
 from perfbpfd.sources.terms import TERMS
 
@@ -45,6 +46,35 @@ def split_arguments(text: str) -> list[str]:
 def is_in_memory(text: str) -> bool:
     """Whether an argument is neither a register nor a constant."""
     return not re.fullmatch(r"(-?\w+@)?(%\w+|\$.*|#?-?\d\w*|[wx](\d+|zr)|sp)", text)
+
+
+def _register_and_number(word: Word) -> tuple[int | None, int] | None:
+    """The offset of the register and the number that add up to a word, if that is all that it is."""
+    match word:
+        case Literal(number):
+            return None, number
+        case nodes.ContextField(offset):
+            return offset, 0
+        case Operation(Operator.ADD, left, right):
+            first, second = _register_and_number(left), _register_and_number(right)
+            if first and second and second[0] is None:
+                return first[0], first[1] + second[1]
+    return None
+
+
+def place_of(argument: Value, signature: str) -> ArgumentPlace:
+    """An argument in the few forms that libbpf's code for USDT can read. Raises ProbeError for any other."""
+    word = argument.word
+    if isinstance(word, nodes.FailUnlessZero):
+        word = word.value
+    if isinstance(word, nodes.Narrow):
+        word = word.operand
+    parts = _register_and_number(word.address if isinstance(word, nodes.Load) else word)
+    if parts:
+        place = ArgumentPlace(argument.type.size, argument.signed, *parts, is_in_memory=isinstance(word, nodes.Load))
+        if (place.register is not None) if place.is_in_memory else (place.register is None or not place.number):
+            return place
+    raise mismatch(f"an object cannot read all the arguments of {signature}", "use a `usdt` probe, which can")
 
 
 def _added(left: Word, right: Word) -> Word:

@@ -25,6 +25,11 @@ from perfbpfd.state.digest import digest
 Json = dict[str, Any]
 
 
+def _dump_spec(spec: MapSpec) -> list[Any]:
+    shape = [spec.name, spec.type, spec.key_size, spec.value_size, spec.entries, spec.flags]
+    return [*shape, spec.beginning] if spec.beginning else shape
+
+
 def _dump_run(run: Run) -> list[int]:
     return [run.first, run.count, run.stride]
 
@@ -162,10 +167,7 @@ class MapsDescription:
     arena: ArenaDescription | None
 
     def dump(self, with_printers: bool = True) -> Json:
-        specs = {
-            str(int(placeholder)): [spec.name, spec.type, spec.key_size, spec.value_size, spec.entries, spec.flags]
-            for placeholder, spec in self.specs.items()
-        }
+        specs = {str(int(placeholder)): _dump_spec(spec) for placeholder, spec in self.specs.items()}
         arena = self.arena and _dump_arena(self.arena, with_printers)
         return {"specs": specs, "ring_pages": self.ring_pages, "arena": arena}
 

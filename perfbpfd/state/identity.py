@@ -6,13 +6,14 @@ option is added only where it differs from its default. tests/unit/test_identity
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.config.metrics import RECORDING_OPTIONS
 from perfbpfd.config.probe import KINDS
-from perfbpfd.config.spec import Column, HookSpec, MapExport, ProbeSpec, ProgramSpec, Targets
+from perfbpfd.config.spec import Column, HookSpec, MapExport, ObjectSpec, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.language import syntax
 from perfbpfd.measures.spec import MeasureSpec
 from perfbpfd.state.digest import digest
@@ -117,7 +118,9 @@ def _hook(hook: HookSpec) -> dict[str, Any]:
 
 
 def _export(export: MapExport) -> dict[str, Any]:
+    where_given = {"rounds_down": export.rounds_down, "sum": export.sum and [export.sum.name, export.sum.slot]}
     return {
+        **{name: value for name, value in where_given.items() if value},
         "name": export.name,
         "map": export.map,
         "labels": None if export.labels is None else _columns(export.labels),
@@ -128,8 +131,20 @@ def _export(export: MapExport) -> dict[str, Any]:
     }
 
 
-def _program(program: ProgramSpec) -> dict[str, Any]:
+def _object(compiled: ObjectSpec) -> dict[str, Any]:
     return {
+        "sha256": hashlib.sha256(compiled.content).hexdigest(),
+        "constants": {constant.name: constant.value for constant in compiled.constants},
+    }
+
+
+def _program(program: ProgramSpec) -> dict[str, Any]:
+    where_given = {
+        "object": program.object and _object(program.object),
+        "ebpf_exporter": program.exporter and program.exporter.meaning(),
+    }
+    return {
+        **{name: value for name, value in where_given.items() if value},
         "texts": [program.text, *program.headers],
         "attach": [[function, _targets(targets)] for function, targets in program.hooks],
         "metrics": [_export(export) for export in program.metrics],

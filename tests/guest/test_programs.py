@@ -63,9 +63,9 @@ def daemon(tmp_path_factory):
     """It finds a program already loaded. At the end, SIGKILL must take all that it attached out of the kernel."""
     folder = tmp_path_factory.mktemp("programs")
     (folder / "headers.c").write_text("// A comment\n#include <linux/sched.h>\nint f(void *ctx) { return 0; }\n")
-    examples = (
-        path.read_text().replace("file: ", f"file: {path.parent}/") for path in (ROOT / "examples").glob("*.yaml")
-    )
+    # test_objects.py has the examples that are compiled objects.
+    in_c = [path for path in (ROOT / "examples").glob("*.yaml") if path.with_suffix(".c").exists()]
+    examples = (path.read_text().replace("file: ", f"file: {path.parent}/") for path in in_c)
     config = CONFIG + "".join(text.removeprefix("probes:\n") for text in examples)
     with load_with_subprogram(), leaving_nothing() as added, Daemon(folder, config) as running:
         yield running

@@ -141,3 +141,62 @@ def test_hits_during_a_restart_count_though_ring_pages_changes(new_engine, keepe
         engine.apply(config.replace("ring_pages: 1", "ring_pages: 2"))
         run(target, "count", 5)
         assert engine.snapshot().value("perfbpfd_own_calls_total") == 12
+
+
+LAYOUTS = """
+typedef u16 port_t;
+struct __attribute__((packed)) tight { u8 first; u32 second; s8 low:3; u64 across:61; };
+struct wide { u32 id; unsigned __int128 address; struct { port_t port; char grid[2][2]; } peer; };
+BPF_HASH(table, struct tight, u64);
+BPF_PERF_OUTPUT(wides);
+BPF_PERF_OUTPUT(mixed);
+BPF_RINGBUF_OUTPUT(tights, 1);
+
+int f(struct pt_regs *ctx, long n)
+{
+    struct tight tight = {1, 70000, -2, (1ull << 60) + n};
+    struct wide wide;
+    __builtin_memset(&wide, 0, sizeof(wide));
+    wide.id = n, wide.address = 0x0102, wide.peer.port = 443, wide.peer.grid[1][0] = 0xab;
+    table.increment(tight);
+    wides.perf_submit(ctx, /* not mixed.perf_submit(ctx, &tight, 1) */
+                      &wide, sizeof(wide));
+    mixed.perf_submit(ctx, &wide, sizeof(wide));
+    mixed.perf_submit(ctx, &tight, sizeof(tight));
+    tights.ringbuf_output(&tight, sizeof(tight), 0);
+    struct tight *reserved = tights.ringbuf_reserve(sizeof(tight));
+    if (reserved) {
+        *reserved = tight, reserved->first = 2;
+        tights.ringbuf_submit(reserved, 0);
+    }
+    return 0;
+}
+"""
+
+
+def test_layouts_are_the_compilers(start, target, tmp_path):
+    (tmp_path / "own.c").write_text(LAYOUTS)
+    daemon = start('own: {program: {file: own.c, attach: {f: {uprobe: "TARGET:call"}}, metrics: {table: {}}}}')
+    run(target, "one", 7)
+    tight = {"second": 70000, "low": -2, "across": (1 << 60) + 7}
+    assert daemon.scrape().value("own_table_total", first=1, **tight) == 1
+    events = [{key: each[key] for key in list(each)[2:]} for each in daemon.events("own", 3)]
+    assert sorted(events, key=lambda each: each["output"]) == [
+        {"output": "tights", "first": 1, **tight},
+        {"output": "tights", "first": 2, **tight},
+        {"output": "wides", "id": 7, "address": "0201" + "00" * 14, "peer_port": 443, "peer_grid": "0000ab00"},
+    ]
+    assert "mixed is not read" in daemon.log
+
+
+def test_what_only_bccs_own_attaching_provides_is_refused_with_its_cause(start, tmp_path):
+    (tmp_path / "usdt.c").write_text("int f(void *ctx) {\n long n; bpf_usdt_readarg(1, ctx, &n); return n; }")
+    (tmp_path / "call.c").write_text("int syscall__f(struct pt_regs *ctx, long n) { return n; }")
+    daemon = start("""
+        usdt: {program: {file: usdt.c, attach: {f: {usdt: "TARGET:target:note"}}}}
+        call: {program: {file: call.c, attach: {syscall__f: {uprobe: "TARGET:call"}}}}
+    """)
+    assert daemon.scrape().by("probe_up", "probe") == {"usdt": 0, "call": 0}
+    assert 'usdt.c:2: probe "usdt": bpf_usdt_readarg works only where bcc itself attaches' in daemon.log
+    assert "bcc reads the arguments of syscall__f as those of a system call" in daemon.log
+    assert "root" not in daemon.log.replace(str(tmp_path), "")

@@ -17,6 +17,7 @@ from perfbpfd.config.web import read_web
 from perfbpfd.decoders import decoders
 from perfbpfd.export.books import BOOKS
 from tests.support.daemon import ROOT
+from tests.support.objects import copy_examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [
@@ -30,8 +31,19 @@ FILES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    """A folder with the examples and their objects, and a file of ebpf_exporter's."""
+    folder = tmp_path_factory.mktemp("examples")
+    copy_examples(folder)
+    for name in ("biolatency", "xdp"):
+        (folder / f"{name}.yaml").write_text(f"metrics: {{counters: [{{name: {name}_total, help: Hits}}]}}")
+        (folder / f"{name}.bpf.o").touch()
+    return folder
+
+
 @pytest.mark.parametrize(("kind", "text"), BLOCKS + FILES)
-def test_every_yaml_block_is_valid(kind, text, tmp_path):
+def test_every_yaml_block_is_valid(kind, text, tmp_path, examples):
     data = yaml.safe_load(text)
     if kind == "web":
         for name in re.findall(r"_file: (\S+)", text):
@@ -42,7 +54,7 @@ def test_every_yaml_block_is_valid(kind, text, tmp_path):
     elif kind == "prometheus":
         assert data
     else:
-        assert load_text(text, str(ROOT / "examples" / "block.yaml"))
+        assert load_text(text, str(examples / "block.yaml"))
         jsonschema.validate(data, json_schema())
 
 

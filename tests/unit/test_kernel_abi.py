@@ -43,9 +43,12 @@ PREFIXES = {
 }
 # These are no enums in the kernel, so BTF does not have them.
 MACROS = {
+    "bpf.F_SLEEPABLE",
+    "bpf.F_XDP_HAS_FRAGS",
     "bpf.INSTRUCTION_SIZE",
     "bpf_structs.OBJ_NAME_LEN",
     "btf_structs.INT_SIGNED",
+    "elf_structs.EM_BPF",
     "elf_structs.ET_DYN",
     "elf_structs.PF_W",
     "elf_structs.PF_X",

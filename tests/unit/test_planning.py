@@ -16,7 +16,8 @@ from perfbpfd.language.nodes import (
     shift_left,
     shift_right,
 )
-from perfbpfd.loaders.build import Build, Builder
+from perfbpfd.loaders.build import Builder
+from perfbpfd.loaders.built import Build
 from perfbpfd.loaders.cache import Cache
 from perfbpfd.sources.usdt_arguments import Argument
 from tests.support.recorded import facts, plan_of

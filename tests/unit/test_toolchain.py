@@ -10,7 +10,8 @@ import pytest
 
 from perfbpfd.base.errors import HostError, Reason, Stopped
 from perfbpfd.loaders import toolchain
-from perfbpfd.loaders.build import Build, Builder
+from perfbpfd.loaders.build import Builder
+from perfbpfd.loaders.built import Build
 from perfbpfd.loaders.cache import Cache
 from tests.support.daemon import wait_for
 from tests.support.recorded import plan_of
