@@ -76,8 +76,8 @@ class Kprobe(Source):
         warnings = function.warnings
         if at_return:
             warnings += (
-                f"a kretprobe follows only {max(10, 2 * facts.cpu_count)} calls at once and books the rest as "
-                "missed_return; for a function that sleeps, use fentry or syscall",
+                f"a kretprobe follows only {max(10, 2 * facts.cpu_count)} calls at once and misses the returns of "
+                "the rest; for a function that sleeps, use fentry or syscall",
             )
         registers = CONVENTIONS[facts.machine]
         entry_terms = _PAST_THE_ENTRY if offset else kernel_entry_terms(registers)

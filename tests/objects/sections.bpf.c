@@ -2,10 +2,12 @@
 #include "common.h"
 
 #ifdef __TARGET_ARCH_x86
-#define GETPPID "__x64_sys_getppid"
+#define WRAPPER "__x64_sys_"
 #else
-#define GETPPID "__arm64_sys_getppid"
+#define WRAPPER "__arm64_sys_"
 #endif
+#define GETPPID WRAPPER "getppid"
+#define SIGWINCH 28
 
 enum hook {
     IN_kprobe, IN_kretprobe, IN_ksyscall, IN_perf_form, IN_tracepoint, IN_raw_tp, IN_tp_btf, IN_fentry, IN_fexit,
@@ -35,10 +37,10 @@ SEC("kretprobe/" GETPPID) int on_kretprobe(void *ctx) { return count(IN_kretprob
 SEC("ksyscall/getppid") int on_ksyscall(void *ctx) { return count(IN_ksyscall); }
 SEC("parent=" GETPPID) int on_perf_form(void *ctx) { return count(IN_perf_form); }
 SEC("tp/syscalls/sys_enter_getppid") int on_tracepoint(void *ctx) { return count(IN_tracepoint); }
-SEC("raw_tp/signal_generate") int on_raw_tp(void *ctx) { return count(IN_raw_tp); }
-SEC("tp_btf/signal_generate") int on_tp_btf(void *ctx) { return count(IN_tp_btf); }
-SEC("fentry/kill_pid_info") int on_fentry(void *ctx) { return count(IN_fentry); }
-SEC("fexit/kill_pid_info") int on_fexit(void *ctx) { return count(IN_fexit); }
+SEC("raw_tp/signal_generate") int BPF_PROG(on_raw_tp, int sent) { return sent == SIGWINCH && count(IN_raw_tp); }
+SEC("tp_btf/signal_generate") int BPF_PROG(on_tp_btf, int sent) { return sent == SIGWINCH && count(IN_tp_btf); }
+SEC("fentry/" WRAPPER "kill") int on_fentry(void *ctx) { return count(IN_fentry); }
+SEC("fexit/" WRAPPER "kill") int on_fexit(void *ctx) { return count(IN_fexit); }
 SEC("lsm/task_kill") int on_lsm(void *ctx) { return count(IN_lsm); }
 
 SEC("?kprobe/dummy_xmit")
