@@ -120,7 +120,7 @@ def test_nothing_is_lost_over_restarts_under_load(new_engine, keeper, configure,
         for _ in range(2):
             with new_engine(store=keeper.store()) as engine:
                 engine.apply(config)
-                engine.apply(config + "\n  other: {uprobe: '%s:narrow'}" % target)
+                engine.apply(f"{config}\n  other: {{uprobe: {target}:narrow}}")
     with new_engine(store=keeper.store()) as engine:
         engine.apply(config)
         assert engine.snapshot().value("perfbpfd_own_calls_total") == int(load.output) > 0
