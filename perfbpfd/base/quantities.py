@@ -1,4 +1,4 @@
-"""Parses numbers and durations as users write them. Each parser returns None for text that it does not understand."""
+"""Parses numbers, durations and sizes as users write them. Each gives None for text that it does not understand."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ SECONDS_IN = {
     "h": Fraction(3600),
     "d": Fraction(86400),
 }
+
+_BYTES_IN = {"": 1, **{letter: 1000**n for n, letter in enumerate("KMGT", 1)}}
+_BYTES_IN |= {f"{letter}I": 1024**n for n, letter in enumerate("KMGT", 1)}
 
 _INTEGER = re.compile(r"([-+]?)(?:0[xX]([0-9a-fA-F]{1,32})|([0-9](?:_?[0-9]){0,39}))")
 _DECIMAL = r"(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][-+]?[0-9]{1,2})?"
@@ -46,6 +49,12 @@ def duration(text: str) -> Fraction | None:
     """Parse a number with a unit of time, such as 1.5ms, into seconds."""
     match = _DURATION.fullmatch(text)
     return Fraction(match[1]) * SECONDS_IN[match[2]] if match else None
+
+
+def size(text: str) -> int | None:
+    """Parse a number of bytes, such as 512MiB or 2G. As in Kubernetes, only a unit with `i` is a power of 1024."""
+    match = re.fullmatch(rf"({_DECIMAL}) ?({'|'.join(_BYTES_IN)})B?", text.upper())
+    return int(Fraction(match[1]) * _BYTES_IN[match[2]]) if match else None
 
 
 def signed(word: int) -> int:

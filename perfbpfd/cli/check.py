@@ -16,6 +16,7 @@ from perfbpfd.compiler.plan import Plan, plan_all
 from perfbpfd.config.cautions import spec_cautions
 from perfbpfd.config.load import load
 from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.engine.memory_limit import MemoryLimit, own_bytes, size_text
 from perfbpfd.host import privileges
 from perfbpfd.host.facts import Facts
 from perfbpfd.loaders.build import Builder, source_of
@@ -43,7 +44,7 @@ def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
     return built if isinstance(built, ProbeError) else built.plan
 
 
-def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
+def _describe(spec: ProbeSpec, result: Plan | ProbeError, facts: Facts) -> Report:
     if isinstance(result, ProbeError):
         return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
     unchecked = (
@@ -53,7 +54,8 @@ def _describe(spec: ProbeSpec, result: Plan | ProbeError) -> Report:
     )
     warnings = [*result.warnings, *unchecked]
     sites = [group.function for group in result.sites]
-    return {"name": spec.name, "state": "ok", "sites": sites, "chosen": result.chosen, "warnings": warnings}
+    report = {"name": spec.name, "state": "ok", "sites": sites, "chosen": result.chosen, "warnings": warnings}
+    return report if unchecked else {**report, "memory_bytes": own_bytes(result, facts)}
 
 
 def _is_failure(spec: ProbeSpec, report: Report) -> bool:
@@ -68,6 +70,8 @@ def _print_report(spec: ProbeSpec, report: Report, out: TextIO) -> None:
     sites = list(dict.fromkeys(report["sites"]))
     more = f" and {len(sites) - _SHOWN_SITES} more" if len(sites) > _SHOWN_SITES else ""
     print(printable(f"ok  {spec.name}: {', '.join(sites[:_SHOWN_SITES])}{more}"), file=out, flush=True)
+    if "memory_bytes" in report:
+        print(f"    kernel memory: up to {size_text(report['memory_bytes'])}", file=out, flush=True)
     for choice in report["chosen"]:
         print(printable(f"    chose {choice}"), file=out, flush=True)
     _print_warnings(spec, report["warnings"])
@@ -94,16 +98,22 @@ def _verdict(probes: int, failures: int) -> str:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.offline and arguments.emit_c:
         raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
-    specs = load(arguments.config).probes
-    results = [] if arguments.offline else list(map(_with_program, plan_all([(spec, {}) for spec in specs], Facts())))
+    config, facts = load(arguments.config), Facts()
+    specs, results, memory = config.probes, [], None
     if arguments.offline:
         _check_offline(specs)
+    else:
+        memory = MemoryLimit(config.max_memory, facts)
+        for result in map(_with_program, plan_all([(spec, {}) for spec in specs], facts)):
+            results.append((isinstance(result, Plan) and memory.admit(result)) or result)
     # With --offline there are no results, and so no reports.
-    reports = list(map(_describe, specs, results))
+    reports = [_describe(spec, result, facts) for spec, result in zip(specs, results, strict=False)]
     failures = sum(map(_is_failure, specs, reports))
     status = 1 if failures else 0
     if arguments.json:
-        print(json.dumps({"ok": not failures, "probes": reports or [{"name": spec.name} for spec in specs]}, indent=2))
+        whole = {"ok": not failures, "probes": reports or [{"name": spec.name} for spec in specs]}
+        of_memory = {"memory_bytes": memory.total, "max_memory": memory.limit} if memory else {}
+        print(json.dumps(whole | of_memory, indent=2))
         return status
     # With --emit-c, stdout carries nothing but C.
     out = sys.stderr if arguments.emit_c else sys.stdout
@@ -112,5 +122,7 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.emit_c:
         plans = [each for each in results if isinstance(each, Plan) and each.arena]
         print(source_of(f"/* probe {n} */\n{body}" for n, plan in enumerate(plans, 1) for body in plan.bodies))
+    if memory and memory.total:
+        print(f"kernel memory in all: up to {size_text(memory.total)} of {size_text(memory.limit)}", file=out)
     print(_verdict(len(specs), failures), file=out)
     return status

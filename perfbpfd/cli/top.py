@@ -11,12 +11,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from perfbpfd.base.errors import ConfigError, Problem
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, ConfigError, HostError, Problem
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import console, show
 from perfbpfd.cli.top_view import render
 from perfbpfd.daemon.client import ask_once
 from perfbpfd.export.summary import summarize
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.syscalls import Handle
 
 EXAMPLES = (
     "sudo perfbpfd top                             # the running daemon",
@@ -24,6 +26,7 @@ EXAMPLES = (
     "sudo perfbpfd top syscall:fsync --latency --by comm",
     "sudo perfbpfd top syscall:read --filter 'retval > 0' --sum retval --by comm",
     "sudo perfbpfd top block_io_duration           # a bundled probe",
+    "sudo perfbpfd top --cost                      # with each probe's time per hit",
     "sudo perfbpfd top --config probes.yaml",
 )
 _FOR_TARGETS = ("by", "filter", "latency", "sum", "histogram")
@@ -47,6 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--interval", "-i", type=options.seconds, default=1.0, metavar="SECONDS", help="between updates (default: 1)"
     )
     parser.add_argument("--count", "-n", type=int, metavar="N", help="stop after N updates")
+    parser.add_argument(
+        "--cost", action="store_true", help="show each probe's time per hit; meanwhile all BPF programs are timed"
+    )
     options.add_cache(parser)
     options.add_control(parser)
     options.add_json(parser)
@@ -59,7 +65,15 @@ def _watch_temporary_probes(arguments: argparse.Namespace) -> None:
 
     config = config_of(arguments.targets, arguments.config, arguments.by, arguments.filter, measure_options(arguments))
     with temporary_probes(config, arguments.cache_dir) as engine:
-        _watch(lambda: summarize(engine.snapshot()), arguments)
+        _watch(lambda: summarize(engine.snapshot(), engine.run_times() if arguments.cost else None), arguments)
+
+
+def _timing_programs() -> Handle:
+    """Have the kernel time every BPF program of the host, until the handle is closed or this process ends."""
+    try:
+        return bpf.enable_run_time_statistics()
+    except PermissionError:
+        raise HostError("--cost may not have the kernel time its programs", PRIVILEGE_REMEDY) from None
 
 
 def _watch(look: Look, arguments: argparse.Namespace) -> None:
@@ -67,6 +81,8 @@ def _watch(look: Look, arguments: argparse.Namespace) -> None:
     from rich.live import Live
 
     with contextlib.ExitStack() as stack:
+        if arguments.cost:
+            stack.enter_context(_timing_programs())
         before, count = look(), 0
         live = None
         if sys.stdout.isatty() and not arguments.json:
@@ -94,5 +110,5 @@ def main(arguments: argparse.Namespace) -> int:
     if arguments.targets or arguments.config:
         _watch_temporary_probes(arguments)
     else:
-        _watch(lambda: ask_once(arguments.control, "status"), arguments)
+        _watch(lambda: ask_once(arguments.control, "status", cost=arguments.cost), arguments)
     return 0

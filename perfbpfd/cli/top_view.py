@@ -17,7 +17,7 @@ _NARROWEST_NAMES = 12
 # Lines of the terminal that are kept for the heading and the prompt, and for the note on a probe that is not attached.
 _RESERVED_LINES = 4
 _LINES_PER_NOTE = 3
-_HEADINGS = (">RATE/S", ">TOTAL", ">P50", ">P99", "HISTOGRAM", ">LOST")
+_HEADINGS = (">RATE/S", ">TOTAL", ">P50", ">P99", "HISTOGRAM", ">LOST", ">TIME/HIT")
 
 
 @frozen
@@ -36,7 +36,7 @@ def _rate(metric: Summary, now: float, before: float | None, seconds: float) -> 
 
 
 def _number_cells(metric: Summary, value: float, rate: float | None, buckets: list[int]) -> list[str]:
-    """The cells under every heading but LOST."""
+    """The cells under every heading before LOST."""
     # A histogram's value is a count of hits, which has no unit.
     name_for_unit = "" if buckets else metric["name"]
     return [
@@ -61,13 +61,22 @@ def _busiest_series(metric: Summary, earlier: Summary | None, seconds: float) ->
     return sorted(rated, key=lambda pair: (pair[1] or 0, pair[0]["value"]), reverse=True)
 
 
-def _total_row(probe: Summary, metric: Summary, earlier: Summary | None, seconds: float) -> _Row:
+def _time_per_hit(probe: Summary, earlier: Summary | None) -> str:
+    """The time of all its programs in the last interval, per hit. A user's own program has runs for hits."""
+    if not (earlier and "runs" in earlier and "runs" in probe):
+        return ""
+    hits = probe["books"].get("hits", probe["runs"]) - earlier["books"].get("hits", earlier["runs"])
+    nanoseconds = probe["run_time_ns"] - earlier["run_time_ns"]
+    return amount(nanoseconds / hits / 1e9, "seconds") if hits > 0 and nanoseconds > 0 else "-"
+
+
+def _total_row(probe: Summary, metric: Summary, earlier: Summary | None, seconds: float, cost: str) -> _Row:
     """The row for a whole metric."""
     name = probe["name"] if len(probe["metrics"]) == 1 else metric["name"].removeprefix("perfbpfd_")
     rate = _rate(metric, metric["total"], earlier["total"] if earlier else None, seconds)
     lost = sum(probe["lost"].values()) + probe["books"].get("events_lost", 0)
     lost_cell = amount(lost) if probe["lost"] or lost else "-"
-    cells = [*_number_cells(metric, metric["total"], rate, metric["buckets"]), lost_cell]
+    cells = [*_number_cells(metric, metric["total"], rate, metric["buckets"]), lost_cell, cost]
     return _Row(text(name, "bold red" if lost else "bold"), cells)
 
 
@@ -77,7 +86,7 @@ def _series_rows(metric: Summary, earlier: Summary | None, seconds: float, room:
     shown = busiest if len(busiest) <= room else busiest[: max(room - 1, 0)]
     rows = []
     for series, rate in shown:
-        cells = [*_number_cells(metric, series["value"], rate, series["buckets"]), ""]
+        cells = [*_number_cells(metric, series["value"], rate, series["buckets"]), "", ""]
         rows.append(_Row(text("  " + label_text(series["labels"]), "cyan"), cells))
     hidden = metric["series"] - len(shown)
     if room and busiest and hidden > 0:
@@ -119,10 +128,12 @@ def render(now: Summary, before: Summary, width: int, height: int) -> Group:
     room_per_metric = spare_lines // max(len(labelled), 1)
 
     rows = []
+    earlier_probes = {probe["name"]: probe for probe in before["probes"]}
     for probe in now["probes"]:
+        cost = _time_per_hit(probe, earlier_probes.get(probe["name"]))
         for metric in probe["metrics"]:
             earlier = earlier_metrics.get(metric["name"])
-            rows.append(_total_row(probe, metric, earlier, seconds))
+            rows.append(_total_row(probe, metric, earlier, seconds, cost))
             rows += _series_rows(metric, earlier, seconds, room_per_metric)
     if not now["ready"]:
         notes.append(text("the daemon is still starting"))

@@ -39,6 +39,8 @@ class SlotState(enum.IntEnum):
     LIVE = 2
     ORPHAN = 3
     RETIRED = 4
+    # Live, and CPUs count its hits in lanes of their own where they can.
+    SPLIT = 5
 
 
 class Book(Keyword):
@@ -105,7 +107,7 @@ class SlotsDescription:
     key_offset: int
     series_offset: int
     key: RecordFormat
-    # The placeholder of the hash map that leads from a key to its slot.
+    # The placeholder of the hash map that leads from a key to its slot. A key need not be in it.
     keys_map: int
     # The list of slots for programs to try, its length, and how far they have come in it.
     free: int
@@ -113,6 +115,8 @@ class SlotsDescription:
     cursor: int
     # How often a program has claimed a slot.
     claims: int
+    # So many slots at the start are never on that list. They are the CPUs' lanes, or one that stands for no slot.
+    reserved: int = 0
 
 
 @frozen

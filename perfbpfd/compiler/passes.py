@@ -80,7 +80,7 @@ class _Compiler:
     def _fit(self, placements: tuple[Placement, ...], end: Placement | None = None) -> _Fitting:
         first, end = placements[0], end or self._end_of(placements)
         probe = check_probe(self._spec, self._facts, self._functions, first, end, self._skips)
-        return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts.cpu_count, self._facts.machine))
+        return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts))
 
     def _find_model(self) -> _Fitting:
         errors = []

@@ -58,7 +58,8 @@ def _column_named_after(expr: ast.Expr, place: Place) -> Column:
     named = expr.base if isinstance(expr, ast.Timed) else expr
     if not isinstance(named, ast.Term | ast.Argument | ast.Member | ast.Decode):
         raise Problem(f"{expr} has no name of its own", "write a map: {name: expression}")
-    return Column(named.name, expr, place=place)
+    # Only the field of a user's own program has dots in its name.
+    return Column(named.name.replace(".", "_"), expr, place=place)
 
 
 def _columns_named_by_key(entries: Iterable[tuple[str, Column, Place]], _: Place) -> tuple[Column, ...]:

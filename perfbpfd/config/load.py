@@ -185,7 +185,7 @@ def _build(files: list[_File], web_file: str | None) -> Config:
         raise ConfigError([Problem("the configuration is empty", hint, place=roots[0].place)])
 
     settings = _merge(roots, problems)
-    config = Config(_read_probes(settings, problems), **settings.pick("listen", "event_log"))
+    config = Config(_read_probes(settings, problems), **settings.pick("listen", "event_log", "max_memory"))
     if inventory := settings.values.get("inventory"):
         config = replace(config, inventory=inventory.values.get("enabled", True), **inventory.pick("run_time"))
     if web_file:

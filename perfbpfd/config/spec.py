@@ -306,3 +306,5 @@ class Config:
     web: WebSpec = field(default_factory=WebSpec)
     inventory: bool = True
     run_time: bool = False
+    # In bytes. None stands for a share of what the host has.
+    max_memory: int | None = None

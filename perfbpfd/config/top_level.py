@@ -5,7 +5,7 @@ from __future__ import annotations
 import unicodedata
 
 from perfbpfd import catalog
-from perfbpfd.base import shapes
+from perfbpfd.base import quantities, shapes
 from perfbpfd.base.errors import Place, Problem, suggest
 from perfbpfd.base.shapes import Option, Schema, Settings, Shape
 from perfbpfd.config import names, probe
@@ -14,6 +14,7 @@ from perfbpfd.config.spec import MAX_PROBES
 from perfbpfd.config.yamlfile import path_beside
 from perfbpfd.sources.terms import OWNERS
 
+_LEAST_MEMORY = 1 << 16
 _STREAMS = ("stdout", "stderr")
 _INCLUDABLE = ["default", *catalog.bundled()]
 
@@ -32,6 +33,13 @@ def _event_log(target: str, place: Place) -> str:
     if plain in _STREAMS:
         raise Problem(f'"{target}" would be a file', f"did you mean {plain}? For a file, write ./{target}")
     return path_beside(place, target)
+
+
+def _memory_limit(text: str) -> int | None:
+    size = quantities.size(text)
+    if size is not None and size < _LEAST_MEMORY:
+        raise Problem(f"max_memory is {size:,} bytes, in which no probe fits", "give a unit, as in 512MiB")
+    return size
 
 
 def _probes_shape() -> Shape:
@@ -75,6 +83,10 @@ TOP_OPTIONS = {
     "owner_labels": Option(
         shapes.one_or_more(shapes.choice(*OWNERS), len(OWNERS), least=0),
         "The labels that bundled probes get in place of unit, such as [namespace, pod, container]",
+    ),
+    "max_memory": Option(
+        shapes.scalar("a size such as 512MiB", _memory_limit, {"type": ["string", "integer"]}),
+        "The kernel memory that all probes together may take; by default a quarter of the host's or the cgroup's",
     ),
     "probes": Option(_probes_shape(), "The probes, by name"),
 }

@@ -227,8 +227,8 @@ class Daemon:
                 log.error("a scrape failed: %s", error.problem)
         return None
 
-    def _status(self, *_: object) -> dict[str, Any]:
-        return summarize(self._snapshot())
+    def _status(self, request: dict[str, Any], *_: object) -> dict[str, Any]:
+        return summarize(self._snapshot(), self._engine.run_times() if request.get("cost") else None)
 
     def _tail(self, request: dict[str, Any], connection: socket.socket) -> None:
         tail.serve(self._engine.bus, connection, request.get("probe"), self._engine.event_sources())

@@ -194,7 +194,7 @@ def _borrow_hooks(probe: str, content: str, sets: list[ProbeMaps], switch: Switc
         used = {map_id for each in attachments.values() for map_id in program_info(each.program).map_ids}
         for maps in sets:
             # Beside one set, a program may have maps of its own.
-            if used <= {switch.map.id} or any(each.id in used for each in maps.maps.values()):
+            if used <= {switch.map.id} or any(each.id in used for each in maps.own_maps):
                 undo.pop_all()
                 return HookSet(probe, content, maps, attachments)
     return None

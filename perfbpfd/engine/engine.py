@@ -119,7 +119,7 @@ class Engine:
 
         check_event_log(config.event_log)
         try:
-            self._supervisor.apply(config.probes, not self._is_ready, accepted)
+            self._supervisor.apply(config, not self._is_ready, accepted)
             self._is_ready = True
         finally:
             self._worker.ensure("settle", self._settle)
@@ -197,6 +197,15 @@ class Engine:
     def views(self) -> list[ProbeView]:
         """Each probe's state, without reading the kernel."""
         return list(self._board.views.values())
+
+    def run_times(self) -> dict[str, tuple[int, int]]:
+        """For each probe, the nanoseconds and the runs that the kernel has timed. Raises HostError."""
+        probes = self._supervisor.probes
+        job = self._worker.submit(lambda: {name: each.probe.run_times() for name, each in probes.items()})
+        try:
+            return job.result(SNAPSHOT_PATIENCE)
+        except concurrent.futures.TimeoutError:
+            raise HostError(f"the daemon is busy {self.progress}", "ask again") from None
 
     def event_sources(self) -> list[str]:
         """The names under which events may come."""

@@ -19,7 +19,7 @@ from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch, new_token
 from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.kernel import bpf, perf
-from perfbpfd.kernel.program_info import ProgramInfo, program_info
+from perfbpfd.kernel.program_info import ProgramInfo, Statistics, program_info, statistics
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.loaders.built import Build
 from perfbpfd.loaders.bytecode import Gate
@@ -158,6 +158,9 @@ class HookSet:
         """What the kernel says of each attached program, after its hook's body."""
         attached = ((hook, self._attachments.get(name)) for name, hook in self._wanted(build).items())
         return tuple((hook.body, program_info(each.program)) for hook, each in attached if each)
+
+    def statistics(self) -> list[Statistics]:
+        return [statistics(each.program) for each in self._attachments.values()]
 
     def run_starters(self, build: Build) -> None:
         """Run the programs of an object that are to run once, when the others have been attached."""

@@ -85,6 +85,9 @@ class ProbeMaps:
         if description.arena:
             memory = self._resources.enter_context(maps[MapId.ARENA].mmap())
             self.words = self._resources.enter_context(memoryview(memory).cast("Q"))
+        # What the kernel says that its own maps take, as of the last sweep. Any thread may read it.
+        self.map_bytes = 0
+        self._measured_at: list[int] | None = None
         for each in maps.values():
             self._resources.enter_context(each.handle)
         if description.arena and description.arena.cgroups_met is not None:
@@ -94,7 +97,12 @@ class ProbeMaps:
     @classmethod
     def create(cls, build: Build, context: Context) -> ProbeMaps:
         with contextlib.ExitStack() as undo:
-            description, maps = description_of(build), build.create_maps(undo)
+            description, shared = description_of(build), {}
+            for placeholder in description.shared:
+                if found := context.names.cgroups.shared_map(description.specs[placeholder]):
+                    shared[placeholder] = found
+                    undo.enter_context(found.handle)
+            maps = build.create_maps(undo, shared)
             made = cls(build.plan.spec.name, names.new_content(), description, maps, context)
             undo.pop_all()
         return made
@@ -150,13 +158,23 @@ class ProbeMaps:
         of_stacks = len(self._channel.rings) * (self._channel.pages + 1) if self._channel else 0
         return (rings * (self.description.ring_pages + 1) + of_stacks) * mmap.PAGESIZE
 
-    @functools.cached_property
-    def map_bytes(self) -> int:
-        return sum(bpf.charged_memory(each.handle) for each in self.maps.values())
+    @property
+    def own_maps(self) -> list[bpf.Map]:
+        """Those that no other probe has."""
+        return [each for placeholder, each in self.maps.items() if placeholder not in self.description.shared]
+
+    def _measure(self) -> None:
+        """Ask the kernel what the maps take, if a key may have come since it was last asked."""
+        arena = self.description.arena
+        claims = [self.words[each.slots.claims] for each in arena.metrics if each.slots] if arena else None
+        if claims is None or claims != self._measured_at:
+            self._measured_at = claims
+            self.map_bytes = sum(bpf.charged_memory(each.handle) for each in self.own_maps)
 
     def open(self, build: Build, journal: Journal, stacks: StackTable) -> None:
         """Load the sweeper, tell of the pods and map the rings, unless that is done. The maps must fit the build."""
         arena = build.plan.arena
+        self._measure()
         if arena and arena.calls and build.plan.sweeper and not self._sweeper:
             program = build.code[build.plan.sweeper].load(ON_REQUEST, "pb_sweeper", self.descriptors)
             self._resources.enter_context(program)
@@ -280,6 +298,7 @@ class ProbeMaps:
     def sweep(self) -> None:
         """Close abandoned starts, follow the wall clock, and take dead cgroups out of the map of their paths."""
         self._set_wall_clock()
+        self._measure()
         if self._sweeper:
             self._sweeper.sweep(self._timeout, self._context.names)
         if self.chosen_cgroups:

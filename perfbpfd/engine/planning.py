@@ -9,6 +9,7 @@ from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiler.plan import Plan, Refusals, plan_all
 from perfbpfd.config.spec import ProbeSpec
 from perfbpfd.config.variants import Choice
+from perfbpfd.engine.memory_limit import MemoryLimit
 from perfbpfd.host.facts import Facts
 from perfbpfd.loaders.build import Builder
 from perfbpfd.loaders.built import Build
@@ -27,15 +28,16 @@ def _paths(spec: ProbeSpec) -> set[str]:
 class Batch:
     """Probes that are planned against one reading of the host's facts, and compiled in one run.
 
-    `refused` has, by probe, the targets under `any` that the kernel would not attach to. `other_sites` is how
-    many sites the probes outside the batch have, since there is a limit for all together.
+    `refused` has, by probe, the targets under `any` that the kernel would not attach to. `others` are the plans of
+    the probes outside the batch, since sites and memory have a limit for all together. Room goes to `specs` in order.
     """
 
     def __init__(
         self,
         specs: Sequence[ProbeSpec],
         refused: Mapping[str, Refusals],
-        other_sites: int,
+        others: Sequence[Plan],
+        max_memory: int | None,
         builder: Builder,
         progress: Callable[[str], None],
     ) -> None:
@@ -47,17 +49,21 @@ class Batch:
         self.results: dict[str, Build | ProbeError] = {}
         self._builder = builder
         self._progress = progress
-        self._other_sites = other_sites
+        self._others = others
+        self._max_memory = max_memory
         self._build(specs)
 
     def _build(self, specs: Sequence[ProbeSpec]) -> None:
         self._progress("resolving")
-        sites = sum(result.plan.sites_in_limit for result in self.results.values() if isinstance(result, Build))
-        plans = plan_all([(spec, self.refused[spec.name]) for spec in specs], self.facts, self._other_sites + sites)
+        others = [*self._others, *(each.plan for each in self.results.values() if isinstance(each, Build))]
+        sites = sum(plan.sites_in_limit for plan in others)
+        plans = plan_all([(spec, self.refused[spec.name]) for spec in specs], self.facts, sites)
         self._progress("compiling")
         builds = iter(self._builder.build([each for each in plans if isinstance(each, Plan)]))
+        memory = MemoryLimit(self._max_memory, self.facts, others)
         for spec, each in zip(specs, plans, strict=True):
-            self.results[spec.name] = next(builds) if isinstance(each, Plan) else each
+            result = next(builds) if isinstance(each, Plan) else each
+            self.results[spec.name] = (isinstance(result, Build) and memory.admit(result.plan)) or result
 
     def build_without(self, spec: ProbeSpec, choice: Choice, error: ProbeError) -> None:
         """Plan one probe again, without an alternative that the kernel has refused with this error."""

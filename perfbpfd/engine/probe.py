@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -40,6 +41,11 @@ log = logging.getLogger(__name__)
 
 class SitesMissing(ProbeError):
     """A shortage kept new sites from being added to a probe. It stays attached at the others."""
+
+
+def _memory_of(sets: Sequence[tuple[ProbeMaps, int]]) -> int:
+    """The bytes of these maps, and of the rings that each had when it was published."""
+    return sum(maps.map_bytes + of_rings for maps, of_rings in sets)
 
 
 class LiveProbe:
@@ -235,7 +241,7 @@ class LiveProbe:
                 stacks=deployment.stacks,
                 misses=deployment.misses if deployment.knows_misses else None,
                 streams=tuple(stream for maps in deployment.maps for stream in maps.streams.values()),
-                map_bytes=sum(maps.map_bytes + maps.locked_bytes for maps in deployment.maps),
+                map_bytes=functools.partial(_memory_of, tuple((maps, maps.locked_bytes) for maps in deployment.maps)),
             )
             deployment.is_published = True
         else:
@@ -328,6 +334,12 @@ class LiveProbe:
             for maps in self._deployment.maps:
                 maps.follow_cpus(self._deployment.journal)
             self.store()
+
+    def run_times(self) -> tuple[int, int]:
+        """The nanoseconds that its attached programs have run together, and how often."""
+        hooks = self._deployment.hooks if self._deployment else None
+        of_each = hooks.statistics() if hooks else []
+        return sum(each.run_time_ns for each in of_each), sum(each.runs for each in of_each)
 
     def follow_cgroups(self, cgroups: Mapping[int, bytes]) -> None:
         """Tell its programs of new cgroups, if they ask for that."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, FailedAfterChange, HostError, ProbeError, ProbeState, Reason, Stopped
 from perfbpfd.compiler.plan import Plan, Refusals
-from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.config.spec import Config, ProbeSpec
 from perfbpfd.engine import budget
 from perfbpfd.engine.board import Board
 from perfbpfd.engine.context import Context
@@ -89,15 +89,17 @@ class Supervisor:
         self._board = board
         self._builder = builder
         self._progress = progress
+        self._max_memory: int | None = None
         # Probes that a reload removes. They go last, or sooner if their room is needed.
         self._leaving: list[LiveProbe] = []
 
-    def apply(self, specs: Sequence[ProbeSpec], is_first: bool, accepted: Callable[[], None]) -> None:
-        """Run these probes, and no others.
+    def apply(self, config: Config, is_first: bool, accepted: Callable[[], None]) -> None:
+        """Run its probes, and no others.
 
         It raises ProbeError or HostError if it refuses them, and then nothing has changed. `accepted` is called
         once it is past that point, before any hit goes to a new probe. After it, only FailedAfterChange is raised.
         """
+        specs = config.probes
         steps = diff((each.probe.spec for each in self.probes.values()), specs)
         removed = [self.probes[step.spec.name].probe for step in steps if step.action is Action.REMOVE]
         steps = [step for step in steps if step.action is not Action.REMOVE]
@@ -106,7 +108,10 @@ class Supervisor:
             for spec in specs
         }
         refused = {step.spec.name: probes[step.spec.name].refused for step in steps if step.action.keeps_totals}
-        batch = Batch(specs, refused, 0, self._builder, self._progress)
+        # A probe that runs on as it is has its room before any that is new or changed.
+        staying = {step.spec.name for step in steps if self._runs_on(step)}
+        by_claim = sorted(specs, key=lambda spec: spec.name not in staying)
+        batch = Batch(by_claim, refused, (), config.max_memory, self._builder, self._progress)
         self._refuse_if_unfit(steps, batch, is_first)
 
         with contextlib.ExitStack() as undo:
@@ -117,7 +122,7 @@ class Supervisor:
                     prepared[step.spec.name] = self._prepare(probe, step, batch, may_miss_hits=False)
                     undo.enter_context(prepared[step.spec.name].undo)
             accepted()
-            self.probes, self._leaving = probes, removed
+            self.probes, self._leaving, self._max_memory = probes, removed, config.max_memory
             self._context.loop.call(lambda: self._board.show_only(list(probes)))
             failures = [self._take_step(step, batch, prepared.get(step.spec.name)) for step in steps]
 
@@ -128,6 +133,11 @@ class Supervisor:
         for step, failure in zip(steps, failures, strict=True):
             if failure and step.spec.required:
                 raise FailedAfterChange(failure)
+
+    def _runs_on(self, step: Step) -> bool:
+        """Whether the step leaves an attached probe its maps."""
+        is_the_same = step.action in (Action.KEEP, Action.RETUNE)
+        return is_the_same and self.probes[step.spec.name].probe.state is ProbeState.ATTACHED
 
     def _refuse_if_unfit(self, steps: Sequence[Step], batch: Batch, is_first: bool) -> None:
         """Raise the error that must stop this configuration before anything is attached, if there is one."""
@@ -299,10 +309,8 @@ class Supervisor:
             return
         specs = [each.probe.spec for each in chosen]
         refused = {each.probe.spec.name: each.refused for each in chosen}
-        others = (each.probe.plan for name, each in self.probes.items() if name not in refused)
-        batch = Batch(
-            specs, refused, sum(plan.sites_in_limit for plan in others if plan), self._builder, self._progress
-        )
+        others = [each.probe.plan for name, each in self.probes.items() if name not in refused and each.probe.plan]
+        batch = Batch(specs, refused, others, self._max_memory, self._builder, self._progress)
         failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
         del batch
         release_planning_memory()

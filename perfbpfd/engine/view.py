@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 
 from perfbpfd.base.errors import NoProfile, ProbeState, Reason
 from perfbpfd.base.frozen import frozen
@@ -37,7 +38,8 @@ class ProbeView:
     streams: tuple[Stream, ...] = ()
     # None where the kernel does not count the hits that it skips.
     misses: MissCounter | None = None
-    map_bytes: int = 0
+    # Gives the kernel memory of its maps and rings, which grows as keys come.
+    map_bytes: Callable[[], int] = lambda: 0
     # The last daemon's totals are waiting for it, so it must not show 0.
     has_stored_totals: bool = False
     # When a suspended probe is to be tried again.
@@ -110,7 +112,7 @@ class ProbeView:
     def _books(self, totals: ProbeTotals) -> tuple[dict[str, int], dict[str, int]]:
         """The books by their keys in export.books.BOOKS, and the lost hits by reason."""
         counted, journal = totals.books(), totals.journal
-        books = {"series": sum(len(metric.ledger) for metric in totals.exported), "map_bytes": self.map_bytes}
+        books = {"series": sum(len(metric.ledger) for metric in totals.exported), "map_bytes": self.map_bytes()}
         if RECORDED in counted:
             books["hits"] = counted[Book.HITS]
             books["recorded"] = counted[RECORDED]
@@ -123,7 +125,7 @@ class ProbeView:
             books["unmatched_ends"] = counted[Book.UNMATCHED]
         if self.streams or self.spec.event_fields:
             books["events_delivered"] = journal[Tally.DELIVERED]
-            if all(stream.knows_losses for stream in self.streams):
+            if not self.streams or any(stream.knows_losses for stream in self.streams):
                 not_read = journal[Tally.ORPHANED] + journal[Tally.RING_LOST]
                 books["events_lost"] = counted.get(Book.EVENTS_LOST, 0) + not_read
             books["events_unwritten"] = journal[Tally.UNWRITTEN]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from perfbpfd.export.family import Family
@@ -54,12 +54,19 @@ def _probe(probe: ProbeStatus) -> Summary:
     return {**plain, "metrics": [_metric(family) for family in probe.families]}
 
 
-def summarize(snapshot: Snapshot) -> Summary:
-    """The snapshot as JSON-ready data, with only the largest series of each metric."""
+def summarize(snapshot: Snapshot, run_times: Mapping[str, tuple[int, int]] | None = None) -> Summary:
+    """The snapshot as JSON-ready data, with only the largest series of each metric.
+
+    `run_times` has, by probe, the nanoseconds that its programs have run and how often.
+    """
+    probes = [_probe(probe) for probe in snapshot.probes]
+    for probe in probes:
+        if run_times and probe["name"] in run_times:
+            probe["run_time_ns"], probe["runs"] = run_times[probe["name"]]
     return {
         "time": snapshot.time,
         "ready": snapshot.ready,
-        "probes": [_probe(probe) for probe in snapshot.probes],
+        "probes": probes,
     }
 
 

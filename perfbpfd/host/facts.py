@@ -192,6 +192,11 @@ class Facts:
         return self._has_field("struct perf_sample_data", "dyn_size")
 
     @cached_property
+    def allocates_in_programs(self) -> bool:
+        """Whether a program at any hook may add keys to a hash map that has no memory set aside for them."""
+        return self._has_field("struct bpf_mem_alloc")
+
+    @cached_property
     def preempts_kernel_code(self) -> bool:
         """Whether the kernel was built or booted to take the CPU from a task at any point of a system call."""
         if chosen := re.search(r"\((\w+)\)", self.read("sys/kernel/debug/sched/preempt") or ""):

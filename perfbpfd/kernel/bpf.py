@@ -24,6 +24,7 @@ MAP_PROG_ARRAY = 3
 MAP_PERF_EVENT_ARRAY = 4
 MAP_PERCPU_HASH = 5
 MAP_PERCPU_ARRAY = 6
+MAP_STACK_TRACE = 7
 MAP_LRU_HASH = 9
 MAP_LRU_PERCPU_HASH = 10
 MAP_ARRAY_OF_MAPS = 12
@@ -32,9 +33,12 @@ MAP_STRUCT_OPS = 26
 MAP_RINGBUF = 27
 MAP_CGRP_STORAGE = 32
 PER_CPU_MAPS = (MAP_PERCPU_HASH, MAP_PERCPU_ARRAY, MAP_LRU_PERCPU_HASH)
+ARRAYS = (MAP_ARRAY, MAP_PERCPU_ARRAY)
 HASHES_AND_ARRAYS = (MAP_HASH, MAP_ARRAY, MAP_LRU_HASH, *PER_CPU_MAPS)
 
-# The flags of a map that programs may only read, and of an array that can be mapped into memory.
+# The flags of a hash map that takes memory as keys come, of a map that programs may only read, and of an array
+# that can be mapped into memory.
+F_NO_PREALLOC = 0x1
 F_RDONLY_PROG = 0x80
 F_MMAPABLE = 0x400
 # The flags of a program that may sleep, and of one that takes packets in several pieces.

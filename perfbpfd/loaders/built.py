@@ -28,14 +28,15 @@ class Build:
     exports: Exports | None = None
     object_maps: ObjectMaps | None = None
 
-    def create_maps(self, undo: contextlib.ExitStack) -> dict[int, bpf.Map]:
-        """New maps, by placeholder. `undo` closes them."""
+    def create_maps(self, undo: contextlib.ExitStack, shared: Mapping[int, bpf.Map]) -> dict[int, bpf.Map]:
+        """Its maps by placeholder: those that it shares with other probes, and new ones, which `undo` closes."""
         if self.object_maps:
             return self.object_maps.create(self.plan.maps, self.plan.spec.name, undo)
-        maps = {}
+        maps = dict(shared)
         for placeholder, spec in self.plan.maps.items():
-            maps[placeholder] = bpf.Map.create(spec, len(cpus.possible()))
-            undo.enter_context(maps[placeholder].handle)
+            if placeholder not in shared:
+                maps[placeholder] = bpf.Map.create(spec, len(cpus.possible()))
+                undo.enter_context(maps[placeholder].handle)
         return maps
 
     def numbered_like(self, placeholders: Collection[int]) -> Build:

@@ -62,6 +62,10 @@ class Field:
         is_negative = self._is_signed and number >> self._bits - 1
         return number - (1 << self._bits) & U64 if is_negative else number
 
+    def is_in(self, size: int) -> bool:
+        """Whether a record of this size has it. A text may end early."""
+        return self._start <= size if self.is_text else self._end <= size
+
     def elements(self) -> list[Field]:
         """A field for each element, if it is an array of numbers."""
         if not (isinstance(self.type, Array) and isinstance(element := self.type.element, Int)) or self.is_text:

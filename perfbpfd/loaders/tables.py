@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -126,6 +127,8 @@ def _labels(export: MapExport, table: Table, key: Unpacker, bucket_field: str = 
     else:
         labels = () if table.is_variable else key.columns(leave_out=bucket_field)
     for column in labels:
+        if sum(other.name == column.name for other in labels) > 1:
+            raise mismatch(f'the label "{column.name}" is repeated', "name each, as in labels: {from: inet(saddr)}")
         if column.name in ("le", "quantile") or column.name.startswith("__"):
             raise mismatch(f'the field "{column.name}" is a reserved label', "rename it under `labels`")
     return labels
@@ -148,6 +151,8 @@ def _main_part(export: MapExport, table: Table) -> TablePart:
     value_field = _value_field(value, export.value)
     if export.measure.bounds and not export.bucket and (slots := value.field(value_field).elements()):
         return TablePart(table.placeholder, key, _labels(export, table, key), tuple(slots))
+    if table.is_variable and not value.field(value_field).is_number:
+        raise mismatch(f"{table.name} is not a number", "an array of numbers can be a histogram")
     values = (value.number(value_field),)
     if not export.measure.bounds:
         return TablePart(table.placeholder, key, _labels(export, table, key), values)
@@ -194,12 +199,14 @@ def _output(table: Table) -> Output:
 
 def describe_exports(program: ProgramSpec, tables: Sequence[Table]) -> Exports:
     """Match the metrics and events that the configuration asks for with the tables that the program has."""
-    by_name = {table.name: table for table in tables}
+    by_name, counts = {table.name: table for table in tables}, Counter(table.name for table in tables)
     maps = []
     for export in program.metrics:
         try:
             if export.map not in by_name:
                 raise mismatch(f'{program.path} has no table "{export.map}"', suggest(export.map, by_name))
+            if counts[export.map] > 1:
+                raise mismatch(f'{program.path} has several variables "{export.map}"', "rename one")
             maps.append(_exported_map(export, by_name))
         except ProbeError as error:
             raise error.at(export.place) from None

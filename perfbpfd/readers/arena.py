@@ -146,9 +146,12 @@ class ArenaReader:
         for slots in self._slots.values():
             slots.series.release_all()
 
+    def begin_sweep(self, metric: int, write_journal: Callable[[], bool]) -> bool:
+        self._slots[metric].sweep_lanes(write_journal)
+        return self._slots[metric].is_sweep_due()
+
     def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
-        if slots := self._slots.get(metric):
-            yield from slots.sweep(names, write_journal, fed)
+        return self._slots[metric].sweep(names, write_journal, fed)
 
     def release_rows(self, metric: int, rows: Container[int]) -> None:
         for series in self._series_of(metric):

@@ -28,6 +28,9 @@ class MapsReader(Protocol):
     def forget_labels(self) -> None:
         """Names have changed, so print each key again when it next grows."""
 
+    def begin_sweep(self, metric: int, write_journal: Callable[[], bool]) -> bool:
+        """Do the part of a sweep that is quick. Returns whether keys may need the rest."""
+
     def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """Free spare keys in short steps, and add to `fed` the ledger rows that still have a key."""
 

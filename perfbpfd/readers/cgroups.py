@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import OrderedDict
@@ -33,7 +34,8 @@ class CgroupNames:
         self._lock = threading.Lock()
         # None for an id that a walk has not found.
         self._paths: OrderedDict[int, bytes | None] = OrderedDict()
-        # The probes' maps of paths, each with the ids that were found dead at its last sweep.
+        # Each probe's descriptor for a map of paths, which is usually the same for all. Each has the ids that were
+        # found dead at its last sweep.
         self._maps: dict[bpf.Map, set[int]] = {}
         self._walker = Worker("cgroups")
         self._sought: set[int] = set()
@@ -46,6 +48,19 @@ class CgroupNames:
     def add_map(self, paths: bpf.Map) -> None:
         with self._lock:
             self._maps[paths] = set()
+
+    def shared_map(self, spec: bpf.MapSpec) -> bpf.Map | None:
+        """A new descriptor for a map of names that some probe has, if one has this shape.
+
+        It is opened anew and not copied, since systemd would take a copy for one that it has stored already.
+        """
+        with self._lock:
+            for paths in self._maps:
+                if paths.spec == spec:
+                    # Without CAP_SYS_ADMIN, each probe has its own.
+                    with contextlib.suppress(PermissionError):
+                        return bpf.Map(spec, bpf.by_id("map", paths.id), cpus=1)
+        return None
 
     def remove_map(self, paths: bpf.Map) -> None:
         with self._lock:

@@ -19,7 +19,7 @@ from perfbpfd.ringbuf import RAW_PAYLOAD, Records
 TIMED_SAMPLES = perf.SAMPLE_RAW | perf.SAMPLE_TIME
 # A sample with its time: after the header, the time and the size of the payload that follows.
 _TIMED_SAMPLE = struct.Struct("=8xQI")
-# The keys that every line of a user's program has. A field with such a name gets `_` after it.
+# The keys that every line of a user's program has. A field whose name is taken gets `_` after it.
 _HEADING = ("timestamp", "probe", "output")
 
 
@@ -83,16 +83,21 @@ class ProgramFormat(EventFormat):
     books_its_losses = False
 
     def __init__(self, probe: str, output: Output) -> None:
-        columns = [
-            replace(column, name=column.name + "_") if column.name in _HEADING else column
-            for column in output.record.columns()
-        ]
+        columns, taken = [], set(_HEADING)
+        for column in output.record.columns():
+            name = column.name
+            while name in taken:
+                name += "_"
+            taken.add(name)
+            columns.append(replace(column, name=name, fault=(len(output.record.fields), column.position)))
         super().__init__({"probe": probe, "output": output.name}, columns)
         self._record = output.record
 
     def _row(self, payload: bytes) -> Row:
-        """A program may leave out the end of a struct."""
-        return self._record.row(payload.ljust(self._record.size, b"\0"))
+        """The fields, and then a bit for each that is missing, since a program may leave out the end of a struct."""
+        record, size = self._record, len(payload)
+        missing = (n for n, field in enumerate(record.fields) if not field.is_in(size)) if size < record.size else ()
+        return [*record.row(payload), sum(1 << position for position in missing)]
 
     def _rows(self, batches: Sequence[Records]) -> tuple[Sequence[Row], Sequence[int]]:
         samples = timed_payloads(batches)

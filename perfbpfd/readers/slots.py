@@ -21,6 +21,11 @@ from perfbpfd.readers.series import SeriesReader
 _WORD = 8
 # A sweep looks at this many slots, and then lets the loop do other work.
 _SLOTS_PER_STEP = 1024
+# A lane that takes fewer hits than this between two sweeps is freed for a busier key.
+_LEAST_HITS_OF_A_LANE = 1000
+# While no new key comes, nobody needs room, and all keys are looked at ever more rarely: at last, once in so many.
+_MOST_QUIET_SWEEPS = 32
+_IN_USE = (SlotState.LIVE.value, SlotState.SPLIT.value)
 
 
 def _is_power_of_two(number: int) -> bool:
@@ -45,10 +50,14 @@ class SlotReader:
         series = Run(slots.first + metric.slots.series_offset, slots.count, slots.stride)
         self.series = SeriesReader(series, metric.feeds, totals, table)
         self.exemplars = metric.exemplars and ExemplarReader(series, metric.exemplars, self.series, totals)
+        self._capacity = slots.count - metric.slots.reserved
         self._claims = self._used = 0
         self._hits_at_last_sweep: list[int] = []
+        self._hits_of_lanes: list[int] = []
         # For each idle slot, for how many sweeps it has been so.
-        self._idle_sweeps: dict[int, int] = {}
+        self._idle_sweeps = array.array("I")
+        # The sweeps since a key came or went, and the claims of slots that had been made by then.
+        self._quiet_sweeps = self._claims_at_last_sweep = 0
 
     def _states(self, words: memoryview) -> memoryview:
         return words[self.description.slots.words()]
@@ -84,34 +93,58 @@ class SlotReader:
         where, words = self.description, self._words
         is_free = SlotState.FREE.value
         free = [slot for slot, state in enumerate(self._states(words).tolist()) if state == is_free]
+        freed = (slot for slot in (*just_freed, *free) if slot >= where.reserved)
         # What was free before may be taken meanwhile, so what has just been freed goes first.
-        ordered = array.array("Q", dict.fromkeys((*just_freed, *free)))
+        ordered = array.array("Q", dict.fromkeys(freed))
         words[where.free : where.free + len(ordered)] = memoryview(ordered)
         words[where.free_count] = len(ordered)
         words[where.cursor] = 0
 
+    def sweep_lanes(self, write_journal: Callable[[], bool]) -> None:
+        """Free the lanes that have become quiet, starting just after a `read`."""
+        states = self._states(self._words)[: min(self.description.reserved, len(self.series.rows))].tolist()
+        if any(states):
+            self._free_retired(states, write_journal)
+            hits, hits_before = self.series.hits_of_each(0, len(states)), self._hits_of_lanes
+            for lane, (state, count, before) in enumerate(zip(states, hits, hits_before, strict=False)):
+                if state == SlotState.LIVE and count - before < _LEAST_HITS_OF_A_LANE:
+                    self._states(self._words)[lane] = SlotState.RETIRED
+            self._hits_of_lanes = hits
+
+    def is_sweep_due(self) -> bool:
+        """Count a sweep, and tell whether it must look at all keys."""
+        claims = self._words[self.description.claims]
+        self._quiet_sweeps = self._quiet_sweeps + 1 if claims == self._claims_at_last_sweep else 0
+        self._claims_at_last_sweep, quiet = claims, self._quiet_sweeps
+        return quiet.bit_count() <= 1 or quiet % _MOST_QUIET_SWEEPS == 0
+
     def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """Sweep in short steps, starting just after a `read`. The ledger rows that keep a key are added to `fed`."""
-        states = self._states(self._words)[: len(self.series.rows)].tolist()
+        lanes, states = self.description.reserved, self._states(self._words)[: len(self.series.rows)].tolist()
+        fed.update(row for row, state in zip(self.series.rows[:lanes], states, strict=False) if state in _IN_USE)
+        states[:lanes] = [SlotState.FREE.value] * min(lanes, len(states))
         self._free_retired(states, write_journal)
-        is_crowded = states.count(SlotState.LIVE) > self.description.slots.count // 2
+        is_crowded = sum(map(states.count, _IN_USE)) > self._capacity // 2
         has_pods = any(column.printer.topic is Topic.PODS for column in self.description.key.columns)
         needs_room = is_crowded or (has_pods and self._totals.ledger.is_nearly_full)
+        if needs_room or SlotState.ORPHAN in states:
+            self._quiet_sweeps = 0
 
-        idle: dict[int, int] = {}
+        idle: list[int] = []
+        self._idle_sweeps.extend([0] * (len(states) - len(self._idle_sweeps)))
         for first in range(0, len(states), _SLOTS_PER_STEP):
             if first:
                 yield
             self._find_idle(first, states[first : first + _SLOTS_PER_STEP], idle, fed)
-        self._idle_sweeps = idle
-        for looked_at, (slot, sweeps) in enumerate(idle.items(), start=1):
+        for looked_at, slot in enumerate(idle, start=1):
             if looked_at % _SLOTS_PER_STEP == 0:
                 yield
             # Looking for a key's owner takes system calls, so that is done ever more rarely while the key is idle.
-            looks_for_owner = needs_room or _is_power_of_two(sweeps)
+            looks_for_owner = needs_room or self._quiet_sweeps > 2 or _is_power_of_two(self._idle_sweeps[slot])
             if self._is_spare(slot, names, fed if is_crowded else set(), looks_for_owner):
                 self._keys.delete(self._raw_key(self._words, slot))
                 self._states(self._words)[slot] = SlotState.RETIRED
+                self._quiet_sweeps = 0
             else:
                 fed.add(self.series.rows[slot])
 
@@ -125,19 +158,22 @@ class SlotReader:
             self.exemplars.clear(self._words, freed)
         for slot in freed:
             self._states(self._words)[slot] = SlotState.FREE
-        if freed or self._words[self.description.cursor] > self.description.slots.count // 2:
+        has_more_to_offer = any(slot >= self.description.reserved for slot in freed)
+        if has_more_to_offer or self._words[self.description.cursor] > self._capacity // 2:
             self.offer_free(freed)
 
-    def _find_idle(self, first: int, states: list[int], idle: dict[int, int], fed: set[int]) -> None:
+    def _find_idle(self, first: int, states: list[int], idle: list[int], fed: set[int]) -> None:
         """Sort the live slots from `first` on into the idle and the busy, and retire the orphans among them."""
-        end, is_live, is_orphan = first + len(states), SlotState.LIVE.value, SlotState.ORPHAN.value
+        end, is_orphan = first + len(states), SlotState.ORPHAN.value
         hits, hits_before = self.series.hits_of_each(first, end), self._hits_at_last_sweep
         for slot, state, count in zip(range(first, end), states, hits, strict=True):
+            is_idle = state in _IN_USE and slot < len(hits_before) and count == hits_before[slot]
+            self._idle_sweeps[slot] = self._idle_sweeps[slot] + 1 if is_idle else 0
             if state == is_orphan:
                 self._states(self._words)[slot] = SlotState.RETIRED
-            elif state == is_live and slot < len(hits_before) and count == hits_before[slot]:
-                idle[slot] = self._idle_sweeps.get(slot, 0) + 1
-            elif state == is_live:
+            elif is_idle:
+                idle.append(slot)
+            elif state in _IN_USE:
                 fed.add(self.series.rows[slot])
         hits_before[first:end] = hits
 

@@ -21,6 +21,12 @@ from perfbpfd.state.changes import Tables
 _INDEX_SIZE = 4
 
 
+def _growth(before: Sequence[int], after: Sequence[int]) -> int:
+    """What a key has gained. Each CPU's value falls by itself, as when 32 bits wrap around."""
+    pairs = zip(before, after, strict=True) if len(before) == len(after) else [(sum(before), sum(after))]
+    return sum(max(new - old if new >= old else new, 0) for old, new in pairs)
+
+
 class _Table:
     """One table, as a metric or as the sum of one.
 
@@ -42,11 +48,13 @@ class _Table:
         self._part = part
         self._table = table
         self._has_array = bool(self._export.measure.bounds) and not part.bucket and not part.is_sum
-        self._seen: dict[bytes, int] = {}
+        self._seen: dict[bytes, list[int]] = {}
         self._labels: dict[bytes, LabelSet] = {}
 
     def restore(self, tables: Tables) -> None:
-        self._seen = {bytes.fromhex(key): value for key, value in tables.get(self.journal_table, {}).items()}
+        """Version 1 stored one number for a key, the sum over all CPUs."""
+        stored_values = tables.get(self.journal_table, {}).items()
+        self._seen = {bytes.fromhex(key): it if isinstance(it, list) else [it] for key, it in stored_values}
 
     def label_sets(self) -> Iterable[LabelSet]:
         """Those that a key still feeds."""
@@ -55,13 +63,13 @@ class _Table:
     def forget_labels(self) -> None:
         self._labels = {}
 
-    def _values(self) -> Iterator[tuple[bytes, int]]:
-        """Each key's value, summed over CPUs if the table has one for each."""
+    def _values(self) -> Iterator[tuple[bytes, list[int]]]:
+        """Each key's value on each CPU, or its only one."""
         for key, raw in self._table.items():
             of_cpus = self._table.of_each_cpu(raw)
             for index, field in enumerate(self._part.values):
                 whole_key = key + index.to_bytes(_INDEX_SIZE, "little") if self._has_array else key
-                yield whole_key, sum(signed(field.read(value)) for value in of_cpus)
+                yield whole_key, [signed(field.read(value)) for value in of_cpus]
 
     def _column(self, key: bytes) -> int:
         """The ledger column of a key: for a histogram its bucket or the sum, and otherwise the only one."""
@@ -91,23 +99,23 @@ class _Table:
             self._show_values(values, names, now)
         self._labels = {key: labels for key, labels in self._labels.items() if key in values}
 
-    def _show_values(self, values: Mapping[bytes, int], names: Names, now: float) -> None:
+    def _show_values(self, values: Mapping[bytes, list[int]], names: Names, now: float) -> None:
         self.totals.clear()
         for key, value in values.items():
             if (row := self._row(key, names, now)) is not None:
-                self.totals.ledger.columns[0][row] += value
+                self.totals.ledger.columns[0][row] += sum(value)
 
-    def _add_growth(self, values: Mapping[bytes, int], names: Names, now: float) -> None:
+    def _add_growth(self, values: Mapping[bytes, list[int]], names: Names, now: float) -> None:
         changes = self.totals.changes
         for key, value in values.items():
-            before = self._seen.get(key, 0)
+            before = self._seen.get(key) or [0] * len(value)
             if value == before:
                 continue
             # All that can fail comes first, so that growth is never added without being remembered as read.
             column, row = self._column(key), self._row(key, names, now)
             if row is None:
                 continue
-            self.totals.add(row, column, max(value - before if value > before else value, 0), now)
+            self.totals.add(row, column, _growth(before, value), now)
             self._seen[key] = value
             changes.set(self.journal_table, key.hex(), value)
         for key in self._seen.keys() - values.keys():
@@ -159,6 +167,9 @@ class TablesReader:
     def forget_labels(self) -> None:
         for table in self._tables:
             table.forget_labels()
+
+    def begin_sweep(self, metric: int, write_journal: Callable[[], bool]) -> bool:
+        return True
 
     def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """The keys are the program's, so none is freed."""

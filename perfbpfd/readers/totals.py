@@ -11,6 +11,7 @@ from perfbpfd.export.metric_types import METRIC_TYPES
 from perfbpfd.language.values import Names, Topic
 from perfbpfd.readers.arena import ArenaReader, pending_calls
 from perfbpfd.readers.base import RECORDED, MapsReader
+from perfbpfd.readers.ledger import NO_ROW
 from perfbpfd.readers.metrics import MetricShape, MetricTotals
 from perfbpfd.state import names as stored
 from perfbpfd.state.changes import Tables
@@ -170,6 +171,11 @@ class ProbeTotals:
             reader = self._readers.get(self._current or "")
             if reader and metric.shape.labels:
                 self.read(names, now)
+                # Series that may expire, or may have to make room, do so by the clock.
+                goes_by_the_clock = expire or (metric.ledger.is_nearly_full and Topic.PODS in reader.topics())
+                has_overflowed = metric.ledger.overflow_row != NO_ROW
+                if not (reader.begin_sweep(metric.position, self.write_journal) or goes_by_the_clock or has_overflowed):
+                    continue
                 fed: set[int] = set()
                 for _ in reader.sweep(metric.position, names, self.write_journal, fed):
                     yield

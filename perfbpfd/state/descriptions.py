@@ -12,6 +12,7 @@ from perfbpfd.compiler.description import (
     CallsDescription,
     ExemplarsDescription,
     FilterDescription,
+    MapId,
     MetricDescription,
     RecordFormat,
     Run,
@@ -75,6 +76,7 @@ def _dump_slots(slots: SlotsDescription, with_printers: bool) -> Json:
         "free_count": slots.free_count,
         "cursor": slots.cursor,
         "claims": slots.claims,
+        "reserved": slots.reserved,
     }
 
 
@@ -89,6 +91,7 @@ def _load_slots(stored: Json) -> SlotsDescription:
         free_count=stored["free_count"],
         cursor=stored["cursor"],
         claims=stored["claims"],
+        reserved=stored.get("reserved", 0),
     )
 
 
@@ -165,6 +168,11 @@ class MapsDescription:
     specs: Mapping[int, MapSpec]
     ring_pages: int
     arena: ArenaDescription | None
+
+    @property
+    def shared(self) -> tuple[int, ...]:
+        """The placeholders of the maps that all probes use together. There is one, for the names of cgroups."""
+        return (MapId.CGROUPS.value,) if self.arena and self.arena.cgroups_met is not None else ()
 
     def dump(self, with_printers: bool = True) -> Json:
         specs = {str(int(placeholder)): _dump_spec(spec) for placeholder, spec in self.specs.items()}

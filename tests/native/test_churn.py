@@ -6,17 +6,15 @@ import shutil
 import signal
 import subprocess
 
+from perfbpfd.compiler.description import SlotState
+from tests.support.arena import slot_states
 from tests.support.daemon import sh, wait_for
 from tests.support.workloads import paused, run
 
 
-def keys_in_the_kernel():
-    """The keys in the map of the one probe that this process runs."""
-    infos = sh(f"cat /proc/{os.getpid()}/fdinfo/* 2>/dev/null | grep ^map_id")
-    held = {int(line.split()[1]) for line in infos.splitlines()}
-    maps = json.loads(sh("bpftool -j map"))
-    [keys] = (each["id"] for each in maps if each["id"] in held and each["name"] == "pb_keys")
-    return len(json.loads(sh(f"bpftool -j map dump id {keys}")))
+def keys_in_the_kernel(engine):
+    """How many slots are in use in the arena of the engine's one probe."""
+    return sum(state in (SlotState.LIVE, SlotState.SPLIT) for state in slot_states(engine))
 
 
 def test_expiry_ends_overflow_and_slots_are_reused(engine, configure, target, scrape, as_time_passes):
@@ -24,7 +22,7 @@ def test_expiry_ends_overflow_and_slots_are_reused(engine, configure, target, sc
     for first in (0, 1000):
         run(target, *(step for n in range(first, first + 100) for step in ("one", n)))
         assert set(scrape().by("busy_total", "arg0")) == {*map(str, range(first, first + 4)), "__overflow__"}
-        as_time_passes(lambda _: keys_in_the_kernel() == 0, step=600)
+        as_time_passes(lambda _: keys_in_the_kernel(engine) == 0, step=600)
         # One more series that comes and goes: by then the retired slots have been offered again.
         run(target, "one", first + 500)
         as_time_passes(lambda metrics: metrics.value("probe_series") == 0, step=600)
@@ -35,7 +33,7 @@ def test_keys_of_dead_processes_are_freed_and_their_totals_stay(engine, configur
     engine.apply(configure('each: {uprobe: "TARGET:call", labels: [pid], latency: }'))
     with paused(target, "count", 2, "wait", "count", 1) as living:
         dead = [run(target, "pid", "count", 3).strip() for _ in range(5)]
-        as_time_passes(lambda _: keys_in_the_kernel() == 1, step=10)
+        as_time_passes(lambda _: keys_in_the_kernel(engine) == 1, step=10)
     assert scrape().by("each_seconds_count", "pid") == dict.fromkeys([*dead, str(living.pid)], 3)
 
 

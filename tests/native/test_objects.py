@@ -307,3 +307,40 @@ def test_what_is_wrong_with_an_object_fails_its_probe_alone(start, make, target,
     assert re.search(r'unrelocated.bpf.c:3: probe "unrelocated": .*\n  \{ return task->no_such_field; }', daemon.log)
     assert re.search(r'unsafe.bpf.c:3: probe "unsafe": .*\n  \*value \+= 1;', daemon.log)
     assert "is cut short" in cli("check", "--offline", "--config", daemon.config).stderr
+
+
+def test_wrapping_counters_short_records_and_names_that_clash(start, make, target):
+    make(
+        "own",
+        """
+        struct pair { struct { __u32 port; } src; __u32 src_port; };
+        struct note { struct pair pair; char text[8]; long last; };
+        MAP(narrow, PERCPU_ARRAY, __u32, __u32, 1);
+        MAP(pairs, HASH, struct pair, __u64, 4);
+        struct { __uint(type, BPF_MAP_TYPE_RINGBUF); __uint(max_entries, 4096); __type(value, struct note); }
+            notes SEC(".maps");
+        SEC("uprobe/TARGET:call") int BPF_KPROBE(on_call, long n)
+        {
+            static __u64 calls;
+            struct note note = {{{1}, 2}, "abcdef", 3};
+            __u32 zero = 0, *value = bpf_map_lookup_elem(&narrow, &zero);
+            if (value)
+                *value += n;
+            ADD(calls, 1);
+            add_to(&pairs, &note.pair, 1);
+            return bpf_ringbuf_output(&notes, &note, 10, 0);
+        }
+        """,
+    )
+    daemon = start("""
+        own: {program: {file: own.bpf.o, metrics: {narrow: {}, calls: {}, pairs: {labels: [src.port]}}}}
+        clash: {program: {file: own.bpf.o, metrics: {pairs: {}}}}
+    """)
+    run(target, "cpu", 0, "one", 4_000_000_000, "cpu", 1, "one", (1 << 32) - 1)
+    before = daemon.scrape().value("own_narrow_total")
+    run(target, "cpu", 1, "one", 11)
+    metrics = daemon.scrape()
+    assert (before, metrics.value("own_narrow_total") - before) == (4_000_000_000 + (1 << 32) - 1, 10)
+    assert metrics.value("own_calls_total") == metrics.value("own_pairs_total", src_port=1) == 3
+    assert 'probe "clash": the label "src_port" is repeated' in daemon.log
+    assert list(daemon.events("own", 1)[0].values())[3:] == [1, 2, "ab", None]

@@ -52,12 +52,15 @@ def _bucket_of(value: str, limits: Sequence[int], first: int = 0) -> str:
     return f"({value} <= {literal(limits[middle])} ? {below} : {above})"
 
 
-def _update(out: Writer, steps: Sequence[Update], value: str, is_wide: bool, add: str) -> None:
-    """Change the words at `series`. `add` is the macro that adds to one. Totals only ever grow, word by word."""
+def _update(out: Writer, steps: Sequence[Update], value: str, is_wide: bool, add: str, count: str) -> None:
+    """Change the words at `series`. Totals only ever grow, word by word.
+
+    `add` is the macro that adds to one, and `count` the statement that counts a hit in the word `{}`.
+    """
     for update in steps:
         match update:
             case updates.CountHit(word):
-                out.add(f"{add}(series[{word}], 1);")
+                out.add(count.format(f"series[{word}]"))
             case updates.CountInBucket(limits, native_edges) if native_edges:
                 cells = len(limits) + 1 + native_buckets.LAST_STEP
                 out.add(
@@ -66,10 +69,10 @@ def _update(out: Writer, steps: Sequence[Update], value: str, is_wide: bool, add
                     f"    cell = SETTLE(cell + 1 + {native_buckets.PER_DOUBLING} * SHIFT_TO_TOP(shifted));",
                     f"    cell = SETTLE(cell + {_bucket_of('shifted', native_edges)});",
                     "}",
-                    f"{add}(*ELEMENT(series, cell, {cells}), 1);",
+                    count.format(f"*ELEMENT(series, cell, {cells})"),
                 )
             case updates.CountInBucket(limits):
-                out.add(f"u64 bucket = {_bucket_of(value, limits)};", f"{add}(series[bucket], 1);")
+                out.add(f"u64 bucket = {_bucket_of(value, limits)};", count.format("series[bucket]"))
             case updates.AddValue(word, upper_word) if upper_word is not None and is_wide:
                 upper_half = out.variable(f"{value} >> {HALF_WORD_BITS}")
                 with out.block(f"if (UNLIKELY({upper_half}))"):
@@ -89,12 +92,14 @@ def add_to_series(
     out: Writer, number: int, series: Series, steps: Sequence[Update], value: str, is_wide: bool = True
 ) -> None:
     """Record a value in the metric with this number. Its key and its exemplar must be in the frame."""
+    add, lanes = ("ATOMIC_ADD", series.slots.lanes) if series.slots else ("ADD_OWN", 0)
     with out.block():
         if series.slots:
-            out.add(f"u64 *series = FIND_SERIES({number}, {series.slots.keys_map});")
+            out.add(f"u64 *series = FIND_SERIES({number}, {series.slots.keys_map}, {lanes});")
         else:
             out.add(f"u64 *series = CPU->series_{number};")
-        _update(out, steps, value, is_wide, add="ATOMIC_ADD" if series.slots else "ADD_OWN")
+        count = f"if (UNLIKELY(COUNT_AND_TELL({{}}))) LOOK_FOR_SHARING({number}, {lanes}, series);"
+        _update(out, steps, value, is_wide, add, count if lanes else f"{add}({{}}, 1);")
         if series.exemplars:
             out.add(f"KEEP_EXEMPLAR({number}, series + {len(series.feeds)}, bucket, {series.exemplars[1]}, {value});")
 

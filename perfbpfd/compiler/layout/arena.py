@@ -18,6 +18,8 @@ from perfbpfd.language.layout import Layout, power_of_two
 
 # How many calls in flight have a cell of their own. The rest go to the PENDING map.
 _CELLS = 256
+# For so many slots at a time, programs remember the CPU that was last seen counting there.
+_WATCHED_SLOTS = 256
 
 
 @frozen
@@ -27,6 +29,12 @@ class Slots:
     key: RecordLayout
     capacity: int
     keys_map: int
+    # How many further slots each CPU has for itself, for keys that several CPUs count at once. A power of two, or 0.
+    lanes: int
+
+    def reserved(self, cpus: int) -> int:
+        """How many slots lie before those of `capacity`. There is always one, so that 0 is no key's slot."""
+        return max(self.lanes * power_of_two(cpus), 1)
 
 
 @frozen
@@ -57,10 +65,10 @@ class Series:
 
 @frozen
 class Scratch:
-    """Room for what does not fit a program's stack: blocks of `words`, of which each CPU has `levels`."""
+    """Room for what does not fit a program's stack: so many blocks of `words`."""
 
     words: int
-    levels: int
+    blocks: int
 
 
 @frozen
@@ -119,7 +127,7 @@ def _watch(watches: Watches) -> Layout:
     return struct
 
 
-def _add_slots(arena: Layout, number: int, slots: Slots, metric: Series) -> None:
+def _add_slots(arena: Layout, number: int, slots: Slots, metric: Series, cpus: int) -> None:
     slot = Layout(f"slot_{number}")
     slot.add("state")
     slot.add("key", inner=slots.key.struct)
@@ -127,9 +135,11 @@ def _add_slots(arena: Layout, number: int, slots: Slots, metric: Series) -> None
     slot.align()
 
     arena.add(f"free_{number}", slots.capacity)
-    arena.add(f"recent_{number}", power_of_two(slots.capacity))
+    arena.add(f"homes_{number}", power_of_two(slots.capacity))
     arena.align()
-    arena.add(f"slots_{number}", slots.capacity, slot)
+    arena.add(f"last_cpus_{number}", _WATCHED_SLOTS if slots.lanes else 1)
+    arena.align()
+    arena.add(f"slots_{number}", slots.reserved(cpus) + slots.capacity, slot)
 
 
 def lay_out_arena(contents: Contents) -> Layout:
@@ -169,14 +179,14 @@ def lay_out_arena(contents: Contents) -> Layout:
     cpus = power_of_two(contents.cpus)
     arena.add("cpus", cpus, _per_cpu(contents.metrics))
     if contents.scratch:
-        arena.add("scratch", cpus * contents.scratch.levels, _scratch_block(contents.scratch))
+        arena.add("scratch", contents.scratch.blocks, _scratch_block(contents.scratch))
     if contents.calls and contents.has_cells:
         arena.add("cells", _CELLS, _cell(contents.calls))
     if contents.watches:
         arena.add("watches", contents.watches.count, _watch(contents.watches))
     for number, metric in enumerate(contents.metrics):
         if metric.slots:
-            _add_slots(arena, number, metric.slots, metric)
+            _add_slots(arena, number, metric.slots, metric, cpus)
     return arena
 
 
@@ -202,7 +212,7 @@ def _on_each_cpu(arena: Layout, name: str, cpus: int) -> Run:
     return Run(run.first + per_cpu.word(name), cpus, run.stride)
 
 
-def _describe_slots(arena: Layout, number: int, slots: Slots) -> description.SlotsDescription:
+def _describe_slots(arena: Layout, number: int, slots: Slots, cpus: int) -> description.SlotsDescription:
     run, slot = _array(arena, f"slots_{number}")
     return description.SlotsDescription(
         slots=run,
@@ -214,6 +224,7 @@ def _describe_slots(arena: Layout, number: int, slots: Slots) -> description.Slo
         free_count=arena.word(f"free_count_{number}"),
         cursor=arena.word(f"cursor_{number}"),
         claims=arena.word(f"claims_{number}"),
+        reserved=slots.reserved(cpus),
     )
 
 
@@ -238,7 +249,7 @@ def describe_arena(arena: Layout, contents: Contents, event: RecordLayout | None
         description.MetricDescription(
             metric.feeds,
             per_cpu=_on_each_cpu(arena, f"series_{number}", contents.cpus),
-            slots=_describe_slots(arena, number, metric.slots) if metric.slots else None,
+            slots=_describe_slots(arena, number, metric.slots, contents.cpus) if metric.slots else None,
             exemplars=metric.describe_exemplars(),
         )
         for number, metric in enumerate(contents.metrics)

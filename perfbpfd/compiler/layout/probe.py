@@ -22,10 +22,12 @@ from perfbpfd.compiler.layout.records import (
 )
 from perfbpfd.compiler.layout.stacks import UserStacks, lay_out_user_stacks
 from perfbpfd.config.spec import ProbeSpec
+from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.language import cgroups, pods
 from perfbpfd.language.layout import WORD, Layout, power_of_two
 from perfbpfd.language.nodes import UserStack
+from perfbpfd.language.updates import KeepLatest
 from perfbpfd.stacks import step_table
 
 # The size of the prelude's struct cgroup_work: the names, an address for each level, and two more words.
@@ -36,6 +38,10 @@ _MOST_SEARCHES = 16
 _LARGEST_ARENA = 1 << 28
 _MOST_CGROUPS = 4096
 _SPARE_SLOTS = 64
+# How many of a metric's busy series each CPU can count for itself. Large series get fewer, and long keys none.
+_LANES, _FEWEST_LANES = 8, 2
+_MOST_WORDS_FOR_ALL_LANES = 72
+_LARGEST_KEY_WITH_LANES = 256
 # A program takes up to two scratch blocks: one for its frame, and one to name a cgroup or to search a string.
 _BLOCKS_PER_PROGRAM = 2
 # Programs that are not exclusive can interrupt each other: in a task, a soft and a hard interrupt, and an NMI.
@@ -76,15 +82,21 @@ def _series(hook: tree.RecordingHook, spec: ProbeSpec) -> tuple[Series, ...]:
     placeholders = (number for number in itertools.count() if number not in taken)
     series: list[Series] = []
 
-    def slots_for(labels: tuple[tree.Column, ...], live_keys: int) -> Slots:
+    def slots_for(labels: tuple[tree.Column, ...], live_keys: int, words: int = 0) -> Slots:
+        """`words` is the size of a series that may be split among CPUs."""
+        key = lay_out_key(len(series), labels)
+        can_be_split = words and key.struct.size <= _LARGEST_KEY_WITH_LANES
+        lanes = (_LANES if words <= _MOST_WORDS_FOR_ALL_LANES else _FEWEST_LANES) if can_be_split else 0
         # As many keys again may be dead and waiting for a sweep.
-        return Slots(lay_out_key(len(series), labels), 2 * live_keys + _SPARE_SLOTS, next(placeholders))
+        return Slots(key, 2 * live_keys + _SPARE_SLOTS, next(placeholders), lanes)
 
     for number, metric in enumerate(hook.metrics):
         slots = exemplars = None
         if labels := hook.labels + metric.own_labels:
             # Several raw keys may print alike.
-            slots = slots_for(labels, spec.max_series * max(label.printer.keys_per_label for label in labels))
+            live_keys = spec.max_series * max(label.printer.keys_per_label for label in labels)
+            is_gauge = any(isinstance(update, KeepLatest) for update in metric.updates)
+            slots = slots_for(labels, live_keys, 0 if is_gauge else len(metric.feeds))
         if metric.exemplar:
             exemplars = lay_out_exemplar(number, metric.exemplar), len(spec.metrics[number].measure.bounds) + 1
         series.append(Series(metric.feeds, slots, exemplars))
@@ -108,42 +120,53 @@ def _user_stacks(probe: tree.CheckedProbe, machine: str, cpus: int) -> UserStack
 
 def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Scratch | None:
     sizes = [frame.struct.size for frame in frames if not frame.is_on_stack]
-    if probe.names_cgroups:
-        sizes.append(CGROUP_WORK_SIZE)
     if any(tree.is_search(test) and tree.has_any_length(node) for node, test in probe.tests()):
         sizes.append(tree.SEARCHED_SIZE + 2 * WORD)
-    if not sizes:
-        return None
-    levels = _BLOCKS_PER_PROGRAM
+    blocks = power_of_two(cpus) * _BLOCKS_PER_PROGRAM
     if not probe.exclusive:
-        levels = max(_NESTED_PROGRAMS * _BLOCKS_PER_PROGRAM, SHARED_BLOCKS // power_of_two(cpus))
-    return Scratch(words=max(sizes) // WORD, levels=levels)
+        blocks = max(blocks * _NESTED_PROGRAMS, SHARED_BLOCKS)
+    if not sizes:
+        # A cgroup is named only once, so a few blocks serve any number of CPUs for that.
+        blocks = min(blocks, SHARED_BLOCKS)
+    if probe.names_cgroups:
+        sizes.append(CGROUP_WORK_SIZE)
+    return Scratch(words=max(sizes) // WORD, blocks=blocks) if sizes else None
 
 
-def _maps(probe: tree.CheckedProbe, contents: Contents, arena_size: int, spec: ProbeSpec) -> dict[int, bpf.MapSpec]:
+def _maps(
+    probe: tree.CheckedProbe, contents: Contents, arena_size: int, spec: ProbeSpec, as_needed: int
+) -> dict[int, bpf.MapSpec]:
+    """`as_needed` is the flag for a hash map that takes memory only as keys come, or 0 if this kernel cannot do that.
+
+    Such a map can fail a burst of new keys that come while interrupts are off. So it is not for the starts of
+    `until`, as when one interrupt wakes a hundred tasks.
+    """
     maps: dict[int, bpf.MapSpec] = {
         MapId.ARENA.value: bpf.MapSpec("pb_arena", bpf.MAP_ARRAY, 4, arena_size, 1, bpf.F_MMAPABLE)
     }
     for metric in contents.metrics:
         if slots := metric.slots:
-            maps[slots.keys_map] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, slots.key.struct.size, WORD, slots.capacity)
+            key_size = slots.key.struct.size
+            maps[slots.keys_map] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, key_size, WORD, slots.capacity, as_needed)
     if calls := contents.calls:
-        sizes = calls.match.size, calls.call.size
-        maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, spec.max_pending)
+        sizes, flags = (calls.match.size, calls.call.size), as_needed if contents.has_cells else 0
+        maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, spec.max_pending, flags)
     if spec.event_fields:
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
         maps[MapId.STACKS.value] = bpf.MapSpec("pb_stacks", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
         maps[MapId.STEPS.value] = bpf.MapSpec("pb_steps", bpf.MAP_ARRAY, 4, step_table.SIZE, 1, bpf.F_MMAPABLE)
     if contents.names_cgroups:
-        maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, WORD, cgroups.NAMES_SIZE, _MOST_CGROUPS)
+        sizes = WORD, cgroups.NAMES_SIZE
+        maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, *sizes, _MOST_CGROUPS, as_needed)
     if probe.compares_pods:
         maps[MapId.PODS.value] = bpf.MapSpec("pb_pods", bpf.MAP_HASH, pods.KEY_SIZE, pods.VALUE_SIZE, pods.MAP_ENTRIES)
     return maps
 
 
-def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int, machine: str) -> ProbeLayout:
-    """Lay out a probe for so many possible CPUs. The spec gives its limits. Raises ProbeError if it is too large."""
+def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> ProbeLayout:
+    """Lay out a probe for a host. The spec gives its limits. Raises ProbeError if it is too large."""
+    cpus, machine = facts.cpu_count, facts.machine
     start, recording = probe.start, probe.recording
     if sum(tree.is_search(test) for _, test in probe.tests()) > _MOST_SEARCHES:
         raise ProbeError(
@@ -184,7 +207,6 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, cpus: int, machine:
             "lower max_series or max_stacks, or use fewer buckets",
         )
     description = describe_arena(struct, contents, event)
-    shared = SharedLayout(
-        struct, description, _maps(probe, contents, struct.size, spec), table, metrics, calls, event, user_stacks
-    )
+    maps = _maps(probe, contents, struct.size, spec, bpf.F_NO_PREALLOC if facts.allocates_in_programs else 0)
+    shared = SharedLayout(struct, description, maps, table, metrics, calls, event, user_stacks)
     return ProbeLayout(shared, start_frame, recording_frame)

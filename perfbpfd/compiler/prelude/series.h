@@ -1,18 +1,20 @@
 /* Finding the series for a set of labels. Each metric with labels has its own slots and its own map of keys. */
 
-/* Whether a slot is live and has this key. Its state is loaded first: a slot that was taken for another key must
- * not be seen with its new state and its old key. */
-#define HOLDS_KEY(slot, wanted) ({ \
-    u64 differs_ = ONCE((slot)->state) ^ SLOT_LIVE; \
+/* A slot's state if it has this key, and otherwise SLOT_FREE. Its state is loaded first: a slot that was taken for
+ * another key must not be seen with its new state and its old key. */
+#define STATE_FOR_KEY(slot, wanted) ({ \
+    u64 state_ = ONCE((slot)->state), differs_ = 0; \
     u64 *theirs_ = (u64 *)WORDS(&(slot)->key, sizeof(wanted)), *ours_ = (u64 *)WORDS(&(wanted), sizeof(wanted)); \
-    ORDER_AFTER(theirs_, differs_); \
+    ORDER_AFTER(theirs_, state_); \
     EACH_WORD(i_, sizeof(wanted)) { \
         differs_ |= theirs_[i_] ^ ours_[i_]; \
         PACE(differs_, i_, sizeof(wanted)); \
     } \
     OPAQUE(differs_); \
-    !differs_; \
+    differs_ ? SLOT_FREE : state_; \
 })
+
+#define IS_IN_USE(state) ((state) == SLOT_LIVE || (state) == SLOT_SPLIT)
 
 #define HASH_OF(key) ({ \
     u64 hash_ = 0, *key_ = (u64 *)WORDS(&(key), sizeof(key)); \
@@ -23,29 +25,50 @@
     hash_; \
 })
 
-enum { TRIES_FOR_A_FREE_SLOT = 8 };
+/* A key's place in the table `homes`. */
+#define HOME_OF(m, key) INDEX_OF_HASH(HASH_OF(key), A->homes_##m)
+/* This CPU's own slot for keys with this home. The lanes of all CPUs are the first slots. */
+#define LANE(m, lanes, home) AT(A->slots_##m, CPU_INDEX * (lanes) + ((home) & ((lanes) - 1)))
+
+enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
+
+/* Give a free slot the key in the frame. It gives false if another program was first. */
+#define TAKE_SLOT(m, slot) ({ \
+    int is_taken_ = SWAP_IF((slot)->state, SLOT_FREE, SLOT_CLAIMED) == SLOT_FREE; \
+    if (is_taken_) { \
+        ATOMIC_ADD(A->claims_##m, 1); \
+        COPY(&(slot)->key, &F->key_##m, sizeof(F->key_##m)); \
+        PUBLISH((slot)->state, SLOT_LIVE - SLOT_CLAIMED); \
+    } \
+    is_taken_; \
+})
 
 /* The words of the series for the key of metric number `m`, which is in the frame.
  *
- * The cache `recent` is tried first, and then the map of keys. Both only give hints, which are checked against the
- * slot. A new key takes a free slot. Two CPUs may both take one for the same key: the loser counts its hit in its
- * own slot, as an orphan, and the daemon adds the two up. With no slot left, the hit goes to the overflow series. */
-#define FIND_SERIES(m, keys_map) ({ \
-    __label__ found_; \
-    u64 *series_, number_, *recent_ = &A->recent_##m[INDEX_OF_HASH(HASH_OF(F->key_##m), A->recent_##m)]; \
-    struct slot_##m *slot_ = AT(A->slots_##m, ONCE(*recent_)); \
-    if (LIKELY(HOLDS_KEY(slot_, F->key_##m))) { \
-        series_ = slot_->series; \
+ * The first key with a home lives there, and only later ones go into the map of keys. Both places give hints, which
+ * are checked against the slot. A home that is still 0 has never had a key, so the map need not be asked. A new key
+ * takes a free slot. Two CPUs may both take one for the same key: the loser counts its hit in its own slot, as an
+ * orphan, and the daemon adds the two up. With no slot left, the hit goes to the overflow series. */
+#define FIND_SERIES(m, keys_map, lanes) ({ \
+    __label__ in_use_, found_, done_; \
+    u64 *series_, number_, home_ = HOME_OF(m, F->key_##m), tenant_ = ONCE(A->homes_##m[home_]); \
+    struct slot_##m *slot_ = AT(A->slots_##m, tenant_); \
+    u64 its_state_ = STATE_FOR_KEY(slot_, F->key_##m); \
+    if (LIKELY(its_state_ == SLOT_LIVE)) \
         goto found_; \
-    } \
-    u64 *known_ = map_lookup(MAP(keys_map), &F->key_##m); \
+    if (its_state_ == SLOT_SPLIT) \
+        goto in_use_; \
+    u64 tenants_state_ = ONCE(slot_->state); \
+    u64 is_vacant_ = SETTLE(!tenant_ || !IS_IN_USE(tenants_state_) || HOME_OF(m, slot_->key) != home_); \
+    u64 *known_ = tenant_ ? map_lookup(MAP(keys_map), &F->key_##m) : 0; \
     if (known_) { \
         number_ = ONCE(*known_); \
         slot_ = AT(A->slots_##m, number_); \
-        if (HOLDS_KEY(slot_, F->key_##m)) { \
-            ONCE(*recent_) = number_; \
-            series_ = slot_->series; \
-            goto found_; \
+        its_state_ = STATE_FOR_KEY(slot_, F->key_##m); \
+        if (IS_IN_USE(its_state_)) { \
+            if (is_vacant_) \
+                SWAP_IF(*AT(A->homes_##m, home_), tenant_, number_); \
+            goto in_use_; \
         } \
     } \
     _Pragma("nounroll") \
@@ -53,25 +76,52 @@ enum { TRIES_FOR_A_FREE_SLOT = 8 };
         u64 next_ = FETCH_AND_ADD(A->cursor_##m, 1); \
         if (next_ >= COUNT(A->free_##m)) \
             break; \
-        number_ = ONCE(*AT(A->free_##m, next_)); \
-        if (number_ >= COUNT(A->slots_##m)) \
+        word = ONCE(*AT(A->free_##m, next_)); \
+        if (word >= COUNT(A->slots_##m)) \
             break; \
-        slot_ = AT(A->slots_##m, number_); \
-        if (SWAP_IF(slot_->state, SLOT_FREE, SLOT_CLAIMED) != SLOT_FREE) \
+        slot_ = AT(A->slots_##m, word); \
+        if (!TAKE_SLOT(m, slot_)) \
             continue; \
-        ATOMIC_ADD(A->claims_##m, 1); \
-        COPY(&slot_->key, &F->key_##m, sizeof(F->key_##m)); \
-        PUBLISH(slot_->state, SLOT_LIVE - SLOT_CLAIMED); \
-        word = number_; \
-        if (map_update(MAP(keys_map), &F->key_##m, &word, IF_NEW)) \
+        if (is_vacant_ ? SWAP_IF(*AT(A->homes_##m, home_), tenant_, word) != tenant_ \
+                       : map_update(MAP(keys_map), &F->key_##m, &word, IF_NEW)) \
             ONCE(slot_->state) = SLOT_ORPHAN; \
-        series_ = slot_->series; \
         goto found_; \
     } \
     series_ = CPU->series_##m; \
+    goto done_; \
+in_use_: \
+    if ((lanes) && its_state_ == SLOT_SPLIT) { \
+        struct slot_##m *lane_ = LANE(m, lanes, home_); \
+        if (STATE_FOR_KEY(lane_, F->key_##m) == SLOT_LIVE) \
+            slot_ = lane_; \
+    } \
 found_: \
+    series_ = slot_->series; \
+done_: \
     series_; \
 })
+
+/* Count a hit. It gives true for one in every HITS_BETWEEN_LOOKS. */
+#define COUNT_AND_TELL(place) (!(FETCH_AND_ADD(place, 1) & (HITS_BETWEEN_LOOKS - 1)))
+
+/* Look whether several CPUs add to a series, each of which takes its cache line from the others. If so its slot is
+ * marked as split, and each of them takes its lane for that key, unless another busy key has it. From then on they
+ * only read the shared slot. The daemon adds the lanes to the series, and frees those that have become quiet. */
+#define LOOK_FOR_SHARING(m, lanes, series) do { \
+    u64 home_ = HOME_OF(m, F->key_##m), cpu_ = CPU_INDEX + 1; \
+    u64 offset_ = (char *)(series) - (char *)A->slots_##m; \
+    OPAQUE(offset_); \
+    u64 number_ = offset_ / sizeof(struct slot_##m); \
+    if (number_ < COUNT(A->cpus) * (lanes) || number_ >= COUNT(A->slots_##m)) \
+        break; \
+    u64 *last_cpu_ = AT(A->last_cpus_##m, number_ & (COUNT(A->last_cpus_##m) - 1)), last_ = ONCE(*last_cpu_); \
+    struct slot_##m *shared_ = AT(A->slots_##m, number_), *lane_ = LANE(m, lanes, home_); \
+    ONCE(*last_cpu_) = number_ << 32 | cpu_; \
+    if (last_ >> 32 == number_ && (u32)last_ != cpu_) \
+        SWAP_IF(shared_->state, SLOT_LIVE, SLOT_SPLIT); \
+    if (ONCE(shared_->state) == SLOT_SPLIT && ONCE(lane_->state) == SLOT_FREE) \
+        TAKE_SLOT(m, lane_); \
+} while (0)
 
 /* Make this hit its bucket's exemplar, unless another program is just doing so. The version is odd meanwhile. */
 #define KEEP_EXEMPLAR(m, exemplars, bucket, buckets, its_value) do { \

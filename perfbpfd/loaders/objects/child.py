@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_long, c_size_t, c_void_p
+from dataclasses import replace
 from typing import Any
 
 from perfbpfd.host.libbpf import libbpf
@@ -90,6 +91,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "bpf_map__map_extra": (u64, []),
     "bpf_map__pin_path": (c_char_p, []),
     "bpf_map__set_pin_path": (c_int, [c_char_p]),
+    "bpf_map__set_max_entries": (c_int, [u32]),
     "bpf_map__set_key_size": (c_int, [u32]),
     "bpf_map__set_value_size": (c_int, [u32]),
     **{f"bpf_map__{field}": (u32, []) for field in _SHAPE},
@@ -151,24 +153,28 @@ class _Relocator:
         spec = bpf.MapSpec(name, *(getattr(self._lib, f"bpf_map__{field}")(map_) for field in _SHAPE))
         return RelocatedMap(self._lib.bpf_map__fd(map_), spec, {"map_extra": self._lib.bpf_map__map_extra(map_)})
 
-    def _prepare(self, map_: int) -> tuple[RelocatedMap | None, bool]:
-        """Make a map private and fit to create. Returns its inner maps' shape, and whether it was to be pinned."""
-        lib = self._lib
-        was_to_be_pinned = bool(lib.bpf_map__pin_path(map_))
+    def _prepare(self, map_: int) -> RelocatedMap:
+        """Describe a map, and make the one that libbpf is to create here private and small."""
+        lib, made = self._lib, self._shape(map_)
+        inner = lib.bpf_map__inner_map(map_)
+        made.inner, made.was_to_be_pinned = self._shape(inner) if inner else None, bool(lib.bpf_map__pin_path(map_))
         lib.bpf_map__set_pin_path(map_, None)
         # An output may declare its records' type as that of its values, which the kernel must not see.
-        if lib.bpf_map__type(map_) in (bpf.MAP_RINGBUF, bpf.MAP_PERF_EVENT_ARRAY):
-            size = 0 if lib.bpf_map__type(map_) == bpf.MAP_RINGBUF else 4
+        if made.spec.type in (bpf.MAP_RINGBUF, bpf.MAP_PERF_EVENT_ARRAY):
+            size = 0 if made.spec.type == bpf.MAP_RINGBUF else 4
             lib.bpf_map__set_key_size(map_, size)
             lib.bpf_map__set_value_size(map_, size)
-        inner = lib.bpf_map__inner_map(map_)
-        return (self._shape(inner) if inner else None), was_to_be_pinned
+        # A map in a slot must stay like the others there, which for an array includes its size.
+        if made.spec.type in bpf.HASHES_AND_ARRAYS and made.spec.type not in bpf.ARRAYS and made.spec.entries:
+            lib.bpf_map__set_max_entries(map_, 1)
+        return made
 
-    def _loaded_map(self, map_: int, names: dict[tuple[bool, int], str]) -> RelocatedMap:
-        """`names` has those of the maps and the programs, by whether it is a program and its id."""
-        made = self._shape(map_)
-        opened = bpf.Map(made.spec, Handle(made.fd), cpus=1)
+    def _complete(self, made: RelocatedMap, map_: int, names: dict[tuple[bool, int], str]) -> None:
+        """Add what is known once the map exists. `names` are by whether it is a program's, and by id."""
+        created = self._shape(map_)
+        opened = bpf.Map(created.spec, Handle(created.fd), cpus=1)
         info = bpf.fill_info(opened.handle, MapInfo())
+        made.fd, made.spec = created.fd, replace(created.spec, entries=made.spec.entries or created.spec.entries)
         made.further |= {"btf_key_type_id": info.btf_key_type_id, "btf_value_type_id": info.btf_value_type_id}
         if self._lib.bpf_map__is_internal(map_):
             # libbpf puts the object's name before that of a standard section.
@@ -179,7 +185,6 @@ class _Relocator:
             is_program = made.spec.type == bpf.MAP_PROG_ARRAY
             for key, value in _slots(opened):
                 made.slots[key] = names[is_program, int.from_bytes(value, "little")]
-        return made
 
     def _names_by_id(self, object_: int) -> dict[tuple[bool, int], str]:
         names = {}
@@ -200,13 +205,12 @@ class _Relocator:
         prepared = {map_: self._prepare(map_) for map_ in self._each("map", object_)}
         if (error := lib.bpf_object__load(object_)) or lib.bpf_object__btf_fd(object_) < 0:
             return Refusal(-error, self._warnings)
-        names, maps = self._names_by_id(object_), []
-        for map_, (inner, was_to_be_pinned) in prepared.items():
-            maps.append(self._loaded_map(map_, names))
-            maps[-1].inner, maps[-1].was_to_be_pinned = inner, was_to_be_pinned
+        names = self._names_by_id(object_)
+        for map_, made in prepared.items():
+            self._complete(made, map_, names)
         btf = bpf.btf_content(Handle(lib.bpf_object__btf_fd(object_)))
         version = lib.libbpf_major_version(), lib.libbpf_minor_version()
-        return Relocated(btf, maps, self._programs, self._unmatched, version)
+        return Relocated(btf, list(prepared.values()), self._programs, self._unmatched, version)
 
 
 def _slots(table: bpf.Map) -> Iterable[tuple[bytes, bytes]]:

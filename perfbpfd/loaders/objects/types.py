@@ -24,7 +24,10 @@ def _variable_table(variable: Global, placeholder: int, spec: bpf.MapSpec) -> Ta
     # A member without a name shows its own fields.
     member = StructMember("" if isinstance(variable.type, Struct) else "value", variable.type, 8 * variable.offset)
     section = Struct("", spec.value_size, spec.name, lambda: [member])
-    return Table(variable.name, placeholder, spec, UINT32, section, is_variable=True, names_enums=True)
+    # A static variable inside a function has that function's name before its own.
+    return Table(
+        variable.name.rpartition(".")[2], placeholder, spec, UINT32, section, is_variable=True, names_enums=True
+    )
 
 
 def _marked_structs(variables: Sequence[Global]) -> list[Struct]:

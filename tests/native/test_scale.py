@@ -1,0 +1,89 @@
+"""What keeps the cost bounded: lanes for busy series, one map of cgroups' names, `max_memory`, and wide globs."""
+
+import json
+
+from perfbpfd.compiler.description import SlotState
+from tests.support.arena import own_maps, slot_states, slots_of
+from tests.support.daemon import cli, wait_for
+from tests.support.workloads import run
+
+
+def test_a_series_that_two_cpus_share_is_counted_apart(new_engine, keeper, clock, configure, target):
+    config = configure('calls: {uprobe: "TARGET:call", labels: [comm], sum: arg0}')
+
+    def on_both_cpus(engine):
+        """What the shared slot holds afterwards."""
+        run(target, *("cpu", 0, "count", 2000, "cpu", 1, "count", 2000) * 2)
+        slots, words = slots_of(engine)
+        shared = slot_states(engine).index(SlotState.SPLIT)
+        return words[slots.slots.at(shared) : slots.slots.at(shared + 1)].tolist()
+
+    def lanes_in_use(engine):
+        return sum(map(bool, slot_states(engine)[: slots_of(engine)[0].reserved]))
+
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        assert on_both_cpus(engine) == on_both_cpus(engine)
+        assert lanes_in_use(engine) == 2
+        assert engine.snapshot().value("perfbpfd_calls_total", comm="target") == 8 * sum(range(2000))
+    run(target, "count", 2000)
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        wait_for(lambda: clock.jump(10) or (engine.snapshot() and lanes_in_use(engine) == 0))
+        on_both_cpus(engine)
+        snapshot = engine.snapshot()
+    assert snapshot.value("perfbpfd_calls_total", comm="target") == 13 * sum(range(2000))
+    assert (snapshot.value("perfbpfd_probe_hits_total"), snapshot.value("perfbpfd_probe_series")) == (26_000, 1)
+
+
+def test_keys_that_share_a_home_keep_one_slot_each(engine, configure, target, scrape):
+    engine.apply(configure('calls: {uprobe: "TARGET:call", labels: {key: arg0 * arg0 * 7919}, max_series: 1000}'))
+    run(target, "cpu", 0, "count", 1000, "count", 1000, "count", 500)
+    assert scrape().by("calls_total", "key") == {str(n * n * 7919): 3 if n < 500 else 2 for n in range(1000)}
+    assert sum(map(bool, slot_states(engine))) == 1000
+
+
+def test_probes_share_one_map_of_cgroups_over_restarts(new_engine, keeper, configure, in_cgroup):
+    probes = [f'{name}: {{uprobe: "TARGET:call", labels: [unit]}}' for name in "abc"]
+    for count in (2, 3):
+        with new_engine(store=keeper.store()) as engine:
+            engine.apply(configure("\n".join(probes[:count])))
+            in_cgroup("one.service", "count", 1)
+            assert [each["name"] for each in own_maps()].count("pb_cgroups") == 1
+            totals = [engine.snapshot().value(f"perfbpfd_{name}_total", unit="one.service") for name in "abc"]
+    assert totals == [2, 2, 1]
+
+
+SIZED = """
+    small: {uprobe: "TARGET:call"}
+    wide: {uprobe: "TARGET:call", labels: [arg0], max_series: 100000}
+    waiting: {uprobe: "TARGET:begin", latency: {key: [arg0], until: {uprobe: "TARGET:finish"}, max_pending: 200000}}
+    loud: {uprobe: "TARGET:call", events: [pid], ring_pages: 512}
+"""
+
+
+def test_check_tells_the_memory_that_the_kernel_then_takes(start, target):
+    daemon = start(SIZED)
+    run(target, "count", 5)
+    report = json.loads(cli("check", "--json", "--config", daemon.config).stdout)
+    planned = {each["name"]: each["memory_bytes"] for each in report["probes"]}
+    taken = daemon.scrape().by("probe_map_bytes", "probe")
+    assert report["memory_bytes"] == sum(planned.values())
+    for name in ("small", "waiting", "loud"):
+        assert planned[name] * 0.6 < taken[name] <= planned[name]
+    # Its map of keys takes room only as they come.
+    assert planned["wide"] * 0.4 < taken["wide"] < planned["wide"] * 0.7
+
+
+def test_a_probe_past_max_memory_fails_alone_and_a_running_one_keeps_its_room(start, configure):
+    daemon = start(SIZED, top="max_memory: 30MiB")
+    assert daemon.scrape().by("probe_up", "probe") == {"small": 1, "wide": 0, "waiting": 1, "loud": 1}
+    assert "of max_memory (30MiB) are left\n  lower max_series, or raise max_memory" in daemon.log
+    checked = cli("check", "--config", daemon.config)
+    assert (checked.returncode, "lower max_series" in checked.stderr) == (1, True)
+    assert "kernel memory: up to 4." in checked.stdout
+
+    daemon.reload(configure(SIZED, top="max_memory: 40MiB"))
+    assert daemon.scrape().by("probe_up", "probe") == {"small": 1, "wide": 0, "waiting": 1, "loud": 1}
+    daemon.reload(configure(SIZED, top="max_memory: 1G"))
+    assert daemon.scrape().value("probe_up") == 4
