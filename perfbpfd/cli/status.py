@@ -37,6 +37,8 @@ def _notes(probe: Summary) -> list[str]:
     counts += [f"lost to {reason} {count:,}" for reason, count in probe["lost"].items() if count]
     notes = [line.strip() for line in probe["cause"].splitlines()]
     notes += [f"chose {target}" for target in probe["chosen"]]
+    if probe.get("paths"):
+        notes.append("attached through " + " and ".join(probe["paths"]))
     if counts:
         notes.append(", ".join(counts))
     notes += [f"warning: {warning}" for warning in probe["warnings"]]

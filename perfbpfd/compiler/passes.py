@@ -123,6 +123,10 @@ class _Compiler:
                     raise
                 self._skipped[placement.target].append(f"{placement.site.other_copy} ({error.message})")
 
+    def _emitter(self, fitting: _Fitting) -> Programs:
+        is_linkable = fitting.placements[0].site.entry.multi_link is not None
+        return Programs(fitting.probe, fitting.layout, self._facts.machine, is_linkable)
+
     def _at_exits(self, fitting: _Fitting) -> list[Program]:
         """A program for each exit of a site, the first exit's last. Exits of one kind have the same code."""
         bodies: dict[object, str] = {}
@@ -131,13 +135,13 @@ class _Compiler:
             kind = end.exit and end.exit.call_id
             if kind not in bodies:
                 there = self._fit(fitting.placements, end) if bodies else fitting
-                bodies[kind] = Programs(there.probe, there.layout, self._facts.machine).recording(end.point.verdict)
+                bodies[kind] = self._emitter(there).recording(end.point.verdict)
             programs.insert(0, Program(end, bodies[kind], is_end=True))
         return programs
 
     def _programs(self, fitting: _Fitting, hook: int) -> tuple[Program, ...]:
         """The programs that go on the site of one of a fitting's hooks."""
-        emit = Programs(fitting.probe, fitting.layout, self._facts.machine)
+        emit = self._emitter(fitting)
         first, end = fitting.placements[0], self._end_of(fitting.placements)
         if end is None:
             return (Program(first, emit.recording(first.point.verdict), is_end=False),)
@@ -156,8 +160,7 @@ class _Compiler:
                 programs.append((hook, self._programs(fitting, hook)))
                 used[hook].append(fitting.placements[hook])
         warnings = [skip_warning(target, skipped) for target, skipped in self._skipped.items()]
-        model = self._model
-        emit = Programs(model.probe, model.layout, self._facts.machine)
+        model, emit = self._model, self._emitter(self._model)
         return CompiledProbe(
             model.layout.shared,
             tuple(programs),

@@ -58,6 +58,8 @@ class SiteHooks:
     hooks: tuple[Hook, ...]
     # The user did not name the site, so if it will not attach, the probe goes on.
     optional: bool
+    # If its hooks are multi-links: the sites that they stand for.
+    members: tuple[SiteHooks, ...] = ()
 
 
 @frozen

@@ -112,7 +112,9 @@ def resolve_hooks(spec: ProbeSpec, facts: Facts) -> tuple[Resolved, ...]:
     """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
 
     def resolve_hook(hook: HookSpec, returns: Returns) -> Resolved:
-        return resolve(hook.targets, facts, Wanted(returns, frozenset(spec.terms_of(hook)), spec.unsafe_returns))
+        may_link = spec.multi_links and not (spec.until or spec.only or spec.profile)
+        wanted = Wanted(returns, frozenset(spec.terms_of(hook)), spec.unsafe_returns, may_link)
+        return resolve(hook.targets, facts, wanted)
 
     start = spec.hooks[0]
     if spec.until is None:

@@ -40,9 +40,20 @@ OPTIONS = {
     "hot": Option(shapes.BOOLEAN, "Marks a probe whose hook fires very often"),
     "only": ONLY,
     "unsafe_returns": Option(shapes.BOOLEAN, "Use a return probe even where an exception would kill the program"),
+    "multi_links": Option(shapes.BOOLEAN, "false gives each site of a wide glob a perf event of its own"),
 }
 # These go unchanged into the ProbeSpec's fields of the same names.
-_COPIED_OPTIONS = ("help", "max_series", "expire", "max_rate", "required", "ring_pages", "hot", "unsafe_returns")
+_COPIED_OPTIONS = (
+    "help",
+    "max_series",
+    "expire",
+    "max_rate",
+    "required",
+    "ring_pages",
+    "hot",
+    "unsafe_returns",
+    "multi_links",
+)
 _NOT_FOR_PROGRAMS = ("filter", "labels", "events", "profile", "sample", "max_rate", *RECORDING_OPTIONS)
 
 

@@ -230,6 +230,7 @@ class ProbeSpec:
     hot: bool = False
     only: Only | None = None
     unsafe_returns: bool = False
+    multi_links: bool = True
     profile: ProfileSpec | None = None
     sample: int = 1
     # For a bundled probe, the options that the user's file replaces or removes. None for any other probe.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiler.description import MapId
+from perfbpfd.compiler.links import with_links
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.engine.stack_rings import stack_ring_pages
 from perfbpfd.host import privileges
@@ -31,7 +32,7 @@ class Cost(NamedTuple):
 
 def cost(plan: Plan, facts: Facts) -> Cost:
     """A hook takes two descriptors. So do a ring, the arena and the switch, since a mapping holds one of its own."""
-    hooks = sum(len(group.hooks) for group in plan.groups)
+    hooks = sum(len(group.hooks) for group in with_links(plan.groups))
     rings = sum(spec.type == bpf.MAP_PERF_EVENT_ARRAY for spec in plan.maps.values()) * len(facts.online_cpus)
     arena_mapping, switch, journal = 1, 2, 1
     descriptors = 2 * hooks + 2 * rings + len(plan.maps) + arena_mapping + switch + journal + bool(plan.sweeper)

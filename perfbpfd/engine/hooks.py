@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from perfbpfd.attach import attach, set_bpf
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiler.links import with_links
 from perfbpfd.compiler.plan import Hook, SiteHooks
+from perfbpfd.compiler.watches import WITNESS_POINT
 from perfbpfd.config.spec import ProgramSpec
 from perfbpfd.config.variants import Choice
 from perfbpfd.engine import scope
@@ -89,7 +92,14 @@ class Attachment:
 
 
 def _choice(build: Build) -> str:
-    return digest(build.plan.chosen)[:8]
+    """A hash of the options that decide where hooks go, and how."""
+    return digest(build.plan.chosen if build.plan.spec.multi_links else [build.plan.chosen, "perf events"])[:8]
+
+
+def _path_of(point: AttachPoint) -> str:
+    if point.linked_places and point.multi_link:
+        return point.multi_link.name
+    return "the perf_kprobe PMU" if point.is_kprobe else "the perf_uprobe PMU" if point.copy else ""
 
 
 class HookSet:
@@ -148,11 +158,26 @@ class HookSet:
             return old_names.hook_name(hook.point.identity, hook.site_id, code)
         if hook.site_number is not None:
             code += str(hook.site_number).encode()
+        if hook.point.linked_places:
+            code += str(hook.point.linked_places).encode()
         mark = "" if hook.point.sampled_cpu is None else names.SAMPLING_MARK
         return (mark + digest([hook.point.identity, hook.site_id]))[:_HALF] + hashlib.sha256(code).hexdigest()[:_HALF]
 
+    def _groups(self, build: Build) -> list[SiteHooks]:
+        """The groups that it should have. Sites for which the kernel has once refused a multi-link stay apart."""
+        groups: list[SiteHooks] = []
+        for group in with_links(scope.groups_now(build.plan)):
+            of_members = (self._name(hook, build) for member in group.members for hook in member.hooks)
+            groups += group.members if self._attachments and any(map(self._attachments.get, of_members)) else [group]
+        return groups
+
     def _wanted(self, build: Build) -> dict[str, Hook]:
-        return {self._name(hook, build): hook for group in scope.groups_now(build.plan) for hook in group.hooks}
+        return {self._name(hook, build): hook for group in self._groups(build) for hook in group.hooks}
+
+    def paths(self, build: Build) -> tuple[str, ...]:
+        """How the kprobes and uprobes of its globs are attached, in words."""
+        points = (hook.point for group in self._groups(build) if group.optional for hook in group.hooks)
+        return tuple(dict.fromkeys(filter(None, map(_path_of, points))))
 
     def programs(self, build: Build) -> tuple[tuple[str, ProgramInfo], ...]:
         """What the kernel says of each attached program, after its hook's body."""
@@ -200,22 +225,27 @@ class HookSet:
 
     def _attach_sites(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
         skipped: list[ProbeError] = []
-        groups = list(scope.groups_now(build.plan))
-        for group in groups:
+        waiting, has_a_site = deque(self._groups(build)), False
+        while waiting:
+            group = waiting.popleft()
             if context.closing.is_set():
                 raise Stopped
             try:
                 self._attach_site(group, build, switch)
+                has_a_site |= group.hooks[0].point is not WITNESS_POINT
             except ProcessLookupError:
-                continue
+                has_a_site = True
             except _TooManyProcesses as error:
                 return [error, *skipped]
             except ProbeError as error:
-                if not group.optional or error.reason in (Reason.PERMISSION, Reason.RESOURCES):
+                if group.members:
+                    # One site that the kernel refuses fails a whole link, so each gets a try of its own.
+                    waiting += group.members
+                elif not group.optional or error.reason in (Reason.PERMISSION, Reason.RESOURCES):
                     raise Refused(error, group.choice) from None
-                skipped.append(error)
-        witnesses = len(build.plan.groups) - len(build.plan.sites)
-        if skipped and len(skipped) == len(groups) - witnesses:
+                else:
+                    skipped.append(error)
+        if skipped and not has_a_site:
             raise Refused(skipped[0], build.plan.sites[0].choice)
         return skipped
 

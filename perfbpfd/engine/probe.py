@@ -32,7 +32,10 @@ from perfbpfd.state.store import MAX_STORED_HOOKS, Kept
 _MOST_SKIPS_SHOWN = 8
 _STORE_WARNINGS = {
     Kept.NOTHING: "it will start from 0 after a restart: systemd's descriptor store is full",
-    Kept.TOTALS: f"it will miss the hits during a restart: systemd keeps only {MAX_STORED_HOOKS} of the daemon's hooks",
+    Kept.TOTALS: (
+        "it will miss the hits during a restart: systemd's descriptor store has no room for its hooks; "
+        f"before systemd 254 it keeps only {MAX_STORED_HOOKS} of the daemon's hooks"
+    ),
     Kept.UNKNOWN: "it may start from 0 after a restart: systemd did not take its descriptors",
 }
 
@@ -222,6 +225,7 @@ class LiveProbe:
             Reason.NONE,
             warnings=self._warnings(plan, hooks, prepared.skipped),
             chosen=plan.chosen,
+            paths=hooks.paths(prepared.build) if any(group.optional for group in plan.groups) else (),
             programs=hooks.programs(prepared.build) if plan.spec.exporter else (),
         )
         self._publish(view, switch_on)
@@ -289,7 +293,7 @@ class LiveProbe:
     def take_down(self, spec: ProbeSpec, reason: Reason, cause: str, resume_at: float = 0.0) -> None:
         """Detach its hooks, and show why. Its totals stay."""
         deployment, self.spec = self._deployment, spec
-        view = replace(self.view, spec=spec, reason=reason, cause=cause, chosen=(), resume_at=resume_at)
+        view = replace(self.view, spec=spec, reason=reason, cause=cause, chosen=(), paths=(), resume_at=resume_at)
         if deployment is None:
             self._publish(view)
             return

@@ -32,6 +32,7 @@ class ProbeView:
     cause: str = ""
     warnings: tuple[str, ...] = ()
     chosen: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
     # None until the probe has first run.
     totals: ProbeTotals | None = None
     stacks: StackTable | None = None
@@ -86,6 +87,7 @@ class ProbeView:
             families,
             bool(spec.profile),
             self.totals.began if self.totals else 0.0,
+            self.paths,
         )
 
     def read_profile(self, names: Names, now: float) -> ProfileReading:

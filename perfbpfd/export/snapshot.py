@@ -33,6 +33,8 @@ class ProbeStatus:
     has_profile: bool = False
     # The Unix time at which its books began from 0, or 0 if that is not known.
     began: float = 0.0
+    # How the kprobes or uprobes of its globs are attached.
+    paths: tuple[str, ...] = ()
 
 
 @frozen

@@ -197,6 +197,15 @@ class Facts:
         return self._has_field("struct bpf_mem_alloc")
 
     @cached_property
+    def has_kprobe_multi(self) -> bool:
+        """Whether it has such links, and counts the hits that they skip. They have been tried only on x86-64."""
+        return self.machine == "x86_64" and self.counts_skipped_hits and self._has_field("struct bpf_kprobe_multi_link")
+
+    @cached_property
+    def has_uprobe_multi(self) -> bool:
+        return self._has_field("struct bpf_uprobe_multi_link")
+
+    @cached_property
     def preempts_kernel_code(self) -> bool:
         """Whether the kernel was built or booted to take the CPU from a task at any point of a system call."""
         if chosen := re.search(r"\((\w+)\)", self.read("sys/kernel/debug/sched/preempt") or ""):

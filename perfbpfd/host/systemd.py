@@ -34,8 +34,12 @@ class ServiceManager:
         self.passed = [(name, Handle(_FIRST_PASSED_FD + n)) for n, name in enumerate(names[:count])]
         for _, handle in self.passed:
             os.set_inheritable(handle.fd, False)
-        # systemd 254 says how many descriptors it will keep. For older ones the unit sets the variable.
-        self.store_size = int(os.environ.get("FDSTORE", "0")) if address else 0
+        # systemd 254 says how many descriptors it will keep. For older ones the unit says it.
+        of_systemd, of_unit = os.environ.get("FDSTORE", ""), os.environ.get("PERFBPFD_FDSTORE", "")
+        self.store_size = int(of_systemd or of_unit or 0) if address else 0
+        # The same release began to close stored descriptors in processes of their own. Units of our first release
+        # set FDSTORE themselves, so it shows that release only beside the other variable.
+        self.closes_in_background = bool(of_systemd and of_unit)
 
     def _send(self, message: str, handle: Handle | None = None) -> None:
         if not self._address:

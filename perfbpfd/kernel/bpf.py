@@ -62,8 +62,13 @@ TRACE_FENTRY = 24
 TRACE_FEXIT = 25
 LSM_MAC = 27
 XDP = 37
+TRACE_KPROBE_MULTI = 42
 TCX_INGRESS = 46
 TCX_EGRESS = 47
+TRACE_UPROBE_MULTI = 48
+
+# enum bpf_link_type
+LINK_TYPE_KPROBE_MULTI = 8
 
 # enum bpf_stats_type
 STATS_RUN_TIME = 0
@@ -298,10 +303,14 @@ def open_raw_tracepoint(program: Handle, name: str | None) -> Handle:
     return Handle(_bpf(CMD_RAW_TRACEPOINT_OPEN, attr))
 
 
-def link_to_interface(index: int, attach_type: int, program: Handle) -> Handle:
-    """Attach an XDP or tc program to a network interface, for as long as the link is open."""
-    attr = structs.LinkCreateAttr(prog_fd=program.fd, target_ifindex=index, attach_type=attach_type)
+def create_link(attr: KernelStruct) -> Handle:
+    """Attach a program, for as long as the link is open."""
     return Handle(_bpf(CMD_LINK_CREATE, attr))
+
+
+def link_to_interface(index: int, attach_type: int, program: Handle) -> Handle:
+    """Attach an XDP or tc program to a network interface."""
+    return create_link(structs.LinkCreateAttr(prog_fd=program.fd, target_ifindex=index, attach_type=attach_type))
 
 
 def load_btf(raw: bytes) -> Handle:

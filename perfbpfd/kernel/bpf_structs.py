@@ -178,6 +178,77 @@ class LinkCreateAttr(KernelStruct):
     )
 
 
+class KprobeMultiPlaces(KernelStruct):
+    """Where a kprobe_multi link goes."""
+
+    c_name = "union bpf_attr.link_create.kprobe_multi"
+    _fields_ = (
+        ("flags", u32),
+        ("cnt", u32),
+        ("syms", u64),
+        ("addrs", u64),
+        ("cookies", u64),
+    )
+
+
+class KprobeMultiLinkAttr(KernelStruct):
+    """The argument of BPF_LINK_CREATE for such a link."""
+
+    c_name = "union bpf_attr.link_create"
+    is_extensible = True
+    _fields_ = (*LinkCreateAttr._fields_, ("flags", u32), ("kprobe_multi", KprobeMultiPlaces))
+
+
+class UprobeMultiPlaces(KernelStruct):
+    """Where a uprobe_multi link goes."""
+
+    c_name = "union bpf_attr.link_create.uprobe_multi"
+    _fields_ = (
+        ("path", u64),
+        ("offsets", u64),
+        ("ref_ctr_offsets", u64),
+        ("cookies", u64),
+        ("cnt", u32),
+        ("flags", u32),
+        ("pid", u32),
+    )
+
+
+class UprobeMultiLinkAttr(KernelStruct):
+    """The argument of BPF_LINK_CREATE for such a link."""
+
+    c_name = "union bpf_attr.link_create"
+    is_extensible = True
+    _fields_ = (*LinkCreateAttr._fields_, ("flags", u32), ("uprobe_multi", UprobeMultiPlaces))
+
+
+class KprobeMultiInfo(KernelStruct):
+    """What the kernel reports about a kprobe_multi link."""
+
+    c_name = "struct bpf_link_info.kprobe_multi"
+    is_extensible = True
+    _fields_ = (
+        ("addrs", u64),
+        ("count", u32),
+        ("flags", u32),
+        ("missed", u64),
+        ("cookies", u64),
+    )
+
+
+class LinkInfo(KernelStruct):
+    """What the kernel reports about a link. The last field means something only for that type."""
+
+    c_name = "struct bpf_link_info"
+    is_extensible = True
+    _fields_ = (
+        ("type", u32),
+        ("id", u32),
+        ("prog_id", u32),
+        ("kprobe_multi", KprobeMultiInfo),
+    )
+
+
 class EnableStatsAttr(KernelStruct):
     """The argument of BPF_ENABLE_STATS."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from perfbpfd.host.skip_counters import SkipCounterFinder
+from perfbpfd.kernel.multi_links import is_link, missed_by_link
 from perfbpfd.kernel.program_info import statistics
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.state.journal import Journal, Tally
@@ -22,7 +23,10 @@ def miss_readers(
 ) -> list[Callable[[], int]]:
     """A function for each of the kernel's counters of one hook. What the probe's own books have is left out."""
     readers: list[Callable[[], int]] = [lambda: statistics(program).misses]
-    if kprobe := finder.of_kprobe(program, event):
+    if is_link(event):
+        if missed_by_link(event) is not None:
+            readers.append(lambda: missed_by_link(event) or 0)
+    elif kprobe := finder.of_kprobe(program, event):
         readers.append(partial(finder.memory.u64, kprobe.nested))
         if not books_lost_returns:
             readers.append(partial(finder.memory.u32, kprobe.lost_returns))

@@ -10,10 +10,12 @@ from types import MappingProxyType
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
+from perfbpfd.base.text import is_glob
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
+from perfbpfd.kernel.multi_links import Places
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.language.access import Operand, Types, in_context
 from perfbpfd.language.types import Type
@@ -22,6 +24,8 @@ from perfbpfd.language.values import Value
 # The pattern of a name or a glob in a target.
 NAME = r"[A-Za-z0-9_*?\[\]!-]{1,200}"
 MAX_SITES = 512
+# A glob with so many sites attaches them through multi-links, where it can.
+WIDE_GLOB = 8
 
 
 class Occupied(ProbeError):
@@ -38,6 +42,17 @@ class ArgumentPlace:
     register: int | None
     number: int = 0
     is_in_memory: bool = False
+
+
+@frozen
+class MultiLink:
+    """A kind of link that attaches one program at many places in the kernel, or in one file: its `scope`."""
+
+    name: str
+    scope: str
+    attach_type: int
+    is_for_returns: bool
+    open: Callable[[Places, Handle], Handle] = field(compare=False)
 
 
 @frozen
@@ -72,6 +87,11 @@ class AttachPoint:
     open_for_process: Callable[[int], Handle] | None = None
     # The process that its event is for.
     pid: int | None = None
+    # The kind of link by which it may be attached together with others, and its address or its offset for that.
+    multi_link: MultiLink | None = None
+    multi_place: int = 0
+    # For the point that stands for all of those: their places, each with its site's id.
+    linked_places: Places = ()
     # For an object's USDT program, which is told where the arguments are.
     usdt_arguments: tuple[ArgumentPlace, ...] | None = None
 
@@ -145,6 +165,7 @@ class Wanted:
     returns: Returns = Returns.UNHOOKED
     terms: frozenset[str] = frozenset()
     unsafe_returns: bool = False
+    may_use_multi_links: bool = False
 
     @property
     def at_return(self) -> bool:
@@ -226,6 +247,11 @@ def unreadable(why: str) -> Operand:
         raise ProbeError(Reason.MISMATCH, why)
 
     return refuse
+
+
+def is_wide(pattern: str, sites: int, wanted: Wanted) -> bool:
+    """Whether a target's sites are worth a multi-link."""
+    return wanted.may_use_multi_links and is_glob(pattern) and sites >= WIDE_GLOB
 
 
 def check_site_count(target: str, count: int) -> None:

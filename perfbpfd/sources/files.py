@@ -15,23 +15,35 @@ from perfbpfd.host.elf.client import Binary
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.reading import status_of
 from perfbpfd.kernel import bpf
+from perfbpfd.kernel.multi_links import Places, link_uprobes
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
-from perfbpfd.sources.base import AttachPoint, Matches, Source, check_site_count
+from perfbpfd.sources.base import AttachPoint, Matches, MultiLink, Source, check_site_count
 
 # The pattern of a file in a target: an absolute path, or a short name.
 FILE = r"(/[^\x00]{1,2000}|\w[\w.+-]{0,200})"
 
 
-def file_point(copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0) -> AttachPoint:
+def file_point(
+    copy: Copy, offset: int, retprobe: bool = False, semaphore: int = 0, is_linkable: bool = False
+) -> AttachPoint:
     """The point at an offset in one copy of a binary."""
 
     def opener(pid: int | None = None) -> Handle:
         with copy.pinned() as path:
             return open_uprobe(path, offset, retprobe, semaphore, pid)
 
+    def open_link(places: Places, program: Handle) -> Handle:
+        with copy.pinned() as path:
+            return link_uprobes(path, retprobe, places, program)
+
+    link = (
+        MultiLink("uprobe_multi", copy.identity, bpf.TRACE_UPROBE_MULTI, retprobe, open_link) if is_linkable else None
+    )
     identity = f"uprobe:{copy.identity}:{offset}:{retprobe}"
-    return AttachPoint(identity, bpf.PROG_KPROBE, opener, copy=copy, open_for_process=opener)
+    return AttachPoint(
+        identity, bpf.PROG_KPROBE, opener, copy=copy, open_for_process=opener, multi_link=link, multi_place=offset
+    )
 
 
 def distance_to_variable(binary: Binary, site_address: int, name: str) -> int | None:

@@ -10,11 +10,24 @@ from perfbpfd.base.errors import ProbeError, Problem, Reason
 from perfbpfd.base.quantities import integer
 from perfbpfd.base.text import is_glob
 from perfbpfd.decoders.ksym import stack
+from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
+from perfbpfd.kernel.multi_links import link_kprobes
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
-from perfbpfd.sources.base import AttachPoint, Exit, Matches, Site, Source, in_module, unreadable
+from perfbpfd.sources.base import (
+    AttachPoint,
+    Exit,
+    Matches,
+    MultiLink,
+    Site,
+    Source,
+    Wanted,
+    in_module,
+    is_wide,
+    unreadable,
+)
 from perfbpfd.sources.calls import instruction_pointer, kernel_entry_terms, with_call
 from perfbpfd.sources.functions import Function, find_functions, signature_of
 
@@ -25,6 +38,8 @@ _ERRORS = {
     errno.EINVAL: (Reason.UNTRACEABLE, "is blacklisted or untraceable; probe one of its callers"),
     errno.EILSEQ: (Reason.UNTRACEABLE, "has no instruction that starts at that offset"),
 }
+_MULTI_LINK = MultiLink("kprobe_multi", "kernel", bpf.TRACE_KPROBE_MULTI, is_for_returns=False, open=link_kprobes)
+_TERMS_OF_THE_PLACE = ("ip", "caller", "stack")
 _PAST_THE_ENTRY = {"caller": unreadable("caller can be read only at a kernel function's entry"), "stack": stack}
 
 
@@ -33,6 +48,13 @@ def _split(target: str) -> tuple[str, str, int]:
     module, _, rest = target.rpartition(":")
     name, _, offset = rest.partition("+")
     return module, name, integer(offset) or 0
+
+
+def _linkable(site: Site, function: Function) -> Site:
+    """A module's function is not: a link would keep that module from being unloaded."""
+    if site.module or not function.symbol.address:
+        return site
+    return replace(site, entry=replace(site.entry, multi_link=_MULTI_LINK, multi_place=function.symbol.address))
 
 
 class Kprobe(Source):
@@ -50,11 +72,18 @@ class Kprobe(Source):
             raise Problem(f"{target} joins a glob with an offset", "name one function")
 
     def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+        return self.find_for(target, facts, Wanted(Returns.ALONE if at_return else Returns.UNHOOKED))
+
+    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         if not facts.has_pmu("kprobe"):
             raise ProbeError(Reason.NO_PMU, NO_PMU)
         module, name, offset = _split(target)
         functions, skipped = find_functions(name, module, facts)
-        sites = [self._site(function, offset, facts, at_return) for function in functions]
+        sites = [self._site(function, offset, facts, wanted.at_return) for function in functions]
+        # A link has one pool for the returns of all its functions, and its registers tell another place.
+        reads_only_arguments = not wanted.at_return and wanted.terms.isdisjoint(_TERMS_OF_THE_PLACE)
+        if is_wide(name, len(sites), wanted) and reads_only_arguments and facts.has_kprobe_multi:
+            sites = [_linkable(site, function) for site, function in zip(sites, functions, strict=True)]
         return Matches([replace(site, optional=is_glob(name)) for site in sites], skipped)
 
     def _site(self, function: Function, offset: int, facts: Facts, at_return: bool) -> Site:

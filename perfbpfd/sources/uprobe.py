@@ -13,7 +13,7 @@ from perfbpfd.kernel.registers import CONVENTIONS, Registers
 from perfbpfd.language.types import UINT64
 from perfbpfd.language.values import Value
 from perfbpfd.sources import user_calls
-from perfbpfd.sources.base import MAX_SITES, Exit, Matches, Site, Wanted, fixed, unreadable
+from perfbpfd.sources.base import MAX_SITES, Exit, Matches, Site, Wanted, fixed, is_wide, unreadable
 from perfbpfd.sources.calls import UNTYPED_TERMS, instruction_pointer
 from perfbpfd.sources.files import FILE, FileSource, distance_to_variable, file_point
 from perfbpfd.sources.user_calls import Moment
@@ -24,11 +24,13 @@ _FUNCTION = r"[^:\s](?:[^:\x00-\x1f]|::|(?<=\[abi):){0,999}"
 _TARGET = re.compile(rf"(.*[^:])(?<!\[abi):({_FUNCTION})", re.DOTALL)
 
 
-def _site(function: Function, copy: Copy, binary: Binary, registers: Registers, is_optional: bool) -> Site:
+def _site(
+    function: Function, copy: Copy, binary: Binary, registers: Registers, is_optional: bool, is_linkable: bool
+) -> Site:
     exits, call_ids = [], {moment: user_calls.call_id(function, registers, moment) for moment in Moment}
     for each in function.exits:
         moment = Moment.RETURNED if each.is_return_probe else Moment.INSIDE
-        point = file_point(copy, each.offset, retprobe=each.is_return_probe)
+        point = file_point(copy, each.offset, retprobe=each.is_return_probe, is_linkable=is_linkable)
         returns_to = fixed(Value(UINT64, user_calls.return_address(registers, moment)))
         exits.append(Exit(point, call_ids[moment], {"ip": returns_to, "caller": returns_to}, each.is_return_probe))
     caller = fixed(Value(UINT64, user_calls.return_address(registers, Moment.INSIDE)))
@@ -37,7 +39,7 @@ def _site(function: Function, copy: Copy, binary: Binary, registers: Registers, 
     retval, *more_results = user_calls.results(function, registers)
     return Site(
         function.name,
-        file_point(copy, function.offset),
+        file_point(copy, function.offset, is_linkable=is_linkable),
         tuple(exits),
         positional=user_calls.arguments(function, registers),
         terms={"ip": instruction_pointer(registers), "caller": caller},
@@ -77,7 +79,9 @@ class Uprobe(FileSource):
 
         def find(copy: Copy, binary: Binary) -> Matches:
             functions = binary.functions(pattern, needs, MAX_SITES)
-            sites = [_site(each, copy, binary, registers, not functions.are_named) for each in functions.found]
+            is_optional = not functions.are_named
+            is_linkable = is_optional and is_wide(pattern, len(functions.found), wanted) and facts.has_uprobe_multi
+            sites = [_site(each, copy, binary, registers, is_optional, is_linkable) for each in functions.found]
             return Matches(sites, [f"a function ({why})" for why in functions.skipped])
 
         return self.in_copies(target, facts, find)

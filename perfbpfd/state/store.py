@@ -14,8 +14,10 @@ from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.state.names import EVENT_ROLE, HOOK_ROLES, JOURNAL_ROLE, RING_ROLE, SAMPLING_MARK, StoredName
 
-# At `systemctl stop`, systemd 252 closes stored events one by one in PID 1, at up to 0.2 s each.
+# At `systemctl stop`, systemd before 254 closes stored events one by one in PID 1, at up to 0.2 s each.
 MAX_STORED_HOOKS = 64
+# systemd passes all names in one variable, and the kernel starts no program with one above 128 KiB.
+_MOST_BYTES_OF_NAMES = 100_000
 
 Handles = Mapping[StoredName, Handle]
 
@@ -105,7 +107,7 @@ class Store:
     def _keep(self, owner: str, holdings: Holdings) -> Kept:
         stored = self._stored[owner]
         staying = stored.intersection(holdings.leaving)
-        if self._make_room(owner, holdings.totals, spared=staying | set(holdings.hooks)):
+        if self._make_room(owner, holdings.totals, spared=staying | set(holdings.hooks), before_hooks=True):
             self._add(owner, holdings.totals)
         else:
             # An old state without its later changes would bring back lower totals.
@@ -130,21 +132,32 @@ class Store:
     def _allows_hooks(self, owner: str, hooks: Handles) -> bool:
         if hooks.keys() <= self._stored[owner]:
             return True
-        others = (name for each, names in self._stored.items() if each != owner for name in names)
-        events = [name.role for name in (*others, *hooks) if name.role.startswith(EVENT_ROLE)]
+        others = [(each, name) for each, names in self._stored.items() if each != owner for name in names]
+        all_names = [*others, *((owner, name) for name in hooks)]
+        if self._manager and self._manager.closes_in_background:
+            return sum(len(".".join((each, *name))) + 1 for each, name in all_names) <= _MOST_BYTES_OF_NAMES
+        events = [name.role for _, name in all_names if name.role.startswith(EVENT_ROLE)]
         return sum(not role.startswith(EVENT_ROLE + SAMPLING_MARK) for role in events) <= MAX_STORED_HOOKS
 
-    def _make_room(self, owner: str, wanted: Handles, spared: Collection[StoredName]) -> bool:
-        """See that these fit, if need be by removing rings, and then the owner's own outdated descriptors."""
+    def _make_room(
+        self, owner: str, wanted: Handles, spared: Collection[StoredName], before_hooks: bool = False
+    ) -> bool:
+        """See that these fit, if need be by removing rings, and then the owner's own outdated descriptors.
+
+        What goes `before_hooks` may also take the room of other owners' hooks.
+        """
         stored = self._stored[owner]
         lacking = len(wanted.keys() - stored) - self._room
         if lacking <= 0:
             return True
-        rings = {each: _with_role(names, RING_ROLE) for each, names in self._stored.items()}
-        outdated = stored - wanted.keys() - set(spared) - rings[owner]
-        if lacking > sum(map(len, rings.values())) + len(outdated):
+        removable = [(each, _with_role(names, RING_ROLE)) for each, names in self._stored.items()]
+        removable.append((owner, stored - wanted.keys() - set(spared) - _with_role(stored, RING_ROLE)))
+        if before_hooks:
+            others = (each for each in self._stored if each != owner)
+            removable += [(each, _with_role(self._stored[each], *HOOK_ROLES)) for each in others]
+        if lacking > sum(len(names) for _, names in removable):
             return False
-        for each, names in (*rings.items(), (owner, outdated)):
+        for each, names in removable:
             if lacking > 0:
                 self._remove(each, names)
                 lacking -= len(names)

@@ -113,7 +113,7 @@ def test_needs_beyond_the_limits_fail_one_probe_with_the_remedy(start):
     daemon = start(
         """
         small: {uprobe: "TARGET:call"}
-        wide: {uretprobe: "TARGET:*"}
+        wide: {uretprobe: "TARGET:*", multi_links: false}
         roomy: {uprobe: "TARGET:call", events: [pid], ring_pages: 4096}
     """,
         prefix=limits,

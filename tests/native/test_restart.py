@@ -164,11 +164,24 @@ def test_a_probe_that_is_edited_while_it_waits_starts_afresh(keeper, configure, 
 
 
 def test_what_is_stored_is_capped(keeper, configure):
-    probes = "\n".join(f'p{n}: {{uretprobe: "TARGET:[bfgn][aei]*"}}' for n in range(5))
+    probes = "\n".join(f'p{n}: {{uretprobe: "TARGET:[bfgn][aei]*", multi_links: false}}' for n in range(5))
     with keeper.start(configure(probes)) as daemon:
         assert daemon.scrape().value("probe_up") == 5
         assert "it will miss the hits during a restart" in daemon.log
     assert 0 < len(keeper.named("event-")) <= MAX_STORED_HOOKS
+    # From systemd 254, only the size of the store limits them.
+    with keeper.start(configure(probes), env={"PERFBPFD_FDSTORE": "250"}) as daemon:
+        assert "it will miss the hits during a restart" not in daemon.log
+    assert len(keeper.named("event-")) > MAX_STORED_HOOKS
+
+
+def test_totals_take_the_room_of_other_probes_hooks(keeper, configure, target):
+    keeper.size = 9
+    config = configure("\n".join(f'p{n}: {{uprobe: "TARGET:call"}}' for n in range(3)))
+    for starts in (1, 2):
+        with keeper.start(config) as daemon:
+            run(target, "count", 1)
+            assert daemon.scrape().by("probe_hits_total", "probe") == dict.fromkeys(("p0", "p1", "p2"), starts)
 
 
 def test_a_scrape_during_the_adoption_waits_for_the_totals(keeper, configure, target, tmp_path):

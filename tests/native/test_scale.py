@@ -87,3 +87,25 @@ def test_a_probe_past_max_memory_fails_alone_and_a_running_one_keeps_its_room(st
     assert daemon.scrape().by("probe_up", "probe") == {"small": 1, "wide": 0, "waiting": 1, "loud": 1}
     daemon.reload(configure(SIZED, top="max_memory: 1G"))
     assert daemon.scrape().value("probe_up") == 4
+
+
+def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(new_engine, keeper, configure, target):
+    glob = f'uprobe: "{target}:[bcefgnrtv][aeio]*", labels: [function]'
+    config = configure(f"linked: {{{glob}, latency: }}\napart: {{{glob}, multi_links: false}}")
+    steps = ("count", 7, "narrow", 1, "text", "x", "begin", 1, 2, "finish", 1, 2, "eight", "receive", "nest", 3)
+    expected = {"call": 7, "narrow": 1, "text": 1, "begin": 1, "finish": 1, "eight": 1, "receive": 1, "nest": 3}
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        run(target, *steps)
+        assert len([name for name in keeper.named("event-") if name.startswith("linked.")]) in (2, 3)
+    run(target, *steps)
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        linked, apart = engine.snapshot().probes
+        timed, counted = (
+            {name: engine.snapshot().value(f"perfbpfd_{metric}", function=name) / 2 for name in expected}
+            for metric in ("linked_seconds_count", "apart_total")
+        )
+    assert (linked.paths, apart.paths) == (("uprobe_multi",), ("the perf_uprobe PMU",))
+    assert timed == counted == expected
+    assert linked.books["recorded"] == linked.books["hits"] == apart.books["hits"]

@@ -105,7 +105,7 @@ def test_the_shipped_configuration_is_valid(package: Path, tmp_path: Path, with_
 
 def test_the_daemon_is_told_the_true_size_of_the_descriptor_store(unit: Path) -> None:
     (size,) = setting(unit, "FileDescriptorStoreMax")
-    assert f"FDSTORE={size}" in setting(unit, "Environment")
+    assert f"PERFBPFD_FDSTORE={size}" in setting(unit, "Environment")
 
 
 def test_the_unit_grants_three_capabilities_and_gives_a_reason_for_each(unit: Path) -> None:

@@ -56,11 +56,14 @@ def _check_skips(reader: Expressions, check: tree.SkipCheck, time: str) -> None:
 class Programs:
     """Emits the programs of one checked probe, for one machine. A `verdict` is what the program returns."""
 
-    def __init__(self, probe: tree.CheckedProbe, layout: ProbeLayout, machine: str) -> None:
+    def __init__(
+        self, probe: tree.CheckedProbe, layout: ProbeLayout, machine: str, may_serve_many_sites: bool = False
+    ) -> None:
         self._probe = probe
         self._layout = layout
         self._shared = layout.shared
         self._machine = machine
+        self._may_serve_many_sites = may_serve_many_sites
 
     def start(self, verdict: int) -> str:
         """The first of two hooks."""
@@ -147,6 +150,8 @@ class Programs:
             f"enum {{ EXCLUSIVE = {self._probe.exclusive:d}, REORDERS_LOADS = {reorders_loads:d} }};",
             "u64 word;",
         ]
+        if self._may_serve_many_sites:
+            lines.append("u64 site_cookie = attach_cookie(ctx);")
         if counts_hits:
             lines.append("BOOK(hits);")
         if frame.is_on_stack:

@@ -35,6 +35,7 @@ static long (*const get_task_stack)(u64, void *, u32, u64) = (void *)141;
 static void *(*const this_cpu_address)(void *) = (void *)154;
 static u64 (*const typed_task)(void) = (void *)158;
 static u64 (*const function_address)(void *) = (void *)173;
+static u64 (*const attach_cookie)(void *) = (void *)174;
 static u64 (*const user_registers)(u64) = (void *)175;
 
 /* The helpers' flags and results: BPF_NOEXIST, BPF_EXIST, -EEXIST and BPF_F_CURRENT_CPU. */
@@ -44,8 +45,11 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 /* The loader patches these: a map, the address of the arena, the site's id, and its number among the probe's. */
 #define MAP(placeholder) ((void *)bpf_pseudo_fd(1, placeholder))
 #define THE_ARENA ((void *)bpf_pseudo_fd(2, ARENA_MAP))
-#define SITE ((u64)bpf_pseudo_fd(7, 0))
+#define SITE ((u64)bpf_pseudo_fd(7, 0) + site_cookie)
 #define SITE_NUMBER ((u64)bpf_pseudo_fd(8, 0))
+
+/* A program that may serve many sites has a variable of this name instead. A multi-link puts the id there. */
+enum { site_cookie = 0 };
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
