@@ -31,6 +31,10 @@ MEASUREMENTS = (
     "startup",
     "resting",
     "default_memory",
+    "kernel_maps",
+    "wide_globs",
+    "many_series",
+    "many_probes",
 )
 
 

@@ -107,4 +107,5 @@ def measure(folder: Path) -> Iterator[Row]:
                 floor = _nanoseconds(program, _empty(program))
                 costs[name].append(_nanoseconds(program, tool(program, labelled)) - floor)
         figures = {name: float(round(statistics.median(each))) for name, each in costs.items()}
-        yield Row(f"two CPUs on one series, {'labelled' if labelled else 'no labels'}", "ns per hit", figures)
+        kind, target = ("labelled", ("10", 10)) if labelled else ("no labels", ("", None))
+        yield Row(f"two CPUs on one series, {kind}", "ns per hit", figures, *target)

@@ -21,11 +21,12 @@ def measure(folder: Path) -> Iterator[Row]:
 
     plain, timed = above_floor("plain"), above_floor("timed")
     predicate = {tool: cost - plain[tool] for tool, cost in above_floor("filtered").items()}
-    yield Row("a hit, no labels", UNIT, plain, "25", 25)
-    yield Row("a hit, by pid", UNIT, above_floor("by_pid"), "165", 165)
-    yield Row("a hit, by comm", UNIT, above_floor("by_comm"), "300", 300)
+    yield Row("a hit, no labels", UNIT, plain, "16", 16)
+    yield Row("a hit, by pid", UNIT, above_floor("by_pid"), "55", 55)
+    yield Row("a hit, by comm", UNIT, above_floor("by_comm"), "70", 70)
     yield Row("a hit, among 1,000 keys", UNIT, above_floor("by_key"))
-    yield Row("the first hit of a new key", UNIT, above_floor("by_key", "first"))
+    first = above_floor("by_key", "first")
+    yield Row("the first hit of a new key", UNIT, first, "below bpftrace's", first["bpftrace"] - 1)
     yield Row("a timed call into a histogram", UNIT, timed, "half of bpftrace's", timed["bpftrace"] / 2)
     yield Row("what a three-term filter adds", UNIT, predicate, "bpftrace's", predicate["bpftrace"])
     floor = costs["empty"]["by_comm"]["settled"]

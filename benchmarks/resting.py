@@ -50,6 +50,7 @@ def measure(folder: Path) -> Iterator[Row]:
         after = [tools.with_front(tools.cpu_seconds, pid) for pid in pids]
         idle = [100 * (end - start) / elapsed for start, end in zip(before, after, strict=True)]
         resident = [tools.with_front(tools.megabytes, pid) for pid in pids]
+        of_maps = daemons[0].scrape().value("probe_map_bytes") / 1e6
         peers = {"bpftrace": tools.megabytes(bpftrace.pid), "bcc": tools.megabytes(bcc.pid)}
         twenty.check_bpftrace(bpftrace)
         twenty.check_bcc(bcc)
@@ -57,5 +58,6 @@ def measure(folder: Path) -> Iterator[Row]:
     kinds = ("20 probes", "20 probes, one with events", "20 probes, timed by unit")
     for kind, size in zip(kinds, resident, strict=True):
         yield Row(f"memory, {kind}", "MB", {"perfbpfd": size, **(peers if kind == kinds[0] else {})}, "65", 65)
+    yield Row("memory, 20 probes, with their kernel maps", "MB", {"perfbpfd": resident[0] + of_maps})
     for kind, share in zip(kinds, idle, strict=True):
         yield Row(f"idle, {kind}", "% of a core", {"perfbpfd": share}, "0.1", 0.1)

@@ -24,6 +24,8 @@ from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.loaders import toolchain
 from tests.support.daemon import ROOT, Daemon, fronts_of, wait_for
 
+# The meta-package of a kernel that has multi-links, and reports what a map really takes.
+NEWER_KERNEL = "linux-image-6.12-amd64"
 PEERS = Path(__file__).resolve().parent / "peers"
 # r0 = 0; exit
 _EMPTY_PROGRAM = struct.pack("=B7xB7x", 0xB7, 0x95)

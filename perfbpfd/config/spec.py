@@ -6,6 +6,7 @@ may share their totals is another question, which state/identity.py answers.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import TYPE_CHECKING
@@ -263,7 +264,7 @@ class ProbeSpec:
             return tuple(targets for _, targets in self.body.hooks)
         return tuple(targets for hook in self.hooks for targets in hook.all_targets)
 
-    @property
+    @functools.cached_property
     def hook_text(self) -> str:
         """Its targets in a few words, for people."""
         if isinstance(self.body, ProgramSpec):

@@ -28,15 +28,13 @@ def _paths(spec: ProbeSpec) -> set[str]:
 class Batch:
     """Probes that are planned against one reading of the host's facts, and compiled in one run.
 
-    `refused` has, by probe, the targets under `any` that the kernel would not attach to. `others` are the plans of
-    the probes outside the batch, since sites and memory have a limit for all together. Room goes to `specs` in order.
+    `refused` has, by probe, the targets under `any` that the kernel would not attach to.
     """
 
     def __init__(
         self,
         specs: Sequence[ProbeSpec],
         refused: Mapping[str, Refusals],
-        others: Sequence[Plan],
         max_memory: int | None,
         builder: Builder,
         progress: Callable[[str], None],
@@ -49,8 +47,17 @@ class Batch:
         self.results: dict[str, Build | ProbeError] = {}
         self._builder = builder
         self._progress = progress
-        self._others = others
+        self._others: Sequence[Plan] = ()
         self._max_memory = max_memory
+        # All else that a plan depends on and that can change without a boot.
+        self.settings = (max_memory, self.facts.changeable_settings)
+
+    def build(self, specs: Sequence[ProbeSpec], others: Sequence[Plan]) -> None:
+        """Fill in `results`. `others` are the plans of the probes that stay as they are.
+
+        Sites and memory have a limit for all together, and the room that is left goes to `specs` in their order.
+        """
+        self._others = others
         self._build(specs)
 
     def _build(self, specs: Sequence[ProbeSpec]) -> None:

@@ -38,6 +38,8 @@ class Supervised:
     probe: LiveProbe
     files: Files = field(default_factory=dict)
     modules: object = None
+    # None if its last attempt has left something undone.
+    settings: object = None
     refused: Refusals = field(default_factory=dict)
     backoff: Backoff = field(default_factory=Backoff)
 
@@ -50,6 +52,17 @@ def release_planning_memory() -> None:
 
 def _sites_text(plan: Plan) -> str:
     return "1 site" if len(plan.sites) == 1 else f"{len(plan.sites)} sites"
+
+
+def _is_fixed(plan: Plan) -> bool:
+    """Whether a plan depends on no more than a Batch compares.
+
+    A user's program may include files, a glob in a binary may find a debug file, processes come and go, and a
+    sampling event dies with its CPU.
+    """
+    has_user_glob = any(group.optional and group.hooks[0].point.copy for group in plan.groups)
+    is_sampled = any(group.hooks[0].point.sampled_cpu is not None for group in plan.groups)
+    return plan.arena is not None and not (plan.spec.only or has_user_glob or is_sampled)
 
 
 def _needs_symbols(build: Build) -> bool:
@@ -108,10 +121,12 @@ class Supervisor:
             for spec in specs
         }
         refused = {step.spec.name: probes[step.spec.name].refused for step in steps if step.action.keeps_totals}
+        batch = Batch(specs, refused, config.max_memory, self._builder, self._progress)
+        settled = {step.spec.name: plan for step in steps if (plan := self._plan_that_stands(step, batch))}
+        steps = [step for step in steps if step.spec.name not in settled]
         # A probe that runs on as it is has its room before any that is new or changed.
-        staying = {step.spec.name for step in steps if self._runs_on(step)}
-        by_claim = sorted(specs, key=lambda spec: spec.name not in staying)
-        batch = Batch(by_claim, refused, (), config.max_memory, self._builder, self._progress)
+        by_claim = sorted(steps, key=lambda step: not self._runs_on(step))
+        batch.build([step.spec for step in by_claim], list(settled.values()))
         self._refuse_if_unfit(steps, batch, is_first)
 
         with contextlib.ExitStack() as undo:
@@ -133,6 +148,17 @@ class Supervisor:
         for step, failure in zip(steps, failures, strict=True):
             if failure and step.spec.required:
                 raise FailedAfterChange(failure)
+
+    def _plan_that_stands(self, step: Step, batch: Batch) -> Plan | None:
+        """The plan of a probe for which planning again could only give the same, since nothing has changed."""
+        if step.action is not Action.KEEP:
+            return None
+        supervised = self.probes[step.spec.name]
+        probe, planned_for = supervised.probe, (supervised.settings, supervised.modules, supervised.files)
+        if probe.plan is None or planned_for != (batch.settings, batch.modules, batch.files[step.spec.name]):
+            return None
+        is_whole = probe.state is ProbeState.ATTACHED and probe.view.warnings == probe.plan.warnings
+        return probe.plan if is_whole and _is_fixed(probe.plan) else None
 
     def _runs_on(self, step: Step) -> bool:
         """Whether the step leaves an attached probe its maps."""
@@ -203,6 +229,7 @@ class Supervisor:
                     log.info('probe "%s": attached at %s', spec.name, _sites_text(prepared.build.plan))
                 if chosen_before and probe.view.chosen != chosen_before:
                     log.warning('probe "%s": `any` has now chosen %s', spec.name, " and ".join(probe.view.chosen))
+        supervised.settings = None if failure else batch.settings
         supervised.refused = {} if failure else batch.refused[spec.name]
         # After a temporary shortage it is left as planned for the old host, so that it is tried again.
         if not (failure and probe.state is ProbeState.ATTACHED):
@@ -310,7 +337,8 @@ class Supervisor:
         specs = [each.probe.spec for each in chosen]
         refused = {each.probe.spec.name: each.refused for each in chosen}
         others = [each.probe.plan for name, each in self.probes.items() if name not in refused and each.probe.plan]
-        batch = Batch(specs, refused, others, self._max_memory, self._builder, self._progress)
+        batch = Batch(specs, refused, self._max_memory, self._builder, self._progress)
+        batch.build(specs, others)
         failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
         del batch
         release_planning_memory()

@@ -213,6 +213,13 @@ class Facts:
         is_built_so = re.search(r"\bPREEMPT(_RT)?\b", self.read("proc/sys/kernel/version") or "")
         return bool(is_built_so or re.search(r"\bpreempt=(full|lazy)\b", self.read("proc/cmdline") or ""))
 
+    @property
+    def changeable_settings(self) -> tuple[object, ...]:
+        """Those of the kernel's settings that plans depend on and that an administrator can change."""
+        sysctls = ("ftrace_enabled", "perf_event_max_sample_rate", "kptr_restrict")
+        of_sysctls = (self.read(f"proc/sys/kernel/{name}") for name in sysctls)
+        return self.lockdown, self.preempts_kernel_code, self.online_cpus, self.cgroup_root, *of_sysctls
+
     def _has_field(self, struct: str, *path: str) -> bool:
         found = KernelTypes(self).named(struct)
         for name in path:

@@ -111,7 +111,9 @@ class ArenaReader:
     def _books(self, words: memoryview, recorded: int) -> dict[str, int]:
         books: dict[str, int] = {RECORDED: recorded}
         for book, spans in self._book_words.items():
-            books[book] = sum(sum(words[span]) for span in spans)
+            books[book] = 0
+            for span in spans:
+                books[book] += sum(words[span])
         # A lone hook books each hit in exactly one place, so counting it once more would only cost time.
         books.setdefault(Book.HITS, closed_hits(books))
         return books

@@ -49,7 +49,7 @@ class SlotReader:
         slots = metric.slots.slots
         series = Run(slots.first + metric.slots.series_offset, slots.count, slots.stride)
         self.series = SeriesReader(series, metric.feeds, totals, table)
-        self.exemplars = metric.exemplars and ExemplarReader(series, metric.exemplars, self.series, totals)
+        self.exemplars = ExemplarReader(series, metric.exemplars, self.series, totals) if metric.exemplars else None
         self._capacity = slots.count - metric.slots.reserved
         self._claims = self._used = 0
         self._hits_at_last_sweep: list[int] = []

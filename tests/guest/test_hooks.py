@@ -1,6 +1,7 @@
 """Every kind of kernel hook, in one daemon. Each test's workload goes by a name of its own."""
 
 import json
+import os
 import random
 import re
 import signal
@@ -9,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from perfbpfd.daemon.client import ask_once
 from perfbpfd.host.facts import Facts
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import GETPPID, leaving_nothing
 from tests.support.pods import Pod
 from tests.support.random_probes import random_probes
-from tests.support.workloads import run
+from tests.support.workloads import paused, run
 
 COMPARED = {
     "syscalls:sys_enter_getppid": "kprobe: GETPPID",
@@ -38,6 +40,8 @@ misnamed: {kprobe: vfs_write, sum: args.size}
 cloned: {kprobe: finish_task_switch}
 clone_arguments: {kprobe: finish_task_switch, labels: [args.prev]}
 globbed: {kprobe: "ksys_[wr]*e", filter: comm == writer, labels: [function]}
+wide: {kprobe: "WRAPPERget[egpsu]*id", filter: comm == wide, labels: [function]}
+wide_apart: {kprobe: "WRAPPERget[egpsu]*id", filter: comm == wide, labels: [function], multi_links: false}
 unsafe: {kprobe: "*rcu_read_unlock*"}
 inside: {kprobe: ksys_write+OFFSET, filter: comm == writer}
 mid_instruction: {kprobe: ksys_write+1}
@@ -104,6 +108,7 @@ def daemon(tmp_path_factory):
     probes = (
         "\n".join((PROBES, *compared, randoms, longest, *documented()))
         .replace("GETPPID", GETPPID)
+        .replace("WRAPPER", GETPPID.removesuffix("getppid"))
         .replace("OFFSET", offset)
     )
     config = "inventory: false\nevent_log: stdout\nprobes:\n" + textwrap.indent(probes, "  ")
@@ -122,6 +127,29 @@ def test_each_cpu_is_counted_exactly_and_tracefs_stays_empty(daemon, work):
     # Only a kernel that counts skipped kprobe hits gets the metric.
     assert (metrics.value("probe_missed_total", probe="calls") is not None) == Facts().counts_skipped_hits
     assert metrics.value("probe_missed_total", probe="by_fentry") is not None
+
+
+def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(daemon, work):
+    run(work, "name", "wide", "getppid", 300, "pid", "both", 100)
+    metrics, getpid = daemon.scrape(), GETPPID.replace("ppid", "pid")
+    assert metrics.by("wide_total", "function") == metrics.by("wide_apart_total", "function")
+    assert (metrics.value("wide_total", function=GETPPID), metrics.value("wide_total", function=getpid)) == (500, 1)
+    status = ask_once(str(daemon.control), "status")
+    paths = {each["name"]: each["paths"] for each in status["probes"] if each["name"] in ("wide", "wide_apart")}
+    by_events = ["the perf_kprobe PMU"]
+    assert paths == {"wide": ["kprobe_multi"] if Facts().has_kprobe_multi else by_events, "wide_apart": by_events}
+
+
+@pytest.mark.one_kernel(2)
+def test_top_has_the_programs_timed_on_request(daemon, work):
+    with paused(work, "name", "pair_to_time", "steady", 20_000):
+        shown = daemon.cli("top", "--cost", "-n", 1, "-i", 2, env={**os.environ, "COLUMNS": "200"}).stdout
+    assert "TIME/HIT" in shown
+    assert re.search(r"^ *calls .* [\d.]+[num]s *$", shown, re.MULTILINE), shown
+    before = ask_once(str(daemon.control), "status", cost=True)
+    run(work, "getppid", 10)
+    after = ask_once(str(daemon.control), "status", cost=True)
+    assert [each["runs"] for each in after["probes"]] == [each["runs"] for each in before["probes"]]
 
 
 def test_a_pod_is_judged_and_named(daemon, work):

@@ -17,7 +17,17 @@ from tests.support.daemon import ROOT
 from tests.support.workloads import build_all
 
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
-COMPILED_SUBJECTS = ("counts", "events", "exemplars", "expressions", "filters", "measures", "own_programs", "profiles")
+COMPILED_SUBJECTS = (
+    "counts",
+    "events",
+    "exemplars",
+    "expressions",
+    "filters",
+    "measures",
+    "own_programs",
+    "profiles",
+    "scale",
+)
 _INSTALLING = threading.Lock()
 
 

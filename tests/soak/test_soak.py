@@ -1,17 +1,20 @@
 """Churn, reloads and scrapers at once: nothing may grow without end, and the books must balance."""
 
 import os
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.support import workloads
-from tests.support.daemon import sh, wait_for
-from tests.support.kernel import GETPPID
-from tests.support.service import Service
+import psutil
 
-ROUNDS, CGROUPS, RELOADS, SCRAPERS = 10, 200, 5, 20
+from tests.support import workloads
+from tests.support.daemon import get, sh, wait_for
+from tests.support.kernel import GETPPID
+from tests.support.pods import Pod
+from tests.support.service import PORT, Service
+
+ROUNDS, CGROUPS, PODS, RELOADS, SCRAPERS = 12, 200, 10, 3, 20
+EXPIRING = ("jobs", "timed", "of_pods")
 CONFIG = f"""
 probes:
   jobs: {{kprobe: {GETPPID}, filter: "comm == job, uid < LIMIT", labels: [unit, pid], max_series: 256, expire: 10s}}
@@ -23,6 +26,8 @@ probes:
     events: [cgroup]
     max_series: 64
     expire: 10s
+  of_pods: {{syscall: getppid, filter: comm == tenant, labels: [namespace, pod, container], expire: 10s}}
+  stacks: {{syscall: getppid, filter: comm == job, profile: [user, kernel]}}
   passing: {{kprobe: {GETPPID}, labels: [LABEL], events: [pid]}}
 """
 
@@ -33,15 +38,35 @@ def config(n):
 
 def usage(service):
     """Measured at rest, once the round's series have expired."""
-    service.wait(lambda metrics: not any(metrics.value("probe_series", probe=name) for name in ("jobs", "timed")))
+    service.wait(lambda metrics: not any(metrics.value("probe_series", probe=name) for name in EXPIRING))
     pid = service.show("MainPID")
+    daemon = psutil.Process(int(pid))
     links = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.exists()]
     return {
         "descriptors": sum(not link.startswith(("socket", "/")) or "memfd" in link for link in links),
         "stored": int(service.show("NFileDescriptorStore")),
         "objects": int(sh("(bpftool prog; bpftool map) | grep -c '^[0-9]'")),
-        "resident_kib": int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]),
+        "resident_kib": [process.memory_info().rss >> 10 for process in (daemon, *sorted_children(daemon))],
     }
+
+
+def sorted_children(daemon):
+    """The front, and then the unwinder."""
+    return sorted(daemon.children(), key=lambda child: "serve.front" not in " ".join(child.cmdline()))
+
+
+def run_pods(service, work, first):
+    """Pods come, make ten calls each, and go once their series have been seen."""
+    pods = [Pod(Path("/var/log"), "soak", f"pod-{n}").make_folder().make_link() for n in range(first, first + PODS)]
+    for pod in pods:
+        cgroup = Path("/sys/fs/cgroup/node", pod.cgroup)
+        cgroup.mkdir(parents=True)
+        sh(f"echo $$ >{cgroup}/cgroup.procs && exec {work} name tenant getppid 10")
+        cgroup.rmdir()
+        cgroup.parent.rmdir()
+    service.wait(lambda metrics: metrics.value("of_pods_total", pod=pods[-1].names[1]) == 10)
+    for pod in pods:
+        pod.remove()
 
 
 def test_soak():
@@ -71,6 +96,9 @@ def test_soak():
                     service.write(config(n * RELOADS + reload + 1))
                     service.systemctl("reload")
                 churn.result()
+                run_pods(service, work, n * PODS)
+                folded = get(PORT, "/profile/stacks?format=folded").body.decode()
+                assert sum(int(line.rpartition(" ")[2]) for line in folded.splitlines()) == (n + 1) * CGROUPS
                 rounds.append(usage(service))
                 print(f"round {n + 1}: {rounds[-1]}", flush=True)
         finally:
@@ -80,11 +108,14 @@ def test_soak():
 
         metrics, made = service.wait(), ROUNDS * CGROUPS
         assert metrics.value("probe_recorded_total", probe="jobs") == made
+        assert metrics.value("probe_recorded_total", probe="of_pods") == ROUNDS * PODS * 10
         books = metrics.books("timed")
         assert books["hits"] - books.get("filtered", 0) == books["recorded"] == books["events_delivered"] == made
         names = "bpftool -j map dump name pb_cgroups | grep -o '\"key\"' | wc -l"
         wait_for(lambda: int(sh(names)) == 0, "the names of dead cgroups to go")
 
+    # The plateau: in the second half of the run, no process grows by more than a twentieth.
     early, late = rounds[ROUNDS // 2 - 1], rounds[-1]
-    assert late.pop("resident_kib") <= early.pop("resident_kib") * 1.05
+    for before, after in zip(early.pop("resident_kib"), late.pop("resident_kib"), strict=True):
+        assert after <= before * 1.05
     assert late == early

@@ -1,17 +1,19 @@
 /* Finding the series for a set of labels. Each metric with labels has its own slots and its own map of keys. */
 
-/* A slot's state if it has this key, and otherwise SLOT_FREE. Its state is loaded first: a slot that was taken for
+/* Whether a slot has this key. Its state is loaded first, into the variable `its_state`: a slot that was taken for
  * another key must not be seen with its new state and its old key. */
-#define STATE_FOR_KEY(slot, wanted) ({ \
-    u64 state_ = ONCE((slot)->state), differs_ = 0; \
+#define HOLDS_KEY(slot, wanted, its_state) ({ \
+    its_state = ONCE((slot)->state); \
+    u64 differs_ = 0; \
     u64 *theirs_ = (u64 *)WORDS(&(slot)->key, sizeof(wanted)), *ours_ = (u64 *)WORDS(&(wanted), sizeof(wanted)); \
-    ORDER_AFTER(theirs_, state_); \
+    ORDER_AFTER(theirs_, its_state); \
     EACH_WORD(i_, sizeof(wanted)) { \
         differs_ |= theirs_[i_] ^ ours_[i_]; \
         PACE(differs_, i_, sizeof(wanted)); \
     } \
-    OPAQUE(differs_); \
-    differs_ ? SLOT_FREE : state_; \
+    if (sizeof(wanted) > 8) \
+        OPAQUE(differs_); \
+    !differs_; \
 })
 
 #define IS_IN_USE(state) ((state) == SLOT_LIVE || (state) == SLOT_SPLIT)
@@ -31,6 +33,12 @@
 #define LANE(m, lanes, home) AT(A->slots_##m, CPU_INDEX * (lanes) + ((home) & ((lanes) - 1)))
 
 enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
+
+/* Begins a rare path. The compiler would otherwise keep addresses in the arena for it, at a cost to every hit. */
+#define FORGET_ADDRESSES() do { \
+    A = THE_ARENA; \
+    OPAQUE(A); \
+} while (0)
 
 /* Give a free slot the key in the frame. It gives false if another program was first. */
 #define TAKE_SLOT(m, slot) ({ \
@@ -53,19 +61,20 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
     __label__ in_use_, found_, done_; \
     u64 *series_, number_, home_ = HOME_OF(m, F->key_##m), tenant_ = ONCE(A->homes_##m[home_]); \
     struct slot_##m *slot_ = AT(A->slots_##m, tenant_); \
-    u64 its_state_ = STATE_FOR_KEY(slot_, F->key_##m); \
-    if (LIKELY(its_state_ == SLOT_LIVE)) \
-        goto found_; \
-    if (its_state_ == SLOT_SPLIT) \
-        goto in_use_; \
-    u64 tenants_state_ = ONCE(slot_->state); \
-    u64 is_vacant_ = SETTLE(!tenant_ || !IS_IN_USE(tenants_state_) || HOME_OF(m, slot_->key) != home_); \
+    u64 its_state_; \
+    if (LIKELY(HOLDS_KEY(slot_, F->key_##m, its_state_))) { \
+        if (LIKELY(its_state_ == SLOT_LIVE)) \
+            goto found_; \
+        if (its_state_ == SLOT_SPLIT) \
+            goto in_use_; \
+    } \
+    FORGET_ADDRESSES(); \
+    u64 is_vacant_ = SETTLE(!tenant_ || !IS_IN_USE(its_state_) || HOME_OF(m, slot_->key) != home_); \
     u64 *known_ = tenant_ ? map_lookup(MAP(keys_map), &F->key_##m) : 0; \
     if (known_) { \
         number_ = ONCE(*known_); \
         slot_ = AT(A->slots_##m, number_); \
-        its_state_ = STATE_FOR_KEY(slot_, F->key_##m); \
-        if (IS_IN_USE(its_state_)) { \
+        if (HOLDS_KEY(slot_, F->key_##m, its_state_) && IS_IN_USE(its_state_)) { \
             if (is_vacant_) \
                 SWAP_IF(*AT(A->homes_##m, home_), tenant_, number_); \
             goto in_use_; \
@@ -90,9 +99,10 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
     series_ = CPU->series_##m; \
     goto done_; \
 in_use_: \
+    FORGET_ADDRESSES(); \
     if ((lanes) && its_state_ == SLOT_SPLIT) { \
         struct slot_##m *lane_ = LANE(m, lanes, home_); \
-        if (STATE_FOR_KEY(lane_, F->key_##m) == SLOT_LIVE) \
+        if (HOLDS_KEY(lane_, F->key_##m, its_state_) && its_state_ == SLOT_LIVE) \
             slot_ = lane_; \
     } \
 found_: \
@@ -108,6 +118,7 @@ done_: \
  * marked as split, and each of them takes its lane for that key, unless another busy key has it. From then on they
  * only read the shared slot. The daemon adds the lanes to the series, and frees those that have become quiet. */
 #define LOOK_FOR_SHARING(m, lanes, series) do { \
+    FORGET_ADDRESSES(); \
     u64 home_ = HOME_OF(m, F->key_##m), cpu_ = CPU_INDEX + 1; \
     u64 offset_ = (char *)(series) - (char *)A->slots_##m; \
     OPAQUE(offset_); \
