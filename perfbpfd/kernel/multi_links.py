@@ -41,7 +41,8 @@ def link_uprobes(path: str, retprobe: bool, places: Places, program: Handle) -> 
 
 def is_link(attachment: Handle) -> bool:
     """Whether a descriptor that attaches a program is a link, and not a perf event."""
-    return "perf_event" not in os.readlink(f"/proc/self/fd/{attachment.fd}")
+    # The kernel spells it in both ways: one for a link that was made here, and one for a link opened by its id or pin.
+    return os.readlink(f"/proc/self/fd/{attachment.fd}") in ("anon_inode:bpf_link", "anon_inode:bpf-link")
 
 
 def missed_by_link(link: Handle) -> int | None:

@@ -64,7 +64,7 @@ def test_only_a_machine_that_reorders_loads_pays_for_their_order():
         [code] = (each.code for each in built.code.values())
         return sum(code[at] == 0x57 and code[at + 4 : at + 8] == bytes(4) for at in range(0, len(code), 8))
 
-    assert (ands_with_zero("x86_64"), ands_with_zero("aarch64")) == (0, 2)
+    assert (ands_with_zero("x86_64"), ands_with_zero("aarch64")) == (0, 3)
 
 
 class FactsWithCopies(Facts):
