@@ -46,7 +46,10 @@ class ArgumentPlace:
 
 @frozen
 class MultiLink:
-    """A kind of link that attaches one program at many places in the kernel, or in one file: its `scope`."""
+    """A kind of link that attaches one program at many places in the kernel, or in one file: its `scope`.
+
+    Hooks can share a link only if theirs are equal. A link takes entries or returns, never both.
+    """
 
     name: str
     scope: str
