@@ -57,6 +57,8 @@ def test_probes_run_on_while_the_kernels_symbols_cannot_be_read(tmp_path, work):
     with Daemon(tmp_path, config(HOOKS[0]), prefix=["unshare", "--mount"]) as daemon:
         # Reading that file from its start gives EIO.
         sh(f"nsenter --mount --target {daemon.process.pid} mount --bind /proc/1/mem /proc/kallsyms")
+        # Another limit makes the daemon plan the probe again.
+        daemon.write(config(HOOKS[0]) + "    max_memory: 1GiB\n")
         daemon.process.send_signal(signal.SIGHUP)
         daemon.wait_for_log("reloaded: 1 of 1")
         assert "cannot read /proc/kallsyms" in daemon.log
