@@ -53,7 +53,7 @@ test-guest: test-tools
 	@scripts/precompile tests/guest
 	@$(BIN)/python -m tests.support.packages
 	@$(BIN)/python -m tests.support.postgres
-	scripts/each-kernel --meanwhile '$(MEANWHILE)' '$(KERNEL)' --systemd --host-compiler -- \
+	scripts/each-kernel --meanwhile '$(MEANWHILE)' '$(KERNEL)' --systemd --host-compiler --timeout 3600 -- \
 		scripts/kernel-tests guest $(or $(ARGS),--share={share})
 
 # The part of the matrix that every change runs: what depends most on the compiler, beside one preemptible guest.

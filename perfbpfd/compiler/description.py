@@ -117,6 +117,8 @@ class SlotsDescription:
     claims: int
     # So many slots at the start are never on that list. They are the CPUs' lanes, or one that stands for no slot.
     reserved: int = 0
+    # The table that leads from a key's hash to a slot. An arena of the first release has none.
+    homes: Run | None = None
 
 
 @frozen

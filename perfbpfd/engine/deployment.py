@@ -77,20 +77,29 @@ class Deployment:
             return context.loop.call(lambda: job(context.names.without_waiting, context.now()))
         return job(context.names, context.now())
 
-    def add_maps(self, maps: ProbeMaps, build: Build | None, tables: Tables) -> None:
-        """Take over maps and start reading them, from where a journal's `tables` say that the last reader was."""
+    def add_maps(self, maps: ProbeMaps, build: Build | None, tables: Tables | None = None) -> None:
+        """Take over maps and start reading them: new ones, or from where a journal's `tables` say that a reader was."""
         reader: ArenaReader | TablesReader | None = None
         if arena := maps.description.arena:
             reader = ArenaReader(maps.content, maps.words, arena, maps.maps, self.totals.metrics)
-            reader.restore(tables, self._context.now())
+            if tables is None:
+                self._keep_room_for_series(reader)
+            else:
+                reader.restore(tables, self._context.now())
             reader.offer_free_slots()
             self.arena_readers[maps.content] = reader
         elif build and build.exports and maps.have_tables_of(build):
             reader = TablesReader(maps.content, build.exports, maps.maps, maps.unread, self.totals.metrics)
-            reader.restore(tables)
+            reader.restore(tables or {})
         self.maps.append(maps)
         if reader:
             self.with_totals(lambda names, now: self.totals.add_reader(maps.content, reader))
+
+    def _keep_room_for_series(self, new: ArenaReader) -> None:
+        """Give the series that exist their slots in a new arena. New keys could otherwise take all of them first."""
+        if old := next(reversed(self.arena_readers.values()), None):
+            self.with_totals(self.totals.read)
+            new.give_slots(self.with_totals(lambda names, now: old.keys_for(new)))
 
     def reusable(self, build: Build) -> tuple[ProbeMaps | None, HookSet | None]:
         """The maps that a build can count in, and the hooks that it can go on with, where there are any."""

@@ -155,7 +155,7 @@ class LiveProbe:
         deployment, replaced = prepared.deployment, self._deployment
         with prepared.undo:
             if prepared.maps not in deployment.maps:
-                deployment.add_maps(prepared.maps, prepared.build, {})
+                deployment.add_maps(prepared.maps, prepared.build)
             prepared.undo.pop_all()
         self._deployment, self.spec, self.plan = deployment, prepared.build.plan.spec, prepared.build.plan
         self._scoped_build = prepared.build if scope.follows_processes(self.plan) else None

@@ -79,6 +79,18 @@ class ArenaReader:
         for slots in self._slots.values():
             slots.offer_free()
 
+    def keys_for(self, successor: ArenaReader) -> dict[int, list[bytes]]:
+        """By metric, the keys with a series of their own that mean the same in another arena of this probe."""
+        return {
+            position: slots.keys_with_series()
+            for position, slots in self._slots.items()
+            if slots.description.key == successor._slots[position].description.key
+        }
+
+    def give_slots(self, keys: Mapping[int, Sequence[bytes]]) -> None:
+        for position, of_metric in keys.items():
+            self._slots[position].give_slots(of_metric)
+
     def describe_anew(self, arena: ArenaDescription) -> None:
         """Take up a description of the same layout, whose printers may differ."""
         self._arena = arena

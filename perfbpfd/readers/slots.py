@@ -100,6 +100,28 @@ class SlotReader:
         words[where.free_count] = len(ordered)
         words[where.cursor] = 0
 
+    def keys_with_series(self) -> list[bytes]:
+        """The keys that feed a series of their own, those of the series that grew last first."""
+        ledger, states = self._totals.ledger, self._states(self._words).tolist()
+        rows, without_series = self.series.rows, (NO_ROW, ledger.overflow_row)
+        slots = [slot for slot, row in enumerate(rows) if row not in without_series and states[slot] in _IN_USE]
+        slots.sort(key=lambda slot: ledger.last_grown[rows[slot]], reverse=True)
+        return list(dict.fromkeys(self._raw_key(self._words, slot) for slot in slots))
+
+    def give_slots(self, keys: Sequence[bytes]) -> None:
+        """Give as many of these keys a slot as fit. No program may have counted in this arena yet."""
+        where, words = self.description, self._words
+        assert where.homes
+        for slot, key in enumerate(keys[: self._capacity], start=where.reserved):
+            self._keys.update(key, struct.pack("Q", slot))
+            first = where.slots.at(slot) + where.key_offset
+            words[first : first + len(key) // _WORD] = memoryview(key).cast("Q")
+            self._states(words)[slot] = SlotState.LIVE
+            words[where.claims] += 1
+        if keys:
+            # With no home left at 0, programs ask the map of keys, and move each key to its home at its first hit.
+            words[where.homes.words()] = memoryview(array.array("Q", [where.reserved]) * where.homes.count)
+
     def sweep_lanes(self, write_journal: Callable[[], bool]) -> None:
         """Free the lanes that have become quiet, starting just after a `read`."""
         states = self._states(self._words)[: min(self.description.reserved, len(self.series.rows))].tolist()

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from perfbpfd.compiler.description import SlotState
 from tests.support.arena import own_maps, slot_states, slots_of
 from tests.support.daemon import cli, wait_for
@@ -109,3 +111,19 @@ def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(new_eng
     assert (linked.paths, apart.paths) == (("uprobe_multi",), ("the perf_uprobe PMU",))
     assert timed == counted == expected
     assert linked.books["recorded"] == linked.books["hits"] == apart.books["hits"]
+
+
+@pytest.mark.parametrize("change", ["max_series: 20", "max_series: 4", "max_series: 12, multi_links: false"])
+def test_series_keep_their_room_in_new_maps(change, engine, configure, target, scrape):
+    probe = 'calls: {uprobe: "TARGET:call", labels: {key: 999 - arg0}, filter: "FILTER", OPTIONS}'
+
+    def apply(options, wanted):
+        engine.apply(configure(probe.replace("OPTIONS", options).replace("FILTER", wanted)))
+
+    apply("max_series: 12", "arg0 >= 997")
+    run(target, "count", 1000)
+    apply(change, "arg0 >= 0")
+    # The keys that have a series come last, after more than enough others to take every slot.
+    run(target, "count", 1000, "count", 1000)
+    counts = scrape().by("calls_total", "key")
+    assert ([counts[key] for key in "012"], sum(counts.values())) == ([3, 3, 3], 2003)

@@ -225,6 +225,7 @@ def _describe_slots(arena: Layout, number: int, slots: Slots, cpus: int) -> desc
         cursor=arena.word(f"cursor_{number}"),
         claims=arena.word(f"claims_{number}"),
         reserved=slots.reserved(cpus),
+        homes=Run(arena.word(f"homes_{number}"), power_of_two(slots.capacity)),
     )
 
 
