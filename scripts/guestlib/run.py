@@ -50,8 +50,9 @@ def follow(qemu: subprocess.Popen[bytes], exchange: Path, options: argparse.Name
             if ended or (options.timeout and time.monotonic() > deadline):
                 return ended
             for marker in exchange.glob("compile/*/asked") if options.host_compiler else ():
-                marker.unlink()
-                compile_for_guest(marker.parent)
+                # The marker stays. Removing it while the guest is still creating it would fail that call over 9p.
+                if not marker.with_name("status").exists():
+                    compile_for_guest(marker.parent)
             time.sleep(0.05)
 
 
