@@ -72,6 +72,8 @@ def compiling_on_the_host():
 @pytest.fixture
 def stage(tmp_path):
     """With both file systems mounted, so that every probe can attach. Afterwards, clears away what a failure left."""
+    # The package has a manual page, so dpkg would have all of the host's indexed again. That takes a guest minutes.
+    Path("/var/lib/man-db/auto-update").unlink(missing_ok=True)
     with Stage(tmp_path) as stage, compiling_on_the_host():
         stage.file_on("ext4")
         stage.file_on("xfs")
