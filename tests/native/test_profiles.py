@@ -165,6 +165,17 @@ def test_one_hit_in_ten_has_an_event_and_a_stack(watch, paths):
     assert sum(stacks.values()) == 1005 and abs(stacks["direct"] - 700) < 10
 
 
+def test_series_that_need_the_same_name_all_show_in_the_first_scrape(watch, paths):
+    probes = """
+        first: {uprobe: PROGRAM:leaf, labels: {from: usym(caller)}, HERE}
+        second: {uprobe: PROGRAM:leaf, labels: {from: usym(caller)}, HERE}
+    """
+    daemon, process = watch(probes, paths, "direct", 20)
+    process.run()
+    metrics = daemon.scrape()
+    assert metrics.by("first_total", "from") == metrics.by("second_total", "from") == {"direct": 20}
+
+
 def test_an_address_that_other_code_takes_over_never_keeps_its_name(watch, tmp_path):
     libraries = [tmp_path / f"{name}.so" for name in ("first", "other")]
     for path in libraries:

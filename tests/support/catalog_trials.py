@@ -294,7 +294,7 @@ def exec_events(daemon, stage):
 @trial
 def preemption_wait(daemon, stage):
     """Two tasks spin on one CPU, and print how long the kernel says that they have waited for it."""
-    kernels = sum(stage.ask("rivals", "rivals", 500)) / 1e9
+    kernels = sum(stage.ask("rivals", "rivals", 2000)) / 1e9
     assert kernels > 0.3
     metrics = daemon.scrape()
     waited = sum(
