@@ -7,14 +7,15 @@ import signal
 import subprocess
 
 from perfbpfd.compiler.description import SlotState
-from tests.support.arena import slot_states
+from tests.support.arena import slot_states, slots_of
 from tests.support.daemon import sh, wait_for
 from tests.support.workloads import paused, run
 
 
 def keys_in_the_kernel(engine):
     """How many slots are in use in the arena of the engine's one probe."""
-    return sum(state in (SlotState.LIVE, SlotState.SPLIT) for state in slot_states(engine))
+    past_the_lanes = slot_states(engine)[slots_of(engine)[0].reserved :]
+    return sum(state in (SlotState.LIVE, SlotState.SPLIT) for state in past_the_lanes)
 
 
 def test_expiry_ends_overflow_and_slots_are_reused(engine, configure, target, scrape, as_time_passes):
