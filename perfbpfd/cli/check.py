@@ -105,7 +105,8 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         memory = MemoryLimit(config.max_memory, facts)
         for result in map(_with_program, plan_all([(spec, {}) for spec in specs], facts)):
-            results.append((isinstance(result, Plan) and memory.admit(result)) or result)
+            lack_of_room = memory.admit(result) if isinstance(result, Plan) else None
+            results.append(lack_of_room or result)
     # With --offline there are no results, and so no reports.
     reports = [_describe(spec, result, facts) for spec, result in zip(specs, results, strict=False)]
     failures = sum(map(_is_failure, specs, reports))

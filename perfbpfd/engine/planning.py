@@ -70,7 +70,8 @@ class Batch:
         memory = MemoryLimit(self._max_memory, self.facts, others)
         for spec, each in zip(specs, plans, strict=True):
             result = next(builds) if isinstance(each, Plan) else each
-            self.results[spec.name] = (isinstance(result, Build) and memory.admit(result.plan)) or result
+            lack_of_room = memory.admit(result.plan) if isinstance(result, Build) else None
+            self.results[spec.name] = lack_of_room or result
 
     def build_without(self, spec: ProbeSpec, choice: Choice, error: ProbeError) -> None:
         """Plan one probe again, without an alternative that the kernel has refused with this error."""

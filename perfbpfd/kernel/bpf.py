@@ -151,8 +151,8 @@ class Map:
     def __init__(self, spec: MapSpec, handle: Handle, cpus: int) -> None:
         self.spec = spec
         self.handle = handle
-        padded_size = (spec.value_size + 7) // 8 * 8
-        self.value_size = padded_size * cpus if spec.type in PER_CPU_MAPS else spec.value_size
+        self._padded_size = (spec.value_size + 7) // 8 * 8
+        self.value_size = self._padded_size * cpus if spec.type in PER_CPU_MAPS else spec.value_size
 
     @classmethod
     def create(cls, spec: MapSpec, cpus: int, **further: int) -> Map:
@@ -207,8 +207,7 @@ class Map:
 
     def of_each_cpu(self, value: bytes) -> list[bytes]:
         """The value that each possible CPU has in the result of a lookup, or the only one."""
-        stride = (self.spec.value_size + 7) // 8 * 8
-        return [value[start : start + self.spec.value_size] for start in range(0, len(value), stride)]
+        return [value[start : start + self.spec.value_size] for start in range(0, len(value), self._padded_size)]
 
     def put_event(self, cpu: int, event: Handle) -> None:
         """Make an event a CPU's, in a perf event array."""

@@ -31,7 +31,7 @@ def code_of(text: str) -> str:
 
 
 def _arguments(code: str, start: int) -> tuple[list[str], int]:
-    """The arguments of the call whose first begins at `start`, and where the call ends. None, if it does not end."""
+    """The arguments of the call whose first begins at `start`, and where it ends. An unclosed call has none."""
     arguments, depth = [], 0
     for found in re.compile(r"[][(){},]").finditer(code, start):
         if depth == 0 and found[0] in ",)":

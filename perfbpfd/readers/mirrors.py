@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class _Decoded:
-    """What the two ways of reading share."""
+    """A metric whose labels are decoded from a map's keys. It counts the keys that cannot be."""
 
     def __init__(self, series: MapSeries, totals: MetricTotals, journal_table: str) -> None:
         self.totals = totals

@@ -138,7 +138,7 @@ class SlotReader:
         claims = self._words[self.description.claims]
         self._quiet_sweeps = self._quiet_sweeps + 1 if claims == self._claims_at_last_sweep else 0
         self._claims_at_last_sweep, quiet = claims, self._quiet_sweeps
-        return quiet.bit_count() <= 1 or quiet % _MOST_QUIET_SWEEPS == 0
+        return _is_power_of_two(quiet) or quiet % _MOST_QUIET_SWEEPS == 0
 
     def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """Sweep in short steps, starting just after a `read`. The ledger rows that keep a key are added to `fed`."""
