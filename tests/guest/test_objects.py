@@ -12,7 +12,7 @@ from tests.support.objects import build_object, copy_examples
 from tests.support.service import Service
 from tests.support.workloads import paused, run
 
-FOLDER = Path("/run/perfbpfd-objects")
+FOLDER = Path("/run/test-objects")
 LOG = Path("/var/log/perfbpfd/objects.json")
 OTHERS = f"""
   sections:
@@ -57,6 +57,7 @@ def service():
     (FOLDER / "wrapper.c").write_text(WRAPPER)
     with leaving_nothing(), Service(config()) as running:
         yield running
+    shutil.rmtree(FOLDER)
 
 
 def test_the_examples_are_exact_through_a_restart_under_load(service, work):

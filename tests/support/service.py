@@ -16,7 +16,8 @@ from tests.support.metrics import Metrics, falls
 NAME = "perfbpfd-test"
 PORT = 19436
 _UNIT = Path(f"/run/systemd/system/{NAME}.service")
-_CONFIG = Path(f"/run/{NAME}.yaml")
+# The package test takes every /run/perfbpfd* for the package's.
+_CONFIG = Path("/run/test-service.yaml")
 
 
 def try_scrape(port):
@@ -106,6 +107,7 @@ class Service:
         log = self.log
         self.systemctl("stop")
         _UNIT.unlink()
+        _CONFIG.unlink()
         shutil.rmtree("/var/cache/perfbpfd")
         sh("systemctl daemon-reload")
         assert "Traceback" not in log, log
