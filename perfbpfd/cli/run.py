@@ -15,7 +15,7 @@ from perfbpfd.config.load import files_of, load
 from perfbpfd.config.web import parse_address
 from perfbpfd.daemon.daemon import Daemon, Options
 from perfbpfd.daemon.log_output import LogHandler
-from perfbpfd.kernel.syscalls import use_one_heap
+from perfbpfd.kernel.syscalls import keep_heap_small
 
 EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -45,7 +45,7 @@ def main(arguments: argparse.Namespace) -> int:
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: sys.exit(0))
     signal.pthread_sigmask(signal.SIG_BLOCK, _OTHER_SIGNALS)
-    use_one_heap()
+    keep_heap_small()
     with contextlib.closing(LogHandler()) as handler:
         logging.getLogger("perfbpfd").addHandler(handler)
         logging.getLogger("perfbpfd").setLevel(logging.INFO)

@@ -138,23 +138,26 @@ class _Template:
     """The bytes with which each series of a family begins. Only those of new series are ever built."""
 
     def __init__(self) -> None:
-        self._made_for: tuple[object, ...] = ()
-        self._beginnings: dict[tuple[LabelSet, float], bytes] = {}
+        self._heading: tuple[str, LabelSet] | None = None
+        self._series: tuple[LabelSet, ...] = ()
+        self._began: tuple[float, ...] = ()
+        self._beginnings: list[bytes] = []
 
     def render(self, family: Family) -> bytes:
         began = family.began or (0.0,) * len(family.series)
-        made_for = family.type, family.labels, family.series, began
-        if made_for != self._made_for:
-            known = self._beginnings if made_for[:2] == self._made_for[:2] else {}
+        heading = family.type, family.labels
+        if (heading, family.series, began) != (self._heading, self._series, self._began):
+            old_keys = zip(self._series, self._began, strict=True)
+            known = dict(zip(old_keys, self._beginnings, strict=True)) if heading == self._heading else {}
             keys = zip(family.series, began, strict=True)
-            self._beginnings = {key: known.get(key) or self._beginning(family, *key) for key in keys}
-        self._made_for = made_for
+            self._beginnings = [known.get(key) or self._beginning(family, *key) for key in keys]
+        self._heading, self._series, self._began = heading, family.series, began
         series: Iterable[bytes]
         if family.type == HISTOGRAM.name:
-            series = _histograms(family, list(self._beginnings.values()), began)
+            series = _histograms(family, self._beginnings, began)
         else:
             values = map(_DOUBLE.pack, family.scaled(family.columns[0]))
-            series = itertools.chain.from_iterable(zip(self._beginnings.values(), values, strict=True))
+            series = itertools.chain.from_iterable(zip(self._beginnings, values, strict=True))
         return _family(family.name, family.type, family.help, series)
 
     @staticmethod

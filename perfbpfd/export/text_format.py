@@ -6,6 +6,7 @@ checks that the two agree.
 
 from __future__ import annotations
 
+import array
 import itertools
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -59,15 +60,14 @@ class _Template:
         usual_texts = (floatToGoString(float(bound)) for bound in lines.bounds)  # type: ignore[no-untyped-call]
         self._bound_texts = [*(lines.bound_texts or usual_texts), "+Inf"]
         self._series: tuple[LabelSet, ...] = ()
-        self._text_by_series: dict[LabelSet, str] = {}
         self._text = ""
+        # The length of each series' part of the text. A string for each would take several times the memory.
+        self._lengths = array.array("I")
 
     def render(self, family: Family, with_exemplars: bool) -> str:
         # Comparing identity first saves comparing every label set at most scrapes.
         if family.series is not self._series and family.series != self._series:
-            known = self._text_by_series
-            self._text_by_series = {labels: known.get(labels) or self._series_text(labels) for labels in family.series}
-            self._text = "".join(self._text_by_series.values())
+            self._rebuild_for(family.series)
         self._series = family.series
         if not (with_exemplars and family.exemplars):
             return self._text % tuple(self._values(family))
@@ -76,6 +76,17 @@ class _Template:
         for (labels, bucket), exemplar in family.exemplars.items():
             values[firsts[labels] + bucket] = f"{values[firsts[labels] + bucket]}{_exemplar_text(exemplar, family)}"
         return self._text % tuple(values)
+
+    def _rebuild_for(self, series: tuple[LabelSet, ...]) -> None:
+        if series[: len(self._series)] == self._series:
+            texts = [self._series_text(labels) for labels in series[len(self._series) :]]
+        else:
+            spans = itertools.pairwise(itertools.accumulate(self._lengths, initial=0))
+            known = {labels: self._text[start:end] for labels, (start, end) in zip(self._series, spans, strict=True)}
+            texts = [known.get(labels) or self._series_text(labels) for labels in series]
+            self._text, self._lengths = "", array.array("I")
+        self._text += "".join(texts)
+        self._lengths.extend(map(len, texts))
 
     def _series_text(self, label_values: LabelSet) -> str:
         metric = self.lines.name

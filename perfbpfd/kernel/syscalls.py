@@ -14,7 +14,8 @@ _NUMBERS = {
     "aarch64": {"perf_event_open": 241, "bpf": 280},
 }
 _MOST_ARGUMENTS = 5
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LARGE_BLOCK = 1 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
@@ -65,7 +66,12 @@ def release_memory() -> None:
         _libc.malloc_trim(0)
 
 
-def use_one_heap() -> None:
-    """Have all threads allocate from one heap. glibc would reserve 64 MiB of address space for each of them."""
+def keep_heap_small() -> None:
+    """Have all threads allocate from one heap, and large blocks go back to the kernel as soon as they are freed.
+
+    glibc would reserve 64 MiB of address space for each thread, and keep the room of a large scrape for good.
+    """
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK)

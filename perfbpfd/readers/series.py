@@ -105,6 +105,8 @@ class SeriesReader:
             self.bind(index, self._totals.row(labels, now))
             self._read_series(words, index, now)
             self.unread.remove(index)
+        # A set keeps the room of what it has lost.
+        self.unread = set(self.unread)
         self._last_copy = None if self.unread else copy
 
     def _small_copy(self, words: memoryview) -> bytes | None:

@@ -16,6 +16,7 @@ from perfbpfd.base.text import from_c
 from perfbpfd.export.exposition import Exposition
 from perfbpfd.export.family import Family
 from perfbpfd.export.negotiation import ScrapeFormat, negotiate
+from perfbpfd.export.protobuf_format import ProtobufFormat
 from perfbpfd.export.snapshot import Snapshot
 from perfbpfd.export.text_format import TextFormat, library_lines
 
@@ -57,6 +58,21 @@ def test_templates_equal_the_library(open_metrics, type_, help_, series):
     )
     parse = (open_parser if open_metrics else parser).text_string_to_metric_families
     assert list(parse(ours)) == list(parse(theirs.decode()))
+
+
+@pytest.mark.parametrize("format_", ScrapeFormat)
+@given(scrapes=st.lists(st.lists(st.sampled_from(("a", "%s", "é\n", "longer")), unique=True), max_size=6))
+def test_a_template_follows_series_that_come_go_and_move(format_, scrapes):
+    def render(renderer, values):
+        numbers = [len(value) for value in values]
+        family = Family("m_total", "counter", "", ("a",), tuple((value,) for value in values), [numbers])
+        arguments = () if format_ is ScrapeFormat.PROTOBUF else (format_ is ScrapeFormat.OPEN_METRICS,)
+        return renderer.families([family], *arguments)
+
+    new_renderer = ProtobufFormat if format_ is ScrapeFormat.PROTOBUF else TextFormat
+    kept = new_renderer()
+    for values in scrapes:
+        assert render(kept, values) == render(new_renderer(), values)
 
 
 def test_a_histogram_without_a_sum_is_valid_open_metrics():
