@@ -84,6 +84,11 @@ class Printer:
         """Whether the value names something that has ended, such as a process."""
         return False
 
+    @property
+    def can_be_gone(self) -> bool:
+        """Whether `is_gone` is worth asking."""
+        return type(self).is_gone is not Printer.is_gone
+
     def constants(self) -> Iterable[tuple[str, int]]:
         """The words that a filter or a map may use for raw values."""
         return ()

@@ -112,7 +112,7 @@ class SlotReader:
         """Give as many of these keys a slot as fit. No program may have counted in this arena yet."""
         where, words = self.description, self._words
         assert where.homes
-        for slot, key in enumerate(keys[: self._capacity], start=where.reserved):
+        for slot, key in enumerate(keys[: self._keys.spec.entries], start=where.reserved):
             self._keys.update(key, struct.pack("Q", slot))
             first = where.slots.at(slot) + where.key_offset
             words[first : first + len(key) // _WORD] = memoryview(key).cast("Q")
@@ -158,12 +158,16 @@ class SlotReader:
             if first:
                 yield
             self._find_idle(first, states[first : first + _SLOTS_PER_STEP], idle, fed)
+        has_owners = any(column.printer.can_be_gone for column in self.description.key.columns)
+        fed_by_others = fed if is_crowded else set()
         for looked_at, slot in enumerate(idle, start=1):
             if looked_at % _SLOTS_PER_STEP == 0:
                 yield
             # Looking for a key's owner takes system calls, so that is done ever more rarely while the key is idle.
-            looks_for_owner = needs_room or self._quiet_sweeps > 2 or _is_power_of_two(self._idle_sweeps[slot])
-            if self._is_spare(slot, names, fed if is_crowded else set(), looks_for_owner):
+            looks_for_owner = has_owners and (
+                needs_room or self._quiet_sweeps > 2 or _is_power_of_two(self._idle_sweeps[slot])
+            )
+            if self._is_spare(slot, names, fed_by_others, looks_for_owner):
                 self._keys.delete(self._raw_key(self._words, slot))
                 self._states(self._words)[slot] = SlotState.RETIRED
                 self._quiet_sweeps = 0

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from perfbpfd.base.errors import ProbeError
+from perfbpfd.compiler.description import MapId
 from perfbpfd.compiler.plan import plan
 from perfbpfd.config.load import load_text
 from perfbpfd.host.binaries import distinct
@@ -40,6 +41,14 @@ def test_a_path_that_is_cut_short_cannot_pass_for_a_constant():
     """With its leading slash, this constant would fill 64 bytes."""
     made = plan_of(kprobe="vfs_write", labels={"c": {"value": "cgroup", "map": {"x" * 62: "mine"}}})
     assert made.arena.metrics[0].slots.key.format.startswith("=128s")
+
+
+def test_starts_that_are_keyed_by_cpu_get_room_by_the_number_of_cpus():
+    def room(key):
+        made = plan_of(kprobe="vfs_write", latency={"key": [key], "until": {"kretprobe": "vfs_write"}})
+        return made.maps[MapId.PENDING].entries
+
+    assert facts().cpu_count <= room("cpu") < room("pid") == 10240
 
 
 def test_a_range_that_no_type_holds_is_refused():

@@ -27,6 +27,7 @@ from perfbpfd.kernel import bpf
 from perfbpfd.language import cgroups, pods
 from perfbpfd.language.layout import WORD, Layout, power_of_two
 from perfbpfd.language.nodes import UserStack
+from perfbpfd.language.syntax import Term
 from perfbpfd.language.updates import KeepLatest
 from perfbpfd.stacks import step_table
 
@@ -38,6 +39,9 @@ _MOST_SEARCHES = 16
 _LARGEST_ARENA = 1 << 28
 _MOST_CGROUPS = 4096
 _SPARE_SLOTS = 64
+_LARGEST_SMALL_METRIC = 1024
+# With the CPU as its key, a map holds one start per CPU. The further room keeps CPUs out of each other's buckets.
+_ENTRIES_PER_CPU = 128
 # How many of a metric's busy series each CPU can count for itself. Large series get fewer, and long keys none.
 _LANES, _FEWEST_LANES = 8, 2
 _MOST_WORDS_FOR_ALL_LANES = 72
@@ -133,6 +137,19 @@ def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Sc
     return Scratch(words=max(sizes) // WORD, blocks=blocks) if sizes else None
 
 
+def _key_entries(slots: Slots) -> int:
+    """The kernel rounds a map's buckets up to a power of two, so the spare slots would often double them.
+
+    In a large metric those need no entries: far more keys than that live at their homes, and not in the map.
+    """
+    return slots.capacity - _SPARE_SLOTS if slots.capacity > _LARGEST_SMALL_METRIC else slots.capacity
+
+
+def _pending_entries(spec: ProbeSpec, cpus: int) -> int:
+    is_keyed_by_cpu = spec.hooks[0].key == (Term("cpu"),)
+    return min(spec.max_pending, cpus * _ENTRIES_PER_CPU) if is_keyed_by_cpu else spec.max_pending
+
+
 def _maps(
     probe: tree.CheckedProbe, contents: Contents, arena_size: int, spec: ProbeSpec, as_needed: int
 ) -> dict[int, bpf.MapSpec]:
@@ -146,11 +163,12 @@ def _maps(
     }
     for metric in contents.metrics:
         if slots := metric.slots:
-            key_size = slots.key.struct.size
-            maps[slots.keys_map] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, key_size, WORD, slots.capacity, as_needed)
+            sizes = slots.key.struct.size, WORD
+            maps[slots.keys_map] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, *sizes, _key_entries(slots), as_needed)
     if calls := contents.calls:
         sizes, flags = (calls.match.size, calls.call.size), as_needed if contents.has_cells else 0
-        maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, spec.max_pending, flags)
+        entries = _pending_entries(spec, contents.cpus)
+        maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, entries, flags)
     if spec.event_fields:
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
