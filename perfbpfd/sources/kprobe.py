@@ -82,7 +82,13 @@ class Kprobe(Source):
         sites = [self._site(function, offset, facts, wanted.at_return) for function in functions]
         # A link has one pool for the returns of all its functions, and its registers tell another place.
         reads_only_arguments = not wanted.at_return and wanted.terms.isdisjoint(_TERMS_OF_THE_PLACE)
-        if is_wide(name, len(sites), wanted) and reads_only_arguments and facts.has_kprobe_multi:
+        is_wide_glob = is_wide(name, len(sites), wanted) and reads_only_arguments
+        # Finding a signature is a search through all of BTF, which is most of the time that a wide glob takes.
+        if not is_wide_glob or any(term.startswith("arg") for term in wanted.terms):
+            signatures = (None if offset else signature_of(function, facts) for function in functions)
+            registers = CONVENTIONS[facts.machine]
+            sites = [with_call(site, registers, signature) for site, signature in zip(sites, signatures, strict=True)]
+        if is_wide_glob and facts.has_kprobe_multi:
             sites = [_linkable(site, function) for site, function in zip(sites, functions, strict=True)]
         return Matches([replace(site, optional=is_glob(name)) for site in sites], skipped)
 
@@ -110,7 +116,7 @@ class Kprobe(Source):
             )
         registers = CONVENTIONS[facts.machine]
         entry_terms = _PAST_THE_ENTRY if offset else kernel_entry_terms(registers)
-        site = Site(
+        return Site(
             function.name + (f"+{offset:#x}" if offset else ""),
             point(False),
             (Exit(point(True), terms=_PAST_THE_ENTRY, has_returned=True),),
@@ -122,7 +128,6 @@ class Kprobe(Source):
             is_kernel_function=True,
             warnings=warnings,
         )
-        return with_call(site, registers, None if offset else signature_of(function, facts))
 
     def explain(self, function: str, error: OSError) -> ProbeError:
         if error.errno in _ERRORS:

@@ -42,6 +42,7 @@ clone_arguments: {kprobe: finish_task_switch, labels: [args.prev]}
 globbed: {kprobe: "ksys_[wr]*e", filter: comm == writer, labels: [function]}
 wide: {kprobe: "WRAPPERget[egpsu]*id", filter: comm == wide, labels: [function]}
 wide_apart: {kprobe: "WRAPPERget[egpsu]*id", filter: comm == wide, labels: [function], multi_links: false}
+wide_reader: {kprobe: "WRAPPERget[egpsu]*id", filter: comm == wide, sum: "1 if arg0 != 0 else 0"}
 unsafe: {kprobe: "*rcu_read_unlock*"}
 inside: {kprobe: ksys_write+OFFSET, filter: comm == writer}
 mid_instruction: {kprobe: ksys_write+1}
@@ -134,6 +135,7 @@ def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(daemon,
     metrics, getpid = daemon.scrape(), GETPPID.replace("ppid", "pid")
     assert metrics.by("wide_total", "function") == metrics.by("wide_apart_total", "function")
     assert (metrics.value("wide_total", function=GETPPID), metrics.value("wide_total", function=getpid)) == (500, 1)
+    assert metrics.value("wide_reader_total") == metrics.value("wide_total")
     status = ask_once(str(daemon.control), "status")
     paths = {each["name"]: each["paths"] for each in status["probes"] if each["name"] in ("wide", "wide_apart")}
     by_events = ["the perf_kprobe PMU"]
