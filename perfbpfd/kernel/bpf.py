@@ -78,6 +78,7 @@ CMD_MAP_CREATE = 0
 CMD_MAP_LOOKUP_ELEM = 1
 CMD_MAP_UPDATE_ELEM = 2
 CMD_MAP_DELETE_ELEM = 3
+CMD_MAP_GET_NEXT_KEY = 4
 CMD_PROG_LOAD = 5
 CMD_PROG_TEST_RUN = 10
 CMD_PROG_GET_NEXT_ID = 11
@@ -222,6 +223,16 @@ class Map:
         except FileNotFoundError:
             return False
         return True
+
+    def is_empty(self) -> bool:
+        """Unlike a walk with `items`, this does not make the kernel skip probes on its CPU while it runs."""
+        # The kernel writes the first key to where other commands have their value.
+        first_key = buffer(self.spec.key_size)
+        try:
+            _bpf(CMD_MAP_GET_NEXT_KEY, structs.MapElementAttr(map_fd=self.handle.fd, value=addressof(first_key)))
+        except FileNotFoundError:
+            return True
+        return False
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
         """All keys with their values. Batches go bucket by bucket, so the walk ends even while keys come and go."""

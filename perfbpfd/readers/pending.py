@@ -42,7 +42,8 @@ class Sweeper:
             for cell in itertools.compress(range(cells.count), words[cells.words()].tolist()):
                 first = cells.at(cell)
                 yield _Start(cell, words[first : first + 1].tobytes(), words[first + 1], words[first + 2])
-        if not cells or words[self._calls.spilled]:
+        may_be_in_map = not cells or words[self._calls.spilled]
+        if may_be_in_map and not self._pending.is_empty():
             for key, saved in list(self._pending.items()):
                 since, thread = _SAVED_START.unpack_from(saved)
                 yield _Start(cells.count if cells else 0, key, since, thread)

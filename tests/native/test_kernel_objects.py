@@ -64,3 +64,11 @@ def test_unreadable_symbols_are_reported_with_a_remedy(tmp_path, command):
     said = done.stdout + done.stderr
     assert "cannot read /proc/kallsyms" in said and "let perfbpfd read it" in said
     assert "Traceback" not in said
+
+
+def test_a_map_is_empty_unless_it_has_a_key(table):
+    assert table.is_empty()
+    table.update(bytes(4), bytes(8))
+    assert not table.is_empty()
+    table.delete(bytes(4))
+    assert table.is_empty()
