@@ -16,8 +16,7 @@ _MOST_CHOICES_LISTED = 24
 class Keyword(str, enum.Enum):
     """An enum whose members print as their text, for words that end up in labels and JSON."""
 
-    def __str__(self) -> str:
-        return str(self.value)
+    __str__ = str.__str__
 
 
 class ProbeState(Keyword):

@@ -14,6 +14,7 @@ primary     = NUMBER | CONSTANT | STRING | TERM | "args." NAME | "global(" NAME 
 
 from __future__ import annotations
 
+import functools
 import re
 from dataclasses import replace
 
@@ -119,6 +120,11 @@ def _compared_with_word(left: ast.Expr, operator: str, word: ast.Constant) -> as
     return replace(as_expression, word=word)
 
 
+@functools.cache
+def _token(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"\s*({pattern})")
+
+
 class _Parser:
     """A recursive-descent parser, with one method per rule of the grammar."""
 
@@ -131,12 +137,12 @@ class _Parser:
 
     def sees(self, pattern: str) -> str | None:
         """The next token if it matches the pattern, without consuming it."""
-        found = re.compile(rf"\s*({pattern})").match(self._text, self._position)
+        found = _token(pattern).match(self._text, self._position)
         return found[1] if found else None
 
     def take(self, pattern: str) -> str | None:
         """Consume and return the next token if it matches the pattern."""
-        found = re.compile(rf"\s*({pattern})").match(self._text, self._position)
+        found = _token(pattern).match(self._text, self._position)
         if not found:
             return None
         self._position = found.end()

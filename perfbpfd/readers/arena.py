@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from perfbpfd.compiler.description import ALL_LOSSES, LOSSES, PAIR_LOSSES, ArenaDescription, Book, MapId
@@ -15,10 +16,12 @@ from perfbpfd.readers.slots import SlotReader
 from perfbpfd.state import names as stored
 from perfbpfd.state.changes import Tables
 
+_CLOSING_BOOKS = (RECORDED, Book.FILTERED, *ALL_LOSSES)
+
 
 def closed_hits(books: Mapping[str, int]) -> int:
     """The hits that are no longer pending: recorded, filtered or lost."""
-    return sum(books.get(book, 0) for book in (RECORDED, Book.FILTERED, *ALL_LOSSES))
+    return sum(map(books.get, _CLOSING_BOOKS, itertools.repeat(0)))
 
 
 def pending_calls(books: Mapping[str, int]) -> int:
