@@ -17,6 +17,13 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def positive(text: str) -> int:
+    """The type of an argument that is a whole number, from 1."""
+    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError("give a whole number, from 1")
+    return int(text)
+
+
 def add_config(parser: argparse.ArgumentParser, default: str = "/etc/perfbpfd, else the bundled default set") -> None:
     parser.add_argument("--config", "-c", metavar="PATH", help=f"a file, or a folder of *.yaml (default: {default})")
 

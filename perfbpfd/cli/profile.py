@@ -35,12 +35,6 @@ _PROGRESS_EVERY = 0.1
 Look = Callable[[], Profile]
 
 
-def _positive(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text)):
-        raise argparse.ArgumentTypeError("give a whole number, from 1")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s NAME|TARGET [options] [-- COMMAND]"
     parser.add_argument(
@@ -61,8 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     weight = parser.add_mutually_exclusive_group()
     weight.add_argument("--latency", action="store_true", help="weigh by the time from entry to return")
     weight.add_argument("--sum", metavar="EXPR", help="weigh by this value")
-    parser.add_argument("--pid", type=_positive, metavar="PID", help="only this process")
-    parser.add_argument("--sample", type=_positive, metavar="N", help="take the stack of one hit in N")
+    parser.add_argument("--pid", type=options.positive, metavar="PID", help="only this process")
+    parser.add_argument("--sample", type=options.positive, metavar="N", help="take the stack of one hit in N")
     parser.add_argument("--stacks", choices=("user", "kernel"), help="only these (default: both)")
     options.add_cache(parser)
     options.add_control(parser)
@@ -127,7 +121,8 @@ def _probe_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _of_temporary_probe(arguments: argparse.Namespace) -> Profile:
-    """Asking a daemon needs none of these imports."""
+    """Run the target without a daemon, and take its profile."""
+    # Asking a daemon needs none of these imports.
     from perfbpfd.cli.targets import config_of
     from perfbpfd.cli.temporary import temporary_probes
 

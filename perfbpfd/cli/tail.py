@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a field of the TARGET, or several with commas; may repeat",
     )
     options.add_cache(parser)
-    parser.add_argument("--count", "-n", type=int, metavar="N", help="stop after N events")
+    parser.add_argument("--count", "-n", type=options.positive, metavar="N", help="stop after N events")
     options.add_control(parser)
     options.add_json(parser)
 
@@ -111,8 +111,8 @@ def _tail_temporary_probe(arguments: argparse.Namespace) -> None:
 
     bundled = catalog.bundled().get(arguments.probe)
     has_own_events = bundled is not None and "events:" in bundled.read_text()
-    options = {} if has_own_events and not arguments.show else event_options(arguments.show or _DEFAULT_FIELDS)
-    config = config_of([arguments.probe], None, (), arguments.filter, options)
+    probe_options = {} if has_own_events and not arguments.show else event_options(arguments.show or _DEFAULT_FIELDS)
+    config = config_of([arguments.probe], None, (), arguments.filter, probe_options)
     name = config.probes[0].name
     ours, theirs = socket.socketpair()
     with (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -12,6 +13,7 @@ from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError, Problem
 from perfbpfd.base.text import is_glob
 from perfbpfd.config.hooks import SOURCE_OPTIONS
+from perfbpfd.config.include import bundled_node
 from perfbpfd.config.load import load, load_text
 from perfbpfd.config.names import name_problem
 from perfbpfd.config.spec import Config
@@ -47,7 +49,9 @@ def split_target(target: str) -> tuple[str, str]:
 
 def _probe_name(source: str, target: str, taken: Collection[str]) -> str:
     name = re.sub(r"[^A-Za-z0-9]+", "_", target.rpartition(":")[2]).strip("_")[-_LONGEST_NAME:] or source
-    return f"{source}_{name}" if name_problem(name, None) or name in taken else name
+    numbered = (f"{source}_{name}_{number}" for number in itertools.count(2))
+    candidates = itertools.chain([] if name_problem(name, None) else [name], [f"{source}_{name}"], numbered)
+    return next(candidate for candidate in candidates if candidate not in taken)
 
 
 def measure_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -76,6 +80,12 @@ def event_options(shown: Sequence[str]) -> dict[str, Any]:
     return {"events": _named(_split_at_commas(shown), "field")}
 
 
+def _narrowed(bundled_probe: str, filter_: str) -> str:
+    """The probe's own filter makes it what it is, as `retval < 0` does failed_opens. So the user's is added to that."""
+    own = bundled_node(bundled_probe, []).value
+    return f"{own['filter'].value}, {filter_}" if isinstance(own, dict) and "filter" in own else filter_
+
+
 def config_of(
     targets: Sequence[str], path: str | None, by: Sequence[str], filter_: str | None, options: dict[str, Any]
 ) -> Config:
@@ -95,7 +105,7 @@ def config_of(
         elif labels := function | _named(by, "by"):
             probe["labels"] = labels
         if filter_:
-            probe["filter"] = filter_
+            probe["filter"] = _narrowed(target, filter_) if target in bundled else filter_
         if target in bundled:
             # A bundled probe that is timed has its own end.
             probe.pop("latency", None)

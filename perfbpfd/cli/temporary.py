@@ -13,20 +13,27 @@ from perfbpfd.base.errors import ProbeState
 from perfbpfd.base.text import printable
 from perfbpfd.base.worker import Worker
 from perfbpfd.cli.terminal import progress
-from perfbpfd.config.spec import Config
+from perfbpfd.config.spec import Config, ProbeSpec
 from perfbpfd.engine.engine import Engine
 from perfbpfd.export.event_bus import Listener
+from perfbpfd.language.syntax import terms
 
 _PROGRESS_EVERY = 0.05
 
 
 def _run_with_progress(engine: Engine, job: Callable[[], None]) -> None:
     """Run a slow job of the Engine's while showing what it is busy with."""
-    done = Worker("top").submit(job)
+    done = Worker("temporary").submit(job)
     with progress(engine.progress) as update:
         while not concurrent.futures.wait([done], _PROGRESS_EVERY).done:
             update(engine.progress)
         done.result()
+
+
+def _names_kernel_code(spec: ProbeSpec) -> bool:
+    """Such code may be a BPF program's, which only the inventory can name."""
+    in_columns = any("ksym(" in str(expr) or "stack" in terms(expr) for expr in spec.expressions())
+    return in_columns or (spec.profile is not None and spec.profile.has_kernel)
 
 
 @contextlib.contextmanager
@@ -35,14 +42,12 @@ def temporary_probes(
 ) -> Iterator[Engine]:
     """Run a configuration's probes, whose events go to the listener. The command exits if they all fail."""
     logging.getLogger("perfbpfd").addHandler(logging.NullHandler())
-    # Only names in BPF code need the inventory.
-    names_code = any("ksym(" in str(expr) for spec in config.probes for expr in spec.expressions())
-    names_code |= any(spec.profile and spec.profile.has_kernel for spec in config.probes)
+    needs_inventory = any(map(_names_kernel_code, config.probes))
     engine = Engine(cache_dir)
     try:
         if listener:
             engine.bus.listen(listener)
-        _run_with_progress(engine, lambda: engine.apply(replace(config, inventory=names_code, event_log="")))
+        _run_with_progress(engine, lambda: engine.apply(replace(config, inventory=needs_inventory, event_log="")))
         probes = engine.snapshot().probes
         if probes and all(probe.state is ProbeState.FAILED for probe in probes):
             print("\n".join(probe.cause for probe in probes), file=sys.stderr)

@@ -76,3 +76,17 @@ def test_a_probe_that_stays_hot_rests_ever_longer():
         throttle.suspend(throttle.resume_at + calm)
         pauses.append(throttle.pause)
     assert pauses == [5, 10, 20, 5]
+
+
+def test_a_filter_on_the_command_line_narrows_a_bundled_probes_own():
+    def filter_of(target, filter_):
+        return config_of([target], None, (), filter_, {}).probes[0].hooks[0].filter
+
+    given = filter_of("kprobe:vfs_read", "comm == a || pid == 1")
+    assert filter_of("failed_opens", "comm == a || pid == 1") == filter_of("failed_opens", None) + given
+    assert filter_of("forks", "comm == a || pid == 1") == given
+
+
+def test_top_gives_each_target_a_probe_of_its_own():
+    probes = config_of([f"uprobe:lib{each}:malloc" for each in "abcd"], None, (), None, {}).probes
+    assert [each.name for each in probes] == ["malloc", "uprobe_malloc", "uprobe_malloc_2", "uprobe_malloc_3"]
