@@ -26,9 +26,4 @@ def cautions(spec: ProbeSpec, sites_by_hook: Sequence[Sequence[Site]]) -> Iterat
     if _uses_bare_retval(parts) and not all(site.typed for site in sites_by_hook[-1]):
         yield "retval has no type here and is read as 64 bits; if the function returns an int, write retval.as(int)"
     for hook, sites in zip(spec.hooks, sites_by_hook, strict=True):
-        expressions = list(hook.expressions())
-        if hook is spec.body:
-            expressions += [column.value for column in spec.events]
-            expressions += [column.value for metric in spec.metrics for column in (*metric.labels, *metric.exemplar)]
-        terms = {name for expr in expressions for name in syntax.terms(expr)}
-        yield from pitfalls(sites, terms, parts)
+        yield from pitfalls(sites, spec.terms_of(hook), parts)

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.frozen import frozen
-from perfbpfd.config.spec import HookSpec, ProbeSpec, Targets
+from perfbpfd.config.hook_checks import HookUse, hook_uses
+from perfbpfd.config.spec import ProbeSpec, Targets
 from perfbpfd.decoders.plain import Named
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
-from perfbpfd.language import syntax
 from perfbpfd.sources import sources
 from perfbpfd.sources.base import AttachPoint, Exit, Site, Wanted, check_site_count
 
@@ -111,17 +111,9 @@ def pairs_by_call(spec: ProbeSpec) -> bool:
 def resolve_hooks(spec: ProbeSpec, facts: Facts) -> tuple[Resolved, ...]:
     """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
 
-    def resolve_hook(hook: HookSpec, returns: Returns) -> Resolved:
+    def resolve_hook(use: HookUse) -> Resolved:
+        returns = Returns.PAIRED if pairs_by_call(spec) else alone_if(use.at_return)
         may_link = spec.multi_links and not (spec.until or spec.only or spec.profile)
-        wanted = Wanted(returns, frozenset(spec.terms_of(hook)), spec.unsafe_returns, may_link)
-        return resolve(hook.targets, facts, wanted)
+        return resolve(use.hook.targets, facts, Wanted(returns, frozenset(use.terms), spec.unsafe_returns, may_link))
 
-    start = spec.hooks[0]
-    if spec.until is None:
-        return (resolve_hook(start, Returns.PAIRED if pairs_by_call(spec) else Returns.UNHOOKED),)
-    starts_at_return = sources()[start.targets.source].returns
-    # If the start is itself a return, `retval` outside `until` is the start's.
-    read_at_end = spec.until.expressions() if starts_at_return else spec.expressions()
-    reads_result = any("retval" in syntax.terms(expr) for expr in read_at_end)
-    ends_at_return = sources()[spec.until.targets.source].returns or reads_result
-    return resolve_hook(start, alone_if(starts_at_return)), resolve_hook(spec.until, alone_if(ends_at_return))
+    return tuple(map(resolve_hook, hook_uses(spec)))

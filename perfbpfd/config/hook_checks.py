@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Set
+from typing import NamedTuple
 
 from perfbpfd.base.errors import Place, Problem
 from perfbpfd.base.frozen import frozen
@@ -135,26 +136,39 @@ def _repeated_names(columns: tuple[Column, ...], what: str) -> Iterator[Problem]
         seen.add(column.name)
 
 
-def _hooks_and_returns(spec: ProbeSpec) -> Iterator[tuple[HookSpec, bool]]:
-    """Each hook, and whether that hook has to run when its function returns."""
-    start = spec.hooks[0]
-    starts_at_return = _source_of(start).returns
-    if not spec.until:
-        yield start, starts_at_return or spec.needs_end
-        return
-    yield start, starts_at_return
+class HookUse(NamedTuple):
+    """What a probe needs of one of its hooks."""
+
+    hook: HookSpec
+    # It has to run when its function returns.
+    at_return: bool
+    terms: set[str]
+
+
+def hook_uses(spec: ProbeSpec) -> list[HookUse]:
+    """That of its own hook, and then that of its `until`."""
+    start, end = spec.hooks[0], spec.until
+    starts_at_return, start_terms = _source_of(start).returns, spec.terms_of(start)
+    if not end:
+        return [HookUse(start, starts_at_return or spec.needs_end, start_terms)]
+    end_terms = spec.terms_of(end)
     # If the start is a return, `retval` outside `until` is the start's. Otherwise every `retval` is the end's.
-    candidates = spec.until.expressions() if starts_at_return else spec.expressions()
-    end_reads_retval = any("retval" in ast.terms(expr) for expr in candidates)
-    yield spec.until, _source_of(spec.until).returns or end_reads_retval
+    if "retval" in start_terms and not starts_at_return:
+        start_terms.remove("retval")
+        end_terms.add("retval")
+    ends_at_return = _source_of(end).returns or "retval" in end_terms
+    for part in (part for expr in spec.expressions() for part in ast.walk(expr)):
+        if isinstance(part, ast.Timed) and part.moment == ast.EXIT:
+            end_terms |= ast.terms(part)
+    return [HookUse(start, starts_at_return, start_terms), HookUse(end, ends_at_return, end_terms)]
 
 
 def _target_problems(spec: ProbeSpec) -> Iterator[Problem]:
-    for hook, at_return in _hooks_and_returns(spec):
+    for hook, at_return, terms in hook_uses(spec):
         for target in hook.targets.names:
             try:
                 _source_of(hook).check(target, at_return)
-                _source_of(hook).check_terms(target, spec.terms_of(hook))
+                _source_of(hook).check_terms(target, terms)
             except Problem as problem:
                 yield problem.at(hook.targets.place)
 

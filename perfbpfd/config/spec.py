@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from perfbpfd.base.errors import NOWHERE, Place
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.web_spec import WebSpec
-from perfbpfd.language.syntax import Constant, Expr, Filter, is_late, sides, terms
+from perfbpfd.language.syntax import Argument, Constant, Expr, Filter, Term, is_late, sides, walk
 from perfbpfd.measures.spec import MeasureSpec
 
 if TYPE_CHECKING:
@@ -283,9 +283,11 @@ class ProbeSpec:
                 yield metric.measure.value
 
     def terms_of(self, hook: HookSpec) -> set[str]:
-        """The terms that stand inside `until` if that is the hook, or else outside it."""
+        """The terms that stand inside `until` if that is the hook, or else outside it. `args.NAME` is "args"."""
         written = hook if hook is self.until else replace(self, until=None)
-        return {name for expr in written.expressions() for name in terms(expr)}
+        parts = [part for expr in written.expressions() for part in walk(expr)]
+        names = {part.name for part in parts if isinstance(part, Term)}
+        return names | {"args"} if any(isinstance(part, Argument) for part in parts) else names
 
     @property
     def may_end_elsewhere(self) -> bool:

@@ -8,11 +8,13 @@ import pytest
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiler.description import MapId
 from perfbpfd.compiler.plan import plan
+from perfbpfd.config.hook_checks import hook_uses
 from perfbpfd.config.load import load_text
 from perfbpfd.host.binaries import distinct
 from perfbpfd.host.facts import Facts
 from perfbpfd.loaders.build import Builder
 from perfbpfd.loaders.cache import Cache
+from perfbpfd.sources.base import WIDE_GLOB
 from tests.support.recorded import facts, plan_of
 
 
@@ -49,6 +51,29 @@ def test_starts_that_are_keyed_by_cpu_get_room_by_the_number_of_cpus():
         return made.maps[MapId.PENDING].entries
 
     assert facts().cpu_count <= room("cpu") < room("pid") == 10240
+
+
+def test_what_is_read_at_the_end_is_asked_of_the_end():
+    probe = "{uprobe: '/a:f', labels: {a: arg0, b: exit(arg1), c: retval}, latency: {until: {uprobe: '/a:g'}}}"
+    start, end = hook_uses(load_text(f"probes: {{p: {probe}}}").probes[0])
+    assert (start.at_return, "retval" in start.terms, "arg0" in start.terms) == (False, False, True)
+    assert (end.at_return, end.terms) == (True, {"arg1", "retval"})
+
+
+def test_prefixes_in_conditionals_do_not_count_as_searches():
+    labels = {f"l{n}": f'(1 if comm ~ "a{n}*" else 0) + (2 if comm ~ "b{n}*" else 0)' for n in range(9)}
+    assert len(plan_of(kprobe="vfs_write", labels=labels).arena.metrics[0].slots.key.columns) == 9
+
+
+@pytest.mark.parametrize("label", ["args.file.f_flags", "arg0.f_flags"])
+def test_a_wide_glob_reads_arguments_with_their_types(label):
+    names = [
+        f"vfs_{each}"
+        for each in ["read", "write", "fsync", "fsync_range", "llseek", "fallocate", "iter_read", "iter_write"]
+    ]
+    symbols = "".join(f"{0xFFFFFFFF81000000 + 256 * n:x} T {name}\n" for n, name in enumerate(names))
+    changes = ("proc/kallsyms", symbols), ("sys/kernel/tracing/available_filter_functions", "\n".join(names))
+    assert len(plan_of(changes=changes, kprobe="vfs_*", labels=[label]).sites) == len(names) >= WIDE_GLOB
 
 
 def test_a_range_that_no_type_holds_is_refused():
