@@ -166,13 +166,22 @@ static void ooms(void)
     }
 }
 
-/* Uses up `count` periods' quota. */
+static long tenths_of_seconds(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 10 + now.tv_nsec / 100000000;
+}
+
+/* Uses up `count` periods' quota, and stays for as many periods: a busy emulator may charge it all in one gulp. */
 static void spin(void)
 {
     clock_t until = clock() + count * (CLOCKS_PER_SEC / 100);
+    long last_period = tenths_of_seconds() + count;
 
     put(cgroup, "cpu.max", "10000 100000");
-    while (clock() < until)
+    while (clock() < until || tenths_of_seconds() < last_period)
         continue;
     put(cgroup, "cpu.max", "max");
 }
