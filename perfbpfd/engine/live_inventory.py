@@ -73,7 +73,7 @@ class Inventory:
         failure = ""
         if enabled and not self._running:
             failure = _warning_if_it_fails(self._start, "no inventory of BPF programs")
-        elif self._running and not enabled:
+        elif not enabled:
             self.stop()
             self.close()
             self._context.store.discard(INVENTORY)

@@ -164,9 +164,11 @@ class ProbeMaps:
         return [each for placeholder, each in self.maps.items() if placeholder not in self.description.shared]
 
     def _measure(self) -> None:
-        """Ask the kernel what the maps take, if a key may have come since it was last asked."""
+        """Ask the kernel what the maps take, if a key or a start may have come since it was last asked."""
         arena = self.description.arena
         claims = [self.words[each.slots.claims] for each in arena.metrics if each.slots] if arena else None
+        if claims is not None and arena and arena.calls:
+            claims.append(self.words[arena.calls.spilled])
         if claims is None or claims != self._measured_at:
             self._measured_at = claims
             self.map_bytes = sum(bpf.charged_memory(each.handle) for each in self.own_maps)

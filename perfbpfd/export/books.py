@@ -30,7 +30,7 @@ BOOKS = {
         "events_uncertain_total",
         "Unwritten records that may be in the log all the same, since a crash cut their write short",
     ),
-    "series": ("series", "Label sets in use, of max_series"),
+    "series": ("series", "Label sets in use, in all of the probe's metrics together"),
     "overflow": ("overflow_total", "Recorded hits that went to the overflow series"),
     "labels_cut": ("labels_cut_total", "Values of labels that were longer than their size"),
     "map_bytes": ("map_bytes", "Kernel memory of the probe's maps and rings"),

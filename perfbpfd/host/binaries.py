@@ -25,7 +25,7 @@ from perfbpfd.kernel.syscalls import Handle
 _MOST_LINKS = 40
 _DELETED = " (deleted)"
 _THROUGH_A_PROCESS = re.compile(r"(/proc/\d+)/(root|map_files)(/.*)", re.DOTALL)
-_MOST_MATCHES = 256
+_MOST_MATCHES, _MOST_CANDIDATES = 256, 4096
 
 
 def _fingerprint(status: os.stat_result) -> str:
@@ -129,8 +129,10 @@ def matching(root: str, glob: str) -> list[str]:
         for path in paths:
             names = sorted(fnmatch.filter(names_in(inside(root, path) or "/"), part)) if is_glob(part) else [part]
             longer += (f"{path}/{name}" for name in names)
-        paths = longer[:_MOST_MATCHES]
-    return paths
+        paths = longer[:_MOST_CANDIDATES]
+    if len(paths) > _MOST_MATCHES:
+        paths = [path for path in paths if status_of(inside(root, path))]
+    return paths[:_MOST_MATCHES]
 
 
 def _deleted_code(pid: str) -> Iterator[tuple[str, str]]:

@@ -35,6 +35,8 @@ MAP_CGRP_STORAGE = 32
 PER_CPU_MAPS = (MAP_PERCPU_HASH, MAP_PERCPU_ARRAY, MAP_LRU_PERCPU_HASH)
 ARRAYS = (MAP_ARRAY, MAP_PERCPU_ARRAY)
 HASHES_AND_ARRAYS = (MAP_HASH, MAP_ARRAY, MAP_LRU_HASH, *PER_CPU_MAPS)
+HASHES = tuple(each for each in HASHES_AND_ARRAYS if each not in ARRAYS)
+OUTPUTS = (MAP_PERF_EVENT_ARRAY, MAP_RINGBUF)
 
 # The flags of a hash map that takes memory as keys come, of a map that programs may only read, and of an array
 # that can be mapped into memory.

@@ -39,7 +39,7 @@ class Table:
 
     @property
     def is_output(self) -> bool:
-        return self.spec.type in (bpf.MAP_PERF_EVENT_ARRAY, bpf.MAP_RINGBUF)
+        return self.spec.type in bpf.OUTPUTS
 
 
 def for_this_host(spec: bpf.MapSpec) -> bpf.MapSpec:
@@ -205,8 +205,9 @@ def describe_exports(program: ProgramSpec, tables: Sequence[Table]) -> Exports:
         try:
             if export.map not in by_name:
                 raise mismatch(f'{program.path} has no table "{export.map}"', suggest(export.map, by_name))
-            if counts[export.map] > 1:
-                raise mismatch(f'{program.path} has several variables "{export.map}"', "rename one")
+            for name in (export.map, export.sum.name.partition(".")[0] if export.sum else ""):
+                if counts[name] > 1:
+                    raise mismatch(f'{program.path} has several variables "{name}"', "rename one")
             maps.append(_exported_map(export, by_name))
         except ProbeError as error:
             raise error.at(export.place) from None

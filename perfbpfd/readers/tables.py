@@ -81,15 +81,19 @@ class _Table:
             return last_column
         return min(max(slot - export.first_slot, 0), len(export.measure.bounds))
 
-    def _row(self, key: bytes, names: Names, now: float) -> int | None:
-        """The ledger row of a key; None while a name in it is being looked up."""
+    def _labels_of(self, key: bytes, names: Names) -> LabelSet | None:
+        """None while a name in the key is being looked up."""
         if key not in self._labels:
             try:
                 self._labels[key] = label_set(self._part.labels, self._part.key.row(key), names)
             except NameNotReady:
                 self.totals.awaits_names = True
-                return None
-        return self.totals.row(self._labels[key], now)
+        return self._labels.get(key)
+
+    def _row(self, key: bytes, names: Names, now: float) -> int | None:
+        """The ledger row of a key; None while a name in it is being looked up."""
+        labels = self._labels_of(key, names)
+        return None if labels is None else self.totals.row(labels, now)
 
     def read(self, names: Names, now: float) -> None:
         values = dict(self._values())
@@ -110,6 +114,9 @@ class _Table:
         for key, value in values.items():
             before = self._seen.get(key) or [0] * len(value)
             if value == before:
+                if key in self._seen:
+                    # An idle key keeps its series in a full ledger, after a restart too.
+                    self._labels_of(key, names)
                 continue
             # All that can fail comes first, so that growth is never added without being remembered as read.
             column, row = self._column(key), self._row(key, names, now)

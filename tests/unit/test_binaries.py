@@ -211,3 +211,10 @@ def test_packed_symbols_that_swell_are_given_up(facts, tmp_path):
     subprocess.run(["objcopy", "--strip-all", f"--add-section=.gnu_debugdata={tmp_path}/zeros", program], check=True)
     with pytest.raises(ProbeError, match="no function call"):
         functions(program, "call", facts)
+
+
+def test_a_glob_finds_a_file_behind_hundreds_of_folders_that_lack_it(tmp_path):
+    for number in range(300):
+        (tmp_path / f"store/{number:03}").mkdir(parents=True)
+    (tmp_path / "store/299/libssl.so").touch()
+    assert locations.paths_under(str(tmp_path), "/store/*/libssl.so") == ["/store/299/libssl.so"]
