@@ -7,7 +7,7 @@ from dataclasses import field
 from perfbpfd.base.errors import NOWHERE, Keyword, Place
 from perfbpfd.base.frozen import frozen
 
-# By the names that Go gives them, OpenSSL's. The suites of TLS 1.3 have the same name in both.
+# From Go's name for each cipher suite to OpenSSL's. The suites of TLS 1.3 have the same name in both.
 CIPHER_SUITES = {
     "TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256": "ECDHE-ECDSA-AES128-GCM-SHA256",
     "TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256": "ECDHE-RSA-AES128-GCM-SHA256",

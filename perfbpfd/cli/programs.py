@@ -10,7 +10,7 @@ from perfbpfd.base.errors import HostError
 from perfbpfd.cli import options
 from perfbpfd.cli.terminal import show, table, text
 from perfbpfd.daemon.client import ask_once
-from perfbpfd.export.summary import amount
+from perfbpfd.export.human_text import amount
 from perfbpfd.inventory.listing import listing
 
 EXAMPLES = ("sudo perfbpfd programs", "sudo perfbpfd programs --json | jq '.programs[].name'")

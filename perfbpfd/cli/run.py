@@ -11,11 +11,11 @@ import sys
 
 from perfbpfd.base.errors import Problem
 from perfbpfd.cli import options
+from perfbpfd.config.address import parse_address
 from perfbpfd.config.load import files_of, load
-from perfbpfd.config.web import parse_address
 from perfbpfd.daemon.daemon import Daemon, Options
 from perfbpfd.daemon.log_output import LogHandler
-from perfbpfd.kernel.syscalls import keep_heap_small
+from perfbpfd.host.heap import keep_heap_small
 
 EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)

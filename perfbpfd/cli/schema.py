@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from perfbpfd.config.load import json_schema
+from perfbpfd.config.top_level import json_schema
 
 EXAMPLES = ("perfbpfd schema > perfbpfd.schema.json",)
 

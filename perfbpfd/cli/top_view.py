@@ -9,8 +9,9 @@ from rich.text import Text
 from perfbpfd.base.errors import ProbeState
 from perfbpfd.base.frozen import frozen
 from perfbpfd.cli.terminal import STATE_STYLES, table, text
+from perfbpfd.export.human_text import amount, label_text, quantile, sparkline
 from perfbpfd.export.metric_types import METRIC_TYPES
-from perfbpfd.export.summary import Summary, amount, label_text, quantile, sparkline
+from perfbpfd.export.summary import Summary
 
 _SPARKLINE_WIDTH = 12
 _NARROWEST_NAMES = 12

@@ -11,11 +11,7 @@ from collections.abc import Mapping
 
 from perfbpfd.base.errors import Keyword
 from perfbpfd.base.frozen import frozen
-from perfbpfd.language import cgroups
 from perfbpfd.language.columns import CapturedColumn
-
-# A cgroup's entry in the map of names begins with its path, in this many bytes.
-CGROUP_PATH_SIZE = cgroups.PATH_SIZE
 
 
 class MapId(enum.IntEnum):

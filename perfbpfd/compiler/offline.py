@@ -7,6 +7,7 @@ the kernel, the expression is given up.
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -75,9 +76,7 @@ class _OfflineScope(Scope):
         raise _NeedsKernel
 
     def on_trial(self) -> Scope:
-        trial = object.__new__(type(self))
-        vars(trial).update(vars(self))
-        return trial
+        return copy.copy(self)
 
     def evaluate(self, expr: syntax.Expr) -> Value:
         match expr:

@@ -20,7 +20,7 @@ from perfbpfd.config.variants import Choice, Variant, variants
 from perfbpfd.host import privileges
 from perfbpfd.host.elf import libdw
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.processes import sees_host_ids
+from perfbpfd.host.privileges import in_initial_namespace
 from perfbpfd.kernel import bpf
 from perfbpfd.language.values import Topic
 from perfbpfd.sources import sources
@@ -210,7 +210,7 @@ def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
     """Raise ProbeError if the processes that `only` names cannot be found on this host."""
     if spec.only is None or not any(sources()[targets.source].is_in_user_code for targets in spec.targets):
         return
-    if not sees_host_ids():
+    if not in_initial_namespace("pid"):
         raise ProbeError(Reason.UNSUPPORTED, "`only` needs the host's process ids", "run in the host's PID namespace")
     if spec.only.kind != "pid" and facts.cgroup_root is None:
         raise ProbeError(Reason.UNSUPPORTED, f"`only` needs cgroup v2 for a {spec.only.kind}, and that is not mounted")
@@ -222,7 +222,7 @@ def _unwinder_warnings(made: Plan) -> tuple[str, ...]:
         return ()
     try:
         libdw.library()
-        if not sees_host_ids():
+        if not in_initial_namespace("pid"):
             raise HostError("naming user code needs the host's process ids", "run in the host's PID namespace")
     except HostError as error:
         raise ProbeError(Reason.UNSUPPORTED, error.problem, error.remedy).at(made.spec.place, made.spec.name) from None

@@ -26,8 +26,6 @@ from perfbpfd.decoders import decoders
 from perfbpfd.language import syntax as ast
 from perfbpfd.sources.terms import OWNERS
 
-__all__ = ["KNOWN_TERMS", "check_decoder", "constant", "parse_expression", "parse_filter"]
-
 MAX_LENGTH = 8192
 MAX_PARTS = 32
 MAX_STRING = 1000

@@ -16,10 +16,8 @@ from perfbpfd.config.owners import with_owner_labels
 from perfbpfd.config.probe import read_probe
 from perfbpfd.config.redaction import redacted, shows_signs_of_secrets
 from perfbpfd.config.spec import MAX_PROBES, Config, ProbeSpec, ProgramSpec
-from perfbpfd.config.top_level import TOP_OPTIONS, json_schema
+from perfbpfd.config.top_level import TOP_OPTIONS
 from perfbpfd.config.web import WEB_OPTIONS, read_web
-
-__all__ = ["DEFAULT_PATH", "MAX_FILES", "TOP_OPTIONS", "files_of", "json_schema", "load", "load_text"]
 
 DEFAULT_PATH = "/etc/perfbpfd"
 MAX_FILES = 256
@@ -68,7 +66,7 @@ def _yaml_files(folder: str) -> list[str]:
 
 
 def files_of(path: str | None, config: Config) -> list[str]:
-    """The files that `load` would read now for this path, as far as the last configuration tells."""
+    """The files that `load` would read now for this path, as far as the last configuration tells, but no C header."""
     path = path or DEFAULT_PATH
     tls = config.web.tls
     pems = [pem.path for pem in (tls.cert, tls.key, tls.client_ca) if pem] if tls else []

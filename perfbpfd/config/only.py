@@ -29,7 +29,9 @@ _OPTIONS = {
 def _read(settings: Settings, _: Place) -> Only:
     kind = only_one(settings, _OPTIONS, "scope", needed=True)
     value = str(settings.values[str(kind)])
-    return Only(str(kind), cgroups.from_root(value).rstrip("/") or "/" if kind == "cgroup" else value)
+    if kind == "cgroup":
+        value = cgroups.from_root(value).rstrip("/") or "/"
+    return Only(str(kind), value)
 
 
 ONLY = Option(shapes.then(shapes.record(_OPTIONS), _read), "Limit the probe to a unit, a cgroup or a process")

@@ -16,6 +16,7 @@ from perfbpfd.config.only import ONLY, limited
 from perfbpfd.config.profile import PROFILE, SAMPLE, stack_problems
 from perfbpfd.config.program import PROGRAM
 from perfbpfd.config.spec import HookSpec, ProbeSpec
+from perfbpfd.language.layout import is_power_of_two
 
 # A probe has exactly one of these keys.
 KINDS = (*HOOK_KINDS, "program", "ebpf_exporter")
@@ -55,10 +56,6 @@ _COPIED_OPTIONS = (
     "multi_links",
 )
 _NOT_FOR_PROGRAMS = ("filter", "labels", "events", "profile", "sample", "max_rate", *RECORDING_OPTIONS)
-
-
-def _is_power_of_two(number: int) -> bool:
-    return number.bit_count() == 1
 
 
 def _program_probe(name: str, settings: Settings) -> ProbeSpec:
@@ -102,7 +99,7 @@ def _assemble(name: str, settings: Settings) -> ProbeSpec | None:
     if kind not in settings.values or (measure_key and measure_key not in settings.values):
         return None
     pages = settings.values.get("ring_pages", 1)
-    if not _is_power_of_two(pages):
+    if not is_power_of_two(pages):
         raise Problem(f"ring_pages must be a power of two, and {pages} is not", place=settings.places["ring_pages"])
     return limited((_source_probe if kind in HOOK_KINDS else _program_probe)(name, settings), settings)
 

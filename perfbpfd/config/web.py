@@ -10,11 +10,8 @@ from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Option, RedactableProblem, Settings
 from perfbpfd.base.web_spec import RateLimit, WebSpec
 from perfbpfd.config import yamlfile
-from perfbpfd.config.address import parse_address
 from perfbpfd.config.redaction import redacted
 from perfbpfd.config.tls import TLS_OPTIONS, read_tls
-
-__all__ = ["WEB_OPTIONS", "parse_address", "read_web"]
 
 _BCRYPT_HASH = re.compile(r"\$2[aby]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{53}")
 _LAYOUT_HINT = "write each entry as NAME: VALUE, indented under its section, with a plain space after the colon"

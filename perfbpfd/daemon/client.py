@@ -19,7 +19,7 @@ def _request(connection: socket.socket, command: str, **arguments: Any) -> None:
 
 
 def _is_responsive(path: str) -> bool:
-    """Whether the daemon still answers a request, of which it need not know."""
+    """Whether the daemon still answers. It need not know the request: its error is answer enough."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(PATIENCE)
         try:

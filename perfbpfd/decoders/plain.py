@@ -14,7 +14,7 @@ from perfbpfd.language.types import Int, Pointer, Struct, Variable
 from perfbpfd.language.values import Names, Printer, Shown, Value
 
 # The share of an enum's names that must have a prefix for it to be left out.
-_MOST_NAMES = 0.75
+_LEAST_SHARE_WITH_PREFIX = 0.75
 
 
 @frozen
@@ -67,7 +67,7 @@ def _common_prefix(names: list[str]) -> str:
         if character == "_":
             prefix = model[: position + 1]
             sharing = sum(name.startswith(prefix) for name in names)
-            if sharing > 1 and sharing >= _MOST_NAMES * len(names):
+            if sharing > 1 and sharing >= _LEAST_SHARE_WITH_PREFIX * len(names):
                 longest = prefix
     return longest
 

@@ -22,7 +22,7 @@ OWN_NAMES = tuple(_METRICS)
 
 
 def own_families(configs: Sequence[tuple[ExporterSpec, Sequence[tuple[str, ProgramInfo]], int]]) -> Iterator[Family]:
-    """Each of `configs` is a running file, its programs after the names of their functions, and its errors so far."""
+    """Each of `configs` is a running file, its programs with the names of their functions, and its errors so far."""
     samples: dict[str, dict[LabelSet, int]] = {metric: {} for metric in _METRICS}
     for exporter, programs, decoder_errors in configs:
         name = os.path.splitext(os.path.basename(exporter.path))[0]

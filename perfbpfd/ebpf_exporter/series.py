@@ -58,7 +58,8 @@ class MapSeries:
 
     def _key_of(self, key: bytes, cpu: int) -> bytes:
         """The bytes that the labels are cut from. Where only the CPU is a label, or nothing, a key of 0 is left out."""
-        if key == _ONLY_KEY and len(self.metric.labels) == self._is_by_cpu:
+        has_no_other_label = len(self.metric.labels) == (1 if self._is_by_cpu else 0)
+        if key == _ONLY_KEY and has_no_other_label:
             key = b""
         return key + cpu.to_bytes(_CPU_SIZE, "little") if self._is_by_cpu else key
 
@@ -96,7 +97,7 @@ def placeholder_of(name: str, specs: Mapping[int, bpf.MapSpec]) -> int:
 
 
 def series_of(exporter: ExporterSpec, specs: Mapping[int, bpf.MapSpec]) -> tuple[tuple[int, MapSeries], ...]:
-    """Each metric of a file, after the placeholder of its map. Raises ProbeError."""
+    """For each metric of a file: its map's placeholder, and its series. Raises ProbeError."""
     found = []
     for metric in exporter.metrics:
         try:

@@ -21,8 +21,8 @@ from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.loaders.built import Build
 from perfbpfd.readers.events import EventAccount
-from perfbpfd.readers.metrics import MetricShape, generated_shapes, shapes_of
 from perfbpfd.readers.misses import MissCounter
+from perfbpfd.readers.shapes import MetricShape, generated_shapes, shapes_of
 from perfbpfd.readers.totals import ProbeTotals
 from perfbpfd.state import names
 from perfbpfd.state.changes import Tables

@@ -68,6 +68,10 @@ class Board:
             except Exception:
                 log.exception('probe "%s" cannot be read; please report it', view.spec.name)
         yield
-        for view in concerned:
-            if view.totals:
+        self.forget_labels(topic)
+
+    def forget_labels(self, topic: Topic) -> None:
+        """Have keys that depend on this kind of name printed anew when they next grow."""
+        for view in self.views.values():
+            if view.totals and topic in view.totals.topics():
                 view.totals.forget_labels()

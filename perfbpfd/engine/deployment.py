@@ -17,9 +17,9 @@ from perfbpfd.engine.switch import Switch
 from perfbpfd.language.values import Names, Topic
 from perfbpfd.loaders.built import Build
 from perfbpfd.readers.arena import ArenaReader
-from perfbpfd.readers.metrics import MetricShape, shapes_of
 from perfbpfd.readers.misses import MissCounter
 from perfbpfd.readers.profile import StackTable
+from perfbpfd.readers.shapes import MetricShape, shapes_of
 from perfbpfd.readers.tables import TablesReader
 from perfbpfd.readers.totals import ProbeTotals
 from perfbpfd.state import names

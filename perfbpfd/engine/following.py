@@ -82,7 +82,7 @@ class HostFollower:
         self._watchers: dict[str, Watcher[Any]] = {}
         context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
         context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
-        context.names.pods.on_late_name = lambda: context.loop.post(lambda: self._forget_labels(Topic.PODS))
+        context.names.pods.on_late_name = lambda: context.loop.post(lambda: self._board.forget_labels(Topic.PODS))
 
     def start_watchers(self) -> None:
         """On the worker, whenever probes have changed. A watcher costs memory, so it starts only when it is needed."""
@@ -197,12 +197,7 @@ class HostFollower:
     def _forget_user_symbols(self) -> None:
         """Nothing is read first: the hits since the last read may be of the old code or of the new."""
         self._context.names.deferred.forget()
-        self._forget_labels(Topic.USER_CODE)
-
-    def _forget_labels(self, topic: Topic) -> None:
-        for view in self._board.views.values():
-            if view.totals and topic in view.totals.topics():
-                view.totals.forget_labels()
+        self._board.forget_labels(Topic.USER_CODE)
 
     def _forget_devices(self) -> None:
         with self._board.renaming(Topic.DEVICES):

@@ -180,7 +180,7 @@ class HookSet:
         return tuple(dict.fromkeys(filter(None, map(_path_of, points))))
 
     def programs(self, build: Build) -> tuple[tuple[str, ProgramInfo], ...]:
-        """What the kernel says of each attached program, after its hook's body."""
+        """For each attached program: its hook's body, and what the kernel says of it."""
         attached = ((hook, self._attachments.get(name)) for name, hook in self._wanted(build).items())
         return tuple((hook.body, program_info(each.program)) for hook, each in attached if each)
 

@@ -8,7 +8,7 @@ from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiler.description import MapId
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.engine.budget import cost
-from perfbpfd.export.summary import amount
+from perfbpfd.export.human_text import amount
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.memory import available_bytes
 from perfbpfd.kernel.map_sizes import map_bytes

@@ -15,8 +15,8 @@ from perfbpfd.engine.maps import ProbeMaps
 from perfbpfd.engine.switch import Switch
 from perfbpfd.language.values import Names
 from perfbpfd.loaders.built import Build
-from perfbpfd.readers.metrics import shapes_of
 from perfbpfd.readers.records import event_formats
+from perfbpfd.readers.shapes import shapes_of
 from perfbpfd.state import names as stored
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""One probe of the configuration, and the only code that changes it in the kernel."""
+"""One probe of the configuration: preparing a new version, switching over to it, and taking it down."""
 
 from __future__ import annotations
 

@@ -22,7 +22,8 @@ from perfbpfd.engine.prepared import Prepared
 from perfbpfd.engine.probe import LiveProbe, SitesMissing
 from perfbpfd.engine.throttle import Backoff
 from perfbpfd.host.files import Files
-from perfbpfd.kernel.syscalls import describe, release_memory
+from perfbpfd.host.heap import release_memory
+from perfbpfd.kernel.syscalls import describe
 from perfbpfd.language.values import Topic
 from perfbpfd.loaders.build import Builder
 from perfbpfd.loaders.built import Build
@@ -272,8 +273,7 @@ class Supervisor:
             return
 
         def shortage(freed: budget.Cost, spare: int) -> ProbeError | None:
-            probes = (*(each.probe for each in self.probes.values()), *self._leaving)
-            locked = sum(each.locked_bytes for each in probes) if needed.locked_bytes else 0
+            locked = sum(each.locked_bytes for each in self.all_probes()) if needed.locked_bytes else 0
             return budget.shortage(needed, freed, locked, batch.facts, spare)
 
         def shortage_beside_itself() -> ProbeError | None:

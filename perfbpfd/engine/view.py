@@ -45,7 +45,7 @@ class ProbeView:
     has_stored_totals: bool = False
     # When a suspended probe is to be tried again.
     resume_at: float = 0.0
-    # For an ebpf_exporter file: its attached programs, each after the name of its function.
+    # For an ebpf_exporter file: for each attached program, its function's name and what the kernel says of it.
     programs: tuple[tuple[str, ProgramInfo], ...] = ()
 
     @property

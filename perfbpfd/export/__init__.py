@@ -1,1 +1,1 @@
-"""The ledger, the exposition formats, HTTP, and the output of events."""
+"""What leaves the daemon: snapshots and their formats, profiles, the status page, and events."""

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from perfbpfd import __version__
 from perfbpfd.base.errors import ProbeState
 from perfbpfd.base.text import printable
+from perfbpfd.export.human_text import amount, label_text, quantile
 from perfbpfd.export.snapshot import Snapshot
-from perfbpfd.export.summary import Summary, amount, books_with_lost, label_text, quantile, summarize
+from perfbpfd.export.summary import Summary, books_with_lost, summarize
 
 # The Content-Security-Policy under which the page is served.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"

@@ -28,7 +28,7 @@ def _identities(copies: Iterable[Copy]) -> set[str]:
     return {copy.identity for copy in copies}
 
 
-def _fingerprint(path: str) -> tuple[int, ...]:
+def _change_stamp(path: str) -> tuple[int, ...]:
     """Something that changes when the path leads to another file or content. It is empty if there is no file."""
     if not locations.is_one_path(path):
         return ()
@@ -56,7 +56,7 @@ class FileWatch:
         """For a Watcher. Yields when a path leads to another file, and when a closer look is due."""
         before = None
         while stop.sleep(_PATHS_EVERY):
-            now = {path: _fingerprint(path) for path in paths()}
+            now = {path: _change_stamp(path) for path in paths()}
             if now and (now != before or self._clock.now() >= min(self._due.values())):
                 yield
             before = now

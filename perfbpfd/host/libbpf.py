@@ -7,7 +7,7 @@ import errno
 import functools
 
 from perfbpfd.host.reading import os_error
-from perfbpfd.kernel.libraries import load_library
+from perfbpfd.kernel.libraries import declare, load_library
 
 _POINTER, _TEXT, _U32 = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint32
 # What libbpf calls with each record of a ring buffer: a context, the record's address and its size.
@@ -38,10 +38,7 @@ def libbpf() -> ctypes.CDLL:
         # libbpf_get_error() reads the errno of the call before it, which ctypes must therefore preserve.
         functools.partial(ctypes.CDLL, use_errno=True),
     )
-    for name, (result, arguments) in _PROTOTYPES.items():
-        function = getattr(library, name)
-        function.restype = result
-        function.argtypes = arguments
+    declare(library, _PROTOTYPES)
     library.libbpf_set_print(None)
     return library
 

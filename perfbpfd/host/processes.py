@@ -12,13 +12,11 @@ from typing import NamedTuple
 
 from perfbpfd.base.watcher import StopSignal
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed, status_of
+from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed
 from perfbpfd.kernel import cpus, perf
 from perfbpfd.language import cgroups
 from perfbpfd.ringbuf import RingSet
 
-# The inode of the host's own namespace of process ids (PROC_PID_INIT_INO).
-_HOST_NAMESPACE = 0xEFFFFFFC
 # Where the time of a process's start is in /proc/PID/stat, counted from the field after its name.
 _STARTED = 19
 # A record for each fork, exec and exit, each of which wakes the reader.
@@ -26,7 +24,7 @@ _TASK_RECORDS = perf.Attr(perf.TYPE_SOFTWARE, perf.SW_DUMMY, flags=perf.TASK | p
 # No record tells of a process that is moved to another cgroup, so there is a look this often in any case.
 _LONGEST_PAUSE = 1.0
 # After a look, this many times its CPU time passes before the next.
-_REST = 50
+_PAUSE_PER_CPU_SECOND = 50
 
 
 class Process(NamedTuple):
@@ -35,12 +33,6 @@ class Process(NamedTuple):
     pid: int
     started: int
     name: bytes
-
-
-def sees_host_ids() -> bool:
-    """Whether this process knows processes by the ids that BPF programs see."""
-    status = status_of("/proc/self/ns/pid")
-    return status is None or status.st_ino == _HOST_NAMESPACE
 
 
 def _cgroups_of_unit(folder: Path, unit: str) -> Iterator[Path]:
@@ -80,7 +72,7 @@ def members(kind: str, value: str) -> list[Process]:
 
 
 def every_second(stop: StopSignal) -> Iterator[None]:
-    """For a Watcher."""
+    """Yield once per second, for a Watcher."""
     while stop.sleep(_LONGEST_PAUSE):
         yield
 
@@ -94,6 +86,6 @@ def task_changes(stop: StopSignal) -> Iterator[None]:
                 ring.read()
             began = time.thread_time()
             yield
-            stop.sleep(_REST * (time.thread_time() - began))
+            stop.sleep(_PAUSE_PER_CPU_SECOND * (time.thread_time() - began))
             if not stop.wait_for_any([ring.event.fd for ring in rings], _LONGEST_PAUSE):
                 return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -56,13 +55,12 @@ class Tracker:
         """Keep changes for the next `apply`, because a survey is under way."""
         self._held += changes
 
-    def apply(self, changes: Iterable[Change], until: int | None = None) -> bool:
+    def apply(self, changes: Iterable[Change], until: int) -> bool:
         """Apply, in order of time, the changes up to the moment when the reading of the rings began.
 
         Later ones wait. The rings are read in turn, so an unload could otherwise be seen before its load.
         Returns whether any wait.
         """
-        until = until or time.monotonic_ns()
         ordered = sorted((*self._held, *changes), key=lambda change: change.time)
         self._held = [change for change in ordered if change.time > until]
         for change in ordered[: len(ordered) - len(self._held)]:

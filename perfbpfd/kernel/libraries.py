@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from perfbpfd.base.errors import HostError
 
@@ -23,3 +24,10 @@ def load_library(files: Sequence[str], how_to_install: str, loader: Callable[[st
                 remedy = "check the limits on memory and open files, or install it again"
                 raise HostError(f"{library} cannot be loaded: {error}", remedy) from None
     raise HostError(f"{library} is missing", how_to_install)
+
+
+def declare(library: ctypes.CDLL, prototypes: Mapping[str, tuple[Any, Sequence[Any]]]) -> None:
+    """Tell ctypes the type of each function's result, and those of its arguments."""
+    for name, (result, arguments) in prototypes.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments

@@ -25,7 +25,7 @@ def map_bytes(spec: bpf.MapSpec, cpus: int) -> int:
         content = spec.entries + 2 * mmap.PAGESIZE
     elif spec.type == bpf.MAP_STACK_TRACE:
         content = spec.entries * (_STACK_HEADER + value) + buckets * _POINTER
-    elif spec.type in bpf.HASHES_AND_ARRAYS and spec.type not in bpf.ARRAYS:
+    elif spec.type in bpf.HASHES:
         # Each CPU has one element to spare.
         content = (spec.entries + cpus) * (_HASH_ELEMENT + key + value) + buckets * _BUCKET
     else:

@@ -14,6 +14,10 @@ def round_up(number: int, step: int) -> int:
     return (number + step - 1) // step * step
 
 
+def is_power_of_two(number: int) -> bool:
+    return number.bit_count() == 1
+
+
 def power_of_two(least: int) -> int:
     """The smallest power of two that is not below `least`."""
     return 1 << max(least - 1, 0).bit_length()

@@ -212,7 +212,7 @@ class FailUnlessZero(Word):
         return True
 
 
-# Cgroups. Both kinds of word write down the cgroup's names if the probe has not met it before.
+# Cgroups. Each of these words writes down the cgroup's names if the probe has not met it before.
 
 
 @frozen

@@ -1,4 +1,4 @@
-"""The map in which a program finds the names of a pod. The daemon fills it, and the prelude's constants come from here.
+"""The map in which a program finds the names of a pod. The daemon fills it.
 
 A key is the start of the pod's UID as a cgroup's path spells it. A value is the namespace, and then the pod's name.
 """

@@ -150,6 +150,7 @@ def _cache_key(program: ProgramSpec) -> str | None:
     if includes.includes_anything(program.text):
         return None
     kernel = os.uname()
+    # The first part names the form of the compiler's result. Change it whenever that form changes.
     return cache_key("with BTF", program.text, kernel.release, kernel.version, kernel.machine)
 
 

@@ -1,9 +1,10 @@
-"""What a probe's totals need from a reader of its maps."""
+"""What a probe's totals need from a reader of its maps, and what all readers share."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from perfbpfd.language.values import Names, Topic
 
@@ -11,6 +12,10 @@ from perfbpfd.language.values import Names, Topic
 RECORDED = "recorded"
 # The readings that met a key which an ebpf_exporter file could not decode.
 DECODER_ERRORS = "decoder_errors"
+K = TypeVar("K")
+
+V = TypeVar("V")
+_MOST_REMEMBERED = 16384
 
 
 class MapsReader(Protocol):
@@ -42,3 +47,15 @@ class MapsReader(Protocol):
 
     def close(self) -> None:
         """Leave all that was read to the ledgers for good. The maps are going."""
+
+
+class NameNotReady(Exception):
+    """A name is being looked up on another thread. Ask again later."""
+
+
+def remember(known: OrderedDict[K, V], key: K, value: V) -> None:
+    """Keep a name. The one that was kept longest ago makes room if there are too many."""
+    known[key] = value
+    known.move_to_end(key)
+    if len(known) > _MOST_REMEMBERED:
+        known.popitem(last=False)

@@ -11,17 +11,13 @@ from concurrent.futures import Future
 
 from perfbpfd.base.text import from_c
 from perfbpfd.base.worker import Worker
-from perfbpfd.compiler.description import CGROUP_PATH_SIZE
 from perfbpfd.host.cgroup_tree import CgroupTree
 from perfbpfd.kernel import bpf
+from perfbpfd.language.cgroups import PATH_SIZE
+from perfbpfd.readers.base import NameNotReady, remember
 
-_MOST_REMEMBERED = 16384
 # After a walk of the tree, rest this many times as long as it took.
 _REST_FACTOR = 10
-
-
-class NameNotReady(Exception):
-    """A name is being looked up on another thread. Ask again later."""
 
 
 class CgroupNames:
@@ -67,10 +63,7 @@ class CgroupNames:
             self._maps.pop(paths, None)
 
     def _remember(self, cgroup_id: int, raw: bytes | None) -> None:
-        self._paths[cgroup_id] = raw and raw[:CGROUP_PATH_SIZE].partition(b"\0")[0]
-        self._paths.move_to_end(cgroup_id)
-        if len(self._paths) > _MOST_REMEMBERED:
-            self._paths.popitem(last=False)
+        remember(self._paths, cgroup_id, raw and raw[:PATH_SIZE].partition(b"\0")[0])
 
     def _raw_path(self, cgroup_id: int, may_wait: bool) -> bytes | None:
         with self._lock:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 from perfbpfd.base.worker import Worker
-from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.base import NameNotReady
 
 T = TypeVar("T")
 _MOST_WAITING = 1 << 17

@@ -12,7 +12,7 @@ from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.language.columns import label_set
 from perfbpfd.language.layout import WORD
 from perfbpfd.language.values import Names
-from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.base import NameNotReady
 from perfbpfd.readers.ledger import NO_ROW
 from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.readers.series import SeriesReader

@@ -53,10 +53,10 @@ class Ledger:
         """The row for a label set, made if need be. It is the overflow row for None, or if there is no room."""
         if labels is None or (labels not in self._rows and len(self) >= self.max_series):
             labels = self._overflow
-        return self.restored_row(labels, now)
+        return self.row_without_limit(labels, now)
 
-    def restored_row(self, labels: LabelSet, now: float) -> int:
-        """The row for a label set that had one before a restart. It gets one even if `max_series` was lowered."""
+    def row_without_limit(self, labels: LabelSet, now: float) -> int:
+        """The row for a label set, made even past `max_series`, as a series needs that had one before a restart."""
         if labels not in self._rows:
             self._rows[labels] = len(self._rows)
             self.labels.append(labels)

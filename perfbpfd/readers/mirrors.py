@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from perfbpfd.kernel import bpf
 from perfbpfd.language.columns import LabelSet
 from perfbpfd.language.values import Names, Topic
-from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.base import NameNotReady
 from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.state.changes import Tables
 

@@ -8,7 +8,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import TypeVar
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
@@ -16,16 +15,12 @@ from perfbpfd.base.worker import Worker
 from perfbpfd.host.kubelet import Container, CutContainer, Entry, KubeletFolders, Pod
 from perfbpfd.kernel import bpf
 from perfbpfd.language import pods
-from perfbpfd.readers.cgroups import NameNotReady
-
-K = TypeVar("K")
-V = TypeVar("V")
+from perfbpfd.readers.base import NameNotReady, V, remember
 
 # Hits stay in the kernel for up to this many seconds, while the name of their pod or container may still appear.
 NAME_PATIENCE = 60.0
 # An event, or the last reading of a probe's maps, holds up others while it waits.
 _BRIEF_PATIENCE = 2.0
-_MOST_REMEMBERED = 16384
 # Less of an id could well be that of the pod's sandbox too.
 _SHORTEST_START_OF_ID = 6
 
@@ -39,13 +34,6 @@ class IfMissing(enum.Enum):
     # Raise NameNotReady.
     ASK_LATER = enum.auto()
     GO_WITHOUT = enum.auto()
-
-
-def _remember(known: OrderedDict[K, V], key: K, value: V) -> None:
-    known[key] = value
-    known.move_to_end(key)
-    if len(known) > _MOST_REMEMBERED:
-        known.popitem(last=False)
 
 
 class PodNames:
@@ -77,11 +65,11 @@ class PodNames:
             for entry in entries:
                 match entry:
                     case Pod(uid):
-                        _remember(self._pods, uid, entry)
+                        remember(self._pods, uid, entry)
                     case Container(container_id, name):
-                        _remember(self._containers, container_id, name)
+                        remember(self._containers, container_id, name)
                     case CutContainer(uid):
-                        _remember(self._cut_containers, uid, self._cut_containers.get(uid, frozenset()) | {entry})
+                        remember(self._cut_containers, uid, self._cut_containers.get(uid, frozenset()) | {entry})
             named = [each for each in self._missed_since if each in self._pods or each in self._containers]
             waits = [self._clock.now() - self._missed_since.pop(each) for each in named]
             self._news.notify_all()
@@ -101,7 +89,7 @@ class PodNames:
             if (found := look_up()) is not None:
                 return found
             if id_ not in self._missed_since:
-                _remember(self._missed_since, id_, self._clock.now())
+                remember(self._missed_since, id_, self._clock.now())
             waited = self._clock.now() - self._missed_since[id_]
             if waited >= NAME_PATIENCE or if_missing is IfMissing.GO_WITHOUT:
                 return None

@@ -10,7 +10,8 @@ from perfbpfd.export.family import Family
 from perfbpfd.inventory.programs import Program
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.program_info import statistics
-from perfbpfd.readers.metrics import MetricShape, MetricTotals
+from perfbpfd.readers.metrics import MetricTotals
+from perfbpfd.readers.shapes import MetricShape
 from perfbpfd.state.changes import Tables
 from perfbpfd.state.journal import Journal
 from perfbpfd.state.names import RUN_TIMES_TABLE

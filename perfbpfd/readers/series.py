@@ -8,7 +8,7 @@ from perfbpfd.base.quantities import U64, signed
 from perfbpfd.compiler.description import Run
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.language.columns import LabelSet
-from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.base import NameNotReady
 from perfbpfd.readers.ledger import NO_ROW
 from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.state.changes import Tables
@@ -51,7 +51,7 @@ class SeriesReader:
         self._extend(max(stored, default=-1) + 1)
         for index, (labels, words) in stored.items():
             if labels is not None:
-                self.rows[index] = self._totals.ledger.restored_row(tuple(labels), now)
+                self.rows[index] = self._totals.ledger.row_without_limit(tuple(labels), now)
             if words:
                 self._noted[index] = words
                 for seen, word in zip(self._seen, words, strict=True):

@@ -11,14 +11,14 @@ from perfbpfd.compiler.description import MetricDescription, Run, SlotsDescripti
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.language.columns import LabelSet, label_set
+from perfbpfd.language.layout import WORD, is_power_of_two, round_up
 from perfbpfd.language.values import Names, Topic
-from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.base import NameNotReady
 from perfbpfd.readers.exemplars import ExemplarReader
 from perfbpfd.readers.ledger import NO_ROW
 from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.readers.series import SeriesReader
 
-_WORD = 8
 # A sweep looks at this many slots, and then lets the loop do other work.
 _SLOTS_PER_STEP = 1024
 # A lane that takes fewer hits than this between two sweeps is freed for a busier key.
@@ -26,10 +26,6 @@ _LEAST_HITS_OF_A_LANE = 1000
 # While no new key comes, nobody needs room, and all keys are looked at ever more rarely: at last, once in so many.
 _MOST_QUIET_SWEEPS = 32
 _IN_USE = (SlotState.LIVE.value, SlotState.SPLIT.value)
-
-
-def _is_power_of_two(number: int) -> bool:
-    return number.bit_count() == 1
 
 
 class SlotReader:
@@ -69,13 +65,13 @@ class SlotReader:
         if claims != self._claims:
             fence_for()()
             last_taken = len(self._states(words).tobytes().rstrip(b"\0"))
-            self._claims, self._used = claims, max(self._used, -(-last_taken // _WORD))
+            self._claims, self._used = claims, max(self._used, round_up(last_taken, WORD) // WORD)
         return max(self._used, len(self.series.rows))
 
     def _raw_key(self, words: memoryview, slot: int) -> bytes:
         fence_for()()
         first = self.description.slots.at(slot) + self.description.key_offset
-        return words[first : first + self._key_format.size // _WORD].tobytes()
+        return words[first : first + self._key_format.size // WORD].tobytes()
 
     def _key(self, words: memoryview, slot: int) -> tuple[Any, ...]:
         return self._key_format.unpack(self._raw_key(words, slot))
@@ -91,8 +87,8 @@ class SlotReader:
     def offer_free(self, just_freed: Sequence[int] = ()) -> None:
         """Tell the programs which slots to try. They check each, so a list that is a little stale does no harm."""
         where, words = self.description, self._words
-        is_free = SlotState.FREE.value
-        free = [slot for slot, state in enumerate(self._states(words).tolist()) if state == is_free]
+        free_state = SlotState.FREE.value
+        free = [slot for slot, state in enumerate(self._states(words).tolist()) if state == free_state]
         freed = (slot for slot in (*just_freed, *free) if slot >= where.reserved)
         # What was free before may be taken meanwhile, so what has just been freed goes first.
         ordered = array.array("Q", dict.fromkeys(freed))
@@ -115,7 +111,7 @@ class SlotReader:
         for slot, key in enumerate(keys[: self._keys.spec.entries], start=where.reserved):
             self._keys.update(key, struct.pack("Q", slot))
             first = where.slots.at(slot) + where.key_offset
-            words[first : first + len(key) // _WORD] = memoryview(key).cast("Q")
+            words[first : first + len(key) // WORD] = memoryview(key).cast("Q")
             self._states(words)[slot] = SlotState.LIVE
             words[where.claims] += 1
         if keys:
@@ -138,7 +134,7 @@ class SlotReader:
         claims = self._words[self.description.claims]
         self._quiet_sweeps = self._quiet_sweeps + 1 if claims == self._claims_at_last_sweep else 0
         self._claims_at_last_sweep, quiet = claims, self._quiet_sweeps
-        return _is_power_of_two(quiet) or quiet % _MOST_QUIET_SWEEPS == 0
+        return is_power_of_two(quiet) or quiet % _MOST_QUIET_SWEEPS == 0
 
     def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """Sweep in short steps, starting just after a `read`. The ledger rows that keep a key are added to `fed`."""
@@ -165,7 +161,7 @@ class SlotReader:
                 yield
             # Looking for a key's owner takes system calls, so that is done ever more rarely while the key is idle.
             looks_for_owner = has_owners and (
-                needs_room or self._quiet_sweeps > 2 or _is_power_of_two(self._idle_sweeps[slot])
+                needs_room or self._quiet_sweeps > 2 or is_power_of_two(self._idle_sweeps[slot])
             )
             if self._is_spare(slot, names, fed_by_others, looks_for_owner):
                 self._keys.delete(self._raw_key(self._words, slot))
@@ -175,8 +171,10 @@ class SlotReader:
                 fed.add(self.series.rows[slot])
 
     def _free_retired(self, states: list[int], write_journal: Callable[[], bool]) -> None:
-        is_retired = SlotState.RETIRED.value
-        retired = [slot for slot, state in enumerate(states) if state == is_retired and slot not in self.series.unread]
+        retired_state = SlotState.RETIRED.value
+        retired = [
+            slot for slot, state in enumerate(states) if state == retired_state and slot not in self.series.unread
+        ]
         self.series.release(retired)
         # Their last growth must be in the journal before another key can add to their words.
         freed = retired if retired and write_journal() else []
@@ -190,12 +188,12 @@ class SlotReader:
 
     def _find_idle(self, first: int, states: list[int], idle: list[int], fed: set[int]) -> None:
         """Sort the live slots from `first` on into the idle and the busy, and retire the orphans among them."""
-        end, is_orphan = first + len(states), SlotState.ORPHAN.value
+        end, orphan_state = first + len(states), SlotState.ORPHAN.value
         hits, hits_before = self.series.hits_of_each(first, end), self._hits_at_last_sweep
         for slot, state, count in zip(range(first, end), states, hits, strict=True):
             is_idle = state in _IN_USE and slot < len(hits_before) and count == hits_before[slot]
             self._idle_sweeps[slot] = self._idle_sweeps[slot] + 1 if is_idle else 0
-            if state == is_orphan:
+            if state == orphan_state:
                 self._states(self._words)[slot] = SlotState.RETIRED
             elif is_idle:
                 idle.append(slot)

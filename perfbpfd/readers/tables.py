@@ -11,8 +11,7 @@ from perfbpfd.kernel import bpf
 from perfbpfd.language.columns import LabelSet, label_set
 from perfbpfd.language.values import Names, Topic
 from perfbpfd.loaders.tables import ExportedMap, Exports, MirroredMap, TablePart
-from perfbpfd.readers.base import DECODER_ERRORS
-from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.base import DECODER_ERRORS, NameNotReady
 from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.readers.mirrors import Mirror, RecordCounts
 from perfbpfd.state import names as stored

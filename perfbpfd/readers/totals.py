@@ -12,7 +12,8 @@ from perfbpfd.language.values import Names, Topic
 from perfbpfd.readers.arena import ArenaReader, pending_calls
 from perfbpfd.readers.base import RECORDED, MapsReader
 from perfbpfd.readers.ledger import NO_ROW
-from perfbpfd.readers.metrics import MetricShape, MetricTotals
+from perfbpfd.readers.metrics import MetricTotals
+from perfbpfd.readers.shapes import MetricShape
 from perfbpfd.state import names as stored
 from perfbpfd.state.changes import Tables
 from perfbpfd.state.journal import Journal, Tally

@@ -154,7 +154,7 @@ class Site:
     keeps_memory: bool = True
     # The arguments can still be read at the return.
     keeps_arguments: bool = False
-    # So its stack is the kernel's, and its result is an error only if it is negative.
+    # Then its stack is the kernel's, and its result is an error only if it is negative.
     is_kernel_function: bool = False
     # In a binary: how far a variable lies from the site, or None if the binary has none of that name.
     distance_to: Callable[[str], int | None] | None = None

@@ -10,7 +10,6 @@ from perfbpfd.base.errors import ProbeError, Problem, Reason
 from perfbpfd.base.quantities import integer
 from perfbpfd.base.text import is_glob
 from perfbpfd.decoders.ksym import stack
-from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.multi_links import link_kprobes
@@ -51,7 +50,7 @@ def _split(target: str) -> tuple[str, str, int]:
 
 
 def _linkable(site: Site, function: Function) -> Site:
-    """A module's function is not: a link would keep that module from being unloaded."""
+    """The site, marked as fit for a multi-link, unless it is in a module: a link would keep that from unloading."""
     if site.module or not function.symbol.address:
         return site
     return replace(site, entry=replace(site.entry, multi_link=_MULTI_LINK, multi_place=function.symbol.address))
@@ -70,9 +69,6 @@ class Kprobe(Source):
             raise Problem(f"{target} is inside a function, so it has no return", "probe the function's entry instead")
         if offset and is_glob(name):
             raise Problem(f"{target} joins a glob with an offset", "name one function")
-
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
-        return self.find_for(target, facts, Wanted(Returns.ALONE if at_return else Returns.UNHOOKED))
 
     def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         if not facts.has_pmu("kprobe"):

@@ -1,4 +1,5 @@
 """User stacks: a child process unwinds the copies that programs send, and names their frames.
 
-unwinder.py is the daemon's side. The other files run in the child, since they read files that anybody may have written.
+unwinder.py is the daemon's side, and messages.py, record.py and step_table.py are formats that both sides use.
+The other files run in the child, since they read files that anybody may have written.
 """

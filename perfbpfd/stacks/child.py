@@ -14,7 +14,7 @@ import time
 from multiprocessing.connection import Connection
 
 from perfbpfd.base.threads import start_thread
-from perfbpfd.host.elf import server
+from perfbpfd.host.elf import limits
 from perfbpfd.kernel import perf
 from perfbpfd.language.layout import WORD
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
@@ -128,7 +128,7 @@ class _Unwinder:
         if counted or tickets:
             stacks = itertools.chain(tickets.values(), *(each.weights for each in counted.values()))
             self._replies.send(Batch(list(counted.values()), tickets, frames.frames_of(stacks)))
-        if self._sent_at > self._forgot_at + _LEAST_SECONDS_KEPT and server.bytes_in_use() > _BYTES_KEPT:
+        if self._sent_at > self._forgot_at + _LEAST_SECONDS_KEPT and limits.bytes_in_use() > _BYTES_KEPT:
             self._forgot_at = self._sent_at
             self._spaces.forget(self._new_files())
             frames.forget()
@@ -137,7 +137,7 @@ class _Unwinder:
 
 def serve(requests: int, replies: int, descriptors: int, note: int, refused: list[str]) -> None:
     """Run until the daemon closes its end of `requests`. The file `note` says which file is being read."""
-    server.limit_this_process()
+    limits.limit_this_process()
     # What it keeps has a great many objects and no cycles, so collecting would only take time.
     gc.disable()
     sys.setswitchinterval(_SWITCH_INTERVAL)

@@ -38,7 +38,10 @@ _AFTER_SIGNAL = Rule(
 
 
 class Code:
-    """A file that could not be read. Its frames have only their offsets, and stacks end there."""
+    """The code behind a mapping.
+
+    This base class stands for a file that could not be read: its frames have only their offsets, and stacks end there.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path

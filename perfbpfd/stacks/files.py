@@ -15,7 +15,7 @@ from perfbpfd.host import binaries
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.debug_files import open_image, stripped_symbols
 from perfbpfd.host.elf.image import Image
-from perfbpfd.host.elf.server import MOST_CPU_SECONDS
+from perfbpfd.host.elf.limits import MOST_CPU_SECONDS
 from perfbpfd.host.reading import status_of
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.stacks.code import Code, ElfCode

@@ -70,7 +70,9 @@ class JitCode(Code):
         for found in _LINE.finditer(text):
             start, size = int(found[1], 16), int(found[2], 16)
             first, end = bisect.bisect_left(self._starts, start), bisect.bisect_left(self._starts, start + size)
-            first -= bool(first and self._starts[first - 1] + self._functions[first - 1][0] > start)
+            overlaps_previous = first > 0 and self._starts[first - 1] + self._functions[first - 1][0] > start
+            if overlaps_previous:
+                first -= 1
             for old_start, (old_size, name) in zip(self._starts[first:end], self._functions[first:end], strict=True):
                 self.replaced.append((time.monotonic_ns(), range(old_start, old_start + old_size), name))
                 self.is_reused = True

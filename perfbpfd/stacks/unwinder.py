@@ -113,7 +113,7 @@ class _Child:
         ended()
 
     def ask(self, request: Request, handle: Handle | None = None) -> str:
-        """Raises OSError."""
+        """Send a request, and wait for the reply. Raises OSError."""
         answer: Future[Reply] = Future()
         with self._sending:
             if self.has_ended:
@@ -185,7 +185,8 @@ class Unwinder:
     def _running_child(self) -> _Child:
         if self._child and self._child.has_ended:
             fatal, self._child = self._child.close(), None
-            self._refused += filter(None, [fatal])
+            if fatal:
+                self._refused.append(fatal)
             log.warning("the unwinder of user stacks has died%s; starting another", " of a file" if fatal else "")
             time.sleep(max(self._started_at + _LEAST_SECONDS_BETWEEN_STARTS - time.monotonic(), 0))
         if self._child is None:
@@ -226,7 +227,7 @@ class Unwinder:
         channel.rings[cpu] = event
 
     def open(self, channel: Channel) -> None:
-        """Raises OSError."""
+        """Start unwinding for a channel. Raises OSError."""
         self._channels = {**self._channels, next(self._numbers): channel}
         with contextlib.ExitStack() as undo:
             undo.callback(self.close, channel)

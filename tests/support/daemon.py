@@ -68,12 +68,10 @@ def fronts_of(pid):
 class Daemon:
     """`perfbpfd run` on a free port, with its files in `folder`. As a context, it must stop cleanly.
 
-    `tree` is the source tree that runs, and `module` the module of it that Python starts.
+    `tree` is the source tree that runs.
     """
 
-    def __init__(
-        self, folder, config, *arguments, prefix=(), stdout=None, env=None, wait=True, tree=ROOT, module="perfbpfd"
-    ):
+    def __init__(self, folder, config, *arguments, prefix=(), stdout=None, env=None, wait=True, tree=ROOT):
         self.folder = Path(folder)
         self.config, self.control = self.folder / "perfbpfd.yaml", self.folder / "control.sock"
         self._log, self._out = self.folder / "stderr", self.folder / "stdout"
@@ -83,7 +81,7 @@ class Daemon:
             env = {**(env or {}), "PERFBPFD_BCC_PYTHON": ""}
         options = ["--config", self.config, "--listen", "127.0.0.1:0", "--control", self.control, *arguments]
         with self._log.open("w") as log, self._out.open("w") as out:
-            command = [*prefix, sys.executable, "-m", module, "run", *map(str, options)]
+            command = [*prefix, sys.executable, "-m", "perfbpfd", "run", *map(str, options)]
             self.process = subprocess.Popen(
                 command, stdout=stdout or out, stderr=log, env=env and {**os.environ, **env}, cwd=tree
             )

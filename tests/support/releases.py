@@ -11,15 +11,15 @@ from tests.support.daemon import ROOT
 FIRST_RELEASE = "0701fe5"
 
 
-def release(commit=FIRST_RELEASE):
-    """The source tree of a commit. It is unpacked once and kept in build/."""
-    tree = ROOT / "build" / "releases" / commit
+def release():
+    """The source tree of the first release. It is unpacked once and kept in build/."""
+    tree = ROOT / "build" / "releases" / FIRST_RELEASE
     if not tree.exists():
         tree.parent.mkdir(parents=True, exist_ok=True)
-        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
-        assert archive.returncode == 0, f"the history lacks {commit}; in a shallow clone, run: git fetch --unshallow"
+        archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
+        assert archive.returncode == 0, f"no {FIRST_RELEASE} here; in a shallow clone, run: git fetch --unshallow"
         with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
-            partial = Path(scratch, commit)
+            partial = Path(scratch, FIRST_RELEASE)
             partial.mkdir()
             subprocess.run(["tar", "--extract", "--directory", partial], input=archive.stdout, check=True)
             compileall.compile_dir(partial / "perfbpfd", ddir=str(tree / "perfbpfd"), quiet=1)

@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 
 from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError
-from perfbpfd.config.load import TOP_OPTIONS, load, load_text
+from perfbpfd.config.load import load, load_text
 from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
 from perfbpfd.config.probe import OPTIONS
+from perfbpfd.config.top_level import TOP_OPTIONS
 from tests.support.daemon import cli
 
 CLEAN = """probes:

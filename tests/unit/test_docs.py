@@ -9,10 +9,11 @@ import yaml
 
 from perfbpfd import catalog
 from perfbpfd.cli import COMMANDS, main
-from perfbpfd.config.expressions import KNOWN_TERMS
-from perfbpfd.config.load import TOP_OPTIONS, json_schema, load_text
+from perfbpfd.config.load import load_text
 from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
 from perfbpfd.config.probe import OPTIONS
+from perfbpfd.config.terms import KNOWN_TERMS
+from perfbpfd.config.top_level import TOP_OPTIONS, json_schema
 from perfbpfd.config.web import read_web
 from perfbpfd.decoders import decoders
 from perfbpfd.export.books import BOOKS

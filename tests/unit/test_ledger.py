@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 from perfbpfd.compiler.description import Run
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.readers.cgroups import NameNotReady
+from perfbpfd.readers.base import NameNotReady
 from perfbpfd.readers.ledger import MAKE_ROOM_AFTER, NO_ROW, Ledger
-from perfbpfd.readers.metrics import MetricShape, MetricTotals
+from perfbpfd.readers.metrics import MetricTotals
 from perfbpfd.readers.series import SeriesReader
+from perfbpfd.readers.shapes import MetricShape
 from perfbpfd.state.journal import Contents, Journal
 
 SLOT_COUNT = 8

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.check.constants import LARGEST_SIGNED, comparable_number, network_of, pattern_of
-from perfbpfd.compiler.check.scope import Scope, Use
+from perfbpfd.compiler.check.constants import LARGEST_SIGNED, Use, comparable_number, network_of, pattern_of
+from perfbpfd.compiler.check.scope import Scope
 from perfbpfd.config.spec import Column, Rule
 from perfbpfd.language.layout import WORD, round_up
 from perfbpfd.language.syntax import Decode, walk

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.check.scope import Scope, Setting, Use
+from perfbpfd.compiler.check.constants import Use
+from perfbpfd.compiler.check.scope import Scope, Setting
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.decoders.string import is_string
 from perfbpfd.language import nodes, syntax

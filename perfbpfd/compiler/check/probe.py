@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from perfbpfd.base.errors import Place, ProbeError, Problem, Reason, mismatch
 from perfbpfd.compiler import tree
 from perfbpfd.compiler.check.columns import check_column
-from perfbpfd.compiler.check.constants import STRING_SIZE
+from perfbpfd.compiler.check.constants import STRING_SIZE, Use
 from perfbpfd.compiler.check.end_scope import EndScope
 from perfbpfd.compiler.check.filters import check_clause
 from perfbpfd.compiler.check.profile import check_profile
-from perfbpfd.compiler.check.scope import Scope, Setting, Use
+from perfbpfd.compiler.check.scope import Scope, Setting
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.compiler.watches import SkipPlan, Watches
 from perfbpfd.config.spec import Column, HookSpec, MetricSpec, ProbeSpec

@@ -29,8 +29,6 @@ from perfbpfd.language.values import Printer, Value
 from perfbpfd.sources.terms import EVENT_TERMS, TERMS
 from perfbpfd.sources.variables import variable
 
-__all__ = ["Scope", "Setting", "Use"]
-
 
 @frozen
 class Setting:

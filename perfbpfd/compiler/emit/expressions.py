@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiler import tree
-from perfbpfd.compiler.emit.tests import emit_test
+from perfbpfd.compiler.emit.comparisons import emit_test
 from perfbpfd.compiler.emit.writer import Writer, c_type, literal
 from perfbpfd.compiler.layout.records import SavedFields
 from perfbpfd.language import nodes
@@ -98,7 +98,7 @@ class Expressions:
         return self.out.variable(f"SEND_USER_STACK({offsets}, {returned}, {key}, {ticket}, {weight}, {positions})")
 
     def store_for_tests(self, node: nodes.Node, place: str) -> Result:
-        """The same, but a string in memory gets no mark if it is cut: a test goes on where the copy ends."""
+        """Like `store`, but a string in memory gets no mark if it is cut: a test goes on where the copy ends."""
         if isinstance(node, nodes.LoadString):
             return self._string(node, place, may_mark=False)
         return self.store(node, place)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from perfbpfd.compiler import tree
+from perfbpfd.compiler.emit.comparisons import emit_test
 from perfbpfd.compiler.emit.expressions import Expressions
-from perfbpfd.compiler.emit.tests import emit_test
 from perfbpfd.compiler.emit.writer import Writer
 from perfbpfd.language import nodes
 

@@ -3,7 +3,7 @@
  * Each generated program declares its own structs, and these names, which the macros of all headers use:
  *   ctx             the hook's context
  *   A               the probe's arena (layout/arena.py)
- *   F               this run's frame (layout/probe.py)
+ *   F               this run's frame (layout/frames.py)
  *   word            a spare word on the stack
  *   out             the label at its end
  *   EXCLUSIVE       the kernel never runs two of the probe's programs at once on a CPU

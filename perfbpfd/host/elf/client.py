@@ -21,11 +21,11 @@ from perfbpfd.host.reading import os_error, unreadable
 # The child limits its own CPU time. This is for a file on a mount that hangs.
 _PATIENCE = 120
 # How long a file that has cost a child its life is refused without another try.
-_GRUDGE = 600
+_SECONDS_REFUSED = 600
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
-    """One that hangs in the kernel is left for Python to collect later."""
+    """Kill the child and close its pipes. One that hangs in the kernel is left for Python to collect later."""
     assert child.stdin and child.stdout
     child.kill()
     with contextlib.suppress(OSError):
@@ -84,7 +84,7 @@ class Reader:
                 self.close()
             is_slow = child.returncode in (-signal.SIGPROF, -signal.SIGKILL, None)
             cause = "that takes too long, or too much memory" if is_slow else "it is so damaged that its reader died"
-            self._refused[copy.identity] = (time.monotonic() + _GRUDGE, cause)
+            self._refused[copy.identity] = (time.monotonic() + _SECONDS_REFUSED, cause)
         return None, (Reason.UNREADABLE, f"cannot read {copy.path}: {cause}")
 
     def ask(self, copy: Copy, question: str, *arguments: object) -> Any:

@@ -76,7 +76,7 @@ class ExitFinder:
         )
         names = imports | symbols.by_name.keys()
         # Nothing is known of the programs that use a library.
-        self._is_calm = not (image.is_library or self._unwinds) and names.isdisjoint(_SIGNS_OF_INTERRUPTION)
+        self._never_unwinds = not (image.is_library or self._unwinds) and names.isdisjoint(_SIGNS_OF_INTERRUPTION)
         self._verdicts: dict[int, bool] = {}
         # The harmless functions that can call themselves. The kernel nests only 64 return probes.
         self._recursive: set[int] = set()
@@ -189,7 +189,7 @@ class ExitFinder:
         """The exits of the function at an address. Raises Unsafe."""
         return_probe = [self._exit(address, is_return_probe=True)]
         is_harmless = self._is_entry(address) and self._is_harmless(address)
-        if is_harmless and self._is_calm and address not in self._recursive:
+        if is_harmless and self._never_unwinds and address not in self._recursive:
             return Exits(return_probe)
         try:
             return self._without_return_probe(address, needs.returns)

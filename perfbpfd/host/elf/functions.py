@@ -143,18 +143,17 @@ class FunctionFinder:
         if needs.returns is not Returns.UNHOOKED:
             raise ProbeError(Reason.MISMATCH, f"{shown} is inside a function, so it has no return", "use `until`")
         warning = f"{shown} is inside a function, so argN is whatever that register holds there"
-        warnings, is_go = (warning,) if needs.reads_arguments else (), self._is_go(extent[0] if extent else 0)
+        warnings, is_go = (
+            (warning,) if needs.reads_arguments else (),
+            self._symbols.is_go_function(extent[0] if extent else 0),
+        )
         return Function(shown, address, offset, is_go, warnings=warnings, is_entry=False)
-
-    def _is_go(self, address: int) -> bool:
-        """Without the table, a C function in a Go program cannot be told from the others."""
-        return address in self._symbols.go or (self._symbols.is_go and not self._symbols.go)
 
     def _by_function(self, matches: Iterable[Match]) -> list[list[Match]]:
         """The symbols of each function: its versions, clones, pieces and wrappers."""
         groups = defaultdict(list)
         for match in matches:
-            if self._is_go(match.symbol.address):
+            if self._symbols.is_go_function(match.symbol.address):
                 identity = go_identity(match.stem)
             elif MANGLED.fullmatch(match.stem) and not RUST.fullmatch(match.stem):
                 # A constructor or destructor has up to three variants, which differ in one digit.
@@ -187,7 +186,7 @@ class FunctionFinder:
         bodies = list({match.symbol.address: match for match in reversed(group) if not match.is_piece}.values())[::-1]
         bodies = [body for body in bodies if self._image.offset_of(body.symbol.address, PF_X)]
         if len(bodies) > 1:
-            bodies = [body for body in bodies if not self._hands_on(body, bodies)] or bodies
+            bodies = [body for body in bodies if not self._only_forwards(body, bodies)] or bodies
         warnings = tuple(self._cautions(group)) if is_named else ()
         looping = (body.shown for body in bodies if is_named and self._begins_with_loop(body.symbol.address))
         warnings += tuple(f"{name} {_LOOPS}, so each turn counts as a call" for name in looping)
@@ -198,11 +197,11 @@ class FunctionFinder:
         from perfbpfd.host.elf.code import Undecodable
 
         try:
-            return not self._is_go(address) and address in self._code.piece_around(address).labels
+            return not self._symbols.is_go_function(address) and address in self._code.piece_around(address).labels
         except Undecodable:
             return False
 
-    def _hands_on(self, body: Match, bodies: Sequence[Match]) -> bool:
+    def _only_forwards(self, body: Match, bodies: Sequence[Match]) -> bool:
         """Whether a body only leads to another of the same function, where its calls will count."""
         from perfbpfd.host.elf.code import Undecodable
 
@@ -211,7 +210,7 @@ class FunctionFinder:
         except Undecodable:
             return False
         reached = [other for other in bodies if other is not body and other.symbol.address in piece.targets]
-        if self._is_go(body.symbol.address):
+        if self._symbols.is_go_function(body.symbol.address):
             return bool(reached) and "go.shape" not in body.stem
         # A function that calls its own clone is recursive, unless it does nothing else.
         is_variant = any((other.stem, other.symbol.version) != (body.stem, body.symbol.version) for other in reached)
@@ -227,7 +226,7 @@ class FunctionFinder:
         for match in group:
             for other in map(self._matcher.stem_of, self._symbols.at_address[match.symbol.address]):
                 is_alias = other in stems or match.stem.strip("_") in other or other.strip("_") in match.stem
-                if not is_alias and not self._is_go(match.symbol.address):
+                if not is_alias and not self._symbols.is_go_function(match.symbol.address):
                     yield f"{first.shown} has the same code as {other}, whose calls count too"
                     return
 
@@ -235,7 +234,7 @@ class FunctionFinder:
         """Raise ProbeError if the body does not have its arguments, its result or its goroutine in the usual places."""
         go = self._symbols.go.get(body.symbol.address)
         wants_registers = needs.reads_arguments or needs.reads_result or needs.returns is not Returns.UNHOOKED
-        if wants_registers and self._is_go(body.symbol.address) and (go is None or go.is_assembly):
+        if wants_registers and self._symbols.is_go_function(body.symbol.address) and (go is None or go.is_assembly):
             cause = "is written in Go's assembly" if go else "was built by a Go before 1.18"
             raise ProbeError(Reason.UNSUPPORTED, f"{body.shown} {cause}, so it can only be counted")
         suffix = "" if body.shown == body.symbol.name else body.suffix
@@ -264,7 +263,7 @@ class FunctionFinder:
 
     def _function(self, body: Match, needs: Needs, warnings: tuple[str, ...] = ()) -> Function:
         self._refuse_unreadable(body, needs)
-        address, is_go = body.symbol.address, self._is_go(body.symbol.address)
+        address, is_go = body.symbol.address, self._symbols.is_go_function(body.symbol.address)
         if is_go:
             address = self._code.after_stack_check(address)
         offset = self._image.offset_of(address, PF_X)

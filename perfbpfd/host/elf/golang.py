@@ -85,7 +85,7 @@ def go_functions(image: Image) -> dict[int, GoFunction]:
 
 
 def _numbers(content: memoryview) -> Iterator[int]:
-    """Each has seven bits in a byte, the lowest first."""
+    """Decode unsigned numbers of varying length. Each has seven bits in a byte, the lowest first."""
     number = shift = 0
     for byte in content:
         number, shift = number | (byte & 0x7F) << shift, shift + 7

@@ -9,7 +9,7 @@ from ctypes import POINTER, byref, c_bool, c_int, c_size_t, c_uint8, c_uint64, c
 from typing import Any, NamedTuple
 
 from perfbpfd.host.elf.libelf import ElfFile
-from perfbpfd.kernel.libraries import load_library
+from perfbpfd.kernel.libraries import declare, load_library
 
 
 class _Operation(ctypes.Structure):
@@ -54,10 +54,7 @@ class Rule(NamedTuple):
 def library() -> ctypes.CDLL:
     """Raises HostError."""
     loaded = load_library(["libdw.so.1"], "user stacks need it: apt install libdw1", ctypes.CDLL)
-    for name, (result, arguments) in _PROTOTYPES.items():
-        function = getattr(loaded, name)
-        function.restype = result
-        function.argtypes = arguments
+    declare(loaded, _PROTOTYPES)
     return loaded
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from perfbpfd.host.reading import os_error
 from perfbpfd.kernel.elf_structs import FileHeader, NoteHeader, SectionHeader, SegmentHeader
-from perfbpfd.kernel.libraries import load_library
+from perfbpfd.kernel.libraries import declare, load_library
 
 _EV_CURRENT = _ELF_C_READ = 1
 _ELF_C_FDDONE = 6
@@ -51,10 +51,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
 def _libelf() -> ctypes.CDLL:
     opener = functools.partial(ctypes.CDLL, use_errno=True)
     library = load_library(["libelf.so.1"], "it comes with bcc: apt install python3-bpfcc", opener)
-    for name, (result, arguments) in _PROTOTYPES.items():
-        function = getattr(library, name)
-        function.restype = result
-        function.argtypes = arguments
+    declare(library, _PROTOTYPES)
     library.elf_version(_EV_CURRENT)
     return library
 

@@ -46,7 +46,7 @@ class Matcher:
 
     def stem_of(self, symbol: Symbol) -> str:
         """In Go, a dot parts a package from any name at all."""
-        is_go = symbol.address in self._symbols.go or (self._symbols.is_go and not self._symbols.go)
+        is_go = self._symbols.is_go_function(symbol.address)
         return symbol.name if is_go or "." not in symbol.name else _SUFFIX.sub("", symbol.name)
 
     @cached_property

@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import gc
 import pickle
-import resource
 import signal
 import sys
 from typing import Any
@@ -13,17 +12,11 @@ from typing import Any
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.binary import Binary
+from perfbpfd.host.elf.limits import MOST_BYTES, MOST_CPU_SECONDS, bytes_in_use, limit_this_process
 from perfbpfd.host.reading import raise_if_temporary
 
-# For the whole process, and for each question.
-MOST_BYTES, MOST_CPU_SECONDS = 1 << 30, 15
 # Above this, the files that were read before are forgotten to make room for the next.
 _BYTES_KEPT = MOST_BYTES // 4
-
-
-def bytes_in_use() -> int:
-    with open("/proc/self/statm") as sizes:
-        return int(sizes.read().split()[1]) * resource.getpagesize()
 
 
 def _answer(binaries: dict[Copy, Binary], copy: Copy, machine: str, question: str, arguments: tuple[Any, ...]) -> Any:
@@ -52,16 +45,6 @@ def _answer(binaries: dict[Copy, Binary], copy: Copy, machine: str, question: st
 def _send(message: object) -> None:
     pickle.dump(message, sys.stdout.buffer)
     sys.stdout.buffer.flush()
-
-
-def limit_this_process() -> None:
-    """Bound its memory, and let ITIMER_PROF bound its time."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
-    limit = MOST_BYTES if hard_limit == resource.RLIM_INFINITY else min(hard_limit, MOST_BYTES)
-    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # The timer's signal ends the process, even inside a library.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
 
 
 def serve() -> None:

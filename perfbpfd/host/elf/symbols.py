@@ -97,6 +97,10 @@ class Symbols:
         self.all += (Symbol(go.name, at, go.size, elf.STT_FUNC) for at, go in self.go.items() if at not in named)
         self.functions = [each for each in self.all if each.is_function and each.is_defined and each.address]
 
+    def is_go_function(self, address: int) -> bool:
+        """Without Go's table, a C function in a Go program cannot be told from the others."""
+        return address in self.go or (self.is_go and not self.go)
+
     @cached_property
     def by_name(self) -> dict[str, list[Symbol]]:
         """The defined symbols."""

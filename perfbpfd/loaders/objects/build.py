@@ -51,7 +51,7 @@ def _exports(program: ProgramSpec, specs: Mapping[int, bpf.MapSpec]) -> Exports:
 
 
 def build_object(plan: Plan, program: ProgramSpec, compiled: ObjectSpec, relocated: Relocated) -> Build:
-    """Raises ProbeError."""
+    """Set an object's constants, and describe its maps, its code and its exports. Raises ProbeError."""
     btf, sections = Btf.from_bytes(relocated.btf), dict(compiled.sections)
     contents = contents_with((*compiled.constants, *plan.kernel_addresses), relocated.maps, btf)
     specs = {placeholder: _spec(each, contents) for placeholder, each in enumerate(relocated.maps)}

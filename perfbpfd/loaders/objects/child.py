@@ -19,6 +19,7 @@ from perfbpfd.host.libbpf import libbpf
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.bpf_structs import MapInfo, ProgInfo
 from perfbpfd.kernel.instructions import INSTRUCTION_SIZE, Opcode, instruction
+from perfbpfd.kernel.libraries import declare
 from perfbpfd.kernel.structs import u32, u64
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.loaders.objects.relocated import Refusal, Relocated, RelocatedMap, RelocatedProgram
@@ -103,9 +104,7 @@ class _Relocator:
 
     def __init__(self, sections: Iterable[str]) -> None:
         self._lib = libbpf()
-        for name, (result, arguments) in _PROTOTYPES.items():
-            function = getattr(self._lib, name)
-            function.restype, function.argtypes = result, [c_void_p, *arguments]
+        declare(self._lib, {name: (result, [c_void_p, *others]) for name, (result, others) in _PROTOTYPES.items()})
         self._warnings: list[str] = []
         self._subjects: dict[tuple[str, str], str] = {}
         self._unmatched: dict[tuple[str, int], str] = {}
@@ -160,12 +159,12 @@ class _Relocator:
         made.inner, made.was_to_be_pinned = self._shape(inner) if inner else None, bool(lib.bpf_map__pin_path(map_))
         lib.bpf_map__set_pin_path(map_, None)
         # An output may declare its records' type as that of its values, which the kernel must not see.
-        if made.spec.type in (bpf.MAP_RINGBUF, bpf.MAP_PERF_EVENT_ARRAY):
+        if made.spec.type in bpf.OUTPUTS:
             size = 0 if made.spec.type == bpf.MAP_RINGBUF else 4
             lib.bpf_map__set_key_size(map_, size)
             lib.bpf_map__set_value_size(map_, size)
         # A map in a slot must stay like the others there, which for an array includes its size.
-        if made.spec.type in bpf.HASHES_AND_ARRAYS and made.spec.type not in bpf.ARRAYS and made.spec.entries:
+        if made.spec.type in bpf.HASHES and made.spec.entries:
             lib.bpf_map__set_max_entries(map_, 1)
         return made
 

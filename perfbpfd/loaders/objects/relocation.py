@@ -29,7 +29,7 @@ def _explain(path: str, refusal: Refusal) -> ProbeError:
 
 
 def relocate(path: str, spec: ObjectSpec) -> Relocated:
-    """Raises ProbeError."""
+    """Have libbpf fit an object to this kernel, in a child process. Raises ProbeError."""
     command = python_command("from perfbpfd.loaders.objects.child import serve; serve()")
     request = pickle.dumps((spec.content, {section.removeprefix("?") for _, section in spec.sections}))
     try:

@@ -49,7 +49,7 @@ def tables_of(
     """A table for each map and each global variable. `record_types` has the structs that `events` names."""
     declarations = {each.name: each.type for each in btf.variables(".maps")}
     marked = _marked_structs([variable for each in maps if each.section for variable in btf.variables(each.section)])
-    outputs = sum(each.spec.type in (bpf.MAP_PERF_EVENT_ARRAY, bpf.MAP_RINGBUF) for each in maps)
+    outputs = sum(each.spec.type in bpf.OUTPUTS for each in maps)
     for placeholder, each in enumerate(maps):
         name, spec = each.spec.name, specs[placeholder]
         if each.section:

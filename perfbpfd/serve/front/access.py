@@ -75,7 +75,7 @@ class Access:
             return True
         allowance = min(self._allowance + (now - self._allowance_time) / limit.interval, limit.burst)
         is_allowed = allowance >= 1
-        self._allowance, self._allowance_time = allowance - is_allowed, now
+        self._allowance, self._allowance_time = (allowance - 1 if is_allowed else allowance), now
         return is_allowed
 
     async def accepts(self, authorization: str) -> bool | None:

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiler.check.constants import Use
 from perfbpfd.compiler.check.end_scope import EndScope
-from perfbpfd.compiler.check.scope import Scope, Setting, Use
+from perfbpfd.compiler.check.scope import Scope, Setting
 from perfbpfd.compiler.description import RecordFormat
 from perfbpfd.compiler.sites import Placement
 from perfbpfd.config.spec import Column, ProbeSpec
