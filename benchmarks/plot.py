@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.results import Row, rounded
 
-COLUMNS = 3
+COLUMNS, TITLE_WIDTH = 3, 36
 OURS, THEIRS, TARGET = "#1f6fb2", "#b4b9bf", "#c0392b"
 
 
@@ -23,7 +24,7 @@ def _panel(axes: Axes, row: Row) -> None:
     if row.limit is not None:
         axes.axvline(row.limit, color=TARGET, linestyle="--", linewidth=1)
     note = "; longer is better" if row.more_is_better else ""
-    axes.set_title(f"{row.what}\n({row.unit}{note})", fontsize=9.5, loc="left")
+    axes.set_title(textwrap.fill(f"{row.what} ({row.unit}{note})", TITLE_WIDTH), fontsize=9.5, loc="left")
     axes.set_xlim(0, 1.25 * max(*values, row.limit or 0))
     axes.set_xticks([])
     axes.invert_yaxis()

@@ -27,7 +27,7 @@ from perfbpfd.engine.context import Context
 from perfbpfd.engine.following import HostFollower
 from perfbpfd.engine.live_inventory import Inventory
 from perfbpfd.engine.program_watch import INVENTORY
-from perfbpfd.engine.supervisor import Supervisor, release_planning_memory
+from perfbpfd.engine.supervisor import Supervisor
 from perfbpfd.engine.view import ProbeView
 from perfbpfd.export.event_bus import EventBus
 from perfbpfd.export.event_log import check_event_log
@@ -127,7 +127,7 @@ class Engine:
     def _settle(self) -> None:
         """What follows a change of the probes, and need not hold up the caller."""
         self._context.loop.post(self._chores.reschedule)
-        release_planning_memory()
+        self._supervisor.release_planning_memory()
         self._follower.start_watchers()
 
     def snapshot(self) -> Snapshot:

@@ -45,12 +45,6 @@ class Supervised:
     backoff: Backoff = field(default_factory=Backoff)
 
 
-def release_planning_memory() -> None:
-    """Planning reads megabytes of BTF and symbols. Give them back."""
-    gc.collect()
-    release_memory()
-
-
 def _sites_text(plan: Plan) -> str:
     return "1 site" if len(plan.sites) == 1 else f"{len(plan.sites)} sites"
 
@@ -106,6 +100,17 @@ class Supervisor:
         self._max_memory: int | None = None
         # Probes that a reload removes. They go last, or sooner if their room is needed.
         self._leaving: list[LiveProbe] = []
+        self._has_garbage = False
+
+    def release_planning_memory(self) -> None:
+        """Planning reads megabytes of BTF and symbols. Give them back, if any probe has been planned or removed.
+
+        Collecting stops all threads, for a fifth of a second with 512 probes.
+        """
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
+            release_memory()
 
     def apply(self, config: Config, is_first: bool, accepted: Callable[[], None]) -> None:
         """Run its probes, and no others.
@@ -125,6 +130,7 @@ class Supervisor:
         batch = Batch(specs, refused, config.max_memory, self._builder, self._progress)
         settled = {step.spec.name: plan for step in steps if (plan := self._plan_that_stands(step, batch))}
         steps = [step for step in steps if step.spec.name not in settled]
+        self._has_garbage |= bool(steps or removed)
         # A probe that runs on as it is has its room before any that is new or changed.
         by_claim = sorted(steps, key=lambda step: not self._runs_on(step))
         batch.build([step.spec for step in by_claim], list(settled.values()))
@@ -341,7 +347,8 @@ class Supervisor:
         batch.build(specs, others)
         failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
         del batch
-        release_planning_memory()
+        self._has_garbage = True
+        self.release_planning_memory()
         for each in chosen:
             each.probe.store()
         for each, failure in zip(chosen, failures, strict=True):

@@ -113,15 +113,15 @@ class ProbeView:
 
     def _books(self, totals: ProbeTotals) -> tuple[dict[str, int], dict[str, int]]:
         """The books by their keys in export.books.BOOKS, and the lost hits by reason."""
-        counted, journal = totals.books(), totals.journal
-        books = {"series": sum(len(metric.ledger) for metric in totals.exported), "map_bytes": self.map_bytes()}
+        counted, journal, metrics = totals.books(), totals.journal, totals.exported
+        books = {"series": sum(len(metric.ledger) for metric in metrics), "map_bytes": self.map_bytes()}
         if RECORDED in counted:
             books["hits"] = counted[Book.HITS]
             books["recorded"] = counted[RECORDED]
             books["filtered"] = counted[Book.FILTERED]
             books["pending"] = pending_calls(counted)
-            if any(metric.shape.labels for metric in totals.exported):
-                books["overflow"] = max(metric.overflowed_hits() for metric in totals.exported)
+            if any(metric.shape.labels for metric in metrics):
+                books["overflow"] = max(metric.overflowed_hits() for metric in metrics)
                 books["labels_cut"] = counted.get(Book.LABELS_CUT, 0)
         if Book.UNMATCHED in counted:
             books["unmatched_ends"] = counted[Book.UNMATCHED]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
-_LARGE_BLOCK = 1 << 20
+_LARGE_BLOCK = 1 << 21
 
 _libc = ctypes.CDLL(None)
 
