@@ -36,7 +36,8 @@ def _perfbpfd(probe: dict[str, Any], cache: Path, check: Callable[[Engine], None
 def _bpftrace(script: str) -> float:
     began = time.perf_counter()
     os.environ["BPFTRACE_MAX_PROBES"] = os.environ["BPFTRACE_MAX_BPF_PROGS"] = str(4 * SITES)
-    with tools.bpftrace(script) as peer:
+    # It ends by itself, since it can miss a signal that comes just as it is ready.
+    with tools.bpftrace(script + " interval:ms:10 /@ready/ { exit(); }") as peer:
         peer.finish()
     return time.perf_counter() - began
 
