@@ -46,8 +46,14 @@ def usage(service):
         "descriptors": sum(not link.startswith(("socket", "/")) or "memfd" in link for link in links),
         "stored": int(service.show("NFileDescriptorStore")),
         "objects": int(sh("(bpftool prog; bpftool map) | grep -c '^[0-9]'")),
-        "resident_kib": [process.memory_info().rss >> 10 for process in (daemon, *sorted_children(daemon))],
+        "private_kib": [private_kib(process) for process in (daemon, *sorted_children(daemon))],
     }
+
+
+def private_kib(process):
+    """Files and rings are left out. A ring's pages become resident one by one, until it has gone round once."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) >> 10
 
 
 def sorted_children(daemon):
@@ -116,6 +122,6 @@ def test_soak():
 
     # The plateau: in the second half of the run, no process grows by more than a twentieth.
     early, late = rounds[ROUNDS // 2 - 1], rounds[-1]
-    for before, after in zip(early.pop("resident_kib"), late.pop("resident_kib"), strict=True):
+    for before, after in zip(early.pop("private_kib"), late.pop("private_kib"), strict=True):
         assert after <= before * 1.05
     assert late == early

@@ -327,7 +327,8 @@ def _profile_count(daemon, probe, total, true):
 @trial
 def cpu_profile(daemon, stage):
     before = stage.statistic("profiled", "cpu.stat", "usage_usec")
-    stage.take_paths("spins", 2000)
+    # Long enough that the start of the process, which takes an emulator a good while, is a small part of it.
+    stage.take_paths("spins", 6000)
     samples = 19e-6 * (stage.statistic("profiled", "cpu.stat", "usage_usec") - before)
     true = {"_start;main;spins;burn": Between(0.6 * samples, 1.3 * samples)}
     return _profile_count(daemon, "cpu_profile", daemon.scrape().value("cpu_profile_total"), true)
