@@ -308,9 +308,8 @@ class ProbeMaps:
         arena, cgroups = self.description.arena, self._context.names.cgroups
         if arena and arena.cgroups_met is not None:
             look = self.words[arena.cgroups_met], self._context.now() // _QUIET_CGROUPS
-            if look != self._last_look_at_cgroups or cgroups.has_dead(self.maps[MapId.CGROUPS]):
-                cgroups.sweep(self.maps[MapId.CGROUPS])
-                self._last_look_at_cgroups = look
+            cgroups.sweep(self.maps[MapId.CGROUPS], look != self._last_look_at_cgroups, self._context.now)
+            self._last_look_at_cgroups = look
 
     def stop_streams(self) -> None:
         """On the loop: read the rings for the last time."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from perfbpfd.base.text import from_c
 from perfbpfd.base.worker import Worker
@@ -18,6 +20,19 @@ from perfbpfd.readers.base import NameNotReady, remember
 
 # After a walk of the tree, rest this many times as long as it took.
 _REST_FACTOR = 10
+# Probes are swept in rounds, a second or more apart. A map that they share is swept once per round.
+_SECONDS_BETWEEN_SWEEPS = 0.9
+
+
+@dataclass
+class _Sweeps:
+    """What all probes that share a map of paths know of its sweeps."""
+
+    map_id: int
+    # The ids that the last one found dead, and when it ended.
+    dead: set[int] = field(default_factory=set)
+    ended_at: float = -math.inf
+    is_wanted: bool = False
 
 
 class CgroupNames:
@@ -30,9 +45,8 @@ class CgroupNames:
         self._lock = threading.Lock()
         # None for an id that a walk has not found.
         self._paths: OrderedDict[int, bytes | None] = OrderedDict()
-        # Each probe's descriptor for a map of paths, which is usually the same for all. Each has the ids that were
-        # found dead at its last sweep.
-        self._maps: dict[bpf.Map, set[int]] = {}
+        # By each probe's descriptor for a map of paths, which is usually the same map for all.
+        self._maps: dict[bpf.Map, _Sweeps] = {}
         self._walker = Worker("cgroups")
         self._sought: set[int] = set()
         self._next_walk_allowed = 0.0
@@ -42,8 +56,9 @@ class CgroupNames:
         self.search.set_result(None)
 
     def add_map(self, paths: bpf.Map) -> None:
+        new = _Sweeps(paths.id)
         with self._lock:
-            self._maps[paths] = set()
+            self._maps[paths] = next((each for each in self._maps.values() if each.map_id == new.map_id), new)
 
     def shared_map(self, spec: bpf.MapSpec) -> bpf.Map | None:
         """A new descriptor for a map of names that some probe has, if one has this shape.
@@ -107,23 +122,22 @@ class CgroupNames:
         raw = self._raw_path(cgroup_id, may_wait)
         return raw is not None and self.tree.id_of(raw) == cgroup_id
 
-    def has_dead(self, paths: bpf.Map) -> bool:
-        """Whether the last sweep of this map left work for the next."""
-        return bool(self._maps[paths])
-
-    def sweep(self, paths: bpf.Map) -> None:
+    def sweep(self, paths: bpf.Map, may_have_changed: bool, now: Callable[[], float]) -> None:
         """Take cgroups that have been dead for a whole sweep out of a probe's map. Their paths stay known here."""
+        sweeps = self._maps[paths]
+        sweeps.is_wanted |= may_have_changed
+        if not sweeps.is_wanted or now() < sweeps.ended_at + _SECONDS_BETWEEN_SWEEPS:
+            return
         dead = set()
         for key, raw in paths.items():
             cgroup_id = int.from_bytes(key, "little")
             with self._lock:
                 self._remember(cgroup_id, raw)
-            if cgroup_id in self._maps[paths]:
+            if cgroup_id in sweeps.dead:
                 paths.delete(key)
             elif not self.exists(cgroup_id, may_wait=True):
                 dead.add(cgroup_id)
-        with self._lock:
-            self._maps[paths] = dead
+        sweeps.dead, sweeps.ended_at, sweeps.is_wanted = dead, now(), bool(dead)
 
     def close(self, patience: float) -> None:
         self._closing.set()

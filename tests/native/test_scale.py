@@ -5,6 +5,9 @@ import json
 import pytest
 
 from perfbpfd.compiler.description import SlotState
+from perfbpfd.kernel import bpf
+from perfbpfd.language.cgroups import NAMES_SIZE
+from perfbpfd.readers.cgroups import CgroupNames
 from tests.support.arena import own_maps, slot_states, slots_of
 from tests.support.daemon import cli, wait_for
 from tests.support.workloads import run
@@ -54,6 +57,22 @@ def test_probes_share_one_map_of_cgroups_over_restarts(new_engine, keeper, confi
             assert [each["name"] for each in own_maps()].count("pb_cgroups") == 1
             totals = [engine.snapshot().value(f"perfbpfd_{name}_total", unit="one.service") for name in "abc"]
     assert totals == [2, 2, 1]
+
+
+def test_a_shared_map_of_cgroups_is_swept_once_per_round():
+    names, dead_id = CgroupNames(), 1 << 40
+    first = bpf.Map.create(bpf.MapSpec("test", bpf.MAP_HASH, 8, NAMES_SIZE, 4), cpus=1)
+    names.add_map(first)
+    second = names.shared_map(first.spec)
+    names.add_map(second)
+    with first.handle, second.handle:
+        first.update(dead_id.to_bytes(8, "little"), b"/gone.service".ljust(NAMES_SIZE, b"\0"))
+        for paths in (first, second, first):
+            names.sweep(paths, may_have_changed=True, now=lambda: 0.0)
+        assert not first.is_empty()
+        names.sweep(second, may_have_changed=False, now=lambda: 1.0)
+        assert first.is_empty() and names.path(dead_id, may_wait=False) == "/gone.service"
+    names.close(patience=1)
 
 
 SIZED = """
