@@ -111,20 +111,36 @@ def block_io_duration(daemon, stage):
     return Count(_growth(before, counts()), {"read": 100, "write": 10, "flush": 10})
 
 
+def _interrupts(of_kernel, of_probe, cause, at_least):
+    """What a probe counts while `cause` runs, beside the kernel's own counter.
+
+    The two cannot be read at one moment. If the counter never stands still for a scrape, it gives only bounds.
+    """
+
+    def reading():
+        for _ in range(10):
+            low, ours, high = of_kernel(), of_probe() or 0, of_kernel()
+            if low == high:
+                break
+        return low, ours, high
+
+    low_before, ours_before, high_before = reading()
+    cause()
+    low_after, ours_after, high_after = reading()
+    least, most = low_after - high_before, high_after - low_before
+    assert least >= at_least
+    return Count(ours_after - ours_before, least if least == most else Between(least, most))
+
+
 @trial
 def softirq_duration(daemon, stage):
-    def both():
-        while True:
-            first, ours = block_softirqs(), daemon.scrape().value("softirq_duration_seconds_count", kind="block")
-            if first == block_softirqs():
-                return {"kernel": first, "probe": ours or 0}
-
-    before = both()
-    # A loop device completes each request in a softirq.
-    stage.act("disk", "direct_io", 100, stage.device)
-    grown = _growth(before, both())
-    assert grown["kernel"] >= 100
-    return Count(grown.get("probe"), grown["kernel"])
+    """A loop device completes each request in a softirq."""
+    return _interrupts(
+        block_softirqs,
+        lambda: daemon.scrape().value("softirq_duration_seconds_count", kind="block"),
+        lambda: stage.act("disk", "direct_io", 100, stage.device),
+        at_least=100,
+    )
 
 
 @trial
@@ -263,17 +279,14 @@ def major_faults(daemon, stage):
 def hardirq_duration(daemon, stage):
     """The guest's files come from a virtio device, which interrupts for each request."""
 
-    def both():
-        while True:
-            first, counts = device_interrupts("virtio"), daemon.scrape().by("hardirq_duration_seconds_count", "handler")
-            if first == device_interrupts("virtio"):
-                return {"kernel": first, "probe": sum(count for name, count in counts.items() if "virtio" in name)}
+    def of_probe():
+        counts = daemon.scrape().by("hardirq_duration_seconds_count", "handler")
+        return sum(count for name, count in counts.items() if "virtio" in name)
 
-    before = both()
-    sh('for round in 1 2 3 4 5 6 7 8 9 10; do ls "${OUT:-/}"; done')
-    grown = _growth(before, both())
-    assert grown["kernel"] >= 10
-    return Count(grown.get("probe"), grown["kernel"])
+    def read_files():
+        sh('for round in 1 2 3 4 5 6 7 8 9 10; do ls "${OUT:-/}"; done')
+
+    return _interrupts(lambda: device_interrupts("virtio"), of_probe, read_files, at_least=10)
 
 
 @trial
