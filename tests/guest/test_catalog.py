@@ -148,7 +148,8 @@ def fleet(daemon, stage, tmp_path_factory):
         dead.bind(("127.0.0.1", 0))
         troubled.wait_for_log("serving ")
         ports = daemon.port, troubled.port, dead.getsockname()[1]
-        prometheus = stack.enter_context(Prometheus(folder("prometheus")).scraping(*ports))
+        # On a busy emulator, a scrape of every bundled probe takes seconds.
+        prometheus = stack.enter_context(Prometheus(folder("prometheus"), interval="10s").scraping(*ports))
         troubled.wait_for_log("ready: ")
 
         # A rate needs a sample from before the rise, so each series is born in a first round.

@@ -20,11 +20,12 @@ def version():
 class Prometheus:
     """Runs the shipped configuration, with other targets and shorter intervals."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, interval="3s"):
+        """`interval` is also the longest that a scrape may take."""
         shutil.copytree(MONITORING, folder, dirs_exist_ok=True)
         self._folder, self._log = folder, folder / "log"
         config = folder / "prometheus.yml"
-        config.write_text(config.read_text().replace("_interval: 15s", "_interval: 3s"))
+        config.write_text(config.read_text().replace("_interval: 15s", f"_interval: {interval}"))
 
     @contextlib.contextmanager
     def scraping(self, *ports, features=()):
