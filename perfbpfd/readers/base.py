@@ -12,10 +12,10 @@ from perfbpfd.language.values import Names, Topic
 RECORDED = "recorded"
 # The readings that met a key which an ebpf_exporter file could not decode.
 DECODER_ERRORS = "decoder_errors"
-K = TypeVar("K")
-
-V = TypeVar("V")
 _MOST_REMEMBERED = 16384
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class MapsReader(Protocol):
