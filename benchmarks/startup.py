@@ -57,5 +57,5 @@ def measure(folder: Path) -> Iterator[Row]:
     cold, cached, bpftrace, bcc = map(min, zip(*tries, strict=True))
     peers = {"bpftrace": bpftrace, "bcc": bcc}
     target = "1.82 times bpftrace's"
-    yield Row("start, 20 probes, from the cache", "s", {"perfbpfd": cached, **peers}, target, 1.82 * bpftrace)
+    yield Row("start, 20 probes, from the cache", "s", {"perfbpfd": cached, **peers}, target, bpftrace * 0.2 / 0.11)
     yield Row("start, 20 probes, cold", "s", {"perfbpfd": cold, **peers}, "twice bcc's", 2 * bcc)
