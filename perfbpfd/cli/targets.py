@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -49,9 +48,13 @@ def split_target(target: str) -> tuple[str, str]:
 
 def _probe_name(source: str, target: str, taken: Collection[str]) -> str:
     name = re.sub(r"[^A-Za-z0-9]+", "_", target.rpartition(":")[2]).strip("_")[-_LONGEST_NAME:] or source
-    numbered = (f"{source}_{name}_{number}" for number in itertools.count(2))
-    candidates = itertools.chain([] if name_problem(name, None) else [name], [f"{source}_{name}"], numbered)
-    return next(candidate for candidate in candidates if candidate not in taken)
+    if not name_problem(name, None) and name not in taken:
+        return name
+    candidate, number = f"{source}_{name}", 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{source}_{name}_{number}"
+    return candidate
 
 
 def measure_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -81,7 +84,7 @@ def event_options(shown: Sequence[str]) -> dict[str, Any]:
 
 
 def _narrowed(bundled_probe: str, filter_: str) -> str:
-    """The probe's own filter makes it what it is, as `retval < 0` does failed_opens. So the user's is added to that."""
+    """A bundled probe's own filter, followed by the user's. Without its own, failed_opens would count every open."""
     own = bundled_node(bundled_probe, []).value
     return f"{own['filter'].value}, {filter_}" if isinstance(own, dict) and "filter" in own else filter_
 

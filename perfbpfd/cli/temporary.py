@@ -31,7 +31,7 @@ def _run_with_progress(engine: Engine, job: Callable[[], None]) -> None:
 
 
 def _names_kernel_code(spec: ProbeSpec) -> bool:
-    """Such code may be a BPF program's, which only the inventory can name."""
+    """Whether a probe prints names of kernel code. That may be a BPF program, which only the inventory can name."""
     in_columns = any("ksym(" in str(expr) or "stack" in terms(expr) for expr in spec.expressions())
     return in_columns or (spec.profile is not None and spec.profile.has_kernel)
 

@@ -22,7 +22,7 @@ def _uses_bare_retval(parts: Sequence[syntax.Expr]) -> bool:
 def cautions(spec: ProbeSpec, sites_by_hook: Sequence[Sequence[Site]]) -> Iterator[str]:
     """The warnings for a generated probe, given the sites of its own hook and then those of its `until`."""
     yield from spec_cautions(spec)
-    parts = [part for expr in spec.expressions() for part in syntax.walk(expr)]
+    parts = spec.parts()
     if _uses_bare_retval(parts) and not all(site.typed for site in sites_by_hook[-1]):
         yield "retval has no type here and is read as 64 bits; if the function returns an int, write retval.as(int)"
     for hook, sites in zip(spec.hooks, sites_by_hook, strict=True):

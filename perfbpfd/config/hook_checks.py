@@ -146,7 +146,7 @@ class HookUse(NamedTuple):
 
 
 def hook_uses(spec: ProbeSpec) -> list[HookUse]:
-    """That of its own hook, and then that of its `until`."""
+    """What a probe needs of its own hook, and then of that of its `until`."""
     start, end = spec.hooks[0], spec.until
     starts_at_return, start_terms = _source_of(start).returns, spec.terms_of(start)
     if not end:
@@ -157,7 +157,7 @@ def hook_uses(spec: ProbeSpec) -> list[HookUse]:
         start_terms.remove("retval")
         end_terms.add("retval")
     ends_at_return = _source_of(end).returns or "retval" in end_terms
-    for part in (part for expr in spec.expressions() for part in ast.walk(expr)):
+    for part in spec.parts():
         if isinstance(part, ast.Timed) and part.moment == ast.EXIT:
             end_terms |= ast.terms(part)
     return [HookUse(start, starts_at_return, start_terms), HookUse(end, ends_at_return, end_terms)]

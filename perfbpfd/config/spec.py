@@ -282,6 +282,10 @@ class ProbeSpec:
             if metric.measure.value:
                 yield metric.measure.value
 
+    def parts(self) -> list[Expr]:
+        """Each of its expressions, and every part of those."""
+        return [part for expr in self.expressions() for part in walk(expr)]
+
     def terms_of(self, hook: HookSpec) -> set[str]:
         """The terms that stand inside `until` if that is the hook, or else outside it. `args.NAME` is "args"."""
         written = hook if hook is self.until else replace(self, until=None)

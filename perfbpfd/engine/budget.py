@@ -34,7 +34,8 @@ def cost(plan: Plan, facts: Facts) -> Cost:
     """A hook takes two descriptors. So do a ring, the arena and the switch, since a mapping holds one of its own."""
     hooks = sum(len(group.hooks) for group in with_links(plan.groups))
     rings = sum(spec.type == bpf.MAP_PERF_EVENT_ARRAY for spec in plan.maps.values()) * len(facts.online_cpus)
-    arena_mapping, switch, journal, sweeper = 1, 2, 1, 1 if plan.sweeper else 0
+    arena_mapping, switch, journal = 1, 2, 1
+    sweeper = 1 if plan.sweeper else 0
     descriptors = 2 * hooks + 2 * rings + len(plan.maps) + arena_mapping + switch + journal + sweeper
     pages = rings * (plan.spec.ring_pages + 1)
     if MapId.STACKS in plan.maps:

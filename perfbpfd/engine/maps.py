@@ -163,14 +163,21 @@ class ProbeMaps:
         """Those that no other probe has."""
         return [each for placeholder, each in self.maps.items() if placeholder not in self.description.shared]
 
+    def _counters_of_growth(self) -> list[int] | None:
+        """The arena's words that change as keys and starts go into its maps. A user's program has none."""
+        arena = self.description.arena
+        if arena is None:
+            return None
+        places = [each.slots.claims for each in arena.metrics if each.slots]
+        if arena.calls:
+            places.append(arena.calls.spilled)
+        return [self.words[place] for place in places]
+
     def _measure(self) -> None:
         """Ask the kernel what the maps take, if a key or a start may have come since it was last asked."""
-        arena = self.description.arena
-        claims = [self.words[each.slots.claims] for each in arena.metrics if each.slots] if arena else None
-        if claims is not None and arena and arena.calls:
-            claims.append(self.words[arena.calls.spilled])
-        if claims is None or claims != self._measured_at:
-            self._measured_at = claims
+        counters = self._counters_of_growth()
+        if counters is None or counters != self._measured_at:
+            self._measured_at = counters
             self.map_bytes = sum(bpf.charged_memory(each.handle) for each in self.own_maps)
 
     def open(self, build: Build, journal: Journal, stacks: StackTable) -> None:

@@ -78,6 +78,7 @@ class _Template:
         return self._text % tuple(values)
 
     def _rebuild_for(self, series: tuple[LabelSet, ...]) -> None:
+        """Make the text fit these series. Mostly new ones have only been added at the end."""
         if series[: len(self._series)] == self._series:
             texts = [self._series_text(labels) for labels in series[len(self._series) :]]
         else:

@@ -227,7 +227,7 @@ class Map:
         return True
 
     def is_empty(self) -> bool:
-        """Unlike a walk with `items`, this does not make the kernel skip probes on its CPU while it runs."""
+        """Whether it has no key. Unlike a walk with `items`, this does not make the kernel skip probes meanwhile."""
         # The kernel writes the first key to where other commands have their value.
         first_key = buffer(self.spec.key_size)
         try:

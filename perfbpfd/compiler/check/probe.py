@@ -153,8 +153,7 @@ def _two_hooks(
 def _has_few_patterns(spec: ProbeSpec) -> bool:
     clauses = (clause for hook in spec.hooks for clause in (*hook.filter, *hook.when))
     comparisons = [comparison for clause in clauses for comparison in clause]
-    parts = (part for expr in spec.expressions() for part in syntax.walk(expr))
-    comparisons += (part.condition for part in parts if isinstance(part, syntax.Conditional))
+    comparisons += (part.condition for part in spec.parts() if isinstance(part, syntax.Conditional))
     return sum("~" in comparison.operator for comparison in comparisons) <= _FEW_PATTERNS
 
 

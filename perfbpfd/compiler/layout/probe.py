@@ -138,14 +138,16 @@ def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Sc
 
 
 def _key_entries(slots: Slots) -> int:
-    """The kernel rounds a map's buckets up to a power of two, so the spare slots would often double them.
+    """The size of a metric's map of keys.
 
+    The kernel rounds a map's buckets up to a power of two, so the spare slots would often double them.
     In a large metric those need no entries: far more keys than that live at their homes, and not in the map.
     """
     return slots.capacity - _SPARE_SLOTS if slots.capacity > _LARGEST_SMALL_METRIC else slots.capacity
 
 
 def _pending_entries(spec: ProbeSpec, cpus: int) -> int:
+    """The size of the map of starts that wait for their end."""
     is_keyed_by_cpu = spec.hooks[0].key == (Term("cpu"),)
     return min(spec.max_pending, cpus * _ENTRIES_PER_CPU) if is_keyed_by_cpu else spec.max_pending
 

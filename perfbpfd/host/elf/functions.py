@@ -143,10 +143,8 @@ class FunctionFinder:
         if needs.returns is not Returns.UNHOOKED:
             raise ProbeError(Reason.MISMATCH, f"{shown} is inside a function, so it has no return", "use `until`")
         warning = f"{shown} is inside a function, so argN is whatever that register holds there"
-        warnings, is_go = (
-            (warning,) if needs.reads_arguments else (),
-            self._symbols.is_go_function(extent[0] if extent else 0),
-        )
+        warnings = (warning,) if needs.reads_arguments else ()
+        is_go = self._symbols.is_go_function(extent[0] if extent else 0)
         return Function(shown, address, offset, is_go, warnings=warnings, is_entry=False)
 
     def _by_function(self, matches: Iterable[Match]) -> list[list[Match]]:

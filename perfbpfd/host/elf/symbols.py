@@ -98,7 +98,7 @@ class Symbols:
         self.functions = [each for each in self.all if each.is_function and each.is_defined and each.address]
 
     def is_go_function(self, address: int) -> bool:
-        """Without Go's table, a C function in a Go program cannot be told from the others."""
+        """Whether the function at an address is Go's. Without Go's table, all of a Go program's count as such."""
         return address in self.go or (self.is_go and not self.go)
 
     @cached_property
