@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import psutil
+import pytest
 
 from tests.support.daemon import PERFBPFD, wait_for
 from tests.support.workloads import run
@@ -84,6 +85,18 @@ def test_the_last_events_are_written_at_stop(start, target):
     run(target, "count", 50)
     assert daemon.stop(signal.SIGINT) == 0
     assert len(daemon.events("last")) == 50
+
+
+@pytest.mark.parametrize("count", ["0", "-1"])
+def test_tail_with_a_count_below_one_goes_on(count, start, target):
+    daemon = start('calls: {uprobe: "TARGET:call", events: [arg0]}')
+    command = [*PERFBPFD, "tail", "--json", "-n", count, "--control", daemon.control]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as tail:
+        assert tail.stderr.readline() == "waiting for events of calls\n"
+        run(target, "count", 3)
+        assert [json.loads(tail.stdout.readline())["arg0"] for _ in range(3)] == [0, 1, 2]
+        tail.send_signal(signal.SIGINT)
+    assert tail.returncode == 0
 
 
 def test_tail(start, target):
