@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from perfbpfd.base.errors import ProbeState
@@ -36,35 +35,30 @@ BOOKS = {
     "labels_cut": ("labels_cut_total", "Values of labels that were longer than their size"),
     "map_bytes": ("map_bytes", "Kernel memory of the probe's maps and rings"),
 }
-# Label sets, their values, and the times at which they began.
-_Samples = tuple[tuple[LabelSet, ...], Sequence[int], tuple[float, ...]]
 
 
 def book_families(probes: Sequence[ProbeStatus]) -> Iterator[Family]:
     """One family per book, with a series for each probe that keeps it."""
-    everyone, beginnings = tuple((probe.name,) for probe in probes), tuple(probe.began for probe in probes)
+    began = {probe.name: probe.began for probe in probes}
 
-    def family(name: str, help_: str, labels: LabelSet, samples: _Samples) -> Family:
-        type_ = "counter" if name.endswith("_total") else "gauge"
-        series, values, began = samples
-        return Family(f"perfbpfd_probe_{name}", type_, help_, ("probe", *labels), series, (values,), began=began)
+    def family(name: str, help_: str, labels: LabelSet, samples: Mapping[LabelSet, int]) -> Family:
+        return Family(
+            name=f"perfbpfd_probe_{name}",
+            type="counter" if name.endswith("_total") else "gauge",
+            help=help_,
+            labels=("probe", *labels),
+            series=tuple(samples),
+            columns=(tuple(samples.values()),),
+            began=tuple(began[series[0]] for series in samples),
+        )
 
-    def of_probes(values: Sequence[int | None]) -> _Samples:
-        """From a value for each probe, which is None if it has no such book."""
-        is_kept = [value is not None for value in values]
-        kept = [value for value in values if value is not None]
-        return tuple(itertools.compress(everyone, is_kept)), kept, tuple(itertools.compress(beginnings, is_kept))
-
-    def labelled(samples: Sequence[tuple[LabelSet, int, float]]) -> _Samples:
-        series, values, began = zip(*samples, strict=True) if samples else ((), (), ())
-        return series, values, began
-
-    yield family("up", "1 while attached", (), of_probes([int(probe.state is ProbeState.ATTACHED) for probe in probes]))
-    states = [((probe.name, str(probe.state), str(probe.reason)), 1, probe.began) for probe in probes]
-    yield family("state", "1 for the probe's present state", ("state", "reason"), labelled(states))
-    chosen = [((probe.name, target), 1, probe.began) for probe in probes for target in dict.fromkeys(probe.chosen)]
-    yield family("target_info", "The target that `any` chose", ("target",), labelled(chosen))
-    lost = [((probe.name, reason), n, probe.began) for probe in probes for reason, n in probe.lost.items()]
-    yield family("lost_total", "Hits that could not be recorded", ("reason",), labelled(lost))
+    up: dict[LabelSet, int] = {(probe.name,): int(probe.state is ProbeState.ATTACHED) for probe in probes}
+    yield family("up", "1 while attached", (), up)
+    states: dict[LabelSet, int] = {(probe.name, str(probe.state), str(probe.reason)): 1 for probe in probes}
+    yield family("state", "1 for the probe's present state", ("state", "reason"), states)
+    chosen: dict[LabelSet, int] = {(probe.name, target): 1 for probe in probes for target in probe.chosen}
+    yield family("target_info", "The target that `any` chose", ("target",), chosen)
+    lost: dict[LabelSet, int] = {(probe.name, reason): n for probe in probes for reason, n in probe.lost.items()}
+    yield family("lost_total", "Hits that could not be recorded", ("reason",), lost)
     for key, (name, help_) in BOOKS.items():
-        yield family(name, help_, (), of_probes([probe.books.get(key) for probe in probes]))
+        yield family(name, help_, (), {(probe.name,): probe.books[key] for probe in probes if key in probe.books})
