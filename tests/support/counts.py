@@ -1,6 +1,7 @@
 """A probe's number beside the true one, and the verdict on the two."""
 
 import enum
+import math
 from dataclasses import dataclass
 
 
@@ -25,6 +26,8 @@ class Count:
     provokes_skips: bool = False
     # Nothing else passes the probe's only hook, so the skipped hits must make up the difference exactly.
     is_alone: bool = False
+    # If the numbers are sums with bounds: the most that one hit adds.
+    most_per_hit: float | None = None
 
 
 class Verdict(str, enum.Enum):
@@ -37,13 +40,21 @@ class Verdict(str, enum.Enum):
     WRONG = "WRONG"
 
 
-def _shortfall(count):
-    """By how much the shown numbers are too low in all, or None if any is too high or is no count."""
-    shown, true = (each if isinstance(each, dict) else {None: each or 0} for each in (count.shown, count.true))
-    pairs = [(shown.get(key, 0), true.get(key, 0)) for key in shown.keys() | true.keys()]
-    if all(isinstance(ours, int) and isinstance(theirs, int) and ours <= theirs for ours, theirs in pairs):
-        return sum(theirs - ours for ours, theirs in pairs)
+def _hits_lacking(shown, true, most_per_hit):
+    """The fewest hits that would make a number up to the true one, or None if no number of them would."""
+    if isinstance(true, Between) and most_per_hit and shown <= true.high:
+        return math.ceil(max(true.low - shown, 0) / most_per_hit)
+    if isinstance(shown, int) and isinstance(true, int) and shown <= true:
+        return true - shown
     return None
+
+
+def _shortfall(count):
+    """By how many hits the shown numbers are too low in all, or None if any is too high or is no count."""
+    shown, true = (each if isinstance(each, dict) else {None: each or 0} for each in (count.shown, count.true))
+    keys = shown.keys() | true.keys()
+    lacking = [_hits_lacking(shown.get(key, 0), true.get(key, 0), count.most_per_hit) for key in keys]
+    return None if None in lacking else sum(lacking)
 
 
 def judge(count, metrics, probe):
