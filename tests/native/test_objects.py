@@ -344,3 +344,20 @@ def test_wrapping_counters_short_records_and_names_that_clash(start, make, targe
     assert metrics.value("own_calls_total") == metrics.value("own_pairs_total", src_port=1) == 3
     assert 'probe "clash": the label "src_port" is repeated' in daemon.log
     assert list(daemon.events("own", 1)[0].values())[3:] == [1, 2, "ab", None]
+
+
+def test_a_name_that_two_variables_have_is_refused(start, make):
+    make(
+        "own",
+        """
+        __u64 slots[4];
+        SEC("uprobe/TARGET:call") int first(void *ctx) { static __u64 total; ADD(total, 1); return 0; }
+        SEC("uprobe/TARGET:nap") int second(void *ctx) { static __u64 total; ADD(total, 2); return 0; }
+        """,
+    )
+    daemon = start("""
+        as_map: {program: {file: own.bpf.o, metrics: {total: {}}}}
+        as_sum: {program: {file: own.bpf.o, metrics: {slots: {type: histogram, slots: 3, sum: total}}}}
+    """)
+    for probe in ("as_map", "as_sum"):
+        assert re.search(f'probe "{probe}": .* has several variables "total"', daemon.log)

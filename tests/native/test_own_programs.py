@@ -2,6 +2,7 @@
 
 import signal
 
+from tests.support.daemon import wait_for
 from tests.support.workloads import run
 
 PROGRAM = """
@@ -141,6 +142,31 @@ def test_hits_during_a_restart_count_though_ring_pages_changes(new_engine, keepe
         engine.apply(config.replace("ring_pages: 1", "ring_pages: 2"))
         run(target, "count", 5)
         assert engine.snapshot().value("perfbpfd_own_calls_total") == 12
+
+
+def test_idle_keys_keep_their_series_after_a_restart(new_engine, keeper, clock, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(
+        "BPF_HASH(table, u64, u64);\n"
+        "int f(struct pt_regs *ctx, u64 n) { if (n < 100) table.increment(n); else n -= 100, table.delete(&n); "
+        "return 0; }\n"
+    )
+    program = f'{{file: {tmp_path}/own.c, attach: {{f: {{uprobe: "TARGET:call"}}}}, metrics: {{table: {{}}}}}}'
+    config = configure(f"own: {{program: {program}, max_series: 4}}")
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        run(target, "count", 4)
+        assert engine.snapshot().value("perfbpfd_own_table_total") == 4
+    # The program deletes the key 0. Only that series may make room in the full ledger.
+    run(target, "one", 100)
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+
+        def has_made_room():
+            clock.jump(600)
+            return not engine.snapshot().value("perfbpfd_own_table_total", key="0")
+
+        wait_for(has_made_room)
+        assert [engine.snapshot().value("perfbpfd_own_table_total", key=key) for key in "123"] == [1, 1, 1]
 
 
 LAYOUTS = """

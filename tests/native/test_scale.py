@@ -10,7 +10,7 @@ from perfbpfd.language.cgroups import NAMES_SIZE
 from perfbpfd.readers.cgroups import CgroupNames
 from tests.support.arena import own_maps, slot_states, slots_of
 from tests.support.daemon import cli, wait_for
-from tests.support.workloads import run
+from tests.support.workloads import paused, run
 
 
 def test_a_series_that_two_cpus_share_is_counted_apart(new_engine, keeper, clock, configure, target):
@@ -94,6 +94,14 @@ def test_check_tells_the_memory_that_the_kernel_then_takes(start, target):
         assert planned[name] * 0.6 < taken[name] <= planned[name]
     # Its map of keys takes room only as they come.
     assert planned["wide"] * 0.4 < taken["wide"] < planned["wide"] * 0.7
+
+
+def test_map_bytes_follows_the_calls_that_wait(engine, configure, target, scrape, as_time_passes):
+    engine.apply(configure('crowd: {uprobe: "TARGET:gather", latency: {timeout: 1000h}}'))
+    before = scrape().value("probe_map_bytes")
+    with paused(target, "linger", 600, "wait"):
+        wait_for(lambda: scrape().value("probe_pending_calls") == 600)
+        assert as_time_passes(lambda metrics: metrics.value("probe_map_bytes") > before, step=10)
 
 
 def test_a_probe_past_max_memory_fails_alone_and_a_running_one_keeps_its_room(start, configure):

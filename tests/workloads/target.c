@@ -125,6 +125,12 @@ int main(int argc, char **argv)
             long count = NUMBER;
             pthread_barrier_init(&everyone, NULL, count);
             threads(count, gathers, 0);
+        } else if (IS("linger")) { /* so many threads that stay inside gather() */
+            long count = NUMBER;
+            pthread_barrier_init(&everyone, NULL, count + 1);
+            for (pthread_t thread; count--;)
+                if (pthread_create(&thread, NULL, gathers, NULL))
+                    exit(3);
         } else if (IS("narrow")) {
             narrow(NUMBER);
         } else if (IS("text")) {
