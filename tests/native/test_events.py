@@ -95,8 +95,8 @@ def test_tail_with_a_count_below_one_goes_on(count, start, target):
         assert tail.stderr.readline() == "waiting for events of calls\n"
         run(target, "count", 3)
         assert [json.loads(tail.stdout.readline())["arg0"] for _ in range(3)] == [0, 1, 2]
-        tail.send_signal(signal.SIGINT)
-    assert tail.returncode == 0
+        daemon.stop()
+        assert tail.stderr.read() == "the daemon has stopped\n"
 
 
 def test_tail(start, target):
