@@ -87,7 +87,8 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
     [archive] = (ROOT / "dist").glob(f"perfbpfd_{__version__}_*.oci.tar")
     images = {template["containers"][0]["image"]: archive, WORKLOAD_IMAGE: WORKLOAD_ARCHIVE}
     config_map = ConfigMap(tmp_path / "config", shipped["perfbpfd.yaml"])
-    web, brief = f"web-{driver}", f"brief-{driver}"
+    # Logs are found by a pod's name, and those of the other driver's pods may still be there.
+    agent, web, brief = f"perfbpfd-{driver}", f"web-{driver}", f"brief-{driver}"
     for gate in ("first", "second"):
         os.mkfifo(tmp_path / gate)
 
@@ -97,11 +98,11 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
             with contextlib.suppress(ConnectionError):
                 return get(PORT, "/-/ready").status == 200
 
-        node.add_pod("perfbpfd", "perfbpfd", daemon_pod(template, config_map))
+        node.add_pod("perfbpfd", agent, daemon_pod(template, config_map))
         node.wait_for("the daemon", is_ready)
-        assert set(scrape().by("probe_up", "probe").values()) == {1}, node.output("perfbpfd")
+        assert set(scrape().by("probe_up", "probe").values()) == {1}, node.output(agent)
         config_map.publish(shipped["perfbpfd.yaml"] + PROBES)
-        node.wait_for("the reload", lambda: "reloaded: " in node.output("perfbpfd"))
+        node.wait_for("the reload", lambda: "reloaded: " in node.output(agent))
 
         steps = ["join", "/gates/first", "count", 900, "join", "/gates/second", "nap", 4 * 10**9]
         node.add_pod("shop", web, workload_pod("server", tmp_path, *["name", "target"] * 50, *steps))
@@ -134,7 +135,7 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
         execs = metrics.value("execs_total", namespace="jobs", pod=f"{brief}-{NODE_NAME}", container="task")
         assert execs == sum(started.values())
 
-        status = node.execute("perfbpfd", "/usr/bin/perfbpfd", "status")
+        status = node.execute(agent, "/usr/bin/perfbpfd", "status")
         assert (status.returncode, "renames" in status.stdout) == (0, True), status.stderr
         daemon = process_with("--watch-config")
         [front] = fronts_of(daemon.pid)
@@ -142,5 +143,5 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
         cgroup = Path(f"/proc/{daemon.pid}/cgroup").read_text().strip().removeprefix("0::")
         peak = int(Path(f"/sys/fs/cgroup{cgroup}/memory.peak").read_text())
         print(f"\nThe brief pod started {started}.")
-        print(f"The daemon's pod took at most {peak / 1e6:.0f} MB. It logged:\n{node.output('perfbpfd')}")
-        assert "warning" not in node.output("perfbpfd")
+        print(f"The daemon's pod took at most {peak / 1e6:.0f} MB. It logged:\n{node.output(agent)}")
+        assert "warning" not in node.output(agent)
