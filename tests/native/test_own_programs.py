@@ -144,12 +144,25 @@ def test_hits_during_a_restart_count_though_ring_pages_changes(new_engine, keepe
         assert engine.snapshot().value("perfbpfd_own_calls_total") == 12
 
 
+COUNTS_OR_DELETES = """
+BPF_HASH(table, u64, u64);
+
+/* An n below 100 is counted. 100 + n deletes the key n. */
+int f(struct pt_regs *ctx, u64 n)
+{
+    if (n < 100) {
+        table.increment(n);
+    } else {
+        u64 key = n - 100;
+        table.delete(&key);
+    }
+    return 0;
+}
+"""
+
+
 def test_idle_keys_keep_their_series_after_a_restart(new_engine, keeper, clock, configure, target, tmp_path):
-    (tmp_path / "own.c").write_text(
-        "BPF_HASH(table, u64, u64);\n"
-        "int f(struct pt_regs *ctx, u64 n) { if (n < 100) table.increment(n); else n -= 100, table.delete(&n); "
-        "return 0; }\n"
-    )
+    (tmp_path / "own.c").write_text(COUNTS_OR_DELETES)
     program = f'{{file: {tmp_path}/own.c, attach: {{f: {{uprobe: "TARGET:call"}}}}, metrics: {{table: {{}}}}}}'
     config = configure(f"own: {{program: {program}, max_series: 4}}")
     with new_engine(store=keeper.store()) as engine:
