@@ -166,11 +166,13 @@ def oom_kills(daemon, stage):
 def cpu_throttle_duration(daemon, stage):
     """A queue is unthrottled in an interrupt, where a kprobe may be skipped. That loses up to one period."""
     stage.act("spinner", "spin", 15)
-    sums = daemon.scrape().by("cpu_throttle_duration_seconds_sum", "cgroup", unit="spinner.service")
+    metrics = daemon.scrape()
+    sums = metrics.by("cpu_throttle_duration_seconds_sum", "cgroup", unit="spinner.service")
     kernels = stage.statistic("spinner", "cpu.stat", "throttled_usec") / 1e6
     assert kernels > 0.1
     true = {"/catalog.slice/spinner.service": Between(0.95 * kernels, 1.05 * kernels)}
-    return Count(sums, true, most_per_hit=0.1)
+    targets = metrics.by("probe_target_info", "target", probe="cpu_throttle_duration")
+    return Count(sums, true, most_per_hit=0.1 if "kprobe:unthrottle_cfs_rq" in targets else None)
 
 
 @trial
