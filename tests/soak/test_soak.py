@@ -13,7 +13,7 @@ from tests.support.kernel import GETPPID
 from tests.support.pods import Pod
 from tests.support.service import PORT, Service
 
-ROUNDS, CGROUPS, PODS, RELOADS, SCRAPERS = 26, 200, 10, 3, 20
+ROUNDS, CGROUPS, PODS, RELOADS, SCRAPERS = 24, 3000, 10, 3, 20
 EXPIRING = ("jobs", "timed", "of_pods")
 CONFIG = f"""
 probes:
