@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.compiler.description import MapId
+from perfbpfd.compiler.description import MapId, SlotsDescription
 from perfbpfd.compiler.plan import Plan
 from perfbpfd.engine.budget import cost
 from perfbpfd.export.human_text import amount
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.memory import available_bytes
+from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.kernel.map_sizes import map_bytes
+from perfbpfd.language.layout import WORD
 
 _DEFAULT_SHARE = 4
 
@@ -20,25 +24,48 @@ def size_text(size: int) -> str:
     return amount(size, "bytes")
 
 
-def _parts(plan: Plan, facts: Facts) -> dict[str, int]:
-    """The bytes of a probe's own maps and rings, by what a user would lower to make them fewer."""
-    parts = {"ring_pages": cost(plan, facts).locked_bytes}
-    for placeholder, spec in plan.maps.items():
-        if plan.arena is None:
-            option = f"the size of the map {spec.name}"
-        elif placeholder == MapId.CGROUPS:
-            continue
-        elif placeholder == MapId.PENDING:
-            option = "max_pending"
-        else:
-            option = "max_series, max_stacks" if plan.spec.profile else "max_series"
-        parts[option] = parts.get(option, 0) + map_bytes(spec, facts.cpu_count)
-    return parts
-
-
 def own_bytes(plan: Plan, facts: Facts) -> int:
     """The most that its own maps and rings can take, when they are full."""
-    return sum(_parts(plan, facts).values())
+    maps = [spec for placeholder, spec in plan.maps.items() if not (plan.arena and placeholder == MapId.CGROUPS)]
+    return cost(plan, facts).locked_bytes + sum(map_bytes(spec, facts.cpu_count) for spec in maps)
+
+
+def _room_for_series(slots: SlotsDescription) -> int:
+    """The bytes of an arena that grow with a metric's limit: its slots, the list of the free ones, and the homes."""
+    capacity = slots.slots.count - slots.reserved
+    homes = slots.homes.count if slots.homes else 0
+    return (capacity * slots.slots.stride + capacity + homes) * WORD
+
+
+def _savings(plan: Plan, facts: Facts) -> Counter[str]:
+    """For each thing that a user can lower, about how many bytes that can save at most."""
+
+    def beyond_one_entry(spec: MapSpec) -> int:
+        return map_bytes(spec, facts.cpu_count) - map_bytes(replace(spec, entries=1), facts.cpu_count)
+
+    with_smallest_rings = replace(plan, spec=replace(plan.spec, ring_pages=1))
+    savings = Counter(ring_pages=cost(plan, facts).locked_bytes - cost(with_smallest_rings, facts).locked_bytes)
+    if plan.arena is None:
+        savings.update({f"the size of the map {spec.name}": beyond_one_entry(spec) for spec in plan.maps.values()})
+        return savings
+    if pending := plan.maps.get(MapId.PENDING):
+        savings["max_pending"] = beyond_one_entry(pending)
+    for position, metric in enumerate(plan.arena.metrics):
+        if slots := metric.slots:
+            option = "max_series" if position < len(plan.spec.metrics) else "max_stacks"
+            savings[option] += _room_for_series(slots) + beyond_one_entry(plan.maps[slots.keys_map])
+    return savings
+
+
+def _remedy(plan: Plan, facts: Facts, excess: int) -> str:
+    """Name the fewest options that can save `excess` bytes, if any can."""
+    options, saved = [], 0
+    for option, saving in _savings(plan, facts).most_common():
+        options.append(option)
+        saved += saving
+        if saved >= excess:
+            return f"lower {' and '.join(options)}, or raise max_memory"
+    return "raise max_memory; lowering this probe's options is not enough"
 
 
 class MemoryLimit:
@@ -68,12 +95,13 @@ class MemoryLimit:
         if own + shared <= self.limit:
             self._own, self._shared = own, shared
             return None
-        parts, left = _parts(plan, self._facts), max(self.limit - self.total, 0)
+        left = max(self.limit - self.total, 0)
+        of_that = f" ({size_text(shared)} for the names of cgroups)" if shared > self._shared else ""
         error = ProbeError(
             Reason.LIMIT,
-            f"it can take {size_text(own + shared - self.total)} of kernel memory, "
+            f"it can take {size_text(own + shared - self.total)} of kernel memory{of_that}, "
             f"and {size_text(left)} of max_memory ({size_text(self.limit)}) are left",
-            f"lower {max(parts, key=parts.__getitem__)}, or raise max_memory",
+            _remedy(plan, self._facts, excess=own + shared - self.limit),
         )
         error.at(plan.spec.place, plan.spec.name)
         return error

@@ -118,6 +118,31 @@ def test_a_probe_past_max_memory_fails_alone_and_a_running_one_keeps_its_room(st
     assert daemon.scrape().value("probe_up") == 4
 
 
+@pytest.mark.parametrize(
+    ("probe", "lowered"),
+    [
+        ("CALL, labels: [arg0], max_series: HUGE", "max_series"),
+        ("CALL, latency: {max_pending: LARGE}", "max_pending"),
+        ("CALL, events: [pid], ring_pages: LARGE", "ring_pages"),
+        ("perf_event: cpu-clock, profile: {stacks: [kernel], max_stacks: LARGE}", "max_stacks"),
+        ("CALL, labels: [arg0], max_series: LARGE, events: [pid], ring_pages: LARGE", "ring_pages and max_series"),
+        ("CALL, profile: [user], ring_pages: LARGE", None),
+        ("CALL, labels: [cgroup], max_series: LARGE", None),
+    ],
+)
+def test_the_remedy_for_max_memory_names_options_only_if_lowering_them_helps(probe, lowered, target, tmp_path):
+    def check(large, huge):
+        config = tmp_path / "probes.yaml"
+        options = probe.replace("CALL", f'uprobe: "{target}:call"')
+        options = options.replace("LARGE", str(large)).replace("HUGE", str(huge))
+        config.write_text(f"max_memory: 2MiB\nprobes:\n  calls: {{{options}}}\n")
+        return cli("check", "--config", config)
+
+    remedy = f"lower {lowered}, or raise max_memory" if lowered else "lowering this probe's options is not enough"
+    assert remedy in check(32768, 1_000_000).stderr
+    assert check(1, 1).returncode == (0 if lowered else 1)
+
+
 def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(new_engine, keeper, configure, target):
     glob = f'uprobe: "{target}:[bcefgnrtv][aeio]*", labels: [function]'
     config = configure(f"linked: {{{glob}, latency: }}\napart: {{{glob}, multi_links: false}}")
