@@ -10,7 +10,7 @@ TOOLS = ("perfbpfd", "bpftrace", "bcc")
 
 
 class NoFigure(Exception):
-    """A probe miscounted or the machine was too busy, so the measurement means nothing."""
+    """A probe miscounted, a guest failed or the machine was too busy, so the measurement means nothing."""
 
 
 def expect(what: str, seen: object, wanted: object) -> None:

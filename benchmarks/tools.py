@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.results import expect
+from benchmarks.results import NoFigure, expect
 from perfbpfd.attach import attach
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
@@ -56,7 +56,8 @@ def in_guest(module: str, program: Path, *options: str) -> None:
     """Run one of our modules on a workload. What it leaves in $OUT appears beside the workload."""
     job = [sys.executable, "-m", f"benchmarks.{module}", str(program)]
     guest = [str(ROOT / "scripts/guest"), *options, "--out", str(program.parent)]
-    subprocess.run([*guest, "--", *job], cwd=ROOT, stdout=sys.stderr, check=True)
+    if status := subprocess.call([*guest, "--", *job], cwd=ROOT, stdout=sys.stderr):
+        raise NoFigure(f"its guest ended with status {status}; see the lines above, and run this measurement again")
 
 
 @contextlib.contextmanager
