@@ -116,6 +116,11 @@ class SlotsDescription:
     # The table that leads from a key's hash to a slot. An arena of the first release has none.
     homes: Run | None = None
 
+    @property
+    def capacity(self) -> int:
+        """How many slots can be given to keys."""
+        return self.slots.count - self.reserved
+
 
 @frozen
 class ExemplarsDescription:

@@ -24,17 +24,21 @@ def size_text(size: int) -> str:
     return amount(size, "bytes")
 
 
+def _shared_map(plan: Plan) -> MapSpec | None:
+    """The map of cgroups' names, if the probe uses it. All generated probes share that one."""
+    return plan.maps.get(MapId.CGROUPS) if plan.arena else None
+
+
 def own_bytes(plan: Plan, facts: Facts) -> int:
     """The most that its own maps and rings can take, when they are full."""
-    maps = [spec for placeholder, spec in plan.maps.items() if not (plan.arena and placeholder == MapId.CGROUPS)]
+    maps = [spec for spec in plan.maps.values() if spec is not _shared_map(plan)]
     return cost(plan, facts).locked_bytes + sum(map_bytes(spec, facts.cpu_count) for spec in maps)
 
 
 def _room_for_series(slots: SlotsDescription) -> int:
     """The bytes of an arena that grow with a metric's limit: its slots, the list of the free ones, and the homes."""
-    capacity = slots.slots.count - slots.reserved
     homes = slots.homes.count if slots.homes else 0
-    return (capacity * slots.slots.stride + capacity + homes) * WORD
+    return (slots.capacity * slots.slots.stride + slots.capacity + homes) * WORD
 
 
 def _savings(plan: Plan, facts: Facts) -> Counter[str]:
@@ -85,7 +89,7 @@ class MemoryLimit:
 
     def _with(self, plan: Plan) -> tuple[int, int]:
         """What all would take with this one: in their own maps, and in the one that they share."""
-        shared = plan.maps.get(MapId.CGROUPS) if plan.arena else None
+        shared = _shared_map(plan)
         shared_bytes = map_bytes(shared, self._facts.cpu_count) if shared else self._shared
         return self._own + own_bytes(plan, self._facts), shared_bytes
 
@@ -96,10 +100,10 @@ class MemoryLimit:
             self._own, self._shared = own, shared
             return None
         left = max(self.limit - self.total, 0)
-        of_that = f" ({size_text(shared)} for the names of cgroups)" if shared > self._shared else ""
+        shared_part = f" ({size_text(shared)} for the names of cgroups)" if shared > self._shared else ""
         error = ProbeError(
             Reason.LIMIT,
-            f"it can take {size_text(own + shared - self.total)} of kernel memory{of_that}, "
+            f"it can take {size_text(own + shared - self.total)} of kernel memory{shared_part}, "
             f"and {size_text(left)} of max_memory ({size_text(self.limit)}) are left",
             _remedy(plan, self._facts, excess=own + shared - self.limit),
         )

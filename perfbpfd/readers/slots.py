@@ -46,7 +46,7 @@ class SlotReader:
         series = Run(slots.first + metric.slots.series_offset, slots.count, slots.stride)
         self.series = SeriesReader(series, metric.feeds, totals, table)
         self.exemplars = ExemplarReader(series, metric.exemplars, self.series, totals) if metric.exemplars else None
-        self._capacity = slots.count - metric.slots.reserved
+        self._capacity = metric.slots.capacity
         self._claims = self._used = 0
         self._hits_at_last_sweep: list[int] = []
         self._hits_of_lanes: list[int] = []

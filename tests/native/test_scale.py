@@ -130,12 +130,12 @@ def test_a_probe_past_max_memory_fails_alone_and_a_running_one_keeps_its_room(st
         ("CALL, labels: [cgroup], max_series: LARGE", None),
     ],
 )
-def test_the_remedy_for_max_memory_names_options_only_if_lowering_them_helps(probe, lowered, target, tmp_path):
+def test_the_remedy_for_max_memory_names_options_only_if_lowering_them_helps(probe, lowered, configure, tmp_path):
     def check(large, huge):
         config = tmp_path / "probes.yaml"
-        options = probe.replace("CALL", f'uprobe: "{target}:call"')
+        options = probe.replace("CALL", 'uprobe: "TARGET:call"')
         options = options.replace("LARGE", str(large)).replace("HUGE", str(huge))
-        config.write_text(f"max_memory: 2MiB\nprobes:\n  calls: {{{options}}}\n")
+        config.write_text(configure(f"calls: {{{options}}}", top="max_memory: 2MiB"))
         return cli("check", "--config", config)
 
     remedy = f"lower {lowered}, or raise max_memory" if lowered else "lowering this probe's options is not enough"
