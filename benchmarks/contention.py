@@ -15,14 +15,14 @@ from pathlib import Path
 
 from benchmarks import tools, workload
 from benchmarks.results import NoFigure, Row, expect
+from perfbpfd.compiling.loaders.build import source_of
+from perfbpfd.compiling.loaders.bytecode import Bytecode
+from perfbpfd.compiling.loaders.toolchain import run_bcc
 from perfbpfd.host.elf.answers import Needs
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kprobe_pmu import open_uprobe
-from perfbpfd.loaders.build import source_of
-from perfbpfd.loaders.bytecode import Bytecode
-from perfbpfd.loaders.toolchain import run_bcc
 
 TURNS, CALLS, RACES, TRIES = 20, 1000, 5, 7
 MOST_RACES = 200

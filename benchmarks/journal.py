@@ -13,8 +13,8 @@ from unittest import mock
 from benchmarks import workload
 from benchmarks.results import Row, expect
 from perfbpfd import Engine
-from perfbpfd.readers.series import SeriesReader
-from perfbpfd.state.journal import Journal
+from perfbpfd.reading.readers.series import SeriesReader
+from perfbpfd.running.state.journal import Journal
 from tests.support.keeper import Keeper
 
 SERIES, NEW_PER_SCRAPE, SCRAPES = 100_000, 1000, 9

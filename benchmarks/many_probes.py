@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks import tools, twenty, workload
 from benchmarks.results import Row, expect
-from perfbpfd.config.spec import MAX_PROBES
-from perfbpfd.daemon.client import ask_once
+from perfbpfd.outputs.daemon.client import ask_once
+from perfbpfd.probes.config.spec import MAX_PROBES
 from tests.support.daemon import get
 
 TRIES, KEYS = 7, 10

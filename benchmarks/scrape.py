@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from benchmarks import tools, workload
 from benchmarks.results import Row, expect
-from perfbpfd.export.negotiation import ScrapeFormat
+from perfbpfd.outputs.export.negotiation import ScrapeFormat
 from tests.support.daemon import get
 from tests.support.metrics import Metrics
 

@@ -19,9 +19,9 @@ import psutil
 
 from benchmarks.results import NoFigure, expect
 from perfbpfd.attach import attach
+from perfbpfd.compiling.loaders import toolchain
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.loaders import toolchain
 from tests.support.daemon import ROOT, Daemon, fronts_of, wait_for
 
 # The meta-package of a kernel that has multi-links, and reports what a map really takes.

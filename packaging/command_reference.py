@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from perfbpfd import cli
+from perfbpfd.outputs import cli
 
 _ENDING = r""".SH EXIT STATUS
 0 for success, 1 for a failure on this host, and 2 for a wrong configuration or usage.

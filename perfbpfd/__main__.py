@@ -1,5 +1,5 @@
 import sys
 
-from perfbpfd.cli import main
+from perfbpfd.outputs.cli import main
 
 sys.exit(main())

@@ -18,7 +18,7 @@ from perfbpfd.host.reading import raise_if_temporary, read_public, status_of, un
 from perfbpfd.kernel import btf_structs as abi
 from perfbpfd.kernel.structs import KernelStruct, u32
 from perfbpfd.kernel.syscalls import describe
-from perfbpfd.language.types import VOID, Array, Int, Opaque, Signature, Struct, StructMember, Type, pointer_to
+from perfbpfd.probes.language.types import VOID, Array, Int, Opaque, Signature, Struct, StructMember, Type, pointer_to
 
 # The kinds that `Btf.find` takes for a function, a variable and a typedef.
 FUNC, VARIABLE, TYPEDEF = abi.KIND_FUNC, abi.KIND_VAR, abi.KIND_TYPEDEF

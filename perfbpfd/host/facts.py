@@ -17,7 +17,7 @@ from perfbpfd.host.reading import names_in, read_if_allowed, read_public, status
 from perfbpfd.host.tracefs import Format, parse_format
 from perfbpfd.kernel import cpus
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.language.types import BUILTIN_INTS, Struct, Type
+from perfbpfd.probes.language.types import BUILTIN_INTS, Struct, Type
 
 
 def is_root_cgroup(folder: str) -> bool:

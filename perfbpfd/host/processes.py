@@ -14,7 +14,7 @@ from perfbpfd.base.watcher import StopSignal
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed
 from perfbpfd.kernel import cpus, perf
-from perfbpfd.language import cgroups
+from perfbpfd.probes.language import cgroups
 from perfbpfd.ringbuf import RingSet
 
 # Where the time of a process's start is in /proc/PID/stat, counted from the field after its name.

@@ -16,8 +16,8 @@ from perfbpfd.host.facts import Facts, KernelTypes
 from perfbpfd.kernel import bpf, memory
 from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.language.access import offset_of
-from perfbpfd.language.layout import WORD
+from perfbpfd.probes.language.access import offset_of
+from perfbpfd.probes.language.layout import WORD
 
 _DESCRIPTOR_FIELDS = ("task_struct.files", "files_struct.fdt", "fdtable.fd", "file.private_data")
 _PROGRAM_FIELDS = ("bpf_prog.stats", "bpf_prog_stats.misses", "bpf_array.pptrs")

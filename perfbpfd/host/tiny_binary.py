@@ -11,7 +11,7 @@ from pathlib import Path
 
 from perfbpfd.host.reading import os_error
 from perfbpfd.kernel import elf_structs as elf
-from perfbpfd.language.layout import WORD, round_up
+from perfbpfd.probes.language.layout import WORD, round_up
 
 FUNCTION, PROVIDER, NOTE = "trial", "perfbpfd", "trial"
 # For each machine: its number in ELF, then `nop` and `ret`. The function is two of the first and one of the second.

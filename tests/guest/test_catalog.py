@@ -13,7 +13,7 @@ import socket
 
 import pytest
 
-from perfbpfd.catalog import bundled
+from perfbpfd.probes.catalog import bundled
 from tests.support.catalog_trials import TRIALS, catalog_daemon, xfs_file
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.prometheus import MONITORING, Prometheus

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from perfbpfd.daemon.client import ask_once
 from perfbpfd.host.facts import Facts
+from perfbpfd.outputs.daemon.client import ask_once
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import GETPPID, leaving_nothing
 from tests.support.pods import Pod

@@ -12,7 +12,7 @@ import pytest
 
 from perfbpfd import Engine, HostError
 from perfbpfd.kernel.syscalls import Handle, syscall
-from perfbpfd.readers.names import HostNames
+from perfbpfd.reading.readers.names import HostNames
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import bpf_symbols, leaving_nothing, programs
 from tests.support.profiles import among, folded
@@ -209,7 +209,10 @@ def test_a_profile_fails_rather_than_lack_the_hits_whose_names_are_late(work):
         engine.apply("inventory: false\nprobes: {calls: {syscall: getppid, filter: comm == late, profile: kernel}}")
         run(work, "name", "late", "getppid", 3)
         try:
-            with mock.patch("perfbpfd.engine.engine._PROFILE_PATIENCE", 0), pytest.raises(HostError, match="names"):
+            with (
+                mock.patch("perfbpfd.running.engine.engine._PROFILE_PATIENCE", 0),
+                pytest.raises(HostError, match="names"),
+            ):
                 engine.profile("calls")
         finally:
             may_answer.set()

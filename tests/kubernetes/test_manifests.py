@@ -3,7 +3,7 @@
 import pytest
 
 from perfbpfd import __version__
-from perfbpfd.config.load import load_text
+from perfbpfd.probes.config.load import load_text
 from tests.kubernetes.api_server import MANIFESTS, api_server
 
 # The operator's own definition is not at hand, so this one takes any fields.

@@ -6,9 +6,9 @@ import shutil
 import textwrap
 from pathlib import Path
 
-from perfbpfd.decoders.syscall_name import table
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.sources.syscall import ALIASES
+from perfbpfd.probes.decoders.syscall_name import table
+from perfbpfd.probes.sources.syscall import ALIASES
 from tests.support import languages
 from tests.support.counts import Count, Verdict, judge
 from tests.support.daemon import Daemon, cli, sh

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from perfbpfd import Engine
-from perfbpfd.export.exposition import Exposition
-from perfbpfd.export.negotiation import ScrapeFormat
 from perfbpfd.host.facts import Facts
+from perfbpfd.outputs.export.exposition import Exposition
+from perfbpfd.outputs.export.negotiation import ScrapeFormat
 from tests.support import workloads
 from tests.support.clock import JumpingClock
 from tests.support.daemon import Daemon, wait_for

@@ -5,7 +5,7 @@ import random
 from collections import Counter
 
 from perfbpfd.base.errors import Problem
-from perfbpfd.config.expressions import parse_filter
+from perfbpfd.probes.config.expressions import parse_filter
 from tests.support.random_arithmetic import NUMBERS, comparison, random_expression
 from tests.support.workloads import run
 

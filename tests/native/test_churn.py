@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 
-from perfbpfd.compiler.description import SlotState
+from perfbpfd.compiling.compiler.description import SlotState
 from tests.support.arena import slot_states, slots_of
 from tests.support.daemon import sh, wait_for
 from tests.support.workloads import paused, run

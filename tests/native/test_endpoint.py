@@ -5,7 +5,7 @@ import gzip
 import http.client
 import socket
 
-from perfbpfd.serve.messages import MAX_CONNECTIONS
+from perfbpfd.outputs.serve.messages import MAX_CONNECTIONS
 from tests.support.browser import Browser
 from tests.support.daemon import get
 from tests.support.workloads import run

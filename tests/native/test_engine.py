@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 
 import perfbpfd
-from perfbpfd.compiler import plan
-from perfbpfd.config.load import load_text
-from perfbpfd.readers.arena import ArenaReader
+from perfbpfd.compiling.compiler import plan
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.reading.readers.arena import ArenaReader
 from tests.support.daemon import ROOT, wait_for
 from tests.support.workloads import run
 

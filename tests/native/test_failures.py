@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 
 from perfbpfd import FailedAfterChange, HostError, ProbeError
-from perfbpfd.engine.hooks import Attachment
 from perfbpfd.host import processes
 from perfbpfd.kernel import bpf
+from perfbpfd.running.engine.hooks import Attachment
 from tests.support.daemon import wait_for
 from tests.support.faults import failing_at
 from tests.support.releases import release

@@ -5,7 +5,7 @@ import re
 
 import yaml
 
-from perfbpfd.catalog import bundled
+from perfbpfd.probes.catalog import bundled
 from tests.support.daemon import ROOT, sh
 
 MONITORING = ROOT / "monitoring"

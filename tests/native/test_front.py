@@ -26,7 +26,7 @@ LARGE = f"""
 """
 ATTEMPTS = """
 import os, socket, sys
-from perfbpfd.serve.front import confinement
+from perfbpfd.outputs.serve.front import confinement
 
 folder, control = sys.argv[1:]
 attempts = {

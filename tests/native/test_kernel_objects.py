@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import pytest
 
-from perfbpfd.inventory.programs import describe
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.instructions import Instruction
 from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.reading.inventory.programs import describe
 from tests.support.daemon import cli, sh
 
 SPEC = bpf.MapSpec("test", bpf.MAP_HASH, key_size=4, value_size=8, entries=10_000)

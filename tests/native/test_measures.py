@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from perfbpfd import Engine
-from perfbpfd.config.load import load_text
-from perfbpfd.config.spec import MetricSpec
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.probes.config.spec import MetricSpec
 from tests.support.workloads import paused, run
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from perfbpfd.readers.pods import NAME_PATIENCE
+from perfbpfd.reading.readers.pods import NAME_PATIENCE
 from tests.support.daemon import wait_for
 from tests.support.pods import Pod
 from tests.support.workloads import run

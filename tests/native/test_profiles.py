@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.stacks import step_table
+from perfbpfd.reading.stacks import step_table
 from tests.support.browser import Browser
 from tests.support.daemon import cli, get, sh, wait_for
 from tests.support.profiles import among, folded, held, parse_folded

@@ -5,7 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
-from perfbpfd.state.store import MAX_STORED_HOOKS
+from perfbpfd.running.state.store import MAX_STORED_HOOKS
 from tests.support.daemon import wait_for
 from tests.support.metrics import falls
 from tests.support.workloads import paused, run

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from perfbpfd.compiler.description import SlotState
+from perfbpfd.compiling.compiler.description import SlotState
 from perfbpfd.kernel import bpf
-from perfbpfd.language.cgroups import NAMES_SIZE
-from perfbpfd.readers.cgroups import CgroupNames
+from perfbpfd.probes.language.cgroups import NAMES_SIZE
+from perfbpfd.reading.readers.cgroups import CgroupNames
 from tests.support.arena import own_maps, slot_states, slots_of
 from tests.support.daemon import cli, wait_for
 from tests.support.workloads import paused, run

@@ -6,8 +6,8 @@ from unittest import mock
 
 import pytest
 
-from perfbpfd.engine.deployment import Deployment
-from perfbpfd.engine.hooks import HookSet
+from perfbpfd.running.engine.deployment import Deployment
+from perfbpfd.running.engine.hooks import HookSet
 from tests.support.metrics import falls
 from tests.support.releases import release
 from tests.support.workloads import paused, run

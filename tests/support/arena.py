@@ -3,8 +3,8 @@
 import json
 import os
 
-from perfbpfd.compiler.description import MapId
-from perfbpfd.compiler.plan import plan
+from perfbpfd.compiling.compiler.description import MapId
+from perfbpfd.compiling.compiler.plan import plan
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from tests.support.daemon import sh

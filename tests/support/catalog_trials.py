@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from perfbpfd.catalog import bundled
+from perfbpfd.probes.catalog import bundled
 from tests.support.counts import Between, Count
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.kernel import block_softirqs, device_interrupts

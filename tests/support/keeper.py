@@ -9,7 +9,7 @@ from unittest import mock
 
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.state.store import Store
+from perfbpfd.running.state.store import Store
 from tests.support.daemon import PATIENCE, Daemon
 
 # Takes the stored descriptors from a socket, and passes them on as systemd would.

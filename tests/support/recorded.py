@@ -7,9 +7,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from perfbpfd.compiler.plan import plan
-from perfbpfd.config.load import load_text
+from perfbpfd.compiling.compiler.plan import plan
 from perfbpfd.host.facts import Facts
+from perfbpfd.probes.config.load import load_text
 
 SYMBOLS = [
     "vfs_write", "__pfx_vfs_write", "vfs_write.cold", "vfs_read", "vfs_read.part.0", "vfs_twin", "vfs_twin",

@@ -3,9 +3,9 @@
 import pytest
 
 from perfbpfd.base.errors import ConfigError, ProbeError
-from perfbpfd.config.load import load_text
-from perfbpfd.config.variants import variants
-from perfbpfd.state.identity import identity
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.probes.config.variants import variants
+from perfbpfd.running.state.identity import identity
 from tests.support.recorded import plan_of
 
 

@@ -10,13 +10,13 @@ import subprocess
 import pytest
 
 from perfbpfd.base.errors import ConfigError, ProbeError, Reason
-from perfbpfd.config.load import load_text
 from perfbpfd.host import binaries, locations
 from perfbpfd.host.elf.answers import Needs, Returns
 from perfbpfd.host.elf.spellings import spellings
 from perfbpfd.host.facts import Facts
-from perfbpfd.sources import sources
-from perfbpfd.sources.base import Wanted
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.probes.sources import sources
+from perfbpfd.probes.sources.base import Wanted
 from tests.support import workloads
 
 

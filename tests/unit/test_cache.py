@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from perfbpfd.loaders.build import Builder
-from perfbpfd.loaders.cache import Cache, cache_key
+from perfbpfd.compiling.loaders.build import Builder
+from perfbpfd.compiling.loaders.cache import Cache, cache_key
 from tests.support.recorded import plan_of
 
 KEY = "0" * 24

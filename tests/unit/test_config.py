@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perfbpfd import catalog
 from perfbpfd.base.errors import ConfigError
-from perfbpfd.config.load import load, load_text
-from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
-from perfbpfd.config.probe import OPTIONS
-from perfbpfd.config.top_level import TOP_OPTIONS
+from perfbpfd.probes import catalog
+from perfbpfd.probes.config.load import load, load_text
+from perfbpfd.probes.config.measure import OPTIONS as MEASURE_OPTIONS
+from perfbpfd.probes.config.probe import OPTIONS
+from perfbpfd.probes.config.top_level import TOP_OPTIONS
 from tests.support.daemon import cli
 
 CLEAN = """probes:

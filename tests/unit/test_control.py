@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from perfbpfd import HostError
-from perfbpfd.daemon import client
+from perfbpfd.outputs.daemon import client
 
 
 @pytest.mark.parametrize("command", ["status", "reload", "tail"])

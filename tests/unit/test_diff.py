@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from perfbpfd.config.load import load_text
-from perfbpfd.engine.diff import Action, diff
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.running.engine.diff import Action, diff
 
 PROBE = {"kprobe": "f", "filter": "pid == 1", "labels": ["comm"], "latency": {"buckets": ["1ms"]}, "events": ["pid"]}
 

@@ -7,16 +7,16 @@ import jsonschema
 import pytest
 import yaml
 
-from perfbpfd import catalog
-from perfbpfd.cli import COMMANDS, main
-from perfbpfd.config.load import load_text
-from perfbpfd.config.measure import OPTIONS as MEASURE_OPTIONS
-from perfbpfd.config.probe import OPTIONS
-from perfbpfd.config.terms import KNOWN_TERMS
-from perfbpfd.config.top_level import TOP_OPTIONS, json_schema
-from perfbpfd.config.web import read_web
-from perfbpfd.decoders import decoders
-from perfbpfd.export.books import BOOKS
+from perfbpfd.outputs.cli import COMMANDS, main
+from perfbpfd.outputs.export.books import BOOKS
+from perfbpfd.probes import catalog
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.probes.config.measure import OPTIONS as MEASURE_OPTIONS
+from perfbpfd.probes.config.probe import OPTIONS
+from perfbpfd.probes.config.terms import KNOWN_TERMS
+from perfbpfd.probes.config.top_level import TOP_OPTIONS, json_schema
+from perfbpfd.probes.config.web import read_web
+from perfbpfd.probes.decoders import decoders
 from tests.support.daemon import ROOT
 from tests.support.objects import copy_examples
 

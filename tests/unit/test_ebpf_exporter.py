@@ -7,15 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from perfbpfd.base.errors import ConfigError, Problem
-from perfbpfd.config.load import load_text
-from perfbpfd.ebpf_exporter import patterns
-from perfbpfd.ebpf_exporter.buckets import as_in_go, buckets
-from perfbpfd.ebpf_exporter.decoders import DECODERS
-from perfbpfd.ebpf_exporter.sections import sampled_event
-from perfbpfd.ebpf_exporter.spec import Decoder
 from perfbpfd.host.kallsyms import AddressTable
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.sources.perf_event import numbered_event
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.probes.ebpf_exporter import patterns
+from perfbpfd.probes.ebpf_exporter.buckets import as_in_go, buckets
+from perfbpfd.probes.ebpf_exporter.decoders import DECODERS
+from perfbpfd.probes.ebpf_exporter.sections import sampled_event
+from perfbpfd.probes.ebpf_exporter.spec import Decoder
+from perfbpfd.probes.sources.perf_event import numbered_event
 
 SYMBOLS = AddressTable(b"ffffffff81000000 T first\nffffffff81000100 D data\nffffffffc0000000 t inside\t[mod]\n")
 NAMES = SimpleNamespace(

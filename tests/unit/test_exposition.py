@@ -13,12 +13,12 @@ from prometheus_client.openmetrics import exposition as open_exposition
 from prometheus_client.openmetrics import parser as open_parser
 
 from perfbpfd.base.text import from_c
-from perfbpfd.export.exposition import Exposition
-from perfbpfd.export.family import Family
-from perfbpfd.export.negotiation import ScrapeFormat, negotiate
-from perfbpfd.export.protobuf_format import ProtobufFormat
-from perfbpfd.export.snapshot import Snapshot
-from perfbpfd.export.text_format import TextFormat, library_lines
+from perfbpfd.outputs.export.exposition import Exposition
+from perfbpfd.outputs.export.family import Family
+from perfbpfd.outputs.export.negotiation import ScrapeFormat, negotiate
+from perfbpfd.outputs.export.protobuf_format import ProtobufFormat
+from perfbpfd.outputs.export.snapshot import Snapshot
+from perfbpfd.outputs.export.text_format import TextFormat, library_lines
 
 TEXTS = (st.binary(max_size=8) | st.text('"\\\n%{},= a', max_size=6).map(str.encode)).map(from_c)
 BOUNDS = (Fraction(1, 10**6), Fraction(1), Fraction(2**20))

@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from perfbpfd.config.load import load_text
 from perfbpfd.host.facts import Facts
-from perfbpfd.state.v1.layouts import recognise
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.running.state.v1.layouts import recognise
 from tests.support.random_probes import random_probes
 from tests.support.recorded import facts
 from tests.support.releases import release

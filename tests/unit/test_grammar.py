@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perfbpfd.base.errors import ConfigError, ProbeError, Problem
-from perfbpfd.compiler.layout.filter_table import DONE, GROUP_BEGIN, GROUP_END
-from perfbpfd.compiler.offline import offline_problems
-from perfbpfd.compiler.plan import plan
-from perfbpfd.config.expressions import parse_expression, parse_filter
-from perfbpfd.config.load import load_text
-from perfbpfd.language import syntax as ast
+from perfbpfd.compiling.compiler.layout.filter_table import DONE, GROUP_BEGIN, GROUP_END
+from perfbpfd.compiling.compiler.offline import offline_problems
+from perfbpfd.compiling.compiler.plan import plan
+from perfbpfd.probes.config.expressions import parse_expression, parse_filter
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.probes.language import syntax as ast
 from tests.support.recorded import facts, plan_of
 
 WORDS = """pid comm retval latency task unit cgroup container_id function ip arg0 arg5 args.file args.count args.buf

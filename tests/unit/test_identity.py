@@ -1,7 +1,7 @@
 """Identities are stored, so they must come out the same in every release."""
 
-from perfbpfd.config.load import load_text
-from perfbpfd.state.identity import Identity, identity
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.running.state.identity import Identity, identity
 
 EVERY_PART = """
 probes:

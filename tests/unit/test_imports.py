@@ -11,7 +11,9 @@ def printed_by(statements):
 
 
 def test_the_daemon_loads_no_web_server():
-    loaded = printed_by("import sys, perfbpfd.cli as cli; cli.command_parser('run'); print(*sys.modules)").split()
+    loaded = printed_by(
+        "import sys, perfbpfd.outputs.cli as cli; cli.command_parser('run'); print(*sys.modules)"
+    ).split()
     assert "prometheus_client.process_collector" in loaded
     assert set(UNUSED).isdisjoint(loaded)
 

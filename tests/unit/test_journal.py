@@ -9,9 +9,9 @@ import pytest
 
 from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.readers.misses import MissCounter, miss_readers
-from perfbpfd.state.journal import Contents, Damaged, Journal, Tally
-from perfbpfd.state.v1.journal import OldJournal
+from perfbpfd.reading.readers.misses import MissCounter, miss_readers
+from perfbpfd.running.state.journal import Contents, Damaged, Journal, Tally
+from perfbpfd.running.state.v1.journal import OldJournal
 
 OLD_STATE = b'{"ledger":{"series":[["a"]],"columns":[[7]]},"slots":[[[[0]],[-1]],[[[3,7]],[-1,0]]]}'
 CHANGES = b'[["add","t",["a"],[1,2]],["add","t",["a"],[1,2]],["set","u",5,"x"],["set","v",1,2],["drop","v",null,null]]'

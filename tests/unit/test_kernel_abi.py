@@ -12,7 +12,7 @@ from perfbpfd.kernel import perf, perf_structs, program_info
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kernel.structs import KernelStruct
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.language.types import Int
+from perfbpfd.probes.language.types import Int
 
 MODULES = [
     importlib.import_module(found.name) for found in pkgutil.iter_modules(perfbpfd.kernel.__path__, "perfbpfd.kernel.")

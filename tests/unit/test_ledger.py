@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perfbpfd.compiler.description import Run
+from perfbpfd.compiling.compiler.description import Run
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.readers.base import NameNotReady
-from perfbpfd.readers.ledger import MAKE_ROOM_AFTER, NO_ROW, Ledger
-from perfbpfd.readers.metrics import MetricTotals
-from perfbpfd.readers.series import SeriesReader
-from perfbpfd.readers.shapes import MetricShape
-from perfbpfd.state.journal import Contents, Journal
+from perfbpfd.reading.readers.base import NameNotReady
+from perfbpfd.reading.readers.ledger import MAKE_ROOM_AFTER, NO_ROW, Ledger
+from perfbpfd.reading.readers.metrics import MetricTotals
+from perfbpfd.reading.readers.series import SeriesReader
+from perfbpfd.reading.readers.shapes import MetricShape
+from perfbpfd.running.state.journal import Contents, Journal
 
 SLOT_COUNT = 8
 SLOTS = st.integers(0, SLOT_COUNT - 1)

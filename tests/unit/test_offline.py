@@ -2,8 +2,8 @@
 
 import pytest
 
-from perfbpfd.catalog import bundled
-from perfbpfd.cli import main
+from perfbpfd.outputs.cli import main
+from perfbpfd.probes.catalog import bundled
 
 
 def check(tmp_path, capsys, probe, include=""):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from perfbpfd.cli import COMMANDS
+from perfbpfd.outputs.cli import COMMANDS
 from tests.support.daemon import PATIENCE, ROOT, cli
 
 VERSION = "9.8.7~rc1"

@@ -6,15 +6,15 @@ import subprocess
 import pytest
 
 from perfbpfd.base.errors import ProbeError
-from perfbpfd.compiler.description import MapId
-from perfbpfd.compiler.plan import plan
-from perfbpfd.config.hook_checks import hook_uses
-from perfbpfd.config.load import load_text
+from perfbpfd.compiling.compiler.description import MapId
+from perfbpfd.compiling.compiler.plan import plan
+from perfbpfd.compiling.loaders.build import Builder
+from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.host.binaries import distinct
 from perfbpfd.host.facts import Facts
-from perfbpfd.loaders.build import Builder
-from perfbpfd.loaders.cache import Cache
-from perfbpfd.sources.base import WIDE_GLOB
+from perfbpfd.probes.config.hook_checks import hook_uses
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.probes.sources.base import WIDE_GLOB
 from tests.support.recorded import facts, plan_of
 
 

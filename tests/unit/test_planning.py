@@ -3,9 +3,12 @@
 import pytest
 
 from perfbpfd.base.errors import ProbeError
-from perfbpfd.compiler.plan import Hook, Plan, SiteHooks
+from perfbpfd.compiling.compiler.plan import Hook, Plan, SiteHooks
+from perfbpfd.compiling.loaders.build import Builder
+from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.language.nodes import (
+from perfbpfd.probes.language.nodes import (
     ContextField,
     Literal,
     Load,
@@ -16,10 +19,7 @@ from perfbpfd.language.nodes import (
     shift_left,
     shift_right,
 )
-from perfbpfd.loaders.build import Builder
-from perfbpfd.loaders.built import Build
-from perfbpfd.loaders.cache import Cache
-from perfbpfd.sources.usdt_arguments import Argument
+from perfbpfd.probes.sources.usdt_arguments import Argument
 from tests.support.recorded import facts, plan_of
 
 X0, X1 = ContextField(0, 8), ContextField(8, 8)

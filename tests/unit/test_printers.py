@@ -2,12 +2,12 @@
 
 import pytest
 
-from perfbpfd.cli.targets import config_of
-from perfbpfd.decoders import decoders
-from perfbpfd.decoders.plain import enum_printer
-from perfbpfd.decoders.syscall_name import table
-from perfbpfd.engine.throttle import Backoff
 from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.outputs.cli.targets import config_of
+from perfbpfd.probes.decoders import decoders
+from perfbpfd.probes.decoders.plain import enum_printer
+from perfbpfd.probes.decoders.syscall_name import table
+from perfbpfd.running.engine.throttle import Backoff
 
 ID, POD = "ab" * 32, "0f8e2d1c-3b4a-4c5d-9e6f-7a8b9c0d1e2f"
 

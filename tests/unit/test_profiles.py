@@ -9,18 +9,18 @@ import pytest
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ConfigError
-from perfbpfd.config.load import load_text
-from perfbpfd.export.profile import LOST, OVERFLOW, Frame, Profile
 from perfbpfd.host.kallsyms import AddressTable
-from perfbpfd.inventory.programs import CodeSymbol
-from perfbpfd.inventory.symbols import SymbolTable
-from perfbpfd.readers.names import HostNames
-from perfbpfd.readers.profile import StackTable
-from perfbpfd.stacks import frames
-from perfbpfd.stacks.files import Files
-from perfbpfd.stacks.mappings import Mapping
-from perfbpfd.stacks.messages import Counted
-from perfbpfd.stacks.spaces import Space
+from perfbpfd.outputs.export.profile import LOST, OVERFLOW, Frame, Profile
+from perfbpfd.probes.config.load import load_text
+from perfbpfd.reading.inventory.programs import CodeSymbol
+from perfbpfd.reading.inventory.symbols import SymbolTable
+from perfbpfd.reading.readers.names import HostNames
+from perfbpfd.reading.readers.profile import StackTable
+from perfbpfd.reading.stacks import frames
+from perfbpfd.reading.stacks.files import Files
+from perfbpfd.reading.stacks.mappings import Mapping
+from perfbpfd.reading.stacks.messages import Counted
+from perfbpfd.reading.stacks.spaces import Space
 from tests.support.daemon import sh
 from tests.support.workloads import build
 

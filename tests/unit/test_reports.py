@@ -5,10 +5,10 @@ import json
 import pytest
 
 from perfbpfd.base.errors import HostError, ProbeState, Reason
-from perfbpfd.cli import doctor, main, status
-from perfbpfd.export.page import status_page
-from perfbpfd.export.snapshot import ProbeStatus, Snapshot
-from perfbpfd.export.summary import summarize
+from perfbpfd.outputs.cli import doctor, main, status
+from perfbpfd.outputs.export.page import status_page
+from perfbpfd.outputs.export.snapshot import ProbeStatus, Snapshot
+from perfbpfd.outputs.export.summary import summarize
 
 
 @pytest.mark.parametrize("uncertain", [0, 1234])

@@ -7,7 +7,7 @@ import pytest
 
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import perf
-from perfbpfd.sources.sample_terms import SAMPLE_TERMS
+from perfbpfd.probes.sources.sample_terms import SAMPLE_TERMS
 from tests.support.recorded import plan_of
 
 MEMBERS = {

@@ -7,9 +7,9 @@ import pytest
 import yaml
 
 from perfbpfd.base.errors import ConfigError
-from perfbpfd.config import yamlfile
-from perfbpfd.config.load import load
-from perfbpfd.serve.endpoint import check_web
+from perfbpfd.outputs.serve.endpoint import check_web
+from perfbpfd.probes.config import yamlfile
+from perfbpfd.probes.config.load import load
 
 # Every secret is made of these letters alone, so that any three of them in a row are a leak.
 LEAK = re.compile("[QZXJ]{3}")

@@ -1,7 +1,7 @@
 """The name under which the first release stored a probe's maps."""
 
-from perfbpfd.state.v1.layouts import recognise
-from perfbpfd.state.v1.names import hash_of
+from perfbpfd.running.state.v1.layouts import recognise
+from perfbpfd.running.state.v1.names import hash_of
 from tests.support.recorded import facts, plan_of
 
 

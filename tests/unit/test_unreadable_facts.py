@@ -11,7 +11,7 @@ import pytest
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.libbpf import libbpf
-from perfbpfd.inventory.programs import images
+from perfbpfd.reading.inventory.programs import images
 
 unprivileged = pytest.mark.skipif(os.geteuid() == 0, reason="root may read every file")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perfbpfd.compiler.watches import Watches
+from perfbpfd.compiling.compiler.watches import Watches
 from tests.support.recorded import plan_of
 
 CPUS = 6

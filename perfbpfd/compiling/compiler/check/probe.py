@@ -1,0 +1,200 @@
+"""A whole probe, typed at one site or at one pair of sites."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from perfbpfd.base.errors import Place, ProbeError, Problem, Reason, mismatch
+from perfbpfd.compiling.compiler import tree
+from perfbpfd.compiling.compiler.check.columns import check_column
+from perfbpfd.compiling.compiler.check.constants import STRING_SIZE, Use
+from perfbpfd.compiling.compiler.check.end_scope import EndScope
+from perfbpfd.compiling.compiler.check.filters import check_clause
+from perfbpfd.compiling.compiler.check.profile import check_profile
+from perfbpfd.compiling.compiler.check.scope import Scope, Setting
+from perfbpfd.compiling.compiler.sites import Placement
+from perfbpfd.compiling.compiler.watches import SkipPlan, Watches
+from perfbpfd.host.facts import Facts
+from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.probes.config.spec import Column, HookSpec, MetricSpec, ProbeSpec
+from perfbpfd.probes.language import nodes, syntax
+from perfbpfd.probes.language.access import need_number, offset_of
+from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.language.nodes import Bound, Builtin, Fact, Literal, Node, Operation, Operator
+from perfbpfd.probes.language.types import UINT32
+from perfbpfd.probes.language.values import Printer, Value
+from perfbpfd.probes.measures import measures
+from perfbpfd.probes.measures.spec import MeasureSpec
+from perfbpfd.probes.sources import sources
+from perfbpfd.probes.sources.calls import register
+
+_EVENT_STRING_SIZE = 256
+# The code that searches a string takes the verifier some milliseconds. Only so many patterns get it just in case.
+_FEW_PATTERNS = 4
+
+
+@contextlib.contextmanager
+def _at(place: Place) -> Iterator[None]:
+    """Give a place in the configuration to the problems that are raised inside."""
+    try:
+        yield
+    except Problem as problem:
+        raise problem.at(place) from None
+
+
+def _filter(scope: Scope, clauses: Iterable[syntax.Clause], place: Place) -> tuple[tree.Clause, ...]:
+    with _at(place):
+        return tuple(check_clause(scope, clause) for clause in clauses)
+
+
+def _columns(scope: Scope, columns: Iterable[Column], string_size: int = STRING_SIZE) -> tuple[tree.Column, ...]:
+    checked = []
+    for column in columns:
+        with _at(column.place):
+            checked.append(check_column(scope, column, string_size))
+    return tuple(checked)
+
+
+def check_amount(scope: Scope, spec: MeasureSpec) -> tree.Amount | None:
+    """The value that a measure records, if it has one."""
+    if spec.value is None:
+        return None
+    with _at(spec.place):
+        value = need_number(scope.read(spec.value, Use.NUMBER, WORD), "a measure")
+    is_lost_if_negative = value.signed and not measures()[spec.kind].allows_negative
+    return tree.Amount(value.word, is_lost_if_negative, can_exceed_32_bits=value.type.size > 4)
+
+
+def _metric(scope: Scope, metric: MetricSpec) -> tree.Metric:
+    spec, measure = metric.measure, measures()[metric.measure.kind]
+    amount = check_amount(scope, spec)
+    labels, exemplar = _columns(scope, metric.labels), _columns(scope, metric.exemplar)
+    return tree.Metric(amount, labels, measure.updates(spec), measure.feeds(spec), exemplar)
+
+
+def _call_id(scope: Scope) -> tuple[Node, ...]:
+    """The key that joins an entry to its return: the site's id for the call, and the site itself."""
+    call_id = scope.exit.call_id if scope.exit else scope.site.call_id
+    call = call_id(scope.types).word if call_id else Builtin(Fact.TASK_ADDRESS)
+    return (Operation(Operator.XOR, call, Builtin(Fact.SITE_ID)),)
+
+
+def _may_span_exec(spec: ProbeSpec) -> bool:
+    """Whether, by the names of its targets, a thread may take on its process's id between the start and the end."""
+    targets = spec.hooks[0].targets
+    return not sources()[targets.source].is_in_user_code and any("exec" in name for name in targets.names)
+
+
+def _key(scope: Scope, hook: HookSpec, may_span_exec: bool, by_goroutine: bool) -> tuple[Node, ...]:
+    """The key that joins a start to the end of `until`. By default it is the thread, goroutine or idle CPU."""
+    if hook.key:
+        with _at(hook.targets.place):
+            return tuple(scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key)
+    if by_goroutine:
+        registers = CONVENTIONS[scope.setting.facts.machine]
+        return register(registers, registers.goroutine), scope.term("pid").word
+    if may_span_exec:
+        return Builtin(Fact.TASK_ADDRESS), scope.term("pid").word
+    inverted_cpu = Operation(Operator.XOR, Builtin(Fact.CPU), Literal(-1))
+    return (nodes.Let(scope.term("tid").word, nodes.Choice(Bound(), Bound(), inverted_cpu)),)
+
+
+def _recording_hook(
+    spec: ProbeSpec, scope: Scope, until_scope: Scope, key: tuple[Node, ...], clauses: tuple[tree.Clause, ...]
+) -> tree.RecordingHook:
+    """`until_scope` is for what is written inside `until`, and `scope` for everything else."""
+    metrics = tuple(_metric(scope, metric) for metric in spec.metrics)
+    labels = _columns(scope, spec.hooks[0].labels)
+    event = _columns(scope, spec.events, _EVENT_STRING_SIZE)
+    when: tuple[tree.Clause, ...] = ()
+    if spec.until:
+        labels += _columns(until_scope, spec.until.labels)
+        event += _columns(until_scope, spec.until.events, _EVENT_STRING_SIZE)
+        when = _filter(until_scope, spec.until.when, spec.until.when_place)
+    uses_latency = any("latency" in syntax.terms(expr) for expr in spec.expressions())
+    profile = check_profile(spec, scope)
+    return tree.RecordingHook(key, uses_latency, clauses, labels, metrics, event, when, profile, spec.sample)
+
+
+def _two_hooks(
+    spec: ProbeSpec, start: Scope, end: EndScope, until_scope: Scope
+) -> tuple[tree.StartHook, tree.RecordingHook]:
+    """`end` and `until_scope` are the same hook, but what is written inside `until` is never read at the start."""
+    body, until = spec.hooks[0], spec.until
+    with _at(body.filter_place):
+        late_clauses = [clause for clause in body.filter if any(map(end.is_late, syntax.sides((clause,))))]
+    early_clauses = [clause for clause in body.filter if clause not in late_clauses]
+    start_filter = _filter(start, early_clauses, body.filter_place)
+
+    if until:
+        kind = _may_span_exec(spec), start.site.is_go and until_scope.site.is_go
+        start_key, end_key = _key(start, body, *kind), _key(until_scope, until, *kind)
+        if list(map(tree.size_of, start_key)) != list(map(tree.size_of, end_key)):
+            problem = mismatch("the two keys differ in kind", "pair numbers with numbers and strings with strings")
+            raise problem.at(until.targets.place)
+    else:
+        start_key, end_key = _call_id(start), _call_id(end)
+
+    end_filter = _filter(end, late_clauses, body.filter_place)
+    if until:
+        end_filter += _filter(until_scope, until.filter, until.filter_place)
+    recording = _recording_hook(spec, end, until_scope, end_key, end_filter)
+
+    # A start is tied to its thread, and ends with it, unless a key of the user's says otherwise.
+    may_change_thread = _may_span_exec(spec) or start.site.is_go
+    thread = Literal(0) if body.key else start.term("pid" if may_change_thread else "tid").word
+    start_hook = tree.StartHook(
+        start_key, start_filter, tuple(end.saved), thread, pairs_by_call=until is None, replaces=spec.restart != "keep"
+    )
+    return start_hook, recording
+
+
+def _has_few_patterns(spec: ProbeSpec) -> bool:
+    clauses = (clause for hook in spec.hooks for clause in (*hook.filter, *hook.when))
+    comparisons = [comparison for clause in clauses for comparison in clause]
+    comparisons += (part.condition for part in spec.parts() if isinstance(part, syntax.Conditional))
+    return sum("~" in comparison.operator for comparison in comparisons) <= _FEW_PATTERNS
+
+
+def _skip_check(spec: ProbeSpec, watches: Watches, end: EndScope) -> tree.SkipCheck:
+    if spec.until:
+        return tree.SkipCheck(watches)
+    offset = offset_of(end.types, "task_struct", "se") + offset_of(end.types, "sched_entity", "nr_migrations")
+    migrations = Value(UINT32, nodes.TaskField(offset))
+    return tree.SkipCheck(watches, (end.save(migrations).word, migrations.word), end.site.loses_returns)
+
+
+def check_probe(
+    spec: ProbeSpec,
+    facts: Facts,
+    functions: Printer,
+    first: Placement,
+    second: Placement | None,
+    skips: SkipPlan,
+) -> tree.CheckedProbe:
+    """Check a generated probe with its hook at `first` and its end, if it has one, at `second`. Raises ProbeError.
+
+    `functions` is the printer of the `function` term.
+    """
+    setting = Setting(facts, functions, all_search=_has_few_patterns(spec))
+    scope = Scope(first, setting)
+    if second is None:
+        body = spec.hooks[0]
+        recording = _recording_hook(spec, scope, scope, (), _filter(scope, body.filter, body.filter_place))
+        probe = tree.CheckedProbe(None, recording, first.point.exclusive)
+    else:
+        is_return = spec.until is None
+        follows_pointers = is_return and sources()[first.source].returns
+        end = EndScope(second, setting, scope, is_return, follows_pointers)
+        skip_check = _skip_check(spec, skips.watches, end) if skips.watches else None
+        start, recording = _two_hooks(spec, scope, end, Scope(second, setting))
+        exclusive = first.point.exclusive and second.point.exclusive
+        probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.witnessed)
+    if facts.cgroup_root is None and probe.names_cgroups:
+        raise ProbeError(
+            Reason.UNSUPPORTED,
+            "the names of cgroups, units, pods and containers need cgroup v2, which is not mounted",
+            "boot with systemd.unified_cgroup_hierarchy=1",
+        )
+    return probe

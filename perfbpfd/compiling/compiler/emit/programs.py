@@ -1,0 +1,168 @@
+"""The bodies of a probe's programs: its start, the hook that records, its sweeper and its witness."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from perfbpfd.compiling.compiler import tree
+from perfbpfd.compiling.compiler.description import Book
+from perfbpfd.compiling.compiler.emit.columns import emit_columns
+from perfbpfd.compiling.compiler.emit.expressions import Expressions
+from perfbpfd.compiling.compiler.emit.filters import emit_filter, emit_when
+from perfbpfd.compiling.compiler.emit.metrics import emit_metrics
+from perfbpfd.compiling.compiler.emit.profile import emit_sampled
+from perfbpfd.compiling.compiler.emit.writer import Writer, declarations
+from perfbpfd.compiling.compiler.layout.frames import Frame
+from perfbpfd.compiling.compiler.layout.probe import ProbeLayout
+from perfbpfd.compiling.compiler.layout.records import CallLayout
+from perfbpfd.probes.language.nodes import Node
+
+# The machines that never let a load pass an earlier load.
+_KEEP_LOADS_IN_ORDER = ("x86_64",)
+
+
+def _fill_match(reader: Expressions, key: Sequence[Node], calls: CallLayout, leave_if_failed: str) -> None:
+    for node, field in zip(key, calls.match.fields, strict=True):
+        part = reader.store(node, f"F->match.{field}")
+        if part.statuses:
+            reader.out.add(f"{leave_if_failed}({part.fault});")
+
+
+def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout) -> None:
+    out = reader.out
+    for saved, fields in zip(start.saved, calls.saved, strict=True):
+        value = reader.store(saved.node, f"F->call.{fields.value}")
+        if fields.fault:
+            out.add(f"F->call.{fields.fault} = {value.fault};")
+        if fields.address:
+            out.add(f"F->call.{fields.address} = {value.code};")
+    reader.store(start.thread, "F->call.thread")
+
+
+def _time_of_start(probe: tree.CheckedProbe, start: tree.StartHook) -> str:
+    if probe.skip_check is None:
+        return "now()"
+    return f"TIME_OF_START({'SITE_NUMBER' if start.pairs_by_call else 0})"
+
+
+def _check_skips(reader: Expressions, check: tree.SkipCheck, time: str) -> None:
+    if check.migrations is None:
+        reader.out.add(f"CHECK_SKIPS({time});")
+        return
+    at_start, at_end = (reader.word(node).code for node in check.migrations)
+    reader.out.add(f"CHECK_SKIPS_OF_CALL({time}, {at_start} == {at_end}, {check.loses_returns:d});")
+
+
+class Programs:
+    """Emits the programs of one checked probe, for one machine. A `verdict` is what the program returns."""
+
+    def __init__(
+        self, probe: tree.CheckedProbe, layout: ProbeLayout, machine: str, may_serve_many_sites: bool = False
+    ) -> None:
+        self._probe = probe
+        self._layout = layout
+        self._shared = layout.shared
+        self._machine = machine
+        self._may_serve_many_sites = may_serve_many_sites
+
+    def start(self, verdict: int) -> str:
+        """The first of two hooks."""
+        start, calls, frame = self._probe.start, self._shared.calls, self._layout.start_frame
+        assert start and calls and frame
+        out = Writer()
+        reader = Expressions(out, (), frame.rooms, self._shared.table.node_entries)
+        if start.pairs_by_call:
+            # Even an entry that is filtered proves that an earlier call with its id is over.
+            _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
+            out.add("FORGET_CALL();")
+        emit_filter(reader, start.filter, self._shared.table.start_entries)
+        if not start.pairs_by_call:
+            _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
+        _save_values(reader, start, calls)
+        # The clock is read last, so that the latency leaves out as much of this program as it can.
+        out.add(f"F->call.since = {_time_of_start(self._probe, start)};")
+        if start.pairs_by_call:
+            out.add("SAVE_CALL();")
+        elif start.replaces:
+            out.add("SAVE_IN_MAP(restarted, true);")
+        else:
+            out.add("SAVE_IN_MAP(filtered, false);")
+        return self._body(out, frame, verdict, counts_hits=True, if_no_room=Book.BUSY)
+
+    def recording(self, verdict: int) -> str:
+        """A probe's only hook, or the second of two."""
+        start, hook, shared = self._probe.start, self._probe.recording, self._shared
+        out = Writer()
+        saved = shared.calls.saved if shared.calls else ()
+        reader = Expressions(out, saved, self._layout.recording_frame.rooms, shared.table.node_entries)
+        if start and shared.calls:
+            if hook.uses_latency:
+                out.hoisted("ended", "now()")
+            emit_when(reader, hook.when, shared.table.when_entries)
+            _fill_match(reader, hook.key, shared.calls, "UNMATCHED_IF_FAILED")
+            take = "TAKE_CALL()" if start.pairs_by_call else "TAKE_FROM_MAP()"
+            out.add(f"if (!{take}) LEAVE(unmatched);")
+            if hook.uses_latency:
+                out.add("u64 latency = ended - F->call.since;", "CHECK_LATENCY(latency);")
+        emit_filter(reader, hook.filter, shared.table.recording_entries)
+        if start and self._layout.has_frame_in_scratch:
+            out.add("CHECK_NONE_SINCE_START(crowded, busy);")
+        if self._probe.witnessed:
+            out.add("CHECK_NONE_SINCE_START(held_off, skipped);")
+        if self._probe.skip_check:
+            _check_skips(reader, self._probe.skip_check, "ended" if hook.uses_latency else "now()")
+        emit_sampled(reader, hook, shared, emit_metrics(reader, hook, shared.metrics))
+        if shared.event:
+            out.add("F->event.time = now();")
+            emit_columns(reader, shared.event, hook.event)
+            out.add("SEND_EVENT();")
+        # An end that finds no room leaves its start pending, to be booked by the next end or by the sweeper.
+        if_no_room = Book.UNMATCHED if start else Book.BUSY
+        return self._body(out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room)
+
+    def sweeper(self) -> str | None:
+        """The program that the daemon runs to close an abandoned start. Its argument picks the book."""
+        start, calls = self._probe.start, self._shared.calls
+        if start is None or calls is None:
+            return None
+        sweep = "SWEEP_CALL()" if start.pairs_by_call else "SWEEP_MAP()"
+        lines = declarations(self._shared.arena, calls.call)
+        lines += ["struct arena *A = THE_ARENA;", f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
+        return "\n".join(lines)
+
+    def witness(self) -> str | None:
+        """The program that notes when the kernel holds off the others, if the probe needs one."""
+        if self._probe.witnessed is None:
+            return None
+        lines = declarations(self._shared.arena)
+        lines += [
+            "struct arena *A = THE_ARENA;",
+            f"if (ARE_PROGRAMS_HELD_OFF({self._probe.witnessed})) NOTE(held_off);",
+        ]
+        return "\n".join((*lines, "return 0;"))
+
+    def _body(self, out: Writer, frame: Frame, verdict: int, counts_hits: bool, if_no_room: Book) -> str:
+        """Surround a hook's statements with the names that the prelude expects, and with the way out."""
+        reorders_loads = self._machine not in _KEEP_LOADS_IN_ORDER
+        lines = declarations(self._shared.arena, frame.struct)
+        lines += [
+            "struct arena *A = THE_ARENA;",
+            f"enum {{ EXCLUSIVE = {self._probe.exclusive:d}, REORDERS_LOADS = {reorders_loads:d} }};",
+            "u64 word;",
+        ]
+        if self._may_serve_many_sites:
+            lines.append("u64 site_cookie = attach_cookie(ctx);")
+        if counts_hits:
+            lines.append("BOOK(hits);")
+        if frame.is_on_stack:
+            lines.append("struct frame frame, *F = &frame;")
+            way_out = f"out: return {verdict};"
+        else:
+            note = "NOTE(crowded); " if self._probe.start else ""
+            lines += [
+                "struct scratch *block;",
+                f"if (!CLAIM(block)) {{ {note}BOOK({if_no_room}); return {verdict}; }}",
+                "struct frame *F = (void *)block->words;",
+            ]
+            way_out = f"out: RELEASE(block); return {verdict};"
+        return "\n".join((*lines, *out.lines(), way_out))

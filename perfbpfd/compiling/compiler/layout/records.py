@@ -1,0 +1,124 @@
+"""The structs that programs fill with values: keys, events and saved starts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.compiler import tree
+from perfbpfd.compiling.compiler.description import RecordFormat
+from perfbpfd.probes.decoders.string import MarkedText
+from perfbpfd.probes.language.columns import CapturedColumn
+from perfbpfd.probes.language.layout import WORD, Layout
+from perfbpfd.probes.language.nodes import Node
+
+# The field in which a record has one bit for each column that could not be read.
+FAULTS = "faults"
+# The name of an event's struct.
+EVENT = "event"
+
+
+@frozen
+class ColumnFields:
+    """Where one column goes: its value, the number of its text if it has a `map`, and its bit among the faults."""
+
+    value: str
+    text: str | None
+    fault_bit: int | None
+
+
+@frozen
+class RecordLayout:
+    """A series' key or an event's record."""
+
+    struct: Layout
+    columns: tuple[ColumnFields, ...]
+    format: RecordFormat
+
+    def size_before(self, column: int) -> int:
+        """How many bytes the columns before this number take."""
+        if column == len(self.columns):
+            return self.struct.size
+        return self.struct.fields[self.columns[column].value].offset
+
+
+@frozen
+class SavedFields:
+    """Where one saved value goes, with the status of its read if that can fail, and its address if it is read again."""
+
+    value: str
+    fault: str | None
+    address: str | None
+
+
+@frozen
+class CallLayout:
+    """A start that waits for its end: the key that joins the two, and what the start saves."""
+
+    match: Layout
+    call: Layout
+    saved: tuple[SavedFields, ...]
+
+
+def _add_value(struct: Layout, name: str, node: Node) -> str:
+    size = tree.size_of(node)
+    return struct.add(name, None if size is None else size // WORD)
+
+
+def _record(struct: Layout, columns: Sequence[tree.Column]) -> RecordLayout:
+    """Append columns to a struct. Where a column lies depends only on those before it."""
+    fields, captured = [], []
+    for number, column in enumerate(columns):
+        value = _add_value(struct, f"value_{number}", column.node)
+        text = struct.add(f"text_{number}") if column.fold else None
+        can_fail = column.node.can_fail
+        if can_fail and FAULTS not in struct.fields:
+            struct.add(FAULTS)
+        fields.append(ColumnFields(value, text, number if can_fail else None))
+        captured.append(
+            CapturedColumn(
+                column.name,
+                column.printer,
+                struct.position(value),
+                fold_position=struct.position(text) if text else None,
+                texts=column.fold.texts if column.fold else (),
+                fault=(struct.position(FAULTS), number) if can_fail else None,
+            )
+        )
+    return RecordLayout(struct, tuple(fields), RecordFormat(struct.format, tuple(captured)))
+
+
+def lay_out_key(metric_number: int, labels: Sequence[tree.Column]) -> RecordLayout:
+    return _record(Layout(f"key_{metric_number}"), labels)
+
+
+def lay_out_event(fields: Sequence[tree.Column]) -> RecordLayout:
+    struct = Layout(EVENT)
+    struct.add("time")
+    with_marks = [replace(each, printer=MarkedText()) if tree.may_be_cut(each.node) else each for each in fields]
+    return _record(struct, with_marks)
+
+
+def lay_out_exemplar(metric_number: int, fields: Sequence[tree.Column]) -> RecordLayout:
+    struct = Layout(f"latest_{metric_number}")
+    struct.add("time")
+    struct.add("value")
+    return _record(struct, fields)
+
+
+def lay_out_call(start: tree.StartHook) -> CallLayout:
+    match = Layout("match")
+    for number, node in enumerate(start.key):
+        _add_value(match, f"part_{number}", node)
+
+    call = Layout("call")
+    call.add("since")
+    call.add("thread")
+    fields = []
+    for number, saved in enumerate(start.saved):
+        value = _add_value(call, f"value_{number}", saved.node)
+        fault = call.add(f"fault_{number}") if saved.node.can_fail else None
+        address = call.add(f"address_{number}") if saved.is_read_again else None
+        fields.append(SavedFields(value, fault, address))
+    return CallLayout(match, call, tuple(fields))

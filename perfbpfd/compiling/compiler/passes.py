@@ -1,0 +1,177 @@
+"""The three passes, run at each site of a generated probe. All its sites share one arena, so they must agree."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from perfbpfd.base.errors import ProbeError, mismatch
+from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.compiler.check.probe import check_probe
+from perfbpfd.compiling.compiler.emit.programs import Programs
+from perfbpfd.compiling.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
+from perfbpfd.compiling.compiler.sites import Placement, Resolved, function_printer, pairs_by_call, skip_warning
+from perfbpfd.compiling.compiler.tree import CheckedProbe
+from perfbpfd.compiling.compiler.watches import Watches, plan_for_skips
+from perfbpfd.host.facts import Facts
+from perfbpfd.probes.config.spec import ProbeSpec
+
+
+@frozen
+class Program:
+    """The C for one placement."""
+
+    placement: Placement
+    body: str
+    is_end: bool
+
+
+@frozen
+class CompiledProbe:
+    """A generated probe at all of its sites."""
+
+    layout: SharedLayout
+    # For each site, the number of its hook and its programs. Ends come before the starts that they close.
+    programs: tuple[tuple[int, tuple[Program, ...]], ...]
+    sweeper: str | None
+    witness: str | None
+    # The placements that are used, of the probe's own hook and then of its `until`.
+    placements: tuple[tuple[Placement, ...], ...]
+    watches: Watches | None
+    warnings: tuple[str, ...]
+
+
+@frozen
+class _Fitting:
+    """The probe as checked and laid out for one placement of each of its hooks."""
+
+    placements: tuple[Placement, ...]
+    probe: CheckedProbe
+    layout: ProbeLayout
+
+
+def _model_candidates(placements: Sequence[Placement]) -> Sequence[Placement]:
+    """The placements that may set the layout: the first in the host's own files, or failing that any copy's."""
+    own = [placement for placement in placements if not placement.site.other_copy]
+    return own[:1] or placements
+
+
+class _Compiler:
+    """Compiles one probe. One site is the model, which sets the layout, and each other site is compared with it."""
+
+    def __init__(self, spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved]) -> None:
+        self._spec = spec
+        self._facts = facts
+        self._hooks = [hook.placements for hook in hooks]
+        self._pairs_by_call = pairs_by_call(spec)
+        self._functions = function_printer(itertools.chain(*self._hooks))
+        self._skips = plan_for_skips(spec, self._hooks, facts)
+        self._model = self._find_model()
+        # For each target, a few words on each copy of its binary that does not fit.
+        self._skipped: dict[str, list[str]] = defaultdict(list)
+
+    def _end_of(self, placements: tuple[Placement, ...]) -> Placement | None:
+        if self._pairs_by_call:
+            return next(iter(placements[0].at_exits()), replace(placements[0], at_return=True))
+        return placements[1] if self._spec.until else None
+
+    def _fit(self, placements: tuple[Placement, ...], end: Placement | None = None) -> _Fitting:
+        first, end = placements[0], end or self._end_of(placements)
+        probe = check_probe(self._spec, self._facts, self._functions, first, end, self._skips)
+        return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts))
+
+    def _find_model(self) -> _Fitting:
+        errors = []
+        for placements in itertools.product(*map(_model_candidates, self._hooks)):
+            try:
+                return self._fit(placements)
+            except ProbeError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _fitted(self, hook: int, placement: Placement) -> _Fitting:
+        """The model with one hook moved to another placement. Raises ProbeError if the two do not agree."""
+        model = self._model
+        if placement is model.placements[hook]:
+            return model
+        placements = list(model.placements)
+        placements[hook] = placement
+        fitting = self._fit(tuple(placements))
+        agrees = fitting.layout.shared == model.layout.shared
+        # With `until`, any end may close any start, so neither may depend on where the other is.
+        if self._spec.until and hook == 0:
+            agrees = agrees and fitting.probe.recording == model.probe.recording
+        elif self._spec.until:
+            agrees = agrees and fitting.probe.start == model.probe.start
+        if not agrees:
+            names = f"{model.placements[hook].site.function} and {placement.site.function}"
+            raise mismatch(
+                f"the types that this probe reads differ between {names}",
+                "cast them to one type with .as(), or make two probes",
+            )
+        return fitting
+
+    def _fittings(self, hook: int) -> Iterator[_Fitting]:
+        """A fitting for each placement of one hook. A copy of a binary that the user did not name fails alone."""
+        for placement in self._hooks[hook]:
+            try:
+                yield self._fitted(hook, placement)
+            except ProbeError as error:
+                if not placement.site.other_copy:
+                    raise
+                self._skipped[placement.target].append(f"{placement.site.other_copy} ({error.message})")
+
+    def _emitter(self, fitting: _Fitting) -> Programs:
+        is_linkable = fitting.placements[0].site.entry.multi_link is not None
+        return Programs(fitting.probe, fitting.layout, self._facts.machine, is_linkable)
+
+    def _at_exits(self, fitting: _Fitting) -> list[Program]:
+        """A program for each exit of a site, the first exit's last. Exits of one kind have the same code."""
+        bodies: dict[object, str] = {}
+        programs: list[Program] = []
+        for end in fitting.placements[0].at_exits():
+            kind = end.exit and end.exit.call_id
+            if kind not in bodies:
+                there = self._fit(fitting.placements, end) if bodies else fitting
+                bodies[kind] = self._emitter(there).recording(end.point.verdict)
+            programs.insert(0, Program(end, bodies[kind], is_end=True))
+        return programs
+
+    def _programs(self, fitting: _Fitting, hook: int) -> tuple[Program, ...]:
+        """The programs that go on the site of one of a fitting's hooks."""
+        emit = self._emitter(fitting)
+        first, end = fitting.placements[0], self._end_of(fitting.placements)
+        if end is None:
+            return (Program(first, emit.recording(first.point.verdict), is_end=False),)
+        programs = self._at_exits(fitting) if self._pairs_by_call else []
+        if hook == 1:
+            programs.append(Program(end, emit.recording(end.point.verdict), is_end=True))
+        if hook == 0:
+            programs.append(Program(first, emit.start(first.point.verdict), is_end=False))
+        return tuple(programs)
+
+    def compile(self) -> CompiledProbe:
+        programs = []
+        used: list[list[Placement]] = [[] for _ in self._hooks]
+        for hook in reversed(range(len(self._hooks))):
+            for fitting in self._fittings(hook):
+                programs.append((hook, self._programs(fitting, hook)))
+                used[hook].append(fitting.placements[hook])
+        warnings = [skip_warning(target, skipped) for target, skipped in self._skipped.items()]
+        model, emit = self._model, self._emitter(self._model)
+        return CompiledProbe(
+            model.layout.shared,
+            tuple(programs),
+            emit.sweeper(),
+            emit.witness(),
+            tuple(map(tuple, used)),
+            self._skips.watches,
+            (*warnings, *self._skips.warnings),
+        )
+
+
+def compile_probe(spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved]) -> CompiledProbe:
+    """Check, lay out and emit a probe at the placements of its own hook and of its `until`. Raises ProbeError."""
+    return _Compiler(spec, facts, hooks).compile()

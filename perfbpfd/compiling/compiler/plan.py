@@ -1,0 +1,286 @@
+"""A plan: a spec resolved against one kernel, with its maps, its sites and the code for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import field, replace
+from types import MappingProxyType
+
+from perfbpfd.base.errors import HostError, ProbeError, ProbeState, Reason
+from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.compiler.cautions import cautions
+from perfbpfd.compiling.compiler.description import ArenaDescription, MapId, RecordFormat, Run
+from perfbpfd.compiling.compiler.layout.arena import counter_addresses
+from perfbpfd.compiling.compiler.passes import compile_probe
+from perfbpfd.compiling.compiler.program_sites import (
+    check_architecture,
+    kernel_addresses,
+    may_go_without,
+    resolve_function,
+)
+from perfbpfd.compiling.compiler.sites import Placement, count_sites, resolve_hooks, site_id
+from perfbpfd.compiling.compiler.watches import WITNESS_POINT, Watches
+from perfbpfd.host import privileges
+from perfbpfd.host.elf import libdw
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.privileges import in_initial_namespace
+from perfbpfd.kernel import bpf
+from perfbpfd.probes.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec, Setting
+from perfbpfd.probes.config.variants import Choice, Variant, variants
+from perfbpfd.probes.language.values import Topic
+from perfbpfd.probes.sources import sources
+from perfbpfd.probes.sources.base import AttachPoint
+
+# The alternatives of `any` that the kernel would not attach to, each with its reason.
+Refusals = Mapping[Choice, ProbeError]
+_NO_PTRACE = (
+    "without CAP_SYS_PTRACE, containers and processes older than the daemon may have no names or user stacks; "
+    "the drop-in uprobes-everywhere.conf gives it"
+)
+
+
+@frozen
+class Hook:
+    """One program at one point. `body` is generated C, or the name of a function in the user's program."""
+
+    point: AttachPoint
+    body: str
+    site_id: int = 0
+    # It only closes starts that another hook of the probe has saved, so it needs no switch of its own.
+    is_end: bool = False
+    # The number of its site's own watch, if each site has one.
+    site_number: int | None = None
+
+
+@frozen
+class SiteHooks:
+    """The hooks of one site. They stand or fall together, and are attached in order: an end before its start."""
+
+    function: str
+    source: str
+    # The alternative of `any` that it belongs to.
+    choice: Choice | None
+    hooks: tuple[Hook, ...]
+    # The user did not name the site, so if it will not attach, the probe goes on.
+    optional: bool
+    # If its hooks are multi-links: the sites that they stand for.
+    members: tuple[SiteHooks, ...] = ()
+
+
+@frozen
+class Plan:
+    """All that is needed to load, attach and read a probe. It holds none of the facts, so their memory can go."""
+
+    spec: ProbeSpec
+    groups: tuple[SiteHooks, ...]
+    # By placeholder. Those of a user's program are known only once it is compiled.
+    maps: Mapping[int, bpf.MapSpec] = field(default_factory=dict)
+    # None for a user's program.
+    arena: ArenaDescription | None = None
+    # The words to write into a bank of the arena's filter table.
+    filter_table: tuple[int, ...] = ()
+    # For a probe with two hooks, the C of the program that closes abandoned starts.
+    sweeper: str | None = None
+    # The kernel may skip the return of a call whose entry it has shown.
+    loses_returns: bool = False
+    watches: Watches | None = None
+    # For each watch, where the addresses of its counters go in the arena.
+    counter_addresses: tuple[Run, ...] = ()
+    # The word of the arena from which programs know how far Unix time is ahead of theirs.
+    wall_clock_offset: int | None = None
+    warnings: tuple[str, ...] = ()
+    # What `any` settled on.
+    choices: tuple[Choice, ...] = ()
+    # The key in the records of its profile's user stacks.
+    stack_key: RecordFormat | None = None
+    # The constants through which an object learns where symbols of the kernel are.
+    kernel_addresses: tuple[Setting, ...] = ()
+
+    @property
+    def topics(self) -> set[Topic | None]:
+        """The kinds of name that a generated probe's labels, exemplars, events and stacks depend on."""
+        if self.arena is None:
+            return set()
+        records = [self.arena.event, self.stack_key]
+        records += (metric.slots.key for metric in self.arena.metrics if metric.slots)
+        records += (metric.exemplars.record for metric in self.arena.metrics if metric.exemplars)
+        topics = {column.printer.topic for record in records if record for column in record.columns}
+        of_maps = {MapId.STACKS: Topic.USER_CODE, MapId.PODS: Topic.PODS}
+        return topics | {topic for placeholder, topic in of_maps.items() if placeholder in self.maps}
+
+    @property
+    def sites_in_limit(self) -> int:
+        """How many sites it takes of the limit for all probes."""
+        return count_sites((group.function, group.hooks[0].point) for group in self.groups)
+
+    @property
+    def sites(self) -> list[SiteHooks]:
+        """The groups that the probe's targets matched, which is all but a witness."""
+        return [group for group in self.groups if group.hooks[0].point is not WITNESS_POINT]
+
+    @property
+    def chosen(self) -> tuple[str, ...]:
+        return tuple(choice.text for choice in self.choices)
+
+    @property
+    def bodies(self) -> list[str]:
+        """The body of each of its programs, once."""
+        bodies = [hook.body for group in self.groups for hook in group.hooks]
+        if self.sweeper:
+            bodies.append(self.sweeper)
+        return list(dict.fromkeys(bodies))
+
+
+def _site_hooks(placement: Placement, choice: Choice | None, *hooks: Hook) -> SiteHooks:
+    return SiteHooks(placement.site.function, placement.source, choice, hooks, placement.site.optional)
+
+
+def _plan_generated(variant: Variant, facts: Facts) -> Plan:
+    spec = variant.spec
+    resolved = resolve_hooks(spec, facts)
+    compiled = compile_probe(spec, facts, resolved)
+    groups: list[SiteHooks] = []
+    for number, programs in compiled.programs:
+        site_number = len(groups) if compiled.watches and not spec.until else None
+        hooks = (
+            Hook(each.placement.point, each.body, site_id(each.placement.site), each.is_end, site_number)
+            for each in programs
+        )
+        groups.append(_site_hooks(programs[0].placement, variant.choice_for(number), *hooks))
+    if compiled.witness:
+        witness = Hook(WITNESS_POINT, compiled.witness, is_end=True)
+        groups.insert(0, SiteHooks("sched_switch", "rawtracepoint", None, (witness,), optional=False))
+    sites = [[placement.site for placement in placements] for placements in compiled.placements]
+    warnings = [warning for each in resolved for warning in each.warnings]
+    warnings += compiled.warnings
+    warnings += cautions(spec, sites)
+    return Plan(
+        spec,
+        tuple(groups),
+        maps=compiled.layout.maps,
+        arena=compiled.layout.description,
+        filter_table=compiled.layout.table.words,
+        sweeper=compiled.sweeper,
+        loses_returns=sites[0][0].loses_returns,
+        wall_clock_offset=compiled.layout.arena.word("wall_clock_offset"),
+        watches=compiled.watches,
+        counter_addresses=counter_addresses(compiled.layout.arena),
+        warnings=tuple(dict.fromkeys(warnings)),
+        stack_key=stacks.key.format if (stacks := compiled.layout.user_stacks) and stacks.key else None,
+    )
+
+
+def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
+    if program.object and program.object.fault:
+        is_refused = program.exporter and program.exporter.fault
+        raise ProbeError(Reason.UNSUPPORTED if is_refused else Reason.COMPILE, *program.object.fault)
+    if program.object:
+        check_architecture(program, program.object, facts.machine)
+    groups: list[SiteHooks] = []
+    warnings: list[str] = []
+    missing: list[ProbeError] = []
+    for number, (function, targets) in enumerate(program.hooks):
+        try:
+            resolved = resolve_function(program, function, targets, facts, variant.spec.unsafe_returns)
+        except ProbeError as error:
+            if not may_go_without(program, function, error):
+                raise
+            missing.append(error)
+            warnings.append(f"{function} is not attached: {error.message}")
+            continue
+        choice = variant.choice_for(number)
+        groups += (_site_hooks(each, choice, Hook(each.point, function)) for each in resolved.placements)
+        warnings += resolved.warnings
+    if not groups:
+        raise missing[0]
+    return Plan(
+        variant.spec,
+        tuple(groups),
+        warnings=tuple(dict.fromkeys(warnings)),
+        kernel_addresses=kernel_addresses(program, facts),
+    )
+
+
+def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
+    """One error for those of all alternatives. If any of them may work later, the probe waits."""
+    causes = list(dict.fromkeys(error.message for error in errors))
+    if len(causes) == 1:
+        return errors[0]
+    waiting = [error for error in errors if error.state is ProbeState.WAITING]
+    reason = (waiting or errors)[0].reason
+    return ProbeError(reason, "none of the targets under `any` works here", *causes)
+
+
+def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
+    """Raise ProbeError if the processes that `only` names cannot be found on this host."""
+    if spec.only is None or not any(sources()[targets.source].is_in_user_code for targets in spec.targets):
+        return
+    if not in_initial_namespace("pid"):
+        raise ProbeError(Reason.UNSUPPORTED, "`only` needs the host's process ids", "run in the host's PID namespace")
+    if spec.only.kind != "pid" and facts.cgroup_root is None:
+        raise ProbeError(Reason.UNSUPPORTED, f"`only` needs cgroup v2 for a {spec.only.kind}, and that is not mounted")
+
+
+def _unwinder_warnings(made: Plan) -> tuple[str, ...]:
+    """What is lacking to name a probe's user code. Raises ProbeError if that cannot be done at all."""
+    if Topic.USER_CODE not in made.topics:
+        return ()
+    try:
+        libdw.library()
+        if not in_initial_namespace("pid"):
+            raise HostError("naming user code needs the host's process ids", "run in the host's PID namespace")
+    except HostError as error:
+        raise ProbeError(Reason.UNSUPPORTED, error.problem, error.remedy).at(made.spec.place, made.spec.name) from None
+    if privileges.may_trace() and "CAP_SYS_PTRACE" not in privileges.capabilities():
+        return (_NO_PTRACE,)
+    return ()
+
+
+def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})) -> Plan:
+    """Plan one probe, or raise ProbeError."""
+    if facts.lockdown == "confidentiality":
+        message = "kernel lockdown (confidentiality) forbids kprobes and reads of the kernel's memory"
+        raise ProbeError(Reason.PERMISSION, message, "boot with lockdown=integrity").at(spec.place, spec.name)
+    _check_scope(spec, facts)
+    errors: list[ProbeError] = []
+    for variant in variants(spec):
+        if refusals := [refused[choice] for choice in variant.choices if choice in refused]:
+            errors.append(refusals[0])
+            continue
+        try:
+            if isinstance(variant.spec.body, ProgramSpec):
+                made = _plan_program(variant, variant.spec.body, facts)
+            else:
+                made = _plan_generated(variant, facts)
+        except ProbeError as error:
+            # A passing shortage says nothing of this kernel, and a later alternative may be wrong for it.
+            if error.reason is Reason.RESOURCES:
+                raise error.at(spec.place, spec.name) from None
+            errors.append(error)
+        else:
+            return replace(made, spec=spec, choices=variant.choices, warnings=made.warnings + _unwinder_warnings(made))
+    raise _no_alternative_works(errors).at(spec.place, spec.name)
+
+
+def plan_all(
+    specs: Sequence[tuple[ProbeSpec, Refusals]], facts: Facts, other_sites: int = 0
+) -> list[Plan | ProbeError]:
+    """A plan or an error for each spec, which comes with its refused alternatives of `any`.
+
+    `other_sites` is how many sites other probes hold, of the limit for all.
+    """
+    results: list[Plan | ProbeError] = []
+    for spec, refused in specs:
+        try:
+            made = plan(spec, facts, refused)
+            if other_sites + made.sites_in_limit > MAX_TOTAL_SITES:
+                message = f"its {made.sites_in_limit} sites would pass the limit of {MAX_TOTAL_SITES} for all probes"
+                raise ProbeError(Reason.LIMIT, message, "narrow the globs")
+            other_sites += made.sites_in_limit
+            results.append(made)
+        except ProbeError as error:
+            error.at(spec.place, spec.name)
+            # Its traceback would keep the facts alive.
+            results.append(error.with_traceback(None))
+    facts.close_binaries()
+    return results

@@ -1,0 +1,90 @@
+"""The prelude: the C macros that generated programs are made of, with one header per subject.
+
+A constant that Python needs too is defined in Python, and reaches the headers from here.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+
+from perfbpfd.compiling.compiler.description import MapId, SlotState
+from perfbpfd.compiling.compiler.layout import filter_table
+from perfbpfd.compiling.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
+from perfbpfd.compiling.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
+from perfbpfd.compiling.compiler.layout.stacks import PIECE, WORK_WORDS
+from perfbpfd.compiling.compiler.tree import SEARCHED_SIZE
+from perfbpfd.probes.decoders.string import CUT
+from perfbpfd.probes.language import cgroups
+from perfbpfd.probes.language.layout import WORD
+from perfbpfd.reading.stacks import record, step_table
+
+# Each may use those before it.
+_HEADERS = (
+    "helpers.h",
+    "memory.h",
+    "arithmetic.h",
+    "spelling.h",
+    "books.h",
+    "scratch.h",
+    "filters.h",
+    "series.h",
+    "calls.h",
+    "skips.h",
+    "cgroups.h",
+    "pods.h",
+    "stacks.h",
+)
+_OF_STEPS = (
+    *("INDEX_BITS", "TAG_BITS", "MOVE_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
+    *("MULTIPLIER", "FROM_FRAME_POINTER", "OUTERMOST"),
+)
+
+
+def _constants() -> dict[str, int]:
+    return {
+        **{f"{each.name}_MAP": each.value for each in MapId},
+        **{f"SLOT_{each.name}": each.value for each in SlotState},
+        "NEGATIVE_CONSTANT": filter_table.NEGATIVE_CONSTANT,
+        "CHUNK_ROOM": filter_table.CHUNK_ROOM,
+        "CHUNK_LENGTH": filter_table.CHUNK_LENGTH,
+        "MOST_CHUNKS": filter_table.MOST_CHUNKS,
+        "CGROUP_PATH_SIZE": cgroups.PATH_SIZE,
+        "CGROUP_UNIT_SIZE": cgroups.UNIT_SIZE,
+        "CGROUP_DEEPEST": cgroups.DEEPEST,
+        "CGROUP_ESCAPE": ord(cgroups.ESCAPE),
+        "CGROUP_WORK_SIZE": CGROUP_WORK_SIZE,
+        "SEARCHED_SIZE": SEARCHED_SIZE,
+        "MOST_PIECES": MOST_PIECES,
+        "SPELLING_SIZE": SPELLING_SIZE,
+        "CUT": CUT,
+        "SHARED_BLOCKS": SHARED_BLOCKS,
+        "MOST_STACK_BYTES": record.MOST_BYTES,
+        "RED_ZONE": record.RED_ZONE,
+        "MOST_RETURNS": record.MOST_RETURNS,
+        "MOST_WALKED": record.MOST_WALKED,
+        "STACK_PIECE": PIECE,
+        "STACK_WORK_WORDS": WORK_WORDS,
+        **{f"STEP_{name}": getattr(step_table, name) for name in _OF_STEPS},
+    }
+
+
+def _suffix_test(macro: str, suffixes: Iterable[str]) -> str:
+    """A macro that tells from the last 8 bytes of a name whether it has one of these suffixes."""
+    tests = []
+    for suffix in suffixes:
+        bits_before = 8 * (WORD - len(suffix))
+        tests.append(f"(ending) >> {bits_before} == {int.from_bytes(suffix.encode(), 'little'):#x}")
+    return f"#define {macro}(ending) ({' || '.join(tests)})"
+
+
+@functools.cache
+def prelude() -> str:
+    """The whole text that goes before generated programs."""
+    lines = ["/* Constants, generated from the compiler's own. */"]
+    lines += (f"#define {name} {value:#x}" for name, value in _constants().items())
+    lines.append(_suffix_test("ENDS_AS_SLICE", [cgroups.SLICE_SUFFIX]))
+    lines.append(_suffix_test("ENDS_AS_UNIT", cgroups.UNIT_SUFFIXES))
+    headers = (Path(__file__).with_name(name).read_text() for name in _HEADERS)
+    return "\n".join((*lines, "", *headers))

@@ -1,0 +1,211 @@
+"""Compiled code: filling in its placeholders, putting it behind a switch, and loading it."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import field
+from typing import NamedTuple
+
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason
+from perfbpfd.base.frozen import frozen
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.instructions import (
+    INSTRUCTION_SIZE,
+    MAP_BY_DESCRIPTOR,
+    MAP_VALUE,
+    Instruction,
+    Opcode,
+    instruction,
+)
+from perfbpfd.kernel.syscalls import Handle, describe
+from perfbpfd.probes.sources.base import AttachPoint
+
+# A jump can pass 32,767 instructions, but the kernel makes a program longer as it inlines and blinds.
+_LONGEST_JUMP = 4096
+# An exit of a user's program that lies further from its start keeps its own result.
+_FARTHEST_EXIT = 16384
+# The source registers by which a 64-bit load asks for the site's id and its number. They are ours, not the kernel's.
+_SITE_ID, _SITE_NUMBER = 7, 8
+_RESULT_REGISTER, _CONTEXT_REGISTER, _SPARE_REGISTER, _SAVED_REGISTER = 0, 1, 2, 6
+_TAIL_CALL_HELPER, _PID_AND_TID_HELPER = 12, 14
+_LOG_LINES = 4
+
+
+class Gate(NamedTuple):
+    """Lets a program run only while the first word of the map `fd` holds `token`."""
+
+    fd: int
+    token: int
+
+
+def _returning(verdict: int) -> bytes:
+    return instruction(Opcode.MOVE, _RESULT_REGISTER, constant=verdict) + instruction(Opcode.EXIT)
+
+
+def _gated(length: int | None, gate: Gate, verdict: int) -> tuple[bytes, bytes]:
+    """What to put before and after a program. While the gate is open, it costs four machine instructions.
+
+    `length` is that of the program in instructions, or None if nothing may follow it.
+    """
+    load = (
+        instruction(Opcode.LOAD_64, _SPARE_REGISTER, MAP_VALUE, constant=gate.fd)
+        + instruction(0)
+        + instruction(Opcode.LOAD_WORD, _SPARE_REGISTER, _SPARE_REGISTER)
+    )
+    leave = _returning(verdict)
+    # The way out goes last if a jump reaches that far, since x86's JIT makes every exit but the first a jump.
+    if length is not None and length <= _LONGEST_JUMP:
+        return load + instruction(Opcode.JUMP_UNLESS_EQUAL, _SPARE_REGISTER, offset=length, constant=gate.token), leave
+    skip = instruction(
+        Opcode.JUMP_IF_EQUAL, _SPARE_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=gate.token
+    )
+    return load + skip + leave, b""
+
+
+def _only_for(pid: int) -> bytes:
+    """What to put before a program so that it runs in one process only.
+
+    The kernel itself runs a return probe's program in any process that has the breakpoint, and tells
+    processes apart by their memory, which a child of vfork shares.
+    """
+    leave = _returning(0)
+    return (
+        instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
+        + instruction(Opcode.CALL, constant=_PID_AND_TID_HELPER)
+        + instruction(Opcode.MOVE, _SPARE_REGISTER, constant=32)
+        + instruction(Opcode.SHIFT_RIGHT, _RESULT_REGISTER, _SPARE_REGISTER)
+        + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=pid)
+        + leave
+        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    )
+
+
+def _unreached_tail_call() -> bytes:
+    """A tail call that is always jumped over. Before a uprobe's program, it keeps the variables on the task's stack.
+
+    From Linux 6.13, a program with 64 bytes of variables or more gets one stack for each CPU instead. A uprobe's
+    program can be preempted by another run of itself, which then overwrites them. A program with a tail call gets
+    no such stack, and the kernel looks for one before it removes code that is never reached.
+    """
+    return (
+        instruction(Opcode.MOVE, _RESULT_REGISTER, constant=0)
+        + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=1, constant=0)
+        + instruction(Opcode.CALL, constant=_TAIL_CALL_HELPER)
+    )
+
+
+def _force_verdict(code: bytearray, length: int, verdict: int) -> bytes:
+    """Send each exit among the first `length` instructions back to one that returns `verdict`, and return that.
+
+    It goes just before the code, so that no subprogram moves.
+    """
+    size, leave = INSTRUCTION_SIZE, _returning(verdict)
+    for index in range(min(length, _FARTHEST_EXIT)):
+        if code[index * size] == Opcode.EXIT:
+            code[index * size : (index + 1) * size] = instruction(Opcode.JUMP, offset=-index - 1 - len(leave) // size)
+    return instruction(Opcode.JUMP, offset=len(leave) // size) + leave
+
+
+@frozen
+class Bytecode:
+    """One compiled function, which names its maps and its site by placeholders."""
+
+    code: bytes
+    # For a user's program: the place and the text of the line that each instruction comes from.
+    lines: Mapping[int, tuple[Place, str]] = field(default_factory=dict)
+    generated: bool = True
+    # The first instruction of its subprograms, if it has any.
+    subprograms_start: int | None = None
+
+    def _wide_loads(self, code: bytearray) -> Iterator[tuple[int, Instruction]]:
+        """Each load of a 64-bit constant, with its offset. A change to it is a change to `code`."""
+        for found in re.finditer(bytes([Opcode.LOAD_64]), self.code[::INSTRUCTION_SIZE]):
+            yield INSTRUCTION_SIZE * found.start(), Instruction.from_buffer(code, INSTRUCTION_SIZE * found.start())
+
+    def placeholders(self) -> set[int]:
+        """Those of the maps that it uses."""
+        loads = self._wide_loads(bytearray(self.code))
+        return {load.imm for _, load in loads if load.src_reg in (MAP_BY_DESCRIPTOR, MAP_VALUE)}
+
+    def patched(self, maps: Mapping[int, int], site_id: int = 0, site_number: int = 0) -> bytearray:
+        """The code with the maps' descriptors and the site's id and number in the place of their placeholders."""
+        constants = {_SITE_ID: site_id, _SITE_NUMBER: site_number}
+        code, size = bytearray(self.code), INSTRUCTION_SIZE
+        for at, load in self._wide_loads(code):
+            if load.src_reg in (MAP_BY_DESCRIPTOR, MAP_VALUE):
+                load.imm = maps[load.imm]
+            elif (constant := constants.get(load.src_reg)) is not None:
+                load.src_reg, load.imm = 0, constant & 0xFFFFFFFF
+                Instruction.from_buffer(code, at + size).imm = constant >> 32
+        return code
+
+    def load(
+        self,
+        point: AttachPoint,
+        name: str,
+        maps: Mapping[int, int],
+        site_id: int = 0,
+        site_number: int = 0,
+        gate: Gate | None = None,
+    ) -> Handle:
+        """Load the program for this point. Raises ProbeError if the kernel refuses it."""
+        with contextlib.ExitStack() as stack:
+            code = self.patched({**maps, **stack.enter_context(self._own_maps(point))}, site_id, site_number)
+            opening, ending = self._frame(code, point, gate)
+            shift = len(opening) // INSTRUCTION_SIZE
+            btf_fd = stack.enter_context(bpf.module_btf(point.module)).fd if point.module and point.btf_id else 0
+            target = {"expected_attach_type": point.attach_type, "attach_btf_id": point.btf_id}
+            try:
+                whole = opening + code + ending
+                return self._hand_to_kernel(point.program_type, whole, name, shift, attach_btf_obj_fd=btf_fd, **target)
+            except bpf.VerifierError as error:
+                raise self._explain(error, shift) from error
+
+    def _frame(self, code: bytearray, point: AttachPoint, gate: Gate | None) -> tuple[bytes, bytes]:
+        """What to put before and after the code at this point."""
+        opening = ending = b""
+        length = len(code) // INSTRUCTION_SIZE
+        if point.verdict and not self.generated:
+            opening = _force_verdict(code, self.subprograms_start or length, point.verdict)
+        if gate:
+            before, ending = _gated(length if self.generated else None, gate, point.verdict or point.idle_verdict)
+            opening = before + opening
+        if point.pid is not None:
+            opening = _only_for(point.pid) + opening
+        if point.copy is not None:
+            opening = _unreached_tail_call() + opening
+        return opening, ending
+
+    def _own_maps(self, point: AttachPoint) -> contextlib.AbstractContextManager[Mapping[int, int]]:
+        """By placeholder, the descriptors of maps that the program at this point shares with no other."""
+        return contextlib.nullcontext({})
+
+    def _hand_to_kernel(self, program_type: int, code: bytes, name: str, shift: int, **further: int) -> Handle:
+        """`shift` is how many instructions have been put before the program's own."""
+        return bpf.load_program(program_type, code, name, b"GPL", **further)
+
+    @staticmethod
+    def _refused_instruction(error: bpf.VerifierError, first_instruction: int) -> int | None:
+        """The last of the program's own instructions that the verifier looked at."""
+        looked_at = re.findall(r"^(\d+): \(", error.log, re.MULTILINE)
+        return int(looked_at[-1]) - first_instruction if looked_at else None
+
+    def _line_of(self, index: int | None) -> tuple[Place | None, str]:
+        before = [number for number in self.lines if index is not None and number <= index]
+        return self.lines[max(before)] if before else (None, "")
+
+    def _explain(self, error: bpf.VerifierError, first_instruction: int) -> ProbeError:
+        """What the verifier said, with the user's own line if it is known."""
+        said = [line for line in error.log.splitlines() if line.strip() and not line.startswith("processed ")]
+        if not said:
+            message = f"the kernel does not load its program: {describe(error)}"
+            if error.errno == errno.EPERM:
+                return ProbeError(Reason.PERMISSION, message, PRIVILEGE_REMEDY)
+            is_short = error.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+            return ProbeError(Reason.RESOURCES if is_short else Reason.ATTACH, message)
+        place, text = self._line_of(self._refused_instruction(error, first_instruction))
+        message = f"the verifier refuses its program: {said[-1]}"
+        return ProbeError(Reason.VERIFIER, message, text, *said[-_LOG_LINES:-1], place=place)

@@ -1,0 +1,1 @@
+"""The ways out: formats, the endpoint, the daemon and the commands."""

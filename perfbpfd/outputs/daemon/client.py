@@ -1,0 +1,80 @@
+"""Asking a running daemon, over its control socket."""
+
+from __future__ import annotations
+
+import json
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from perfbpfd.base.errors import HostError
+from perfbpfd.outputs.daemon.control import MAX_CLIENTS
+
+# A little longer than the daemon itself waits for its probes.
+PATIENCE = 35.0
+
+
+def _request(connection: socket.socket, command: str, **arguments: Any) -> None:
+    connection.sendall(json.dumps({"command": command, **arguments}).encode() + b"\n")
+
+
+def _is_responsive(path: str) -> bool:
+    """Whether the daemon still answers. It need not know the request: its error is answer enough."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(PATIENCE)
+        try:
+            connection.connect(path)
+            _request(connection, "ping")
+            connection.recv(1)
+        except TimeoutError:
+            return False
+        except OSError:  # it is busy or has gone, and the connection that waits will show which
+            return True
+    return True
+
+
+def _wait_for_answer(connection: socket.socket, path: str, may_take_long: bool) -> None:
+    """Wait for the first byte. For a command that may take long, wait as long as the daemon shows signs of life."""
+    connection.settimeout(1.0 if may_take_long else PATIENCE)
+    while True:
+        try:
+            connection.recv(1, socket.MSG_PEEK)
+            return
+        except TimeoutError:
+            if not (may_take_long and _is_responsive(path)):
+                raise
+
+
+def ask(path: str, command: str, **arguments: Any) -> Iterator[bytes]:
+    """The lines of the answer. Raises HostError."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        try:
+            connection.settimeout(PATIENCE)
+            connection.connect(path)
+            _request(connection, command, **arguments)
+            _wait_for_answer(connection, path, may_take_long=command == "reload")
+            connection.settimeout(None if command == "tail" else PATIENCE)
+            with connection.makefile("rb") as reader:
+                first = reader.readline()
+                if not first:
+                    raise ConnectionResetError
+                if first.startswith(b'{"error"'):
+                    raise HostError(json.loads(first)["error"])
+                yield first
+                yield from reader
+        except PermissionError:
+            raise HostError(f"may not use {path}", "run as root or as the daemon's user") from None
+        except (TimeoutError, BlockingIOError):
+            problem = f"the daemon at {path} does not answer"
+            raise HostError(problem, "see whether it is stopped or stuck: systemctl status perfbpfd") from None
+        except (ConnectionResetError, BrokenPipeError):
+            remedy = f"it takes {MAX_CLIENTS} clients, of its own user or root"
+            raise HostError(f"the daemon at {path} hung up", remedy) from None
+        except OSError:
+            remedy = "start one with `perfbpfd run`, or name its socket with --control"
+            raise HostError(f"no daemon answers at {path}", remedy) from None
+
+
+def ask_once(path: str, command: str, **arguments: Any) -> Any:
+    """The answer to a command that has only one."""
+    return json.loads(b"".join(ask(path, command, **arguments)))

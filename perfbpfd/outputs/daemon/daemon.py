@@ -1,0 +1,234 @@
+"""The daemon: an Engine with an endpoint, a control socket, reloads, and notices to systemd."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from perfbpfd.base.errors import ConfigError, FailedAfterChange, HostError, ProbeError, ProbeState, Stopped
+from perfbpfd.base.frozen import frozen
+from perfbpfd.base.loop import Loop
+from perfbpfd.base.worker import Worker
+from perfbpfd.host.systemd import ServiceManager
+from perfbpfd.outputs.daemon import control, tail
+from perfbpfd.outputs.daemon.config_watch import SECONDS_BETWEEN_LOOKS, ConfigWatch
+from perfbpfd.outputs.export.event_log import check_event_log
+from perfbpfd.outputs.export.family import single
+from perfbpfd.outputs.export.snapshot import Snapshot
+from perfbpfd.outputs.export.summary import summarize
+from perfbpfd.outputs.serve.answers import Answers
+from perfbpfd.outputs.serve.endpoint import Endpoint, check_web
+from perfbpfd.probes.config.spec import Config
+from perfbpfd.reading.inventory.listing import listing
+from perfbpfd.running.engine.engine import SNAPSHOT_PATIENCE, Engine
+from perfbpfd.running.state.store import Store
+
+_PROGRESS_EVERY = 1.0
+_PINGS_PER_WATCHDOG_PERIOD = 4
+
+log = logging.getLogger(__name__)
+
+
+@frozen
+class Options:
+    """What the command line says. `load` reads the configuration, at the start and at each reload."""
+
+    load: Callable[[], Config]
+    listen: tuple[str, int] | None = None
+    cache: Path | None = None
+    control: str | None = None
+    # If it is to reload by itself: the files of a configuration.
+    files_to_watch: Callable[[Config], list[str]] | None = None
+
+
+class Daemon:
+    """Its own loop, on the main thread, only accepts commands and keeps time. Signals call its public methods."""
+
+    def __init__(self, options: Options) -> None:
+        """Raises ConfigError or HostError."""
+        self._options = options
+        self._watch = ConfigWatch(options.files_to_watch)
+        self._first_config = self._watch.load(options.load)
+        self._manager = ServiceManager()
+        self._store = Store(self._manager)
+        self._engine = Engine(options.cache, store=self._store)
+        self.loop = Loop()
+        # Reads and applies configurations, one after another.
+        self._configurer = Worker.started("configurer")
+        self._closer = Worker.started("stopper")
+        self._closed: Future[None] | None = None
+        self._endpoint: Endpoint | None = None
+        self._control: control.ControlServer | None = None
+        self._failure: BaseException | None = None
+        self._last_reload_succeeded = True
+        self._ready = threading.Event()
+
+    def run(self) -> None:
+        """Returns after `stop`. Raises HostError, ConfigError or ProbeError if it cannot start."""
+        try:
+            check_event_log(self._first_config.event_log)
+            self._serve()
+        except BaseException:
+            self._stop_serving()
+            self._engine.close()
+            raise
+        self._configurer.submit(self._start)
+        self._report_to_systemd()
+        self.loop.run()
+        if self._closed and self._closed.done():
+            self._closed.result()
+        else:
+            self._engine.flush_events()
+        if self._failure:
+            raise self._failure
+
+    def _serve(self) -> None:
+        config, options = self._first_config, self._options
+        answers = Answers(self._snapshot_to_scrape, self._engine.profile, self._ready.is_set)
+        self._endpoint = Endpoint(options.listen or config.listen, config.web, answers)
+        commands: dict[str, control.Command] = {
+            "status": self._status,
+            "reload": lambda *_: self._configurer.submit(self._reload).result(),
+            "programs": lambda *_: listing(),
+            "tail": self._tail,
+            "profile": lambda request, _: self._engine.profile(str(request.get("probe"))).dump(),
+        }
+        try:
+            self._control = control.ControlServer(options.control or control.default_path(), commands)
+            self.loop.watch(self._control.socket.fileno(), self._control.accept)
+        except HostError as error:
+            if options.control:
+                raise
+            log.warning("%s; status, reload, top, tail and profile will not reach this daemon", error)
+        log.info("serving %s/metrics", self._endpoint.url)
+
+    def _stop_serving(self) -> None:
+        if self._endpoint:
+            self._endpoint.close()
+        if self._control:
+            self.loop.unwatch(self._control.socket.fileno())
+            self._control.close()
+        self._endpoint = self._control = None
+
+    def _start(self) -> None:
+        try:
+            self._engine.apply(self._first_config)
+            if endpoint := self._endpoint:
+                endpoint.wait_until_serving()
+        except Stopped:
+            return
+        except Exception as error:
+            self._failure = error
+            self.loop.post(self._begin_stopping)
+            return
+        self._ready.set()
+        self._manager.notify(f"READY=1\nSTATUS={self._headline()}")
+        log.info("ready: %s", self._headline())
+        if self._options.files_to_watch:
+            self.loop.post(self._keep_watching)
+
+    def _keep_watching(self) -> None:
+        def look() -> None:
+            if self._watch.is_reload_due(has_failed=not self._last_reload_succeeded):
+                self._reload()
+
+        self._configurer.ensure("watch", look)
+        self.loop.later(SECONDS_BETWEEN_LOOKS, self._keep_watching)
+
+    def _headline(self) -> str:
+        views = self._engine.views()
+        return f"{sum(view.state is ProbeState.ATTACHED for view in views)} of {len(views)} probes attached"
+
+    def reload(self) -> None:
+        self.loop.post(lambda: self._configurer.ensure("reload", self._reload))
+
+    def reopen_event_log(self) -> None:
+        self.loop.post(lambda: self._engine.when_responsive(self._engine.bus.reopen_log))
+
+    def _reload(self) -> dict[str, Any]:
+        """The answer has the exit status for `perfbpfd reload`, and what it is to print."""
+        succeeded = True
+        try:
+            config = self._watch.load(self._options.load)
+            check_web(config.web)
+            self._engine.apply(config)
+        except FailedAfterChange as error:
+            log.error("a required probe has failed, though the rest of the reload took effect:\n%s", error)
+            succeeded = False
+        except Stopped:
+            return {"status": 1, "messages": ["the daemon is stopping"]}
+        except (ConfigError, HostError, ProbeError) as error:
+            self._last_reload_succeeded = False
+            log.error("reload refused; nothing has changed:\n%s", error)
+            status = 2 if isinstance(error, ConfigError) else 1
+            return {"status": status, "messages": [str(error), "nothing has changed"]}
+        except Exception:
+            self._last_reload_succeeded = False
+            log.exception("the reload failed halfway; please report it")
+            return {"status": 1, "messages": ["the reload failed halfway; see the daemon's log"]}
+        if endpoint := self._endpoint:
+            endpoint.configure(config.web)
+        messages = [
+            f'probe "{view.spec.name}" {view.state}: {view.cause}' for view in self._engine.views() if view.cause
+        ]
+        if config.listen != self._first_config.listen and not self._options.listen:
+            messages.append("a new listen address takes effect at the next restart")
+            log.warning("%s", messages[-1])
+        self._last_reload_succeeded = succeeded
+        self._manager.notify(f"STATUS={self._headline()}")
+        log.info("reloaded: %s", self._headline())
+        return {"status": 0 if succeeded else 1, "messages": [*messages, f"reloaded: {self._headline()}"]}
+
+    def stop(self) -> None:
+        """Begin to stop. If it is told again, it does not wait for the probes to be detached."""
+        self.loop.post(lambda: self.loop.stop() if self._closed else self._begin_stopping())
+
+    def _begin_stopping(self) -> None:
+        if self._closed is None:
+            self._manager.notify("STOPPING=1")
+            self._stop_serving()
+            self._closed = self._closer.submit(self._engine.close)
+            self._closed.add_done_callback(lambda _: self.loop.stop())
+
+    def _report_to_systemd(self) -> None:
+        """Tell of the progress until the daemon is ready and, for the watchdog, that both loops still turn."""
+        manager, is_ready = self._manager, self._ready.is_set()
+        if manager.watchdog:
+            self._engine.when_responsive(lambda: self.loop.post(lambda: manager.notify("WATCHDOG=1")))
+        if not is_ready:
+            manager.notify(f"STATUS={self._engine.progress}")
+        pauses = [] if is_ready else [_PROGRESS_EVERY]
+        if manager.watchdog:
+            pauses.append(manager.watchdog / _PINGS_PER_WATCHDOG_PERIOD)
+        if pauses:
+            self.loop.later(min(pauses), self._report_to_systemd)
+
+    def _snapshot(self) -> Snapshot:
+        snapshot = self._engine.snapshot()
+        succeeded = int(self._last_reload_succeeded)
+        reloaded = single("perfbpfd_config_last_reload_successful", "gauge", "0 after a refused reload", succeeded)
+        return replace(snapshot, families=(*snapshot.families, reloaded))
+
+    def _snapshot_to_scrape(self) -> Snapshot | None:
+        """None if there is no whole one. Until the last daemon's totals are adopted, their series would be missing."""
+        if self._store.has_inherited_any and not self._ready.wait(SNAPSHOT_PATIENCE):
+            return None
+        with contextlib.suppress(Stopped):
+            try:
+                return self._snapshot()
+            except HostError as error:
+                log.error("a scrape failed: %s", error.problem)
+        return None
+
+    def _status(self, request: dict[str, Any], *_: object) -> dict[str, Any]:
+        return summarize(self._snapshot(), self._engine.run_times() if request.get("cost") else None)
+
+    def _tail(self, request: dict[str, Any], connection: socket.socket) -> None:
+        tail.serve(self._engine.bus, connection, request.get("probe"), self._engine.event_sources())

@@ -1,0 +1,54 @@
+"""From a request to its answer: who may ask, and what the daemon is asked."""
+
+from __future__ import annotations
+
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+from tornado.httputil import HTTPHeaders
+
+from perfbpfd.outputs.export.negotiation import negotiate
+from perfbpfd.outputs.serve.front.access import Access
+from perfbpfd.outputs.serve.front.bodies import Answer
+from perfbpfd.outputs.serve.front.channel import Channel
+from perfbpfd.outputs.serve.messages import Subject, plain
+
+_PROFILES = "/profile/"
+_SUBJECTS = {"/-/healthy": Subject.HEALTHY, "/-/ready": Subject.READY, "/": Subject.STATUS_PAGE}
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    query: str
+    headers: HTTPHeaders
+
+    @property
+    def may_wait_long(self) -> bool:
+        return self.path.startswith(_PROFILES)
+
+
+def _refusal(status: HTTPStatus, message: str) -> Answer:
+    return Answer.of(plain(status, message))
+
+
+async def answer_to(request: Request, access: Access, daemon: Channel) -> Answer:
+    if not access.is_within_rate():
+        return _refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many requests for this endpoint's rate_limit")
+    if request.method not in ("GET", "HEAD"):
+        return _refusal(HTTPStatus.METHOD_NOT_ALLOWED, "All routes are read-only")
+    accepted = await access.accepts(request.headers.get("Authorization", ""))
+    if accepted is None:
+        return _refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many passwords to check")
+    if not accepted:
+        return _refusal(HTTPStatus.UNAUTHORIZED, "Unauthorized")
+    if request.path == "/metrics":
+        return await daemon.ask_together(Subject.METRICS, negotiate(request.headers.get("Accept", "")).name)
+    if request.path in _SUBJECTS:
+        return await daemon.ask_together(_SUBJECTS[request.path])
+    if request.path.startswith(_PROFILES):
+        given = dict(parse_qsl(request.query, keep_blank_values=True))
+        probe, seconds = unquote(request.path.removeprefix(_PROFILES)), [given["seconds"]] if "seconds" in given else []
+        return await daemon.ask(Subject.PROFILE, probe, given.get("format", "pprof"), *seconds)
+    return _refusal(HTTPStatus.NOT_FOUND, "Not found. Metrics are at /metrics")

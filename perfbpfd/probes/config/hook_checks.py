@@ -1,0 +1,190 @@
+"""The checks of a probe with a source that span several options, and need no kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Set
+from typing import NamedTuple
+
+from perfbpfd.base.errors import Place, Problem
+from perfbpfd.base.frozen import frozen
+from perfbpfd.probes.config.spec import Column, HookSpec, ProbeSpec
+from perfbpfd.probes.config.terms import COMMON_TERMS, describe_own_terms, own_terms
+from perfbpfd.probes.config.variants import variants
+from perfbpfd.probes.language import syntax as ast
+from perfbpfd.probes.sources import sources
+from perfbpfd.probes.sources.base import Source
+from perfbpfd.probes.sources.terms import EVENT_TERMS
+
+
+@frozen
+class _Use:
+    """An expression, and where the configuration uses it."""
+
+    expr: ast.Expr
+    place: Place
+    in_event: bool = False
+
+
+def _source_of(hook: HookSpec) -> Source:
+    return sources()[hook.targets.source]
+
+
+def _uses_in_filter(clauses: ast.Filter, place: Place) -> Iterator[_Use]:
+    for comparison in (comparison for clause in clauses for comparison in clause):
+        # A right side that may be a word need not be a term of this source.
+        yield from (_Use(side, place) for side in ((comparison.left,) if comparison.word else comparison.sides))
+
+
+def _uses_in(hook: HookSpec) -> Iterator[_Use]:
+    yield from _uses_in_filter(hook.filter, hook.filter_place)
+    yield from _uses_in_filter(hook.when, hook.when_place)
+    yield from (_Use(column.value, column.place) for column in hook.labels)
+    yield from (_Use(column.value, column.place, in_event=True) for column in hook.events)
+    yield from (_Use(expr, hook.targets.place) for expr in hook.key)
+
+
+def _uses_outside_until(spec: ProbeSpec) -> Iterator[_Use]:
+    yield from _uses_in(spec.hooks[0])
+    yield from (_Use(column.value, column.place, in_event=True) for column in spec.events)
+    for metric in spec.metrics:
+        yield from (_Use(column.value, column.place) for column in (*metric.labels, *metric.exemplar))
+        if metric.measure.value:
+            yield _Use(metric.measure.value, metric.measure.place)
+
+
+def _late_terms(spec: ProbeSpec) -> Set[str]:
+    """The terms that, outside `until`, are not known before the end. A start that is a return has its own retval."""
+    if spec.until and _source_of(spec.hooks[0]).returns:
+        return ast.LATE_TERMS - {"retval"}
+    return ast.LATE_TERMS
+
+
+def _missing_terms(use: _Use, source: Source, late_terms: Set[str], late_source: Source) -> Iterator[Problem]:
+    """A problem for each term that `source` cannot supply, or `late_source` if it is one of the late terms."""
+    for part in ast.walk(use.expr):
+        if not isinstance(part, ast.Term | ast.Argument):
+            continue
+        name = part.name if isinstance(part, ast.Term) else "args"
+        supplier = late_source if name in late_terms else source
+        if name in EVENT_TERMS and not use.in_event:
+            yield Problem(f"{name} is only for events", place=use.place)
+        elif name == "ustack" and part is not use.expr:
+            yield Problem("ustack must be a whole field", "write it alone, as in {stack: ustack}", place=use.place)
+        elif name not in (*COMMON_TERMS, *EVENT_TERMS, *own_terms(supplier)):
+            hint = f"beyond the common terms it has: {describe_own_terms(supplier) or 'none'}"
+            yield Problem(f"a {supplier.name} cannot supply {name}", hint, place=use.place)
+
+
+def _term_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    start, end = _source_of(spec.hooks[0]), _source_of(spec.hooks[-1])
+    for use in _uses_outside_until(spec):
+        missing = next(_missing_terms(use, start, _late_terms(spec), end), None)
+        if missing:
+            yield missing
+        elif ast.is_late(use.expr) and not spec.until and "retval" not in start.terms:
+            lacks = "no return to time" if "latency" in ast.terms(use.expr) else "no return for exit()"
+            yield Problem(f"a {start.name} has {lacks}", "name the end, with latency: {until: ...}", place=use.place)
+    for use in _uses_in(spec.until) if spec.until else ():
+        yield from itertools.islice(_missing_terms(use, end, set(), end), 1)
+
+
+def _moment_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    """Uses of entry() and exit() that ask for a moment at which the probe has no hook."""
+    starts_at_return = spec.until is not None and _source_of(spec.hooks[0]).returns
+    for use in _uses_outside_until(spec):
+        for part in ast.walk(use.expr):
+            if not isinstance(part, ast.Timed) or part.moment != ast.ENTRY:
+                continue
+            if starts_at_return:
+                hint = "start at the function's entry"
+                yield Problem(f"{part} cannot be read: this probe starts at a return", hint, place=use.place)
+            elif ast.is_late(part.base):
+                yield Problem(f"{part.base} is not known yet at the entry", "take it out of entry()", place=use.place)
+    for use in _uses_in(spec.until) if spec.until else ():
+        if ast.moments(use.expr):
+            hint = "all that stands there is read at its hook, which a source such as fexit puts at a return"
+            yield Problem("entry() and exit() do not apply inside `until`", hint, place=use.place)
+
+
+def _key_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    start = spec.hooks[0]
+    yield from _premature_keys(start, _late_terms(spec))
+    if spec.until:
+        # The end needs its key to find the start, and only then is there a latency.
+        yield from _premature_keys(spec.until, {"latency"})
+        if any("latency" in ast.terms(side) for side in ast.sides(spec.until.when)):
+            hint = "`when` decides whether to look for the start; test latency in `filter`"
+            yield Problem("latency is not known yet in `when`", hint, place=spec.until.when_place)
+        if len(spec.until.key) != len(start.key):
+            message = "the two keys have different numbers of parts"
+            yield Problem(message, "give the start and `until` keys of the same length", place=spec.until.targets.place)
+
+
+def _premature_keys(hook: HookSpec, unknown_terms: Set[str]) -> Iterator[Problem]:
+    for expr in hook.key:
+        if ast.terms(expr) & unknown_terms or ast.EXIT in ast.moments(expr):
+            yield Problem(f"the key {expr} is not known yet when it is needed", place=hook.targets.place)
+
+
+def _repeated_names(columns: tuple[Column, ...], what: str) -> Iterator[Problem]:
+    seen = set()
+    for column in columns:
+        if column.name in seen:
+            hint = "rename one: {name: expression}"
+            yield Problem(f'the {what} "{column.name}" is repeated', hint, place=column.place)
+        seen.add(column.name)
+
+
+class HookUse(NamedTuple):
+    """What a probe needs of one of its hooks."""
+
+    hook: HookSpec
+    # It has to run when its function returns.
+    at_return: bool
+    terms: set[str]
+
+
+def hook_uses(spec: ProbeSpec) -> list[HookUse]:
+    """What a probe needs of its own hook, and then of that of its `until`."""
+    start, end = spec.hooks[0], spec.until
+    starts_at_return, start_terms = _source_of(start).returns, spec.terms_of(start)
+    if not end:
+        return [HookUse(start, starts_at_return or spec.needs_end, start_terms)]
+    end_terms = spec.terms_of(end)
+    # If the start is a return, `retval` outside `until` is the start's. Otherwise every `retval` is the end's.
+    if "retval" in start_terms and not starts_at_return:
+        start_terms.remove("retval")
+        end_terms.add("retval")
+    ends_at_return = _source_of(end).returns or "retval" in end_terms
+    for part in spec.parts():
+        if isinstance(part, ast.Timed) and part.moment == ast.EXIT:
+            end_terms |= ast.terms(part)
+    return [HookUse(start, starts_at_return, start_terms), HookUse(end, ends_at_return, end_terms)]
+
+
+def _target_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    for hook, at_return, terms in hook_uses(spec):
+        for target in hook.targets.names:
+            try:
+                _source_of(hook).check(target, at_return)
+                _source_of(hook).check_terms(target, terms)
+            except Problem as problem:
+                yield problem.at(hook.targets.place)
+
+
+def _variant_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    for metric in spec.metrics:
+        yield from _repeated_names(spec.labels + metric.labels, "label")
+        yield from _repeated_names(metric.exemplar, "label")
+    yield from _repeated_names(spec.event_fields, "field")
+    yield from _term_problems(spec)
+    yield from _moment_problems(spec)
+    yield from _key_problems(spec)
+    yield from _target_problems(spec)
+
+
+def hook_problems(spec: ProbeSpec) -> Iterable[Problem]:
+    """Everything that would keep a form of this probe from running on any kernel. It must not be a user's program."""
+    problems = (problem for variant in variants(spec) for problem in _variant_problems(variant.spec))
+    return {str(problem): problem for problem in problems}.values()

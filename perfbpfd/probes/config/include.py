@@ -1,0 +1,57 @@
+"""`include`: the bundled probes that a configuration names, with the user's changes to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import Problem
+from perfbpfd.base.shapes import Node
+from perfbpfd.probes import catalog
+from perfbpfd.probes.config import yamlfile
+from perfbpfd.probes.config.metrics import RECORDING_OPTIONS
+from perfbpfd.probes.config.probe import KINDS
+from perfbpfd.probes.config.top_level import TOP_OPTIONS
+
+
+def expand_default(names: Iterable[str]) -> list[str]:
+    """The probes that these names stand for, each once."""
+    expanded: list[str] = []
+    for name in names:
+        expanded += catalog.DEFAULT if name == "default" else [name]
+    return list(dict.fromkeys(expanded))
+
+
+def bundled_node(name: str, problems: list[Problem]) -> Node:
+    """A bundled probe's options, as its file in the catalog gives them."""
+    path = str(catalog.bundled()[name])
+    root = yamlfile.parse(yamlfile.read_text(path), path, problems)
+    node: Node = shapes.read_record(TOP_OPTIONS, root, problems).values["probes"][name]
+    return node
+
+
+def override(bundled: Node, own: Node | None) -> Node:
+    """Apply the user's options to a bundled probe's, one by one.
+
+    Any source replaces the bundled source, any measure replaces the bundled measure, and null removes an option.
+    """
+    if own is None or own.value is None:
+        return bundled
+    if not isinstance(own.value, dict) or not isinstance(bundled.value, dict):
+        return own
+    replaced = set(own.value)
+    for alternatives in (KINDS, RECORDING_OPTIONS):
+        if not own.value.keys().isdisjoint(alternatives):
+            replaced.update(alternatives)
+    # Where a bundled probe's filter stands in its alternatives, there is no shared one, and null leaves it at that.
+    removable = {*bundled.value, "filter"}
+    removed = {name for name, node in own.value.items() if node.value is None and name in removable}
+    kept = {name: node for name, node in bundled.value.items() if name not in replaced}
+    given = {name: node for name, node in own.value.items() if name not in removed}
+    return replace(own, value={**kept, **given})
+
+
+def overridden_options(own: Node | None) -> frozenset[str]:
+    """The names of the options that the user's entry replaces or removes."""
+    return frozenset(own.value if own and isinstance(own.value, dict) else ())

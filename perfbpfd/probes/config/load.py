@@ -1,0 +1,217 @@
+"""Loads a configuration: a file, a folder of files or a text, with the bundled probes that it includes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from perfbpfd.base import shapes
+from perfbpfd.base.errors import NOWHERE, ConfigError, Place, Problem
+from perfbpfd.base.shapes import Node, RedactableProblem, Settings
+from perfbpfd.base.web_spec import WebSpec
+from perfbpfd.probes.config import include, names, yamlfile
+from perfbpfd.probes.config.owners import with_owner_labels
+from perfbpfd.probes.config.probe import read_probe
+from perfbpfd.probes.config.redaction import redacted, shows_signs_of_secrets
+from perfbpfd.probes.config.spec import MAX_PROBES, Config, ProbeSpec, ProgramSpec
+from perfbpfd.probes.config.top_level import TOP_OPTIONS
+from perfbpfd.probes.config.web import WEB_OPTIONS, read_web
+
+DEFAULT_PATH = "/etc/perfbpfd"
+MAX_FILES = 256
+
+_SEPARATE_FILE_HINT = "keep TLS and passwords in a file of their own, and name it with web_config_file"
+
+
+@dataclass
+class _File:
+    """One configuration file, parsed as far as was possible."""
+
+    path: str
+    text: str = ""
+    # None if the file could not be read or parsed.
+    root: Node | None = None
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def entries(self) -> dict[str, Node]:
+        """The keys at its top level, and their values."""
+        return self.root.value if self.root and isinstance(self.root.value, dict) else {}
+
+    @property
+    def may_hold_secrets(self) -> bool:
+        """Whether it has signs of a web configuration, or nothing to show that it is a file of probes."""
+        return self.entries.keys().isdisjoint(TOP_OPTIONS) or shows_signs_of_secrets(self.text)
+
+
+def _parse(path: str, text: str | None = None) -> _File:
+    """Parse `text`, or without one the file at `path`."""
+    file = _File(path)
+    try:
+        file.text = yamlfile.read_text(path) if text is None else text
+        file.root = yamlfile.parse(file.text, path, file.problems)
+    except Problem as problem:
+        file.problems.append(problem)
+    return file
+
+
+def _yaml_files(folder: str) -> list[str]:
+    try:
+        visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError as error:
+        raise ConfigError([Problem(f"cannot read it: {error.strerror}", place=Place(folder))]) from None
+    return [os.path.join(folder, name) for name in visible if name.lower().endswith((".yaml", ".yml"))]
+
+
+def files_of(path: str | None, config: Config) -> list[str]:
+    """The files that `load` would read now for this path, as far as the last configuration tells, but no C header."""
+    path = path or DEFAULT_PATH
+    tls = config.web.tls
+    pems = [pem.path for pem in (tls.cert, tls.key, tls.client_ca) if pem] if tls else []
+    programs = [file for spec in config.probes if isinstance(spec.body, ProgramSpec) for file in spec.body.files]
+    own = _yaml_files(path) if os.path.isdir(path) else [path]
+    return [name for name in (*own, config.web.path, *pems, *programs) if name]
+
+
+def _top_level_settings(root: Node, problems: list[Problem]) -> Settings:
+    """Read one file's top level. The sections of a web configuration get a better answer than "unknown key"."""
+    if isinstance(root.value, dict):
+        for name in root.value.keys() & WEB_OPTIONS.keys():
+            message = f"{name} belongs in the web configuration file"
+            problems.append(RedactableProblem(message, _SEPARATE_FILE_HINT, place=root.value[name].head))
+        root = replace(root, value={name: node for name, node in root.value.items() if name not in WEB_OPTIONS})
+    return shapes.read_record(TOP_OPTIONS, root, problems)
+
+
+def _merge(roots: list[Node], problems: list[Problem]) -> Settings:
+    """The settings of all files together. `include` and `probes` are joined, and nothing else may repeat."""
+    included: list[str] = []
+    probes: dict[str, Node] = {}
+    merged = Settings(NOWHERE, {"include": included, "probes": probes})
+    for root in roots:
+        settings = _top_level_settings(root, problems)
+        included += settings.values.pop("include", ())
+        for name, node in settings.values.pop("probes", {}).items():
+            first = probes.setdefault(name, node)
+            if first is not node:
+                hint = f"it is also at {first.head}"
+                problems.append(Problem(f'the probe "{name:.60}" is repeated', hint, place=node.head))
+        for name, value in settings.values.items():
+            if name in merged.places:
+                hint = f"it is also at {merged.places[name]}"
+                problems.append(RedactableProblem(f"{name} is repeated", hint, place=settings.places[name]))
+            merged.values[name] = value
+            merged.places[name] = settings.places[name]
+    return merged
+
+
+def _read_probes(settings: Settings, problems: list[Problem]) -> tuple[ProbeSpec, ...]:
+    """The included probes, followed by the user's own."""
+    own: dict[str, Node] = settings.values["probes"]
+    included = include.expand_default(settings.values["include"])
+    bundled = {name: include.bundled_node(name, problems) for name in included}
+    if (owners := settings.values.get("owner_labels")) is not None:
+        bundled = {name: with_owner_labels(node, owners) for name, node in bundled.items()}
+    nodes = {name: include.override(node, own.get(name)) for name, node in bundled.items()}
+    nodes |= {name: node for name, node in own.items() if name not in nodes}
+    if len(nodes) > MAX_PROBES:
+        first_too_many = list(nodes.values())[MAX_PROBES]
+        message = f"there are {len(nodes)} probes; the limit is {MAX_PROBES}"
+        raise ConfigError([Problem(message, "remove some", place=first_too_many.head)])
+    specs = []
+    for name, node in nodes.items():
+        if problem := names.name_problem(name, node.head):
+            problems.append(problem)
+        if spec := read_probe(name, node, problems):
+            if name in included:
+                spec = replace(spec, overrides=include.overridden_options(own.get(name)))
+            specs.append(spec)
+    problems += names.collisions(specs)
+    return tuple(specs)
+
+
+def _named_web_file(files: list[_File]) -> tuple[str | None, Place | None]:
+    """The path that `web_config_file` gives, and the line that gives it."""
+    for file in files:
+        node = file.entries.get("web_config_file")
+        if node and isinstance(node.value, str) and "\0" not in node.value:
+            return yamlfile.path_beside(node.place, node.value), node.head
+    return None, None
+
+
+def _read_web_file(path: str, named_at: Place | None, problems: list[Problem]) -> WebSpec:
+    """Read the web configuration. A path that leads nowhere may be pasted contents, so it is not repeated."""
+    if not os.path.exists(path) and (named_at or shows_signs_of_secrets(path)):
+        message = "cannot read the web configuration file"
+        hint = "give the path of a file, not its contents, and check the path and its permissions"
+        problems.append(RedactableProblem(message, hint, place=named_at))
+        return WebSpec()
+    return read_web(path, problems)
+
+
+def _without_secrets(problems: list[Problem], files: list[_File]) -> Iterator[Problem]:
+    """The same problems, redacted if they lie in a file that may hold secrets."""
+    sensitive = {file.path for file in files if file.may_hold_secrets}
+    for problem in problems:
+        is_sensitive = problem.place is not None and problem.place.file in sensitive
+        yield redacted(problem, _SEPARATE_FILE_HINT) if is_sensitive else problem
+
+
+def _config_error(problems: list[Problem], files: list[_File]) -> ConfigError:
+    """One error that lists each problem once, by file and line."""
+
+    def file_and_line(problem: Problem) -> tuple[str, int]:
+        place = problem.place or NOWHERE
+        return place.file, place.line
+
+    ordered = sorted(_without_secrets(problems, files), key=file_and_line)
+    return ConfigError({str(problem): problem for problem in ordered}.values())
+
+
+def _build(files: list[_File], web_file: str | None) -> Config:
+    web_file, web_named_at = (web_file, None) if web_file else _named_web_file(files)
+    if web_file and len(files) > 1:
+        # The web configuration may lie in the same folder as the others.
+        files = [file for file in files if os.path.realpath(file.path) != os.path.realpath(web_file)] or files
+    problems = [problem for file in files for problem in file.problems]
+    roots = [file.root for file in files if file.root]
+    if not problems and all(root.value is None for root in roots):
+        # This is likelier a file cut short than a wish to drop every probe and its totals.
+        hint = "to run no probe, write probes: {}"
+        raise ConfigError([Problem("the configuration is empty", hint, place=roots[0].place)])
+
+    settings = _merge(roots, problems)
+    config = Config(_read_probes(settings, problems), **settings.pick("listen", "event_log", "max_memory"))
+    if inventory := settings.values.get("inventory"):
+        config = replace(config, inventory=inventory.values.get("enabled", True), **inventory.pick("run_time"))
+    if web_file:
+        config = replace(config, web=_read_web_file(web_file, web_named_at, problems))
+    if problems:
+        raise _config_error(problems, files)
+    return config
+
+
+def load_text(text: str, name: str = "<text>", web_file: str | None = None) -> Config:
+    """Load a configuration from text, or raise ConfigError with every problem.
+
+    `name` stands for the file in messages, and paths in the text are relative to it.
+    """
+    return _build([_parse(name, text)], web_file)
+
+
+def load(path: str | Path | None = None, web_file: str | None = None) -> Config:
+    """Load a file or a folder, or raise ConfigError with every problem.
+
+    With no path, this loads /etc/perfbpfd, or the default set of probes if that folder has no files.
+    `web_file` takes the place of the configuration's `web_config_file`.
+    """
+    if path is None and not (os.path.isdir(DEFAULT_PATH) and _yaml_files(DEFAULT_PATH)):
+        return load_text("include: [default]", web_file=web_file)
+    path = os.fspath(DEFAULT_PATH if path is None else path)
+    paths = _yaml_files(path) if os.path.isdir(path) else [path]
+    if not 0 < len(paths) <= MAX_FILES:
+        message = f"the folder has {len(paths)} *.yaml files; it may have from 1 to {MAX_FILES}"
+        raise ConfigError([Problem(message, place=Place(path))])
+    return _build([_parse(each) for each in paths], web_file)

@@ -1,0 +1,195 @@
+"""cgroup(), unit(), pod() and their like: who owns a task, a socket or a cgroup.
+
+The key holds the cgroup's id. The program writes down the path when it first meets an id,
+so the name is known even if the cgroup is gone before anybody looks.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
+from perfbpfd.probes.decoders.base import Decoder
+from perfbpfd.probes.decoders.string import ANY_STRING, STRING_TYPE, Text
+from perfbpfd.probes.language import cgroups, nodes, pods
+from perfbpfd.probes.language.access import Types, member, offset_of
+from perfbpfd.probes.language.types import UINT64, Struct, pointed_to
+from perfbpfd.probes.language.values import Names, Printer, Shown, Topic, Value
+
+# The members that lead from each kind of struct to its cgroup.
+_ROUTES = {
+    "cgroup": (),
+    "task_struct": ("cgroups", "dfl_cgrp"),
+    "css_set": ("dfl_cgrp",),
+    "sock": ("sk_cgrp_data", "cgroup"),
+}
+_UNKNOWN = "[unknown]"
+_CONTAINER = re.compile(r"(?:^|/)(?![\w-]*conmon-)(?:[\w.:-]*[-:])?([0-9a-f]{64})(?:\.scope)?(?=/|$)")
+_POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})")
+
+
+def _last_match(pattern: re.Pattern[str], path: str) -> str:
+    matches: list[str] = pattern.findall(path)
+    return matches[-1] if matches else ""
+
+
+@frozen
+class Cgroup(Printer):
+    """Prints a cgroup's id as its path. Subclasses print a part of that."""
+
+    kind = "cgroup"
+    may_wait = True
+    why_not_comparable = (
+        "a container, or the id of a pod, cannot be compared by name",
+        'compare pod or namespace, or the path: cgroup ~ "/kubepods.slice/*"',
+    )
+
+    def is_gone(self, raw: int, names: Names) -> bool:
+        return not names.has_cgroup(raw)
+
+    def show(self, raw: int, names: Names) -> Shown:
+        path = names.cgroup(raw)
+        return _UNKNOWN if path is None else self.part(path)
+
+    def part(self, path: str) -> str:
+        """What to print of the path."""
+        return path
+
+
+@frozen
+class Unit(Cgroup):
+    kind = "unit"
+
+    def part(self, path: str) -> str:
+        return cgroups.unit_of(path)
+
+
+@frozen
+class ContainerId(Cgroup):
+    kind = "container"
+
+    def part(self, path: str) -> str:
+        return _last_match(_CONTAINER, path)
+
+
+@frozen
+class PodUid(Cgroup):
+    kind = "pod"
+
+    def part(self, path: str) -> str:
+        return _last_match(_POD, path).replace("_", "-")
+
+
+@frozen
+class PodName(Cgroup):
+    """Prints the name of a cgroup's pod, or nothing outside one. Subclasses print the other names of Kubernetes."""
+
+    kind = "pod_name"
+    topic = Topic.PODS
+
+    def show(self, raw: int, names: Names) -> Shown:
+        path = names.cgroup(raw)
+        if path is None:
+            return _UNKNOWN
+        uid = PodUid().part(path)
+        name = self.name_in_pod(uid, path, names) if uid else ""
+        return _UNKNOWN if name is None else name
+
+    def name_in_pod(self, uid: str, path: str, names: Names) -> str | None:
+        _, name = names.pod(uid) or (None, None)
+        return name
+
+
+@frozen
+class Namespace(PodName):
+    kind = "namespace"
+
+    def name_in_pod(self, uid: str, path: str, names: Names) -> str | None:
+        namespace, _ = names.pod(uid) or (None, None)
+        return namespace
+
+
+@frozen
+class ContainerName(PodName):
+    kind = "container_name"
+
+    def name_in_pod(self, uid: str, path: str, names: Names) -> str | None:
+        container_id = ContainerId().part(path)
+        return container_id and names.container(uid, container_id)
+
+
+@frozen
+class CgroupPath(Text):
+    """A cgroup's path as a string. A constant may spell it as the file system does, or without its outer slashes."""
+
+    kind = "cgroup_path"
+
+    def encode(self, word: str) -> bytes:
+        return super().encode(cgroups.from_root(word.rstrip("/")))
+
+    def encode_prefix(self, word: str) -> bytes:
+        return super().encode(cgroups.from_root(word)).removesuffix(b"\0")
+
+
+def _cgroup_of(value: Value) -> Value:
+    """The `struct cgroup` that owns a task, a socket or a controller's state."""
+    holder = pointed_to(value.type)
+    if isinstance(holder, Struct):
+        if holder.name in _ROUTES:
+            for name in _ROUTES[holder.name]:
+                value = member(value, name)
+            return value
+        if holder.member("css"):
+            return _cgroup_of_controller(member(value, "css"))
+        if holder.name == "cgroup_subsys_state":
+            return _cgroup_of_controller(value)
+    raise mismatch(
+        f"a value of type {value.type.spelling} has no owner",
+        "give a pointer to a task, a socket, a cgroup, or a controller's state such as a mem_cgroup",
+    )
+
+
+def _cgroup_of_controller(state: Value) -> Value:
+    """A controller on a v1 hierarchy has ids of its own, which mean nothing in the unified one, so that read fails."""
+    cgroup = member(state, "cgroup")
+    hierarchy = member(member(Value(cgroup.type, nodes.Bound()), "root"), "hierarchy_id")
+    return Value(cgroup.type, nodes.Let(cgroup.word, nodes.FailUnlessZero(hierarchy.word, nodes.Bound())))
+
+
+@frozen
+class _Capture:
+    """Captures a cgroup's id. If programs know the name too, `text` prints it and `address_of` says where it is."""
+
+    text: Text | None = None
+    address_of: Callable[[nodes.KernfsNode], nodes.Word] = nodes.CgroupNames
+
+    def __call__(self, types: Types, value: Value) -> Value:
+        cgroup = nodes.KernfsNode(
+            member(_cgroup_of(value), "kn").word,
+            id_offset=offset_of(types, "kernfs_node", "id"),
+            parent_offset=offset_of(types, "kernfs_node", "parent", "__parent"),
+            name_offset=offset_of(types, "kernfs_node", "name"),
+        )
+        as_text = None
+        if self.text:
+            as_text = Value(STRING_TYPE, nodes.LoadString(0, self.address_of(cgroup)), self.text)
+        return Value(UINT64, nodes.CgroupId(cgroup), as_text=as_text)
+
+
+def _decoder(name: str, printer: Cgroup, capture: _Capture) -> Decoder:
+    as_text = replace(ANY_STRING, printer=capture.text) if capture.text else None
+    return Decoder(name, printer, capture, any_result=Value(UINT64, nodes.Literal(0), as_text=as_text))
+
+
+DECODERS = [
+    _decoder("cgroup", Cgroup(), _Capture(CgroupPath())),
+    _decoder("unit", Unit(), _Capture(Text(), lambda cgroup: nodes.plus(nodes.CgroupNames(cgroup), cgroups.PATH_SIZE))),
+    _decoder("container_id", ContainerId(), _Capture()),
+    _decoder("pod_uid", PodUid(), _Capture()),
+    _decoder("namespace", Namespace(), _Capture(Text(), lambda cgroup: nodes.PodText(cgroup, 0))),
+    _decoder("pod", PodName(), _Capture(Text(), lambda cgroup: nodes.PodText(cgroup, pods.NAMESPACE_SIZE))),
+    _decoder("container", ContainerName(), _Capture()),
+]

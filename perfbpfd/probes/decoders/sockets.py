@@ -1,0 +1,130 @@
+"""peer(), local(), peer_port() and local_port(): the two ends of a socket of either family."""
+
+from __future__ import annotations
+
+import socket
+
+from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
+from perfbpfd.probes.decoders.base import Decoder
+from perfbpfd.probes.decoders.inet import (
+    ANY_ADDRESS,
+    EITHER_TYPE,
+    MAPPED_MARK,
+    EitherFamily,
+    by_family,
+    ipv4_at,
+    ipv6_at,
+)
+from perfbpfd.probes.decoders.plain import Number
+from perfbpfd.probes.language import nodes
+from perfbpfd.probes.language.access import Types, member, offset_of, struct_named
+from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.language.nodes import Bound, Load, Operation, Operator
+from perfbpfd.probes.language.types import BUILTIN_INTS, Int, Opaque, Pointer, Struct, Type, pointed_to
+from perfbpfd.probes.language.values import Names, Shown, Value
+
+_PORT = BUILTIN_INTS["u16"]
+
+
+def _begins_as_a_socket(type_: Type) -> bool:
+    """Every kind of sock has a struct sock_common at its very start."""
+    while isinstance(type_, Struct) and type_.name != "sock_common":
+        type_ = next((first.type for first in type_.members()), Opaque("nothing"))
+    return isinstance(type_, Struct)
+
+
+def _sock_of(value: Value) -> nodes.Word:
+    """The address of the socket's struct sock_common. A pointer of no type is taken to be that."""
+    target = pointed_to(value.type)
+    if isinstance(target, Struct) and target.name == "socket":
+        return member(value, "sk").word
+    is_void_pointer = isinstance(value.type, Pointer) and target.spelling.endswith("void")
+    is_bare_word = isinstance(value.type, Int) and value.type.size == WORD
+    if value.is_bytes or not (is_void_pointer or is_bare_word or _begins_as_a_socket(target)):
+        raise mismatch(f"a value of type {value.type.spelling} is no socket", "give a pointer to a sock or a socket")
+    return value.word
+
+
+def _field(types: Types, name: str) -> nodes.Word:
+    """The address of a field of the socket that is bound."""
+    return nodes.plus(Bound(), offset_of(types, "sock_common", name))
+
+
+@frozen
+class _Address:
+    """Captures one end's address, from its field for IPv4 or that for IPv6."""
+
+    ipv4_field: str
+    ipv6_field: str
+
+    def __call__(self, types: Types, value: Value) -> Value:
+        if_ipv4 = if_ipv6 = ipv4_at(_field(types, self.ipv4_field))
+        if struct_named(types, "sock_common").member(self.ipv6_field):
+            # An IPv6 socket that speaks IPv4 has its own IPv4 address sooner than the mapped form of that.
+            peer = _field(types, "skc_v6_daddr")
+            mark = Operation(Operator.XOR, Load(nodes.plus(peer, WORD), 4), nodes.Literal(MAPPED_MARK))
+            speaks_ipv4 = nodes.equals(Operation(Operator.OR, Load(peer, WORD), mark), 0)
+            if_ipv6 = nodes.ChoiceOfBytes(
+                EITHER_TYPE.size, speaks_ipv4, if_ipv4, ipv6_at(_field(types, self.ipv6_field))
+            )
+        address = by_family(_sock_of(value), offset_of(types, "sock_common", "skc_family"), if_ipv4, if_ipv6)
+        return Value(address.type, address.node, _SocketAddress())
+
+
+@frozen
+class _SocketAddress(EitherFamily):
+    """IPv4 prints as IPv4 even where an IPv6 socket is only bound to it."""
+
+    kind = "socket_address"
+
+    def show(self, raw: int | bytes, names: Names) -> Shown:
+        shown = super().show(raw, names)
+        return shown.removeprefix("::ffff:") if isinstance(shown, str) and "." in shown else shown
+
+
+@frozen
+class _Port:
+    """Captures one end's port. A socket of any other family has none, so that read fails."""
+
+    field: str
+    is_in_network_order: bool
+
+    def __call__(self, types: Types, value: Value) -> Value:
+        port: nodes.Word = Load(_field(types, self.field), _PORT.size)
+        if self.is_in_network_order:
+            port = nodes.SwapBytes16(port)
+        # The numbers of the two families differ in one bit.
+        is_other = Operation(Operator.XOR, nodes.masked(Load(_field(types, "skc_family"), 2), _SHARED_BITS), _IPV4)
+        return Value(_PORT, nodes.Let(_sock_of(value), nodes.FailUnlessZero(is_other, port)))
+
+
+_SHARED_BITS = 0xFFFF ^ socket.AF_INET ^ socket.AF_INET6
+_IPV4 = nodes.Literal(int(socket.AF_INET))
+_ANY_PORT = Value(_PORT, nodes.Literal(0))
+DECODERS = [
+    Decoder("peer", _SocketAddress(), _Address("skc_daddr", "skc_v6_daddr"), reads_memory=True, any_result=ANY_ADDRESS),
+    Decoder(
+        "local",
+        _SocketAddress(),
+        _Address("skc_rcv_saddr", "skc_v6_rcv_saddr"),
+        reads_memory=True,
+        any_result=ANY_ADDRESS,
+    ),
+    Decoder(
+        "peer_port",
+        Number(),
+        _Port("skc_dport", is_in_network_order=True),
+        reads_memory=True,
+        prints_names=False,
+        any_result=_ANY_PORT,
+    ),
+    Decoder(
+        "local_port",
+        Number(),
+        _Port("skc_num", is_in_network_order=False),
+        reads_memory=True,
+        prints_names=False,
+        any_result=_ANY_PORT,
+    ),
+]

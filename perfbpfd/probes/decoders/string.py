@@ -1,0 +1,73 @@
+"""str(): a string in kernel or user memory."""
+
+from __future__ import annotations
+
+from perfbpfd.base.errors import mismatch
+from perfbpfd.base.frozen import frozen
+from perfbpfd.base.text import from_c
+from perfbpfd.probes.decoders.base import Decoder
+from perfbpfd.probes.language.access import Types, need_number
+from perfbpfd.probes.language.layout import WORD, round_up
+from perfbpfd.probes.language.nodes import CountedText, Literal, LoadString
+from perfbpfd.probes.language.types import CHAR, Array, Int, Pointer, Struct, Type, pointer_to
+from perfbpfd.probes.language.values import Names, Printer, Shown, Value
+
+STRING_TYPE = pointer_to(CHAR)
+# What a program puts in the place of the NUL of a string that goes on past its room.
+CUT = 1
+# The room for a string that is usually too long for a label's.
+LONG_STRING_ROOM = 256
+
+
+@frozen
+class Text(Printer):
+    kind = "text"
+
+    def show(self, raw: bytes, names: Names) -> Shown:
+        return from_c(raw)
+
+    def encode(self, word: str) -> bytes:
+        return word.encode(errors="replace") + b"\0"
+
+
+@frozen
+class MarkedText(Text):
+    """Prints a string that may have the mark of a cut, which becomes an ellipsis."""
+
+    kind = "marked_text"
+
+    def show(self, raw: bytes, names: Names) -> Shown:
+        return from_c(raw[:-1]) + ("…" if raw[-1] == CUT else "")
+
+
+def is_string(type_: Type) -> bool:
+    """Whether it is a pointer to characters or an array of them."""
+    match type_:
+        case Pointer(target=Int(character=True)) | Array(element=Int(character=True)):
+            return True
+    return False
+
+
+def _capture(types: Types, value: Value) -> Value:
+    if value.is_bytes:
+        return value
+    type_ = value.type
+    if isinstance(type_, Struct) or (isinstance(type_, Int) and type_.size < WORD):
+        raise mismatch(f"str() needs a pointer or an array, and this is {type_.spelling}")
+    if isinstance(type_, Array) and type_.length:
+        # An array that is full to its end has no NUL, so the copy needs a byte more.
+        return Value(STRING_TYPE, LoadString(round_up(type_.size + 1, WORD), value.word, longest=type_.size))
+    return Value(STRING_TYPE, LoadString(0, value.word))
+
+
+def counted_string(address: Value, length: Value) -> Value:
+    """`str(ADDRESS, LENGTH)`: a string that need not end in a NUL."""
+    if address.is_bytes or (isinstance(address.type, Int) and address.type.size < WORD):
+        raise mismatch(f"str() needs a pointer or an array, and this is {address.type.spelling}")
+    text = CountedText(address.word, need_number(length, "a string's length").word)
+    return Value(STRING_TYPE, LoadString(0, text), Text())
+
+
+ANY_STRING = Value(STRING_TYPE, LoadString(0, Literal(0)))
+STRING = Decoder("str", Text(), _capture, any_result=ANY_STRING)
+DECODERS = [STRING]

@@ -1,0 +1,127 @@
+"""Typed access to memory: fields of a hook's context, members of structs, and whatever lies at an address."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from perfbpfd.base.errors import mismatch, suggest
+from perfbpfd.probes.language import nodes
+from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.language.types import (
+    Array,
+    Int,
+    Opaque,
+    Struct,
+    StructInRegister,
+    StructMember,
+    Type,
+    in_one_register,
+    is_signed,
+    pointed_to,
+)
+from perfbpfd.probes.language.values import Value
+
+_WORD_BITS = 8 * WORD
+
+
+class Types(Protocol):
+    """The kernel's types."""
+
+    def named(self, name: str) -> Type | None:
+        """The type of this name, if the kernel describes it."""
+
+    def enumerator(self, name: str) -> int | None:
+        """The value of a constant of any of the kernel's enums."""
+
+
+# Makes the value of a term or an argument. It is called only for those that a probe uses, and may raise ProbeError.
+Operand = Callable[[Types], Value]
+
+
+def _bits_of(word: nodes.Word, first: int, count: int, signed: bool) -> nodes.Word:
+    return nodes.shift_right(nodes.shift_left(word, _WORD_BITS - first - count), _WORD_BITS - count, signed)
+
+
+def typed(word: nodes.Word, type_: Type) -> Value:
+    """A word as a value of a type: it keeps the bits that the type has, extended to 64 by the type's sign."""
+    if isinstance(type_, Int) and type_.size in (1, 2, 4):
+        word = nodes.Narrow(word, type_.size, type_.signed)
+    elif isinstance(type_, Int) and type_.size < WORD:
+        word = _bits_of(word, 0, 8 * type_.size, type_.signed)
+    return Value(type_, word)
+
+
+def in_context(offset: int, type_: Type, size: int = WORD) -> Value:
+    """A number or a pointer that the hook hands to the program, in a field of `size` bytes."""
+    return typed(nodes.ContextField(offset, size), type_)
+
+
+def load(address: nodes.Word, type_: Type) -> Value:
+    """What lies at an address, in kernel or user memory. An array or a struct is not read yet."""
+    if isinstance(type_, Array | Struct):
+        return Value(type_, address)
+    if isinstance(type_, Opaque) or type_.size > WORD:
+        raise mismatch(f"a value of type {type_.spelling} cannot be read", "cast it, as in .as(u32)")
+    return typed(nodes.Load(address, type_.size), type_)
+
+
+def member(base: Value, name: str) -> Value:
+    """A member of a struct, or of the struct that a pointer leads to."""
+    holder = base.type.struct if isinstance(base.type, StructInRegister) else pointed_to(base.type)
+    if not isinstance(holder, Struct):
+        raise mismatch(
+            f'a value of type {base.type.spelling} has no field "{name}"',
+            "if it points to a struct, say which: .as(STRUCT)",
+        )
+    found = holder.member(name)
+    if found is None:
+        names = (each.name for each in holder.members())
+        raise mismatch(f'{holder.spelling} has no field "{name}"', suggest(name, names))
+    if isinstance(base.type, StructInRegister):
+        return _member_in_register(base.word, found)
+    if found.bits:
+        return _bit_field(base.word, found)
+    return load(nodes.plus(base.word, found.bit_offset // 8), found.type)
+
+
+def _member_in_register(word: nodes.Word, field: StructMember) -> Value:
+    type_ = in_one_register(field.type)
+    if type_ is None:
+        raise mismatch(f"{field.name} is a {field.type.spelling} inside a register, which cannot be read")
+    return Value(type_, _bits_of(word, field.bit_offset, field.bits or 8 * type_.size, is_signed(type_)))
+
+
+def _bit_field(struct_address: nodes.Word, field: StructMember) -> Value:
+    first_byte, first_bit = divmod(field.bit_offset, 8)
+    size = (first_bit + field.bits + 7) // 8
+    if size > WORD:
+        raise mismatch(f"the bit field {field.name} spans more than 8 bytes")
+    loaded = nodes.Load(nodes.plus(struct_address, first_byte), size)
+    return Value(field.type, _bits_of(loaded, first_bit, field.bits, is_signed(field.type)))
+
+
+def struct_named(types: Types, name: str) -> Struct:
+    found = types.named(f"struct {name}")
+    if not isinstance(found, Struct):
+        raise mismatch(
+            f"this kernel does not describe struct {name}",
+            "fields need a kernel with BTF (CONFIG_DEBUG_INFO_BTF); arg0 to arg5 work without",
+        )
+    return found
+
+
+def offset_of(types: Types, struct: str, *names: str) -> int:
+    """Where a member lies in a struct, in bytes. `names` are those that it has had in different kernels."""
+    holder = struct_named(types, struct)
+    for name in names:
+        if found := holder.member(name):
+            return found.bit_offset // 8
+    raise mismatch(f'{holder.spelling} has no field "{names[0]}" on this kernel')
+
+
+def need_number(value: Value, use: str) -> Value:
+    """The value, if it is a number or a pointer. `use` names what needs it, for the error."""
+    if not value.is_number:
+        raise mismatch(f"{use} needs a number, and this is {value.type.spelling}")
+    return value

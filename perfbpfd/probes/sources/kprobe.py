@@ -1,0 +1,141 @@
+"""`kprobe` and `kretprobe`: any kernel function, through the perf_kprobe PMU."""
+
+from __future__ import annotations
+
+import errno
+from dataclasses import replace
+from functools import partial
+
+from perfbpfd.base.errors import ProbeError, Problem, Reason
+from perfbpfd.base.quantities import integer
+from perfbpfd.base.text import is_glob
+from perfbpfd.host.facts import Facts
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.multi_links import link_kprobes
+from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.kprobe_pmu import open_kprobe
+from perfbpfd.probes.decoders.ksym import stack
+from perfbpfd.probes.sources.base import (
+    AttachPoint,
+    Exit,
+    Matches,
+    MultiLink,
+    Site,
+    Source,
+    Wanted,
+    in_module,
+    is_wide,
+    unreadable,
+)
+from perfbpfd.probes.sources.calls import instruction_pointer, kernel_entry_terms, with_call
+from perfbpfd.probes.sources.functions import Function, find_functions, signature_of
+
+NO_PMU = "this kernel has no kprobe PMU; use one with CONFIG_KPROBE_EVENTS, as Debian's and Ubuntu's have"
+_ERRORS = {
+    errno.ENOENT: (Reason.ABSENT, "is not in this kernel"),
+    errno.EADDRNOTAVAIL: (Reason.AMBIGUOUS, "is ambiguous; name it as module:symbol, or probe a caller"),
+    errno.EINVAL: (Reason.UNTRACEABLE, "is blacklisted or untraceable; probe one of its callers"),
+    errno.EILSEQ: (Reason.UNTRACEABLE, "has no instruction that starts at that offset"),
+}
+_MULTI_LINK = MultiLink("kprobe_multi", "kernel", bpf.TRACE_KPROBE_MULTI, is_for_returns=False, open=link_kprobes)
+_TERMS_OF_THE_PLACE = ("ip", "caller", "stack")
+_PAST_THE_ENTRY = {"caller": unreadable("caller can be read only at a kernel function's entry"), "stack": stack}
+
+
+def _split(target: str) -> tuple[str, str, int]:
+    """A target's module, function and offset."""
+    module, _, rest = target.rpartition(":")
+    name, _, offset = rest.partition("+")
+    return module, name, integer(offset) or 0
+
+
+def _linkable(site: Site, function: Function) -> Site:
+    """The site, marked as fit for a multi-link, unless it is in a module: a link would keep that from unloading."""
+    if site.module or not function.symbol.address:
+        return site
+    return replace(site, entry=replace(site.entry, multi_link=_MULTI_LINK, multi_place=function.symbol.address))
+
+
+class Kprobe(Source):
+    name = "kprobe"
+    help = "The entry of a kernel function"
+    form = "a function, a glob, module:function or function+offset"
+    pattern = r"([\w-]{1,60}:)?[A-Za-z0-9_.*?\[\]!-]{1,200}(\+(0x[0-9a-fA-F]{1,8}|[0-9]{1,9}))?"
+    terms = frozenset({"args", "argN", "ip", "caller", "retval"})
+
+    def check(self, target: str, at_return: bool) -> None:
+        _, name, offset = _split(target)
+        if offset and at_return:
+            raise Problem(f"{target} is inside a function, so it has no return", "probe the function's entry instead")
+        if offset and is_glob(name):
+            raise Problem(f"{target} joins a glob with an offset", "name one function")
+
+    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+        if not facts.has_pmu("kprobe"):
+            raise ProbeError(Reason.NO_PMU, NO_PMU)
+        module, name, offset = _split(target)
+        functions, skipped = find_functions(name, module, facts)
+        sites = [self._site(function, offset, facts, wanted.at_return) for function in functions]
+        # A link has one pool for the returns of all its functions, and its registers tell another place.
+        reads_only_arguments = not wanted.at_return and wanted.terms.isdisjoint(_TERMS_OF_THE_PLACE)
+        is_wide_glob = is_wide(name, len(sites), wanted) and reads_only_arguments
+        # Finding a signature is a search through all of BTF, which is most of the time that a wide glob takes.
+        if not is_wide_glob or any(term.startswith("arg") for term in wanted.terms):
+            signatures = (None if offset else signature_of(function, facts) for function in functions)
+            registers = CONVENTIONS[facts.machine]
+            sites = [with_call(site, registers, signature) for site, signature in zip(sites, signatures, strict=True)]
+        if is_wide_glob and facts.has_kprobe_multi:
+            sites = [_linkable(site, function) for site, function in zip(sites, functions, strict=True)]
+        return Matches([replace(site, optional=is_glob(name)) for site in sites], skipped)
+
+    def _site(self, function: Function, offset: int, facts: Facts, at_return: bool) -> Site:
+        symbol = function.symbol
+        text = f"{symbol.module}:{symbol.name}" if symbol.module else symbol.name
+        # By address where it is known, so that two names of one function are one site.
+        place = f"{symbol.address + offset:x}" if symbol.address else f"{text}+{offset}"
+
+        def point(retprobe: bool) -> AttachPoint:
+            opener = partial(open_kprobe, text, offset, retprobe)
+            plain = AttachPoint(f"kprobe:{place}:{retprobe}", bpf.PROG_KPROBE, opener, exclusive=True, is_kprobe=True)
+            return in_module(replace(plain, counts_misses=facts.counts_skipped_hits), facts, symbol.module)
+
+        why_untyped = "this kernel has no BTF for it"
+        if function.is_clone:
+            why_untyped = f"the compiler made it {symbol.name}, whose arguments need not be those of the source"
+        elif offset:
+            why_untyped = "past a function's entry, its arguments have moved"
+        warnings = function.warnings
+        if at_return:
+            warnings += (
+                f"a kretprobe follows only {max(10, 2 * facts.cpu_count)} calls at once and misses the returns of "
+                "the rest; for a function that sleeps, use fentry or syscall",
+            )
+        registers = CONVENTIONS[facts.machine]
+        entry_terms = _PAST_THE_ENTRY if offset else kernel_entry_terms(registers)
+        return Site(
+            function.name + (f"+{offset:#x}" if offset else ""),
+            point(False),
+            (Exit(point(True), terms=_PAST_THE_ENTRY, has_returned=True),),
+            terms={"ip": instruction_pointer(registers, already_run=registers.breakpoint), **entry_terms},
+            signature=why_untyped,
+            module=symbol.module,
+            clone=symbol.name if function.is_clone else "",
+            loses_returns=True,
+            is_kernel_function=True,
+            warnings=warnings,
+        )
+
+    def explain(self, function: str, error: OSError) -> ProbeError:
+        if error.errno in _ERRORS:
+            reason, what = _ERRORS[error.errno]
+            return ProbeError(reason, f"{function} {what}")
+        return super().explain(function, error)
+
+
+class Kretprobe(Kprobe):
+    name = "kretprobe"
+    help = "The return of a kernel function"
+    returns = True
+
+
+SOURCES = [Kprobe(), Kretprobe()]

@@ -1,0 +1,97 @@
+"""`rawtracepoint`: a tracepoint's own arguments, typed from BTF."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.base.text import is_glob
+from perfbpfd.host.btf import TYPEDEF
+from perfbpfd.host.facts import Facts
+from perfbpfd.kernel import bpf
+from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.language.types import REGISTER, Signature, in_one_register
+from perfbpfd.probes.sources.base import (
+    NAME,
+    AttachPoint,
+    Matches,
+    Site,
+    Source,
+    check_site_count,
+    in_module,
+    missing_target,
+    word_at,
+)
+from perfbpfd.probes.sources.calls import by_value
+
+_PREFIX = "__traceiter_"
+
+
+def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
+    """A tracepoint's arguments. The functions that the kernel generates for it have them, after one of their own."""
+    btf = facts.btf(module)
+    if btf is None:
+        return None
+    for prefix in (_PREFIX, "__probestub_", "__bpf_trace_"):
+        if found := btf.signature(prefix + name):
+            break
+    else:
+        found = btf.callback(f"btf_trace_{name}")
+    return Signature(name, found.result, found.parameters[1:]) if found else None
+
+
+def with_typed_arguments(point: AttachPoint, facts: Facts) -> AttachPoint:
+    """The same tracepoint for a program that the verifier checks against the types of its arguments."""
+    btf = facts.btf(point.module)
+    if not (btf and (btf_id := btf.find(f"btf_trace_{point.raw_tracepoint}", TYPEDEF))):
+        message = f"tp_btf needs BTF for {point.raw_tracepoint}, and this kernel has none"
+        raise ProbeError(Reason.UNSUPPORTED, message, "use raw_tp")
+    return replace(
+        point, program_type=bpf.PROG_TRACING, attach_type=bpf.TRACE_RAW_TP, btf_id=btf_id, raw_tracepoint=None
+    )
+
+
+class RawTracepoint(Source):
+    name = "rawtracepoint"
+    help = "A tracepoint, with the arguments that the kernel passes to it"
+    form = "a tracepoint's name, or a glob"
+    pattern = rf"({NAME}:)?{NAME}"
+    terms = frozenset({"args", "argN"})
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+        pattern = target.rpartition(":")[2]
+        modules = {
+            symbol.name.removeprefix(_PREFIX): symbol.module
+            for symbol in facts.symbols.functions(_PREFIX + pattern)
+            if "." not in symbol.name
+        }
+        if not modules:
+            names = (symbol.name.removeprefix(_PREFIX) for symbol in facts.symbols.functions(_PREFIX + "*"))
+            raise missing_target(facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names))
+        check_site_count(target, len(modules))
+        return Matches([self._site(name, module, facts, is_glob(pattern)) for name, module in modules.items()])
+
+    def _site(self, name: str, module: str, facts: Facts, optional: bool) -> Site:
+        point = AttachPoint(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
+        signature = raw_signature(name, module, facts)
+        parameters = signature.parameters if signature else (("", REGISTER),) * self.most_arguments
+        operands = [
+            (
+                label,
+                word_at(WORD * n, in_register) if (in_register := in_one_register(type_)) else by_value(label, type_),
+            )
+            for n, (label, type_) in enumerate(parameters)
+        ]
+        return Site(
+            name,
+            in_module(point, facts, module),
+            arguments={label: operand for label, operand in operands if label},
+            positional=tuple(operand for _, operand in operands),
+            signature=str(signature or "this kernel has no BTF for it"),
+            module=module,
+            optional=optional,
+            typed=signature is not None,
+        )
+
+
+SOURCES = [RawTracepoint()]

@@ -1,0 +1,121 @@
+"""`syscall`: a system call, through its pair of tracepoints. They do not fire for 32-bit callers."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
+
+from perfbpfd.base.errors import ProbeError, Reason, mismatch, suggest
+from perfbpfd.base.text import is_glob
+from perfbpfd.host.elf.answers import Returns
+from perfbpfd.host.facts import Facts
+from perfbpfd.kernel.syscalls import MACHINE
+from perfbpfd.probes.language.nodes import Literal
+from perfbpfd.probes.language.types import SYSCALL_RESULT
+from perfbpfd.probes.language.values import Value
+from perfbpfd.probes.sources.base import NAME, Exit, Matches, Site, Source, Wanted, check_site_count, word_at
+from perfbpfd.probes.sources.tracepoint import (
+    SYSCALL_TERMS,
+    describe_fields,
+    need_tracefs,
+    read_field,
+    tracepoint_point,
+)
+
+_ENTER = "syscalls:sys_enter_"
+_EXIT = "syscalls:sys_exit_"
+_PREFIX = re.compile(r"^(__(x64|arm64|do|se)_)?sys_")
+# The manual's names for calls whose tracepoints have others.
+ALIASES = {
+    "stat": "newstat",
+    "fstat": "newfstat",
+    "lstat": "newlstat",
+    "fstatat": "newfstatat",
+    "uname": "newuname",
+    "sendfile": "sendfile64",
+    "umount2": "umount",
+    "pread": "pread64",
+    "pwrite": "pwrite64",
+    "prlimit": "prlimit64",
+    "_sysctl": "sysctl",
+}
+# Where the arguments begin in the entry's record, and where the result is in the exit's.
+_FIRST_ARGUMENT = 16
+# The beginning of the name of each system call's wrapper: the function that is given the caller's registers.
+WRAPPER_PREFIX = "__arm64_sys_" if MACHINE == "aarch64" else "__x64_sys_"
+
+
+def at_wrappers(source: str, targets: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+    """A source and targets that hook the wrappers of the same system calls. Raises ProbeError if they are none."""
+    if source == Syscall.name:
+        calls = (_PREFIX.sub("", target) for target in targets)
+        return "kprobe", tuple(WRAPPER_PREFIX + ALIASES.get(call, call) for call in calls)
+    for target in targets:
+        if source != "kprobe" or not re.match(r"__(x64|ia32|arm64)_", target):
+            raise mismatch(f"{source} {target} is none")
+    return source, targets
+
+
+class Syscall(Source):
+    name = "syscall"
+    help = "A system call"
+    form = "a system call's name, or a glob"
+    pattern = NAME
+    terms = frozenset({"args", "argN", "retval"})
+    most_arguments = 6
+    known_terms = MappingProxyType({"retval": Value(SYSCALL_RESULT, Literal(0))})
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+        need_tracefs(facts)
+        name = _PREFIX.sub("", target)
+
+        def known() -> list[str]:
+            return [event.removeprefix(_ENTER) for event in facts.tracepoints if event.startswith(_ENTER)]
+
+        # For each call: the name to show, and the name of its tracepoints.
+        if is_glob(name):
+            calls = {call: call for call in fnmatch.filter(known(), name)}
+        else:
+            calls = {name: ALIASES.get(name, name)}
+        check_site_count(target, len(calls))
+        sites = [site for shown, call in calls.items() if (site := self._site(shown, call, facts, is_glob(name)))]
+        if not sites:
+            raise ProbeError(
+                Reason.ABSENT, f"no system call {name} in this kernel", suggest(name, [*known(), *ALIASES])
+            )
+        return Matches(sites)
+
+    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+        """On x86-64, an execveat that succeeds returns as an execve."""
+        sites = self.find(target, facts, wanted.at_return).sites
+        if wanted.returns is Returns.PAIRED and facts.machine == "x86_64":
+            for position, site in enumerate(sites):
+                if site.function == "execveat" and (execve := self._site("execve", "execve", facts, optional=False)):
+                    sites[position] = replace(site, exits=site.exits + execve.exits)
+        return Matches(sites)
+
+    def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:
+        entry_name, exit_name = _ENTER + call, _EXIT + call
+        entry, exit_ = facts.format(entry_name), facts.format(exit_name)
+        if entry is None or exit_ is None:
+            return None
+        fields = tuple(field for field in entry.fields if field.offset >= _FIRST_ARGUMENT and field.size == 8)
+        arguments = {field.name: partial(read_field, field) for field in fields}
+        return Site(
+            shown,
+            tracepoint_point(entry_name, entry, facts),
+            (Exit(tracepoint_point(exit_name, exit_, facts)),),
+            arguments=arguments,
+            positional=tuple(arguments.values()),
+            terms=SYSCALL_TERMS,
+            retval=word_at(_FIRST_ARGUMENT, SYSCALL_RESULT),
+            signature=describe_fields(shown, fields),
+            optional=optional,
+            keeps_memory=not call.startswith("exec"),
+        )
+
+
+SOURCES = [Syscall()]

@@ -1,0 +1,80 @@
+"""`usdt`: a static probe in an executable or a library. The kernel raises its semaphore."""
+
+from __future__ import annotations
+
+import fnmatch
+from functools import partial
+
+from perfbpfd.base.errors import ProbeError, Reason, suggest
+from perfbpfd.host.binaries import Copy
+from perfbpfd.host.elf.answers import UsdtNote
+from perfbpfd.host.elf.client import Binary
+from perfbpfd.host.facts import Facts
+from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.probes.sources.base import Matches, Site, check_site_count
+from perfbpfd.probes.sources.calls import instruction_pointer
+from perfbpfd.probes.sources.files import FILE, FileSource, distance_to_variable, file_point
+from perfbpfd.probes.sources.usdt_arguments import Argument, is_in_memory, split_arguments
+
+_SHADOWED = (
+    "may count 0 in processes that start after the probe: the kernel raises its semaphore in the wrong one of two "
+    "segments that share a page; link with -z separate-loadable-segments"
+)
+
+
+def _name(note: UsdtNote) -> str:
+    return f"{note.provider}:{note.name}"
+
+
+def _signature(note: UsdtNote) -> str:
+    return f"{_name(note)}({', '.join(split_arguments(note.arguments))})"
+
+
+def _notes_like(binary: Binary, pattern: str) -> list[UsdtNote]:
+    return [note for note in binary.notes() if fnmatch.fnmatchcase(_name(note), pattern)]
+
+
+class Usdt(FileSource):
+    name = "usdt"
+    help = "A static probe in an executable or a library"
+    form = "/absolute/path:provider:name"
+    pattern = FILE + r"((:[^:\s]{1,200}){2}|:\*)"
+    terms = frozenset({"argN", "ip"})
+
+    def split(self, target: str) -> tuple[str, str]:
+        location, *names = target.rsplit(":", min(target.count(":"), 2))
+        return location, ":".join(names)
+
+    def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
+        return {_name(note): _signature(note) for note in _notes_like(binary, pattern)}
+
+    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+        location, pattern = self.split(target)
+        registers = CONVENTIONS[facts.machine]
+
+        def site(copy: Copy, binary: Binary, note: UsdtNote, in_memory: set[int]) -> Site:
+            arguments = enumerate(split_arguments(note.arguments))
+            return Site(
+                _name(note),
+                file_point(copy, note.offset, semaphore=note.semaphore),
+                positional=tuple(Argument(text, note, binary, registers, n in in_memory).read for n, text in arguments),
+                terms={"ip": instruction_pointer(registers)},
+                distance_to=partial(distance_to_variable, binary, note.address),
+                signature=_signature(note),
+                warnings=(f"{_name(note)} {_SHADOWED}",) if note.has_shadowed_semaphore else (),
+            )
+
+        def find(copy: Copy, binary: Binary) -> Matches:
+            notes = _notes_like(binary, pattern)
+            if not notes:
+                hint = suggest(pattern, map(_name, binary.notes()))
+                raise ProbeError(Reason.ABSENT, f"no USDT probe {pattern} in {location}", hint)
+            check_site_count(target, len(notes))
+            arguments = (each for note in notes for each in enumerate(split_arguments(note.arguments)))
+            in_memory = {position for position, text in arguments if is_in_memory(text)}
+            return Matches([site(copy, binary, note, in_memory) for note in notes])
+
+        return self.in_copies(target, facts, find)
+
+
+SOURCES = [Usdt()]

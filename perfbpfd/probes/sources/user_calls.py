@@ -1,0 +1,80 @@
+"""How to read a call of a user's function: its arguments, its result, and the id that joins its entry to its exits."""
+
+from __future__ import annotations
+
+import enum
+from functools import partial
+
+from perfbpfd.host.elf.answers import Function
+from perfbpfd.kernel.registers import Registers
+from perfbpfd.probes.language import nodes
+from perfbpfd.probes.language.access import Operand, Types
+from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.language.nodes import Bound, Literal, Load, Operation, Operator, Word
+from perfbpfd.probes.language.types import REGISTER, RESULT_REGISTER, UINT64
+from perfbpfd.probes.language.values import Value
+from perfbpfd.probes.sources import calls
+from perfbpfd.probes.sources.base import Source, unreadable, word_at
+from perfbpfd.probes.sources.calls import argument_at, register
+from perfbpfd.probes.sources.terms import TERMS
+
+# In the id of a call, the thread has this many bits at the top, above the low bits of the stack's address.
+_THREAD_BITS = 24
+# Where a goroutine's struct has the upper end of its stack.
+_TOP_OF_STACK = 8
+# An odd number with well-mixed bits. Multiplying by it loses nothing.
+_MIXER = Literal(0xD6E8FEB86659FD93)
+
+
+class Moment(enum.Enum):
+    """Whether a hook runs with the return address still in its place, or in a return probe just after it has gone."""
+
+    INSIDE = enum.auto()
+    RETURNED = enum.auto()
+
+
+def _stack_pointer(registers: Registers, moment: Moment) -> Word:
+    """As it was at the entry."""
+    return nodes.plus(register(registers, "sp"), -registers.return_address if moment is Moment.RETURNED else 0)
+
+
+def return_address(registers: Registers, moment: Moment) -> Word:
+    return register(registers, "ip") if moment is Moment.RETURNED else calls.return_address(registers)
+
+
+def _mixed(first: Word, second: Word) -> Word:
+    return Operation(Operator.ADD, Operation(Operator.MULTIPLY, first, _MIXER), second)
+
+
+def _call_id(function: Function, registers: Registers, moment: Moment, types: Types) -> Value:
+    stack_pointer = _stack_pointer(registers, moment)
+    if function.is_go:
+        # A goroutine changes its thread, and its stack moves. The depth of a call stays.
+        depth = Operation(Operator.SUBTRACT, Load(nodes.plus(Bound(), _TOP_OF_STACK), WORD), stack_pointer)
+        in_process = _mixed(_mixed(TERMS["pid"](types).word, Bound()), depth)
+        call: Word = nodes.Let(register(registers, registers.goroutine), in_process)
+    else:
+        thread = nodes.shift_left(TERMS["tid"](types).word, 64 - _THREAD_BITS)
+        call = Operation(Operator.OR, thread, nodes.masked(stack_pointer, (1 << 64 - _THREAD_BITS) - 1))
+    if function.shares_exits:
+        # Otherwise a start that was left behind could pair with another caller's call of the function jumped to.
+        call = _mixed(call, return_address(registers, moment))
+    return Value(UINT64, call)
+
+
+def call_id(function: Function, registers: Registers, moment: Moment) -> Operand:
+    return partial(_call_id, function, registers, moment)
+
+
+def arguments(function: Function, registers: Registers) -> tuple[Operand, ...]:
+    positions = range(Source.most_arguments)
+    if not function.is_go:
+        return tuple(argument_at(registers, position, REGISTER) for position in positions)
+    in_registers = [word_at(registers.offsets[name], REGISTER) for name in registers.go_words]
+    beyond = unreadable(f"Go passes only {len(in_registers)} words in registers, and the rest cannot be read")
+    return tuple(in_registers[position] if position < len(in_registers) else beyond for position in positions)
+
+
+def results(function: Function, registers: Registers) -> list[Operand]:
+    names = registers.go_words if function.is_go else (registers.result, registers.second_result)
+    return [word_at(registers.offsets[name], RESULT_REGISTER) for name in names]

@@ -1,0 +1,164 @@
+"""The names of pods and containers, for labels and for the maps in which filters look them up."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+
+from perfbpfd.base.clock import Clock
+from perfbpfd.base.errors import ProbeError
+from perfbpfd.base.worker import Worker
+from perfbpfd.host.kubelet import Container, CutContainer, Entry, KubeletFolders, Pod
+from perfbpfd.kernel import bpf
+from perfbpfd.probes.language import pods
+from perfbpfd.reading.readers.base import NameNotReady, V, remember
+
+# Hits stay in the kernel for up to this many seconds, while the name of their pod or container may still appear.
+NAME_PATIENCE = 60.0
+# An event, or the last reading of a probe's maps, holds up others while it waits.
+_BRIEF_PATIENCE = 2.0
+# Less of an id could well be that of the pod's sandbox too.
+_SHORTEST_START_OF_ID = 6
+
+log = logging.getLogger(__name__)
+
+
+class IfMissing(enum.Enum):
+    """What to do about a name that may still appear."""
+
+    WAIT_BRIEFLY = enum.auto()
+    # Raise NameNotReady.
+    ASK_LATER = enum.auto()
+    GO_WITHOUT = enum.auto()
+
+
+class PodNames:
+    """Remembers what the kubelet's folders have shown, also after a pod has gone. Any thread may use this."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.folders = KubeletFolders()
+        # Called when a name has appeared for which hits have waited in vain.
+        self.on_late_name: Callable[[], object] = lambda: None
+        self._clock = clock
+        self._news = threading.Condition()
+        # By their ids, the latest last.
+        self._pods: OrderedDict[str, Pod] = OrderedDict()
+        self._containers: OrderedDict[str, str] = OrderedDict()
+        self._cut_containers: OrderedDict[str, frozenset[CutContainer]] = OrderedDict()
+        # For each id that has no name, when it was first asked for.
+        self._missed_since: OrderedDict[str, float] = OrderedDict()
+        # The probes' maps, each with the keys that it has.
+        self._maps: dict[bpf.Map, set[bytes]] = {}
+        self._writing_maps = threading.Lock()
+        self._reader = Worker("pods")
+        self._has_warned = False
+        # Done when the folders have been read since the loop last missed a name.
+        self.search: Future[None] = Future()
+        self.search.set_result(None)
+
+    def learn(self, entries: Iterable[Entry]) -> None:
+        with self._news:
+            for entry in entries:
+                match entry:
+                    case Pod(uid):
+                        remember(self._pods, uid, entry)
+                    case Container(container_id, name):
+                        remember(self._containers, container_id, name)
+                    case CutContainer(uid):
+                        remember(self._cut_containers, uid, self._cut_containers.get(uid, frozenset()) | {entry})
+            named = [each for each in self._missed_since if each in self._pods or each in self._containers]
+            waits = [self._clock.now() - self._missed_since.pop(each) for each in named]
+            self._news.notify_all()
+        self._fill_maps()
+        if any(wait >= NAME_PATIENCE for wait in waits):
+            self.on_late_name()
+
+    def _read_folders(self) -> None:
+        try:
+            self.learn(self.folders.read())
+        except (OSError, ProbeError) as error:
+            log.warning("cannot read the names of pods: %s", error)
+
+    def _await(self, id_: str, look_up: Callable[[], V | None], if_missing: IfMissing) -> V | None:
+        """What `look_up` finds, or None if it is too late for that."""
+        with self._news:
+            if (found := look_up()) is not None:
+                return found
+            if id_ not in self._missed_since:
+                remember(self._missed_since, id_, self._clock.now())
+            waited = self._clock.now() - self._missed_since[id_]
+            if waited >= NAME_PATIENCE or if_missing is IfMissing.GO_WITHOUT:
+                return None
+            if self.search.done() and (if_missing is IfMissing.ASK_LATER or waited < _BRIEF_PATIENCE):
+                self.search = self._reader.submit(self._read_folders)
+            if if_missing is IfMissing.ASK_LATER:
+                raise NameNotReady
+            self._news.wait_for(lambda: look_up() is not None, _BRIEF_PATIENCE - waited)
+            return look_up()
+
+    def pod(self, uid: str, if_missing: IfMissing) -> tuple[str, str] | None:
+        """Its namespace and its name, or None if those are not known."""
+        pod = self._await(uid, lambda: self._pods.get(uid), if_missing)
+        if pod is None and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s does not name the pod %s; is that the kubelet's folder?", self.folders.pods, uid)
+        return pod and (pod.namespace, pod.name)
+
+    def _container(self, uid: str, container_id: str) -> str | None:
+        cut = (each for each in self._cut_containers.get(uid, ()) if len(each.start_of_id) >= _SHORTEST_START_OF_ID)
+        names = (each.name for each in cut if container_id.startswith(each.start_of_id))
+        return self._containers.get(container_id) or next(names, None)
+
+    def container(self, uid: str, container_id: str, if_missing: IfMissing) -> str | None:
+        """Its name, or None if that is not known. The kubelet gives a pod's sandbox none, so that one's is empty."""
+        if self.pod(uid, if_missing) is None:
+            if_missing = IfMissing.GO_WITHOUT
+        name = self._await(container_id, lambda: self._container(uid, container_id), if_missing)
+        with self._news:
+            may_be_another = any(
+                len(each.start_of_id) < _SHORTEST_START_OF_ID for each in self._cut_containers.get(uid, ())
+            )
+            has_waited = self._clock.now() - self._missed_since.get(container_id, float("inf")) >= NAME_PATIENCE
+            sees_links = bool(self._containers or self._cut_containers)
+            is_sandbox = has_waited and sees_links and uid in self._pods and not may_be_another
+        return name or ("" if is_sandbox else None)
+
+    def wait_briefly(self) -> None:
+        """Give the names that are missing a moment to appear."""
+        with self._news:
+            overdue = self._clock.now() - NAME_PATIENCE
+            self._news.wait_for(lambda: all(since <= overdue for since in self._missed_since.values()), _BRIEF_PATIENCE)
+
+    def add_map(self, names: bpf.Map) -> None:
+        """Keep the latest pods in a probe's map, from now on. It may have those of the last daemon."""
+        stored = dict(names.items())
+        with self._writing_maps:
+            self._maps[names] = set(stored)
+        self._read_folders()
+
+    def remove_map(self, names: bpf.Map) -> None:
+        with self._writing_maps:
+            self._maps.pop(names, None)
+
+    def _fill_maps(self) -> None:
+        with self._writing_maps:
+            if not self._maps:
+                return
+            with self._news:
+                latest = list(self._pods.values())[-pods.MOST_PODS :]
+            wanted = {key: pod for pod in latest for key in pods.keys_of(pod.uid)}
+            for names, keys in self._maps.items():
+                spare = keys - wanted.keys()
+                for key in wanted.keys() - keys:
+                    if len(keys) >= pods.MAP_ENTRIES:
+                        names.delete(old := spare.pop())
+                        keys.remove(old)
+                    names.update(key, pods.value_of(wanted[key].namespace, wanted[key].name))
+                    keys.add(key)
+
+    def close(self, patience: float) -> None:
+        self._reader.close(patience)

@@ -1,0 +1,195 @@
+"""Reading the tables of a user's own program."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+
+from perfbpfd.base.quantities import signed
+from perfbpfd.compiling.loaders.tables import ExportedMap, Exports, MirroredMap, TablePart
+from perfbpfd.kernel import bpf
+from perfbpfd.outputs.export.metric_types import METRIC_TYPES
+from perfbpfd.probes.language.columns import LabelSet, label_set
+from perfbpfd.probes.language.values import Names, Topic
+from perfbpfd.reading.readers.base import DECODER_ERRORS, NameNotReady
+from perfbpfd.reading.readers.metrics import MetricTotals
+from perfbpfd.reading.readers.mirrors import Mirror, RecordCounts
+from perfbpfd.running.state import names as stored
+from perfbpfd.running.state.changes import Tables
+
+_INDEX_SIZE = 4
+
+
+def _growth(before: Sequence[int], after: Sequence[int]) -> int:
+    """What a key has gained. Each CPU's value falls by itself, as when 32 bits wrap around."""
+    pairs = zip(before, after, strict=True) if len(before) == len(after) else [(sum(before), sum(after))]
+    return sum(max(new - old if new >= old else new, 0) for old, new in pairs)
+
+
+class _Table:
+    """One table, as a metric or as the sum of one.
+
+    The program owns the table, and may delete a key or lower its value at any time. A value that has fallen is
+    taken to have begun again from 0, and all growth goes into the journal as it is read. Where a value is an array
+    of slots, each element goes by the key followed by its index.
+    """
+
+    # Every key can be printed.
+    errors = 0
+
+    def __init__(
+        self, exported: ExportedMap, part: TablePart, table: bpf.Map, totals: MetricTotals, journal_table: str
+    ) -> None:
+        self.totals = totals
+        self.journal_table = journal_table + "/sum" if part.is_sum else journal_table
+        self.topics = {column.printer.topic for column in part.labels}
+        self._export = exported.export
+        self._part = part
+        self._table = table
+        self._has_array = bool(self._export.measure.bounds) and not part.bucket and not part.is_sum
+        self._seen: dict[bytes, list[int]] = {}
+        self._labels: dict[bytes, LabelSet] = {}
+
+    def restore(self, tables: Tables) -> None:
+        """Version 1 stored one number for a key, the sum over all CPUs."""
+        stored_values = tables.get(self.journal_table, {}).items()
+        self._seen = {bytes.fromhex(key): it if isinstance(it, list) else [it] for key, it in stored_values}
+
+    def label_sets(self) -> Iterable[LabelSet]:
+        """Those that a key still feeds."""
+        return self._labels.values()
+
+    def forget_labels(self) -> None:
+        self._labels = {}
+
+    def _values(self) -> Iterator[tuple[bytes, list[int]]]:
+        """Each key's value on each CPU, or its only one."""
+        for key, raw in self._table.items():
+            of_cpus = self._table.of_each_cpu(raw)
+            for index, field in enumerate(self._part.values):
+                whole_key = key + index.to_bytes(_INDEX_SIZE, "little") if self._has_array else key
+                yield whole_key, [signed(field.read(value)) for value in of_cpus]
+
+    def _column(self, key: bytes) -> int:
+        """The ledger column of a key: for a histogram its bucket or the sum, and otherwise the only one."""
+        export, bucket, last_column = self._export, self._part.bucket, self.totals.shape.width - 1
+        if self._part.is_sum or not export.measure.bounds:
+            return last_column
+        slot = signed(bucket.read(key)) if bucket else int.from_bytes(key[-_INDEX_SIZE:], "little")
+        if export.sum and slot == export.sum.slot:
+            return last_column
+        return min(max(slot - export.first_slot, 0), len(export.measure.bounds))
+
+    def _labels_of(self, key: bytes, names: Names) -> LabelSet | None:
+        """None while a name in the key is being looked up."""
+        if key not in self._labels:
+            try:
+                self._labels[key] = label_set(self._part.labels, self._part.key.row(key), names)
+            except NameNotReady:
+                self.totals.awaits_names = True
+        return self._labels.get(key)
+
+    def _row(self, key: bytes, names: Names, now: float) -> int | None:
+        """The ledger row of a key; None while a name in it is being looked up."""
+        labels = self._labels_of(key, names)
+        return None if labels is None else self.totals.row(labels, now)
+
+    def read(self, names: Names, now: float) -> None:
+        values = dict(self._values())
+        if METRIC_TYPES[self.totals.shape.type].is_cumulative:
+            self._add_growth(values, names, now)
+        else:
+            self._show_values(values, names, now)
+        self._labels = {key: labels for key, labels in self._labels.items() if key in values}
+
+    def _show_values(self, values: Mapping[bytes, list[int]], names: Names, now: float) -> None:
+        self.totals.clear()
+        for key, value in values.items():
+            if (row := self._row(key, names, now)) is not None:
+                self.totals.ledger.columns[0][row] += sum(value)
+
+    def _add_growth(self, values: Mapping[bytes, list[int]], names: Names, now: float) -> None:
+        changes = self.totals.changes
+        for key, value in values.items():
+            before = self._seen.get(key) or [0] * len(value)
+            if value == before:
+                if key in self._seen:
+                    # An idle key keeps its series in a full ledger, after a restart too.
+                    self._labels_of(key, names)
+                continue
+            # All that can fail comes first, so that growth is never added without being remembered as read.
+            column, row = self._column(key), self._row(key, names, now)
+            if row is None:
+                continue
+            self.totals.add(row, column, _growth(before, value), now)
+            self._seen[key] = value
+            changes.set(self.journal_table, key.hex(), value)
+        for key in self._seen.keys() - values.keys():
+            del self._seen[key]
+            changes.set(self.journal_table, key.hex(), None)
+
+
+class TablesReader:
+    """A MapsReader for the tables of a user's program, whose maps are stored under `content`.
+
+    `unread` has, by placeholder, the records that are to be counted.
+    """
+
+    def __init__(
+        self,
+        content: str,
+        exports: Exports,
+        maps: Mapping[int, bpf.Map],
+        unread: Mapping[int, Counter[bytes]],
+        metrics: Sequence[MetricTotals],
+    ) -> None:
+        self._tables: list[_Table | Mirror | RecordCounts] = []
+        exported: Sequence[ExportedMap | MirroredMap] = exports.maps or exports.mirrored
+        for each, totals in zip(exported, metrics, strict=True):
+            journal_table = stored.keys_table(content, totals.position)
+            if isinstance(each, ExportedMap):
+                self._tables += (_Table(each, it, maps[it.placeholder], totals, journal_table) for it in each.parts)
+            elif each.series.counts_records:
+                self._tables.append(RecordCounts(each.series, unread[each.placeholder], totals, journal_table))
+            else:
+                self._tables.append(Mirror(each.series, maps[each.placeholder], totals, journal_table))
+
+    def restore(self, tables: Tables) -> None:
+        for table in self._tables:
+            table.restore(tables)
+
+    def read(self, names: Names, now: float) -> None:
+        for table in self._tables:
+            table.read(names, now)
+
+    def books(self) -> dict[str, int]:
+        """It has none of hits: only the program knows how often it ran."""
+        errors = sum(table.errors for table in self._tables)
+        return {DECODER_ERRORS: errors} if errors else {}
+
+    def topics(self) -> set[Topic | None]:
+        return {topic for table in self._tables for topic in table.topics}
+
+    def forget_labels(self) -> None:
+        for table in self._tables:
+            table.forget_labels()
+
+    def begin_sweep(self, metric: int, write_journal: Callable[[], bool]) -> bool:
+        return True
+
+    def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
+        """The keys are the program's, so none is freed."""
+        for table in self._tables:
+            if table.totals.position == metric:
+                fed.update(map(table.totals.ledger.find, table.label_sets()))
+        return iter(())
+
+    def release_rows(self, metric: int, rows: Container[int]) -> None:
+        """There is nothing to do: a key's row is looked up each time that it grows."""
+
+    def renumber(self, metric: int, new_numbers: Sequence[int]) -> None:
+        """There is nothing to do, as for `release_rows`."""
+
+    def close(self) -> None:
+        for table in self._tables:
+            table.totals.changes.drop(table.journal_table)

@@ -1,0 +1,150 @@
+"""The unwinder's process. It replays samples and changes of mappings in the order of their times."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import gc
+import itertools
+import operator
+import os
+import socket
+import sys
+import time
+from multiprocessing.connection import Connection
+
+from perfbpfd.base.threads import start_thread
+from perfbpfd.host.elf import limits
+from perfbpfd.kernel import perf
+from perfbpfd.probes.language.layout import WORD
+from perfbpfd.reading.stacks import frames
+from perfbpfd.reading.stacks.addresses import AddressNames
+from perfbpfd.reading.stacks.collector import Collector, Round, Source
+from perfbpfd.reading.stacks.files import Files
+from perfbpfd.reading.stacks.mappings import Change
+from perfbpfd.reading.stacks.messages import Batch, Counted, NameAddress, PackedStack, Renamed, Reply
+from perfbpfd.reading.stacks.spaces import Spaces
+from perfbpfd.reading.stacks.walk import HEAD, walk
+from perfbpfd.ringbuf import RAW_PAYLOAD, Records
+
+_TIME, _PID, _TICKET, _WEIGHT, _SIZE = map(HEAD.word, ("time", "pid", "ticket", "weight", "size"))
+_KEY = HEAD.words
+_SECONDS_BETWEEN_BATCHES = 1.0
+# Above this, all that was read of files is forgotten. If it is still needed it is read again.
+_BYTES_KEPT = 384 << 20
+_LEAST_SECONDS_KEPT = 30
+# In seconds. The thread that empties the rings must not wait long for the one that unwinds.
+_SWITCH_INTERVAL = 0.0005
+
+# Its time, its source, the position of its stack, and its words.
+_Sample = tuple[int, Source, int, memoryview]
+_time_of = operator.itemgetter(0)
+
+
+def _samples(source: Source, records: Records) -> list[_Sample]:
+    """A payload begins in the middle of a word of the ring, and so does this view."""
+    words, stack_at = memoryview(records.data)[RAW_PAYLOAD : -WORD // 2].cast("Q"), HEAD.words + source.key_size // WORD
+    firsts = (at // WORD for at in records.starts.get(perf.RECORD_SAMPLE, ()))
+    return [
+        (words[at + _TIME], source, stack_at, words[at : at + stack_at + words[at + _SIZE] // WORD]) for at in firsts
+    ]
+
+
+class _Unwinder:
+    def __init__(self, replies: Connection, note_fd: int, refused: list[str]) -> None:
+        self._replies = replies
+        self._note_fd = note_fd
+        self._refused = refused
+        self._spaces = Spaces(self._new_files())
+        self._addresses = AddressNames(self._spaces)
+        # What was too recent to be put in order.
+        self._samples: list[_Sample] = []
+        self._changes: list[Change] = []
+        # By channel and key.
+        self._counted: dict[tuple[int, bytes], Counted] = {}
+        self._tickets: dict[int, PackedStack] = {}
+        self._sent_at = self._forgot_at = time.monotonic()
+
+    def _new_files(self) -> Files:
+        return Files(self._refused, self._note)
+
+    def _note(self, identity: str) -> None:
+        os.pwrite(self._note_fd, identity.encode() + b"\n", 0)
+
+    def _unwind(self, samples: list[_Sample]) -> None:
+        spaces, counted = self._spaces, self._counted
+        for pid in {words[_PID] for _, _, _, words in samples}:
+            spaces.of(pid).refresh_generated_names()
+            spaces.note_alive(pid)
+        for when, source, stack_at, words in samples:
+            stack = walk(spaces.by_pid[words[_PID]], source.table, words, stack_at)
+            if stack is None:
+                continue
+            if words[_TICKET]:
+                self._tickets[words[_TICKET]] = stack
+                continue
+            key = source.channel, words[_KEY:stack_at].tobytes()
+            if key not in counted:
+                counted[key] = Counted(*key, when, {})
+            weights = counted[key].weights
+            weights[stack] = weights.get(stack, 0) + words[_WEIGHT]
+
+    def take(self, found: Round) -> None:
+        samples = self._samples + [sample for each in found.samples for sample in _samples(*each)]
+        samples.sort(key=_time_of)
+        changes, done = sorted(self._changes + found.changes, key=_time_of), 0
+        due = bisect.bisect(changes, found.until, key=_time_of)
+        for change in (*changes[:due], None):
+            end = bisect.bisect(samples, change.time if change else found.until, lo=done, key=_time_of)
+            if end > done:
+                self._unwind(samples[done:end])
+            if change:
+                self._spaces.apply(change)
+            done = end
+        self._samples, self._changes = samples[done:], changes[due:]
+        if found.survey is not None:
+            self._spaces.take_survey(found.survey)
+        self._answer(found, changed={change.pid for change in changes[:due]})
+
+    def _answer(self, found: Round, changed: set[int]) -> None:
+        """`changed` are the processes whose mappings have just changed."""
+        is_flush = found.request is not None and not isinstance(found.request, NameAddress)
+        is_batch_due = is_flush or time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES
+        if is_batch_due:
+            changed.update(self._addresses.with_new_generated_code())
+        if self._addresses.have_changed(changed):
+            self._replies.send(Renamed())
+        if is_batch_due:
+            self._send_batch()
+        if isinstance(found.request, NameAddress):
+            self._replies.send(Reply(self._addresses.name(found.request)))
+        elif is_flush:
+            self._replies.send(found.reply)
+
+    def _send_batch(self) -> None:
+        counted, tickets = self._counted, self._tickets
+        self._counted, self._tickets, self._sent_at = {}, {}, time.monotonic()
+        self._spaces.drop_ended()
+        if counted or tickets:
+            stacks = itertools.chain(tickets.values(), *(each.weights for each in counted.values()))
+            self._replies.send(Batch(list(counted.values()), tickets, frames.frames_of(stacks)))
+        if self._sent_at > self._forgot_at + _LEAST_SECONDS_KEPT and limits.bytes_in_use() > _BYTES_KEPT:
+            self._forgot_at = self._sent_at
+            self._spaces.forget(self._new_files())
+            frames.forget()
+            gc.collect()
+
+
+def serve(requests: int, replies: int, descriptors: int, note: int, refused: list[str]) -> None:
+    """Run until the daemon closes its end of `requests`. The file `note` says which file is being read."""
+    limits.limit_this_process()
+    # What it keeps has a great many objects and no cycles, so collecting would only take time.
+    gc.disable()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    collector = Collector(Connection(requests), socket.socket(fileno=descriptors))
+    unwinder = _Unwinder(Connection(replies), note, refused)
+    start_thread("rings", collector.run)
+    with contextlib.suppress(ConnectionError):  # the daemon has gone
+        while found := collector.rounds.get():
+            unwinder.take(found)
+            collector.bytes_done += found.size

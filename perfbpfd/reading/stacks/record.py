@@ -1,0 +1,41 @@
+"""The record in which a program sends a user's stack: this head, then a key, and then the stack.
+
+If the program has walked the stack itself, that is the checksum of its moves and then the address after each frame's
+instruction. Otherwise it is a copy of the stack's bytes.
+"""
+
+from __future__ import annotations
+
+from perfbpfd.kernel.registers import Registers
+from perfbpfd.probes.language.layout import WORD, Layout
+
+# The most bytes of a stack that are copied, a power of two.
+MOST_BYTES = 32 << 10
+# The copy begins this far below the stack pointer, where a function that calls nothing may keep registers.
+RED_ZONE = 128
+# For so many calls under a return probe, the record has the return address that the kernel has replaced.
+MOST_RETURNS = 8
+# The most frames that a program walks itself.
+MOST_WALKED = 128
+
+
+def head(registers: Registers) -> Layout:
+    struct = Layout("stack_head")
+    struct.add("time")
+    struct.add("pid")
+    # For an event, the number by which it asks for the stack. For a profile it is 0, and there is a weight.
+    struct.add("ticket")
+    struct.add("weight")
+    # The address at which a copy begins, or 0 in a kernel thread. And the bytes that the stack has in the record.
+    struct.add("base")
+    struct.add("size")
+    # The same number in a process and in its forks, until they exec. And where its walk stopped, or 0 if it did not.
+    struct.add("family")
+    struct.add("stopped_at")
+    # In a return probe the function has left the stack. Its address is given here, if it is known.
+    struct.add("has_returned")
+    struct.add("function")
+    struct.add("registers", registers.size // WORD)
+    # Pairs of the stack pointer at a function's entry and its true return address.
+    struct.add("returns", 2 * MOST_RETURNS)
+    return struct

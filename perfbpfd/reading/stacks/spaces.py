@@ -1,0 +1,243 @@
+"""The code in each process's memory, followed through forks, execs and exits."""
+
+from __future__ import annotations
+
+import bisect
+import mmap
+import time
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from perfbpfd.base.clock import wall_clock_offset
+from perfbpfd.host.elf.libdw import Rule
+from perfbpfd.kernel import perf
+from perfbpfd.outputs.export.profile import Frame
+from perfbpfd.reading.stacks import steps
+from perfbpfd.reading.stacks.code import Code
+from perfbpfd.reading.stacks.files import VDSO, Files
+from perfbpfd.reading.stacks.frames import NOWHERE, packed
+from perfbpfd.reading.stacks.jit import JitCode
+from perfbpfd.reading.stacks.mappings import Change, Mapping, present_mappings
+from perfbpfd.reading.stacks.messages import PackedStack
+from perfbpfd.reading.stacks.step_table import StepTable
+from perfbpfd.reading.stacks.steps import Step
+
+_NO_STEP: Step = (NOWHERE, *steps.move_of(None))
+# The kernel's page of single steps and of the address that a return probe returns to.
+_OF_UPROBES = "[uprobes]"
+_MOST_ANCESTORS = 8
+_MOST_STEPS = 1 << 15
+# A label is printed at the latest sweep, so what a process had mapped is kept for this long, in nanoseconds.
+_KEPT = 30 * 10**9
+_MOST_REPLACED = 256
+_MOST_ENDED = 8192
+_EARLIER_PROGRAMS = 3
+# The times of files come from a coarse clock.
+_SLACK = 10**9
+
+
+def _is_generated(mapping: Mapping) -> bool:
+    return mapping.path.startswith(("/memfd:", "/dev/zero")) if mapping.inode else mapping.path != VDSO
+
+
+@dataclass
+class Learned:
+    """What walks have found out about the code in one space. A child shares it until either maps something."""
+
+    # By the next address, which for a call is the return address.
+    steps: dict[int, Step] = field(default_factory=dict)
+    # By what a program has sent of its own walk.
+    walks: dict[bytes, PackedStack] = field(default_factory=dict)
+    # By table and family, the addresses whose steps were put there.
+    taught: dict[tuple[StepTable, int], set[int]] = field(default_factory=dict)
+    is_shared: bool = False
+
+
+class Space:
+    """The code of one process, from its fork or exec on."""
+
+    def __init__(self, files: Files, pids: tuple[int, ...], began: int, mappings: Iterable[Mapping] = ()) -> None:
+        """`pids` are the process and its ancestors. `began` is monotonic, or 0 if it is not known."""
+        self.pids = pids
+        self.began = began
+        self.mappings = list(mappings)
+        self.learned = Learned()
+        self._files = files
+        self._code: dict[Mapping, Code] = {}
+        self._jit: JitCode | None = None
+        self._looked_at = 0.0
+        # The latest mappings that others have replaced: when, and with their code if that had been read.
+        self._replaced: list[tuple[int, Mapping, Code | None]] = []
+
+    def forked(self, pid: int, began: int) -> Space:
+        child = Space(self._files, (pid, *self.pids[:_MOST_ANCESTORS]), began, self.mappings)
+        child._code = dict(self._code)
+        if not any(map(_is_generated, self.mappings)):
+            child.learned, self.learned.is_shared = self.learned, True
+        return child
+
+    def forget(self, files: Files) -> None:
+        """Let go of all that was read, and read from these files from now on."""
+        self._files, self._code, self._jit, self.learned = files, {}, None, Learned()
+        self._replaced = [(when, mapping, None) for when, mapping, _ in self._replaced]
+
+    def add(self, new: Mapping) -> None:
+        first = bisect.bisect(self.mappings, new.start, key=lambda each: each.end)
+        end = bisect.bisect_left(self.mappings, new.end, key=lambda each: each.start)
+        covered, pieces = self.mappings[first:end], [new]
+        is_inside = bool(covered) and covered[0].start <= new.start and new.end <= covered[0].end
+        if is_inside and _is_generated(new) and _is_generated(covered[0]):
+            return
+        if covered and covered[0].start < new.start:
+            pieces.insert(0, covered[0]._replace(end=new.start))
+        if covered and (last := covered[-1]).end > new.end:
+            pieces.append(last._replace(start=new.end, offset=last.offset + new.end - last.start))
+        self.mappings[first:end] = pieces
+        self._replaced = [*self._replaced, *((new.time, each, self._code.pop(each, None)) for each in covered)]
+        del self._replaced[:-_MOST_REPLACED]
+        if covered or self.learned.is_shared:
+            self.learned = Learned()
+
+    def _mapping_at(self, address: int) -> Mapping | None:
+        position = bisect.bisect(self.mappings, (address + 1,)) - 1
+        mapping = self.mappings[position] if position >= 0 else None
+        return mapping if mapping and address < mapping.end else None
+
+    def _locate(self, address: int) -> tuple[Code, int] | None:
+        """The code at an address, and the offset in it."""
+        mapping = self._mapping_at(address)
+        if mapping is None or mapping.path == _OF_UPROBES:
+            return None
+        if _is_generated(mapping):
+            self._jit = self._jit or JitCode(self.pids[0], self.began + wall_clock_offset() - _SLACK)
+            return self._jit, address
+        if mapping not in self._code:
+            self._code[mapping] = self._files.code(mapping, self.pids)
+        return self._code[mapping], address - mapping.start + mapping.offset
+
+    def step(self, address: int) -> Step:
+        if known := self.learned.steps.get(address + 1):
+            return known
+        located = self._locate(address)
+        if located is None:
+            return _NO_STEP
+        if len(self.learned.steps) >= _MOST_STEPS:
+            self.learned.steps.clear()
+            self.learned.taught.clear()
+        self.learned.steps[address + 1] = step = located[0].step(located[1])
+        return step
+
+    def rule(self, address: int) -> Rule | None:
+        located = self._locate(address)
+        return located[0].rule(located[1]) if located else None
+
+    def has_code_up_to(self, end: int) -> bool:
+        mapping = self._mapping_at(end - 1)
+        return mapping is not None and mapping.end - end < mmap.PAGESIZE
+
+    def functions_lately_at(self, address: int) -> Iterator[PackedStack]:
+        """The one that is there now, and those that it has replaced."""
+        yield self.step(address)[0]
+        too_old = time.monotonic_ns() - _KEPT
+        for when, mapping, code in self._replaced:
+            if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):
+                yield (code or self._files.code(mapping, self.pids)).step(address - mapping.start + mapping.offset)[0]
+        for when, addresses, name in self._jit.replaced if self._jit else ():
+            if when > too_old and address in addresses:
+                yield packed(Frame(name))
+
+    def has_reused_generated_code(self) -> bool:
+        """Since the last call."""
+        self.refresh_generated_names()
+        is_reused = self._jit is not None and self._jit.is_reused
+        if self._jit:
+            self._jit.is_reused = False
+        return is_reused
+
+    def refresh_generated_names(self) -> None:
+        if self._jit and self._jit.refresh():
+            self.learned = Learned()
+
+    def look_for(self, address: int) -> bool:
+        """Ask /proc for code that no record has told of, as after mremap(). Tells whether it was found."""
+        if self._mapping_at(address) or time.monotonic() < self._looked_at + 1:
+            return False
+        self._looked_at = time.monotonic()
+        present = present_mappings(self.pids[0])
+        known = {(each.start, each.inode) for each in self.mappings}
+        # By now the process may run another program.
+        if known and known.isdisjoint((each.start, each.inode) for each in present):
+            return False
+        for mapping in present:
+            if not (self._mapping_at(mapping.start) and self._mapping_at(mapping.end - 1)):
+                self.add(mapping)
+        return self._mapping_at(address) is not None
+
+
+class Spaces:
+    """The space of each process that runs or has lately ended."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.by_pid: dict[int, Space] = {}
+        # When each process ended. Its other threads may go on, and each sample then puts that time off.
+        self.ended: OrderedDict[int, int] = OrderedDict()
+        # What each process ran before its latest execs.
+        self._earlier: dict[int, deque[Space]] = {}
+
+    def of(self, pid: int) -> Space:
+        if pid not in self.by_pid:
+            self.by_pid[pid] = Space(self._files, (pid,), 0)
+            self.ended[pid] = time.monotonic_ns()
+        return self.by_pid[pid]
+
+    def note_alive(self, pid: int) -> None:
+        if pid in self.ended:
+            self.ended[pid] = time.monotonic_ns()
+            self.ended.move_to_end(pid)
+
+    def with_earlier(self, pid: int) -> list[Space]:
+        """Its space, and those that it has lately left by an exec."""
+        if self.of(pid).began < time.monotonic_ns() - _KEPT:
+            self._earlier.pop(pid, None)
+        return [self.of(pid), *self._earlier.get(pid, ())]
+
+    def take_survey(self, survey: dict[int, list[Mapping]]) -> None:
+        """Take these to be the mappings of the processes that run."""
+        now = time.monotonic_ns()
+        for pid in self.by_pid.keys() - survey.keys():
+            self.ended.setdefault(pid, now)
+        for pid, mappings in survey.items():
+            self.by_pid[pid] = Space(self._files, (pid,), 0, mappings)
+
+    def apply(self, change: Change) -> None:
+        pid = change.pid
+        if change.kind == perf.RECORD_EXIT:
+            self.ended[pid] = change.time
+            return
+        if change.mapping:
+            self.of(pid).add(change.mapping)
+        elif change.kind == perf.RECORD_FORK:
+            self.by_pid[pid] = self.of(change.parent).forked(pid, change.time)
+            self.ended.pop(change.parent, None)
+            self._earlier.pop(pid, None)
+        else:
+            old = self.of(pid)
+            self._earlier.setdefault(pid, deque(maxlen=_EARLIER_PROGRAMS)).append(old)
+            self.by_pid[pid] = Space(self._files, old.pids, change.time)
+        self.ended.pop(pid, None)
+
+    def drop_ended(self) -> None:
+        too_old = time.monotonic_ns() - _KEPT
+        while self.ended and (len(self.ended) > _MOST_ENDED or next(iter(self.ended.values())) < too_old):
+            pid, _ = self.ended.popitem(last=False)
+            self.by_pid.pop(pid, None)
+            self._earlier.pop(pid, None)
+
+    def forget(self, files: Files) -> None:
+        """Let go of all that was read, and read from these files from now on."""
+        self._files = files
+        for pid in list(self.by_pid):
+            for space in self.with_earlier(pid):
+                space.forget(files)

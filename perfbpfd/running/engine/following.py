@@ -1,0 +1,233 @@
+"""Following the host: modules, CPUs, devices, interfaces, probed binaries, processes and pods come and go."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from perfbpfd.base.errors import HostError, ProbeError, ProbeState
+from perfbpfd.base.text import is_glob
+from perfbpfd.base.watcher import StopSignal, Watcher
+from perfbpfd.base.worker import Worker
+from perfbpfd.host import netlink, privileges, processes
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.files import FileWatch, paths_to_watch
+from perfbpfd.host.processes import Process
+from perfbpfd.kernel.syscalls import describe
+from perfbpfd.probes.config.spec import Only, ProgramSpec
+from perfbpfd.probes.language.syntax import Global, walk
+from perfbpfd.probes.language.values import Topic
+from perfbpfd.probes.sources import sources
+from perfbpfd.probes.sources.files import FileSource
+from perfbpfd.running.engine import scope
+from perfbpfd.running.engine.board import Board
+from perfbpfd.running.engine.context import Context
+from perfbpfd.running.engine.live_inventory import Inventory
+from perfbpfd.running.engine.probe import LiveProbe
+from perfbpfd.running.engine.supervisor import Supervisor
+
+T = TypeVar("T")
+_MOST_INTERFACES = 16384
+# The seconds after which a change that could not be followed is looked at again.
+_RETRY = 10
+
+log = logging.getLogger(__name__)
+
+
+def _follows_modules(probe: LiveProbe) -> bool:
+    """Whether loading or removing a module could change its sites."""
+    targets = probe.spec.targets
+    if all(isinstance(sources()[each.source], FileSource) for each in targets):
+        return False
+    has_choice = probe.plan is not None and bool(probe.plan.choices)
+    has_variable = any(isinstance(part, Global) for expr in probe.spec.expressions() for part in walk(expr))
+    # An object's code depends on the types that the kernel has, and an ebpf_exporter file may lack some hooks.
+    is_object = isinstance(probe.spec.body, ProgramSpec) and probe.spec.body.object is not None
+    is_flexible = (
+        is_object or has_choice or has_variable or any(is_glob(name) for each in targets for name in each.names)
+    )
+    hooks = (hook for group in probe.plan.groups for hook in group.hooks) if probe.plan else ()
+    is_in_module = any(hook.point.module for hook in hooks)
+    return is_flexible or is_in_module or probe.state in (ProbeState.WAITING, ProbeState.FAILED)
+
+
+def _follows_cpus(probe: LiveProbe) -> bool:
+    """Whether it has a site on each CPU."""
+    return any(sources()[each.source].follows_cpus for each in probe.spec.targets)
+
+
+def _follows_interfaces(probe: LiveProbe) -> bool:
+    return any(sources()[each.source].follows_interfaces for each in probe.spec.targets)
+
+
+class HostFollower:
+    """Keeps the watchers that the probes need, and has the worker or the loop act on what they see."""
+
+    def __init__(
+        self, context: Context, board: Board, supervisor: Supervisor, inventory: Inventory, worker: Worker
+    ) -> None:
+        self._context = context
+        self._board = board
+        self._supervisor = supervisor
+        self._inventory = inventory
+        self._worker = worker
+        self._file_watch = FileWatch(context.loop.clock)
+        self._members: dict[Only, list[Process]] = {}
+        self._process_hooks: list[frozenset[str]] = []
+        self._new_cgroups: deque[dict[int, bytes]] = deque()
+        self._watchers: dict[str, Watcher[Any]] = {}
+        context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
+        context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
+        context.names.pods.on_late_name = lambda: context.loop.post(lambda: self._board.forget_labels(Topic.PODS))
+
+    def start_watchers(self) -> None:
+        """On the worker, whenever probes have changed. A watcher costs memory, so it starts only when it is needed."""
+        probes = [each.probe for each in self._supervisor.probes.values()]
+        topics = self._context.loop.call(self._board.topics)
+        topics.update(topic for probe in probes if probe.plan for topic in probe.plan.topics)
+        if self._watched_paths():
+            if "files" not in self._watchers and "CAP_SYS_PTRACE" not in privileges.capabilities():
+                log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
+            changes = functools.partial(self._file_watch.possible_changes, self._watched_paths)
+            self._watch("files", changes, lambda _: self._on_worker("files", self._follow_files))
+        for kind in {only.kind for only in self._scopes()}:
+            changes_of_kind = processes.every_second if kind == "pid" else processes.task_changes
+            self._watch("process" if kind == "pid" else "processes", changes_of_kind, self._look_at_processes)
+        if Topic.PODS in topics:
+            self._watch("pods", self._context.names.pods.folders.changes, self._context.names.pods.learn)
+        if Topic.CGROUPS in topics or any(probe.spec.exporter and probe.spec.exporter.cgroup_map for probe in probes):
+            self._watch("cgroups", self._context.names.cgroups.tree.changes, self._cgroups_created)
+        if Topic.INTERFACES in topics or any(map(_follows_interfaces, probes)):
+            self._watch("interfaces", netlink.interfaces, self._interfaces_changed)
+        needs_uevents = any(probe.view.streams or _follows_modules(probe) or _follows_cpus(probe) for probe in probes)
+        if needs_uevents or self._inventory.is_running or topics & {Topic.SYMBOLS, Topic.DEVICES, Topic.USER_CODE}:
+            self._watch("uevents", netlink.uevents, self._uevent)
+
+    def _watch(self, subject: str, changes: Callable[[StopSignal], Iterable[T]], act: Callable[[T], None]) -> None:
+        if subject not in self._watchers and not self._context.closing.is_set():
+            self._watchers[subject] = Watcher(subject, changes, act)
+
+    def _on_worker(self, name: str, job: Callable[[], None]) -> None:
+        """Queue a job that may attach probes. One that attaches for the first time may need another watcher."""
+
+        def run() -> None:
+            if self._context.closing.is_set():
+                return
+            views_before = self._board.views
+            try:
+                job()
+            except (HostError, ProbeError) as error:
+                log.error("cannot follow a change of the host's %s: %s; trying again in %d s", name, error, _RETRY)
+                loop = self._context.loop
+                loop.post(lambda: loop.later(_RETRY, lambda: self._on_worker(name, job)))
+            if self._board.views is not views_before:
+                self.start_watchers()
+
+        self._worker.ensure(name, run)
+
+    def _watched_paths(self) -> set[str]:
+        return {path for each in self._supervisor.probes.values() for path in paths_to_watch(each.files)}
+
+    def _follow_files(self) -> None:
+        outdated = self._file_watch.outdated({name: each.files for name, each in self._supervisor.probes.items()})
+        self._supervisor.refresh(lambda each: each.probe.spec.name in outdated)
+
+    def _scopes(self) -> set[Only]:
+        plans = (each.probe.plan for each in self._supervisor.probes.values())
+        return {plan.spec.only for plan in plans if plan and plan.spec.only and scope.follows_processes(plan)}
+
+    def _look_at_processes(self, _: None) -> None:
+        """On a watcher's thread, so that the worker hears only of changes.
+
+        A change of the hooks is one too: the worker may have hooked a process that came and went between two looks.
+        """
+        hooks = [each.probe.process_hooks() for each in self._supervisor.probes.values()]
+        members = {only: processes.members(only.kind, only.value) for only in self._scopes()}
+        if members != self._members or hooks != self._process_hooks:
+            self._members, self._process_hooks = members, hooks
+            self._on_worker("processes", self._follow_processes)
+
+    def _follow_processes(self) -> None:
+        """Each detach waits for the kernel, so the processes that have come meanwhile are hooked after each."""
+        probes = [each.probe for each in self._supervisor.probes.values()]
+        detaches = (step for probe in probes for step in probe.release_processes())
+        for _ in itertools.chain([None], detaches):
+            for probe in probes:
+                probe.follow_processes()
+
+    def _revive_unwinder(self) -> None:
+        try:
+            self._context.names.unwinder.revive()
+        except OSError as error:
+            raise HostError(f"the unwinder cannot start: {describe(error)}") from None
+
+    def _uevent(self, subsystem: str | None) -> None:
+        if subsystem in ("cpu", None):
+            self._on_worker("cpus", self._follow_cpus)
+        if subsystem in ("module", None):
+            self._on_worker("modules", self._follow_modules)
+        if subsystem in ("block", None):
+            self._context.loop.post(self._forget_devices)
+
+    def _follow_cpus(self) -> None:
+        of_probes = (each.probe.follow_cpus for each in self._supervisor.probes.values())
+        for open_rings in (self._inventory.follow_cpus, self._context.names.unwinder.revive, *of_probes):
+            try:
+                open_rings()
+            except OSError as error:
+                log.error("cannot open a ring on a new CPU: %s; check LimitMEMLOCK=", describe(error))
+        self._supervisor.refresh(lambda each: _follows_cpus(each.probe))
+
+    def _follow_modules(self) -> None:
+        loaded, names = Facts().loaded_modules, self._context.names
+        if names.kernel_symbols:
+            # The table goes in first: what has not been read yet may lie in a module that only it has.
+            names.read_symbols()
+            self._context.loop.call(self._rename_symbols)
+        self._supervisor.refresh(lambda each: each.modules != loaded and _follows_modules(each.probe))
+
+    def _rename_symbols(self) -> None:
+        with self._board.renaming(Topic.SYMBOLS):
+            pass
+
+    def _forget_user_symbols(self) -> None:
+        """Nothing is read first: the hits since the last read may be of the old code or of the new."""
+        self._context.names.deferred.forget()
+        self._board.forget_labels(Topic.USER_CODE)
+
+    def _forget_devices(self) -> None:
+        with self._board.renaming(Topic.DEVICES):
+            self._context.names.devices.clear()
+
+    def _interfaces_changed(self, names: dict[int, str]) -> None:
+        known = self._context.names.interfaces
+
+        def rename() -> None:
+            if any(known.get(index) != name for index, name in names.items()):
+                with self._board.renaming(Topic.INTERFACES):
+                    known.update(names)
+                    # Indexes are not reused soon, so a host with many containers would fill this for ever.
+                    for index in list(known)[:-_MOST_INTERFACES]:
+                        del known[index]
+
+        self._context.loop.post(rename)
+        self._on_worker("interfaces", lambda: self._supervisor.refresh(lambda each: _follows_interfaces(each.probe)))
+
+    def _cgroups_created(self, cgroups: dict[int, bytes]) -> None:
+        self._context.names.cgroups.learn(cgroups)
+        self._new_cgroups.append(cgroups)
+        self._on_worker("cgroups", self._follow_cgroups)
+
+    def _follow_cgroups(self) -> None:
+        while self._new_cgroups:
+            cgroups = self._new_cgroups.popleft()
+            for each in self._supervisor.probes.values():
+                each.probe.follow_cgroups(cgroups)
+
+    def close(self, patience: float) -> None:
+        while self._watchers:
+            self._watchers.popitem()[1].close(patience)

@@ -1,0 +1,383 @@
+"""Making the live probes fit the configuration and the host. All of this runs on the worker."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, FailedAfterChange, HostError, ProbeError, ProbeState, Reason, Stopped
+from perfbpfd.compiling.compiler.plan import Plan, Refusals
+from perfbpfd.compiling.loaders.build import Builder
+from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.host.files import Files
+from perfbpfd.host.heap import release_memory
+from perfbpfd.kernel.syscalls import describe
+from perfbpfd.probes.config.spec import Config, ProbeSpec
+from perfbpfd.probes.language.values import Topic
+from perfbpfd.reading.readers.records import event_formats
+from perfbpfd.running.engine import budget
+from perfbpfd.running.engine.board import Board
+from perfbpfd.running.engine.context import Context
+from perfbpfd.running.engine.diff import Action, Step, diff
+from perfbpfd.running.engine.hooks import Refused
+from perfbpfd.running.engine.planning import Batch
+from perfbpfd.running.engine.prepared import Prepared
+from perfbpfd.running.engine.probe import LiveProbe, SitesMissing
+from perfbpfd.running.engine.throttle import Backoff
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Supervised:
+    """A live probe, and what it was last planned for."""
+
+    probe: LiveProbe
+    files: Files = field(default_factory=dict)
+    modules: object = None
+    # None if its last attempt has left something undone.
+    settings: object = None
+    refused: Refusals = field(default_factory=dict)
+    backoff: Backoff = field(default_factory=Backoff)
+
+
+def _sites_text(plan: Plan) -> str:
+    return "1 site" if len(plan.sites) == 1 else f"{len(plan.sites)} sites"
+
+
+def _is_fixed(plan: Plan) -> bool:
+    """Whether a plan depends on no more than a Batch compares.
+
+    A user's program may include files, a glob in a binary may find a debug file, processes come and go, and a
+    sampling event dies with its CPU.
+    """
+    has_user_glob = any(group.optional and group.hooks[0].point.copy for group in plan.groups)
+    is_sampled = any(group.hooks[0].point.sampled_cpu is not None for group in plan.groups)
+    return plan.arena is not None and not (plan.spec.only or has_user_glob or is_sampled)
+
+
+def _needs_symbols(build: Build) -> bool:
+    of_events = (topic for format_ in event_formats(build).values() for topic in format_.topics)
+    return Topic.SYMBOLS in (*(build.exports.topics if build.exports else ()), *of_events, *build.plan.topics)
+
+
+@contextlib.contextmanager
+def _failing_alone(spec: ProbeSpec) -> Iterator[None]:
+    """Turn whatever goes wrong with one probe into a ProbeError that names it."""
+    try:
+        yield
+    except (Stopped, HostError):
+        raise
+    except ProbeError as error:
+        error.at(spec.place, spec.name)
+        raise
+    except OSError as error:
+        message = f"cannot set up its maps and rings: {describe(error)}"
+        if error.errno in (errno.EPERM, errno.EACCES):
+            raise ProbeError(Reason.PERMISSION, message, PRIVILEGE_REMEDY).at(spec.place, spec.name) from None
+        remedy = "check the limits on memory and descriptors, then reload"
+        raise ProbeError(Reason.RESOURCES, message, remedy).at(spec.place, spec.name) from None
+    except Exception as error:
+        log.exception('probe "%s": internal error; please report it', spec.name)
+        raise ProbeError(Reason.INTERNAL, f"internal error: {error!r}", "see the log").at(
+            spec.place, spec.name
+        ) from None
+
+
+class Supervisor:
+    """Owns the live probes. `probes` is replaced whole at each reload, so other threads may look at it."""
+
+    def __init__(self, context: Context, board: Board, builder: Builder, progress: Callable[[str], None]) -> None:
+        self.probes: dict[str, Supervised] = {}
+        self._context = context
+        self._board = board
+        self._builder = builder
+        self._progress = progress
+        self._max_memory: int | None = None
+        # Probes that a reload removes. They go last, or sooner if their room is needed.
+        self._leaving: list[LiveProbe] = []
+        self._has_garbage = False
+
+    def release_planning_memory(self) -> None:
+        """Planning reads megabytes of BTF and symbols. Give them back, if any probe has been planned or removed.
+
+        Collecting stops all threads, for a fifth of a second with 512 probes.
+        """
+        if self._has_garbage:
+            self._has_garbage = False
+            gc.collect()
+            release_memory()
+
+    def apply(self, config: Config, is_first: bool, accepted: Callable[[], None]) -> None:
+        """Run its probes, and no others.
+
+        It raises ProbeError or HostError if it refuses them, and then nothing has changed. `accepted` is called
+        once it is past that point, before any hit goes to a new probe. After it, only FailedAfterChange is raised.
+        """
+        specs = config.probes
+        steps = diff((each.probe.spec for each in self.probes.values()), specs)
+        removed = [self.probes[step.spec.name].probe for step in steps if step.action is Action.REMOVE]
+        steps = [step for step in steps if step.action is not Action.REMOVE]
+        probes = {
+            spec.name: self.probes.get(spec.name) or Supervised(LiveProbe(spec, self._context, self._board))
+            for spec in specs
+        }
+        refused = {step.spec.name: probes[step.spec.name].refused for step in steps if step.action.keeps_totals}
+        batch = Batch(specs, refused, config.max_memory, self._builder, self._progress)
+        settled = {step.spec.name: plan for step in steps if (plan := self._plan_that_stands(step, batch))}
+        steps = [step for step in steps if step.spec.name not in settled]
+        self._has_garbage |= bool(steps or removed)
+        # A probe that runs on as it is has its room before any that is new or changed.
+        by_claim = sorted(steps, key=lambda step: not self._runs_on(step))
+        batch.build([step.spec for step in by_claim], list(settled.values()))
+        self._refuse_if_unfit(steps, batch, is_first)
+
+        with contextlib.ExitStack() as undo:
+            prepared: dict[str, Prepared] = {}
+            for step in steps:
+                probe = probes[step.spec.name].probe
+                if step.spec.required and not self._stays_suspended(probe, step):
+                    prepared[step.spec.name] = self._prepare(probe, step, batch, may_miss_hits=False)
+                    undo.enter_context(prepared[step.spec.name].undo)
+            accepted()
+            self.probes, self._leaving, self._max_memory = probes, removed, config.max_memory
+            self._context.loop.call(lambda: self._board.show_only(list(probes)))
+            failures = [self._take_step(step, batch, prepared.get(step.spec.name)) for step in steps]
+
+        self._remove_leaving()
+        self._builder.keep_only(probes)
+        for each in probes.values():
+            each.probe.store()
+        for step, failure in zip(steps, failures, strict=True):
+            if failure and step.spec.required:
+                raise FailedAfterChange(failure)
+
+    def _plan_that_stands(self, step: Step, batch: Batch) -> Plan | None:
+        """The plan of a probe for which planning again could only give the same, since nothing has changed."""
+        if step.action is not Action.KEEP:
+            return None
+        supervised = self.probes[step.spec.name]
+        probe, planned_for = supervised.probe, (supervised.settings, supervised.modules, supervised.files)
+        if probe.plan is None or planned_for != (batch.settings, batch.modules, batch.files[step.spec.name]):
+            return None
+        is_whole = probe.state is ProbeState.ATTACHED and probe.view.warnings == probe.plan.warnings
+        return probe.plan if is_whole and _is_fixed(probe.plan) else None
+
+    def _runs_on(self, step: Step) -> bool:
+        """Whether the step leaves an attached probe its maps."""
+        is_the_same = step.action in (Action.KEEP, Action.RETUNE)
+        return is_the_same and self.probes[step.spec.name].probe.state is ProbeState.ATTACHED
+
+    def _refuse_if_unfit(self, steps: Sequence[Step], batch: Batch, is_first: bool) -> None:
+        """Raise the error that must stop this configuration before anything is attached, if there is one."""
+        failed = [(step, error) for step in steps if isinstance(error := batch.results[step.spec.name], ProbeError)]
+        if (
+            is_first
+            and failed
+            and len(failed) == len(steps)
+            and all(each.reason is Reason.NO_PMU for _, each in failed)
+        ):
+            raise HostError(failed[0][1].message)
+        for step, error in failed:
+            if step.spec.required:
+                raise error
+        # Neither a mistake in an edit nor a temporary shortage may cost a running probe its hooks or its totals.
+        for step, error in failed:
+            is_running = (
+                step.action is not Action.ADD and self.probes[step.spec.name].probe.state is ProbeState.ATTACHED
+            )
+            is_mistake = error.reason in (Reason.MISMATCH, Reason.COMPILE)
+            may_work_later = error.reason.leaves_hooks_valid and step.action is not Action.KEEP
+            if is_running and (is_mistake or may_work_later):
+                raise error
+
+    @staticmethod
+    def _stays_suspended(probe: LiveProbe, step: Step) -> bool:
+        is_the_same = step.action.keeps_totals and step.spec.max_rate == probe.spec.max_rate
+        return probe.state is ProbeState.SUSPENDED and is_the_same
+
+    def _take_step(self, step: Step, batch: Batch, prepared: Prepared | None) -> ProbeError | None:
+        probe = self.probes[step.spec.name].probe
+        if self._stays_suspended(probe, step):
+            probe.take_down(step.spec, probe.view.reason, probe.view.cause, probe.view.resume_at)
+            return None
+        return self._bring_up(step, batch, prepared)
+
+    def _bring_up(self, step: Step, batch: Batch, prepared: Prepared | None = None) -> ProbeError | None:
+        """Make one probe run its build. If it cannot, it shows why, and the error is returned."""
+        spec, supervised = step.spec, self.probes[step.spec.name]
+        probe, failure = supervised.probe, None
+        was_attached = probe.state is ProbeState.ATTACHED and step.action.keeps_totals
+        chosen_before = probe.view.chosen
+        try:
+            prepared = prepared or self._prepare(probe, step, batch, may_miss_hits=True)
+        except ProbeError as error:
+            failure = error
+            self._fail(probe, step, error, could_be_built=isinstance(batch.results[spec.name], Build))
+        else:
+            try:
+                with _failing_alone(spec):
+                    probe.commit(prepared)
+            except SitesMissing as error:
+                failure = error
+                probe.warn(f"it goes on without some of its sites: {error.message}")
+            except ProbeError as error:
+                failure = error
+                self._take_down(probe, spec, error)
+                if isinstance(error, Refused) and error.choice:
+                    batch.build_without(spec, error.choice, error)
+                    return self._bring_up(Step(Action.KEEP, spec), batch)
+            else:
+                if not was_attached:
+                    log.info('probe "%s": attached at %s', spec.name, _sites_text(prepared.build.plan))
+                if chosen_before and probe.view.chosen != chosen_before:
+                    log.warning('probe "%s": `any` has now chosen %s', spec.name, " and ".join(probe.view.chosen))
+        supervised.settings = None if failure else batch.settings
+        supervised.refused = {} if failure else batch.refused[spec.name]
+        # After a temporary shortage it is left as planned for the old host, so that it is tried again.
+        if not (failure and probe.state is ProbeState.ATTACHED):
+            supervised.modules = batch.modules
+            supervised.files = batch.files[spec.name]
+        return failure
+
+    def _prepare(self, probe: LiveProbe, step: Step, batch: Batch, may_miss_hits: bool) -> Prepared:
+        """Prepare a probe for the first of its alternatives under `any` that attaches. Raises ProbeError."""
+        spec = step.spec
+        while isinstance(build := batch.results[spec.name], Build):
+            self._progress(f"attaching {spec.name}: {_sites_text(build.plan)}")
+            try:
+                with _failing_alone(spec):
+                    self._make_room(probe, step, build, batch, may_miss_hits)
+                    if _needs_symbols(build):
+                        self._context.names.read_symbols()
+                    return probe.prepare(build, step.action.keeps_totals, batch.facts)
+            except Refused as error:
+                if error.is_occupied and may_miss_hits and probe.vacate():
+                    continue
+                if error.choice is None or error.reason is Reason.RESOURCES:
+                    raise
+                batch.build_without(spec, error.choice, error)
+        raise build
+
+    def _make_room(self, probe: LiveProbe, step: Step, build: Build, batch: Batch, may_miss_hits: bool) -> None:
+        """See that the build fits the process's limits, or raise ProbeError.
+
+        With `may_miss_hits`, probes that are leaving are removed early if need be, and so is this one's old version.
+        """
+        needed, nothing = budget.cost(build.plan, batch.facts), budget.Cost()
+        if probe.plan:
+            own = budget.cost(probe.plan, batch.facts)
+        else:
+            own = budget.Cost(descriptors=len(self._context.store.inherited(step.spec.name)))
+
+        keeps_its_hooks = probe.can_keep_its_hooks(build, step.action.keeps_totals)
+        if keeps_its_hooks and needed.descriptors <= own.descriptors:
+            return
+
+        def shortage(freed: budget.Cost, spare: int) -> ProbeError | None:
+            locked = sum(each.locked_bytes for each in self.all_probes()) if needed.locked_bytes else 0
+            return budget.shortage(needed, freed, locked, batch.facts, spare)
+
+        def shortage_beside_itself() -> ProbeError | None:
+            return shortage(nothing, budget.LEAST_SPARE_DESCRIPTORS) if probe.plan and not keeps_its_hooks else None
+
+        if may_miss_hits and self._leaving and (shortage(own, budget.SPARE_DESCRIPTORS) or shortage_beside_itself()):
+            self._remove_leaving()
+        if error := shortage(own, budget.SPARE_DESCRIPTORS):
+            raise error
+        if error := shortage_beside_itself():
+            if not may_miss_hits:
+                raise error
+            log.warning('probe "%s": it misses some hits while it is changed: %s', step.spec.name, error.message)
+            if step.action.keeps_totals:
+                probe.take_down(probe.spec, Reason.STARTING, "")
+            else:
+                probe.remove()
+
+    def _remove_leaving(self) -> None:
+        while self._leaving:
+            self._leaving.pop().remove()
+
+    def _fail(self, probe: LiveProbe, step: Step, error: ProbeError, could_be_built: bool) -> None:
+        """Deal with a probe that could not be prepared."""
+        is_running = probe.state is ProbeState.ATTACHED
+        if is_running and step.action in (Action.KEEP, Action.REHOOK) and error.reason.leaves_hooks_valid:
+            probe.warn(f"it goes on as it was, since it cannot be brought up to date: {error.message}")
+            return
+        if step.action is Action.REPLACE and probe.has_totals:
+            probe.remove()
+        # What the last daemon left goes on counting for the next try, unless this host has no place for it.
+        if not (could_be_built or error.reason.leaves_hooks_valid):
+            probe.take_up_stored_totals(step.spec)
+        self._take_down(probe, step.spec, error)
+
+    @staticmethod
+    def _take_down(probe: LiveProbe, spec: ProbeSpec, error: ProbeError) -> None:
+        if (probe.state, probe.view.cause) != (error.state, error.cause):
+            log.log(logging.ERROR if error.state is ProbeState.FAILED else logging.WARNING, "%s", error)
+        probe.take_down(spec, error.reason, error.cause)
+
+    def refresh(self, concerns: Callable[[Supervised], bool]) -> None:
+        """Plan some probes again, because the host has changed. Suspended ones are planned when they resume.
+
+        It raises HostError or ProbeError if some must be tried again later, and those then run on as they were.
+        """
+        chosen = [each for each in self.probes.values() if each.probe.state is not ProbeState.SUSPENDED]
+        self._replan(list(filter(concerns, chosen)))
+
+    def resume(self) -> None:
+        """Try again the suspended probes whose pause is over."""
+        suspended = [each for each in self.probes.values() if each.probe.state is ProbeState.SUSPENDED]
+        try:
+            self._replan([each for each in suspended if each.backoff.resume_at <= self._context.now()])
+        except (HostError, ProbeError) as error:
+            log.error("cannot resume a suspended probe: %s", error)
+
+    def _replan(self, chosen: Sequence[Supervised]) -> None:
+        if not chosen:
+            return
+        specs = [each.probe.spec for each in chosen]
+        refused = {each.probe.spec.name: each.refused for each in chosen}
+        others = [each.probe.plan for name, each in self.probes.items() if name not in refused and each.probe.plan]
+        batch = Batch(specs, refused, self._max_memory, self._builder, self._progress)
+        batch.build(specs, others)
+        failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
+        del batch
+        self._has_garbage = True
+        self.release_planning_memory()
+        for each in chosen:
+            each.probe.store()
+        for each, failure in zip(chosen, failures, strict=True):
+            if failure and each.probe.state is ProbeState.ATTACHED:
+                raise failure
+
+    def suspend(self, name: str, rate: float) -> None:
+        """Detach a probe for a while, unless a reload has meanwhile allowed its rate."""
+        supervised = self.probes.get(name)
+        if supervised is None or supervised.probe.state is not ProbeState.ATTACHED:
+            return
+        spec, backoff = supervised.probe.spec, supervised.backoff
+        if spec.max_rate and rate > spec.max_rate:
+            backoff.suspend(self._context.now())
+            cause = (
+                f"{rate:,.0f} hits per second is over max_rate ({spec.max_rate:,}); "
+                f"trying again in {backoff.pause:.0f} s"
+            )
+            log.warning('probe "%s": suspended: %s', name, cause)
+            supervised.probe.take_down(spec, Reason.MAX_RATE, cause, backoff.resume_at)
+
+    def all_probes(self) -> list[LiveProbe]:
+        """With those that a reload which was cut short had yet to remove."""
+        return [*(each.probe for each in self.probes.values()), *self._leaving]
+
+    def stop(self) -> None:
+        """The first half of closing, after which no event is published any more."""
+        with contextlib.ExitStack() as each_of:
+            for probe in reversed(self.all_probes()):
+                each_of.callback(probe.stop)
+                if probe.plan:
+                    each_of.callback(self._progress, f"detaching {probe.spec.name}: {_sites_text(probe.plan)}")
