@@ -11,7 +11,6 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.description import Book
 from perfbpfd.compiling.loaders.built import Build
 from perfbpfd.host.facts import Facts
-from perfbpfd.kernel import cpus
 from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.probes.config.spec import ProbeSpec
@@ -22,17 +21,14 @@ from perfbpfd.reading.readers.totals import ProbeTotals
 from perfbpfd.running.engine.context import Context
 from perfbpfd.running.engine.deployment import Deployment, probe_table
 from perfbpfd.running.engine.hooks import Attachment, HookSet
-from perfbpfd.running.engine.maps import ProbeMaps, description_of
+from perfbpfd.running.engine.maps import ProbeMaps
 from perfbpfd.running.engine.switch import Switch
-from perfbpfd.running.state import names
+from perfbpfd.running.state import names, v1
 from perfbpfd.running.state.changes import Tables
 from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.identity import Identity, identity
-from perfbpfd.running.state.journal import Contents, Damaged, Journal
+from perfbpfd.running.state.journal import Damaged, Journal
 from perfbpfd.running.state.names import StoredName
-from perfbpfd.running.state.v1.journal import OldJournal
-from perfbpfd.running.state.v1.layouts import recognise
-from perfbpfd.running.state.v1.names import content_name
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +54,7 @@ def adopt(build: Build, facts: Facts, switch: Switch, context: Context) -> Deplo
         if any(map(names.is_current, contents)):
             deployment = _from_journals(adopter, switch, context)
         else:
-            deployment = _from_version_1(adopter, contents, facts, switch, context) if contents else None
+            deployment = _from_version_1(adopter, facts, switch, context)
     except Damaged:
         log.warning('probe "%s": what was stored is damaged, so it starts afresh', probe)
         return None
@@ -98,47 +94,14 @@ def _from_journals(adopter: _Adopter, switch: Switch, context: Context) -> Deplo
     return None
 
 
-def _from_version_1(
-    adopter: _Adopter, contents: list[str], facts: Facts, switch: Switch, context: Context
-) -> Deployment | None:
+def _from_version_1(adopter: _Adopter, facts: Facts, switch: Switch, context: Context) -> Deployment | None:
     """Its journal is copied into a new one, and stays as it is until that has been stored."""
-    build = adopter.build
-    assert build
-    recognised = _recognise_version_1(build, contents, facts)
-    if recognised is None:
+    assert adopter.build
+    converted = v1.convert(context.store, adopter.spec, adopter.build.plan.maps, facts)
+    if converted is None:
         return None
-    content, description = recognised
-    with _borrow_journal(adopter, content, context) as handle:
-        old = OldJournal(handle)
-    if build.exports:
-        outputs = [output.placeholder for output in build.exports.outputs]
-        converted = old.of_program(content, outputs, cpus.possible(), description.ring_pages)
-    else:
-        converted = old.of_arena(content, adopter.shapes[0].keeps_latest)
-    tables: Tables = {
-        **converted.tables,
-        names.PROBE_TABLE: {**probe_table(adopter.spec, adopter.shapes), "current": content},
-        names.MAPS_TABLE: {content: description.dump()},
-    }
-    journal = Journal.create(Contents(converted.tallies, tables))
-    return _restore(adopter, names.new_content(), journal, tables, switch, context)
-
-
-def _recognise_version_1(build: Build, contents: list[str], facts: Facts) -> tuple[str, MapsDescription] | None:
-    """The content under which version 1 stored this probe's maps, and what they are."""
-    spec = build.plan.spec
-    if build.exports:
-        content = content_name(spec, build.plan.maps)
-        return (content, description_of(build)) if content in contents else None
-    old = recognise(spec, facts, contents)
-    if old is None:
-        return None
-    # A bundled probe is recognised whatever it has become, and its metric may no longer be the same.
-    [metric], shapes = old.description.metrics, shapes_of(build)
-    labels = tuple(column.name for column in metric.slots.key.columns) if metric.slots else ()
-    if [(shape.labels, shape.width) for shape in shapes] != [(labels, len(metric.feeds))]:
-        return None
-    return old.content, MapsDescription(old.maps, spec.ring_pages, old.description)
+    converted.tables[names.PROBE_TABLE].update(probe_table(adopter.spec, adopter.shapes))
+    return _restore(adopter, names.new_content(), Journal.create(converted), converted.tables, switch, context)
 
 
 def _restore(

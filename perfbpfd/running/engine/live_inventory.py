@@ -18,13 +18,13 @@ from perfbpfd.reading.readers.run_times import RunTimes
 from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.context import Context
 from perfbpfd.running.engine.program_watch import INVENTORY, ProgramWatch
+from perfbpfd.running.state import v1
 from perfbpfd.running.state.changes import Tables
 from perfbpfd.running.state.journal import VERSION, Contents, Damaged, Journal
 from perfbpfd.running.state.names import JOURNAL_ROLE, PROBE_TABLE, StoredName
 from perfbpfd.running.state.store import Holdings
-from perfbpfd.running.state.v1.journal import OldJournal
 
-_JOURNAL, _OLD_JOURNAL = StoredName(str(VERSION), JOURNAL_ROLE), StoredName("1", JOURNAL_ROLE)
+_JOURNAL = StoredName(str(VERSION), JOURNAL_ROLE)
 
 log = logging.getLogger(__name__)
 
@@ -104,8 +104,7 @@ class Inventory:
                     opened = Journal.open(undo.enter_context(handle))
                     undo.pop_all()
                     return opened
-                if handle := store.borrow(INVENTORY, _OLD_JOURNAL):
-                    contents = OldJournal(undo.enter_context(handle)).of_inventory()
+            contents = v1.convert(store, None, {}, None) or contents
         except Damaged:
             log.warning("what was stored of the inventory is damaged, so it starts afresh")
             store.discard(INVENTORY)

@@ -19,10 +19,9 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.config.variants import variants
-from perfbpfd.probes.language import syntax
 from perfbpfd.running.state.v1.arena import Arena
 from perfbpfd.running.state.v1.catalog import as_released
-from perfbpfd.running.state.v1.names import content_name
+from perfbpfd.running.state.v1.names import content_name, needs_a_later_release
 from perfbpfd.running.state.v1.records import Records
 
 
@@ -40,17 +39,6 @@ def _meaning_of_totals(spec: ProbeSpec) -> object:
     labels = [column.name for column in spec.labels]
     measures = [(replace(metric.measure, value=None), metric.labels) for metric in spec.metrics]
     return labels, measures
-
-
-def _needs_a_later_release(spec: ProbeSpec) -> bool:
-    """Whether it uses an option or a kind of expression that version 1 lacked."""
-    later_kinds = syntax.Quoted | syntax.Global | syntax.Timed | syntax.Conditional
-    comparisons = (comparison for hook in spec.hooks for clause in hook.filter for comparison in clause)
-    return (
-        any(hook.alternatives or hook.when or hook.events for hook in spec.hooks)
-        or any(isinstance(part, later_kinds) for expr in spec.expressions() for part in syntax.walk(expr))
-        or any(comparison.constant is None for comparison in comparisons)
-    )
 
 
 def _resolved_alternatives(spec: ProbeSpec, facts: Facts) -> Iterator[tuple[Resolved, ...]]:
@@ -94,10 +82,10 @@ def recognise(spec: ProbeSpec, facts: Facts, contents: Collection[str]) -> Recog
 
     A bundled probe may have other hooks now than it had then, as long as its totals mean the same.
     """
-    if not contents or not spec.hooks or len(spec.metrics) != 1 or spec.metrics[0].labels:
+    if not contents or not spec.hooks or len(spec.metrics) != 1 or spec.metrics[0].labels or spec.profile:
         return None
     released = as_released(spec)
-    if _needs_a_later_release(released) or _meaning_of_totals(released) != _meaning_of_totals(spec):
+    if needs_a_later_release(released) or _meaning_of_totals(released) != _meaning_of_totals(spec):
         return None
     for arena in _possible_arenas(released, facts):
         content = content_name(released, arena.maps, arena.layouts_text)

@@ -148,6 +148,21 @@ def _map(spec: MapSpec) -> str:
     return object_text("MapSpec", name=repr(spec.name), type=int(spec.type), **sizes, flags=int(spec.flags))
 
 
+def needs_a_later_release(spec: ProbeSpec) -> bool:
+    """Whether it uses an option or a kind of expression that version 1 lacked, and so has no name there."""
+    exports = spec.body.metrics if isinstance(spec.body, ProgramSpec) else ()
+    parts = spec.parts() + [
+        part for export in exports for column in export.labels or () for part in syntax.walk(column.value)
+    ]
+    comparisons = (comparison for hook in spec.hooks for clause in hook.filter for comparison in clause)
+    return (
+        any(hook.alternatives or hook.when or hook.events for hook in spec.hooks)
+        or any(export.sum or export.rounds_down for export in exports)
+        or any(isinstance(part, syntax.Quoted | syntax.Global | syntax.Timed | syntax.Conditional) for part in parts)
+        or any(comparison.constant is None for comparison in comparisons)
+    )
+
+
 def content_name(spec: ProbeSpec, maps: Mapping[int, MapSpec], layouts: str = "None") -> str:
     """The CONTENT in PROBE.CONTENT.ROLE. `layouts` is the text of a generated probe's arena and event record."""
     maps_text = "{" + ", ".join(f"{int(placeholder)}: {_map(each)}" for placeholder, each in maps.items()) + "}"
