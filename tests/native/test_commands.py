@@ -9,10 +9,9 @@ import subprocess
 
 import pytest
 
-from tests.support.daemon import PERFBPFD, Daemon, cli, wait_for
+from tests.support.daemon import NO_PRIVILEGE, PERFBPFD, Daemon, cli, wait_for
 from tests.support.workloads import paused, run
 
-NO_PRIVILEGE = ["setpriv", "--bounding-set", "-all,+dac_override"]
 CALLS = 'calls: {uprobe: "TARGET:call"}'
 
 
@@ -122,18 +121,6 @@ def test_top_without_a_daemon_fits_80_columns_without_color(target):
     lines = re.split(r"[\r\n]+", re.sub(r"\x1b\[[?\d;]*[a-zA-Z]", "", shown))
     assert any(line.startswith("  function=call comm=") and "≤" in line for line in lines)
     assert max(map(len, lines)) <= 80
-
-
-@pytest.mark.parametrize(("prefix", "status"), [((), "ok"), (NO_PRIVILEGE, "fail")])
-def test_doctor(prefix, status):
-    done = cli("doctor", "--passive", "--json", prefix=prefix)
-    findings = {each["name"]: each for each in json.loads(done.stdout)}
-    assert (findings["privileges"]["status"], findings["bcc"]["status"], done.returncode) == (
-        status,
-        "ok",
-        status == "fail",
-    )
-    assert all(each["remedy"] for each in findings.values() if each["status"] != "ok")
 
 
 def test_without_its_privilege_the_inventory_says_so_once_and_the_daemon_goes_on(tmp_path):

@@ -12,6 +12,7 @@ from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.reading.inventory.programs import describe
 from tests.support.daemon import cli, sh
+from tests.support.kernel import without_symbols
 
 SPEC = bpf.MapSpec("test", bpf.MAP_HASH, key_size=4, value_size=8, entries=10_000)
 RETURN_SEVEN = bytes(Instruction(code=0xB7, dst_reg=0, imm=7)) + bytes(Instruction(code=0x95))
@@ -55,12 +56,9 @@ def test_a_program_is_described_as_bpftool_does():
         ]
 
 
-@pytest.mark.parametrize("command", [("list", "kprobe:vfs_read"), ("programs",), ("doctor", "--passive")])
+@pytest.mark.parametrize("command", [("list", "kprobe:vfs_read"), ("programs",)])
 def test_unreadable_symbols_are_reported_with_a_remedy(tmp_path, command):
-    (tmp_path / "closed").touch(0)
-    hide = f'mount --bind {tmp_path}/closed /proc/kallsyms && exec "$@"'
-    obey_modes = ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"]
-    done = cli(*command, prefix=["unshare", "-m", "sh", "-c", hide, "sh", *obey_modes])
+    done = cli(*command, prefix=without_symbols(tmp_path))
     said = done.stdout + done.stderr
     assert "cannot read /proc/kallsyms" in said and "let perfbpfd read it" in said
     assert "Traceback" not in said

@@ -18,6 +18,7 @@ from tests.support.metrics import Metrics
 
 ROOT = Path(__file__).resolve().parents[2]
 PERFBPFD = [sys.executable, "-m", "perfbpfd"]
+NO_PRIVILEGE = ["setpriv", "--bounding-set", "-all,+dac_override"]
 # Long enough for an emulated guest on a busy machine.
 PATIENCE = int(os.environ.get("PERFBPFD_TEST_PATIENCE", 300))
 

@@ -44,6 +44,14 @@ def leaving_nothing():
     wait_for(lambda: not added(), lambda: f"the kernel to drop {sorted(added())}")
 
 
+def without_symbols(folder):
+    """The prefix of a command that may not read /proc/kallsyms."""
+    (folder / "closed").touch(0)
+    hide = f'mount --bind {folder}/closed /proc/kallsyms && exec "$@"'
+    obey_modes = ["setpriv", "--bounding-set", "-dac_override,-dac_read_search"]
+    return ["unshare", "-m", "sh", "-c", hide, "sh", *obey_modes]
+
+
 def block_softirqs():
     """The kernel's own count, over all CPUs."""
     return sum(map(int, re.search(r"BLOCK:(.*)", Path("/proc/softirqs").read_text())[1].split()))

@@ -27,6 +27,8 @@ def test_the_doctor_keeps_a_problem_apart_from_its_remedy(monkeypatch, capsys):
         raise HostError("one thing; and another", "mend both")
 
     monkeypatch.setattr(doctor, "check_compiler", fail)
+    for checks_of_the_host in ("_kernel", "_kernel_features", "_permissions", "_limits"):
+        monkeypatch.setattr(doctor, checks_of_the_host, lambda *_: ())
     assert main(["doctor", "--passive", "--json"]) == 1
     expected = {"name": "bcc", "status": "fail", "detail": "one thing; and another", "remedy": "mend both"}
     assert expected in json.loads(capsys.readouterr().out)
