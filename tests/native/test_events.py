@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.daemon import PERFBPFD, wait_for
+from tests.support.daemon import PATIENCE, PERFBPFD, wait_for
 from tests.support.workloads import run
 
 
@@ -97,6 +97,18 @@ def test_tail_with_a_count_below_one_goes_on(count, start, target):
         assert [json.loads(tail.stdout.readline())["arg0"] for _ in range(3)] == [0, 1, 2]
         daemon.stop()
         assert tail.stderr.read() == "the daemon has stopped\n"
+
+
+def test_tail_exits_with_0_at_ctrl_c(start, target):
+    daemon = start('calls: {uprobe: "TARGET:call", events: [arg0]}')
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", *PERFBPFD, "tail", "--json", "--control", daemon.control]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as tail:
+        assert tail.stderr.readline() == "waiting for events of calls\n"
+        run(target, "one", 7)
+        assert json.loads(tail.stdout.readline())["arg0"] == 7
+        tail.send_signal(signal.SIGINT)
+        assert (tail.wait(PATIENCE), tail.stderr.read()) == (0, "")
 
 
 def test_tail(start, target):
