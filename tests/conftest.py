@@ -41,6 +41,10 @@ def pytest_runtest_makereport():
 @pytest.fixture(scope="session", autouse=True)
 def shared_compile_cache(tmp_path_factory):
     """Every daemon of this run keeps its compiled programs in one folder, which starts empty."""
+    base = tmp_path_factory.getbasetemp()
+    # Each worker of pytest-xdist has a folder within that of the run.
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compile-cache"
+    cache.mkdir(mode=0o700, exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CACHE_DIRECTORY", str(tmp_path_factory.mktemp("compile-cache")))
+        patch.setenv("CACHE_DIRECTORY", str(cache))
         yield

@@ -77,9 +77,15 @@ def engine(new_engine):
 
 
 @pytest.fixture
-def in_cgroup(target, tmp_path):
+def own_slice(tmp_path):
+    """The name of the test's topmost cgroup. A test that runs beside it may have a folder of the same name."""
+    return f"{tmp_path.name}_{os.getpid()}.slice"
+
+
+@pytest.fixture
+def in_cgroup(target, own_slice):
     """Runs the program in a cgroup that is gone again before anybody scrapes."""
-    top = Path(Facts().cgroup_root, f"{tmp_path.name}.slice")
+    top = Path(Facts().cgroup_root, own_slice)
 
     def run_in(path, *steps):
         folder = top / path

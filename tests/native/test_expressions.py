@@ -147,12 +147,12 @@ def test_events_can_name_the_command_and_its_user(start, target):
     assert fields(event) == {"cmdline": f"{target} ids 65534 65534 one 1 wait", "user": "nobody"}
 
 
-def test_owners_are_right_after_their_cgroup_is_gone(start, in_cgroup, tmp_path):
+def test_owners_are_right_after_their_cgroup_is_gone(start, in_cgroup, own_slice):
     daemon = start(f"""
         owned: {{uprobe: "TARGET:call", labels: [cgroup, unit, container_id, pod_uid]}}
         one_unit: {{uprobe: "TARGET:call", filter: unit == db.service}}
-        one_path: {{uprobe: "TARGET:call", filter: cgroup == /{tmp_path.name}.slice/db.service/main}}
-        subtree: {{uprobe: "TARGET:call", filter: 'cgroup ~ "/{tmp_path.name}.slice/kube*"'}}
+        one_path: {{uprobe: "TARGET:call", filter: cgroup == /{own_slice}/db.service/main}}
+        subtree: {{uprobe: "TARGET:call", filter: 'cgroup ~ "/{own_slice}/kube*"'}}
         folded: {{uprobe: "TARGET:call", labels: {{kind: {{value: unit(task), map: {{"cri-*": pod}}}}}}}}
     """)
     pod, container = "0f8e2d1c-3b4a-4c5d-9e6f-7a8b9c0d1e2f", "ab" * 32
@@ -190,20 +190,19 @@ def test_filters_and_labels_agree_on_a_units_name(start, in_cgroup):
     assert metrics.by("in_daemon_total", "arg0", "unit") == metrics.by("in_kernel_total", "arg0", "unit") == expected
 
 
-def test_a_cgroups_path_may_be_spelled_as_the_file_system_does(start, in_cgroup, tmp_path):
-    top = f"{tmp_path.name}.slice"
+def test_a_cgroups_path_may_be_spelled_as_the_file_system_does(start, in_cgroup, own_slice):
     daemon = start(f"""
-        bare: {{uprobe: "TARGET:call", filter: cgroup == {top}/db/}}
-        of_task: {{uprobe: "TARGET:call", filter: cgroup(task) == /sys/fs/cgroup/{top}/db}}
-        below: {{uprobe: "TARGET:call", filter: cgroup ~ /sys/fs/cgroup/{top}/db/*}}
-        folded: {{uprobe: "TARGET:call", labels: {{n: {{value: cgroup, map: {{/sys/fs/cgroup/{top}/db: db}}}}}}}}
+        bare: {{uprobe: "TARGET:call", filter: cgroup == {own_slice}/db/}}
+        of_task: {{uprobe: "TARGET:call", filter: cgroup(task) == /sys/fs/cgroup/{own_slice}/db}}
+        below: {{uprobe: "TARGET:call", filter: cgroup ~ /sys/fs/cgroup/{own_slice}/db/*}}
+        folded: {{uprobe: "TARGET:call", labels: {{n: {{value: cgroup, map: {{/sys/fs/cgroup/{own_slice}/db: db}}}}}}}}
     """)
     in_cgroup("db", "count", 1)
     in_cgroup("db/main", "count", 2)
     in_cgroup("dbx", "count", 4)
     metrics = daemon.scrape()
     assert [metrics.value(f"{name}_total") for name in ("bare", "of_task", "below")] == [1, 1, 2]
-    assert metrics.by("folded_total", "n") == {"db": 1, f"/{top}/db/main": 2, f"/{top}/dbx": 4}
+    assert metrics.by("folded_total", "n") == {"db": 1, f"/{own_slice}/db/main": 2, f"/{own_slice}/dbx": 4}
 
 
 def test_usdt_raises_the_semaphore_and_reads_each_kind_of_argument(start, target):

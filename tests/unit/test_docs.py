@@ -43,8 +43,17 @@ def examples(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def schema():
+    """A validator for the schema, as an editor gets it. Checking the schema itself is slow, so that is done once."""
+    printed = json.loads(json.dumps(json_schema()))
+    validator = jsonschema.validators.validator_for(printed)
+    validator.check_schema(printed)
+    return validator(printed)
+
+
 @pytest.mark.parametrize(("kind", "text"), BLOCKS + FILES)
-def test_every_yaml_block_is_valid(kind, text, tmp_path, examples):
+def test_every_yaml_block_is_valid(kind, text, tmp_path, examples, schema):
     data = yaml.safe_load(text)
     if kind == "web":
         for name in re.findall(r"_file: (\S+)", text):
@@ -56,15 +65,15 @@ def test_every_yaml_block_is_valid(kind, text, tmp_path, examples):
         assert data
     else:
         assert load_text(text, str(examples / "block.yaml"))
-        jsonschema.validate(data, json_schema())
+        schema.validate(data)
 
 
 @pytest.mark.parametrize(
     "wrong", ["{listn: x}", "{probes: {p: {kprob: f}}}", "{probes: {p: {sum: {unit: bytes}}}}", "{include: [x]}"]
 )
-def test_the_schema_refuses_what_the_validator_does(wrong):
+def test_the_schema_refuses_what_the_validator_does(wrong, schema):
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(yaml.safe_load(wrong), json.loads(json.dumps(json_schema())))
+        schema.validate(yaml.safe_load(wrong))
 
 
 def test_every_option_term_and_book_is_documented():
