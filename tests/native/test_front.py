@@ -26,7 +26,8 @@ LARGE = f"""
 """
 ATTEMPTS = """
 import os, socket, sys
-from perfbpfd.outputs.serve.front import confinement
+from perfbpfd.kernel import confinement
+from perfbpfd.outputs.serve.front.main import SYSTEM_CALLS
 
 folder, control = sys.argv[1:]
 attempts = {
@@ -37,7 +38,8 @@ attempts = {
     "signal": lambda: os.kill(os.getppid(), 0),
     "fork": lambda: os.fork() or os._exit(0),
 }
-confinement.restrict_system_calls(confinement.load_seccomp())
+confinement._drop_privileges = lambda: False
+confinement.confine(SYSTEM_CALLS)
 for name, attempt in attempts.items():
     try:
         attempt()

@@ -12,7 +12,7 @@ import time
 import weakref
 from typing import Any, ClassVar, cast
 
-from perfbpfd.base.children import python_command
+from perfbpfd.base.children.process import python_command
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote

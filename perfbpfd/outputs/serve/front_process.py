@@ -13,7 +13,7 @@ import subprocess
 import threading
 from collections.abc import Callable
 
-from perfbpfd.base.children import python_command
+from perfbpfd.base.children.process import python_command
 from perfbpfd.base.errors import HostError
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.web_spec import WebSpec

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 
-from perfbpfd.base.children import python_command
+from perfbpfd.base.children.process import python_command
 from perfbpfd.base.loop import run_and_report
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker

@@ -7,7 +7,7 @@ import os
 import pickle
 import subprocess
 
-from perfbpfd.base.children import python_command
+from perfbpfd.base.children.process import python_command
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
 from perfbpfd.compiling.loaders.objects.relocated import Refusal, Relocated
 from perfbpfd.host.reading import unreadable

@@ -13,12 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from perfbpfd.base.errors import ConfigError, HostError
 from perfbpfd.base.web_spec import WebSpec
-from perfbpfd.outputs.serve.front import confinement
+from perfbpfd.kernel.confinement import confine
 from perfbpfd.outputs.serve.front.access import Access
 from perfbpfd.outputs.serve.front.channel import Channel
 from perfbpfd.outputs.serve.front.server import Server
 from perfbpfd.outputs.serve.messages import Subject
 
+# What it needs to accept clients and to serve them.
+SYSTEM_CALLS = """
+    accept accept4 shutdown getsockname getpeername getsockopt setsockopt epoll_ctl epoll_wait epoll_pwait epoll_pwait2
+"""
 _KEPT_CAPABILITIES = "it cannot give up its capabilities; allow capset in the unit's SystemCallFilter"
 
 
@@ -30,16 +34,15 @@ def _read_settings() -> WebSpec:
 
 async def _run(listener: socket.socket, channel: socket.socket) -> None:
     loop = asyncio.get_running_loop()
-    access, seccomp = Access(_read_settings()), confinement.load_seccomp()
+    access = Access(_read_settings())
     daemon = Channel(*await asyncio.open_connection(sock=channel))
     loop.set_default_executor(ThreadPoolExecutor(max_workers=1))
     # This imports the last modules, which the user `nobody` may be unable to read.
     server = Server(listener, access, daemon)
     loop.add_signal_handler(signal.SIGTERM, server.retire)
     # No client is accepted before the loop turns again.
-    warnings = () if confinement.drop_privileges() else (_KEPT_CAPABILITIES,)
+    warnings = () if confine(SYSTEM_CALLS) else (_KEPT_CAPABILITIES,)
     os.close(0)
-    confinement.restrict_system_calls(seccomp)
     daemon.tell(Subject.SERVING, *warnings)
     endings = [asyncio.create_task(daemon.receive_answers()), asyncio.create_task(server.finished.wait())]
     await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

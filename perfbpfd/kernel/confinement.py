@@ -1,4 +1,4 @@
-"""Giving up every privilege, and then nearly every system call."""
+"""How a child process gives up every privilege, and then nearly every system call."""
 
 from __future__ import annotations
 
@@ -17,11 +17,10 @@ _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL =
 _CAPABILITY_VERSION_3 = 0x20080522
 _MOST_CAPABILITIES = 64
 
-# With these it can use the descriptors that it has, and accept clients. It cannot open a file, make a socket, start a
-# process, or signal or inspect another. A name that this architecture lacks is passed over.
+# With these it can use the descriptors that it has. It cannot open a file, make a socket, start a process, or signal
+# or inspect another. A name that this architecture lacks is passed over.
 _ALLOWED_CALLS = """
-    accept accept4 recvfrom recvmsg sendto sendmsg shutdown getsockname getpeername getsockopt setsockopt
-    read readv write writev close epoll_ctl epoll_wait epoll_pwait epoll_pwait2 poll ppoll
+    read readv write writev recvfrom recvmsg sendto sendmsg close poll ppoll
     brk mmap munmap mremap mprotect madvise
     futex rseq set_robust_list sched_yield getpid gettid getrandom exit exit_group
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall
@@ -54,7 +53,7 @@ def _has_capabilities(kind: str) -> bool:
     return re.search(rf"^Cap{kind}:\s*0+$", Path("/proc/self/status").read_text(), re.MULTILINE) is None
 
 
-def drop_privileges() -> bool:
+def _drop_privileges() -> bool:
     """Become nobody, if it may change its user, and give up all capabilities. False if it could not do the latter."""
     # These steps each take a capability that the unit's user lacks. The filter confines it without them too.
     for capability in range(_MOST_CAPABILITIES):
@@ -68,25 +67,31 @@ def drop_privileges() -> bool:
     if _has_capabilities("Amb") and _libc.prctl(_PR_CAP_AMBIENT, _PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0) == 0:
         # A unit's filter may forbid capset. Capabilities that are no longer ambient end with an exec.
         os.execv(sys.executable, sys.orig_argv)
-    # Other processes of its user must not read the key from its memory.
+    # Other processes of its user must not read its memory, which may hold a key.
     _libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
     return not _has_capabilities("Prm")
 
 
-def load_seccomp() -> ctypes.CDLL:
-    """Raises HostError."""
-    return load_library(["libseccomp.so.2"], "install libseccomp2", ctypes.CDLL)
-
-
-def restrict_system_calls(seccomp: ctypes.CDLL) -> None:
-    """This holds for the calling thread, and for those that it starts. Raises OSError."""
+def _restrict_system_calls(seccomp: ctypes.CDLL, further_calls: str) -> None:
     seccomp.seccomp_init.restype = ctypes.c_void_p
     # With this error, the C library tries clone in place of clone3, whose flags no filter can see.
     rules = ctypes.c_void_p(seccomp.seccomp_init(_FAIL_WITH | errno.ENOSYS))
-    for name in (*_ALLOWED_CALLS.split(), *_ALLOWED_IF):
+    for name in (*_ALLOWED_CALLS.split(), *further_calls.split(), *_ALLOWED_IF):
         if (number := seccomp.seccomp_syscall_resolve_name(name.encode())) >= 0:
             test = _ALLOWED_IF.get(name)
             seccomp.seccomp_rule_add_array(rules, _ALLOW, number, test is not None, test and ctypes.byref(test))
     if failure := seccomp.seccomp_load(rules):
         raise OSError(-failure, f"the kernel refuses a seccomp filter: {os.strerror(-failure)}")
     seccomp.seccomp_release(rules)
+
+
+def confine(further_calls: str) -> bool:
+    """Give up all privileges, and all system calls but the basic ones and these. Raises HostError or OSError.
+
+    Call it after the last import, and before the first thread or message: it may have to run the process's command
+    again. Returns False if the process keeps capabilities, which the filter then leaves it no way to use.
+    """
+    seccomp = load_library(["libseccomp.so.2"], "install libseccomp2", ctypes.CDLL)
+    has_none = _drop_privileges()
+    _restrict_system_calls(seccomp, further_calls)
+    return has_none
