@@ -340,7 +340,7 @@ def test_wrapping_counters_short_records_and_names_that_clash(start, make, targe
     before = daemon.scrape().value("own_narrow_total")
     run(target, "cpu", 1, "one", 11)
     metrics = daemon.scrape()
-    assert (before, metrics.value("own_narrow_total") - before) == (4_000_000_000 + (1 << 32) - 1, 10)
+    assert (before, metrics.value("own_narrow_total") - before) == (4_000_000_000 + (1 << 32) - 1, 11)
     assert metrics.value("own_calls_total") == metrics.value("own_pairs_total", src_port=1) == 3
     assert 'probe "clash": the label "src_port" is repeated' in daemon.log
     assert list(daemon.events("own", 1)[0].values())[3:] == [1, 2, "ab", None]

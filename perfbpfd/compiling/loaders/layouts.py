@@ -44,23 +44,23 @@ class Field:
         self.name = name
         self.type = type_
         self._bit_offset = bit_offset
-        self._bits = bits or 8 * type_.size
-        self.is_number = isinstance(type_, Int | Pointer) and self._bits <= 8 * WORD
+        self.bits = bits or 8 * type_.size
+        self.is_number = isinstance(type_, Int | Pointer) and self.bits <= 8 * WORD
         self.is_text = isinstance(type_, Array) and _is_plain_char(type_.element)
         # Whether `char` has a sign depends on the machine, so it is read as a byte.
         self._is_signed = is_signed(type_) and not _is_plain_char(type_)
         self._start, self._shift = divmod(bit_offset, 8)
         # An array without a length takes the rest of a record.
-        self._end = (bit_offset + self._bits + 7) // 8 if self._bits else sys.maxsize
+        self._end = (bit_offset + self.bits + 7) // 8 if self.bits else sys.maxsize
 
     def read(self, raw: bytes) -> Any:
         """A number as a 64-bit word, extended by its sign. Anything else as bytes."""
         content = raw[self._start : self._end]
         if not self.is_number:
             return content
-        number = int.from_bytes(content, "little") >> self._shift & (1 << self._bits) - 1
-        is_negative = self._is_signed and number >> self._bits - 1
-        return number - (1 << self._bits) & U64 if is_negative else number
+        number = int.from_bytes(content, "little") >> self._shift & (1 << self.bits) - 1
+        is_negative = self._is_signed and number >> self.bits - 1
+        return number - (1 << self.bits) & U64 if is_negative else number
 
     def is_in(self, size: int) -> bool:
         """Whether a record of this size has it. A text may end early."""
@@ -81,7 +81,7 @@ class Field:
         if names_enums and isinstance(self.type, Int) and self.type.enumerators:
             return enum_printer(self.type.enumerators)
         # Only an unsigned 64-bit number may have its top bit set and be positive.
-        return Number(signed=self._is_signed or self._bits < 8 * WORD)
+        return Number(signed=self._is_signed or self.bits < 8 * WORD)
 
     def _takes(self, decoder: str) -> bool:
         if decoders()[decoder].reads_memory:

@@ -63,9 +63,9 @@ class MapSeries:
             key = b""
         return key + cpu.to_bytes(_CPU_SIZE, "little") if self._is_by_cpu else key
 
-    def entries(self, table: bpf.Map) -> Iterator[tuple[bytes, int]]:
+    def entries(self, table: bpf.Map, skip_unused: bool) -> Iterator[tuple[bytes, int]]:
         """Each key with its value: summed over CPUs, or once for each if the last label is `cpu`."""
-        for key, raw in table.items():
+        for key, raw in table.items(skip_unused):
             values = memoryview(raw).cast("Q")
             for cpu, value in enumerate(values if self._is_by_cpu else [sum(values)]):
                 yield self._key_of(key, cpu), value

@@ -60,7 +60,9 @@ class Mirror(_Decoded):
             self.totals.changes.set(self.journal_table, key.hex(), cell)
 
     def read(self, names: Names, now: float) -> None:
-        values = dict(self._series.entries(self._table))
+        # The zeros of so large an array would take the series of the entries that are in use.
+        skip_unused = self._table.spec.entries > self.totals.ledger.max_series
+        values = dict(self._series.entries(self._table, skip_unused))
         for key in self._cells.keys() - values.keys():
             del self._cells[key]
             self._note_cell(key, None)

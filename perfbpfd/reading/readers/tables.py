@@ -20,18 +20,30 @@ from perfbpfd.running.state.changes import Tables
 _INDEX_SIZE = 4
 
 
-def _growth(before: Sequence[int], after: Sequence[int]) -> int:
-    """What a key has gained. Each CPU's value falls by itself, as when 32 bits wrap around."""
+def _gain(old: int, new: int, bits: int) -> int:
+    """What a counter of this width has gained, with or without a sign.
+
+    One that has fallen by more than half of its range has wrapped around, as serial numbers do (RFC 1982).
+    One that has fallen by less has begun again from 0.
+    """
+    if new >= old:
+        return new - old
+    whole_range = 1 << bits
+    past_the_end = (new - old) % whole_range
+    return past_the_end if past_the_end < whole_range // 2 else max(new, 0)
+
+
+def _growth(before: Sequence[int], after: Sequence[int], bits: int) -> int:
+    """What a key has gained. Each CPU's value wraps or begins again by itself."""
     pairs = zip(before, after, strict=True) if len(before) == len(after) else [(sum(before), sum(after))]
-    return sum(max(new - old if new >= old else new, 0) for old, new in pairs)
+    return sum(_gain(old, new, bits) for old, new in pairs)
 
 
 class _Table:
     """One table, as a metric or as the sum of one.
 
-    The program owns the table, and may delete a key or lower its value at any time. A value that has fallen is
-    taken to have begun again from 0, and all growth goes into the journal as it is read. Where a value is an array
-    of slots, each element goes by the key followed by its index.
+    The program owns the table, and may delete a key or lower its value at any time, so all growth goes into the
+    journal as it is read. Where a value is an array of slots, each element goes by the key followed by its index.
     """
 
     # Every key can be printed.
@@ -62,9 +74,9 @@ class _Table:
     def forget_labels(self) -> None:
         self._labels = {}
 
-    def _values(self) -> Iterator[tuple[bytes, list[int]]]:
+    def _values(self, skip_unused: bool) -> Iterator[tuple[bytes, list[int]]]:
         """Each key's value on each CPU, or its only one."""
-        for key, raw in self._table.items():
+        for key, raw in self._table.items(skip_unused):
             of_cpus = self._table.of_each_cpu(raw)
             for index, field in enumerate(self._part.values):
                 whole_key = key + index.to_bytes(_INDEX_SIZE, "little") if self._has_array else key
@@ -95,10 +107,14 @@ class _Table:
         return None if labels is None else self.totals.row(labels, now)
 
     def read(self, names: Names, now: float) -> None:
-        values = dict(self._values())
         if METRIC_TYPES[self.totals.shape.type].is_cumulative:
+            values = dict(self._values(skip_unused=True))
+            if self._table.spec.type in bpf.ARRAYS:
+                # An entry that is no longer in use may have wrapped around to exactly 0.
+                values = {key: [0] * len(seen) for key, seen in self._seen.items() if any(seen)} | values
             self._add_growth(values, names, now)
         else:
+            values = dict(self._values(skip_unused=self._table.spec.entries > self.totals.ledger.max_series))
             self._show_values(values, names, now)
         self._labels = {key: labels for key, labels in self._labels.items() if key in values}
 
@@ -121,7 +137,7 @@ class _Table:
             column, row = self._column(key), self._row(key, names, now)
             if row is None:
                 continue
-            self.totals.add(row, column, _growth(before, value), now)
+            self.totals.add(row, column, _growth(before, value, self._part.values[0].bits), now)
             self._seen[key] = value
             changes.set(self.journal_table, key.hex(), value)
         for key in self._seen.keys() - values.keys():
