@@ -1,6 +1,6 @@
 # The same image as `make image` builds, for those who have Docker, Podman or Buildah:
 #
-#   docker build -f Containerfile -t localhost/perfbpfd:0.1.0 .
+#   docker build -f Containerfile -t localhost/perfbpfd:0.2.0 .
 
 FROM debian:bookworm-slim AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends python3

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from perfbpfd.base.errors import ConfigError, FailedAfterChange, HostError, ProbeError, Stopped
     from perfbpfd.running.engine.engine import Engine
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ConfigError", "Engine", "FailedAfterChange", "HostError", "ProbeError", "Stopped"]
 
 

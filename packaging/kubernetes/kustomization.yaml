@@ -6,7 +6,7 @@ resources: [namespace.yaml, daemonset.yaml]
 
 # Set newName to where you have pushed the image.
 images:
-  - {name: perfbpfd, newName: localhost/perfbpfd, newTag: 0.1.0}
+  - {name: perfbpfd, newName: localhost/perfbpfd, newTag: 0.2.0}
 
 # Its name stays the same, so a change reloads the pods that run. New pods would start their counters afresh.
 configMapGenerator:
