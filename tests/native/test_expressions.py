@@ -21,7 +21,7 @@ def test_arguments_casts_and_operators(start, target):
             low: arg0.as(u8)
             negative: arg1.as(int)
             halved: arg1.as(s64) >> 1
-            nibble: arg0 & 0xf00 >> 8
+            nibble: (arg0 & 0xf00) >> 8
             added: arg2 + arg3 + 1
             mixed: retval.as(s16) + arg2
     """)

@@ -8,8 +8,9 @@ EDGES = (0, 1, 2, 3, 7, 63, 64, 127, 128, 255, 2**15, 2**31 - 1, 2**31, 2**32 - 
 NUMBERS = (*EDGES, *(2**64 - number for number in (1, 2, 7, 128, 2**31)))
 COMPARISONS = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt}
 COMPARISONS |= {">=": operator.ge}
-# How tightly each kind of expression holds together.
-CONDITIONAL, SUM, PRODUCT, ATOM = range(4)
+# How tightly each kind of expression holds together, as in C.
+CONDITIONAL, OR, XOR, AND, SHIFT, SUM, PRODUCT, ATOM = range(8)
+BINDS = {"|": OR, "^": XOR, "&": AND, "<<": SHIFT, ">>": SHIFT, "+": SUM, "-": SUM}
 
 
 def wrapped(number, bits, is_signed):
@@ -83,8 +84,8 @@ def binary(rng, depth):
         result = OPERATIONS[sign](*(wrapped(operand, 64, is_signed) for operand in operands))
         return None if result is None else wrapped(result, 64, is_signed)
 
-    binds = PRODUCT if sign in "*/%" else SUM
-    return Expression(f"{left.within(binds)} {sign} {right.within(binds + 1)}", is_signed, value, binds)
+    binds = BINDS.get(sign, PRODUCT)
+    return Expression(f"{left.within(binds)} {sign} {right.within(max(binds, SUM) + 1)}", is_signed, value, binds)
 
 
 def comparison(rng, depth):
@@ -97,7 +98,7 @@ def comparison(rng, depth):
         sides = left.value(arguments), right.value(arguments)
         return None if None in sides else COMPARISONS[sign](*sides)
 
-    return f"{left.within(SUM)} {sign} {right.text}", verdict
+    return f"{left.within(OR)} {sign} {right.text}", verdict
 
 
 def conditional(rng, depth):
@@ -110,7 +111,7 @@ def conditional(rng, depth):
         number = None if holds is None else (first if holds else second).value(arguments)
         return None if number is None else wrapped(number, 64, is_signed)
 
-    return Expression(f"{first.within(SUM)} if {text} else {second.text}", is_signed, value, CONDITIONAL)
+    return Expression(f"{first.within(OR)} if {text} else {second.text}", is_signed, value, CONDITIONAL)
 
 
 def random_expression(rng, depth):

@@ -60,8 +60,6 @@ def test_what_no_kernel_would_run_fails_with_its_line(tmp_path, capsys, options,
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ("kprobe: f, sum: arg0 & 0xf00 >> 8", "C would group otherwise"),
-        ("kprobe: f, sum: 1 << arg0 + 1", "C would group otherwise"),
         ("kprobe: f, sum: (arg0 & 0xf00) >> 8", ""),
         ("kprobe: f, sum: arg0 >> 8 & 15 * 2", ""),
         ("kprobe: f, sum: arg0 / 0", "divides by zero"),

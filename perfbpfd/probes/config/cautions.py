@@ -8,25 +8,11 @@ from perfbpfd.probes.config.spec import HookSpec, ProbeSpec
 from perfbpfd.probes.config.variants import variants
 from perfbpfd.probes.language import syntax
 
-# How tightly C binds the operators that here apply from left to right.
-_PRECEDENCE_IN_C = {"|": 1, "^": 2, "&": 3, "<<": 4, ">>": 4, "+": 5, "-": 5}
-
-
-def _is_grouped_otherwise_in_c(expr: syntax.Binary) -> bool:
-    left = expr.base
-    if not isinstance(left, syntax.Binary) or left.is_in_brackets:
-        return False
-    return (
-        expr.operator in _PRECEDENCE_IN_C and _PRECEDENCE_IN_C.get(left.operator, 9) < _PRECEDENCE_IN_C[expr.operator]
-    )
-
 
 def _about_part(part: syntax.Expr) -> Iterator[str]:
     match part:
         case syntax.Binary(operator="/" | "%", right=syntax.Constant(number=0)):
             yield f"{part} divides by zero, so it never has a value"
-        case syntax.Binary() if _is_grouped_otherwise_in_c(part):
-            yield f"operators apply from left to right, as in {part}, where C would group otherwise; add brackets"
         case syntax.Index(base=syntax.Argument(name="argv") | syntax.Member(name="argv")) if part.position:
             yield f"{part} may lie past the last argument, and read the environment; use argv({part.base})"
 

@@ -41,6 +41,7 @@ _VARIABLE = r"[A-Za-z_](?:[A-Za-z0-9_./-]|::){0,500}"
 _TYPE_NAME = rf"{_NAME}(?: +{_NAME}){{0,2}}(?: *\*){{0,3}}"
 _NUMBER = r"-?[0-9][A-Za-z0-9_]*"
 _LOOSE_OPERATORS = r"\+|-(?!>)|<<|>>|\^|&(?!&)|\|(?!\|)"
+_PRECEDENCE_IN_C = {"|": 1, "^": 2, "&": 3, "<<": 4, ">>": 4, "+": 5, "-": 5}
 _COMPARISON = r"==|!=|>=|<=|>(?!>)|<(?!<)|~|!~"
 _END_OF_COMPARISON = r"(?=\s*(?:,|\|\||&&|\Z)|\s+else\b)"
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'[^']*')"""
@@ -48,6 +49,10 @@ _UNQUOTED = r"""[^\s,|&()"'=<>]+"""
 # The terms that print as names, so that a word beside them is a name too.
 _NAMING_TERMS = ("comm", *OWNERS, "function")
 _NAME_OF_A_TASK = re.compile(r"(task(\.\w+)*\.)?comm")
+
+
+class _NeedsBrackets(Problem):
+    """An expression means one thing from left to right, and another in C."""
 
 
 def constant(text: str) -> ast.Constant:
@@ -97,6 +102,8 @@ def _compared_with_word(left: ast.Expr, operator: str, word: ast.Constant) -> as
     """A comparison whose right side is one unquoted word. `arg0 == pid` has two terms, but `comm == time` only one."""
     try:
         right = parse_expression(word.text)
+    except _NeedsBrackets:
+        raise
     except Problem:
         right = word
     if isinstance(right, ast.Constant):
@@ -116,6 +123,15 @@ def _compared_with_word(left: ast.Expr, operator: str, word: ast.Constant) -> as
         case ast.Binary():
             return as_expression
     return replace(as_expression, word=word)
+
+
+def _grouped_as_in_c(operands: list[ast.Expr], operators: list[str]) -> ast.Expr:
+    """The tree that C makes of operands with these operators between them. Its root is the last of the loosest."""
+    if not operators:
+        return operands[0]
+    root = min(reversed(range(len(operators))), key=lambda position: _PRECEDENCE_IN_C[operators[position]])
+    left = _grouped_as_in_c(operands[: root + 1], operators[:root])
+    return ast.Binary(left, operators[root], _grouped_as_in_c(operands[root + 1 :], operators[root + 1 :]))
 
 
 @functools.cache
@@ -181,8 +197,9 @@ class _Parser:
         return ast.Conditional(if_true, condition, self.expression())
 
     def _sum(self) -> ast.Expr:
-        """These operators all have the same precedence, and apply from left to right."""
-        expr = self._product()
+        """These operators apply from left to right. Where C would group them otherwise, brackets must decide."""
+        start, expr = self._position, self._product()
+        operands, operators = [expr], []
         while operator := self.take(_LOOSE_OPERATORS):
             self._count_part()
             right = self._mask() if operator == "&" else self._product()
@@ -191,6 +208,14 @@ class _Parser:
                     raise Problem(f"{right} will not do as a shift", "write a whole number from 0 to 63")
                 right = constant(str(right.number))
             expr = ast.Binary(expr, operator, right)
+            operands.append(right)
+            operators.append(operator)
+        if (in_c := _grouped_as_in_c(operands, operators)) != expr:
+            raise _NeedsBrackets(
+                f'"{self._text[start : self._position].strip()}" needs brackets, since C would group it otherwise',
+                f"to go from left to right, write {str(expr)[1:-1]}",
+                f"to group it as C does, write {str(in_c)[1:-1]}",
+            )
         return expr
 
     def _mask(self) -> ast.Expr:
@@ -230,13 +255,13 @@ class _Parser:
         if self.take(r"\("):
             expr = self.expression()
             self.need(r"\)", '")"', "brackets group only arithmetic; in a filter, || binds tighter than the comma")
-            return replace(expr, is_in_brackets=True) if isinstance(expr, ast.Binary) else expr
+            return expr
         if text := self.take(_NUMBER):
             if constant(text).number is None:
                 raise Problem(f"{text} is not a number")
             return constant(text)
         if self.take(r"-(?!>)"):
-            return ast.Binary(constant("0"), "-", self._postfix(), is_in_brackets=True)
+            return ast.Binary(constant("0"), "-", self._postfix())
         if quoted := self.take(_QUOTED):
             return ast.Quoted(_sized_constant(_unquote(quoted)).text)
         name = self.need(_NAME, "a term such as pid, or args.NAME")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import field
 
 from perfbpfd.base.frozen import frozen
 
@@ -106,7 +105,6 @@ class Binary:
     base: Expr
     operator: str
     right: Expr
-    is_in_brackets: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f"({self.base} {self.operator} {self.right})"
