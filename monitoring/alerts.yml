@@ -56,7 +56,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "perfbpfd on {{ $labels.instance }} refused its new configuration, and runs the old one"
+          summary: "perfbpfd on {{ $labels.instance }} refused its new configuration; its log says why"
 
       # A series of perfbpfd_oom_kills_total is born at 1, so increase() misses each victim's first death.
       # The probe's books start at 0. The second half catches a kill before a new host's first scrape.

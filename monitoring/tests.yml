@@ -118,7 +118,7 @@ tests:
         eval_time: 7m
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
-            exp_annotations: {summary: "perfbpfd on a refused its new configuration, and runs the old one"}
+            exp_annotations: {summary: "perfbpfd on a refused its new configuration; its log says why"}
       - {alertname: PerfbpfdReloadFailed, eval_time: 9m}
 
   - name: the very first OOM kill alerts, though its labelled series never rises

@@ -80,7 +80,9 @@ class Daemon:
         if tree != ROOT:
             # The first release does not compile under the newest bcc, so it keeps to this machine's.
             env = {**(env or {}), "PERFBPFD_BCC_PYTHON": ""}
-        options = ["--config", self.config, "--listen", "127.0.0.1:0", "--control", self.control, *arguments]
+        options = ["--config", self.config, "--control", self.control, *arguments]
+        if not re.search("^listen: ", config, re.MULTILINE):
+            options[:0] = ["--listen", "127.0.0.1:0"]
         with self._log.open("w") as log, self._out.open("w") as out:
             command = [*prefix, sys.executable, "-m", "perfbpfd", "run", *map(str, options)]
             self.process = subprocess.Popen(

@@ -68,12 +68,13 @@ class Keeper:
         manager.passed = [(name, Handle(os.dup(fd))) for name, fd in self.stored.items()]
         return Store(manager)
 
-    def start(self, config, wait=True, **options):
+    def start(self, config, *arguments, wait=True, **options):
         """Start a daemon with what is stored. `options` are those of Daemon."""
         self.catch_up()
         env = {**self._environment, "LISTEN_FDNAMES": ":".join(self.stored)}
         prefix = [sys.executable, "-c", PASS_ON, self.folder / "giver"]
-        daemon = Daemon(self.folder, config, prefix=prefix, env=env | options.pop("env", {}), wait=False, **options)
+        env |= options.pop("env", {})
+        daemon = Daemon(self.folder, config, *arguments, prefix=prefix, env=env, wait=False, **options)
         self._daemons.append(daemon)
         with self.giver.accept()[0] as connection:
             rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", self.stored.values()))]

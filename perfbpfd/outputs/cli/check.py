@@ -17,6 +17,7 @@ from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.host import privileges
 from perfbpfd.host.facts import Facts
 from perfbpfd.outputs.cli import options
+from perfbpfd.outputs.serve.endpoint import check_web
 from perfbpfd.probes.config.cautions import spec_cautions
 from perfbpfd.probes.config.load import load
 from perfbpfd.probes.config.spec import ProbeSpec
@@ -31,6 +32,7 @@ Report = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
+    options.add_web_config(parser)
     parser.add_argument("--offline", action="store_true", help="do not consult this kernel")
     parser.add_argument("--emit-c", action="store_true", help="print the generated C")
     options.add_json(parser)
@@ -98,7 +100,8 @@ def _verdict(probes: int, failures: int) -> str:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.offline and arguments.emit_c:
         raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
-    config, facts = load(arguments.config), Facts()
+    config, facts = load(arguments.config, arguments.web), Facts()
+    check_web(config.web)
     specs, results, memory = config.probes, [], None
     if arguments.offline:
         _check_offline(specs)

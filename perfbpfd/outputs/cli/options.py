@@ -28,6 +28,10 @@ def add_config(parser: argparse.ArgumentParser, default: str = "/etc/perfbpfd, e
     parser.add_argument("--config", "-c", metavar="PATH", help=f"a file, or a folder of *.yaml (default: {default})")
 
 
+def add_web_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--web.config.file", dest="web", metavar="PATH", help="overrides `web_config_file`")
+
+
 def add_control(parser: argparse.ArgumentParser) -> None:
     help_text = "the daemon's control socket (default: %(default)s)"
     parser.add_argument("--control", metavar="PATH", default=default_path(), help=help_text)

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_cache(parser)
     parser.add_argument("--control", metavar="PATH", help="the control socket (default: /run/perfbpfd/control.sock)")
-    parser.add_argument("--web.config.file", dest="web", metavar="PATH", help="overrides `web_config_file`")
+    options.add_web_config(parser)
     parser.add_argument("--watch-config", action="store_true", help="reload when a file of the configuration changes")
 
 

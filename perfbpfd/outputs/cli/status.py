@@ -72,7 +72,10 @@ def main(arguments: argparse.Namespace) -> int:
     status = ask_once(arguments.control, "status")
     if arguments.json:
         print(json.dumps(status, indent=2))
-        return 0
+        return int("refused" in status)
+    if "refused" in status:
+        print(status["refused"])
+        return 1
     _print_table(status["probes"])
     for probe in status["probes"]:
         _print_notes(probe)

@@ -137,5 +137,5 @@ def render(now: Summary, before: Summary, width: int, height: int) -> Group:
             rows.append(_total_row(probe, metric, earlier, seconds, cost))
             rows += _series_rows(metric, earlier, seconds, room_per_metric)
     if not now["ready"]:
-        notes.append(text("the daemon is still starting"))
+        notes.append(text(now.get("refused", "the daemon is still starting")))
     return Group(_table(rows, width), *notes)

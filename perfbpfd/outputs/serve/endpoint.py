@@ -108,15 +108,15 @@ class Endpoint:
             if not self._closing.is_set():
                 raise
 
-    def configure(self, web: WebSpec) -> None:
+    def configure(self, web: WebSpec, answers: Answers) -> None:
         """Take up a configuration that `check_web` has passed. When this returns, no new request gets the old rules.
 
         A front can open no file, and so cannot load a key. New rules therefore get a new front.
         """
         with self._changing:
-            if web == self._web or self._closing.is_set():
+            if (web, answers) == (self._web, self._answers) or self._closing.is_set():
                 return
-            self._web, old = web, self._front
+            self._web, self._answers, old = web, answers, self._front
             try:
                 self._start_front()
             except HostError:
@@ -129,4 +129,6 @@ class Endpoint:
         with self._changing:
             for front in self._fronts:
                 front.kill()
+            # This frees the port at once, though a front that is dying still has the socket.
+            self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -23,6 +23,14 @@ DEFAULT_PATH = "/etc/perfbpfd"
 MAX_FILES = 256
 
 _SEPARATE_FILE_HINT = "keep TLS and passwords in a file of their own, and name it with web_config_file"
+
+
+class PartlyRead(ConfigError):
+    """A wrong configuration. `config` has what could be read of it, such as `listen`, and must never be applied."""
+
+    def __init__(self, problems: Iterable[Problem], config: Config) -> None:
+        super().__init__(problems)
+        self.config = config
 
 
 @dataclass
@@ -159,7 +167,7 @@ def _without_secrets(problems: list[Problem], files: list[_File]) -> Iterator[Pr
         yield redacted(problem, _SEPARATE_FILE_HINT) if is_sensitive else problem
 
 
-def _config_error(problems: list[Problem], files: list[_File]) -> ConfigError:
+def _config_error(problems: list[Problem], files: list[_File], config: Config) -> ConfigError:
     """One error that lists each problem once, by file and line."""
 
     def file_and_line(problem: Problem) -> tuple[str, int]:
@@ -167,7 +175,7 @@ def _config_error(problems: list[Problem], files: list[_File]) -> ConfigError:
         return place.file, place.line
 
     ordered = sorted(_without_secrets(problems, files), key=file_and_line)
-    return ConfigError({str(problem): problem for problem in ordered}.values())
+    return PartlyRead({str(problem): problem for problem in ordered}.values(), config)
 
 
 def _build(files: list[_File], web_file: str | None) -> Config:
@@ -189,7 +197,7 @@ def _build(files: list[_File], web_file: str | None) -> Config:
     if web_file:
         config = replace(config, web=_read_web_file(web_file, web_named_at, problems))
     if problems:
-        raise _config_error(problems, files)
+        raise _config_error(problems, files, config)
     return config
 
 
