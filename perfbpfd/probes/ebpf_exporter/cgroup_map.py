@@ -42,7 +42,7 @@ class ChosenCgroups:
 
     def _matches(self, path: bytes) -> bool:
         whole_path = (CGROUP_ROOT + os.fsdecode(path)).removesuffix("/")
-        return any(patterns.compiled(pattern).search(whole_path) for pattern in self._wanted.regexps)
+        return any(patterns.compiled(pattern).search(whole_path) is not None for pattern in self._wanted.regexps)
 
     def add(self, cgroups: Mapping[int, bytes]) -> None:
         """Enter those of these cgroups that match. Each is a path by its id."""

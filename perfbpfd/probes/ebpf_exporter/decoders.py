@@ -104,8 +104,8 @@ def _static_map(raw: bytes, decoder: Decoder, _: Names) -> bytes:
 
 def _regexp(raw: bytes, decoder: Decoder, _: Names) -> bytes | None:
     for pattern in map(patterns.compiled, decoder.regexps):
-        if pattern.groups < 2 and (found := pattern.search(raw.decode(errors="surrogateescape"))):
-            return (found[pattern.groups] or "").encode(errors="surrogateescape")
+        if pattern.groups < 2 and (found := pattern.search(raw.decode(errors="surrogateescape"))) is not None:
+            return found.encode(errors="surrogateescape")
     return None
 
 
