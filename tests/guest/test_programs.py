@@ -200,12 +200,14 @@ def test_missing_headers_name_their_package(daemon):
 
 
 def test_a_profile_fails_rather_than_lack_the_hits_whose_names_are_late(work):
-    may_answer, real_job = threading.Event(), HostNames.kernel_stack_job
+    may_answer, real_stack = threading.Event(), HostNames.kernel_stack
 
-    def late_job(*arguments):
-        return lambda: may_answer.wait() and real_job(*arguments)()
+    def late_stack(names, *arguments):
+        if names is not names.without_waiting:
+            may_answer.wait()
+        return real_stack(names, *arguments)
 
-    with Engine(os.environ["CACHE_DIRECTORY"]) as engine, mock.patch.object(HostNames, "kernel_stack_job", late_job):
+    with Engine(os.environ["CACHE_DIRECTORY"]) as engine, mock.patch.object(HostNames, "kernel_stack", late_stack):
         engine.apply("inventory: false\nprobes: {calls: {syscall: getppid, filter: comm == late, profile: kernel}}")
         run(work, "name", "late", "getppid", 3)
         try:

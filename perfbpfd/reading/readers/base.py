@@ -53,9 +53,9 @@ class NameNotReady(Exception):
     """A name is being looked up on another thread. Ask again later."""
 
 
-def remember(known: OrderedDict[K, V], key: K, value: V) -> None:
+def remember(known: OrderedDict[K, V], key: K, value: V, most: int = _MOST_REMEMBERED) -> None:
     """Keep a name. The one that was kept longest ago makes room if there are too many."""
     known[key] = value
     known.move_to_end(key)
-    if len(known) > _MOST_REMEMBERED:
+    if len(known) > most:
         known.popitem(last=False)

@@ -7,16 +7,15 @@ import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from perfbpfd.base.text import from_c
-from perfbpfd.base.worker import Worker
 from perfbpfd.host.cgroup_tree import CgroupTree
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.language.cgroups import PATH_SIZE
-from perfbpfd.reading.readers.base import NameNotReady, remember
+from perfbpfd.reading.readers.base import remember
+from perfbpfd.reading.readers.lookup import Lookup
 
 # After a walk of the tree, rest this many times as long as it took.
 _REST_FACTOR = 10
@@ -36,8 +35,9 @@ class _Sweeps:
 
 
 class CgroupNames:
-    """Any thread may use this. A program cannot write down a path if its map is full or the path is too long;
-    such an id takes a walk of the whole tree, which has a thread of its own.
+    """The path of each cgroup, also after it has gone. Any thread may use this.
+
+    A program cannot write down a path if its map is full or the path is too long. Such an id takes a walk of the tree.
     """
 
     def __init__(self) -> None:
@@ -47,13 +47,9 @@ class CgroupNames:
         self._paths: OrderedDict[int, bytes | None] = OrderedDict()
         # By each probe's descriptor for a map of paths, which is usually the same map for all.
         self._maps: dict[bpf.Map, _Sweeps] = {}
-        self._walker = Worker("cgroups")
-        self._sought: set[int] = set()
+        self.lookup = Lookup("cgroups", self._walk)
         self._next_walk_allowed = 0.0
         self._closing = threading.Event()
-        # Done when every id that has been asked for so far is known, or known to be gone.
-        self.search: Future[None] = Future()
-        self.search.set_result(None)
 
     def add_map(self, paths: bpf.Map) -> None:
         new = _Sweeps(paths.id)
@@ -83,29 +79,22 @@ class CgroupNames:
     def _raw_path(self, cgroup_id: int, may_wait: bool) -> bytes | None:
         with self._lock:
             for paths in self._maps:
-                if cgroup_id not in self._paths and (raw := paths.lookup(cgroup_id.to_bytes(8, "little"))):
+                if not self._paths.get(cgroup_id) and (raw := paths.lookup(cgroup_id.to_bytes(8, "little"))):
                     self._remember(cgroup_id, raw)
             if cgroup_id in self._paths or not cgroup_id:
                 return self._paths.get(cgroup_id)
-            if not self._sought:
-                self.search = self._walker.submit(self._walk)
-            self._sought.add(cgroup_id)
-            search = self.search
-        if not may_wait:
-            raise NameNotReady
-        search.result()
-        return self._paths.get(cgroup_id)
+        return self.lookup.get(cgroup_id, patience=None if may_wait else 0)
 
-    def _walk(self) -> None:
+    def _walk(self, ids: Collection[int]) -> list[tuple[int, bytes | None]]:
         self._closing.wait(self._next_walk_allowed - time.monotonic())
-        with self._lock:
-            sought, self._sought = self._sought, set()
         began = time.monotonic()
         found = self.tree.walk()
         self._next_walk_allowed = time.monotonic() + _REST_FACTOR * (time.monotonic() - began)
         with self._lock:
-            for cgroup_id in (*found, *sought):
-                self._remember(cgroup_id, found.get(cgroup_id) or self._paths.get(cgroup_id))
+            sought = {cgroup_id: found.get(cgroup_id) or self._paths.get(cgroup_id) for cgroup_id in ids}
+            for cgroup_id, path in (*found.items(), *sought.items()):
+                self._remember(cgroup_id, path)
+        return list(sought.items())
 
     def learn(self, cgroups: Mapping[int, bytes]) -> None:
         """Take up paths by id, so that these cgroups have names even after they have gone."""
@@ -141,4 +130,4 @@ class CgroupNames:
 
     def close(self, patience: float) -> None:
         self._closing.set()
-        self._walker.close(patience)
+        self.lookup.close(patience)

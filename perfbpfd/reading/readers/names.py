@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import functools
 import itertools
 import logging
 import os
 import pwd
 import socket
 import threading
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.text import from_c, printable
-from perfbpfd.base.worker import Worker
 from perfbpfd.host import privileges
 from perfbpfd.host.kallsyms import AddressTable
 from perfbpfd.host.reading import read_public
 from perfbpfd.outputs.export.profile import UNKNOWN
+from perfbpfd.reading.readers.base import NameNotReady, remember
 from perfbpfd.reading.readers.cgroups import CgroupNames
-from perfbpfd.reading.readers.deferred import Deferred
-from perfbpfd.reading.readers.pods import IfMissing, PodNames
+from perfbpfd.reading.readers.lookup import Lookup
+from perfbpfd.reading.readers.pods import PodNames
 from perfbpfd.reading.stacks.messages import NameAddress
 from perfbpfd.reading.stacks.unwinder import Unwinder
 
+# In seconds: how long an event waits for a command line or a user, and how long the answer about a user or a
+# user function is used before it is looked up again.
 _LOOKUP_PATIENCE = 0.25
+_KEEP_NAMES = 5.0
+_ADDRESSES_PER_REQUEST = 512
 _LONGEST_COMMAND_LINE = 4096
 _HIGHEST_TASK_ID = (1 << 31) - 1
 _MOST_READS_OF_SYMBOLS = 3
@@ -66,7 +70,6 @@ def _command_line(pid: int) -> str | None:
         return None
 
 
-@functools.lru_cache(maxsize=1024)
 def _user(uid: int) -> str | None:
     try:
         return pwd.getpwuid(uid).pw_name
@@ -74,26 +77,46 @@ def _user(uid: int) -> str | None:
         return None
 
 
+def _briefly(lookup: Lookup[int, str | None], key: int, otherwise: str | None = None) -> str | None:
+    """Give a lookup a moment. A stuck process or name service can block one for good, and events must go on."""
+    try:
+        return lookup.get(key, _LOOKUP_PATIENCE) if lookup.search.done() else otherwise
+    except NameNotReady:
+        log.warning("a lookup of a command line or a user hangs; events go without until it ends")
+        return otherwise
+
+
 class HostNames:
     """The host's names, for threads that may wait for one. The loop must not, and uses `without_waiting`."""
+
+    _may_wait = True
 
     def __init__(self, clock: Clock) -> None:
         self.cgroups = CgroupNames()
         self.pods = PodNames(clock)
         self.kernel_symbols: AddressTable | None = None
         self.bpf_symbol: Callable[[int, int | None], str | None] = lambda address, when: None
-        self.unwinder = Unwinder()
         self._reading_symbols = threading.Lock()
         self._modules: list[list[bytes]] = []
-        self.deferred = Deferred()
         self.interfaces: dict[int, str] = {}
         self.devices: dict[tuple[int, int], str] = {}
-        self.without_waiting = _PromptNames(self, IfMissing.ASK_LATER)
-        # For maps that are about to go, in which no hit can wait for the kubelet.
-        self.for_last_reading = _PromptNames(self, IfMissing.GO_WITHOUT)
         self._sees_host_pids = privileges.in_initial_namespace("pid")
-        self._lookups = Worker("lookups")
-        self._last_lookup: concurrent.futures.Future[str | None] | None = None
+        self._kernel_stacks: Lookup[bytes, list[str]] = Lookup(
+            "kernel stacks", lambda asked: ((stack, self.kernel_stack(stack, when)) for stack, when in asked.items())
+        )
+        self._user_symbols = Lookup("user functions", self._find_user_symbols, _KEEP_NAMES)
+        self._command_lines: Lookup[int, str | None] = Lookup(
+            "command lines", lambda pids: ((pid, _command_line(pid)) for pid in pids), keep=0
+        )
+        self._users: Lookup[int, str | None] = Lookup(
+            "users", lambda uids: ((uid, _user(uid)) for uid in uids), _KEEP_NAMES
+        )
+        # They stand in while a slow name service is asked again.
+        self._last_users: OrderedDict[int, str | None] = OrderedDict()
+        self.unwinder = Unwinder(self._user_symbols.correct, self._user_symbols.forget)
+        self.without_waiting = _WithoutWaiting(self)
+        # For maps that are about to go, in which no hit can wait for the kubelet.
+        self.for_last_reading = _ForLastReading(self)
 
     def read_symbols(self) -> AddressTable:
         """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
@@ -116,30 +139,32 @@ class HostNames:
         symbol = self.kernel_symbols.nearest(address) if self.kernel_symbols else None
         return (symbol.address, symbol.name, symbol.module) if symbol else None
 
-    def kernel_stack_job(self, addresses: bytes, when: int | None = None) -> Callable[[], list[str]]:
-        """A job that names a stack as things are now, or were at a monotonic time. Only the job is slow."""
+    def kernel_stack(self, addresses: bytes, when: int | None = None) -> list[str]:
+        """The functions of a stack, as things are now or were at a monotonic time."""
+        if not self._may_wait:
+            return self._kernel_stacks.get(addresses)
         returns = list(itertools.takewhile(bool, memoryview(addresses).cast("Q")))
         # A return address may lie just past its function, if that ends in a call.
         places = returns[:1] + [address - 1 for address in returns[1:]]
         of_programs = [self.bpf_symbol(place, when) for place in places]
+        table = self.kernel_symbols or self.read_symbols()
+        others = [table.function(place) for place, known in zip(places, of_programs, strict=True) if not known]
+        if not all(symbol and not symbol.module for symbol in others):
+            # News of a module may still be on its way.
+            with contextlib.suppress(ProbeError):
+                table = self.read_symbols()
+        symbols = zip(of_programs, map(table.function, places), strict=True)
+        return [known or (symbol.name if symbol else UNKNOWN.name) for known, symbol in symbols]
 
-        def job() -> list[str]:
-            table = self.kernel_symbols or self.read_symbols()
-            others = [table.function(place) for place, known in zip(places, of_programs, strict=True) if not known]
-            if not all(symbol and not symbol.module for symbol in others):
-                # News of a module may still be on its way.
-                with contextlib.suppress(ProbeError):
-                    table = self.read_symbols()
-            symbols = zip(of_programs, map(table.function, places), strict=True)
-            return [known or (symbol.name if symbol else UNKNOWN.name) for known, symbol in symbols]
-
-        return job
-
-    def kernel_stack(self, addresses: bytes, when: int | None = None) -> list[str]:
-        return self.kernel_stack_job(addresses, when)()
+    def _find_user_symbols(self, asked: Iterable[NameAddress]) -> Iterator[tuple[NameAddress, str]]:
+        """While there is no unwinder to answer, this gives nothing, and so the hits go on waiting."""
+        left = iter(asked)
+        while addresses := list(itertools.islice(left, _ADDRESSES_PER_REQUEST)):
+            yield from zip(addresses, self.unwinder.names(addresses), strict=False)
 
     def user_symbol(self, pid: int, address: int, end_of_code: int) -> str | None:
-        name = self.unwinder.name(NameAddress(pid, address, end_of_code))
+        key = NameAddress(pid, address, end_of_code)
+        name = next(iter(self.unwinder.names([key])), None) if self._may_wait else self._user_symbols.get(key)
         return name and printable(name)
 
     def user_stack(self, ticket: int) -> list[str] | None:
@@ -163,16 +188,16 @@ class HostNames:
             return None
 
     def cgroup(self, cgroup_id: int) -> str | None:
-        return self.cgroups.path(cgroup_id, may_wait=True)
+        return self.cgroups.path(cgroup_id, self._may_wait)
 
     def has_cgroup(self, cgroup_id: int) -> bool:
-        return self.cgroups.exists(cgroup_id, may_wait=True)
+        return self.cgroups.exists(cgroup_id, self._may_wait)
 
     def pod(self, uid: str) -> tuple[str, str] | None:
-        return self.pods.pod(uid, IfMissing.WAIT_BRIEFLY)
+        return self.pods.pod(uid, self._may_wait)
 
     def container(self, pod_uid: str, container_id: str) -> str | None:
-        return self.pods.container(pod_uid, container_id, IfMissing.WAIT_BRIEFLY)
+        return self.pods.container(pod_uid, container_id, self._may_wait)
 
     def has_task(self, tid: int) -> bool:
         """Programs see the host's ids. From another pid namespace there is no telling, and every task lives."""
@@ -185,70 +210,50 @@ class HostNames:
         return True
 
     def command_line(self, pid: int) -> str | None:
-        return self._briefly(functools.partial(_command_line, pid)) if self._sees_host_pids else None
+        return _briefly(self._command_lines, pid) if self._sees_host_pids else None
 
     def user(self, uid: int) -> str | None:
-        return self._briefly(functools.partial(_user, uid))
-
-    def _briefly(self, lookup: Callable[[], str | None]) -> str | None:
-        """Give a lookup a moment. A stuck process or name service can block one for good, and events must go on."""
-        if self._last_lookup and not self._last_lookup.done():
-            return None
-        self._last_lookup = self._lookups.submit(lookup)
-        try:
-            return self._last_lookup.result(_LOOKUP_PATIENCE)
-        except concurrent.futures.TimeoutError:
-            log.warning("a lookup of a command line or a user hangs; events go without until it ends")
-            return None
+        remember(self._last_users, uid, name := _briefly(self._users, uid, self._last_users.get(uid)))
+        return name
 
     def searches(self) -> list[concurrent.futures.Future[Any]]:
         """They are done when every name that the loop has asked for so far is at hand, or has been looked for."""
-        return [self.cgroups.search, self.pods.search, self.deferred.latest]
+        return [
+            self.cgroups.lookup.search,
+            self.pods.lookup.search,
+            self._kernel_stacks.search,
+            self._user_symbols.search,
+        ]
 
     def close(self, patience: float) -> None:
-        self.deferred.close(patience)
-        self.cgroups.close(patience)
-        self.pods.close(patience)
-        self._lookups.close(patience)
+        for each in (
+            self.cgroups,
+            self.pods,
+            self._kernel_stacks,
+            self._user_symbols,
+            self._command_lines,
+            self._users,
+        ):
+            each.close(patience)
 
 
-class _PromptNames:
-    """The same names for the loop. Where one is not at hand, this starts looking for it and raises NameNotReady."""
+class _WithoutWaiting(HostNames):
+    """The same names for the loop. Where a label's is not at hand, this starts looking and raises NameNotReady."""
 
-    def __init__(self, names: HostNames, if_pod_is_missing: IfMissing) -> None:
-        self._if_pod_is_missing = if_pod_is_missing
-        self._names = names
-        self._cgroups = names.cgroups
-        self.symbol = names.symbol
-        self.nearest_symbol = names.nearest_symbol
-        self.interface = names.interface
-        self.device = names.device
-        self.has_task = names.has_task
+    _may_wait = False
 
-    def kernel_stack(self, addresses: bytes) -> list[str]:
-        return self._names.deferred.result(addresses, lambda: self._names.kernel_stack_job(addresses))
+    def __init__(self, names: HostNames) -> None:
+        # Both share all their attributes, also those that are set later.
+        self.__dict__ = names.__dict__
 
-    def user_symbol(self, pid: int, address: int, end_of_code: int) -> str | None:
-        job = functools.partial(self._names.user_symbol, pid, address, end_of_code)
-        return self._names.deferred.result(job.args, lambda: job)
 
-    def user_stack(self, ticket: int) -> list[str] | None:
-        raise AssertionError("only events have a user stack, and such events are printed off the loop")
-
-    def cgroup(self, cgroup_id: int) -> str | None:
-        return self._cgroups.path(cgroup_id, may_wait=False)
-
-    def has_cgroup(self, cgroup_id: int) -> bool:
-        return self._cgroups.exists(cgroup_id, may_wait=False)
-
+class _ForLastReading(_WithoutWaiting):
     def pod(self, uid: str) -> tuple[str, str] | None:
-        return self._names.pods.pod(uid, self._if_pod_is_missing)
+        with contextlib.suppress(NameNotReady):
+            return super().pod(uid)
+        return None
 
     def container(self, pod_uid: str, container_id: str) -> str | None:
-        return self._names.pods.container(pod_uid, container_id, self._if_pod_is_missing)
-
-    def command_line(self, pid: int) -> str | None:
-        raise AssertionError("only events have a command line, and such events are printed off the loop")
-
-    def user(self, uid: int) -> str | None:
-        raise AssertionError("only events have a user, and such events are printed off the loop")
+        with contextlib.suppress(NameNotReady):
+            return super().container(pod_uid, container_id)
+        return None

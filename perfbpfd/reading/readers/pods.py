@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import enum
 import logging
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
-from perfbpfd.base.worker import Worker
 from perfbpfd.host.kubelet import Container, CutContainer, Entry, KubeletFolders, Pod
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.language import pods
 from perfbpfd.reading.readers.base import NameNotReady, V, remember
+from perfbpfd.reading.readers.lookup import Lookup
 
 # Hits stay in the kernel for up to this many seconds, while the name of their pod or container may still appear.
 NAME_PATIENCE = 60.0
@@ -25,15 +23,6 @@ _BRIEF_PATIENCE = 2.0
 _SHORTEST_START_OF_ID = 6
 
 log = logging.getLogger(__name__)
-
-
-class IfMissing(enum.Enum):
-    """What to do about a name that may still appear."""
-
-    WAIT_BRIEFLY = enum.auto()
-    # Raise NameNotReady.
-    ASK_LATER = enum.auto()
-    GO_WITHOUT = enum.auto()
 
 
 class PodNames:
@@ -54,11 +43,9 @@ class PodNames:
         # The probes' maps, each with the keys that it has.
         self._maps: dict[bpf.Map, set[bytes]] = {}
         self._writing_maps = threading.Lock()
-        self._reader = Worker("pods")
+        # It gives no answers, since a reading of the folders teaches this object all names at once.
+        self.lookup: Lookup[str, None] = Lookup("pods", lambda ids: self._read_folders())
         self._has_warned = False
-        # Done when the folders have been read since the loop last missed a name.
-        self.search: Future[None] = Future()
-        self.search.set_result(None)
 
     def learn(self, entries: Iterable[Entry]) -> None:
         with self._news:
@@ -77,32 +64,32 @@ class PodNames:
         if any(wait >= NAME_PATIENCE for wait in waits):
             self.on_late_name()
 
-    def _read_folders(self) -> None:
+    def _read_folders(self) -> tuple[()]:
         try:
             self.learn(self.folders.read())
         except (OSError, ProbeError) as error:
             log.warning("cannot read the names of pods: %s", error)
+        return ()
 
-    def _await(self, id_: str, look_up: Callable[[], V | None], if_missing: IfMissing) -> V | None:
-        """What `look_up` finds, or None if it is too late for that."""
+    def _await(self, id_: str, look_up: Callable[[], V | None], may_wait: bool) -> V | None:
+        """What `look_up` finds, or None if it is too late for that. Raises NameNotReady unless it may wait."""
         with self._news:
             if (found := look_up()) is not None:
                 return found
             if id_ not in self._missed_since:
                 remember(self._missed_since, id_, self._clock.now())
             waited = self._clock.now() - self._missed_since[id_]
-            if waited >= NAME_PATIENCE or if_missing is IfMissing.GO_WITHOUT:
+            if waited >= (_BRIEF_PATIENCE if may_wait else NAME_PATIENCE):
                 return None
-            if self.search.done() and (if_missing is IfMissing.ASK_LATER or waited < _BRIEF_PATIENCE):
-                self.search = self._reader.submit(self._read_folders)
-            if if_missing is IfMissing.ASK_LATER:
+            self.lookup.ask(id_)
+            if not may_wait:
                 raise NameNotReady
             self._news.wait_for(lambda: look_up() is not None, _BRIEF_PATIENCE - waited)
             return look_up()
 
-    def pod(self, uid: str, if_missing: IfMissing) -> tuple[str, str] | None:
+    def pod(self, uid: str, may_wait: bool) -> tuple[str, str] | None:
         """Its namespace and its name, or None if those are not known."""
-        pod = self._await(uid, lambda: self._pods.get(uid), if_missing)
+        pod = self._await(uid, lambda: self._pods.get(uid), may_wait)
         if pod is None and not self._has_warned:
             self._has_warned = True
             log.warning("%s does not name the pod %s; is that the kubelet's folder?", self.folders.pods, uid)
@@ -113,18 +100,18 @@ class PodNames:
         names = (each.name for each in cut if container_id.startswith(each.start_of_id))
         return self._containers.get(container_id) or next(names, None)
 
-    def container(self, uid: str, container_id: str, if_missing: IfMissing) -> str | None:
+    def container(self, uid: str, container_id: str, may_wait: bool) -> str | None:
         """Its name, or None if that is not known. The kubelet gives a pod's sandbox none, so that one's is empty."""
-        if self.pod(uid, if_missing) is None:
-            if_missing = IfMissing.GO_WITHOUT
-        name = self._await(container_id, lambda: self._container(uid, container_id), if_missing)
+        if self.pod(uid, may_wait) is None:
+            return self._container(uid, container_id)
+        name = self._await(container_id, lambda: self._container(uid, container_id), may_wait)
         with self._news:
             may_be_another = any(
                 len(each.start_of_id) < _SHORTEST_START_OF_ID for each in self._cut_containers.get(uid, ())
             )
             has_waited = self._clock.now() - self._missed_since.get(container_id, float("inf")) >= NAME_PATIENCE
             sees_links = bool(self._containers or self._cut_containers)
-            is_sandbox = has_waited and sees_links and uid in self._pods and not may_be_another
+            is_sandbox = has_waited and sees_links and not may_be_another
         return name or ("" if is_sandbox else None)
 
     def wait_briefly(self) -> None:
@@ -161,4 +148,4 @@ class PodNames:
                     keys.add(key)
 
     def close(self, patience: float) -> None:
-        self._reader.close(patience)
+        self.lookup.close(patience)

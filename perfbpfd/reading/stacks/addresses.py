@@ -37,14 +37,14 @@ class AddressNames:
             given.setdefault(request, name)
         return name
 
-    def have_changed(self, pids: Iterable[int]) -> bool:
-        """Whether a name that was given in one of these processes would now be another."""
-        has_changed = False
+    def changed_names(self, pids: Iterable[int]) -> dict[NameAddress, str]:
+        """The new name of each address in these processes that was last given another."""
+        changed: dict[NameAddress, str] = {}
         for pid in self._given.keys() & pids:
             given = self._given[pid]
             self._given[pid] = {request: self._name(request) for request in given}
-            has_changed |= self._given[pid] != given
-        return has_changed
+            changed.update(self._given[pid].items() - given.items())
+        return changed
 
     def with_new_generated_code(self) -> list[int]:
         """The processes that have been asked about, and whose map of generated code has changed since the last call."""

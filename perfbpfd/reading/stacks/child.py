@@ -22,7 +22,7 @@ from perfbpfd.reading.stacks.addresses import AddressNames
 from perfbpfd.reading.stacks.collector import Collector, Round, Source
 from perfbpfd.reading.stacks.files import Files
 from perfbpfd.reading.stacks.mappings import Change
-from perfbpfd.reading.stacks.messages import Batch, Counted, NameAddress, PackedStack, Renamed, Reply
+from perfbpfd.reading.stacks.messages import Batch, Counted, NameAddresses, PackedStack, Renamed, Reply
 from perfbpfd.reading.stacks.spaces import Spaces
 from perfbpfd.reading.stacks.walk import HEAD, walk
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
@@ -108,16 +108,16 @@ class _Unwinder:
 
     def _answer(self, found: Round, changed: set[int]) -> None:
         """`changed` are the processes whose mappings have just changed."""
-        is_flush = found.request is not None and not isinstance(found.request, NameAddress)
+        is_flush = found.request is not None and not isinstance(found.request, NameAddresses)
         is_batch_due = is_flush or time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES
         if is_batch_due:
             changed.update(self._addresses.with_new_generated_code())
-        if self._addresses.have_changed(changed):
-            self._replies.send(Renamed())
+        if new_names := self._addresses.changed_names(changed):
+            self._replies.send(Renamed(new_names))
         if is_batch_due:
             self._send_batch()
-        if isinstance(found.request, NameAddress):
-            self._replies.send(Reply(self._addresses.name(found.request)))
+        if isinstance(found.request, NameAddresses):
+            self._replies.send(Reply(tuple(map(self._addresses.name, found.request.addresses))))
         elif is_flush:
             self._replies.send(found.reply)
 

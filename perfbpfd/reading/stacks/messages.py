@@ -43,25 +43,33 @@ class Flush(NamedTuple):
 
 
 class NameAddress(NamedTuple):
-    """Name the function at an address, in a process whose program's code ends at `end_of_code`, if that is not 0."""
+    """An address to be named, in a process whose program's code ends at `end_of_code`, if that is not 0."""
 
     pid: int
     address: int
     end_of_code: int
 
 
-Request = Follow | OpenChannel | OpenRing | CloseChannel | Flush | NameAddress
+class NameAddresses(NamedTuple):
+    """Name the function at each of these addresses."""
+
+    addresses: list[NameAddress]
+
+
+Request = Follow | OpenChannel | OpenRing | CloseChannel | Flush | NameAddresses
 
 
 class Reply(NamedTuple):
     """The answer to a request, or why there is none."""
 
-    text: str = ""
+    names: tuple[str, ...] = ()
     error: OSError | None = None
 
 
 class Renamed(NamedTuple):
-    """Other code has come to an address that was named, so that name may be wrong for the hits since."""
+    """Other code has come to addresses that were named. These are their names from now on."""
+
+    names: dict[NameAddress, str]
 
 
 class Counted(NamedTuple):

@@ -36,6 +36,7 @@ from perfbpfd.reading.stacks.messages import (
     Follow,
     Frames,
     NameAddress,
+    NameAddresses,
     OpenChannel,
     OpenRing,
     Renamed,
@@ -102,7 +103,7 @@ class _Child:
                         waiting.append(self._consumer.submit(partial(run_and_report, partial(consume, message))))
                     continue
                 request, answer = self._answers.popleft()
-                if isinstance(request, NameAddress):
+                if isinstance(request, NameAddresses):
                     answer.set_result(message)
                 else:
                     self._consumer.submit(partial(answer.set_result, message))
@@ -112,7 +113,7 @@ class _Child:
             self._answers.popleft()[1].set_result(Reply(error=os_error(errno.ECHILD)))
         ended()
 
-    def ask(self, request: Request, handle: Handle | None = None) -> str:
+    def ask(self, request: Request, handle: Handle | None = None) -> tuple[str, ...]:
         """Send a request, and wait for the reply. Raises OSError."""
         answer: Future[Reply] = Future()
         with self._sending:
@@ -129,7 +130,7 @@ class _Child:
             raise os_error(errno.ETIMEDOUT) from None
         if reply.error:
             raise reply.error
-        return reply.text
+        return reply.names
 
     def close(self) -> str:
         """End it. Returns the identity of the file that it was reading, if any."""
@@ -159,7 +160,9 @@ class Channel:
 class Unwinder:
     """Runs the child while there are channels. The worker opens and closes those; any thread may ask for names."""
 
-    def __init__(self) -> None:
+    def __init__(self, correct: Callable[[Mapping[NameAddress, str]], None], forget: Callable[[], None]) -> None:
+        """Before `on_renaming` is called, `correct` gets the names that have changed, or `forget` drops them all."""
+        self._correct_names, self._forget_names = correct, forget
         # Is called when the child has died, so that the worker can `revive` it.
         self.on_death: Callable[[], None] = lambda: None
         self.on_renaming: Callable[[], object] = lambda: None
@@ -173,6 +176,7 @@ class Unwinder:
 
     def _consume(self, batch: Batch | Renamed) -> None:
         if isinstance(batch, Renamed):
+            self._correct_names(batch.names)
             self.on_renaming()
             return
         self._tickets.update((ticket, unpack(stack, batch.frames)) for ticket, stack in batch.tickets.items())
@@ -188,6 +192,9 @@ class Unwinder:
             if fatal:
                 self._refused.append(fatal)
             log.warning("the unwinder of user stacks has died%s; starting another", " of a file" if fatal else "")
+            # The next child does not know which names were given, so it could not tell when they change.
+            self._forget_names()
+            self.on_renaming()
             time.sleep(max(self._started_at + _LEAST_SECONDS_BETWEEN_STARTS - time.monotonic(), 0))
         if self._child is None:
             self._started_at = time.monotonic()
@@ -245,21 +252,22 @@ class Unwinder:
             child, self._child = self._child, None
             child.close()
 
-    def _ask(self, request: Request) -> str | None:
-        """None if there is no child to answer. What it held is lost then, and booked as that."""
+    def _ask(self, request: Request) -> tuple[str, ...]:
+        """Nothing if there is no child to answer. What it held is lost then, and booked as that."""
         child = self._child
         try:
-            return child.ask(request) if child else None
+            return child.ask(request) if child else ()
         except OSError:
-            return None
+            return ()
 
     def flush(self) -> None:
         """Wait until the channels have been given every sample so far."""
         self._ask(Flush())
 
-    def name(self, request: NameAddress) -> str | None:
+    def names(self, addresses: list[NameAddress]) -> tuple[str, ...]:
+        """The function at each address, or none at all if there is no child to answer."""
         self._has_named = True
-        return self._ask(request)
+        return self._ask(NameAddresses(addresses))
 
     def check_names(self) -> None:
         """Wait until `on_renaming` has been called, if a name that was given no longer holds."""

@@ -196,7 +196,6 @@ class HostFollower:
 
     def _forget_user_symbols(self) -> None:
         """Nothing is read first: the hits since the last read may be of the old code or of the new."""
-        self._context.names.deferred.forget()
         self._board.forget_labels(Topic.USER_CODE)
 
     def _forget_devices(self) -> None:

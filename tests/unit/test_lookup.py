@@ -1,0 +1,85 @@
+"""Looking names up off the loop."""
+
+import pwd
+import queue
+from types import SimpleNamespace
+
+import pytest
+
+from perfbpfd.base.clock import Clock
+from perfbpfd.reading.readers import names as host_names
+from perfbpfd.reading.readers.base import NameNotReady
+from perfbpfd.reading.readers.lookup import Lookup
+from tests.support.daemon import PATIENCE, wait_for
+
+
+@pytest.fixture
+def answers():
+    """Each search takes the next mapping from here as its result, or raises the next error."""
+    return queue.SimpleQueue()
+
+
+@pytest.fixture
+def new_lookup(answers):
+    def find(keys):
+        found = answers.get(timeout=PATIENCE)
+        if isinstance(found, Exception):
+            raise found
+        return found.items()
+
+    made = []
+    yield lambda **options: made.append(Lookup("test", find, **options)) or made[-1]
+    for lookup in made:
+        lookup.close(PATIENCE)
+
+
+def miss(lookup, key, patience=0):
+    with pytest.raises(NameNotReady):
+        lookup.get(key, patience)
+
+
+@pytest.mark.parametrize("failure", [{}, OSError("no answer"), ValueError("a bug")])
+def test_a_key_that_got_no_answer_is_looked_up_again(new_lookup, answers, failure):
+    lookup = new_lookup()
+    answers.put(failure)
+    miss(lookup, 1, PATIENCE)
+    answers.put({1: "one"})
+    assert lookup.get(1, PATIENCE) == "one"
+
+
+def test_a_correction_beats_an_answer_on_its_way_and_makes_no_key_wait_again(new_lookup, answers):
+    lookup = new_lookup(keep=PATIENCE)
+    miss(lookup, 1)
+    lookup.correct({1: "second", 2: "never asked for"})
+    answers.put({1: "first"})
+    lookup.search.result(PATIENCE)
+    assert lookup.get(1) == "second"
+    lookup.correct({1: "third"})
+    assert lookup.get(1) == "third"
+    answers.put({2: "two"})
+    assert lookup.get(2, PATIENCE) == "two"
+
+
+def test_an_answer_that_is_not_kept_never_reaches_a_later_caller(new_lookup, answers):
+    lookup = new_lookup(keep=0)
+    miss(lookup, 1, patience=0.01)
+    answers.put({1: "too late"})
+    lookup.search.result(PATIENCE)
+    for name in ("before an exec", "after it"):
+        answers.put({1: name})
+        assert lookup.get(1, PATIENCE) == name
+
+
+def test_a_user_who_is_added_renamed_or_removed_is_followed(monkeypatch):
+    users = {}
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: SimpleNamespace(pw_name=users[uid]))
+    monkeypatch.setattr(host_names, "_KEEP_NAMES", 0.05)
+    names = host_names.HostNames(Clock())
+    assert names.user(1234) is None
+    users[1234] = "ada"
+    wait_for(lambda: names.user(1234) == "ada")
+    users[1234] = "grace"
+    wait_for(lambda: names.user(1234) == "grace")
+    users.clear()
+    wait_for(lambda: names.user(1234) is None)
+    names.close(PATIENCE)
