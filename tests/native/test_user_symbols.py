@@ -24,8 +24,8 @@ class Generator:
         for number in range(FUNCTIONS):
             self.name(number, "old")
 
-    def name(self, number, name):
-        print(f"{self._start + number:x} 1 {name}", file=self._perf_map, flush=True)
+    def name(self, number, name, size=1):
+        print(f"{self._start + number:x} {size:x} {name}", file=self._perf_map, flush=True)
 
     def call(self, count):
         print(count, file=self._child.stdin, flush=True)
@@ -76,6 +76,16 @@ def test_a_name_that_was_just_given_does_not_outlast_its_function(generator, scr
     generator.name(0, "new")
     generator.call(3)
     assert scrape().by("calls_total", "function") == {"old": 5, "[unknown]": 1}
+
+
+def test_only_the_addresses_of_replaced_functions_are_in_doubt(generator, scrape):
+    generator.name(FUNCTIONS, "wide", size=10)
+    generator.name(FUNCTIONS + 2, "narrow", size=2)
+    generator.name(FUNCTIONS + 2, "narrow", size=2)
+    generator.name(FUNCTIONS + 10, "next", size=3)
+    generator.name(7, "new")
+    generator.call(FUNCTIONS + 13)
+    assert scrape().by("calls_total", "function") == {"old": FUNCTIONS - 1, "[unknown]": 11, "next": 3}
 
 
 def test_hits_wait_while_there_is_no_unwinder(generator, scrape):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import os
 import re
 import stat
@@ -41,7 +42,10 @@ class JitCode(Code):
         self._starts: list[int] = []
         self._functions: list[tuple[int, str]] = []
         # The latest functions that others have replaced: when that was seen, and their addresses and names.
-        self.replaced: deque[tuple[int, range, str]] = deque(maxlen=_MOST_REPLACED)
+        self._replaced: deque[tuple[int, range, str]] = deque(maxlen=_MOST_REPLACED)
+        # The same by address, and for each the highest end so far. Some overlap, so their own ends do not rise.
+        self._by_address: list[tuple[int, range, str]] = []
+        self._highest_ends: list[int] = []
         # Some function has been replaced since this was last cleared.
         self.is_reused = False
         self.refresh()
@@ -74,11 +78,20 @@ class JitCode(Code):
             if overlaps_previous:
                 first -= 1
             for old_start, (old_size, name) in zip(self._starts[first:end], self._functions[first:end], strict=True):
-                self.replaced.append((time.monotonic_ns(), range(old_start, old_start + old_size), name))
+                self._replaced.append((time.monotonic_ns(), range(old_start, old_start + old_size), name))
                 self.is_reused = True
             self._starts[first:end] = [start]
             self._functions[first:end] = [(size, found[3].decode(errors="replace"))]
+        if text and self.is_reused:
+            self._by_address = sorted(self._replaced, key=lambda each: each[1].start)
+            self._highest_ends = list(itertools.accumulate((each[1].stop for each in self._by_address), max))
         return bool(text)
+
+    def replaced_at(self, address: int) -> list[tuple[int, str]]:
+        """When each function that was at an address was seen to be replaced, and its name."""
+        first = bisect.bisect(self._highest_ends, address)
+        end = bisect.bisect(self._by_address, address, key=lambda each: each[1].start)
+        return [(when, name) for when, addresses, name in self._by_address[first:end] if address in addresses]
 
     def step(self, offset: int) -> Step:
         position = bisect.bisect(self._starts, offset) - 1

@@ -143,10 +143,8 @@ class Space:
         for when, mapping, code in self._replaced:
             if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):
                 yield (code or self._files.code(mapping, self.pids)).step(address - mapping.start + mapping.offset)[0]
-        for when, addresses, name in reversed(self._jit.replaced) if self._jit else ():
-            if when <= too_old:
-                break
-            if address in addresses:
+        for when, name in self._jit.replaced_at(address) if self._jit else ():
+            if when > too_old:
                 yield packed(Frame(name))
 
     def has_reused_generated_code(self) -> bool:
