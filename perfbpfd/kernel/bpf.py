@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from ctypes import addressof, sizeof
+from dataclasses import field
 from typing import TypeVar
 
 from perfbpfd.base.frozen import frozen
@@ -155,6 +156,8 @@ class MapSpec:
     flags: int = 0
     # A hash of what it begins with, if that is not zeros. Programs that expect other constants cannot share it.
     beginning: str = ""
+    # A map that is created for this one's sake, such as the model of the maps in a map of maps.
+    companion: MapSpec | None = field(default=None, compare=False)
 
 
 class Map:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import enum
+from typing import Any
 
 from perfbpfd.kernel.structs import KernelStruct, s16, s32, u8
 
@@ -20,6 +21,11 @@ class Instruction(KernelStruct):
         ("imm", s32),
     )
 
+    @property
+    def is_jump(self) -> bool:
+        """Whether its class, which the opcode's lowest bits give, is BPF_JMP or BPF_JMP32, and it is no call."""
+        return self.code & 7 in (5, 6) and self.code != Opcode.CALL
+
 
 INSTRUCTION_SIZE = ctypes.sizeof(Instruction)
 # What the source register of a 64-bit load says that its constant stands for: a map, or the address of its value.
@@ -31,22 +37,37 @@ class Opcode(enum.IntEnum):
 
     JUMP = 0x05
     ADD = 0x07
+    ADD_REGISTER = 0x0F
     JUMP_IF_EQUAL = 0x15
     LOAD_64 = 0x18
+    JUMP_IF_AT_LEAST = 0x35
     JUMP_UNLESS_EQUAL = 0x55
+    STORE_CONSTANT_32 = 0x62
+    SHIFT_RIGHT_BY_CONSTANT = 0x77
     LOAD_WORD = 0x79
     STORE_WORD = 0x7B
     SHIFT_RIGHT = 0x7F
     CALL = 0x85
     EXIT = 0x95
     # Of a constant, and of a register.
-    MOVE = 0xB7
-    COPY = 0xBF
+    MOVE, MOVE_32 = 0xB7, 0xB4
+    COPY, COPY_32 = 0xBF, 0xBC
     ATOMIC = 0xDB
 
 
 def instruction(opcode: int, destination: int = 0, source: int = 0, offset: int = 0, constant: int = 0) -> bytes:
     return bytes(Instruction(code=opcode, dst_reg=destination, src_reg=source, off=offset, imm=constant))
+
+
+def assemble(*lines: tuple[Any, ...] | str) -> bytes:
+    """Code from the arguments of each `instruction`. A text is a label, which a jump can have as its offset."""
+    steps = [line for line in lines if not isinstance(line, str)]
+    labels = [line for line in lines if isinstance(line, str)]
+    places = {label: lines.index(label) - earlier for earlier, label in enumerate(labels)}
+    return b"".join(
+        instruction(*(places[each] - index - 1 if each in places else each for each in step))
+        for index, step in enumerate(steps)
+    )
 
 
 def code_from_hex(text: str) -> bytes:

@@ -52,7 +52,8 @@ def own_plan(folder, text, headers=(), **changes):
         ("kill -SEGV $$", "killed by SIGSEGV"),
         ("kill -KILL $$", "killed by SIGKILL"),
         ("exit 7", "ended with status 7"),
-        ("echo 'helpers.h:1:1: error: rotten' >&2; exit 1", "error: rotten"),
+        ("echo 'helpers.h:1:1: error: rotten' >&2; exit 5", "error: rotten"),
+        ("echo 'a.c:1:1: error: x' >&2; echo MemoryError >&2; exit 1", "ended with status 1"),
         ("echo nonsense", "without a result"),
         ("exit 0", "without a result"),
     ],
@@ -81,11 +82,21 @@ def test_a_compiler_that_crashes_on_every_real_program_is_soon_given_up(compiler
     assert runs() <= 14
 
 
+def test_a_compiler_that_is_killed_gets_another_try_and_the_program_is_not_blamed(compiler, tmp_path):
+    builder, plans = Builder(Cache(tmp_path / "cache")), generated_plans(1)
+    compiler(f"grep -q 'int p0' && kill -KILL $$; echo '{ANY_RESULT}'")
+    [error] = builder.build(plans)
+    assert (error.reason, error.reason.leaves_hooks_valid) == (Reason.RESOURCES, True)
+
+    compiler(f"mkdir {tmp_path}/once && kill -KILL $$; echo '{ANY_RESULT}'")
+    assert isinstance(builder.build(plans)[0], Build)
+
+
 def test_a_timeout_says_so_and_is_not_tried_in_halves(compiler, monkeypatch):
     monkeypatch.setattr(toolchain, "TIMEOUT_SECONDS", 0)
     runs = compiler(f"grep -q 'int p0' && sleep 1000; echo '{ANY_RESULT}'")
     errors = Builder(Cache(None)).build(generated_plans(40))
-    assert all(error.reason == Reason.COMPILE and "timed out" in error.message for error in errors)
+    assert all(error.reason == Reason.COMPILE and "did not answer within" in error.message for error in errors)
     assert runs() <= 2
 
 

@@ -10,19 +10,22 @@ import contextlib
 import ctypes
 import json
 import os
+import struct
 import sys
+import threading
 from typing import Any
 
-# The exit statuses, apart from 0.
-DOES_NOT_COMPILE = 1
+# The exit statuses, apart from 0, and from Python's own 1 and 2.
 NO_BCC = 3
 CANNOT_LOAD_BCC = 4
+DOES_NOT_COMPILE = 5
 
 # bcc's flag for listing each instruction beside its source line.
 _DEBUG_SOURCE = 8
 _NOBODY = 65534
-# The kernel takes no more.
-_LARGEST_BTF = 16 << 20
+# libseccomp's SCMP_ACT_ALLOW and SCMP_ACT_NOTIFY, and two commands of bpf(2).
+_ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
+_GET_INFO, _BTF_LOAD = 15, 18
 
 
 def _functions(lib: Any, module: int) -> dict[str, str]:
@@ -58,16 +61,36 @@ def _tables(lib: Any, module: int) -> list[dict[str, Any]]:
     return [_table(lib, module, index) for index in range(lib.bpf_num_tables(module))]
 
 
-def _btf(lib: Any) -> str:
-    """The program's types, in hexadecimal. bcc hands them only to the kernel, so they are read back from there."""
-    for fd in os.listdir("/proc/self/fd"):
-        if os.path.realpath(f"/proc/self/fd/{fd}").endswith("/anon_inode:btf"):
-            content = ctypes.create_string_buffer(_LARGEST_BTF)
-            # The beginning of struct bpf_btf_info: where to put the content, and its size.
-            info = (ctypes.c_uint64 * 2)(ctypes.addressof(content), len(content))
-            if lib.bpf_obj_get_info(int(fd), info, ctypes.byref(ctypes.c_uint32(ctypes.sizeof(info)))) == 0:
-                return ctypes.string_at(content, ctypes.c_uint32(info[1]).value).hex()
-    return ""
+def _intercept_bpf_calls(btf: bytearray) -> None:
+    """Have a thread answer this process's calls of bpf(2) in place of the kernel. `btf` gets the program's types.
+
+    bcc creates a program's tables as it compiles, before `max_memory` has admitted them, and has no option against
+    that. All that it needs of them is a descriptor each.
+    """
+    seccomp = ctypes.CDLL("libseccomp.so.2")
+    seccomp.seccomp_init.restype = ctypes.c_void_p
+    rules = ctypes.c_void_p(seccomp.seccomp_init(_ALLOW))
+    seccomp.seccomp_rule_add_array(rules, _NOTIFY, seccomp.seccomp_syscall_resolve_name(b"bpf"), 0, None)
+    if failure := seccomp.seccomp_load(rules):
+        sys.exit(f"the kernel refuses a seccomp filter: {os.strerror(-failure)}")
+    listener = seccomp.seccomp_notify_fd(rules)
+
+    def answer_calls() -> None:
+        # As words: struct seccomp_notif, which has the call's id first and its arguments from the fifth.
+        while seccomp.seccomp_notify_receive(listener, call := (ctypes.c_uint64 * 10)()) == 0:
+            call_id, command, attributes = call[0], call[4] & 0xFFFFFFFF, call[5]
+            if command == _BTF_LOAD:
+                address, _, size = struct.unpack("QQI", ctypes.string_at(attributes, struct.calcsize("QQI")))
+                btf[:] = ctypes.string_at(address, size)
+            try:
+                result = 0 if command == _GET_INFO else os.open(os.devnull, os.O_RDONLY)
+            except OSError as error:
+                result = -(error.errno or 0)
+            seccomp.seccomp_notify_respond(listener, (ctypes.c_uint64 * 3)(call_id, result))
+        # The calls that follow then fail, and do not wait for ever.
+        os.close(listener)
+
+    threading.Thread(target=answer_calls, daemon=True).start()
 
 
 def _skip_kernel_symbols() -> None:
@@ -93,9 +116,10 @@ def main() -> int:
         print(str(error) or type(error).__name__, file=sys.stderr)
         return CANNOT_LOAD_BCC
 
-    wants_listing = len(sys.argv) > 1
-    if wants_listing:
+    btf = bytearray()
+    if len(sys.argv) > 1:
         flags, options = _DEBUG_SOURCE, []
+        _intercept_bpf_calls(btf)
     else:
         flags, options = 0, [b"-g0"]
         _skip_kernel_symbols()
@@ -104,8 +128,7 @@ def main() -> int:
     module = lib.bpf_module_create_c_from_string(source, flags, option_array, len(options), True, None)
     if not module:
         return DOES_NOT_COMPILE
-    btf = _btf(lib) if wants_listing else ""
-    print(json.dumps({"functions": _functions(lib, module), "tables": _tables(lib, module), "btf": btf}))
+    print(json.dumps({"functions": _functions(lib, module), "tables": _tables(lib, module), "btf": btf.hex()}))
     return 0
 
 

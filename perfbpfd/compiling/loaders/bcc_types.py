@@ -22,7 +22,7 @@ _SUBMISSION = re.compile(rf"\b(?P<table>\w+)\s*\.\s*(?P<method>{'|'.join(_RECORD
 _COMMENT_OR_LITERAL = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'""", re.DOTALL)
 # The variable keeps the typedef in the BTF. It has a section of its own, of which bcc makes no map.
 _MARKER = 'typedef typeof(&*({record})) {name}; static {name} {name}_ __attribute__((section("{name}"), used));'
-_NO_BTF = "the kernel has refused the program's BTF; compile the program into an object instead"
+_NO_BTF = "bcc has made no BTF of the program; compile the program into an object instead"
 
 
 def code_of(text: str) -> str:

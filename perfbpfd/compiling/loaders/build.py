@@ -15,6 +15,7 @@ from perfbpfd.compiling.loaders.built import Build
 from perfbpfd.compiling.loaders.bytecode import Bytecode
 from perfbpfd.compiling.loaders.cache import Cache, cache_key
 from perfbpfd.compiling.loaders.objects.relocated import Relocated
+from perfbpfd.compiling.loaders.short_records import with_sender
 from perfbpfd.compiling.loaders.tables import describe_exports
 from perfbpfd.compiling.loaders.toolchain import (
     BrokenCompiler,
@@ -159,6 +160,7 @@ class Builder:
         code = {function: compiled.function(function, targets.place) for function, targets in program.hooks}
         maps = {table.placeholder: table.spec for table in compiled.tables}
         exports = describe_exports(program, compiled.tables)
+        code, maps = with_sender(code, maps, exports.record_sizes)
         return Build(replace(plan, maps=maps, warnings=plan.warnings + exports.warnings), code, exports)
 
     def _build_object(self, plan: Plan, program: ProgramSpec, compiled: ObjectSpec) -> Build:

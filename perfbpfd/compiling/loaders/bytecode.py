@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.loaders.short_records import Sender
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.instructions import (
     INSTRUCTION_SIZE,
@@ -32,6 +33,7 @@ _SITE_ID, _SITE_NUMBER = 7, 8
 _RESULT_REGISTER, _CONTEXT_REGISTER, _SPARE_REGISTER, _SAVED_REGISTER = 0, 1, 2, 6
 _TAIL_CALL_HELPER, _PID_AND_TID_HELPER = 12, 14
 _LOG_LINES = 4
+DAMAGE_REMEDY = "it may be damaged: copy or build it again"
 
 
 class Gate(NamedTuple):
@@ -119,6 +121,8 @@ class Bytecode:
     generated: bool = True
     # The first instruction of its subprograms, if it has any.
     subprograms_start: int | None = None
+    # A further subprogram that the code calls, and that goes right behind it.
+    sender: Sender | None = None
 
     def _wide_loads(self, code: bytearray) -> Iterator[tuple[int, Instruction]]:
         """Each load of a 64-bit constant, with its offset. A change to it is a change to `code`."""
@@ -136,6 +140,8 @@ class Bytecode:
         code, size = bytearray(self.code), INSTRUCTION_SIZE
         for at, load in self._wide_loads(code):
             if load.src_reg in (MAP_BY_DESCRIPTOR, MAP_VALUE):
+                if load.imm not in maps:
+                    raise ProbeError(Reason.COMPILE, "its code uses a map that it does not have", DAMAGE_REMEDY)
                 load.imm = maps[load.imm]
             elif (constant := constants.get(load.src_reg)) is not None:
                 load.src_reg, load.imm = 0, constant & 0xFFFFFFFF
@@ -155,6 +161,8 @@ class Bytecode:
         with contextlib.ExitStack() as stack:
             code = self.patched({**maps, **stack.enter_context(self._own_maps(point))}, site_id, site_number)
             opening, ending = self._frame(code, point, gate)
+            if self.sender:
+                code += self.sender.code(stack.enter_context(self.sender.open_buffers()))
             shift = len(opening) // INSTRUCTION_SIZE
             btf_fd = stack.enter_context(bpf.module_btf(point.module)).fd if point.module and point.btf_id else 0
             target = {"expected_attach_type": point.attach_type, "attach_btf_id": point.btf_id}
@@ -187,11 +195,10 @@ class Bytecode:
         """`shift` is how many instructions have been put before the program's own."""
         return bpf.load_program(program_type, code, name, b"GPL", **further)
 
-    @staticmethod
-    def _refused_instruction(error: bpf.VerifierError, first_instruction: int) -> int | None:
+    def _refused_instruction(self, error: bpf.VerifierError, first_instruction: int) -> int | None:
         """The last of the program's own instructions that the verifier looked at."""
-        looked_at = re.findall(r"^(\d+): \(", error.log, re.MULTILINE)
-        return int(looked_at[-1]) - first_instruction if looked_at else None
+        looked_at = [int(each) - first_instruction for each in re.findall(r"^(\d+): \(", error.log, re.MULTILINE)]
+        return next((each for each in reversed(looked_at) if each < len(self.code) // INSTRUCTION_SIZE), None)
 
     def _line_of(self, index: int | None) -> tuple[Place | None, str]:
         before = [number for number in self.lines if index is not None and number <= index]

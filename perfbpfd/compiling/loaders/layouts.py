@@ -51,11 +51,11 @@ class Field:
         self._is_signed = is_signed(type_) and not _is_plain_char(type_)
         self._start, self._shift = divmod(bit_offset, 8)
         # An array without a length takes the rest of a record.
-        self._end = (bit_offset + self.bits + 7) // 8 if self.bits else sys.maxsize
+        self.end = (bit_offset + self.bits + 7) // 8 if self.bits else sys.maxsize
 
     def read(self, raw: bytes) -> Any:
         """A number as a 64-bit word, extended by its sign. Anything else as bytes."""
-        content = raw[self._start : self._end]
+        content = raw[self._start : self.end]
         if not self.is_number:
             return content
         number = int.from_bytes(content, "little") >> self._shift & (1 << self.bits) - 1
@@ -63,8 +63,8 @@ class Field:
         return number - (1 << self.bits) & U64 if is_negative else number
 
     def is_in(self, size: int) -> bool:
-        """Whether a record of this size has it. A text may end early."""
-        return self._start <= size if self.is_text else self._end <= size
+        """Whether a record of this size has it. A text may end early, and one without a length may be empty."""
+        return self._start + bool(self.bits) <= size if self.is_text else self.end <= size
 
     def elements(self) -> list[Field]:
         """A field for each element, if it is an array of numbers."""
@@ -122,6 +122,8 @@ class Unpacker:
         self.fields = list(_fields_of(type_)) if isinstance(type_, Struct) else [Field(scalar_name, type_, 0)]
         self.names = [field.name for field in self.fields]
         self._names_enums = names_enums
+        # How many bytes hold all fields. A text without a length has no bound.
+        self.whole_size = max((field.end for field in self.fields), default=0)
 
     def row(self, raw: bytes) -> list[Any]:
         """The fields, in the order of `names`."""

@@ -104,6 +104,12 @@ class Exports:
         columns = (column for each in self.maps for part in each.parts for column in part.labels)
         return {column.printer.topic for column in columns}.union(*(each.series.topics for each in self.mirrored))
 
+    @property
+    def record_sizes(self) -> dict[int, int]:
+        """The bytes that are read of each record, by the placeholder of its output."""
+        counted = {each.placeholder: each.series.key_size for each in self.mirrored if each.series.counts_records}
+        return counted | {output.placeholder: output.record.whole_size for output in self.outputs}
+
     def renumbered(self, new: Mapping[int, int]) -> Exports:
         """The same with other placeholders."""
         maps = (

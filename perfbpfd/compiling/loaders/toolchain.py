@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
-from perfbpfd.base.errors import HostError, ProbeError, Reason, Stopped
+from perfbpfd.base.children.process import Child, ChildEnded, Ending
+from perfbpfd.base.errors import HostError, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.loaders.bcc_child import CANNOT_LOAD_BCC, DOES_NOT_COMPILE, NO_BCC
 
 TIMEOUT_SECONDS = 600.0
 
 _HERE = Path(__file__).parent
-_SECONDS_BETWEEN_CANCEL_CHECKS = 0.2
 _MOST_LINES_QUOTED = 3
 _EMPTY_PROGRAM = "int nothing(void *ctx) { return 0; }"
 _REPAIR_REMEDY = "check the limits on memory, or run: apt install --reinstall python3-bpfcc libbpfcc"
@@ -50,13 +48,21 @@ class CompileError(Exception):
 class CompilerFailure(CompileError):
     """The compiler gave no verdict on the source: it crashed, was killed, or printed no result."""
 
+    reason = Reason.COMPILE
+
     def __init__(self, problem: str, *hints: str) -> None:
         super().__init__("\n".join((problem, *hints)))
         self.problem = problem
         self.hints = hints
 
     def for_probe(self) -> ProbeError:
-        return ProbeError(Reason.COMPILE, self.problem, *self.hints)
+        return ProbeError(self.reason, self.problem, *self.hints)
+
+
+class CompilerKilled(CompilerFailure):
+    """The compiler was killed or stopped from outside, which says nothing about the source."""
+
+    reason = Reason.RESOURCES
 
 
 class CompilerTimeout(CompilerFailure):
@@ -69,9 +75,9 @@ class BrokenCompiler(CompilerFailure):
 
 @frozen
 class _Outcome:
-    """How the child ended. A negative status is the signal that killed it."""
+    """How the child ended, and what it printed."""
 
-    status: int
+    ended: ChildEnded
     output: bytes
     messages: str
 
@@ -106,47 +112,20 @@ def _environment(folder: Path, kernel_source: str | None) -> dict[str, str]:
     return environment
 
 
-def _wait_for(child: subprocess.Popen[bytes], cancelled: threading.Event) -> _Outcome:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
-    while not cancelled.is_set():
+def _run_child(
+    command: list[str], text: str, environment: dict[str, str], cancelled: threading.Event | None
+) -> _Outcome:
+    child = Child(command, patience=TIMEOUT_SECONDS, cancelled=cancelled, env=environment, cwd=environment["TMPDIR"])
+    with contextlib.closing(child):
         try:
-            output, messages = child.communicate(timeout=_SECONDS_BETWEEN_CANCEL_CHECKS)
-        except subprocess.TimeoutExpired:
-            if time.monotonic() > deadline:
-                problem = f"the compiler timed out after {TIMEOUT_SECONDS:g} s"
-                raise CompilerTimeout(problem, "check the host's load, and any limit on the daemon's CPU") from None
-            continue
-        # Whoever stops the daemon may have signalled the child too, and that is no failed compile.
-        if not cancelled.is_set():
-            return _Outcome(child.returncode, output, messages.decode(errors="replace"))
-    raise Stopped
-
-
-def _run_child(command: list[str], text: str, environment: dict[str, str], cancelled: threading.Event) -> _Outcome:
-    folder = environment["TMPDIR"]
-    # A file and not a pipe: after its first timeout, communicate() writes no more of its input.
-    with tempfile.TemporaryFile(dir=folder) as source:
-        source.write(text.encode(errors="replace"))
-        source.seek(0)
-        with subprocess.Popen(
-            command,
-            stdin=source,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=environment,
-            cwd=folder,
-            # In a session of its own, so that a Ctrl-C meant for the daemon is not reported as a failed compile.
-            start_new_session=True,
-        ) as child:
-            try:
-                return _wait_for(child, cancelled)
-            finally:
-                if child.returncode is None:
-                    os.killpg(child.pid, signal.SIGKILL)
+            output, ended = child.run(text.encode(errors="replace"))
+        except ChildEnded as error:
+            output, ended = b"", error
+    return _Outcome(ended, output, child.stderr.decode(errors="replace"))
 
 
 def _run_first_with_bcc(
-    arguments: list[str], text: str, environment: dict[str, str], cancelled: threading.Event
+    arguments: list[str], text: str, environment: dict[str, str], cancelled: threading.Event | None
 ) -> _Outcome:
     """Run the child under the first interpreter that can load bcc. Raises HostError if there is none."""
     obstacles = []
@@ -160,10 +139,10 @@ def _run_first_with_bcc(
             remedy = "name an interpreter that has bcc in PERFBPFD_BCC_PYTHON"
             obstacles.append(HostError(f"cannot run {interpreter} for bcc: {error.strerror}", remedy))
             continue
-        if outcome.status == CANNOT_LOAD_BCC:
+        if outcome.ended.status == CANNOT_LOAD_BCC:
             cause = " ".join(outcome.last_messages)
             obstacles.append(HostError(f"bcc is installed but cannot be loaded: {cause}", _REPAIR_REMEDY))
-        elif outcome.status != NO_BCC:
+        elif outcome.ended.status != NO_BCC:
             return outcome
     if obstacles:
         raise obstacles[0]
@@ -172,24 +151,17 @@ def _run_first_with_bcc(
     )
 
 
-def _signal_name(number: int) -> str:
-    names = {known.value: known.name for known in signal.Signals}
-    return names.get(number, f"signal {number}")
-
-
 def _result_of(outcome: _Outcome) -> dict[str, Any]:
     """The JSON that the child printed. Raises the CompileError that tells why there is none."""
-    if outcome.status < 0:
-        hints = outcome.last_messages
-        if outcome.status == -signal.SIGKILL:
-            hints.append("it may have run out of memory: look in the kernel's log, and at MemoryMax=")
-        raise CompilerFailure(f"the compiler was killed by {_signal_name(-outcome.status)}", *hints)
-    # Python ends with the same status after an exception, such as a MemoryError.
-    has_verdict = bool(outcome.messages) and "Traceback (most recent call last)" not in outcome.messages
-    if outcome.status == DOES_NOT_COMPILE and has_verdict:
+    ended, problem = outcome.ended, f"the compiler {outcome.ended}"
+    if ended.status == DOES_NOT_COMPILE:
         raise CompileError(outcome.messages)
-    if outcome.status != 0:
-        raise CompilerFailure(f"the compiler ended with status {outcome.status}", *outcome.last_messages)
+    if ended.how is Ending.STALLED:
+        raise CompilerTimeout(problem, "check the host's load, and any limit on the daemon's CPU")
+    if ended.how is Ending.KILLED:
+        raise CompilerKilled(problem, "it may have run out of memory: look in the kernel's log, and at MemoryMax=")
+    if ended.status != 0:
+        raise CompilerFailure(problem, *outcome.last_messages)
     try:
         # libbcc may print lines of its own first.
         result = json.loads(outcome.output.splitlines()[-1])
@@ -216,7 +188,7 @@ def run_bcc(
                 kernel_source = folder
             environment = _environment(Path(folder), kernel_source)
             arguments = ["listing"] if listing else []
-            outcome = _run_first_with_bcc(arguments, text, environment, cancelled or threading.Event())
+            outcome = _run_first_with_bcc(arguments, text, environment, cancelled)
     except OSError as error:
         remedy = "check memory, limits and room in TMPDIR"
         raise HostError(f"cannot run the compiler: {error.strerror}", remedy) from None
@@ -235,15 +207,20 @@ class Compiler:
         self._breakage: BrokenCompiler | None = None
 
     def run(self, text: str, headers: bool = False, listing: bool = False) -> tuple[dict[str, Any], str]:
-        """Compile as `run_bcc` does. Raises BrokenCompiler if no source at all would compile."""
+        """Compile as `run_bcc` does. Raises BrokenCompiler if no source at all would compile.
+
+        A compiler that is killed gets a second try.
+        """
         if self._breakage:
             raise self._breakage
         try:
             result = run_bcc(text, headers, listing, self._cancelled)
-        except CompileError:
+        except CompileError as error:
             if not self._has_worked:
                 self._try_empty_program()
-            raise
+            if not isinstance(error, CompilerKilled):
+                raise
+            result = run_bcc(text, headers, listing, self._cancelled)
         self._has_worked = True
         return result
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason, suggest
+from perfbpfd.base.errors import Place, ProbeError, Reason, suggest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.loaders import includes
 from perfbpfd.compiling.loaders.bcc_types import code_of, table_from_bcc, with_markers
@@ -99,8 +99,6 @@ def _explain(program: ProgramSpec, error: CompileError) -> ProbeError:
     if isinstance(error, CompilerFailure):
         return error.for_probe()
     messages = str(error)
-    if "could not open bpf map" in messages and "not permitted" in messages:
-        return ProbeError(Reason.PERMISSION, "bcc may not create the program's maps", PRIVILEGE_REMEDY)
     found = _ERROR.search(messages)
     if not found:
         last_lines = messages.splitlines()[-3:]

@@ -72,12 +72,15 @@ class MapSeries:
 
     def cell(self, key: bytes, names: Names) -> Cell | None:
         """Where a key's value goes, or None if a regexp drops it. Raises ValueError if it cannot be decoded."""
-        if len(key) != self.key_size:
-            raise ValueError(f"a key has {len(key)} bytes, and the labels take {self.key_size}")
         texts, start = [], 0
         for label in self.metric.labels:
             text = key[start : start + label.size]
             start += label.size + label.padding
+            is_text = bool(text and label.decoders) and label.decoders[0].name == "string"
+            # A short record leaves the labels that it lacks empty. A text may end early.
+            if len(text) < label.size and not is_text:
+                texts.append(b"")
+                continue
             for decoder in label.decoders:
                 decoded = DECODERS[decoder.name](text, decoder, names)
                 if decoded is None:

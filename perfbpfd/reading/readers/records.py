@@ -9,6 +9,7 @@ from dataclasses import replace
 from perfbpfd.base.clock import wall_clock_offset
 from perfbpfd.compiling.compiler.description import MapId, RecordFormat
 from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.loaders.short_records import without_padding
 from perfbpfd.compiling.loaders.tables import Output
 from perfbpfd.kernel import perf
 from perfbpfd.outputs.export.json_lines import Formatter, Row
@@ -72,7 +73,8 @@ def timed_payloads(batches: Sequence[Records]) -> list[tuple[int, bytes]]:
     for records in batches:
         for at in records.starts.get(perf.RECORD_SAMPLE, ()):
             time, size = _TIMED_SAMPLE.unpack_from(records.data, at)
-            samples.append((time, records.data[at + _TIMED_SAMPLE.size : at + _TIMED_SAMPLE.size + size]))
+            start = at + _TIMED_SAMPLE.size
+            samples.append((time, without_padding(records.data[start : start + size])))
     return sorted(samples)
 
 

@@ -16,6 +16,7 @@ from perfbpfd.compiling.loaders.objects.constants import contents_with
 from perfbpfd.compiling.loaders.objects.maps import ObjectMaps
 from perfbpfd.compiling.loaders.objects.relocated import Relocated, RelocatedMap
 from perfbpfd.compiling.loaders.objects.types import tables_of
+from perfbpfd.compiling.loaders.short_records import with_sender
 from perfbpfd.compiling.loaders.tables import Exports, MirroredMap, describe_exports, for_this_host
 from perfbpfd.host.btf import Btf
 from perfbpfd.kernel import bpf
@@ -69,8 +70,9 @@ def build_object(plan: Plan, program: ProgramSpec, compiled: ObjectSpec, relocat
 
     called = {name for each in relocated.maps if each.spec.type == bpf.MAP_PROG_ARRAY for name in each.slots.values()}
     code = {name: code_of(name) for name in {*plan.bodies, *compiled.starters, *called}}
-    callees = {name: (code[name], _callers_point(name, relocated, code, plan)) for name in called}
     exports = _exports(program, specs) if program.exporter else describe_exports(program, tables)
+    code, specs = with_sender(code, specs, exports.record_sizes)
+    callees = {name: (code[name], _callers_point(name, relocated, code, plan)) for name in called}
     warnings = (
         *plan.warnings,
         *(warning for name, warning in compiled.unattached if name not in called),

@@ -2,20 +2,23 @@
 
 libbpf goes through a whole load. Just before the kernel would get each program, the finished code is taken, and
 a program that does nothing goes in its place. The daemon loads the real one once for each hook, behind its switch.
+The maps that libbpf creates here are small stand-ins, since `max_memory` has not admitted the real ones yet.
 """
 
 from __future__ import annotations
 
 import ctypes
-import pickle
+import mmap
 import re
-import sys
+import resource
 from collections.abc import Iterable, Iterator
 from ctypes import CFUNCTYPE, POINTER, c_bool, c_char_p, c_int, c_long, c_size_t, c_void_p
 from dataclasses import replace
 from typing import Any
 
-from perfbpfd.compiling.loaders.objects.relocated import Refusal, Relocated, RelocatedMap, RelocatedProgram
+from perfbpfd.base.children.connection import Connection
+from perfbpfd.compiling.loaders.objects.relocated import Refusal, Relocated, RelocatedMap, RelocatedProgram, Request
+from perfbpfd.compiling.loaders.short_records import SENDER_NAME
 from perfbpfd.host.libbpf import libbpf
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.bpf_structs import MapInfo, ProgInfo
@@ -26,9 +29,14 @@ from perfbpfd.kernel.syscalls import Handle
 
 _NOTHING = instruction(Opcode.MOVE) + instruction(Opcode.EXIT)
 _WARNING = 0
+# Damaged types can send libbpf round in circles.
+_CPU_SECONDS = 20
+# The bounds of a stand-in: on the bytes of a value, and on the entries of a map of maps or of programs.
+_LARGEST_VALUE, _MOST_SLOTS = 1 << 16, 1 << 16
 _LONGEST_MESSAGE = 1024
 _SHAPE = ("type", "key_size", "value_size", "max_entries", "map_flags")
-_MAPS_OF_MAPS = (bpf.MAP_ARRAY_OF_MAPS, bpf.MAP_HASH_OF_MAPS)
+_TYPE_IDS = ("btf_key_type_id", "btf_value_type_id")
+_WITH_SLOTS = (bpf.MAP_PROG_ARRAY, bpf.MAP_ARRAY_OF_MAPS, bpf.MAP_HASH_OF_MAPS)
 _RELOCATION = re.compile(r"prog '(?P<function>.*?)': relo #(?P<number>\d+): (?P<news>.*)")
 
 
@@ -95,7 +103,13 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "bpf_map__set_max_entries": (c_int, [u32]),
     "bpf_map__set_key_size": (c_int, [u32]),
     "bpf_map__set_value_size": (c_int, [u32]),
-    **{f"bpf_map__{field}": (u32, []) for field in _SHAPE},
+    "bpf_map__initial_value": (c_void_p, [c_void_p]),
+    "bpf_map__set_inner_map_fd": (c_int, [c_int]),
+    "bpf_map__reuse_fd": (c_int, [c_int]),
+    **{f"bpf_map__{field}": (u32, []) for field in (*_SHAPE, *_TYPE_IDS)},
+    "btf__add_func_proto": (c_int, [c_int]),
+    "btf__add_func": (c_int, [c_char_p, c_int, c_int]),
+    "btf__raw_data": (c_void_p, [c_void_p]),
 }
 
 
@@ -147,43 +161,63 @@ class _Relocator:
         while item := getattr(self._lib, f"bpf_object__next_{kind}")(object_, item):
             yield item
 
-    def _shape(self, map_: int) -> RelocatedMap:
-        name = self._lib.bpf_map__name(map_).decode(errors="replace")
-        spec = bpf.MapSpec(name, *(getattr(self._lib, f"bpf_map__{field}")(map_) for field in _SHAPE))
-        return RelocatedMap(self._lib.bpf_map__fd(map_), spec, {"map_extra": self._lib.bpf_map__map_extra(map_)})
+    def _describe(self, map_: int) -> RelocatedMap:
+        """A map as the object declares it."""
+        lib = self._lib
+        name = lib.bpf_map__name(map_).decode(errors="replace")
+        spec = bpf.MapSpec(name, *(getattr(lib, f"bpf_map__{field}")(map_) for field in _SHAPE))
+        made = RelocatedMap(-1, spec, {"map_extra": lib.bpf_map__map_extra(map_)})
+        made.was_to_be_pinned = bool(lib.bpf_map__pin_path(map_))
+        if inner := lib.bpf_map__inner_map(map_):
+            made.inner = self._describe(inner)
+            made.spec = replace(spec, companion=made.inner.spec)
+        if lib.bpf_map__is_internal(map_):
+            # libbpf puts the object's name before that of a standard section.
+            made.section = name[name.index(".") :]
+        return made
 
     def _prepare(self, map_: int) -> RelocatedMap:
-        """Describe a map, and make the one that libbpf is to create here private and small."""
-        lib, made = self._lib, self._shape(map_)
-        inner = lib.bpf_map__inner_map(map_)
-        made.inner, made.was_to_be_pinned = self._shape(inner) if inner else None, bool(lib.bpf_map__pin_path(map_))
+        """Describe a map, and make the one that libbpf is to use here private and small."""
+        lib, made = self._lib, self._describe(map_)
         lib.bpf_map__set_pin_path(map_, None)
-        # An output may declare its records' type as that of its values, which the kernel must not see.
+        lib.bpf_map__set_max_entries(map_, _stand_in_spec(made.spec).entries)
+        if made.inner:
+            lib.bpf_map__set_inner_map_fd(map_, _create_stand_in(made.inner.spec))
         if made.spec.type in bpf.OUTPUTS:
+            # An output may declare its records' type as that of its values, which the kernel must not see.
             size = 0 if made.spec.type == bpf.MAP_RINGBUF else 4
             lib.bpf_map__set_key_size(map_, size)
             lib.bpf_map__set_value_size(map_, size)
-        # A map in a slot must stay like the others there, which for an array includes its size.
-        if made.spec.type in bpf.HASHES and made.spec.entries:
-            lib.bpf_map__set_max_entries(map_, 1)
+        elif made.spec.value_size > _LARGEST_VALUE:
+            # libbpf would resize the BTF with the value. So it gets a map of ours, which has no types and no content.
+            if made.spec.type in bpf.HASHES_AND_ARRAYS:
+                made.further |= {field: getattr(lib, f"bpf_map__{field}")(map_) for field in _TYPE_IDS}
+            if made.section and not made.section.startswith(".bss"):
+                address = lib.bpf_map__initial_value(map_, ctypes.byref(c_size_t()))
+                made.content = ctypes.string_at(address, made.spec.value_size)
+            lib.bpf_map__reuse_fd(map_, _create_stand_in(made.spec))
         return made
 
     def _complete(self, made: RelocatedMap, map_: int, names: dict[tuple[bool, int], str]) -> None:
         """Add what is known once the map exists. `names` are by whether it is a program's, and by id."""
-        created = self._shape(map_)
-        opened = bpf.Map(created.spec, Handle(created.fd), cpus=1)
-        info = bpf.fill_info(opened.handle, MapInfo())
-        made.fd, made.spec = created.fd, replace(created.spec, entries=made.spec.entries or created.spec.entries)
-        made.further |= {"btf_key_type_id": info.btf_key_type_id, "btf_value_type_id": info.btf_value_type_id}
-        if self._lib.bpf_map__is_internal(map_):
-            # libbpf puts the object's name before that of a standard section.
-            made.section = made.spec.name[made.spec.name.index(".") :]
-            content = opened.lookup(bytes(4)) or b""
-            made.content = content if any(content) else b""
-        elif made.spec.type in (bpf.MAP_PROG_ARRAY, *_MAPS_OF_MAPS):
-            is_program = made.spec.type == bpf.MAP_PROG_ARRAY
-            for key, value in _slots(opened):
-                made.slots[key] = names[is_program, int.from_bytes(value, "little")]
+        made.fd = self._lib.bpf_map__fd(map_)
+        info = bpf.fill_info(Handle(made.fd), MapInfo())
+        made.further = {field: getattr(info, field) for field in _TYPE_IDS} | made.further
+        created = bpf.Map(replace(made.spec, entries=info.max_entries), Handle(made.fd), cpus=1)
+        if made.section:
+            content = made.content if made.spec.value_size > _LARGEST_VALUE else created.lookup(bytes(4))
+            made.content = content if content and any(content) else b""
+        elif made.spec.type in _WITH_SLOTS:
+            for key, value in _slots(created):
+                made.slots[key] = names[made.spec.type == bpf.MAP_PROG_ARRAY, int.from_bytes(value, "little")]
+
+    def _with_senders_type(self, raw: bytes) -> bytes:
+        """The object's BTF, with a static function for the subprogram that short_records.py may add."""
+        lib, size = self._lib, u32()
+        btf = lib.btf__new(raw, len(raw))
+        lib.btf__add_func(btf, SENDER_NAME.encode(), 0, lib.btf__add_func_proto(btf, 0))
+        address = lib.btf__raw_data(btf, ctypes.byref(size))
+        return ctypes.string_at(address, size.value)
 
     def _names_by_id(self, object_: int) -> dict[tuple[bool, int], str]:
         names = {}
@@ -207,9 +241,20 @@ class _Relocator:
         names = self._names_by_id(object_)
         for map_, made in prepared.items():
             self._complete(made, map_, names)
-        btf = bpf.btf_content(Handle(lib.bpf_object__btf_fd(object_)))
+        btf = self._with_senders_type(bpf.btf_content(Handle(lib.bpf_object__btf_fd(object_))))
         version = lib.libbpf_major_version(), lib.libbpf_minor_version()
         return Relocated(btf, list(prepared.values()), self._programs, self._unmatched, version)
+
+
+def _stand_in_spec(spec: bpf.MapSpec) -> bpf.MapSpec:
+    most_entries = mmap.PAGESIZE if spec.type == bpf.MAP_RINGBUF else _MOST_SLOTS if spec.type in _WITH_SLOTS else 1
+    value_size = spec.value_size if spec.value_size <= _LARGEST_VALUE else 8
+    return replace(spec, value_size=value_size, entries=min(spec.entries, most_entries))
+
+
+def _create_stand_in(spec: bpf.MapSpec) -> int:
+    """The descriptor of a small map like this one, which stays open until the child ends."""
+    return bpf.Map.create(_stand_in_spec(spec), cpus=1).handle.fd
 
 
 def _slots(table: bpf.Map) -> Iterable[tuple[bytes, bytes]]:
@@ -221,6 +266,12 @@ def _slots(table: bpf.Map) -> Iterable[tuple[bytes, bytes]]:
 
 
 def serve() -> None:
-    """Read an object and its sections' names from stdin, and write the result to stdout."""
-    content, sections = pickle.load(sys.stdin.buffer)
-    pickle.dump(_Relocator(sections).relocate(content), sys.stdout.buffer)
+    """Answer the daemon's one request."""
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, resource.getrlimit(resource.RLIMIT_CPU)[1]))
+    daemon = Connection()
+    request: Request = daemon.receive(Request)
+    try:
+        answer = _Relocator(request.sections).relocate(request.content)
+    except OSError as error:
+        answer = Refusal(error.errno or 0, [f"the kernel refuses one of its maps: {error.strerror}"])
+    daemon.send(answer)

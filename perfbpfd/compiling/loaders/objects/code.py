@@ -14,7 +14,8 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.loaders.bytecode import Bytecode
 from perfbpfd.compiling.loaders.objects.relocated import Relocated
 from perfbpfd.compiling.loaders.objects.usdt import ArgumentsTable
-from perfbpfd.host.btf import Btf
+from perfbpfd.compiling.loaders.short_records import SENDER_NAME
+from perfbpfd.host.btf import FUNC, Btf
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.bpf_structs import FuncInfo, LineInfo
 from perfbpfd.kernel.instructions import INSTRUCTION_SIZE, Instruction, Opcode
@@ -52,6 +53,8 @@ class ObjectCode(Bytecode):
     btf: bytes = field(default=b"", repr=False)
     functions: bytes = b""
     line_infos: bytes = b""
+    # The id of the sender's type in the BTF.
+    sender_type: int = 0
     licence: bytes = b""
     flags: int = 0
     usdt: ArgumentsTable | None = None
@@ -86,6 +89,7 @@ class ObjectCode(Bytecode):
             btf=relocated.btf,
             functions=program.functions,
             line_infos=program.lines,
+            sender_type=btf.find(SENDER_NAME, FUNC),
             licence=licence,
             flags=flags,
             usdt=usdt,
@@ -101,7 +105,13 @@ class ObjectCode(Bytecode):
                 yield {self.usdt.placeholder: table.fd}
 
     def _hand_to_kernel(self, program_type: int, code: bytes, name: str, shift: int, **further: int) -> Handle:
-        functions, lines = _array(FuncInfo, self.functions, shift), _array(LineInfo, self.line_infos, shift)
+        raw_functions, raw_lines, end = self.functions, self.line_infos, len(self.code) // INSTRUCTION_SIZE
+        # If one subprogram has a type and a line, the kernel wants them of all.
+        if self.sender and raw_functions:
+            raw_functions += bytes(FuncInfo(insn_off=end, type_id=self.sender_type))
+        if self.sender and raw_lines:
+            raw_lines += bytes(LineInfo(insn_off=end))
+        functions, lines = _array(FuncInfo, raw_functions, shift), _array(LineInfo, raw_lines, shift)
         with bpf.load_btf(self.btf) as btf:
             return bpf.load_program(
                 program_type,

@@ -1,10 +1,18 @@
-"""An object as libbpf has made it fit this kernel. This is what the child hands to the daemon."""
+"""The messages of the libbpf child: an object, and what it is once libbpf has made it fit this kernel."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 from perfbpfd.kernel.bpf import MapSpec
+
+
+@dataclass
+class Request:
+    """An object, and the names of the sections that its programs lie in."""
+
+    content: bytes
+    sections: set[str]
 
 
 @dataclass

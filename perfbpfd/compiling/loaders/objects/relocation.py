@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
-import pickle
-import subprocess
 
-from perfbpfd.base.children.process import python_command
+from perfbpfd.base.children.process import Child, ChildEnded, Ending, python_command
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
-from perfbpfd.compiling.loaders.objects.relocated import Refusal, Relocated
+from perfbpfd.compiling.loaders.bytecode import DAMAGE_REMEDY
+from perfbpfd.compiling.loaders.objects.relocated import Refusal, Relocated, Request
 from perfbpfd.host.reading import unreadable
 from perfbpfd.probes.config.spec import ObjectSpec
 
@@ -28,25 +28,27 @@ def _explain(path: str, refusal: Refusal) -> ProbeError:
     return ProbeError(Reason.COMPILE, message, *(line[:500] for line in consequences[: _MOST_WARNINGS_QUOTED - 1]))
 
 
-def relocate(path: str, spec: ObjectSpec) -> Relocated:
-    """Have libbpf fit an object to this kernel, in a child process. Raises ProbeError."""
+def _ask_child(request: Request) -> Relocated | Refusal:
     command = python_command("from perfbpfd.compiling.loaders.objects.child import serve; serve()")
-    request = pickle.dumps((spec.content, {section.removeprefix("?") for _, section in spec.sections}))
+    with contextlib.closing(Child(command, patience=_TIMEOUT_SECONDS)) as child:
+        child.send(request)
+        answer: Relocated | Refusal = child.receive(Relocated | Refusal)
+        return answer
+
+
+def relocate(path: str, spec: ObjectSpec, may_try_again: bool = True) -> Relocated:
+    """Have libbpf fit an object to this kernel, in a child process. Raises ProbeError."""
     try:
-        # In a session of its own, so that a Ctrl-C meant for the daemon is not taken for damage.
-        child = subprocess.run(
-            command, input=request, capture_output=True, timeout=_TIMEOUT_SECONDS, start_new_session=True, check=False
-        )
-    except subprocess.TimeoutExpired:
-        message = f"libbpf has not finished with {path} after {_TIMEOUT_SECONDS} s"
-        raise ProbeError(Reason.COMPILE, message, "check the host's load, or build it again") from None
+        answer = _ask_child(Request(spec.content, {section.removeprefix("?") for _, section in spec.sections}))
     except OSError as error:
         raise unreadable(path, error) from None
-    if child.returncode:
-        said = child.stderr.decode(errors="replace").splitlines()[-1:]
-        message = f"libbpf has died on {path}, with status {child.returncode}"
-        raise ProbeError(Reason.COMPILE, message, *said, "it may be damaged: copy or build it again")
-    result: Relocated | Refusal = pickle.loads(child.stdout)
-    if isinstance(result, Refusal):
-        raise _explain(path, result)
-    return result
+    except ChildEnded as ended:
+        message = f"libbpf {ended} while it read {path}"
+        if ended.how not in (Ending.KILLED, Ending.STALLED):
+            raise ProbeError(Reason.COMPILE, message, DAMAGE_REMEDY) from None
+        if may_try_again:
+            return relocate(path, spec, may_try_again=False)
+        raise ProbeError(Reason.RESOURCES, message, "check the host's load and the limits on memory") from None
+    if isinstance(answer, Refusal):
+        raise _explain(path, answer)
+    return answer
