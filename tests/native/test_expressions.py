@@ -91,7 +91,7 @@ def test_strings(start, target, tmp_path):
     (tmp_path / "page").write_text("paged in")
     run(target, "text", "hello", "text", "x" * 500, "text", "x" * 63, "null", "cold", tmp_path / "page")
     metrics = daemon.scrape()
-    assert metrics.by("said_total", "s") == {"hello": 1, "x" * 63: 2, "": 1}
+    assert metrics.by("said_total", "s") == {"hello": 1, "x" * 255 + "…": 1, "x" * 63: 1, "": 1}
     assert [event["s"] for event in daemon.events("said", 4)] == ["hello", "x" * 255 + "…", "x" * 63, None]
     assert daemon.events("said")[1]["long"] == "x" * 500
     assert metrics.books("exact") == {"hits": 4, "recorded": 1, "filtered": 2, "read_fault": 1}

@@ -108,8 +108,8 @@ def test_a_string_that_was_cut_says_so(start, target):
     metrics = daemon.scrape()
     for probe, metric in (("now", "now_total"), ("saved", "saved_seconds_count")):
         assert [event["text"] for event in daemon.events(probe, 4)] == ["x" * 63, "x" * 64, "x" * 255, "x" * 255 + "…"]
-        assert metrics.by(metric, "text") == {"x" * 63: 4}
-        assert metrics.value("probe_labels_cut_total", probe=probe) == 3
+        assert metrics.by(metric, "text") == {"x" * 63: 1, "x" * 64: 1, "x" * 255: 1, "x" * 255 + "…": 1}
+        assert metrics.value("probe_labels_cut_total", probe=probe) == 1
 
 
 def test_arguments_are_joined_up_to_their_null(start, target):

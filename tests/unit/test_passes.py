@@ -40,9 +40,9 @@ def test_a_new_filter_value_changes_only_the_table(target, one, other):
 
 
 def test_a_path_that_is_cut_short_cannot_pass_for_a_constant():
-    """With its leading slash, this constant would fill 64 bytes."""
-    made = plan_of(kprobe="vfs_write", labels={"c": {"value": "cgroup", "map": {"x" * 62: "mine"}}})
-    assert made.arena.metrics[0].slots.key.format.startswith("=128s")
+    """With its leading slash, this constant would fill 256 bytes."""
+    made = plan_of(kprobe="vfs_write", labels={"c": {"value": "cgroup", "map": {"x" * 254: "mine"}}})
+    assert made.arena.metrics[0].slots.key.format.startswith("=320s")
 
 
 def test_starts_that_are_keyed_by_cpu_get_room_by_the_number_of_cpus():
@@ -135,3 +135,13 @@ def test_a_copy_of_a_binary_that_does_not_fit_is_skipped(tmp_path):
     assert len(planned("only-in-containers", "fewer", "same").groups) == 1
     with pytest.raises(ProbeError, match="has no arg1"):
         planned("fewer", "host")
+
+
+def test_a_probe_with_no_room_for_long_labels_gets_short_ones():
+    def room(strings, **options):
+        made = plan_of(kprobe="vfs_write", labels={f"s{n}": f"str(arg1 + {n})" for n in range(strings)}, **options)
+        return made.arena.metrics[0].slots.key.format.partition("s")[0]
+
+    four, five = ({f"m{n}": {"sum": "pid"} for n in range(count)} for count in (4, 5))
+    assert (room(1, max_series=350_000), room(1, max_series=500_000)) == ("=256", "=64")
+    assert (room(16, metrics=four), room(16, metrics=five)) == ("=256", "=64")

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from perfbpfd.base.errors import ProbeError, mismatch
+from perfbpfd.base.errors import ProbeError, Reason, mismatch
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE, STRING_SIZE
 from perfbpfd.compiling.compiler.check.probe import check_probe
 from perfbpfd.compiling.compiler.emit.programs import Programs
 from perfbpfd.compiling.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
@@ -17,6 +18,9 @@ from perfbpfd.compiling.compiler.tree import CheckedProbe
 from perfbpfd.compiling.compiler.watches import Watches, plan_for_skips
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.config.spec import ProbeSpec
+
+# In the keys of all of a probe's metrics. The verifier follows each through all its lengths, and gives up at last.
+_MOST_LONG_STRINGS = 64
 
 
 @frozen
@@ -61,8 +65,9 @@ def _model_candidates(placements: Sequence[Placement]) -> Sequence[Placement]:
 class _Compiler:
     """Compiles one probe. One site is the model, which sets the layout, and each other site is compared with it."""
 
-    def __init__(self, spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved]) -> None:
+    def __init__(self, spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved], label_size: int) -> None:
         self._spec = spec
+        self._label_size = label_size
         self._facts = facts
         self._hooks = [hook.placements for hook in hooks]
         self._pairs_by_call = pairs_by_call(spec)
@@ -79,7 +84,7 @@ class _Compiler:
 
     def _fit(self, placements: tuple[Placement, ...], end: Placement | None = None) -> _Fitting:
         first, end = placements[0], end or self._end_of(placements)
-        probe = check_probe(self._spec, self._facts, self._functions, first, end, self._skips)
+        probe = check_probe(self._spec, self._facts, self._functions, first, end, self._skips, self._label_size)
         return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts))
 
     def _find_model(self) -> _Fitting:
@@ -173,5 +178,16 @@ class _Compiler:
 
 
 def compile_probe(spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved]) -> CompiledProbe:
-    """Check, lay out and emit a probe at the placements of its own hook and of its `until`. Raises ProbeError."""
-    return _Compiler(spec, facts, hooks).compile()
+    """Check, lay out and emit a probe at the placements of its own hook and of its `until`. Raises ProbeError.
+
+    If long labels would make the probe too large, it gets short ones. Either way, a label that was cut says so.
+    """
+    try:
+        compiled = _Compiler(spec, facts, hooks, PRINTED_STRING_SIZE).compile()
+        keys = (metric.slots.key for metric in compiled.layout.metrics if metric.slots)
+        if sum(len(key.long_strings()) for key in keys) <= _MOST_LONG_STRINGS:
+            return compiled
+    except ProbeError as error:
+        if error.reason is not Reason.LIMIT:
+            raise
+    return _Compiler(spec, facts, hooks, STRING_SIZE).compile()

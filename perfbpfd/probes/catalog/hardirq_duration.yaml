@@ -4,7 +4,7 @@ probes:
     hot: true
     rawtracepoint: irq_handler_entry
     labels:
-      handler: args.action.name
+      handler: {value: args.action.name, size: 63}
     latency:
       key: [cpu]
       until: {rawtracepoint: irq_handler_exit}

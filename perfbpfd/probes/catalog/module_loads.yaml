@@ -3,7 +3,7 @@ probes:
     help: Kernel modules loaded, by name
     tracepoint: module:module_load
     labels:
-      module: args.name
+      module: {value: args.name, size: 63}
     events:
       module: args.name
       pid: pid

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+
 from perfbpfd.base.errors import mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import from_c
@@ -15,7 +17,7 @@ from perfbpfd.probes.language.values import Names, Printer, Shown, Value
 STRING_TYPE = pointer_to(CHAR)
 # What a program puts in the place of the NUL of a string that goes on past its room.
 CUT = 1
-# The room for a string that is usually too long for a label's.
+# The room for a string that is usually long, even where other labels get less.
 LONG_STRING_ROOM = 256
 
 
@@ -32,12 +34,17 @@ class Text(Printer):
 
 @frozen
 class MarkedText(Text):
-    """Prints a string that may have the mark of a cut, which becomes an ellipsis."""
+    """Prints a string that may have the mark of a cut, which becomes an ellipsis after its last whole character."""
 
     kind = "marked_text"
 
     def show(self, raw: bytes, names: Names) -> Shown:
-        return from_c(raw[:-1]) + ("…" if raw[-1] == CUT else "")
+        if raw[-1] != CUT:
+            return from_c(raw)
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(raw[:-1])
+        split_character, _ = decoder.getstate()
+        return from_c(raw[:-1].removesuffix(split_character)) + "…"
 
 
 def is_string(type_: Type) -> bool:

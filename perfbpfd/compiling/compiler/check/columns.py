@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiling.compiler import tree
-from perfbpfd.compiling.compiler.check.constants import LARGEST_SIGNED, Use, comparable_number, network_of, pattern_of
+from perfbpfd.compiling.compiler.check.constants import (
+    LARGEST_SIGNED,
+    STRING_SIZE,
+    Use,
+    comparable_number,
+    network_of,
+    pattern_of,
+)
 from perfbpfd.compiling.compiler.check.scope import Scope
 from perfbpfd.probes.config.spec import Column, Rule
 from perfbpfd.probes.language.layout import WORD, round_up
@@ -45,6 +52,9 @@ def check_column(scope: Scope, column: Column, string_size: int) -> tree.Column:
     """`string_size` is the room for a string, unless the column asks for another size or its `map` needs more."""
     if column.size:
         string_size = round_up(column.size + 1, WORD)
+    elif column.default is not None:
+        # The value is only compared with the keys of the `map`, and never printed.
+        string_size = STRING_SIZE
     else:
         used = (scope.setting.decoders[part.name] for part in walk(column.value) if isinstance(part, Decode))
         string_size = max([string_size, *(decoder.least_room for decoder in used)])

@@ -18,8 +18,9 @@ from perfbpfd.probes.language.types import REGISTER, UINT64
 from perfbpfd.probes.language.values import Pattern, Printer, Value
 from perfbpfd.probes.sources.terms import COMM
 
-# The bytes that are kept of a string in a key, with its NUL.
+# The bytes that are kept of a string, with its NUL: where it is only compared, and where it is printed.
 STRING_SIZE = 64
+PRINTED_STRING_SIZE = 256
 
 LARGEST_SIGNED = (1 << 63) - 1
 _C_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)

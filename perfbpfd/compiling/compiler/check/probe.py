@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from perfbpfd.base.errors import Place, ProbeError, Problem, Reason, mismatch
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.check.columns import check_column
-from perfbpfd.compiling.compiler.check.constants import STRING_SIZE, Use
+from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE, STRING_SIZE, Use
 from perfbpfd.compiling.compiler.check.end_scope import EndScope
 from perfbpfd.compiling.compiler.check.filters import check_clause
 from perfbpfd.compiling.compiler.check.profile import check_profile
@@ -17,6 +17,7 @@ from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.compiling.compiler.watches import SkipPlan, Watches
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.outputs.export.family import MOST_EXEMPLAR_CHARACTERS
 from perfbpfd.probes.config.spec import Column, HookSpec, MetricSpec, ProbeSpec
 from perfbpfd.probes.language import nodes, syntax
 from perfbpfd.probes.language.access import need_number, offset_of
@@ -29,7 +30,6 @@ from perfbpfd.probes.measures.spec import MeasureSpec
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.calls import register
 
-_EVENT_STRING_SIZE = 256
 # The code that searches a string takes the verifier some milliseconds. Only so many patterns get it just in case.
 _FEW_PATTERNS = 4
 
@@ -48,7 +48,7 @@ def _filter(scope: Scope, clauses: Iterable[syntax.Clause], place: Place) -> tup
         return tuple(check_clause(scope, clause) for clause in clauses)
 
 
-def _columns(scope: Scope, columns: Iterable[Column], string_size: int = STRING_SIZE) -> tuple[tree.Column, ...]:
+def _columns(scope: Scope, columns: Iterable[Column], string_size: int) -> tuple[tree.Column, ...]:
     checked = []
     for column in columns:
         with _at(column.place):
@@ -69,7 +69,8 @@ def check_amount(scope: Scope, spec: MeasureSpec) -> tree.Amount | None:
 def _metric(scope: Scope, metric: MetricSpec) -> tree.Metric:
     spec, measure = metric.measure, measures()[metric.measure.kind]
     amount = check_amount(scope, spec)
-    labels, exemplar = _columns(scope, metric.labels), _columns(scope, metric.exemplar)
+    labels = _columns(scope, metric.labels, scope.setting.label_size)
+    exemplar = _columns(scope, metric.exemplar, min(scope.setting.label_size, MOST_EXEMPLAR_CHARACTERS))
     return tree.Metric(amount, labels, measure.updates(spec), measure.feeds(spec), exemplar)
 
 
@@ -105,12 +106,12 @@ def _recording_hook(
 ) -> tree.RecordingHook:
     """`until_scope` is for what is written inside `until`, and `scope` for everything else."""
     metrics = tuple(_metric(scope, metric) for metric in spec.metrics)
-    labels = _columns(scope, spec.hooks[0].labels)
-    event = _columns(scope, spec.events, _EVENT_STRING_SIZE)
+    labels = _columns(scope, spec.hooks[0].labels, scope.setting.label_size)
+    event = _columns(scope, spec.events, PRINTED_STRING_SIZE)
     when: tuple[tree.Clause, ...] = ()
     if spec.until:
-        labels += _columns(until_scope, spec.until.labels)
-        event += _columns(until_scope, spec.until.events, _EVENT_STRING_SIZE)
+        labels += _columns(until_scope, spec.until.labels, scope.setting.label_size)
+        event += _columns(until_scope, spec.until.events, PRINTED_STRING_SIZE)
         when = _filter(until_scope, spec.until.when, spec.until.when_place)
     uses_latency = any("latency" in syntax.terms(expr) for expr in spec.expressions())
     profile = check_profile(spec, scope)
@@ -172,12 +173,13 @@ def check_probe(
     first: Placement,
     second: Placement | None,
     skips: SkipPlan,
+    label_size: int,
 ) -> tree.CheckedProbe:
     """Check a generated probe with its hook at `first` and its end, if it has one, at `second`. Raises ProbeError.
 
-    `functions` is the printer of the `function` term.
+    `functions` and `label_size` are as in Setting.
     """
-    setting = Setting(facts, functions, all_search=_has_few_patterns(spec))
+    setting = Setting(facts, functions, all_search=_has_few_patterns(spec), label_size=label_size)
     scope = Scope(first, setting)
     if second is None:
         body = spec.hooks[0]

@@ -40,6 +40,8 @@ class Setting:
     decoders: Mapping[str, Decoder] = field(default_factory=decoders)
     # Whether every `~` gets the code to search, so that its pattern can change to any other with no new program.
     all_search: bool = False
+    # The room for a label's string, unless the label has a `size`.
+    label_size: int = STRING_SIZE
 
 
 def _number(number: int) -> Value:

@@ -35,13 +35,16 @@ def _fits(place: str, rule: tree.NumberRule | tree.BytesRule) -> str:
     return f"({kind}){place} >= ({kind}){literal(rule.low)} && ({kind}){place} <= ({kind}){literal(rule.high)}"
 
 
-def _fold(out: Writer, fold: tree.Fold, place: str, text_place: str) -> None:
+def _fold(out: Writer, fold: tree.Fold, place: str, text_place: str, is_long_string: bool) -> None:
     """Store the number of the value's text. If it has one, clear the value, so that one text has one key."""
     choices = "".join(f"{_fits(place, rule)} ? {rule.text} : " for rule in fold.rules)
     text = out.variable(f"SETTLE({choices}{fold.default})")
     out.add(f"{text_place} = {text};")
-    kept_bits = out.variable("0" if fold.default else f"ALL_ONES_IF_ZERO({text})")
-    out.add(f"KEEP_BITS(&{place}, sizeof({place}), {kept_bits});")
+    if is_long_string:
+        out.add(f"if ({text}) ZERO({place}, sizeof({place}));")
+    else:
+        kept_bits = out.variable("0" if fold.default else f"ALL_ONES_IF_ZERO({text})")
+        out.add(f"KEEP_BITS(&{place}, sizeof({place}), {kept_bits});")
 
 
 def _shared_read(column: tree.Column) -> object:
@@ -64,7 +67,7 @@ def emit_columns(reader: Expressions, record: RecordLayout, columns: Sequence[tr
                 else:
                     value = reader.store(column.node, place)
                 if column.fold:
-                    _fold(out, column.fold, place, f"{struct}.{fields.text}")
+                    _fold(out, column.fold, place, f"{struct}.{fields.text}", fields.is_long_string)
                 if tree.may_be_cut(column.node) and record.struct.name != EVENT:
                     out.add(f"COUNT_IF_CUT({place});")
                 if fields.fault_bit is not None:

@@ -88,6 +88,17 @@ def _update(out: Writer, steps: Sequence[Update], value: str, is_wide: bool, add
                 )
 
 
+def _define_key(out: Writer, number: int, key: RecordLayout) -> None:
+    """Tell the prelude which words of a metric's key to hash and compare."""
+    parts: list[str] = []
+    done = 0
+    for words in key.long_strings():
+        parts += (f"ALL_WORDS(STEP, {done}, {words.start})", f"WORDS_IN_USE(STEP, {words.start}, {words.stop})")
+        done = words.stop
+    parts.append(f"ALL_WORDS(STEP, {done}, {key.struct.words})")
+    out.add(f"#undef KEY_{number}", f"#define KEY_{number}(STEP) {' '.join(parts)}")
+
+
 def add_to_series(
     out: Writer, number: int, series: Series, steps: Sequence[Update], value: str, is_wide: bool = True
 ) -> None:
@@ -95,6 +106,7 @@ def add_to_series(
     add, lanes = ("ATOMIC_ADD", series.slots.lanes) if series.slots else ("ADD_OWN", 0)
     with out.block():
         if series.slots:
+            _define_key(out, number, series.slots.key)
             out.add(f"u64 *series = FIND_SERIES({number}, {series.slots.keys_map}, {lanes});")
         else:
             out.add(f"u64 *series = CPU->series_{number};")

@@ -16,6 +16,8 @@ MOST_PIECES = 128
 SPELLING_SIZE = 2 * tree.SEARCHED_SIZE + 16 + (MOST_PIECES + 3) * WORD
 # Of a program's 512 bytes of stack, the rest is left to the compiler.
 _LARGEST_FRAME_ON_STACK = 256
+# A program that reads few values needs less of that rest, which leaves room for a key with one long string.
+_FEW_PARTS, _LARGEST_SIMPLE_FRAME_ON_STACK = 32, 304
 
 
 @frozen
@@ -24,11 +26,8 @@ class Frame:
 
     struct: Layout
     rooms: Mapping[Node, str]
-
-    @property
-    def is_on_stack(self) -> bool:
-        """If it is not, the program takes a scratch block for it."""
-        return self.struct.size <= _LARGEST_FRAME_ON_STACK
+    # If it is not, the program takes a scratch block for it.
+    is_on_stack: bool
 
 
 def _room_for(node: Node) -> int:
@@ -59,4 +58,5 @@ def lay_out_frame(structs: Iterable[Layout], clauses: Sequence[tree.Clause], val
     for part in parts:
         if size := _room_for(part):
             rooms[part] = frame.add(f"room_{len(rooms)}", size // WORD)
-    return Frame(frame, rooms)
+    largest = _LARGEST_SIMPLE_FRAME_ON_STACK if len(parts) <= _FEW_PARTS else _LARGEST_FRAME_ON_STACK
+    return Frame(frame, rooms, is_on_stack=frame.size <= largest)

@@ -89,7 +89,7 @@ def _series(hook: tree.RecordingHook, spec: ProbeSpec) -> tuple[Series, ...]:
     def slots_for(labels: tuple[tree.Column, ...], live_keys: int, words: int = 0) -> Slots:
         """`words` is the size of a series that may be split among CPUs."""
         key = lay_out_key(len(series), labels)
-        can_be_split = words and key.struct.size <= _LARGEST_KEY_WITH_LANES
+        can_be_split = words and key.usual_size <= _LARGEST_KEY_WITH_LANES
         lanes = (_LANES if words <= _MOST_WORDS_FOR_ALL_LANES else _FEWEST_LANES) if can_be_split else 0
         # As many keys again may be dead and waiting for a sweep.
         return Slots(key, 2 * live_keys + _SPARE_SLOTS, next(placeholders), lanes)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import tree
+from perfbpfd.compiling.compiler.check.constants import STRING_SIZE
 from perfbpfd.compiling.compiler.description import RecordFormat
 from perfbpfd.probes.decoders.string import MarkedText
 from perfbpfd.probes.language.columns import CapturedColumn
@@ -17,6 +17,8 @@ from perfbpfd.probes.language.nodes import Node
 FAULTS = "faults"
 # The name of an event's struct.
 EVENT = "event"
+# Programs hash and compare a long string in pieces of so many bytes, and stop where it has ended.
+STRING_PIECE = 32
 
 
 @frozen
@@ -26,6 +28,8 @@ class ColumnFields:
     value: str
     text: str | None
     fault_bit: int | None
+    # The value is a string whose room is mostly unused, and is worked on piece by piece.
+    is_long_string: bool
 
 
 @frozen
@@ -35,6 +39,16 @@ class RecordLayout:
     struct: Layout
     columns: tuple[ColumnFields, ...]
     format: RecordFormat
+
+    def long_strings(self) -> list[range]:
+        """The words of each long string."""
+        fields = (self.struct.fields[column.value] for column in self.columns if column.is_long_string)
+        return [range(field.offset // WORD, field.offset // WORD + (field.count or 0)) for field in fields]
+
+    @property
+    def usual_size(self) -> int:
+        """How many of its bytes a hit works on, unless a string is unusually long."""
+        return self.struct.size - sum(len(words) * WORD - STRING_SIZE for words in self.long_strings())
 
     def size_before(self, column: int) -> int:
         """How many bytes the columns before this number take."""
@@ -75,11 +89,13 @@ def _record(struct: Layout, columns: Sequence[tree.Column]) -> RecordLayout:
         can_fail = column.node.can_fail
         if can_fail and FAULTS not in struct.fields:
             struct.add(FAULTS)
-        fields.append(ColumnFields(value, text, number if can_fail else None))
+        may_be_cut, size = tree.may_be_cut(column.node), tree.size_of(column.node) or WORD
+        is_long_string = may_be_cut and size > STRING_SIZE and size % STRING_PIECE == 0
+        fields.append(ColumnFields(value, text, number if can_fail else None, is_long_string))
         captured.append(
             CapturedColumn(
                 column.name,
-                column.printer,
+                MarkedText() if may_be_cut else column.printer,
                 struct.position(value),
                 fold_position=struct.position(text) if text else None,
                 texts=column.fold.texts if column.fold else (),
@@ -96,8 +112,7 @@ def lay_out_key(metric_number: int, labels: Sequence[tree.Column]) -> RecordLayo
 def lay_out_event(fields: Sequence[tree.Column]) -> RecordLayout:
     struct = Layout(EVENT)
     struct.add("time")
-    with_marks = [replace(each, printer=MarkedText()) if tree.may_be_cut(each.node) else each for each in fields]
-    return _record(struct, with_marks)
+    return _record(struct, fields)
 
 
 def lay_out_exemplar(metric_number: int, fields: Sequence[tree.Column]) -> RecordLayout:

@@ -13,6 +13,7 @@ from perfbpfd.compiling.compiler.description import MapId, SlotState
 from perfbpfd.compiling.compiler.layout import filter_table
 from perfbpfd.compiling.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiling.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
+from perfbpfd.compiling.compiler.layout.records import STRING_PIECE
 from perfbpfd.compiling.compiler.layout.stacks import PIECE, WORK_WORDS
 from perfbpfd.compiling.compiler.tree import SEARCHED_SIZE
 from perfbpfd.probes.decoders.string import CUT
@@ -59,6 +60,7 @@ def _constants() -> dict[str, int]:
         "MOST_PIECES": MOST_PIECES,
         "SPELLING_SIZE": SPELLING_SIZE,
         "CUT": CUT,
+        "PIECE_WORDS": STRING_PIECE // WORD,
         "SHARED_BLOCKS": SHARED_BLOCKS,
         "MOST_STACK_BYTES": record.MOST_BYTES,
         "RED_ZONE": record.RED_ZONE,

@@ -34,12 +34,10 @@
         LEAVE(unmatched); \
 } while (0)
 
-/* Count a label that was cut. Its mark goes, so that it has the key of the string that it prints as. */
+/* Count a label that was cut. */
 #define COUNT_IF_CUT(place) do { \
-    if (UNLIKELY(CUT_MARK(place, sizeof(place)))) { \
-        CUT_MARK(place, sizeof(place)) = 0; \
+    if (UNLIKELY(CUT_MARK(place, sizeof(place)))) \
         BOOK(labels_cut); \
-    } \
 } while (0)
 
 #define SEND_EVENT() do { \

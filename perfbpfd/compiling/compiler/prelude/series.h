@@ -1,38 +1,51 @@
 /* Finding the series for a set of labels. Each metric with labels has its own slots and its own map of keys. */
 
-/* Whether a slot has this key. Its state is loaded first, into the variable `its_state`: a slot that was taken for
- * another key must not be seen with its new state and its old key. */
-#define HOLDS_KEY(slot, wanted, its_state) ({ \
+/* A program defines KEY_m(STEP) for metric number `m`, as a series of these two. It takes a step for each word of the
+ * key at `ours_` that is in use, and gathers the result in `sum_`. After a word of zeros, a string has only zeros. */
+#define ALL_WORDS(STEP, first, end) \
+    _Pragma("unroll") for (u64 i_ = first; i_ < end; i_++) { \
+        STEP(i_, ours_[i_]); \
+        PACE(sum_, i_ - first, 8 * (end - first)); \
+    }
+#define WORDS_IN_USE(STEP, first, end) \
+    _Pragma("nounroll") for (u64 piece_ = first; piece_ < end; piece_ += PIECE_WORDS) { \
+        u64 last_; \
+        _Pragma("unroll") for (u64 i_ = 0; i_ < PIECE_WORDS; i_++) { \
+            last_ = ours_[piece_ + i_]; \
+            STEP(piece_ + i_, last_); \
+            PACE(sum_, i_, 8 * PIECE_WORDS); \
+        } \
+        if (LIKELY(!last_)) \
+            break; \
+    }
+#define COMPARE_WORD(i, ours) (sum_ |= theirs_[i] ^ (ours))
+#define HASH_WORD(i, ours) (sum_ = sum_ * 0x100000001b3ULL + (ours))
+
+/* Whether a slot has the key in the frame. Its state is loaded first, into the variable `its_state`: a slot that was
+ * taken for another key must not be seen with its new state and its old key. */
+#define HOLDS_KEY(m, slot, its_state) ({ \
     its_state = ONCE((slot)->state); \
-    u64 differs_ = 0; \
-    u64 *theirs_ = (u64 *)WORDS(&(slot)->key, sizeof(wanted)), *ours_ = (u64 *)WORDS(&(wanted), sizeof(wanted)); \
+    u64 sum_ = 0, *theirs_ = (u64 *)WORDS(&(slot)->key, sizeof(F->key_##m)); \
+    u64 *ours_ = (u64 *)WORDS(&F->key_##m, sizeof(F->key_##m)); \
     ORDER_AFTER(theirs_, its_state); \
-    EACH_WORD(i_, sizeof(wanted)) { \
-        differs_ |= theirs_[i_] ^ ours_[i_]; \
-        PACE(differs_, i_, sizeof(wanted)); \
-    } \
-    if (sizeof(wanted) > 8) \
-        OPAQUE(differs_); \
-    !differs_; \
+    KEY_##m(COMPARE_WORD) \
+    if (sizeof(F->key_##m) > 8) \
+        OPAQUE(sum_); \
+    !sum_; \
 })
 
 #define IS_IN_USE(state) ((state) == SLOT_LIVE || (state) == SLOT_SPLIT)
 
-#define HASH_OF(key) ({ \
-    u64 hash_ = 0, *key_ = (u64 *)WORDS(&(key), sizeof(key)); \
-    EACH_WORD(i_, sizeof(key)) { \
-        hash_ = hash_ * 0x100000001b3ULL + key_[i_]; \
-        PACE(hash_, i_, sizeof(key)); \
-    } \
-    hash_; \
-})
-
 /* A key's place in the table `homes`. */
-#define HOME_OF(m, key) INDEX_OF_HASH(HASH_OF(key), A->homes_##m)
+#define HOME_OF(m, key) ({ \
+    u64 sum_ = 0, *ours_ = (u64 *)WORDS(&(key), sizeof(key)); \
+    KEY_##m(HASH_WORD) \
+    INDEX_OF_HASH(sum_, A->homes_##m); \
+})
 /* This CPU's own slot for keys with this home. The lanes of all CPUs are the first slots. */
 #define LANE(m, lanes, home) AT(A->slots_##m, CPU_INDEX * (lanes) + ((home) & ((lanes) - 1)))
 
-enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
+enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64, LONGEST_KEY_COPIED_INLINE = 256 };
 
 /* Begins a rare path. The compiler would otherwise keep addresses in the arena for it, at a cost to every hit. */
 #define FORGET_ADDRESSES() do { \
@@ -45,7 +58,10 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
     int is_taken_ = SWAP_IF((slot)->state, SLOT_FREE, SLOT_CLAIMED) == SLOT_FREE; \
     if (is_taken_) { \
         ATOMIC_ADD(A->claims_##m, 1); \
-        COPY(&(slot)->key, &F->key_##m, sizeof(F->key_##m)); \
+        if (sizeof(F->key_##m) > LONGEST_KEY_COPIED_INLINE) \
+            read_kernel(&(slot)->key, sizeof(F->key_##m), (u64)&F->key_##m); \
+        else \
+            COPY(&(slot)->key, &F->key_##m, sizeof(F->key_##m)); \
         PUBLISH((slot)->state, SLOT_LIVE - SLOT_CLAIMED); \
     } \
     is_taken_; \
@@ -62,7 +78,7 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
     u64 *series_, number_, home_ = HOME_OF(m, F->key_##m), tenant_ = ONCE(A->homes_##m[home_]); \
     struct slot_##m *slot_ = AT(A->slots_##m, tenant_); \
     u64 its_state_; \
-    if (LIKELY(HOLDS_KEY(slot_, F->key_##m, its_state_))) { \
+    if (LIKELY(HOLDS_KEY(m, slot_, its_state_))) { \
         if (LIKELY(its_state_ == SLOT_LIVE)) \
             goto found_; \
         if (its_state_ == SLOT_SPLIT) \
@@ -74,7 +90,7 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64 };
     if (known_) { \
         number_ = ONCE(*known_); \
         slot_ = AT(A->slots_##m, number_); \
-        if (HOLDS_KEY(slot_, F->key_##m, its_state_) && IS_IN_USE(its_state_)) { \
+        if (HOLDS_KEY(m, slot_, its_state_) && IS_IN_USE(its_state_)) { \
             if (is_vacant_) \
                 SWAP_IF(*AT(A->homes_##m, home_), tenant_, number_); \
             goto in_use_; \
@@ -102,7 +118,7 @@ in_use_: \
     FORGET_ADDRESSES(); \
     if ((lanes) && its_state_ == SLOT_SPLIT) { \
         struct slot_##m *lane_ = LANE(m, lanes, home_); \
-        if (HOLDS_KEY(lane_, F->key_##m, its_state_) && its_state_ == SLOT_LIVE) \
+        if (HOLDS_KEY(m, lane_, its_state_) && its_state_ == SLOT_LIVE) \
             slot_ = lane_; \
     } \
 found_: \
