@@ -24,7 +24,6 @@ _PROTOTYPES: dict[str, tuple[type | None, list[type]]] = {
     "ring_buffer__new": (_POINTER, [ctypes.c_int, ON_RECORD, _POINTER, _POINTER]),
     "ring_buffer__consume": (ctypes.c_int, [_POINTER]),
     "ring_buffer__free": (None, [_POINTER]),
-    "libbpf_get_error": (ctypes.c_long, [_POINTER]),
     "libbpf_set_print": (_POINTER, [_POINTER]),
 }
 
@@ -32,20 +31,15 @@ _PROTOTYPES: dict[str, tuple[type | None, list[type]]] = {
 @functools.cache
 def libbpf() -> ctypes.CDLL:
     """The library, with its own messages switched off. Raises HostError if it cannot be loaded."""
-    library = load_library(
-        ["libbpf.so.1", "libbpf.so.0"],
-        "it comes with bcc: apt install python3-bpfcc",
-        # libbpf_get_error() reads the errno of the call before it, which ctypes must therefore preserve.
-        functools.partial(ctypes.CDLL, use_errno=True),
-    )
+    remedy = "version 1 is needed: apt install libbpf1"
+    library = load_library(["libbpf.so.1"], remedy, functools.partial(ctypes.CDLL, use_errno=True))
     declare(library, _PROTOTYPES)
     library.libbpf_set_print(None)
     return library
 
 
 def checked(pointer: int | None) -> int:
-    """The pointer that libbpf returned, or OSError. Version 1 fails with NULL, and version 0 with a negative errno."""
-    number = -libbpf().libbpf_get_error(pointer)
-    if number or not pointer:
-        raise os_error(number or errno.EINVAL)
+    """The pointer that libbpf has just returned, or OSError if that is NULL."""
+    if not pointer:
+        raise os_error(ctypes.get_errno() or errno.EINVAL)
     return pointer

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import array
 import errno
+import functools
 import logging
 import os
 import select
 import socket
+import subprocess
 
 from perfbpfd.kernel.syscalls import Handle
 
@@ -35,11 +37,16 @@ class ServiceManager:
         for _, handle in self.passed:
             os.set_inheritable(handle.fd, False)
         # systemd 254 says how many descriptors it will keep. For older ones the unit says it.
-        of_systemd, of_unit = os.environ.get("FDSTORE", ""), os.environ.get("PERFBPFD_FDSTORE", "")
-        self.store_size = int(of_systemd or of_unit or 0) if address else 0
-        # The same release began to close stored descriptors in processes of their own. Units of our first release
-        # set FDSTORE themselves, so it shows that release only beside the other variable.
-        self.closes_in_background = bool(of_systemd and of_unit)
+        self.store_size = int(os.environ.get("FDSTORE") or os.environ.get("PERFBPFD_FDSTORE") or 0) if address else 0
+
+    @functools.cached_property
+    def closes_in_background(self) -> bool:
+        """Whether systemd closes stored descriptors in processes of their own, as it does from version 254."""
+        try:
+            said = subprocess.run(["systemctl", "--version"], capture_output=True, timeout=_PATIENCE, check=True)
+            return int(said.stdout.split()[1]) >= 254
+        except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+            return False
 
     def _send(self, message: str, handle: Handle | None = None) -> None:
         if not self._address:

@@ -106,7 +106,6 @@ def test_status_and_top_of_a_running_daemon(start, target):
     top = daemon.cli("top", "-n", 1, "-i", 0.1).stdout
     assert re.search(r"^  comm=\[red\]\\x1bc +0 +1,000 +≤1KiB +≤1KiB +▁", top, re.MULTILINE)
     assert "\x1b" not in status + top
-    assert daemon.cli("top", "-n", 0).returncode == 0
 
 
 def test_top_without_a_daemon_fits_80_columns_without_color(target):

@@ -7,7 +7,6 @@ import subprocess
 import time
 
 import psutil
-import pytest
 
 from tests.support.daemon import PATIENCE, PERFBPFD, wait_for
 from tests.support.workloads import run
@@ -87,10 +86,9 @@ def test_the_last_events_are_written_at_stop(start, target):
     assert len(daemon.events("last")) == 50
 
 
-@pytest.mark.parametrize("count", ["0", "-1"])
-def test_tail_with_a_count_below_one_goes_on(count, start, target):
+def test_tail_goes_on_until_the_daemon_stops(start, target):
     daemon = start('calls: {uprobe: "TARGET:call", events: [arg0]}')
-    command = [*PERFBPFD, "tail", "--json", "-n", count, "--control", daemon.control]
+    command = [*PERFBPFD, "tail", "--json", "--control", daemon.control]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as tail:
         assert tail.stderr.readline() == "waiting for events of calls\n"
         run(target, "count", 3)

@@ -163,14 +163,20 @@ def test_a_probe_that_is_edited_while_it_waits_starts_afresh(keeper, configure, 
         assert daemon.wait(lambda metrics: metrics.value("probe_up")).books("calls") == {}
 
 
-def test_what_is_stored_is_capped(keeper, configure):
+def test_what_is_stored_is_capped(keeper, configure, tmp_path):
+    def under_systemd(version):
+        """With both of the variables that give the store's size, which must not pass for a later version."""
+        (tmp_path / "systemctl").write_text(f"#!/bin/sh\necho 'systemd {version} ({version}.1-1)'\n")
+        (tmp_path / "systemctl").chmod(0o755)
+        return {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PERFBPFD_FDSTORE": "250"}
+
     probes = "\n".join(f'p{n}: {{uretprobe: "TARGET:[bfgn][aei]*", multi_links: false}}' for n in range(5))
-    with keeper.start(configure(probes)) as daemon:
+    with keeper.start(configure(probes), env=under_systemd(253)) as daemon:
         assert daemon.scrape().value("probe_up") == 5
         assert "it will miss the hits during a restart" in daemon.log
     assert 0 < len(keeper.named("event-")) <= MAX_STORED_HOOKS
     # From systemd 254, only the size of the store limits them.
-    with keeper.start(configure(probes), env={"PERFBPFD_FDSTORE": "250"}) as daemon:
+    with keeper.start(configure(probes), env=under_systemd(254)) as daemon:
         assert "it will miss the hits during a restart" not in daemon.log
     assert len(keeper.named("event-")) > MAX_STORED_HOOKS
 

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a field of the TARGET, or several with commas; may repeat",
     )
     options.add_cache(parser)
-    parser.add_argument("--count", "-n", type=int, metavar="N", help="stop after N events")
+    parser.add_argument("--count", "-n", type=options.positive, metavar="N", help="stop after N events")
     options.add_control(parser)
     options.add_json(parser)
 

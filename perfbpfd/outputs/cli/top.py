@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--interval", "-i", type=options.seconds, default=1.0, metavar="SECONDS", help="between updates (default: 1)"
     )
-    parser.add_argument("--count", "-n", type=int, metavar="N", help="stop after N updates")
+    parser.add_argument("--count", "-n", type=options.positive, metavar="N", help="stop after N updates")
     parser.add_argument(
         "--cost", action="store_true", help="show each probe's time per hit; meanwhile all BPF programs are timed"
     )
