@@ -18,6 +18,8 @@ from perfbpfd.base.frozen import frozen
 Schema = dict[str, Any]
 
 _LONGEST_DURATION_SECONDS = 10**9
+# So many are reported for one map. Looking for the option that was meant takes time.
+_MOST_UNKNOWN_KEYS = 20
 _FILTER_OPERATOR = re.compile("[=<>&~]")
 
 
@@ -251,9 +253,11 @@ def read_record(options: Mapping[str, Option], node: Node, problems: list[Proble
     if not isinstance(node.value, dict | None):
         problems.append(NotAMap("expected a map of options", suggest("", options), place=node.place))
         return settings
+    unknown_keys = 0
     for name, child in (node.value or {}).items():
         if name not in options:
-            problems.append(_unknown_key(name, child, options))
+            if (unknown_keys := unknown_keys + 1) <= _MOST_UNKNOWN_KEYS:
+                problems.append(_unknown_key(name, child, options))
             continue
         settings.places[name] = child.head
         problems_before = len(problems)

@@ -48,11 +48,10 @@ class ClientAuth(Keyword):
 
 @frozen
 class Pem:
-    """Certificates or a key, with the option that gave them and the file that it named, if any."""
+    """Certificates or a key, with the option that gave them."""
 
     content: bytes = field(repr=False)
     option: str
-    path: str = ""
     place: Place = field(default=NOWHERE, compare=False)
 
 
@@ -90,4 +89,3 @@ class WebSpec:
     users: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     headers: tuple[tuple[str, str], ...] = ()
     rate_limit: RateLimit | None = None
-    path: str = field(default="", compare=False)

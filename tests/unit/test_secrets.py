@@ -4,11 +4,9 @@ import random
 import re
 
 import pytest
-import yaml
 
 from perfbpfd.base.errors import ConfigError
 from perfbpfd.outputs.serve.endpoint import check_web
-from perfbpfd.probes.config import yamlfile
 from perfbpfd.probes.config.load import load
 
 # Every secret is made of these letters alone, so that any three of them in a row are a leak.
@@ -123,7 +121,6 @@ def pasted_for_the_flag(folder, web):
     return messages(folder / "main.yaml", web)
 
 
-@pytest.mark.parametrize("in_python", [False, True], ids=["libyaml", "python"])
 @pytest.mark.parametrize(
     "use",
     [
@@ -137,10 +134,8 @@ def pasted_for_the_flag(folder, web):
         pasted_for_the_flag,
     ],
 )
-def test_no_slip_reveals_a_secret(use, in_python, tmp_path, monkeypatch):
-    if in_python:
-        monkeypatch.setattr(yamlfile, "_LOADER", yaml.SafeLoader)
-    for seed in range(100 if in_python else 300):
+def test_no_slip_reveals_a_secret(use, tmp_path):
+    for seed in range(300):
         rng = random.Random(seed)
         web = WEB
         for _ in range(rng.randint(1, 3)):
@@ -179,11 +174,6 @@ def test_a_section_in_the_wrong_file_is_told_where_it_belongs(tmp_path):
 def test_an_ordinary_file_is_still_quoted(tmp_path):
     write(tmp_path, "# basic_auth_users go in web.yml\nweb_config_file: web.yml\nlistn: x\n", WEB)
     assert 'unknown key "listn"' in messages(tmp_path)
-
-
-def test_an_empty_web_file_is_accepted_with_a_warning(tmp_path, caplog):
-    assert named(tmp_path, "") == ""
-    assert "asks for no password" in caplog.text
 
 
 @pytest.mark.parametrize(

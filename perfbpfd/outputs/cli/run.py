@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import logging
 import signal
 import sys
@@ -15,7 +14,7 @@ from perfbpfd.outputs.cli import options
 from perfbpfd.outputs.daemon.daemon import Daemon, Options
 from perfbpfd.outputs.daemon.log_output import LogHandler
 from perfbpfd.probes.config.address import parse_address
-from perfbpfd.probes.config.load import files_of, load
+from perfbpfd.probes.config.load import load
 
 EXAMPLES = ("sudo perfbpfd run", "sudo perfbpfd run --config probes.yaml --listen :19435")
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -55,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
                 listen=arguments.listen,
                 cache=arguments.cache_dir,
                 control=arguments.control,
-                files_to_watch=functools.partial(files_of, arguments.config) if arguments.watch_config else None,
+                watches_config=arguments.watch_config,
             )
         )
         # A signal may reach any thread, but its handler runs only once the main one wakes.

@@ -47,8 +47,7 @@ class Options:
     listen: tuple[str, int] | None = None
     cache: Path | None = None
     control: str | None = None
-    # If it is to reload by itself: the files of a configuration.
-    files_to_watch: Callable[[Config], list[str]] | None = None
+    watches_config: bool = False
 
 
 def _no_profile(probe: str) -> NoReturn:
@@ -65,7 +64,7 @@ class Daemon:
     def __init__(self, options: Options) -> None:
         """Raises ConfigError or HostError."""
         self._options = options
-        self._watch = ConfigWatch(options.files_to_watch)
+        self._watch = ConfigWatch()
         self._manager = ServiceManager()
         store = Store(self._manager)
         self._is_restart = store.has_inherited_any
@@ -170,7 +169,7 @@ class Daemon:
         self._started.set()
         self._manager.notify(f"READY=1\nSTATUS={self._headline()}")
         log.info("ready: %s", self._headline())
-        if self._options.files_to_watch:
+        if self._options.watches_config:
             self.loop.post(self._keep_watching)
 
     def _is_ready(self) -> bool:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Node, Option, Settings
-from perfbpfd.probes.config import yamlfile
+from perfbpfd.probes.config import files, yamlfile
 from perfbpfd.probes.config.program import ATTACH, named_hooks
 from perfbpfd.probes.config.spec import ProgramSpec, Targets
 from perfbpfd.probes.sources.perf_event import PerfEvent, numbered_event
+
+if TYPE_CHECKING:
+    from perfbpfd.probes.ebpf_exporter.spec import ExporterSpec
 
 # That exporter has no limit on series, and loses no record of a short burst.
 EXPORTER_DEFAULTS: dict[str, Any] = {"max_series": 100_000, "ring_pages": 256}
@@ -25,19 +28,27 @@ _FORMS = shapes.either(
 )
 
 
+def _read_file(raw: bytes, path: str) -> tuple[ExporterSpec | None, list[Problem]]:
+    from perfbpfd.probes.ebpf_exporter import file
+
+    problems: list[Problem] = []
+    return file.read_file(yamlfile.parse(raw, path, problems), problems), problems
+
+
 def _program(settings: Settings, problems: list[Problem]) -> ProgramSpec | None:
     # Imported here, so that a daemon without such a probe does without their memory.
     from perfbpfd.probes.config.objects import read_object, with_hooks
-    from perfbpfd.probes.ebpf_exporter import file, sections
+    from perfbpfd.probes.ebpf_exporter import sections
 
     place = settings.place
     path = yamlfile.path_beside(place, settings.values["file"])
     object_path = os.path.splitext(path)[0] + ".bpf.o"
     try:
-        text = yamlfile.read_text(path)
+        raw = yamlfile.read(path)
     except Problem as problem:
         raise Problem(f"{path}: {problem.message}", *problem.hints) from None
-    exporter = file.read_file(yamlfile.parse(text, path, problems), problems)
+    exporter, found = files.once(_read_file, raw, path)
+    problems += found
     if exporter is None:
         return None
     try:

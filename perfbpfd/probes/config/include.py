@@ -25,8 +25,8 @@ def expand_default(names: Iterable[str]) -> list[str]:
 
 def bundled_node(name: str, problems: list[Problem]) -> Node:
     """A bundled probe's options, as its file in the catalog gives them."""
-    path = str(catalog.bundled()[name])
-    root = yamlfile.parse(yamlfile.read_text(path), path, problems)
+    path = catalog.bundled()[name]
+    root = yamlfile.parse(path.read_bytes(), str(path), problems)
     node: Node = shapes.read_record(TOP_OPTIONS, root, problems).values["probes"][name]
     return node
 

@@ -12,16 +12,19 @@ from perfbpfd.base.errors import NOWHERE, ConfigError, Place, Problem
 from perfbpfd.base.shapes import Node, RedactableProblem, Settings
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.probes.config import include, names, yamlfile
+from perfbpfd.probes.config.files import note, one_reading, yaml_files
 from perfbpfd.probes.config.owners import with_owner_labels
 from perfbpfd.probes.config.probe import read_probe
 from perfbpfd.probes.config.redaction import redacted, shows_signs_of_secrets
-from perfbpfd.probes.config.spec import MAX_PROBES, Config, ProbeSpec, ProgramSpec
+from perfbpfd.probes.config.spec import MAX_PROBES, Config, ProbeSpec
 from perfbpfd.probes.config.top_level import TOP_OPTIONS
 from perfbpfd.probes.config.web import WEB_OPTIONS, read_web
 
 DEFAULT_PATH = "/etc/perfbpfd"
 MAX_FILES = 256
 
+# No further probe is read after so many problems, and no more are listed.
+_MOST_PROBLEMS = 200
 _SEPARATE_FILE_HINT = "keep TLS and passwords in a file of their own, and name it with web_config_file"
 
 
@@ -38,7 +41,7 @@ class _File:
     """One configuration file, parsed as far as was possible."""
 
     path: str
-    text: str = ""
+    raw: bytes = b""
     # None if the file could not be read or parsed.
     root: Node | None = None
     problems: list[Problem] = field(default_factory=list)
@@ -51,36 +54,32 @@ class _File:
     @property
     def may_hold_secrets(self) -> bool:
         """Whether it has signs of a web configuration, or nothing to show that it is a file of probes."""
-        return self.entries.keys().isdisjoint(TOP_OPTIONS) or shows_signs_of_secrets(self.text)
+        return self.entries.keys().isdisjoint(TOP_OPTIONS) or shows_signs_of_secrets(yamlfile.rough_text(self.raw))
+
+    @property
+    def seems_cut_short(self) -> bool:
+        """Whether it is empty, or has nothing under `include` and `probes` although it has such a key."""
+        sections = [self.entries[name] for name in ("include", "probes") if name in self.entries]
+        return self.root is not None and all(node.value is None for node in sections or [self.root])
 
 
 def _parse(path: str, text: str | None = None) -> _File:
     """Parse `text`, or without one the file at `path`."""
     file = _File(path)
     try:
-        file.text = yamlfile.read_text(path) if text is None else text
-        file.root = yamlfile.parse(file.text, path, file.problems)
+        file.raw = yamlfile.read(path) if text is None else text.encode(errors="surrogatepass")
+        file.root = yamlfile.parse(file.raw, path, file.problems)
     except Problem as problem:
         file.problems.append(problem)
     return file
 
 
-def _yaml_files(folder: str) -> list[str]:
+def _yaml_files(path: str) -> list[str]:
+    """The file at a path, or those of a folder."""
     try:
-        visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+        return yaml_files(path) if os.path.isdir(path) else [path]
     except OSError as error:
-        raise ConfigError([Problem(f"cannot read it: {error.strerror}", place=Place(folder))]) from None
-    return [os.path.join(folder, name) for name in visible if name.lower().endswith((".yaml", ".yml"))]
-
-
-def files_of(path: str | None, config: Config) -> list[str]:
-    """The files that `load` would read now for this path, as far as the last configuration tells, but no C header."""
-    path = path or DEFAULT_PATH
-    tls = config.web.tls
-    pems = [pem.path for pem in (tls.cert, tls.key, tls.client_ca) if pem] if tls else []
-    programs = [file for spec in config.probes if isinstance(spec.body, ProgramSpec) for file in spec.body.files]
-    own = _yaml_files(path) if os.path.isdir(path) else [path]
-    return [name for name in (*own, config.web.path, *pems, *programs) if name]
+        raise ConfigError([Problem(f"cannot read it: {error.strerror}", place=Place(path))]) from None
 
 
 def _top_level_settings(root: Node, problems: list[Problem]) -> Settings:
@@ -130,6 +129,8 @@ def _read_probes(settings: Settings, problems: list[Problem]) -> tuple[ProbeSpec
         raise ConfigError([Problem(message, "remove some", place=first_too_many.head)])
     specs = []
     for name, node in nodes.items():
+        if len(problems) >= _MOST_PROBLEMS:
+            break
         if problem := names.name_problem(name, node.head):
             problems.append(problem)
         if spec := read_probe(name, node, problems):
@@ -151,6 +152,7 @@ def _named_web_file(files: list[_File]) -> tuple[str | None, Place | None]:
 
 def _read_web_file(path: str, named_at: Place | None, problems: list[Problem]) -> WebSpec:
     """Read the web configuration. A path that leads nowhere may be pasted contents, so it is not repeated."""
+    note(path)
     if not os.path.exists(path) and (named_at or shows_signs_of_secrets(path)):
         message = "cannot read the web configuration file"
         hint = "give the path of a file, not its contents, and check the path and its permissions"
@@ -174,7 +176,7 @@ def _config_error(problems: list[Problem], files: list[_File], config: Config) -
         place = problem.place or NOWHERE
         return place.file, place.line
 
-    ordered = sorted(_without_secrets(problems, files), key=file_and_line)
+    ordered = sorted(_without_secrets(problems[:_MOST_PROBLEMS], files), key=file_and_line)
     return PartlyRead({str(problem): problem for problem in ordered}.values(), config)
 
 
@@ -184,13 +186,12 @@ def _build(files: list[_File], web_file: str | None) -> Config:
         # The web configuration may lie in the same folder as the others.
         files = [file for file in files if os.path.realpath(file.path) != os.path.realpath(web_file)] or files
     problems = [problem for file in files for problem in file.problems]
-    roots = [file.root for file in files if file.root]
-    if not problems and all(root.value is None for root in roots):
-        # This is likelier a file cut short than a wish to drop every probe and its totals.
-        hint = "to run no probe, write probes: {}"
-        raise ConfigError([Problem("the configuration is empty", hint, place=roots[0].place)])
+    if empty := [file for file in files if file.seems_cut_short and not file.problems]:
+        # This is likelier a full disk or a failed template than a wish to drop probes, their totals or a password.
+        hint = "restore or remove it; for a file with no probes, write probes: {}"
+        raise ConfigError(Problem("the file is empty or cut short", hint, place=Place(file.path, 1)) for file in empty)
 
-    settings = _merge(roots, problems)
+    settings = _merge([file.root for file in files if file.root], problems)
     config = Config(_read_probes(settings, problems), **settings.pick("listen", "event_log", "max_memory"))
     if inventory := settings.values.get("inventory"):
         config = replace(config, inventory=inventory.values.get("enabled", True), **inventory.pick("run_time"))
@@ -201,6 +202,7 @@ def _build(files: list[_File], web_file: str | None) -> Config:
     return config
 
 
+@one_reading()
 def load_text(text: str, name: str = "<text>", web_file: str | None = None) -> Config:
     """Load a configuration from text, or raise ConfigError with every problem.
 
@@ -209,16 +211,18 @@ def load_text(text: str, name: str = "<text>", web_file: str | None = None) -> C
     return _build([_parse(name, text)], web_file)
 
 
+@one_reading()
 def load(path: str | Path | None = None, web_file: str | None = None) -> Config:
     """Load a file or a folder, or raise ConfigError with every problem.
 
     With no path, this loads /etc/perfbpfd, or the default set of probes if that folder has no files.
     `web_file` takes the place of the configuration's `web_config_file`.
     """
-    if path is None and not (os.path.isdir(DEFAULT_PATH) and _yaml_files(DEFAULT_PATH)):
+    is_default, path = path is None, os.fspath(DEFAULT_PATH if path is None else path)
+    note(path)
+    if is_default and not (os.path.isdir(path) and _yaml_files(path)):
         return load_text("include: [default]", web_file=web_file)
-    path = os.fspath(DEFAULT_PATH if path is None else path)
-    paths = _yaml_files(path) if os.path.isdir(path) else [path]
+    paths = _yaml_files(path)
     if not 0 < len(paths) <= MAX_FILES:
         message = f"the folder has {len(paths)} *.yaml files; it may have from 1 to {MAX_FILES}"
         raise ConfigError([Problem(message, place=Place(path))])

@@ -6,6 +6,7 @@ What is wrong inside the file is no fault of the configuration. It becomes the s
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +15,7 @@ from perfbpfd.base.errors import HostError, Place, Problem, suggest
 from perfbpfd.base.shapes import Node
 from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.kernel import elf_structs as elf
+from perfbpfd.probes.config import files
 from perfbpfd.probes.config.spec import ObjectSpec, Targets
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.sections import read_section
@@ -31,8 +33,7 @@ def _content(path: str) -> bytes:
     if os.path.exists(path) and not os.path.isfile(path):
         raise Problem("this is no ordinary file", "name the object itself")
     try:
-        with open(path, "rb") as file:
-            content = file.read(MAX_OBJECT_BYTES + 1)
+        content = files.read(path, MAX_OBJECT_BYTES)
     except OSError as error:
         raise Problem(f"cannot read it: {error.strerror}", "check the path and its permissions") from None
     if len(content) > MAX_OBJECT_BYTES:
@@ -51,6 +52,10 @@ def _check_header(content: bytes) -> None:
         raise Problem(f"is for another architecture: it has code for {machine}, not for BPF", _HOW_TO_BUILD)
     if len(content) < max(header.e_shoff + header.e_shnum * header.e_shentsize, ctypes.sizeof(header)):
         raise Problem(f"is cut short: it ends after {len(content):,} bytes", "copy or build it again")
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def _parse(content: bytes) -> ObjectSpec:
@@ -75,21 +80,21 @@ def _parse(content: bytes) -> ObjectSpec:
         if symbol.st_info & 0xF == elf.STT_FUNC and section and section.name != ".text":
             name = names[symbol.st_name : names.find(b"\0", symbol.st_name)]
             programs[name.decode(errors="replace")] = section.name
-    return ObjectSpec(content, tuple(programs.items()), licence)
+    return ObjectSpec(content, _sha256(content), tuple(programs.items()), licence)
 
 
 def read_object(path: str) -> ObjectSpec:
     """Raises Problem only if the file cannot be read at all."""
     content = _content(path)
     try:
-        return _parse(content)
+        return files.once(_parse, content)
     except Problem as problem:
         fault = (f"{path} {problem.message}", *problem.hints)
     except ValueError as error:
         fault = (f"{path} is damaged: {error}", "copy or build it again")
     except (OSError, HostError) as error:
         raise Problem(f"cannot read it: {error}") from None
-    return ObjectSpec(content, fault=fault)
+    return ObjectSpec(content, files.once(_sha256, content), fault=fault)
 
 
 def _section_targets(function: str, section: str, place: Place) -> Targets | None:

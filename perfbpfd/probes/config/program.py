@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 from dataclasses import replace
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import Place, Problem
 from perfbpfd.base.shapes import Option, Settings
-from perfbpfd.probes.config import yamlfile
+from perfbpfd.probes.config import files, yamlfile
 from perfbpfd.probes.config.headers import read_headers
 from perfbpfd.probes.config.hooks import PROGRAM_SOURCE_OPTIONS, SOURCE_OPTIONS, targets_of
 from perfbpfd.probes.config.map_exports import C_NAME, MAP_EXPORT
@@ -19,10 +20,19 @@ def named_hooks(settings: Settings) -> dict[str, tuple[Targets, ...]]:
     return {function: hooks for function, hooks, _ in settings.values.get("attach", ())}
 
 
+def _c_text(raw: bytes) -> str:
+    """The same text with any line ends, so that saving a program another way does not change its probe."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(raw), encoding="utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise Problem(f"line {line} is not valid UTF-8", "save the file as UTF-8") from None
+
+
 def _bcc_program(path: str, settings: Settings) -> ProgramSpec:
     try:
-        text = yamlfile.read_text(path)
-        headers = read_headers(path, text)
+        text = files.once(_c_text, yamlfile.read(path))
+        headers = files.once(read_headers, path, text)
     except Problem as problem:
         raise Problem(f"{path}: {problem.message}", *problem.hints, place=settings.places["file"]) from None
     hooks = tuple((function, each) for function, its_hooks in named_hooks(settings).items() for each in its_hooks)

@@ -19,7 +19,7 @@ _SIGNS_OF_SECRETS = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_COMMENT_LINE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+_COMMENT_LINE = re.compile(r"^[ \t]*#[^\r\n]*", re.MULTILINE)
 
 
 def shows_signs_of_secrets(text: str) -> bool:

@@ -162,7 +162,8 @@ class Setting:
 class ObjectSpec:
     """A compiled object, and the options that only such a program has."""
 
-    content: bytes = field(repr=False)
+    content: bytes = field(repr=False, compare=False)
+    sha256: str
     # Each program, with the name of its section.
     sections: tuple[tuple[str, str], ...] = ()
     licence: bytes = b""
@@ -191,10 +192,6 @@ class ProgramSpec:
     object: ObjectSpec | None = None
     # For an object of ebpf_exporter's, the file that says what to read from it.
     exporter: ExporterSpec | None = None
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        return (self.path, self.exporter.path) if self.exporter else (self.path,)
 
 
 @frozen

@@ -8,7 +8,7 @@ from perfbpfd.base import shapes
 from perfbpfd.base.errors import Problem
 from perfbpfd.base.shapes import Option, RedactableProblem, Settings
 from perfbpfd.base.web_spec import CIPHER_SUITES, CURVES, TLS_13_SUITES, ClientAuth, Pem, TlsSpec
-from perfbpfd.probes.config import yamlfile
+from perfbpfd.probes.config import files, yamlfile
 
 _VERSION = shapes.choice("TLS10", "TLS11", "TLS12", "TLS13")
 _AUTH_TYPES = {each.value: each for each in ClientAuth} | {"RequireClientCert": ClientAuth.REQUIRE_ANY}
@@ -44,15 +44,14 @@ def _pem(tls: Settings, inline: str) -> Pem | None:
         return Pem(text.encode(errors="replace"), inline, place=tls.places[inline]) if text else None
     path, place = yamlfile.path_beside(tls.place, name), tls.places[by_file]
     try:
-        with open(path, "rb") as file:
-            content = file.read(yamlfile.MAX_BYTES + 1)
+        content = files.read(path, yamlfile.MAX_BYTES)
     except OSError:
         hint = "give the path of a PEM file, not its contents, and check the path and its permissions"
         raise RedactableProblem(f"cannot read the file that {by_file} names", hint, place=place) from None
     if len(content) > yamlfile.MAX_BYTES:
         message = f"the file that {by_file} names is larger than {yamlfile.MAX_BYTES >> 20} MiB"
         raise RedactableProblem(message, "give the path of a PEM file", place=place)
-    return Pem(content, by_file, path, place)
+    return Pem(content, by_file, place)
 
 
 def _needed_pem(tls: Settings, inline: str) -> Pem:
@@ -95,6 +94,9 @@ def read_tls(tls: Settings, problems: list[Problem]) -> TlsSpec | None:
             **tls.pick(*_PLAIN_OPTIONS),
         )
         _check_agreement(spec)
+        if spec.client_auth.verifies and tls.pick("client_ca", "client_ca_file"):
+            # Left empty, it would let any authority of the host's vouch for clients.
+            _needed_pem(tls, "client_ca")
     except Problem as problem:
         problems.append(problem)
         return None

@@ -63,10 +63,11 @@ def _rate_limit(given: Settings) -> RateLimit | None:
 
 
 def _read(path: str, problems: list[Problem]) -> WebSpec:
-    root = yamlfile.parse(yamlfile.read_text(path), path, problems)
+    root = yamlfile.parse(yamlfile.read(path), path, problems)
     if root.value is None:
-        # Prometheus's format allows this, but the file may have been cut short.
-        log.warning("%s is empty, so the endpoint has no TLS and asks for no password", path)
+        # Prometheus's format allows this, but the file has more likely been cut short.
+        hint = "restore it; to serve with no TLS and no password, write {}"
+        raise RedactableProblem("the web configuration is empty", hint, place=root.place)
     settings = shapes.read_record(WEB_OPTIONS, root, problems)
     if problems:
         return WebSpec()
@@ -79,7 +80,6 @@ def _read(path: str, problems: list[Problem]) -> WebSpec:
         users=tuple((user, hashed) for user, hashed, _ in settings.values.get("basic_auth_users", ())),
         headers=tuple((name, value) for name, value, _ in http.values.get("headers", ())),
         rate_limit=_rate_limit(settings.values.get("rate_limit", nothing)),
-        path=path,
     )
 
 

@@ -6,24 +6,24 @@ and only a repeated key is ever quoted.
 
 from __future__ import annotations
 
-import json
 import os
-import re
 from dataclasses import replace
 from typing import Any
 
 import yaml
 
-from perfbpfd.base.errors import Place, Problem
+from perfbpfd.base.errors import ConfigError, Place, Problem
 from perfbpfd.base.shapes import Node, RedactableProblem
+from perfbpfd.probes.config import files
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
-# Counted after aliases are expanded.
+# Of one file, and of all the files of a configuration. They are counted after aliases are expanded.
 MAX_NODES = 100_000
+MAX_NODES_IN_ALL = 500_000
 
-# The loader written in C is much faster, but PyYAML may have been built without it.
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# A long text counts as several values, so that aliases cannot make gigabytes of it.
+_CHARACTERS_PER_NODE = 100
 _STANDARD_TAGS = (":str", ":int", ":float", ":bool", ":map", ":seq")
 _NULL_WORDS = ("", "~", "null", "Null", "NULL")
 _MERGE_KEY = "<<"
@@ -41,12 +41,11 @@ def path_beside(place: Place, path: str) -> str:
     return os.path.join(os.path.dirname(place.file), path)
 
 
-def read_text(path: str) -> str:
-    """Read a file in UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
+def read(path: str) -> bytes:
+    """The content of a file that is written by hand. Raises Problem."""
     place = Place(path)
     try:
-        with open(path, "rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+        raw = files.read(path, MAX_BYTES)
     except IsADirectoryError:
         raise RedactableProblem("this is a folder, and a file is needed", place=place) from None
     except OSError as error:
@@ -55,21 +54,21 @@ def read_text(path: str) -> str:
     if len(raw) > MAX_BYTES:
         hint = "split it into a folder of files"
         raise RedactableProblem(f"it is larger than {MAX_BYTES >> 20} MiB", hint, place=place)
-    try:
-        # YAML and JSON tell a file's encoding by the same rules.
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        place = Place(path, raw.count(b"\n", 0, error.start) + 1)
-        hint = "save the file as UTF-8"
-        raise RedactableProblem("this line is not valid UTF-8 or UTF-16", hint, place=place) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return raw
+
+
+def rough_text(raw: bytes) -> str:
+    """A file's text, good enough to search. Without its NULs, what is ASCII reads the same in UTF-16 as in UTF-8."""
+    return raw.replace(b"\0", b"").decode("utf-8-sig", errors="replace")
 
 
 class _TreeBuilder:
     """Builds nodes from the parser's events, so that a limit stops the work before all of it is done."""
 
-    def __init__(self, text: str, path: str, problems: list[Problem]) -> None:
-        self._events = yaml.parse(text, Loader=_LOADER)
+    def __init__(self, raw: bytes, path: str, problems: list[Problem]) -> None:
+        # Unlike the loader written in Python, this one never quotes the file in its messages.
+        self._events = yaml.parse(raw, Loader=yaml.CSafeLoader)
+        self._reading = files.current()
         self._path = path
         self._problems = problems
         # For each anchor, its node and the number of nodes in that.
@@ -95,7 +94,7 @@ class _TreeBuilder:
         if isinstance(event, yaml.AliasEvent):
             return self._aliased_node(str(event.anchor), place)
         count_before = self._node_count
-        self._count_nodes(1, place)
+        self._count_nodes(1 + len(getattr(event, "value", "")) // _CHARACTERS_PER_NODE, place)
         if depth > MAX_DEPTH:
             raise RedactableProblem(f"nested more than {MAX_DEPTH} deep", "flatten it", place=place)
         if event.tag and not event.tag.endswith(_STANDARD_TAGS):
@@ -126,11 +125,15 @@ class _TreeBuilder:
         if self._node_count > MAX_NODES:
             message = f"more than {MAX_NODES:,} values, with aliases expanded"
             raise RedactableProblem(message, "split the file", place=place)
+        self._reading.values += more
+        if self._reading.values > MAX_NODES_IN_ALL:
+            message = f"the configuration's files have more than {MAX_NODES_IN_ALL:,} values together"
+            raise ConfigError([Problem(message, "remove some probes", place=place)])
 
     def _mapping(self, keys_and_values: list[Node]) -> dict[str, Node]:
         """A map's entries. Its own win over those that << merges in, and of those the earlier win."""
         own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
+        merged: list[dict[str, Node]] = []
         for key, value in zip(keys_and_values[::2], keys_and_values[1::2], strict=True):
             if not isinstance(key.value, str):
                 self._problems.append(RedactableProblem("a key must be plain text", "quote it", place=key.place))
@@ -138,7 +141,7 @@ class _TreeBuilder:
                 sources = value.value if isinstance(value.value, list) else [value]
                 for source in sources:
                     if isinstance(source.value, dict):
-                        merged = {**source.value, **merged}
+                        merged.append(source.value)
                     else:
                         self._problems.append(RedactableProblem("<< merges only maps", place=key.place))
             elif key.value in own:
@@ -152,11 +155,11 @@ class _TreeBuilder:
                 )
             else:
                 own[key.value] = replace(value, key_place=key.place)
-        return {**merged, **own}
+        return {key: value for entries in (*reversed(merged), own) for key, value in entries.items()}
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: str) -> Problem:
-    lines = text.split("\n")
+    lines = text.splitlines() or [""]
     # A key without its colon is noticed only on a later line. The context says where the key began.
     lacks_colon = error.context_mark and "simple key" in str(error.context)
     mark = error.context_mark if lacks_colon else error.problem_mark
@@ -164,20 +167,19 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, path: str) -> Proble
     nearby = "".join(lines[max(line - 2, 0) : line])
     hints = [hint for stray, hint in _STRAY_TEXT_HINTS.items() if stray in nearby]
     hint = hints[0] if hints else f"check the indentation, and {_QUOTING_HINT}"
-    detail = str(error.problem)
-    if _LOADER is yaml.SafeLoader:
-        # The loader written in C has fixed messages, but this one quotes the text that it met.
-        detail = re.sub(r"""['"].*""", "...", detail, flags=re.DOTALL)
-    return RedactableProblem(f"not valid YAML: {detail}", hint, place=Place(path, line))
+    return RedactableProblem(f"not valid YAML: {error.problem}", hint, place=Place(path, line))
 
 
-def parse(text: str, path: str, problems: list[Problem]) -> Node:
-    """Parse one document. A problem that stops the parsing is raised, and the others are added to `problems`."""
+def parse(raw: bytes, path: str, problems: list[Problem]) -> Node:
+    """Parse one document, in UTF-8 or in UTF-16 with a byte order mark.
+
+    A problem that stops the parsing is raised, and the others are added to `problems`.
+    """
     try:
-        return _TreeBuilder(text, path, problems).document()
+        return _TreeBuilder(raw, path, problems).document()
     except yaml.MarkedYAMLError as error:
-        raise _syntax_problem(error, text, path) from None
-    except (yaml.YAMLError, UnicodeError) as error:
-        line = text.encode(errors="replace").count(b"\n", 0, getattr(error, "position", 0)) + 1
-        message = "not valid YAML: it holds a control character"
-        raise RedactableProblem(message, "remove it", place=Place(path, line)) from None
+        raise _syntax_problem(error, rough_text(raw), path) from None
+    except yaml.reader.ReaderError as error:
+        place = Place(path, raw.count(b"\n", 0, error.position) + 1)
+        hint = "save the file as UTF-8, with no control characters"
+        raise RedactableProblem(f"not valid YAML: {error.reason}", hint, place=place) from None

@@ -6,7 +6,6 @@ option is added only where it differs from its default. tests/unit/test_identity
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -133,7 +132,7 @@ def _export(export: MapExport) -> dict[str, Any]:
 
 def _object(compiled: ObjectSpec) -> dict[str, Any]:
     return {
-        "sha256": hashlib.sha256(compiled.content).hexdigest(),
+        "sha256": compiled.sha256,
         "constants": {constant.name: constant.value for constant in compiled.constants},
     }
 
