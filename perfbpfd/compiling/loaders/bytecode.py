@@ -143,7 +143,7 @@ class Bytecode:
                 if load.imm not in maps:
                     raise ProbeError(Reason.COMPILE, "its code uses a map that it does not have", DAMAGE_REMEDY)
                 load.imm = maps[load.imm]
-            elif (constant := constants.get(load.src_reg)) is not None:
+            elif self.generated and (constant := constants.get(load.src_reg)) is not None:
                 load.src_reg, load.imm = 0, constant & 0xFFFFFFFF
                 Instruction.from_buffer(code, at + size).imm = constant >> 32
         return code

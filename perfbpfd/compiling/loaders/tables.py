@@ -135,6 +135,8 @@ def _labels(export: MapExport, table: Table, key: Unpacker, bucket_field: str = 
     for column in labels:
         if sum(other.name == column.name for other in labels) > 1:
             raise mismatch(f'the label "{column.name}" is repeated', "name each, as in labels: {from: inet(saddr)}")
+        if not (column.name.isascii() and column.name.isidentifier()):
+            raise mismatch(f'the field "{column.name}" cannot be the name of a label', "rename it under `labels`")
         if column.name in ("le", "quantile") or column.name.startswith("__"):
             raise mismatch(f'the field "{column.name}" is a reserved label', "rename it under `labels`")
     return labels

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 
 from perfbpfd.base.children.process import Child, ChildEnded, Ending, python_command
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
@@ -19,13 +18,14 @@ _MOST_WARNINGS_QUOTED = 4
 
 def _explain(path: str, refusal: Refusal) -> ProbeError:
     """libbpf's first warning has the cause, and the later ones say what failed because of it."""
-    cause, *consequences = refusal.warnings or [os.strerror(refusal.errno)]
+    cause, *consequences = refusal.warnings or [f"it gives no cause but the error number {refusal.errno}"]
     message = f"libbpf cannot load {path}: {cause:.500}"
     if refusal.errno == errno.EPERM:
         return ProbeError(Reason.PERMISSION, message, PRIVILEGE_REMEDY)
     if refusal.errno in (errno.ENOMEM, errno.EMFILE, errno.ENFILE):
         return ProbeError(Reason.RESOURCES, message, "check the limits on memory and descriptors, then reload")
-    return ProbeError(Reason.COMPILE, message, *(line[:500] for line in consequences[: _MOST_WARNINGS_QUOTED - 1]))
+    quoted = (line[:500] for line in consequences[: _MOST_WARNINGS_QUOTED - 1])
+    return ProbeError(Reason.COMPILE, message, *quoted, DAMAGE_REMEDY)
 
 
 def _ask_child(request: Request) -> Relocated | Refusal:
@@ -51,4 +51,6 @@ def relocate(path: str, spec: ObjectSpec, may_try_again: bool = True) -> Relocat
         raise ProbeError(Reason.RESOURCES, message, "check the host's load and the limits on memory") from None
     if isinstance(answer, Refusal):
         raise _explain(path, answer)
+    if disputed := {name for name, _ in spec.sections} ^ answer.programs.keys():
+        raise ProbeError(Reason.COMPILE, f"{path} has a wrong symbol for the program {min(disputed)}", DAMAGE_REMEDY)
     return answer
