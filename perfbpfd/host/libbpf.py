@@ -32,7 +32,7 @@ _PROTOTYPES: dict[str, tuple[type | None, list[type]]] = {
 def libbpf() -> ctypes.CDLL:
     """The library, with its own messages switched off. Raises HostError if it cannot be loaded."""
     remedy = "version 1 is needed: apt install libbpf1"
-    library = load_library(["libbpf.so.1"], remedy, functools.partial(ctypes.CDLL, use_errno=True))
+    library = load_library("libbpf.so.1", remedy, functools.partial(ctypes.CDLL, use_errno=True))
     declare(library, _PROTOTYPES)
     library.libbpf_set_print(None)
     return library

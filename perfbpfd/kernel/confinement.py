@@ -91,7 +91,7 @@ def confine(further_calls: str) -> bool:
     Call it after the last import, and before the first thread or message: it may have to run the process's command
     again. Returns False if the process keeps capabilities, which the filter then leaves it no way to use.
     """
-    seccomp = load_library(["libseccomp.so.2"], "install libseccomp2", ctypes.CDLL)
+    seccomp = load_library("libseccomp.so.2", "install libseccomp2", ctypes.CDLL)
     has_none = _drop_privileges()
     _restrict_system_calls(seccomp, further_calls)
     return has_none

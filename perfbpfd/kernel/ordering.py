@@ -20,5 +20,5 @@ def fence_for(machine: str = MACHINE) -> Callable[[], object]:
     """
     if machine == "x86_64":
         return lambda: None
-    libatomic = load_library(["libatomic.so.1"], "install it with: apt install libatomic1", ctypes.PyDLL)
+    libatomic = load_library("libatomic.so.1", "install it with: apt install libatomic1", ctypes.PyDLL)
     return functools.partial(libatomic.atomic_thread_fence, _MEMORY_ORDER_SEQ_CST)

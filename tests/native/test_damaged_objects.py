@@ -1,12 +1,13 @@
 """Whatever is wrong inside an object fails its probe alone, with a cause and no traceback."""
 
+import contextlib
 import json
 import os
 import random
-
-import pytest
+import re
 
 from perfbpfd.base.errors import Reason
+from perfbpfd.host.elf.libelf import ElfFile
 from tests.native.test_objects import LAYOUTS, USDT
 from tests.support.daemon import cli
 from tests.support.objects import object_from
@@ -37,3 +38,80 @@ SAMPLES = [
     (WITH_SLOTS, "metrics: {counts: {}}"),
     (USDT, ""),
 ]
+COPIES_OF_EACH = 4
+
+
+def sections_of(content):
+    """The places of each section's bytes and of their headers, without the debugging data that nothing reads."""
+    with contextlib.ExitStack() as stack:
+        os.write(fd := os.memfd_create("object"), content)
+        file = ElfFile(fd)
+        stack.callback(file.close_descriptor)
+        headers = [each.header for each in file.sections() if "debug" not in each.name and each.name != ".bss"]
+        table = range(file.header().e_shoff, len(content))
+    return [table, *(range(each.sh_offset, each.sh_offset + each.sh_size) for each in headers if each.sh_size)]
+
+
+def with_flipped_bits(content, hook, rng):
+    """The name of the hook stays, so that no other file is probed."""
+    damaged = bytearray(content)
+    for section in rng.choices(sections_of(content), k=rng.choice([1, 2, 4])):
+        damaged[rng.choice(section)] ^= 1 << rng.randrange(8)
+    for found in re.finditer(rb"[a-z]+/" + re.escape(os.fsencode(hook)) + rb":", content):
+        damaged[found.start() : found.end()] = found[0]
+    return damaged
+
+
+def test_flipped_bits_fail_one_probe_in_run_reload_and_check(start, configure, target, tmp_path):
+    rng = random.Random(1)
+    samples = [
+        (object_from(tmp_path, f"sample{n}", source.replace("TARGET", str(target))).read_bytes(), options)
+        for n, (source, options) in enumerate(SAMPLES)
+    ]
+
+    def damaged_probes(prefix):
+        for n, (content, options) in enumerate(samples * COPIES_OF_EACH):
+            (tmp_path / f"{prefix}{n}.bpf.o").write_bytes(with_flipped_bits(content, target, rng))
+            yield f"{prefix}{n}: {{program: {{file: {prefix}{n}.bpf.o, {options}}}}}\n"
+
+    sound = 'sound: {uprobe: "TARGET:call"}\n'
+    daemon = start(sound + "".join(damaged_probes("first")))
+    run(target, "count", 3)
+    reloaded = daemon.reload(configure(sound + "".join(damaged_probes("second"))))
+    run(target, "count", 4)
+    assert (reloaded.returncode, daemon.scrape().value("sound_total")) == (0, 7)
+    daemon.write(configure("".join(damaged_probes("third"))))
+    checked = cli("check", "--json", "--config", daemon.config)
+    reasons = [each.get("reason") for each in json.loads(checked.stdout)["probes"]]
+    assert Reason.COMPILE in reasons and Reason.INTERNAL not in reasons
+    assert "may be damaged" in daemon.log
+    assert not re.search("Traceback|internal error", daemon.log + checked.stderr)
+
+
+def patched(content, old, new):
+    assert old in content
+    return content.replace(old, new)
+
+
+def test_damage_that_libbpf_lets_pass_has_its_cause(engine, configure, target, tmp_path):
+    source = """
+        struct key { __u32 field; };
+        MAP(counts, HASH, struct key, __u64, 4);
+        SEC("uprobe/TARGET:call") int f(void *ctx) { add_to(&counts, &(struct key){1}, 0x1122334455667788); return 0; }
+    """.replace("TARGET", str(target))
+    content = object_from(tmp_path, "sound", source).read_bytes()
+    constant = content.index(bytes.fromhex("8877665500000000"))
+    as_a_map = bytearray(content)
+    as_a_map[constant - 3] |= 0x10
+    # Only the size and the kind of this symbol make it a function, in a section that has no code.
+    stray = 'asm(".pushsection stray, \\"a\\"; .type g, @function; g: .quad 0; .size g, 8; .popsection");'
+    cases = {
+        "map": (as_a_map, "uses a map that it does not have"),
+        "label": (patched(content, b"\0field\0", b"\0fi\xe9ld\0"), "cannot be the name of a label"),
+        "symbol": (object_from(tmp_path, "stray", stray + source).read_bytes(), "wrong symbol for the program g"),
+    }
+    for name, (damaged, _) in cases.items():
+        (tmp_path / f"{name}.bpf.o").write_bytes(damaged)
+    probes = (f"{name}: {{program: {{file: {tmp_path}/{name}.bpf.o, metrics: {{counts: {{}}}}}}}}" for name in cases)
+    engine.apply(configure("\n".join(probes)))
+    assert {view.spec.name: view.cause for view in engine.views() if cases[view.spec.name][1] not in view.cause} == {}

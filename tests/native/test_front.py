@@ -3,10 +3,12 @@
 import contextlib
 import http.client
 import os
+import resource
 import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import bcrypt
@@ -95,6 +97,46 @@ def test_a_daemon_whose_front_cannot_start_says_why(start, tmp_path):
     daemon = start("{}", env={"PYTHONPATH": str(tmp_path)}, wait=False)
     assert daemon.process.wait(PATIENCE) == 1
     assert "the front cannot start: ImportError: no Tornado here" in daemon.log
+
+
+def warnings_per_second(daemon, warning, since):
+    """Waits for a second warning, and returns the rate of those after the first."""
+    wait_for(lambda: daemon.log.count(warning) >= 2)
+    return (daemon.log.count(warning) - 1) / (time.monotonic() - since)
+
+
+def test_without_descriptors_the_control_socket_pauses_and_then_answers(start):
+    daemon = start("{}")
+    limits = resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+    with socket.socket(socket.AF_UNIX) as client:
+        began = time.monotonic()
+        client.connect(str(daemon.control))
+        client.sendall(b'{"command": "status"}\n')
+        assert warnings_per_second(daemon, "cannot accept a client of the control socket", began) <= 1
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_NOFILE, limits)
+        client.settimeout(PATIENCE)
+        assert b'"probes"' in client.makefile("rb").readline()
+
+
+def test_without_descriptors_the_front_pauses_and_then_answers(start):
+    daemon = start("{}")
+    [front] = daemon.fronts()
+
+    def set_limit(limit):
+        """As the front's own user, which takes no capability."""
+        command = ["prlimit", f"--pid={front.pid}", f"--nofile={limit}:"]
+        subprocess.run(command, user=front.uids().real, group=front.gids().real, check=True)
+
+    set_limit(0)
+    with socket.socket() as client:
+        began = time.monotonic()
+        client.connect(("127.0.0.1", daemon.port))
+        client.sendall(b"GET /-/healthy HTTP/1.0\r\n\r\n")
+        assert warnings_per_second(daemon, "the front: cannot accept a client", began) <= 1
+        set_limit(100)
+        client.settimeout(PATIENCE)
+        assert client.recv(12) == b"HTTP/1.1 200"
 
 
 def begin_scrape(stack, port):

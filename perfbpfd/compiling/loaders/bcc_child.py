@@ -71,9 +71,8 @@ def _intercept_bpf_calls(btf: bytearray) -> None:
     seccomp.seccomp_init.restype = ctypes.c_void_p
     rules = ctypes.c_void_p(seccomp.seccomp_init(_ALLOW))
     seccomp.seccomp_rule_add_array(rules, _NOTIFY, seccomp.seccomp_syscall_resolve_name(b"bpf"), 0, None)
-    if failure := seccomp.seccomp_load(rules):
-        sys.exit(f"the kernel refuses a seccomp filter: {os.strerror(-failure)}")
-    listener = seccomp.seccomp_notify_fd(rules)
+    if seccomp.seccomp_load(rules) or (listener := seccomp.seccomp_notify_fd(rules)) < 0:
+        sys.exit("it cannot install a seccomp filter; allow the call seccomp, as the shipped unit does")
 
     def answer_calls() -> None:
         # As words: struct seccomp_notif, which has the call's id first and its arguments from the fifth.

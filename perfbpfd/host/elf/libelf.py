@@ -50,7 +50,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
 @functools.cache
 def _libelf() -> ctypes.CDLL:
     opener = functools.partial(ctypes.CDLL, use_errno=True)
-    library = load_library(["libelf.so.1"], "it comes with bcc: apt install python3-bpfcc", opener)
+    library = load_library("libelf.so.1", "it comes with bcc: apt install python3-bpfcc", opener)
     declare(library, _PROTOTYPES)
     library.elf_version(_EV_CURRENT)
     return library

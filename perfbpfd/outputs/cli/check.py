@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
-    """Build a user's own program as well, if we have the privileges that bcc or libbpf needs to create its maps."""
+    """Build a user's own program as well, if we have the privileges that bcc and libbpf need."""
     if isinstance(result, ProbeError) or result.arena or not privileges.may_trace():
         return result
     [built] = Builder(Cache(None)).build([result])

@@ -15,11 +15,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from perfbpfd.base.errors import HostError, NoProfile, ProbeError, Stopped
+from perfbpfd.base.loop import Loop
 from perfbpfd.base.threads import start_thread
 
 MAX_CLIENTS = 32
 _MAX_REQUEST = 4096
 _PATIENCE = 10.0
+_PAUSE_AFTER_FAILURE = 1.0
 # struct ucred: a process, its user and its group.
 _CREDENTIALS = struct.Struct("=iII")
 
@@ -43,9 +45,10 @@ def _is_abandoned(path: str) -> bool:
 
 
 class ControlServer:
-    """A loop calls `accept` when the socket is readable. Each client then gets a thread."""
+    """Accepts clients on a loop, and gives each a thread."""
 
-    def __init__(self, path: str, commands: Mapping[str, Command]) -> None:
+    def __init__(self, path: str, commands: Mapping[str, Command], loop: Loop) -> None:
+        self._loop = loop
         self._path = path
         self._commands = commands
         self._room = threading.Semaphore(MAX_CLIENTS)
@@ -62,14 +65,22 @@ class ControlServer:
             problem = f"cannot make the control socket {path}: {error.strerror or error}"
             raise HostError(problem, "choose another with --control") from None
         self.socket.setblocking(False)
+        self._watch()
 
-    def accept(self) -> None:
+    def _watch(self) -> None:
+        if self.socket.fileno() >= 0:
+            self._loop.watch(self.socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
         try:
             connection, _ = self.socket.accept()
         except (BlockingIOError, ConnectionAbortedError):  # the client has left again
             return
         except OSError as error:
             log.warning("cannot accept a client of the control socket: %s", error.strerror)
+            # The client stays in the queue, so the socket stays readable.
+            self._loop.unwatch(self.socket.fileno())
+            self._loop.later(_PAUSE_AFTER_FAILURE, self._watch)
             return
         _, uid, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
         if uid not in (0, os.geteuid()) or not self._room.acquire(blocking=False):
@@ -117,6 +128,7 @@ class ControlServer:
             return {"error": "internal error; see the daemon's log"}
 
     def close(self) -> None:
+        self._loop.unwatch(self.socket.fileno())
         self.socket.close()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._path)

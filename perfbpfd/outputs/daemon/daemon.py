@@ -137,8 +137,7 @@ class Daemon:
             "profile": lambda request, _: self._engine.profile(str(request.get("probe"))).dump(),
         }
         try:
-            self._control = control.ControlServer(self._options.control or control.default_path(), commands)
-            self.loop.watch(self._control.socket.fileno(), self._control.accept)
+            self._control = control.ControlServer(self._options.control or control.default_path(), commands, self.loop)
         except HostError as error:
             if self._options.control and not self._is_restart:
                 raise
@@ -148,7 +147,6 @@ class Daemon:
         if self._endpoint:
             self._endpoint.close()
         if self._control:
-            self.loop.unwatch(self._control.socket.fileno())
             self._control.close()
         self._endpoint = self._control = None
 

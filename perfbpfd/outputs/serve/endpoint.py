@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
+import os
 import socket
 import threading
 import time
@@ -27,26 +28,27 @@ def _address_text(host: str, port: int) -> str:
 
 def _listen(host: str, port: int) -> socket.socket:
     """Raises HostError."""
+    remedy = "choose another address with --listen"
     try:
         name = host or ("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
         family, *_, address = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=family == socket.AF_INET6)
-    except (OSError, UnicodeError, ValueError) as error:
-        remedy = "choose another address with --listen"
-        if getattr(error, "errno", 0) == errno.EADDRINUSE:
+    except (socket.gaierror, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+    except OSError as error:
+        cause = os.strerror(error.errno or errno.EINVAL)
+        if error.errno == errno.EADDRINUSE:
             remedy = f"stop what uses the port, or {remedy}"
-        # create_server() adds the address to the kernel's message.
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise HostError(f"cannot listen on {_address_text(host, port)}: {cause}", remedy) from None
+    raise HostError(f"cannot listen on {_address_text(host, port)}: {cause}", remedy)
 
 
 def check_web(web: WebSpec) -> None:
     """Raises ConfigError if the front could not use this configuration."""
     if web.tls:
         # Imported here, so that a daemon without TLS does without its memory.
-        from perfbpfd.outputs.serve.tls import tls_context
+        from perfbpfd.outputs.serve.tls import check_tls
 
-        tls_context(web.tls)
+        check_tls(web.tls)
 
 
 class Endpoint:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import ctypes
 import ipaddress
 import logging
 import time
@@ -11,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from perfbpfd.base.web_spec import WebSpec
-from perfbpfd.outputs.serve.tls import tls_context
+from perfbpfd.outputs.serve.tls import set_what_python_lacks, tls_context
 
 # bcrypt uses only this much of a password, and its newer releases refuse more.
 _BCRYPT_BYTES = 72
@@ -62,6 +63,12 @@ class Access:
         self._waiting_checks = 0
         # How many requests the rate limit allowed at that time.
         self._allowance, self._allowance_time = float("inf"), time.monotonic()
+
+    def complete_tls(self) -> None:
+        """Set what Python does not offer. This relies on CPython's private layout, so it is for a confined process."""
+        if self.web.tls:
+            # The SSL_CTX is the first member of a PySSLContext.
+            set_what_python_lacks(ctypes.c_void_p.from_address(id(self.tls) + object.__basicsize__), self.web.tls)
 
     def accepts_peer(self, certificate: dict[str, Any] | None) -> bool:
         """Whether a client's certificate, which TLS has accepted, has one of the allowed names."""

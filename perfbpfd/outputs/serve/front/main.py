@@ -42,6 +42,7 @@ async def _run(listener: socket.socket, channel: socket.socket) -> None:
     loop.add_signal_handler(signal.SIGTERM, server.retire)
     # No client is accepted before the loop turns again.
     warnings = () if confine(SYSTEM_CALLS) else (_KEPT_CAPABILITIES,)
+    access.complete_tls()
     os.close(0)
     daemon.tell(Subject.SERVING, *warnings)
     endings = [asyncio.create_task(daemon.receive_answers()), asyncio.create_task(server.finished.wait())]

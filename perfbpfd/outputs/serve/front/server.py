@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import socket
 from collections.abc import Iterable
 
@@ -19,6 +20,9 @@ from perfbpfd.outputs.serve.messages import MAX_CONNECTIONS, MAX_REQUEST_BYTES, 
 _MEMORY_FOR_BODIES, _WHOLE_BODIES = 32 << 20, 3
 # What a client may send ahead of its next request.
 _MOST_UNREAD_BYTES = 8 * MAX_REQUEST_BYTES
+_PAUSE_AFTER_FAILURE = 1.0
+
+log = logging.getLogger(__name__)
 
 
 def _slowest(clients: Iterable[Client]) -> Client | None:
@@ -38,13 +42,25 @@ class Server:
         self._is_retired = False
         self.finished = asyncio.Event()
         listener.setblocking(False)
-        IOLoop.current().add_handler(listener, lambda *_: self._accept_one(), IOLoop.READ)
+        self._watch()
+
+    def _watch(self) -> None:
+        if not self._is_retired:
+            IOLoop.current().add_handler(self._listener, lambda *_: self._accept_one(), IOLoop.READ)
 
     def _accept_one(self) -> None:
         """One in each turn of the loop, so that a request which has arrived is read before a flood can push it out."""
         try:
             connection, _ = self._listener.accept()
         except (BlockingIOError, ConnectionAbortedError):  # another front has taken the client, or it has left
+            return
+        except OSError as error:
+            log.warning("cannot accept a client: %s", error.strerror)
+            if slowest := _slowest(self._clients):
+                slowest.drop()
+            # The client stays in the queue, so the socket stays readable.
+            IOLoop.current().remove_handler(self._listener)
+            IOLoop.current().call_later(_PAUSE_AFTER_FAILURE, self._watch)
             return
         self._admit(connection)
 
