@@ -15,8 +15,8 @@ from pathlib import Path
 
 from benchmarks import tools, workload
 from benchmarks.results import NoFigure, Row, expect
-from perfbpfd.compiling.loaders.build import source_of
 from perfbpfd.compiling.loaders.bytecode import Bytecode
+from perfbpfd.compiling.loaders.generated import source_of
 from perfbpfd.compiling.loaders.toolchain import run_bcc
 from perfbpfd.host.elf.answers import Needs
 from perfbpfd.host.facts import Facts

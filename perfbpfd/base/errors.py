@@ -71,6 +71,17 @@ class Reason(Keyword):
         return self in (Reason.PERMISSION, Reason.RESOURCES, Reason.COMPILE, Reason.INTERNAL)
 
 
+class Gap(Keyword):
+    """Why hits may have passed unseen. docs/metrics.md explains each."""
+
+    RESTART = "restart"
+    RELOAD = "reload"
+    SUSPENDED = "suspended"
+    WAITING = "waiting"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
 @frozen
 class Place:
     """A file, and a line of it if one is known."""
@@ -147,7 +158,7 @@ class ProbeError(Problem):
 
 
 class FailedAfterChange(ProbeError):
-    """A required probe failed when it was too late to refuse the configuration. The other probes have changed."""
+    """A probe that is required or was running failed when it was too late to refuse. Other probes have changed."""
 
     def __init__(self, error: ProbeError) -> None:
         super().__init__(error.reason, error.message, *error.hints, place=error.place)

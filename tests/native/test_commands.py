@@ -101,7 +101,7 @@ def test_status_and_top_of_a_running_daemon(start, target):
     """)
     run(target, "name", "[red]\x1bc", "count", 1001)
     status = daemon.cli("status").stdout
-    assert re.search(r"^sizes +attached +1,001 +1,000 +1 +0 +0 +-$", status, re.MULTILINE)
+    assert re.search(r"^sizes +attached +1,001 +1,000 +1 +0 +0 +- +complete$", status, re.MULTILINE)
     assert "no function gone" in status
     top = daemon.cli("top", "-n", 1, "-i", 0.1).stdout
     assert re.search(r"^  comm=\[red\]\\x1bc +0 +1,000 +≤1KiB +≤1KiB +▁", top, re.MULTILINE)

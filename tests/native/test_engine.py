@@ -102,7 +102,7 @@ def test_a_probe_that_cannot_be_read_fails_alone_and_loses_nothing(engine, confi
     real = ArenaReader.read
 
     def read(reader, *arguments):
-        if reader.topics():
+        if reader.topics:
             raise MemoryError
         real(reader, *arguments)
 

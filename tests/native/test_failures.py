@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 
 from perfbpfd import FailedAfterChange, HostError, ProbeError
+from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.host import processes
 from perfbpfd.kernel import bpf
-from perfbpfd.running.engine.hooks import Attachment
 from tests.support.daemon import wait_for
 from tests.support.faults import failing_at
 from tests.support.releases import release
@@ -116,8 +116,12 @@ def test_adoption(new_engine, keeper, configs, calls, layouts, retry):
 
 
 def test_adoption_from_the_first_release(new_engine, keeper, configs, calls):
+    def is_converted():
+        keeper.catch_up()
+        return any(".2-" in name for name in keeper.named("journal"))
+
     for step in itertools.count():
-        if not any(".switch" in name for name in keeper.stored) and keeper.stored:
+        if keeper.stored and not is_converted():
             calls.make()
         else:
             keeper.empty()
@@ -128,7 +132,7 @@ def test_adoption_from_the_first_release(new_engine, keeper, configs, calls):
             if not (where := apply_with_failure(engine, configs[0], step)):
                 break
             calls.check_whole_or_absent(engine, where)
-        if any(".switch" in name for name in keeper.stored):
+        if is_converted():
             with new_engine(store=keeper.store()) as engine:
                 engine.apply(configs[0])
                 calls.check_that_it_counts(engine, where)
@@ -177,9 +181,10 @@ def test_a_shortage_never_costs_a_running_probe_its_hooks(new_engine, configs, c
     with new_engine() as engine:
         engine.apply(configs[0])
         with mock.patch.object(bpf.Map, "create", side_effect=OSError(errno.ENOMEM, "no memory")):
-            engine.apply(configs[1])
+            with pytest.raises(ProbeError, match="ENOMEM") as refusal:
+                engine.apply(configs[1])
+            assert not isinstance(refusal.value, FailedAfterChange)
         calls.check_that_it_counts(engine, "after a shortage")
-        assert "it goes on as it was" in engine.snapshot().probes[0].warnings[0]
 
 
 def test_a_shortage_at_a_new_site_leaves_the_others_attached(engine, configure, target):

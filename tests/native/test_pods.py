@@ -98,11 +98,20 @@ def test_hits_wait_for_a_name_only_so_long(engine, configure, clock, scrape, log
     assert scrape().books("owned") == {"hits": 3, "recorded": 3}
 
 
-def test_no_hit_is_lost_if_the_maps_change_while_it_waits(engine, configure, scrape, logs, in_cgroup):
+def test_hits_go_on_waiting_for_their_name_when_the_maps_change(
+    engine, configure, scrape, as_time_passes, logs, in_cgroup
+):
+    late, never = Pod(logs, "shop", "web-1"), Pod(logs, "shop", "web-2")
     engine.apply(configure(OWNED))
-    in_cgroup(Pod(logs, "shop", "web-1").cgroup, "count", 2)
+    in_cgroup(late.cgroup, "count", 2)
+    in_cgroup(never.cgroup, "count", 3)
     engine.apply(configure(OWNED.replace("labels", "max_series: 5, labels")))
-    assert owners(wait_for(lambda: owners(metrics := scrape()) and metrics)) == {("[unknown]",) * 3: 2}
+    with_old_maps = scrape().value("probe_map_bytes")
+    late.make_folder().make_link()
+    assert wait_for(lambda: owners(scrape())) == {late.names: 2}
+    metrics = as_time_passes(lambda metrics: metrics.value("probe_map_bytes") < with_old_maps, step=10)
+    assert owners(metrics) == {late.names: 2, ("[unknown]",) * 3: 3}
+    assert metrics.books("owned") == {"hits": 5, "recorded": 5}
 
 
 def test_pods_that_have_gone_make_room(engine, configure, as_time_passes, scrape, logs, in_cgroup):

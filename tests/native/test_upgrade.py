@@ -81,7 +81,7 @@ def test_each_measure_keeps_its_totals(keeper, configure, target, how):
         assert metrics.books("noted") == {"hits": len(made), "recorded": len(made), **events}
 
 
-def test_no_hit_is_lost_or_doubled_under_load(keeper, configure, target):
+def test_under_load_no_hit_is_doubled_and_those_that_are_missed_are_a_gap(keeper, configure, target):
     config = configure(EACH_MEASURE)
     old = keeper.start(config, tree=release())
     with paused(target, "steady", 200) as load:
@@ -91,10 +91,13 @@ def test_no_hit_is_lost_or_doubled_under_load(keeper, configure, target):
         assert falls(before, new.scrape()) == {}
     with new:
         metrics, made = new.scrape(), int(load.output)
-    assert set(metrics.by("probe_hits_total", "probe").values()) == {0, made}
-    assert metrics.value("added_bytes_total") == sum(n % 7 for n in range(made))
-    assert metrics.value("timed_seconds_count") == sum(n % 7 != 3 for n in range(made))
-    assert metrics.books("noted")["events_delivered"] + metrics.books("noted")["events_lost"] == made
+    hits, detached = metrics.by("probe_hits_total", "probe"), metrics.by("probe_detached_seconds_total", "probe")
+    assert metrics.by("probe_gaps_total", "probe", "reason") == {(probe, "restart"): 1 for probe in hits}
+    for probe in hits.keys() - {"level", "levels"}:
+        # The load pauses for 200 microseconds after each call.
+        assert 0 <= made - hits[probe] <= 1 + detached[probe] / 200e-6, probe
+    assert metrics.value("plain_total") == hits["plain"]
+    assert metrics.books("noted")["events_delivered"] + metrics.books("noted")["events_lost"] == hits["noted"]
 
 
 def test_a_start_that_waits_through_the_upgrade_is_recorded_or_lost(keeper, configure, target):

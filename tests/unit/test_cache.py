@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from perfbpfd.compiling.loaders.build import Builder
+from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.compiling.loaders.cache import Cache, cache_key
 from tests.support.recorded import plan_of
 

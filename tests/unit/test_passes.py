@@ -8,7 +8,7 @@ import pytest
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiling.compiler.description import MapId
 from perfbpfd.compiling.compiler.plan import plan
-from perfbpfd.compiling.loaders.build import Builder
+from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.host.binaries import distinct
 from perfbpfd.host.facts import Facts

@@ -4,8 +4,8 @@ import pytest
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiling.compiler.plan import Hook, Plan, SiteHooks
-from perfbpfd.compiling.loaders.build import Builder
-from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.probes.language.nodes import (

@@ -19,7 +19,7 @@ def test_uncertain_events_are_shown_only_if_there_are_any(uncertain, monkeypatch
     assert main(["status"]) == 0
     for shown in (capsys.readouterr().out, status_page(snapshot).decode()):
         assert "attached" in shown
-        assert ("events uncertain 1,234" in shown) if uncertain else ("uncertain" not in shown)
+        assert ("events that may or may not be in the log: 1,234" in shown) if uncertain else ("may not" not in shown)
 
 
 def test_the_doctor_keeps_a_problem_apart_from_its_remedy(monkeypatch, capsys):

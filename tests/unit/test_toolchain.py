@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from perfbpfd.base.errors import HostError, Reason, Stopped
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.compiling.loaders import toolchain
-from perfbpfd.compiling.loaders.build import Builder
-from perfbpfd.compiling.loaders.built import Build
 from perfbpfd.compiling.loaders.cache import Cache
 from tests.support.daemon import wait_for
 from tests.support.recorded import plan_of

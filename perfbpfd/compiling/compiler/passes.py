@@ -45,6 +45,7 @@ class CompiledProbe:
     placements: tuple[tuple[Placement, ...], ...]
     watches: Watches | None
     warnings: tuple[str, ...]
+    skips_sites: bool
 
 
 @frozen
@@ -174,6 +175,7 @@ class _Compiler:
             tuple(map(tuple, used)),
             self._skips.watches,
             (*warnings, *self._skips.warnings),
+            bool(self._skipped),
         )
 
 

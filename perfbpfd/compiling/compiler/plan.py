@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field, replace
 from types import MappingProxyType
 
@@ -10,6 +10,7 @@ from perfbpfd.base.errors import HostError, ProbeError, ProbeState, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.cautions import cautions
 from perfbpfd.compiling.compiler.description import ArenaDescription, MapId, RecordFormat, Run
+from perfbpfd.compiling.compiler.failures import failing_alone
 from perfbpfd.compiling.compiler.layout.arena import counter_addresses
 from perfbpfd.compiling.compiler.passes import compile_probe
 from perfbpfd.compiling.compiler.program_sites import (
@@ -73,7 +74,12 @@ class Plan:
 
     spec: ProbeSpec
     groups: tuple[SiteHooks, ...]
-    # By placeholder. Those of a user's program are known only once it is compiled.
+    warnings: tuple[str, ...] = ()
+    # Its targets match sites that it leaves out. The warnings name them.
+    skips_sites: bool = False
+    # What `any` settled on.
+    choices: tuple[Choice, ...] = ()
+    # The rest is for the front end that makes the probe's parts. The maps go by placeholder.
     maps: Mapping[int, bpf.MapSpec] = field(default_factory=dict)
     # None for a user's program.
     arena: ArenaDescription | None = None
@@ -88,9 +94,6 @@ class Plan:
     counter_addresses: tuple[Run, ...] = ()
     # The word of the arena from which programs know how far Unix time is ahead of theirs.
     wall_clock_offset: int | None = None
-    warnings: tuple[str, ...] = ()
-    # What `any` settled on.
-    choices: tuple[Choice, ...] = ()
     # The key in the records of its profile's user stacks.
     stack_key: RecordFormat | None = None
     # The constants through which an object learns where symbols of the kernel are.
@@ -107,6 +110,10 @@ class Plan:
         topics = {column.printer.topic for record in records if record for column in record.columns}
         of_maps = {MapId.STACKS: Topic.USER_CODE, MapId.PODS: Topic.PODS}
         return topics | {topic for placeholder, topic in of_maps.items() if placeholder in self.maps}
+
+    def with_warnings(self, warnings: Iterable[str]) -> Plan:
+        """The same plan with these warnings too, each once."""
+        return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
 
     @property
     def sites_in_limit(self) -> int:
@@ -165,7 +172,8 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
         wall_clock_offset=compiled.layout.arena.word("wall_clock_offset"),
         watches=compiled.watches,
         counter_addresses=counter_addresses(compiled.layout.arena),
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=tuple(warnings),
+        skips_sites=compiled.skips_sites or any(each.skips_sites for each in resolved),
         stack_key=stacks.key.format if (stacks := compiled.layout.user_stacks) and stacks.key else None,
     )
 
@@ -179,6 +187,7 @@ def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
     groups: list[SiteHooks] = []
     warnings: list[str] = []
     missing: list[ProbeError] = []
+    skips_sites = False
     for number, (function, targets) in enumerate(program.hooks):
         try:
             resolved = resolve_function(program, function, targets, facts, variant.spec.unsafe_returns)
@@ -191,12 +200,14 @@ def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
         choice = variant.choice_for(number)
         groups += (_site_hooks(each, choice, Hook(each.point, function)) for each in resolved.placements)
         warnings += resolved.warnings
+        skips_sites |= resolved.skips_sites
     if not groups:
         raise missing[0]
     return Plan(
         variant.spec,
         tuple(groups),
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=tuple(warnings),
+        skips_sites=skips_sites,
         kernel_addresses=kernel_addresses(program, facts),
     )
 
@@ -258,7 +269,7 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})
                 raise error.at(spec.place, spec.name) from None
             errors.append(error)
         else:
-            return replace(made, spec=spec, choices=variant.choices, warnings=made.warnings + _unwinder_warnings(made))
+            return replace(made, spec=spec, choices=variant.choices).with_warnings(_unwinder_warnings(made))
     raise _no_alternative_works(errors).at(spec.place, spec.name)
 
 
@@ -272,14 +283,14 @@ def plan_all(
     results: list[Plan | ProbeError] = []
     for spec, refused in specs:
         try:
-            made = plan(spec, facts, refused)
-            if other_sites + made.sites_in_limit > MAX_TOTAL_SITES:
-                message = f"its {made.sites_in_limit} sites would pass the limit of {MAX_TOTAL_SITES} for all probes"
-                raise ProbeError(Reason.LIMIT, message, "narrow the globs")
+            with failing_alone(spec):
+                made = plan(spec, facts, refused)
+                if other_sites + made.sites_in_limit > MAX_TOTAL_SITES:
+                    message = f"its {made.sites_in_limit} sites pass the limit of {MAX_TOTAL_SITES} for all probes"
+                    raise ProbeError(Reason.LIMIT, message, "narrow the globs")
             other_sites += made.sites_in_limit
             results.append(made)
         except ProbeError as error:
-            error.at(spec.place, spec.name)
             # Its traceback would keep the facts alive.
             results.append(error.with_traceback(None))
     facts.close_binaries()

@@ -67,7 +67,8 @@ def _in_object(section: str, targets: Targets, facts: Facts, wanted: Wanted) -> 
     if clones and not placements:
         raise ProbeError(Reason.ABSENT, problem, "if the program reads none, give that name under `attach`")
     warnings = (*resolved.warnings, f"skipped: {problem}") if clones else resolved.warnings
-    return Resolved(tuple(_for_its_section(each, section, facts) for each in placements), warnings)
+    placed = tuple(_for_its_section(each, section, facts) for each in placements)
+    return Resolved(placed, warnings, resolved.skips_sites or bool(clones))
 
 
 def resolve_function(program: ProgramSpec, function: str, targets: Targets, facts: Facts, unsafe: bool) -> Resolved:

@@ -45,6 +45,8 @@ class Resolved:
 
     placements: tuple[Placement, ...]
     warnings: tuple[str, ...]
+    # Some matches are left out.
+    skips_sites: bool = False
 
 
 def site_id(site: Site) -> int:
@@ -81,11 +83,13 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
     """Find the sites of all the targets, each once. Returns that are hooked alone give a placement for each exit."""
     entries: dict[str, Placement] = {}
     warnings: list[str] = []
+    skips_sites = False
     try:
         for target in targets.names:
             matches = sources()[targets.source].find_for(target, facts, wanted)
             if matches.skipped:
                 warnings.append(skip_warning(target, matches.skipped))
+                skips_sites = True
             for site in matches.sites:
                 if site.entry.identity not in entries:
                     entries[site.entry.identity] = Placement(targets.source, target, site, at_return=False)
@@ -96,7 +100,7 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
     placements = list(entries.values())
     if wanted.returns is Returns.ALONE:
         placements = [at_exit for entry in placements for at_exit in entry.at_exits()]
-    return Resolved(tuple(placements), tuple(warnings))
+    return Resolved(tuple(placements), tuple(warnings), skips_sites)
 
 
 def alone_if(is_at_return: bool) -> Returns:

@@ -126,14 +126,10 @@ def with_sender(
 ) -> tuple[dict[str, Code], dict[int, bpf.MapSpec]]:
     """A probe's programs with the sender where they need it, and its maps with the sender's memory.
 
-    `record_sizes` has the size of a whole record for each output that is read, by its placeholder.
+    `record_sizes` has the size of a whole record for each perf event array that is read, by its placeholder.
     """
     programs, maps = dict(programs), dict(maps)
-    sizes = {
-        output: min(size, _LONGEST_RECORD)
-        for output, size in record_sizes.items()
-        if maps[output].type == bpf.MAP_PERF_EVENT_ARRAY
-    }
+    sizes = {output: min(size, _LONGEST_RECORD) for output, size in record_sizes.items()}
     if not sizes:
         return programs, maps
     sender = Sender(max(sizes.values()))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from perfbpfd.base.errors import ProbeError, mismatch, suggest
 from perfbpfd.base.frozen import frozen
@@ -15,10 +14,6 @@ from perfbpfd.probes.config.spec import Column, MapExport, ProgramSpec, SumExpor
 from perfbpfd.probes.language import syntax as ast
 from perfbpfd.probes.language.columns import CapturedColumn
 from perfbpfd.probes.language.types import Type
-from perfbpfd.probes.language.values import Topic
-
-if TYPE_CHECKING:
-    from perfbpfd.probes.ebpf_exporter.series import MapSeries
 
 
 @frozen
@@ -82,42 +77,12 @@ class Output:
 
 
 @frozen
-class MirroredMap:
-    """A metric of an ebpf_exporter file."""
-
-    placeholder: int
-    series: MapSeries
-
-
-@frozen
 class Exports:
-    """All that is read from one program. It has `maps` or `mirrored`, never both."""
+    """All that the configuration asks to be read from one program."""
 
-    maps: tuple[ExportedMap, ...] = ()
-    outputs: tuple[Output, ...] = ()
-    mirrored: tuple[MirroredMap, ...] = ()
-    warnings: tuple[str, ...] = ()
-
-    @property
-    def topics(self) -> set[Topic | None]:
-        """The kinds of name that its labels depend on."""
-        columns = (column for each in self.maps for part in each.parts for column in part.labels)
-        return {column.printer.topic for column in columns}.union(*(each.series.topics for each in self.mirrored))
-
-    @property
-    def record_sizes(self) -> dict[int, int]:
-        """The bytes that are read of each record, by the placeholder of its output."""
-        counted = {each.placeholder: each.series.key_size for each in self.mirrored if each.series.counts_records}
-        return counted | {output.placeholder: output.record.whole_size for output in self.outputs}
-
-    def renumbered(self, new: Mapping[int, int]) -> Exports:
-        """The same with other placeholders."""
-        maps = (
-            replace(each, parts=tuple(replace(part, placeholder=new[part.placeholder]) for part in each.parts))
-            for each in self.maps
-        )
-        outputs = (replace(output, placeholder=new[output.placeholder]) for output in self.outputs)
-        return replace(self, maps=tuple(maps), outputs=tuple(outputs))
+    maps: tuple[ExportedMap, ...]
+    outputs: tuple[Output, ...]
+    warnings: tuple[str, ...]
 
 
 def _label(key: Unpacker, column: Column) -> CapturedColumn:
@@ -229,4 +194,4 @@ def describe_exports(program: ProgramSpec, tables: Sequence[Table]) -> Exports:
     warnings = (
         f"{each.name} is not read, since the type of its records is not known; {each.remedy}" for each in untyped
     )
-    return Exports(tuple(maps), tuple(_output(outputs[name]) for name in chosen), warnings=tuple(warnings))
+    return Exports(tuple(maps), tuple(_output(outputs[name]) for name in chosen), tuple(warnings))

@@ -12,16 +12,16 @@ from perfbpfd.base.errors import ConfigError, ProbeError, ProbeState, Problem
 from perfbpfd.base.text import printable
 from perfbpfd.compiling.compiler.offline import offline_problems
 from perfbpfd.compiling.compiler.plan import Plan, plan_all
-from perfbpfd.compiling.loaders.build import Builder, source_of
-from perfbpfd.compiling.loaders.cache import Cache
-from perfbpfd.host import privileges
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.front_ends.builder import preview
+from perfbpfd.compiling.loaders.generated import source_of
 from perfbpfd.host.facts import Facts
 from perfbpfd.outputs.cli import options
 from perfbpfd.outputs.serve.endpoint import check_web
 from perfbpfd.probes.config.cautions import spec_cautions
 from perfbpfd.probes.config.load import load
 from perfbpfd.probes.config.spec import ProbeSpec
-from perfbpfd.running.engine.memory_limit import MemoryLimit, own_bytes, size_text
+from perfbpfd.running.engine.memory_limit import MemoryLimit, footprint_of_build, size_text
 
 EXAMPLES = ("sudo perfbpfd check --config probes.yaml", "perfbpfd check --offline --config /etc/perfbpfd")
 _SHOWN_SITES = 4
@@ -38,26 +38,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-def _with_program(result: Plan | ProbeError) -> Plan | ProbeError:
-    """Build a user's own program as well, if we have the privileges that bcc and libbpf need."""
-    if isinstance(result, ProbeError) or result.arena or not privileges.may_trace():
-        return result
-    [built] = Builder(Cache(None)).build([result])
-    return built if isinstance(built, ProbeError) else built.plan
-
-
-def _describe(spec: ProbeSpec, result: Plan | ProbeError, facts: Facts) -> Report:
-    if isinstance(result, ProbeError):
-        return {"name": spec.name, "state": result.state, "reason": result.reason, "cause": str(result)}
-    unchecked = (
-        ()
-        if result.arena or privileges.may_trace()
-        else ("its program was not compiled or relocated, which needs root",)
-    )
-    warnings = [*result.warnings, *unchecked]
-    sites = [group.function for group in result.sites]
-    report = {"name": spec.name, "state": "ok", "sites": sites, "chosen": result.chosen, "warnings": warnings}
-    return report if unchecked else {**report, "memory_bytes": own_bytes(result, facts)}
+def _describe(spec: ProbeSpec, plan: Plan | ProbeError, memory: MemoryLimit, facts: Facts) -> Report:
+    """Build a probe as far as that needs no compiler for generated code, and see whether it fits."""
+    build = preview(plan) if isinstance(plan, Plan) else None
+    if isinstance(build, Build):
+        plan = memory.admit([build]).get(spec.name, build.plan)
+    elif build:
+        plan = build
+    if isinstance(plan, ProbeError):
+        return {"name": spec.name, "state": plan.state, "reason": plan.reason, "cause": str(plan)}
+    sites = [group.function for group in plan.sites]
+    report = {"name": spec.name, "state": "ok", "sites": sites, "chosen": plan.chosen, "warnings": list(plan.warnings)}
+    if isinstance(build, Build):
+        return report | {"memory_bytes": footprint_of_build(build, facts).own_bytes}
+    return report | {"warnings": [*plan.warnings, "its program was not compiled or relocated, which needs root"]}
 
 
 def _is_failure(spec: ProbeSpec, report: Report) -> bool:
@@ -102,16 +96,12 @@ def main(arguments: argparse.Namespace) -> int:
         raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
     config, facts = load(arguments.config, arguments.web), Facts()
     check_web(config.web)
-    specs, results, memory = config.probes, [], None
+    specs, results, reports, memory = config.probes, [], [], None
     if arguments.offline:
         _check_offline(specs)
     else:
-        memory = MemoryLimit(config.max_memory, facts)
-        for result in map(_with_program, plan_all([(spec, {}) for spec in specs], facts)):
-            lack_of_room = memory.admit(result) if isinstance(result, Plan) else None
-            results.append(lack_of_room or result)
-    # With --offline there are no results, and so no reports.
-    reports = [_describe(spec, result, facts) for spec, result in zip(specs, results, strict=False)]
+        memory, results = MemoryLimit(config.max_memory, facts, {}), plan_all([(spec, {}) for spec in specs], facts)
+        reports = [_describe(spec, result, memory, facts) for spec, result in zip(specs, results, strict=True)]
     failures = sum(map(_is_failure, specs, reports))
     status = 1 if failures else 0
     if arguments.json:

@@ -12,7 +12,7 @@ from dataclasses import asdict
 
 from perfbpfd.base.errors import HostError, Keyword, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
-from perfbpfd.compiling.loaders.build import check_compiler
+from perfbpfd.compiling.loaders.generated import check_compiler
 from perfbpfd.compiling.loaders.toolchain import CompileError
 from perfbpfd.host import privileges
 from perfbpfd.host.facts import Facts

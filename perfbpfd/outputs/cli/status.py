@@ -10,19 +10,12 @@ from perfbpfd.outputs.cli import options
 from perfbpfd.outputs.cli.terminal import STATE_STYLES, show, table, text
 from perfbpfd.outputs.daemon.client import ask_once
 from perfbpfd.outputs.export.summary import Summary, books_with_lost
+from perfbpfd.outputs.export.verdict import COMPLETE
 
 EXAMPLES = ("sudo perfbpfd status", "sudo perfbpfd status --json | jq '.probes[].books'")
 _TABLE_BOOKS = ("hits", "recorded", "filtered", "lost", "pending", "missed")
-# These are shown below the table, and only when they are not 0.
-_NOTED_BOOKS = (
-    "events_delivered",
-    "events_lost",
-    "events_unwritten",
-    "events_uncertain",
-    "overflow",
-    "labels_cut",
-    "unmatched_ends",
-)
+# These are shown below the table, and only when they are not 0. What is missing is in the verdict.
+_NOTED_BOOKS = ("events_delivered", "labels_cut", "unmatched_ends")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +27,8 @@ def _notes(probe: Summary) -> list[str]:
     """The lines to print about one probe below the table."""
     books = probe["books"]
     counts = [f"{name.replace('_', ' ')} {books[name]:,}" for name in _NOTED_BOOKS if books.get(name)]
-    counts += [f"lost to {reason} {count:,}" for reason, count in probe["lost"].items() if count]
-    notes = [line.strip() for line in probe["cause"].splitlines()]
+    notes = [] if probe["verdict"] == COMPLETE else [probe["verdict"]]
+    notes += [line.strip() for line in probe["cause"].splitlines()]
     notes += [f"chose {target}" for target in probe["chosen"]]
     if probe.get("paths"):
         notes.append("attached through " + " and ".join(probe["paths"]))
@@ -46,12 +39,13 @@ def _notes(probe: Summary) -> list[str]:
 
 
 def _print_table(probes: list[Summary]) -> None:
-    rows = table("PROBE", "STATE", *(f">{name.upper()}" for name in _TABLE_BOOKS))
+    rows = table("PROBE", "STATE", *(f">{name.upper()}" for name in _TABLE_BOOKS), "VERDICT")
     for probe in probes:
         books = books_with_lost(probe)
         state = ProbeState(probe["state"])
         numbers = (f"{books[name]:,}" if name in books else "-" for name in _TABLE_BOOKS)
-        rows.add_row(text(probe["name"]), text(state, STATE_STYLES[state]), *numbers)
+        verdict = COMPLETE if probe["verdict"] == COMPLETE else text("incomplete", "yellow")
+        rows.add_row(text(probe["name"]), text(state, STATE_STYLES[state]), *numbers, verdict)
     show(rows)
 
 

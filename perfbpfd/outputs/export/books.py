@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
 from typing import TYPE_CHECKING
 
 from perfbpfd.base.errors import ProbeState
@@ -60,5 +63,12 @@ def book_families(probes: Sequence[ProbeStatus]) -> Iterator[Family]:
     yield family("target_info", "The target that `any` chose", ("target",), chosen)
     lost: dict[LabelSet, int] = {(probe.name, reason): n for probe in probes for reason, n in probe.lost.items()}
     yield family("lost_total", "Hits that could not be recorded", ("reason",), lost)
+    gaps: dict[LabelSet, int] = {(probe.name, reason): n for probe in probes for reason, n in probe.gaps.items()}
+    yield family("gaps_total", "Occasions on which hits may have passed unseen", ("reason",), gaps)
+    detached: dict[LabelSet, int] = {
+        (probe.name,): math.ceil(probe.detached_seconds * 1000) for probe in probes if probe.gaps
+    }
+    in_milliseconds = family("detached_seconds_total", "Time without hooks, since it first attached", (), detached)
+    yield replace(in_milliseconds, factor=Fraction(1, 1000))
     for key, (name, help_) in BOOKS.items():
         yield family(name, help_, (), {(probe.name,): probe.books[key] for probe in probes if key in probe.books})

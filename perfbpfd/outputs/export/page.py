@@ -12,6 +12,7 @@ from perfbpfd.base.text import printable
 from perfbpfd.outputs.export.human_text import amount, label_text, quantile
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.export.summary import Summary, books_with_lost, summarize
+from perfbpfd.outputs.export.verdict import COMPLETE
 
 # The Content-Security-Policy under which the page is served.
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -52,7 +53,9 @@ def _overview_row(probe: Summary) -> str:
     books = books_with_lost(probe)
     numbers = "".join(f"<td>{books[name]:,}</td>" if name in books else "<td></td>" for name in _OVERVIEW_BOOKS)
     name, state = _text(probe["name"]), ProbeState(probe["state"])
-    return f'<tr><td><a href="#{name}">{name}</a></td><td class="text {state}">{state}</td>{numbers}</tr>'
+    is_complete = probe["verdict"] == COMPLETE
+    verdict = f'<td class="text">{COMPLETE}</td>' if is_complete else '<td class="text failed">incomplete</td>'
+    return f'<tr><td><a href="#{name}">{name}</a></td><td class="text {state}">{state}</td>{numbers}{verdict}</tr>'
 
 
 def _bucket_table(metric: Summary) -> Iterator[str]:
@@ -92,13 +95,11 @@ def _metric(metric: Summary) -> Iterator[str]:
 
 
 def _notes(probe: Summary) -> Iterator[str]:
-    """Whatever is amiss with a probe."""
+    """A probe's verdict, and whatever else is amiss with it."""
+    yield probe["verdict"]
     if probe["cause"]:
         yield probe["cause"]
     yield from (f"warning: {warning}" for warning in probe["warnings"])
-    yield from (f"lost {count:,}: {reason}" for reason, count in probe["lost"].items() if count)
-    if uncertain := probe["books"].get("events_uncertain"):
-        yield f"events uncertain {uncertain:,}: the event log may or may not have them"
 
 
 def _section(probe: Summary) -> Iterator[str]:
@@ -126,7 +127,8 @@ def status_page(snapshot: Snapshot) -> bytes:
         f'<link rel="icon" href="data:,"><title>perfbpfd on {host}</title><style>{_STYLE}</style>',
         f"<h1>perfbpfd on {host}</h1><p>Version {__version__}, {'ready' if snapshot.ready else 'starting'}. ",
         '<a href="metrics">Metrics</a>. At rest, hits = recorded + filtered + lost + pending.</p>',
-        f'<div class="scroll"><table><tr><th>probe</th><th class="text">state</th>{headings}</tr>',
+        f'<div class="scroll"><table><tr><th>probe</th><th class="text">state</th>{headings}',
+        '<th class="text">verdict</th></tr>',
         *map(_overview_row, probes),
         "</table></div>",
         *(part for probe in probes for part in _section(probe)),

@@ -9,6 +9,7 @@ from perfbpfd.base.errors import ProbeState, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.outputs.export.books import book_families
 from perfbpfd.outputs.export.family import Family
+from perfbpfd.outputs.export.verdict import COMPLETE, what_is_missing
 
 
 @frozen
@@ -35,6 +36,15 @@ class ProbeStatus:
     began: float = 0.0
     # How the kprobes or uprobes of its globs are attached.
     paths: tuple[str, ...] = ()
+    # The occasions on which hits may have passed unseen, by reason, and the time without hooks. `gaps` is empty
+    # until it has first attached.
+    gaps: Mapping[str, int] = field(default_factory=dict)
+    detached_seconds: float = 0.0
+
+    @property
+    def verdict(self) -> str:
+        """`complete`, or what its numbers lack and why."""
+        return "; ".join(what_is_missing(self)) or COMPLETE
 
 
 @frozen

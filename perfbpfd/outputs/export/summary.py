@@ -42,7 +42,7 @@ def _metric(family: Family) -> Summary:
 
 def _probe(probe: ProbeStatus) -> Summary:
     plain = {name: value for name, value in vars(probe).items() if name != "families"}
-    return {**plain, "metrics": [_metric(family) for family in probe.families]}
+    return {**plain, "verdict": probe.verdict, "metrics": [_metric(family) for family in probe.families]}
 
 
 def summarize(snapshot: Snapshot, run_times: Mapping[str, tuple[int, int]] | None = None) -> Summary:

@@ -21,16 +21,15 @@ _METRICS = {
 OWN_NAMES = tuple(_METRICS)
 
 
-def own_families(configs: Sequence[tuple[ExporterSpec, Sequence[tuple[str, ProgramInfo]], int]]) -> Iterator[Family]:
-    """Each of `configs` is a running file, its programs with the names of their functions, and its errors so far."""
-    samples: dict[str, dict[LabelSet, int]] = {metric: {} for metric in _METRICS}
-    for exporter, programs, decoder_errors in configs:
-        name = os.path.splitext(os.path.basename(exporter.path))[0]
-        samples["enabled_configs"][name,] = 1
-        samples["decoder_errors_total"][name,] = decoder_errors
-        for function, info in programs:
-            samples["ebpf_program_info"][name, function, info.tag, str(info.id)] = 1
-            samples["ebpf_program_attached"][str(info.id),] = 1
+def own_families(exporter: ExporterSpec, programs: Sequence[tuple[str, ProgramInfo]], errors: int) -> Iterator[Family]:
+    """The series of one running file, given its programs with the names of their functions, and its errors so far."""
+    name = os.path.splitext(os.path.basename(exporter.path))[0]
+    samples: dict[str, dict[LabelSet, int]] = {
+        "enabled_configs": {(name,): 1},
+        "ebpf_program_info": {(name, function, info.tag, str(info.id)): 1 for function, info in programs},
+        "ebpf_program_attached": {(str(info.id),): 1 for _, info in programs},
+        "decoder_errors_total": {(name,): errors},
+    }
     for metric, (type_, help_, labels) in _METRICS.items():
         values = samples[metric]
         yield Family(PREFIX + metric, type_.name, help_, labels, tuple(values), (tuple(values.values()),))

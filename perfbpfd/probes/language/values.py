@@ -15,7 +15,7 @@ Shown = int | str | list[str] | None
 
 
 class Topic(enum.Enum):
-    """The kinds of name that can change while a probe runs."""
+    """The kinds of name, and other facts of the host, that can change while a probe runs."""
 
     SYMBOLS = enum.auto()
     INTERFACES = enum.auto()
@@ -24,6 +24,8 @@ class Topic(enum.Enum):
     PODS = enum.auto()
     # Cgroups whose paths no program writes down.
     CGROUPS = enum.auto()
+    # Which CPUs are online.
+    CPUS = enum.auto()
 
 
 class Names(Protocol):

@@ -4,49 +4,54 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from perfbpfd.probes.language.values import Names, Topic
+from perfbpfd.reading.readers.metrics import MetricTotals
 
-# Beside those of compiler.description.Book: the hits that reached the probe's metrics.
-RECORDED = "recorded"
-# The readings that met a key which an ebpf_exporter file could not decode.
-DECODER_ERRORS = "decoder_errors"
 _MOST_REMEMBERED = 16384
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
-class MapsReader(Protocol):
-    """Adds what one set of maps has counted to the probe's ledgers. Metrics are named by their position."""
+class MetricReader:
+    """Adds what a map has counted to the ledger of one metric. The loop owns it.
+
+    Only `read` is a must. The rest is for readers that remember which key feeds which row of the ledger.
+    """
+
+    totals: MetricTotals
+    # The kinds of name that its labels depend on.
+    topics: set[Topic | None]
 
     def read(self, names: Names, now: float) -> None:
-        """Bring the ledgers up to date."""
+        """Bring the ledger up to date."""
+        raise NotImplementedError
 
     def books(self) -> dict[str, int]:
-        """The books of these maps, as of the last `read`. Those that do not apply are left out."""
-
-    def topics(self) -> set[Topic | None]:
-        """The kinds of name that its labels depend on."""
+        """What it adds to the probe's books, as of the last `read`."""
+        return {}
 
     def forget_labels(self) -> None:
         """Names have changed, so print each key again when it next grows."""
 
-    def begin_sweep(self, metric: int, write_journal: Callable[[], bool]) -> bool:
+    def begin_sweep(self, write_journal: Callable[[], bool]) -> bool:
         """Do the part of a sweep that is quick. Returns whether keys may need the rest."""
+        return True
 
-    def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
+    def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """Free spare keys in short steps, and add to `fed` the ledger rows that still have a key."""
+        return iter(())
 
-    def release_rows(self, metric: int, rows: Container[int]) -> None:
+    def release_rows(self, rows: Container[int]) -> None:
         """Stop feeding these ledger rows."""
 
-    def renumber(self, metric: int, new_numbers: Sequence[int]) -> None:
-        """Follow a ledger after it has removed rows."""
+    def renumber(self, new_numbers: Sequence[int]) -> None:
+        """Follow the ledger after it has removed rows."""
 
     def close(self) -> None:
-        """Leave all that was read to the ledgers for good. The maps are going."""
+        """Leave all that was read to the ledger for good. The maps are going."""
 
 
 class NameNotReady(Exception):

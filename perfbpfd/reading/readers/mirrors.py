@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from perfbpfd.kernel import bpf
-from perfbpfd.probes.language.columns import LabelSet
 from perfbpfd.probes.language.values import Names, Topic
-from perfbpfd.reading.readers.base import NameNotReady
+from perfbpfd.reading.readers.base import MetricReader, NameNotReady
+from perfbpfd.reading.readers.books import DECODER_ERRORS
 from perfbpfd.reading.readers.metrics import MetricTotals
 from perfbpfd.running.state.changes import Tables
 
@@ -20,23 +20,29 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class _Decoded:
-    """A metric whose labels are decoded from a map's keys. It counts the keys that cannot be."""
+class _Decoded(MetricReader):
+    """A metric whose labels are decoded from a map's keys. It counts the keys that cannot be.
+
+    A key keeps its labels when names change. New ones would move all that it has counted to another series.
+    """
 
     def __init__(self, series: MapSeries, totals: MetricTotals, journal_table: str) -> None:
         self.totals = totals
-        self.journal_table = journal_table
+        self._journal_table = journal_table
         self.topics: set[Topic | None] = set(series.topics)
-        self.errors = 0
+        self._errors = 0
         self._series = series
 
     def _note_error(self, error: ValueError) -> None:
-        if not self.errors:
+        if not self._errors:
             log.warning("%s has a key that cannot be decoded: %s", self._series.name, error)
-        self.errors += 1
+        self._errors += 1
 
-    def forget_labels(self) -> None:
-        """A key keeps its labels. New ones would move all that it has counted to another series."""
+    def books(self) -> dict[str, int]:
+        return {DECODER_ERRORS: self._errors} if self._errors else {}
+
+    def close(self) -> None:
+        self.totals.changes.drop(self._journal_table)
 
 
 class Mirror(_Decoded):
@@ -49,15 +55,16 @@ class Mirror(_Decoded):
 
     def restore(self, tables: Tables) -> None:
         """Take up the names of things that may have gone since, such as cgroups."""
-        stored = tables.get(self.journal_table, {}).items()
+        stored = tables.get(self._journal_table, {}).items()
         self._cells = {bytes.fromhex(key): (tuple(labels), column) for key, (labels, column) in stored}
 
-    def label_sets(self) -> Iterable[LabelSet]:
-        return self.totals.ledger.labels
+    def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
+        fed.update(range(len(self.totals.ledger.labels)))
+        return iter(())
 
     def _note_cell(self, key: bytes, cell: Cell | None) -> None:
         if self.topics:
-            self.totals.changes.set(self.journal_table, key.hex(), cell)
+            self.totals.changes.set(self._journal_table, key.hex(), cell)
 
     def read(self, names: Names, now: float) -> None:
         # The zeros of so large an array would take the series of the entries that are in use.
@@ -86,17 +93,23 @@ class Mirror(_Decoded):
 
 
 class RecordCounts(_Decoded):
-    """A perf event array whose records are keys, and count 1 each. Its stream adds to `unread`."""
+    """A perf event array whose records are keys, and count 1 each.
 
-    def __init__(self, series: MapSeries, unread: Counter[bytes], totals: MetricTotals, journal_table: str) -> None:
+    Records that have not been decoded yet wait in the journal, so that a crash loses none that has left its ring.
+    """
+
+    def __init__(self, series: MapSeries, totals: MetricTotals, journal_table: str) -> None:
         super().__init__(series, totals, journal_table)
-        self._unread = unread
+        self._unread: Counter[bytes] = Counter()
 
     def restore(self, tables: Tables) -> None:
-        """There is nothing to do: all that was read is in the totals."""
+        self._unread.update({bytes.fromhex(key): count for key, [count] in tables.get(self._journal_table, {}).items()})
 
-    def label_sets(self) -> Iterable[LabelSet]:
-        return ()
+    def add(self, keys: Iterable[bytes]) -> None:
+        """Count records, and note them for the journal."""
+        for key, count in Counter(keys).items():
+            self._unread[key] += count
+            self.totals.changes.add(self._journal_table, key.hex(), [count])
 
     def read(self, names: Names, now: float) -> None:
         for key in list(self._unread):
@@ -109,5 +122,6 @@ class RecordCounts(_Decoded):
                 self._note_error(error)
                 cell = None
             count = self._unread.pop(key)
+            self.totals.changes.set(self._journal_table, key.hex(), None)
             if cell:
                 self.totals.add(self.totals.row(cell[0], now), 0, count, now)

@@ -115,8 +115,6 @@ class HostNames:
         self._last_users: OrderedDict[int, str | None] = OrderedDict()
         self.unwinder = Unwinder(self._user_symbols.correct, self._user_symbols.forget)
         self.without_waiting = _WithoutWaiting(self)
-        # For maps that are about to go, in which no hit can wait for the kubelet.
-        self.for_last_reading = _ForLastReading(self)
 
     def read_symbols(self) -> AddressTable:
         """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
@@ -245,15 +243,3 @@ class _WithoutWaiting(HostNames):
     def __init__(self, names: HostNames) -> None:
         # Both share all their attributes, also those that are set later.
         self.__dict__ = names.__dict__
-
-
-class _ForLastReading(_WithoutWaiting):
-    def pod(self, uid: str) -> tuple[str, str] | None:
-        with contextlib.suppress(NameNotReady):
-            return super().pod(uid)
-        return None
-
-    def container(self, pod_uid: str, container_id: str) -> str | None:
-        with contextlib.suppress(NameNotReady):
-            return super().container(pod_uid, container_id)
-        return None

@@ -114,12 +114,6 @@ class PodNames:
             is_sandbox = has_waited and sees_links and not may_be_another
         return name or ("" if is_sandbox else None)
 
-    def wait_briefly(self) -> None:
-        """Give the names that are missing a moment to appear."""
-        with self._news:
-            overdue = self._clock.now() - NAME_PATIENCE
-            self._news.wait_for(lambda: all(since <= overdue for since in self._missed_since.values()), _BRIEF_PATIENCE)
-
     def add_map(self, names: bpf.Map) -> None:
         """Keep the latest pods in a probe's map, from now on. It may have those of the last daemon."""
         stored = dict(names.items())

@@ -21,6 +21,7 @@ from perfbpfd.probes.decoders.ksym import ProfileStack
 from perfbpfd.probes.language.columns import LabelSet, label_set
 from perfbpfd.reading.readers.ledger import MAKE_ROOM_AFTER
 from perfbpfd.reading.readers.names import HostNames
+from perfbpfd.reading.readers.totals import ProbeTotals
 from perfbpfd.reading.stacks.messages import Counted, Frames, PackedStack, frame_ids, unpack
 
 # What stands for the stack of a hit that has none of the kind that is wanted.
@@ -139,6 +140,12 @@ class ProfileReading:
     table: StackTable
     # When the probe began to count, in Unix time.
     began: float
+
+    @classmethod
+    def of(cls, spec: ProbeSpec, totals: ProbeTotals) -> ProfileReading:
+        """On the loop: the profile of a probe that has just been read."""
+        families = tuple(metric.family() for metric in totals.metrics[len(totals.exported) :])
+        return cls(spec, families, totals.kept(StackTable), totals.began or totals.opened)
 
     def profile(self) -> Profile:
         """The unwinder must have been flushed since the reading."""

@@ -78,10 +78,6 @@ class SeriesReader:
         """The same for each series in a range."""
         return list(map(sum, zip(*(self._seen[word][first:end] for word in self._tally_words()), strict=True)))
 
-    def hits_in(self, words: memoryview, count: int) -> int:
-        """The hits of the first `count` series in `words`. This changes nothing."""
-        return sum(sum(words[self._run.words(word, count)]) for word in self._tally_words())
-
     def read(self, words: memoryview, count: int, labels_of: LabelsOf, now: float) -> None:
         """Add to the ledger what the first `count` series have gained.
 
@@ -198,14 +194,6 @@ class SeriesReader:
     def renumber(self, new_numbers: Sequence[int]) -> None:
         """Follow the ledger after it has removed rows."""
         self.rows = [NO_ROW if row == NO_ROW else new_numbers[row] for row in self.rows]
-
-    def skip(self, words: memoryview, count: int) -> None:
-        """Take what the first `count` series hold in `words` as read, without adding it to the ledger."""
-        self._extend(count)
-        self._seen = [words[self._run.words(word, len(self.rows))].tolist() for word in range(len(self._feeds))]
-        self._last_copy = self._hits = None
-        for index in range(len(self.rows)):
-            self.bind(index, NO_ROW)
 
     def close(self) -> None:
         """Leave all that was read to the ledger for good. The arena is going."""

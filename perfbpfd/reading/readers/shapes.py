@@ -10,8 +10,6 @@ from typing import Any
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.check.profile import WEIGHTS
-from perfbpfd.compiling.loaders.built import Build
-from perfbpfd.compiling.loaders.tables import ExportedMap, MirroredMap
 from perfbpfd.outputs.export.family import Family
 from perfbpfd.outputs.export.metric_types import METRIC_TYPES
 from perfbpfd.probes.config.spec import MetricSpec, ProbeSpec
@@ -68,46 +66,8 @@ def _generated_shape(spec: ProbeSpec, metric: MetricSpec) -> MetricShape:
     )
 
 
-def _table_shape(spec: ProbeSpec, table: ExportedMap) -> MetricShape:
-    export = table.export
-    return MetricShape(
-        name=measures()[export.measure.kind].metric(f"{spec.name}_{export.name}", export.measure),
-        type=export.type,
-        help=export.help.strip() or spec.help.strip() or f"The table {export.map} of the program {spec.name}",
-        labels=tuple(column.name for column in table.parts[0].labels),
-        width=len(export.measure.bounds) + (2 if export.sum else 1),
-        factor=export.measure.factor,
-        bounds=export.measure.bounds,
-    )
-
-
-def _mirrored_shape(mirrored: MirroredMap) -> MetricShape:
-    series = mirrored.series
-    return MetricShape(
-        name=series.name,
-        type=series.type,
-        help=series.metric.help,
-        labels=series.labels,
-        width=series.width,
-        factor=series.factor,
-        bounds=series.bounds,
-        exported=lambda family: replace(family, bound_texts=series.bound_texts),
-        is_mirror=not series.counts_records,
-        expire=series.metric.flush_interval,
-    )
-
-
-def shapes_of(build: Build) -> list[MetricShape]:
-    """The shapes of a probe's metrics."""
-    spec = build.plan.spec
-    if build.exports:
-        of_tables = [_table_shape(spec, table) for table in build.exports.maps]
-        return of_tables or list(map(_mirrored_shape, build.exports.mirrored))
-    return generated_shapes(spec)
-
-
 def generated_shapes(spec: ProbeSpec) -> list[MetricShape]:
-    """The same for a probe that is not a user's program. They do not depend on the host."""
+    """The shapes of a generated probe's metrics, with those of its profile last. They do not depend on the host."""
     shapes = [_generated_shape(spec, metric) for metric in spec.metrics]
     return shapes + _profile_shapes(spec, shapes[0].labels)
 

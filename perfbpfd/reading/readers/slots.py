@@ -55,32 +55,33 @@ class SlotReader:
         # The sweeps since a key came or went, and the claims of slots that had been made by then.
         self._quiet_sweeps = self._claims_at_last_sweep = 0
 
-    def _states(self, words: memoryview) -> memoryview:
-        return words[self.description.slots.words()]
+    @property
+    def _states(self) -> memoryview:
+        return self._words[self.description.slots.words()]
 
-    def used(self, words: memoryview) -> int:
+    def _slots_in_use(self) -> int:
         """How many slots, from the first on, may have taken a hit."""
         # A program counts its claim of a slot after taking it, and before any hit can go there.
-        claims = words[self.description.claims]
+        claims = self._words[self.description.claims]
         if claims != self._claims:
             fence_for()()
-            last_taken = len(self._states(words).tobytes().rstrip(b"\0"))
+            last_taken = len(self._states.tobytes().rstrip(b"\0"))
             self._claims, self._used = claims, max(self._used, round_up(last_taken, WORD) // WORD)
         return max(self._used, len(self.series.rows))
 
-    def _raw_key(self, words: memoryview, slot: int) -> bytes:
+    def _raw_key(self, slot: int) -> bytes:
         fence_for()()
         first = self.description.slots.at(slot) + self.description.key_offset
-        return words[first : first + self._key_format.size // WORD].tobytes()
+        return self._words[first : first + self._key_format.size // WORD].tobytes()
 
-    def _key(self, words: memoryview, slot: int) -> tuple[Any, ...]:
-        return self._key_format.unpack(self._raw_key(words, slot))
+    def _key(self, slot: int) -> tuple[Any, ...]:
+        return self._key_format.unpack(self._raw_key(slot))
 
-    def _labels(self, words: memoryview, slot: int, names: Names) -> LabelSet:
-        return label_set(self.description.key.columns, self._key(words, slot), names)
+    def _labels(self, slot: int, names: Names) -> LabelSet:
+        return label_set(self.description.key.columns, self._key(slot), names)
 
-    def read(self, words: memoryview, names: Names, now: float) -> None:
-        self.series.read(words, self.used(words), lambda slot: self._labels(words, slot, names), now)
+    def read(self, names: Names, now: float) -> None:
+        self.series.read(self._words, self._slots_in_use(), lambda slot: self._labels(slot, names), now)
         if self.exemplars:
             self.exemplars.read(self._words, names)
 
@@ -88,7 +89,7 @@ class SlotReader:
         """Tell the programs which slots to try. They check each, so a list that is a little stale does no harm."""
         where, words = self.description, self._words
         free_state = SlotState.FREE.value
-        free = [slot for slot, state in enumerate(self._states(words).tolist()) if state == free_state]
+        free = [slot for slot, state in enumerate(self._states.tolist()) if state == free_state]
         freed = (slot for slot in (*just_freed, *free) if slot >= where.reserved)
         # What was free before may be taken meanwhile, so what has just been freed goes first.
         ordered = array.array("Q", dict.fromkeys(freed))
@@ -98,11 +99,11 @@ class SlotReader:
 
     def keys_with_series(self) -> list[bytes]:
         """The keys that feed a series of their own, those of the series that grew last first."""
-        ledger, states = self._totals.ledger, self._states(self._words).tolist()
+        ledger, states = self._totals.ledger, self._states.tolist()
         rows, without_series = self.series.rows, (NO_ROW, ledger.overflow_row)
         slots = [slot for slot, row in enumerate(rows) if row not in without_series and states[slot] in _IN_USE]
         slots.sort(key=lambda slot: ledger.last_grown[rows[slot]], reverse=True)
-        return list(dict.fromkeys(self._raw_key(self._words, slot) for slot in slots))
+        return list(dict.fromkeys(self._raw_key(slot) for slot in slots))
 
     def give_slots(self, keys: Sequence[bytes]) -> None:
         """Give as many of these keys a slot as fit. No program may have counted in this arena yet."""
@@ -112,7 +113,7 @@ class SlotReader:
             self._keys.update(key, struct.pack("Q", slot))
             first = where.slots.at(slot) + where.key_offset
             words[first : first + len(key) // WORD] = memoryview(key).cast("Q")
-            self._states(words)[slot] = SlotState.LIVE
+            self._states[slot] = SlotState.LIVE
             words[where.claims] += 1
         if keys:
             # With no home left at 0, programs ask the map of keys, and move each key to its home at its first hit.
@@ -120,13 +121,13 @@ class SlotReader:
 
     def sweep_lanes(self, write_journal: Callable[[], bool]) -> None:
         """Free the lanes that have become quiet, starting just after a `read`."""
-        states = self._states(self._words)[: min(self.description.reserved, len(self.series.rows))].tolist()
+        states = self._states[: min(self.description.reserved, len(self.series.rows))].tolist()
         if any(states):
             self._free_retired(states, write_journal)
             hits, hits_before = self.series.hits_of_each(0, len(states)), self._hits_of_lanes
             for lane, (state, count, before) in enumerate(zip(states, hits, hits_before, strict=False)):
                 if state == SlotState.LIVE and count - before < _LEAST_HITS_OF_A_LANE:
-                    self._states(self._words)[lane] = SlotState.RETIRED
+                    self._states[lane] = SlotState.RETIRED
             self._hits_of_lanes = hits
 
     def is_sweep_due(self) -> bool:
@@ -138,7 +139,7 @@ class SlotReader:
 
     def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """Sweep in short steps, starting just after a `read`. The ledger rows that keep a key are added to `fed`."""
-        lanes, states = self.description.reserved, self._states(self._words)[: len(self.series.rows)].tolist()
+        lanes, states = self.description.reserved, self._states[: len(self.series.rows)].tolist()
         fed.update(row for row, state in zip(self.series.rows[:lanes], states, strict=False) if state in _IN_USE)
         states[:lanes] = [SlotState.FREE.value] * min(lanes, len(states))
         self._free_retired(states, write_journal)
@@ -164,8 +165,8 @@ class SlotReader:
                 needs_room or self._quiet_sweeps > 2 or is_power_of_two(self._idle_sweeps[slot])
             )
             if self._is_spare(slot, names, fed_by_others, looks_for_owner):
-                self._keys.delete(self._raw_key(self._words, slot))
-                self._states(self._words)[slot] = SlotState.RETIRED
+                self._keys.delete(self._raw_key(slot))
+                self._states[slot] = SlotState.RETIRED
                 self._quiet_sweeps = 0
             else:
                 fed.add(self.series.rows[slot])
@@ -181,7 +182,7 @@ class SlotReader:
         if self.exemplars:
             self.exemplars.clear(self._words, freed)
         for slot in freed:
-            self._states(self._words)[slot] = SlotState.FREE
+            self._states[slot] = SlotState.FREE
         has_more_to_offer = any(slot >= self.description.reserved for slot in freed)
         if has_more_to_offer or self._words[self.description.cursor] > self._capacity // 2:
             self.offer_free(freed)
@@ -194,7 +195,7 @@ class SlotReader:
             is_idle = state in _IN_USE and slot < len(hits_before) and count == hits_before[slot]
             self._idle_sweeps[slot] = self._idle_sweeps[slot] + 1 if is_idle else 0
             if state == orphan_state:
-                self._states(self._words)[slot] = SlotState.RETIRED
+                self._states[slot] = SlotState.RETIRED
             elif is_idle:
                 idle.append(slot)
             elif state in _IN_USE:
@@ -206,11 +207,11 @@ class SlotReader:
         ledger = self._totals.ledger
         try:
             row = self.series.rows[slot]
-            if row == NO_ROW and (row := ledger.find(self._labels(self._words, slot, names))) != NO_ROW:
+            if row == NO_ROW and (row := ledger.find(self._labels(slot, names))) != NO_ROW:
                 self.series.bind(slot, row)
             if row in (NO_ROW, ledger.overflow_row) or row in fed_by_others:
                 return True
             columns = self.description.key.columns
-            return looks_for_owner and any(column.is_gone(self._key(self._words, slot), names) for column in columns)
+            return looks_for_owner and any(column.is_gone(self._key(slot), names) for column in columns)
         except NameNotReady:
             return False

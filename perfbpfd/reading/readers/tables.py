@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from perfbpfd.base.quantities import signed
-from perfbpfd.compiling.loaders.tables import ExportedMap, Exports, MirroredMap, TablePart
+from perfbpfd.compiling.loaders.tables import ExportedMap, TablePart
 from perfbpfd.kernel import bpf
 from perfbpfd.outputs.export.metric_types import METRIC_TYPES
 from perfbpfd.probes.language.columns import LabelSet, label_set
 from perfbpfd.probes.language.values import Names, Topic
-from perfbpfd.reading.readers.base import DECODER_ERRORS, NameNotReady
+from perfbpfd.reading.readers.base import MetricReader, NameNotReady
 from perfbpfd.reading.readers.metrics import MetricTotals
-from perfbpfd.reading.readers.mirrors import Mirror, RecordCounts
-from perfbpfd.running.state import names as stored
 from perfbpfd.running.state.changes import Tables
 
 _INDEX_SIZE = 4
@@ -39,22 +36,19 @@ def _growth(before: Sequence[int], after: Sequence[int], bits: int) -> int:
     return sum(_gain(old, new, bits) for old, new in pairs)
 
 
-class _Table:
-    """One table, as a metric or as the sum of one.
+class TableReader(MetricReader):
+    """Reads one table, as a metric or as the sum of one.
 
     The program owns the table, and may delete a key or lower its value at any time, so all growth goes into the
     journal as it is read. Where a value is an array of slots, each element goes by the key followed by its index.
     """
 
-    # Every key can be printed.
-    errors = 0
-
     def __init__(
         self, exported: ExportedMap, part: TablePart, table: bpf.Map, totals: MetricTotals, journal_table: str
     ) -> None:
         self.totals = totals
-        self.journal_table = journal_table + "/sum" if part.is_sum else journal_table
-        self.topics = {column.printer.topic for column in part.labels}
+        self._journal_table = journal_table + "/sum" if part.is_sum else journal_table
+        self.topics: set[Topic | None] = {column.printer.topic for column in part.labels}
         self._export = exported.export
         self._part = part
         self._table = table
@@ -64,12 +58,8 @@ class _Table:
 
     def restore(self, tables: Tables) -> None:
         """Version 1 stored one number for a key, the sum over all CPUs."""
-        stored_values = tables.get(self.journal_table, {}).items()
+        stored_values = tables.get(self._journal_table, {}).items()
         self._seen = {bytes.fromhex(key): it if isinstance(it, list) else [it] for key, it in stored_values}
-
-    def label_sets(self) -> Iterable[LabelSet]:
-        """Those that a key still feeds."""
-        return self._labels.values()
 
     def forget_labels(self) -> None:
         self._labels = {}
@@ -139,73 +129,15 @@ class _Table:
                 continue
             self.totals.add(row, column, _growth(before, value, self._part.values[0].bits), now)
             self._seen[key] = value
-            changes.set(self.journal_table, key.hex(), value)
+            changes.set(self._journal_table, key.hex(), value)
         for key in self._seen.keys() - values.keys():
             del self._seen[key]
-            changes.set(self.journal_table, key.hex(), None)
+            changes.set(self._journal_table, key.hex(), None)
 
-
-class TablesReader:
-    """A MapsReader for the tables of a user's program, whose maps are stored under `content`.
-
-    `unread` has, by placeholder, the records that are to be counted.
-    """
-
-    def __init__(
-        self,
-        content: str,
-        exports: Exports,
-        maps: Mapping[int, bpf.Map],
-        unread: Mapping[int, Counter[bytes]],
-        metrics: Sequence[MetricTotals],
-    ) -> None:
-        self._tables: list[_Table | Mirror | RecordCounts] = []
-        exported: Sequence[ExportedMap | MirroredMap] = exports.maps or exports.mirrored
-        for each, totals in zip(exported, metrics, strict=True):
-            journal_table = stored.keys_table(content, totals.position)
-            if isinstance(each, ExportedMap):
-                self._tables += (_Table(each, it, maps[it.placeholder], totals, journal_table) for it in each.parts)
-            elif each.series.counts_records:
-                self._tables.append(RecordCounts(each.series, unread[each.placeholder], totals, journal_table))
-            else:
-                self._tables.append(Mirror(each.series, maps[each.placeholder], totals, journal_table))
-
-    def restore(self, tables: Tables) -> None:
-        for table in self._tables:
-            table.restore(tables)
-
-    def read(self, names: Names, now: float) -> None:
-        for table in self._tables:
-            table.read(names, now)
-
-    def books(self) -> dict[str, int]:
-        """It has none of hits: only the program knows how often it ran."""
-        errors = sum(table.errors for table in self._tables)
-        return {DECODER_ERRORS: errors} if errors else {}
-
-    def topics(self) -> set[Topic | None]:
-        return {topic for table in self._tables for topic in table.topics}
-
-    def forget_labels(self) -> None:
-        for table in self._tables:
-            table.forget_labels()
-
-    def begin_sweep(self, metric: int, write_journal: Callable[[], bool]) -> bool:
-        return True
-
-    def sweep(self, metric: int, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
+    def sweep(self, names: Names, write_journal: Callable[[], bool], fed: set[int]) -> Iterator[None]:
         """The keys are the program's, so none is freed."""
-        for table in self._tables:
-            if table.totals.position == metric:
-                fed.update(map(table.totals.ledger.find, table.label_sets()))
+        fed.update(map(self.totals.ledger.find, self._labels.values()))
         return iter(())
 
-    def release_rows(self, metric: int, rows: Container[int]) -> None:
-        """There is nothing to do: a key's row is looked up each time that it grows."""
-
-    def renumber(self, metric: int, new_numbers: Sequence[int]) -> None:
-        """There is nothing to do, as for `release_rows`."""
-
     def close(self) -> None:
-        for table in self._tables:
-            table.totals.changes.drop(table.journal_table)
+        self.totals.changes.drop(self._journal_table)

@@ -5,41 +5,92 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from perfbpfd.base.errors import Gap
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.description import Book
-from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.front_ends.builder import shapes_without_build, stored_parts
+from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.reading.readers.events import EventAccount
+from perfbpfd.reading.readers.gaps import Gaps
 from perfbpfd.reading.readers.misses import MissCounter
-from perfbpfd.reading.readers.shapes import MetricShape, generated_shapes, shapes_of
+from perfbpfd.reading.readers.shapes import MetricShape
 from perfbpfd.reading.readers.totals import ProbeTotals
-from perfbpfd.running.engine.context import Context
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine.deployment import Deployment, probe_table
-from perfbpfd.running.engine.hooks import Attachment, HookSet
-from perfbpfd.running.engine.maps import ProbeMaps
+from perfbpfd.running.engine.generation import Generation, borrow_maps
+from perfbpfd.running.engine.hooks import HookSet
 from perfbpfd.running.engine.switch import Switch
 from perfbpfd.running.state import names, v1
 from perfbpfd.running.state.changes import Tables
 from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.identity import Identity, identity
-from perfbpfd.running.state.journal import Damaged, Journal
+from perfbpfd.running.state.journal import Contents, Damaged, Journal
 from perfbpfd.running.state.names import StoredName
+from perfbpfd.running.state.store import Store
 
 log = logging.getLogger(__name__)
 
 
 @frozen
-class _Adopter:
-    """The probe that is to go on from what was stored. It has no build if it cannot run on this host just now."""
+class _Stored:
+    """An open journal with what it holds, and the generation under which it is stored."""
 
-    spec: ProbeSpec
-    shapes: Sequence[MetricShape]
-    build: Build | None
+    generation: str
+    journal: Journal
+    tables: Tables
+
+
+def _journal_generations(probe: str, store: Store) -> list[str]:
+    return [name.generation for name in store.inherited(probe) if name.role == names.JOURNAL_ROLE]
+
+
+def _journals_of(spec: ProbeSpec, store: Store) -> Iterator[_Stored]:
+    """The journals of this version that a probe can go on from, for the caller to close. Raises Damaged or OSError.
+
+    A crash during a reload may have left a second one, of another meaning.
+    """
+    for generation in filter(names.is_current, _journal_generations(spec.name, store)):
+        handle = store.borrow(spec.name, StoredName(generation, names.JOURNAL_ROLE))
+        assert handle
+        with contextlib.ExitStack() as undo:
+            journal, tables = Journal.open(undo.enter_context(handle))
+            about_probe = tables.get(names.PROBE_TABLE, {})
+            if not about_probe.keys() >= {"identity", "shapes"}:
+                raise Damaged
+            if not identity(spec).continues(Identity(*about_probe["identity"])):
+                continue
+            undo.pop_all()
+        yield _Stored(generation, journal, tables)
+
+
+def _journal_for(spec: ProbeSpec, shapes: Sequence[MetricShape], store: Store) -> _Stored | None:
+    """The one of those whose metrics have these shapes."""
+    for stored in _journals_of(spec, store):
+        if stored.tables[names.PROBE_TABLE]["shapes"] == [shape.stored() for shape in shapes]:
+            return stored
+        stored.journal.close()
+    return None
+
+
+def _converted_journal(build: Build, facts: Facts, store: Store) -> _Stored | None:
+    """A new journal with what version 1 left. The old one stays as it is until this has been stored."""
+    converted = v1.convert(store, build.plan.spec, build.description.specs, facts)
+    if converted is None:
+        return None
+    converted.tables[names.PROBE_TABLE].update(probe_table(build.plan.spec, build.shapes))
+    return _Stored(names.new_generation(), Journal.create(converted), converted.tables)
+
+
+def converted_inventory(store: Store) -> Contents | None:
+    """What version 1 left of the inventory. Raises Damaged or OSError."""
+    return v1.convert(store, None, {}, None)
 
 
 def adopt(build: Build, facts: Facts, switch: Switch, context: Context) -> Deployment | None:
@@ -47,107 +98,99 @@ def adopt(build: Build, facts: Facts, switch: Switch, context: Context) -> Deplo
 
     Raises OSError if that cannot be opened just now.
     """
-    adopter = _Adopter(build.plan.spec, shapes_of(build), build)
-    probe, contents = adopter.spec.name, _journal_contents(adopter, context)
+    spec, store = build.plan.spec, context.store
+    generations = _journal_generations(spec.name, store)
+    if not generations:
+        return None
     try:
         # A journal of version 1 beside a later one has been taken up already.
-        if any(map(names.is_current, contents)):
-            deployment = _from_journals(adopter, switch, context)
+        if any(map(names.is_current, generations)):
+            stored = _journal_for(spec, build.shapes, store)
         else:
-            deployment = _from_version_1(adopter, facts, switch, context)
+            stored = _converted_journal(build, facts, store)
+        if stored:
+            return _restore(spec, build.shapes, build, stored, switch, context)
+        log.info('probe "%s": it has changed since the last daemon ran it, so it starts afresh', spec.name)
     except Damaged:
-        log.warning('probe "%s": what was stored is damaged, so it starts afresh', probe)
-        return None
-    if contents and not deployment:
-        log.info('probe "%s": it has changed since the last daemon ran it, so it starts afresh', probe)
-    return deployment
-
-
-def adopt_totals(spec: ProbeSpec, switch: Switch, context: Context) -> Deployment | None:
-    """The same for a generated probe that has no build, such as one that waits for its module.
-
-    Raises Damaged or OSError.
-    """
-    return _from_journals(_Adopter(spec, generated_shapes(spec), None), switch, context)
-
-
-def _journal_contents(adopter: _Adopter, context: Context) -> list[str]:
-    return [name.content for name in context.store.inherited(adopter.spec.name) if name.role == names.JOURNAL_ROLE]
-
-
-def _borrow_journal(adopter: _Adopter, content: str, context: Context) -> Handle:
-    handle = context.store.borrow(adopter.spec.name, StoredName(content, names.JOURNAL_ROLE))
-    assert handle
-    return handle
-
-
-def _from_journals(adopter: _Adopter, switch: Switch, context: Context) -> Deployment | None:
-    """From the journal of this version that is the adopter's. A crash during a reload may have left two."""
-    own = probe_table(adopter.spec, adopter.shapes)
-    for content in filter(names.is_current, _journal_contents(adopter, context)):
-        with contextlib.ExitStack() as undo:
-            journal, tables = Journal.open(undo.enter_context(_borrow_journal(adopter, content, context)))
-            stored = tables[names.PROBE_TABLE]
-            if identity(adopter.spec).continues(Identity(*stored["identity"])) and stored["shapes"] == own["shapes"]:
-                undo.pop_all()
-                return _restore(adopter, content, journal, tables, switch, context)
+        log.warning('probe "%s": what was stored is damaged, so it starts afresh', spec.name)
     return None
 
 
-def _from_version_1(adopter: _Adopter, facts: Facts, switch: Switch, context: Context) -> Deployment | None:
-    """Its journal is copied into a new one, and stays as it is until that has been stored."""
-    assert adopter.build
-    converted = v1.convert(context.store, adopter.spec, adopter.build.plan.maps, facts)
-    if converted is None:
-        return None
-    converted.tables[names.PROBE_TABLE].update(probe_table(adopter.spec, adopter.shapes))
-    return _restore(adopter, names.new_content(), Journal.create(converted), converted.tables, switch, context)
+def adopt_totals(spec: ProbeSpec, switch: Switch, context: Context) -> Deployment | None:
+    """The same for a probe that has no build, if its totals can be read without one. Raises Damaged or OSError."""
+    shapes = shapes_without_build(spec)
+    stored = _journal_for(spec, shapes, context.store) if shapes else None
+    return _restore(spec, shapes, None, stored, switch, context) if shapes and stored else None
+
+
+def detach_stored_hooks(spec: ProbeSpec, gap: Gap, context: Context) -> None:
+    """Detach the last daemon's hooks, if they are those of this very probe. Raises Damaged or OSError.
+
+    Those of a probe that meant something else go on counting, since the change may be a mistake.
+    """
+    for stored in _journals_of(spec, context.store):
+        with contextlib.closing(stored.journal):
+            Gaps(stored.journal, stored.tables).begin_at_last_sighting(gap, context.now())
+        context.store.discard_hooks(spec.name)
 
 
 def _restore(
-    adopter: _Adopter, content: str, journal: Journal, tables: Tables, switch: Switch, context: Context
+    spec: ProbeSpec,
+    shapes: Sequence[MetricShape],
+    build: Build | None,
+    stored: _Stored,
+    switch: Switch,
+    context: Context,
 ) -> Deployment:
     """Open the maps and hooks that a journal names. The journal is closed if that fails."""
-    probe = adopter.spec.name
+    journal, tables = stored.journal, stored.tables
     with contextlib.ExitStack() as undo:
         undo.callback(journal.close)
-        totals = ProbeTotals(journal, tables, adopter.shapes, adopter.spec.max_series, context.now())
-        deployment = Deployment(content, totals, context)
+        totals = ProbeTotals(journal, tables, shapes, spec.max_series, context.now())
+        deployment = Deployment(spec, stored.generation, totals, context)
         undo.callback(deployment.close)
         deployment.knows_misses = tables[names.PROBE_TABLE].get("knows_misses", False)
-        for maps_content, description in tables.get(names.MAPS_TABLE, {}).items():
-            maps = ProbeMaps.borrow(probe, maps_content, MapsDescription.load(description), context)
-            undo.callback(maps.close)
-            maps.ring_roles = dict(tables.get(names.rings_table(maps_content), {}))
-            deployment.add_maps(maps, adopter.build, tables)
-        deployment.hooks = _live_hooks(probe, deployment.maps, switch, context)
+        for name, described in tables.get(names.MAPS_TABLE, {}).items():
+            description = MapsDescription.load(described)
+            maps = borrow_maps(spec.name, name, description, context)
+            generation = deployment.new_generation(name, description, maps, tables)
+            undo.callback(generation.close)
+            generation.open(stored_parts(description, shapes, build))
+            deployment.add(generation)
+        deployment.hooks = _live_hooks(spec.name, deployment.generations, switch, context.store)
         deployment.misses = MissCounter(journal, deployment.hooks.miss_readers(context) if deployment.hooks else ())
-        EventAccount(journal).settle_after_restart(probe, deployment.totals.books().get(Book.EVENTS_SENT))
+        if not deployment.hooks:
+            totals.gaps.begin_at_last_sighting(Gap.RESTART, context.now())
+        elif build and any(part.has_gap_at_restart for part in build.parts):
+            totals.gaps.count(Gap.RESTART)
+        EventAccount(journal).settle_after_restart(spec.name, totals.books().get(Book.EVENTS_SENT))
         undo.pop_all()
     return deployment
 
 
-def _live_hooks(probe: str, sets: list[ProbeMaps], switch: Switch, context: Context) -> HookSet | None:
-    """The stored hooks that are switched on and count into one of these sets of maps. All others are detached."""
-    store, live = context.store, None
-    stored = [name for name in store.inherited(probe) if name.role.startswith(names.HOOK_ROLES)]
-    # Hooks with a token come first: beside them, those of version 1 are left over from an upgrade.
-    for content in sorted({name.content for name in stored}, key=names.is_current, reverse=True):
-        if names.token_of(content) in (None, switch.token):
-            live = live or _borrow_hooks(probe, content, sets, switch, context)
+def _live_hooks(probe: str, generations: list[Generation], switch: Switch, store: Store) -> HookSet | None:
+    """The stored hooks that are switched on and count into one of these generations. The others are detached.
+
+    Those of version 1 have no switch. They count on, until the probe's new hooks take their place in the store.
+    """
+    current = (name for name in store.inherited(probe) if names.is_current(name.generation))
+    stored, live = [name for name in current if name.role.startswith(names.HOOK_ROLES)], None
+    for name in {name.generation for name in stored}:
+        if names.token_of(name) == switch.token:
+            live = live or _borrow_hooks(probe, name, generations, switch, store)
     store.discard(probe, set(stored).difference(live.handles() if live else ()))
     return live
 
 
-def _borrow_hooks(probe: str, content: str, sets: list[ProbeMaps], switch: Switch, context: Context) -> HookSet | None:
-    """The hooks stored under one content, if they are all there and all use the same one of these sets of maps."""
-    store, attachments = context.store, {}
-    roles = [name.role for name in store.inherited(probe) if name.content == content]
+def _borrow_hooks(probe: str, name: str, generations: list[Generation], switch: Switch, store: Store) -> HookSet | None:
+    """The set of hooks of this name, if they are all there and all use the same one of these generations of maps."""
+    attachments = {}
+    roles = [stored.role for stored in store.inherited(probe) if stored.generation == name]
     with contextlib.ExitStack() as undo:
         for hook in {role.partition("-")[2] for role in roles if role.startswith(names.HOOK_ROLES)}:
             handles = []
             for role in names.HOOK_ROLES:
-                handle = store.borrow(probe, StoredName(content, role + hook))
+                handle = store.borrow(probe, StoredName(name, role + hook))
                 if handle is None:
                     return None
                 handles.append(undo.enter_context(handle))
@@ -155,11 +198,11 @@ def _borrow_hooks(probe: str, content: str, sets: list[ProbeMaps], switch: Switc
         if not all(_is_program(each.program) for each in attachments.values()):
             return None
         used = {map_id for each in attachments.values() for map_id in program_info(each.program).map_ids}
-        for maps in sets:
-            # Beside one set, a program may have maps of its own.
-            if used <= {switch.map.id} or any(each.id in used for each in maps.own_maps):
+        for generation in generations:
+            # Beside one generation, a program may have maps of its own.
+            if used <= {switch.map.id} or any(each.id in used for each in generation.own_maps):
                 undo.pop_all()
-                return HookSet(probe, content, maps, attachments)
+                return HookSet(probe, name, generation, attachments)
     return None
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeState
 from perfbpfd.outputs.export.family import Family
 from perfbpfd.outputs.export.snapshot import ProbeStatus
+from perfbpfd.probes.language.columns import LabelSet
 from perfbpfd.probes.language.values import Topic
-from perfbpfd.reading.readers.base import DECODER_ERRORS
-from perfbpfd.running.engine.context import Context
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine.view import ProbeView
 
 log = logging.getLogger(__name__)
@@ -31,32 +32,22 @@ class Board:
         self.views = {name: self.views[name] for name in probes if name in self.views}
 
     def publish(self, view: ProbeView) -> None:
-        for stream in view.streams:
-            stream.reader.start(self._context.loop)
+        for part in view.parts:
+            part.start_reading()
         views = {**self.views, view.spec.name: view}
         self.views = {name: views[name] for name in self._order if name in views}
-
-    def topics(self) -> set[Topic | None]:
-        """The kinds of name that any probe depends on."""
-        return {topic for view in self.views.values() for topic in view.topics()}
 
     def statuses(self) -> tuple[ProbeStatus, ...]:
         names, now = self._context.names.without_waiting, self._context.now()
         return tuple(view.status(names, now) for view in self.views.values())
 
-    def exporter_families(self) -> Iterable[Family]:
-        """ebpf_exporter's own metrics, if any of its files is running."""
-        running = [
-            (view.spec.exporter, view.programs, view.totals.books().get(DECODER_ERRORS, 0))
-            for view in self.views.values()
-            if view.spec.exporter and view.totals and view.state is ProbeState.ATTACHED
-        ]
-        if not running:
-            return ()
-        # Imported here, so that a daemon without such a probe does without its memory.
-        from perfbpfd.probes.ebpf_exporter.own_metrics import own_families
-
-        return own_families(running)
+    def shared_families(self) -> Iterable[Family]:
+        """The metrics to which the parts of several probes add series."""
+        attached = (view for view in self.views.values() if view.state is ProbeState.ATTACHED)
+        by_name: dict[str, tuple[Family, dict[LabelSet, int]]] = {}
+        for family in (family for view in attached for part in view.parts for family in part.families()):
+            by_name.setdefault(family.name, (family, {}))[1].update(zip(family.series, family.columns[0], strict=True))
+        return (replace(first, series=tuple(it), columns=[list(it.values())]) for first, it in by_name.values())
 
     @contextlib.contextmanager
     def renaming(self, topic: Topic) -> Iterator[None]:
@@ -73,5 +64,5 @@ class Board:
     def forget_labels(self, topic: Topic) -> None:
         """Have keys that depend on this kind of name printed anew when they next grow."""
         for view in self.views.values():
-            if view.totals and topic in view.totals.topics():
+            if view.totals and topic in view.topics():
                 view.totals.forget_labels()

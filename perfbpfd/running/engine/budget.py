@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import resource
-from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.compiling.compiler.description import MapId
 from perfbpfd.compiling.compiler.links import with_links
-from perfbpfd.compiling.compiler.plan import Plan
+from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.host import privileges
 from perfbpfd.host.facts import Facts
-from perfbpfd.kernel import bpf
-from perfbpfd.running.engine.stack_rings import stack_ring_pages
+from perfbpfd.running.parts.base import Cost
 
 # Kept free for the endpoint's 64 clients, the compiler's pipes and files being read.
 SPARE_DESCRIPTORS = 96
@@ -23,25 +19,13 @@ LEAST_SPARE_DESCRIPTORS = 16
 _UNLIMITED = 1 << 62
 
 
-class Cost(NamedTuple):
-    """What a probe takes of the process's limits."""
-
-    descriptors: int = 0
-    locked_bytes: int = 0
-
-
-def cost(plan: Plan, facts: Facts) -> Cost:
-    """A hook takes two descriptors. So do a ring, the arena and the switch, since a mapping holds one of its own."""
-    hooks = sum(len(group.hooks) for group in with_links(plan.groups))
-    rings = sum(spec.type == bpf.MAP_PERF_EVENT_ARRAY for spec in plan.maps.values()) * len(facts.online_cpus)
-    arena_mapping, switch, journal = 1, 2, 1
-    sweeper = 1 if plan.sweeper else 0
-    descriptors = 2 * hooks + 2 * rings + len(plan.maps) + arena_mapping + switch + journal + sweeper
-    pages = rings * (plan.spec.ring_pages + 1)
-    if MapId.STACKS in plan.maps:
-        cpus = len(facts.online_cpus)
-        pages += cpus * (stack_ring_pages(plan.spec, cpus) - plan.spec.ring_pages)
-    return Cost(descriptors, pages * mmap.PAGESIZE)
+def cost(build: Build, facts: Facts) -> Cost:
+    """What a probe takes of the process's limits. A hook has two descriptors, as has the switch with its mapping."""
+    hooks = sum(len(group.hooks) for group in with_links(build.plan.groups))
+    switch, journal = 2, 1
+    of_parts = [part.cost(facts) for part in build.parts]
+    descriptors = 2 * hooks + len(build.description.specs) + switch + journal
+    return Cost(descriptors + sum(each.descriptors for each in of_parts), sum(each.locked_bytes for each in of_parts))
 
 
 def lockable(facts: Facts) -> int:

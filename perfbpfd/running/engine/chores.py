@@ -12,8 +12,8 @@ from perfbpfd.compiling.compiler.description import Book
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.reading.readers.totals import ProbeTotals
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine.board import Board
-from perfbpfd.running.engine.context import Context
 from perfbpfd.running.engine.live_inventory import Inventory
 from perfbpfd.running.engine.supervisor import Supervisor
 from perfbpfd.running.engine.throttle import RateMeter

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
-from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.kernel import bpf
 from perfbpfd.probes.config.spec import ProbeSpec
-from perfbpfd.probes.language.values import Names, Topic
-from perfbpfd.reading.readers.arena import ArenaReader
 from perfbpfd.reading.readers.misses import MissCounter
-from perfbpfd.reading.readers.profile import StackTable
-from perfbpfd.reading.readers.shapes import MetricShape, shapes_of
-from perfbpfd.reading.readers.tables import TablesReader
+from perfbpfd.reading.readers.shapes import MetricShape
 from perfbpfd.reading.readers.totals import ProbeTotals
-from perfbpfd.running.engine import overlap
-from perfbpfd.running.engine.context import Context
+from perfbpfd.running.context import Context
+from perfbpfd.running.engine.generation import Generation
 from perfbpfd.running.engine.hooks import HookSet
-from perfbpfd.running.engine.maps import ProbeMaps
 from perfbpfd.running.engine.switch import Switch
+from perfbpfd.running.parts.base import Part, Surroundings
 from perfbpfd.running.state import names
 from perfbpfd.running.state.changes import Tables
+from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.identity import identity
 from perfbpfd.running.state.journal import Contents, Journal
 from perfbpfd.running.state.names import StoredName
@@ -41,139 +38,156 @@ def probe_table(spec: ProbeSpec, shapes: Sequence[MetricShape]) -> dict[str, obj
 class Deployment:
     """The worker owns it. Once it is published the loop owns its totals, and `with_totals` is the way to them."""
 
-    def __init__(self, content: str, totals: ProbeTotals, context: Context) -> None:
-        """`content` is that under which the journal of the totals is stored."""
+    def __init__(self, spec: ProbeSpec, journal_generation: str, totals: ProbeTotals, context: Context) -> None:
         self.journal = totals.journal
         self.totals = totals
         self.misses = MissCounter(self.journal)
-        self.stacks = StackTable()
         # Whether the kernel tells how many hits it skips at the probe's hooks.
         self.knows_misses = False
-        # Usually one set. Others are about to be retired.
-        self.maps: list[ProbeMaps] = []
+        # Usually one. Others are about to be retired, or hold hits that wait for a name.
+        self.generations: list[Generation] = []
         # The hooks that are switched on.
         self.hooks: HookSet | None = None
-        self.arena_readers: dict[str, ArenaReader] = {}
         self.is_published = False
-        self._content = content
+        self._spec = spec
+        self._journal_name = StoredName(journal_generation, names.JOURNAL_ROLE)
         self._context = context
 
     @classmethod
     def create(cls, build: Build, context: Context) -> Deployment:
         """One that has counted nothing, and has no maps yet."""
-        spec, shapes = build.plan.spec, shapes_of(build)
+        spec, shapes = build.plan.spec, build.shapes
         tables: Tables = {names.PROBE_TABLE: {**probe_table(spec, shapes), "began": time.time()}}
         journal = Journal.create(Contents(tables=tables), outlives_process=context.store.is_active)
-        return cls(names.new_content(), ProbeTotals(journal, tables, shapes, spec.max_series, context.now()), context)
+        totals = ProbeTotals(journal, tables, shapes, spec.max_series, context.now())
+        return cls(spec, names.new_generation(), totals, context)
 
-    def has_metrics_of(self, build: Build) -> bool:
+    def is_of(self, spec: ProbeSpec) -> bool:
+        """Whether its totals are those of a probe with this spec."""
+        return spec == self._spec or identity(spec).continues(identity(self._spec))
+
+    def can_go_on_with(self, build: Build) -> bool:
         ours = [metric.shape.stored() for metric in self.totals.metrics]
-        return ours == [shape.stored() for shape in shapes_of(build)]
+        return self.is_of(build.plan.spec) and ours == [shape.stored() for shape in build.shapes]
 
-    def with_totals(self, job: Callable[[Names, float], T]) -> T:
-        """Run a job on the thread that owns the totals. It is given the names that it may use, and the time."""
-        context = self._context
-        if self.is_published:
-            return context.loop.call(lambda: job(context.names.without_waiting, context.now()))
-        return job(context.names, context.now())
+    @property
+    def parts(self) -> list[Part]:
+        return [part for generation in self.generations for part in generation.parts.values()]
 
-    def add_maps(self, maps: ProbeMaps, build: Build | None, tables: Tables | None = None) -> None:
-        """Take over maps and start reading them: new ones, or from where a journal's `tables` say that a reader was."""
-        reader: ArenaReader | TablesReader | None = None
-        if arena := maps.description.arena:
-            reader = ArenaReader(maps.content, maps.words, arena, maps.maps, self.totals.metrics)
-            if tables is None:
-                self._keep_room_for_series(reader)
-            else:
-                reader.restore(tables, self._context.now())
-            reader.offer_free_slots()
-            self.arena_readers[maps.content] = reader
-        elif build and build.exports and maps.have_tables_of(build):
-            reader = TablesReader(maps.content, build.exports, maps.maps, maps.unread, self.totals.metrics)
-            reader.restore(tables or {})
-        self.maps.append(maps)
-        if reader:
-            self.with_totals(lambda names, now: self.totals.add_reader(maps.content, reader))
+    def with_totals(self, job: Callable[[], T]) -> T:
+        """Run a job on the thread that owns the totals."""
+        return self._context.loop.call(job) if self.is_published else job()
 
-    def _keep_room_for_series(self, new: ArenaReader) -> None:
-        """Give the series that exist their slots in a new arena. New keys could otherwise take all of them first."""
-        if old := next(reversed(self.arena_readers.values()), None):
-            self.with_totals(self.totals.read)
-            new.give_slots(self.with_totals(lambda names, now: old.keys_for(new)))
+    def read_totals(self) -> None:
+        """For the thread that owns the totals."""
+        for part in self.parts:
+            part.read()
+        self.totals.read(self._context.names.without_waiting, self._context.now())
 
-    def reusable(self, build: Build) -> tuple[ProbeMaps | None, HookSet | None]:
+    def new_generation(
+        self, name: str, description: MapsDescription, maps: Mapping[int, bpf.Map], stored: Tables
+    ) -> Generation:
+        """One on these maps, which it takes over. `stored` are the journal's tables, if the last daemon left them."""
+        around = Surroundings(self._spec.name, name, maps, self.totals, self.with_totals, self._context, stored)
+        if self.generations and not stored:
+            around.predecessors = self.generations[-1].parts
+        return Generation(around, description)
+
+    def add(self, generation: Generation) -> None:
+        """Take over a generation, and read it from now on."""
+        if generation not in self.generations:
+            self.generations = [*self.generations, generation]
+        readers = tuple(generation.around.readers)
+        self.with_totals(lambda: self.totals.add_readers(generation.name, readers))
+
+    def reusable(self, build: Build) -> tuple[Generation | None, HookSet | None]:
         """The maps that a build can count in, and the hooks that it can go on with, where there are any."""
-        fitting = [maps for maps in self.maps if maps.fit(build)]
-        if self.hooks and self.hooks.maps in fitting:
+        fitting = [generation for generation in self.generations if generation.fits(build)]
+        if self.hooks and self.hooks.generation in fitting:
             if self.hooks.can_follow(build):
-                return self.hooks.maps, self.hooks
-            # End hooks have no switch, so those of two sets would take each other's starts out of one arena.
-            if build.plan.arena:
-                fitting.remove(self.hooks.maps)
-        return (fitting[0] if fitting else None), None
+                return self.hooks.generation, self.hooks
+            if any(part.serves_one_set_of_hooks for part in build.parts):
+                fitting.remove(self.hooks.generation)
+        return (fitting[-1] if fitting else None), None
 
-    def holdings(self, hooks: HookSet | None, switch: Switch, leaving: Collection[StoredName] = ()) -> Holdings:
-        """What systemd is to keep, if `hooks` are the ones that count."""
-        totals = {name: handle for maps in self.maps for name, handle in maps.handles().items()}
+    def tune(self, generation: Generation, build: Build) -> None:
+        """Give a generation and the totals what the build says: filter values, printers, help and limits."""
+        spec, totals = build.plan.spec, self.totals
+        # What has been counted so far is read with the printers that it was counted under.
+        self.with_totals(self.read_totals)
+        generation.tune(build)
+        self._spec = spec
+        self.knows_misses = all(hook.point.counts_misses for group in build.plan.groups for hook in group.hooks)
+        description, about_probe = generation.description.dump(), probe_table(spec, build.shapes)
+
+        def tell_journal() -> None:
+            totals.reshape(build.shapes, spec.max_series)
+            totals.changes.set(names.MAPS_TABLE, generation.name, description)
+            totals.changes.set(names.PROBE_TABLE, "identity", about_probe["identity"])
+            totals.changes.set(names.PROBE_TABLE, "knows_misses", self.knows_misses)
+            totals.write_journal()
+
+        self.with_totals(tell_journal)
+
+    def holdings(self, switch: Switch, leaving: Collection[StoredName] = ()) -> Holdings:
+        """What systemd is to keep."""
+        totals = {name: handle for each in self.generations for name, handle in each.handles().items()}
         if self.journal.handle:
-            totals[StoredName(self._content, names.JOURNAL_ROLE)] = self.journal.handle
-        rings = {name: handle for maps in self.maps for name, handle in maps.ring_handles().items()}
-        attached = {names.SWITCH: switch.handle, **hooks.handles()} if hooks else {}
+            totals[self._journal_name] = self.journal.handle
+        rings = {name: handle for part in self.parts for name, handle in part.rings().items()}
+        attached = {names.SWITCH: switch.handle, **self.hooks.handles()} if self.hooks else {}
         return Holdings(totals, attached, rings, leaving)
 
     def stored_names(self, switch: Switch) -> list[StoredName]:
-        holdings = self.holdings(self.hooks, switch)
+        holdings = self.holdings(switch)
         return [*holdings.totals, *holdings.hooks, *holdings.rings]
 
-    def stop_streams(self, sets: Sequence[ProbeMaps]) -> None:
-        """Read these maps' rings for the last time, and see their events printed while the maps can still name them."""
-        for maps in sets:
-            if maps.streams:
-                self._context.loop.call(maps.stop_streams)
+    def stop_reading(self, generations: Sequence[Generation]) -> None:
+        """Have their parts read for the last time, and see their events printed while the maps can still name them."""
+        for generation in generations:
+            self.with_totals(generation.stop_reading)
+            if any(part.sends_events for part in generation.parts.values()):
                 self._context.bus.wait_until_printed()
 
-    def retire(self, maps: ProbeMaps) -> None:
-        """Move what these maps have counted into the ledgers for good. No hook may be left on them."""
-        self.stop_streams([maps])
-        # A first read starts the search for names that are not at hand, so that the last one has them all.
-        self.with_totals(self.totals.read)
-        concurrent.futures.wait(self._context.names.searches())
-        host = self._context.names
-        if Topic.PODS in self.with_totals(lambda names, now: self.totals.topics()):
-            host.pods.wait_briefly()
-        self.with_totals(
-            lambda names, now: self.totals.retire(
-                maps.content, host.for_last_reading if self.is_published else names, now
-            )
-        )
-        self.maps.remove(maps)
-        self.arena_readers.pop(maps.content, None)
+    def retire(self, generation: Generation) -> bool:
+        """Move what a generation without hooks has counted into the ledgers for good. The caller then closes it.
+
+        It returns False if some of its hits still wait for a name. The generation then stays, and is read as before.
+        """
+        context = self._context
+        self.stop_reading([generation])
+        if self.with_totals(lambda: self.totals.retire(generation.name, context.names.without_waiting, context.now())):
+            self.generations = [each for each in self.generations if each is not generation]
+            return True
+        generation.tell_hooks_gone()
+        return False
 
     def detach(self, hooks: HookSet, leaving: Collection[str]) -> None:
         """Detach some of the hooks that are on."""
         remaining = hooks.miss_readers(self._context, without=leaving)
-        self.with_totals(lambda names, now: self.misses.follow(remaining))
+        self.with_totals(lambda: self.misses.follow(remaining))
         hooks.detach(self._context, leaving)
 
     def retire_hooks(self, hooks: HookSet | None) -> None:
-        """Detach hooks that are switched off, once the calls that they saw begin have had a moment to end."""
+        """Detach hooks that are switched off, once the parts have had a moment to finish what those began."""
         if hooks:
-            reader = self.arena_readers.get(hooks.maps.content)
-            if reader and not hooks.is_always_on and not self._context.closing.is_set():
-                overlap.let_calls_end(reader)
-            hooks.detach(self._context)
+            try:
+                for part in () if self._context.closing.is_set() else hooks.generation.parts.values():
+                    part.hooks_turned_off()
+            finally:
+                hooks.detach(self._context)
 
     def dismantle(self) -> None:
         """Take it out of the kernel, totals and all. The loop must no longer show it."""
         with contextlib.closing(self):
             self.retire_hooks(self.hooks)
-            self.stop_streams(self.maps)
+            self.stop_reading(self.generations)
 
     def close(self) -> None:
         """Close this process's descriptors. The loop must no longer use any of it."""
         with contextlib.ExitStack() as each_of:
             each_of.callback(self.journal.close)
-            for maps in self.maps:
-                each_of.callback(maps.close)
+            for generation in self.generations:
+                each_of.callback(generation.close)
             if self.hooks:
                 each_of.callback(self.hooks.close)

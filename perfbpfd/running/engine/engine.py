@@ -19,7 +19,7 @@ from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, NoProfile, Stopped
 from perfbpfd.base.loop import Loop, run_into
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker
-from perfbpfd.compiling.loaders.build import Builder
+from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.host import privileges
 from perfbpfd.host.requirements import check_kernel
@@ -32,10 +32,10 @@ from perfbpfd.probes.config.load import load_text
 from perfbpfd.probes.config.spec import Config
 from perfbpfd.reading.readers.names import HostNames
 from perfbpfd.reading.readers.profile import ProfileReading
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.chores import Chores
-from perfbpfd.running.engine.context import Context
-from perfbpfd.running.engine.following import HostFollower
+from perfbpfd.running.engine.following import THREAD_PATIENCE, HostFollower
 from perfbpfd.running.engine.live_inventory import Inventory
 from perfbpfd.running.engine.program_watch import INVENTORY
 from perfbpfd.running.engine.supervisor import Supervisor
@@ -45,8 +45,8 @@ from perfbpfd.running.state.store import Store
 
 T = TypeVar("T")
 SNAPSHOT_PATIENCE = 30.0
-# How long a snapshot waits for a name that is being looked up, and `close` for a thread that may hang in the host.
-_NAME_PATIENCE = _THREAD_PATIENCE = 5.0
+# How long a snapshot waits for a name that is being looked up.
+_NAME_PATIENCE = 5.0
 # A profile that lacked hits would pass for a whole one, so it waits longer for their names, and then fails.
 _PROFILE_PATIENCE = 120.0
 
@@ -100,7 +100,7 @@ class Engine:
     def apply(self, config: str | Config) -> None:
         """Run this configuration, given as YAML, in the place of the last. It returns when each probe has been tried.
 
-        A probe that cannot attach fails alone, and `snapshot` says why. If the configuration is refused as a
+        A new probe that cannot attach fails alone, and `snapshot` says why. If the configuration is refused as a
         whole, nothing changes, and this raises ConfigError for a wrong text, ProbeError for a probe that is
         required or was running, or HostError. FailedAfterChange is the one error after which probes have changed.
         """
@@ -128,7 +128,7 @@ class Engine:
         """What follows a change of the probes, and need not hold up the caller."""
         self._context.loop.post(self._chores.reschedule)
         self._supervisor.release_planning_memory()
-        self._follower.start_watchers()
+        self._follower.adjust_watchers()
 
     def snapshot(self) -> Snapshot:
         """Every metric and the state of every probe, read after this call began. Raises HostError if it is stuck."""
@@ -185,7 +185,7 @@ class Engine:
         versions = {"version": __version__, "python": platform.python_version(), "kernel": platform.release()}
         families = (single("perfbpfd_build_info", "gauge", "The daemon's version", 1, **versions),)
         is_ready, statuses = self._is_ready, self._board.statuses()
-        others = (*self._inventory.families(), *self._board.exporter_families())
+        others = (*self._inventory.families(), *self._board.shared_families())
         return Snapshot(time.monotonic(), is_ready, statuses, (*families, *others))
 
     # What follows is for the daemon, and is no part of the public interface.
@@ -209,8 +209,8 @@ class Engine:
 
     def event_sources(self) -> list[str]:
         """The names under which events may come."""
-        views = [view for view in self.views() if view.spec.event_fields or any(each.format for each in view.streams)]
-        probes = [view.spec.name for view in views]
+        views = self.views()
+        probes = [it.spec.name for it in views if it.spec.event_fields or any(part.sends_events for part in it.parts)]
         return [*probes, INVENTORY] if self._inventory.is_running else probes
 
     def when_responsive(self, job: Callable[[], object]) -> None:
@@ -222,8 +222,8 @@ class Engine:
 
         def drain() -> None:
             for view in self._board.views.values():
-                for stream in view.streams:
-                    stream.stop()
+                for part in view.parts:
+                    part.stop_reading()
 
         with contextlib.suppress(Stopped):  # `close` has finished after all
             self._context.loop.call(drain)
@@ -241,7 +241,7 @@ class Engine:
                 in_reverse.callback(self._context.loop.close)
                 in_reverse.callback(self._loop_thread.join)
                 in_reverse.callback(self._context.loop.stop)
-                in_reverse.callback(self._context.names.close, _THREAD_PATIENCE)
+                in_reverse.callback(self._context.names.close, THREAD_PATIENCE)
                 closed = self._worker.submit(self._close_on_worker)
                 self._worker.close()
                 closed.result()
@@ -259,4 +259,4 @@ class Engine:
             in_reverse.callback(self._inventory.stop)
             in_reverse.callback(self._inventory.store)
             in_reverse.callback(self._supervisor.stop)
-            self._follower.close(_THREAD_PATIENCE)
+            self._follower.close()

@@ -6,8 +6,8 @@ import functools
 import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from perfbpfd.base.errors import HostError, ProbeError, ProbeState
 from perfbpfd.base.text import is_glob
@@ -18,19 +18,24 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.host.files import FileWatch, paths_to_watch
 from perfbpfd.host.processes import Process
 from perfbpfd.kernel.syscalls import describe
-from perfbpfd.probes.config.spec import Only, ProgramSpec
+from perfbpfd.probes.config.spec import Only
 from perfbpfd.probes.language.syntax import Global, walk
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.files import FileSource
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine import scope
 from perfbpfd.running.engine.board import Board
-from perfbpfd.running.engine.context import Context
 from perfbpfd.running.engine.live_inventory import Inventory
 from perfbpfd.running.engine.probe import LiveProbe
 from perfbpfd.running.engine.supervisor import Supervisor
 
-T = TypeVar("T")
+# What a Watcher is made of: its changes, and what to do with each.
+_Watch = tuple[Callable[[StopSignal], Iterable[Any]], Callable[[Any], object]]
+# How long to wait for a thread that may hang in the host.
+THREAD_PATIENCE = 5.0
+_TOPICS_OF_UEVENTS = {Topic.CPUS, Topic.SYMBOLS, Topic.DEVICES, Topic.USER_CODE}
+_NO_PTRACE = "without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries"
 _MOST_INTERFACES = 16384
 # The seconds after which a change that could not be followed is looked at again.
 _RETRY = 10
@@ -45,11 +50,8 @@ def _follows_modules(probe: LiveProbe) -> bool:
         return False
     has_choice = probe.plan is not None and bool(probe.plan.choices)
     has_variable = any(isinstance(part, Global) for expr in probe.spec.expressions() for part in walk(expr))
-    # An object's code depends on the types that the kernel has, and an ebpf_exporter file may lack some hooks.
-    is_object = isinstance(probe.spec.body, ProgramSpec) and probe.spec.body.object is not None
-    is_flexible = (
-        is_object or has_choice or has_variable or any(is_glob(name) for each in targets for name in each.names)
-    )
+    has_glob = any(is_glob(name) for each in targets for name in each.names)
+    is_flexible = has_choice or has_variable or has_glob or (probe.build is not None and probe.build.depends_on_modules)
     hooks = (hook for group in probe.plan.groups for hook in group.hooks) if probe.plan else ()
     is_in_module = any(hook.point.module for hook in hooks)
     return is_flexible or is_in_module or probe.state in (ProbeState.WAITING, ProbeState.FAILED)
@@ -84,32 +86,43 @@ class HostFollower:
         context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
         context.names.pods.on_late_name = lambda: context.loop.post(lambda: self._board.forget_labels(Topic.PODS))
 
-    def start_watchers(self) -> None:
-        """On the worker, whenever probes have changed. A watcher costs memory, so it starts only when it is needed."""
-        probes = [each.probe for each in self._supervisor.probes.values()]
-        topics = self._context.loop.call(self._board.topics)
-        topics.update(topic for probe in probes if probe.plan for topic in probe.plan.topics)
-        if self._watched_paths():
-            if "files" not in self._watchers and "CAP_SYS_PTRACE" not in privileges.capabilities():
-                log.warning("without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries")
-            changes = functools.partial(self._file_watch.possible_changes, self._watched_paths)
-            self._watch("files", changes, lambda _: self._on_worker("files", self._follow_files))
-        for kind in {only.kind for only in self._scopes()}:
-            changes_of_kind = processes.every_second if kind == "pid" else processes.task_changes
-            self._watch("process" if kind == "pid" else "processes", changes_of_kind, self._look_at_processes)
-        if Topic.PODS in topics:
-            self._watch("pods", self._context.names.pods.folders.changes, self._context.names.pods.learn)
-        if Topic.CGROUPS in topics or any(probe.spec.exporter and probe.spec.exporter.cgroup_map for probe in probes):
-            self._watch("cgroups", self._context.names.cgroups.tree.changes, self._cgroups_created)
-        if Topic.INTERFACES in topics or any(map(_follows_interfaces, probes)):
-            self._watch("interfaces", netlink.interfaces, self._interfaces_changed)
-        needs_uevents = any(probe.view.streams or _follows_modules(probe) or _follows_cpus(probe) for probe in probes)
-        if needs_uevents or self._inventory.is_running or topics & {Topic.SYMBOLS, Topic.DEVICES, Topic.USER_CODE}:
-            self._watch("uevents", netlink.uevents, self._uevent)
+    def adjust_watchers(self) -> None:
+        """On the worker, whenever probes have changed. A watcher has a cost, so it runs only while needed."""
+        needed = dict(self._needed_watchers())
+        for subject in self._watchers.keys() - needed.keys():
+            self._watchers.pop(subject).close(THREAD_PATIENCE)
+            # Names that nobody follows would be stale by the time that a probe needs them again.
+            if subject == "interfaces":
+                self._context.loop.post(self._context.names.interfaces.clear)
+            elif subject == "uevents":
+                self._context.loop.post(self._context.names.devices.clear)
+        for subject, (changes, act) in needed.items():
+            if subject not in self._watchers and not self._context.closing.is_set():
+                if subject == "files" and "CAP_SYS_PTRACE" not in privileges.capabilities():
+                    log.warning(_NO_PTRACE)
+                self._watchers[subject] = Watcher(subject, changes, act)
 
-    def _watch(self, subject: str, changes: Callable[[StopSignal], Iterable[T]], act: Callable[[T], None]) -> None:
-        if subject not in self._watchers and not self._context.closing.is_set():
-            self._watchers[subject] = Watcher(subject, changes, act)
+    def _needed_watchers(self) -> Iterator[tuple[str, _Watch]]:
+        """The watchers that the probes need now, each with its subject."""
+        probes, names = [each.probe for each in self._supervisor.probes.values()], self._context.names
+        topics = {topic for probe in probes for topic in probe.view.topics()}
+        if self._watched_paths():
+            changes = functools.partial(self._file_watch.possible_changes, self._watched_paths)
+            yield "files", (changes, lambda _: self._on_worker("files", self._follow_files))
+        kinds = {only.kind for only in self._scopes()}
+        if "pid" in kinds:
+            yield "process", (processes.every_second, self._look_at_processes)
+        if kinds - {"pid"}:
+            yield "processes", (processes.task_changes, self._look_at_processes)
+        if Topic.PODS in topics:
+            yield "pods", (names.pods.folders.changes, names.pods.learn)
+        if Topic.CGROUPS in topics:
+            yield "cgroups", (names.cgroups.tree.changes, self._cgroups_created)
+        if Topic.INTERFACES in topics or any(map(_follows_interfaces, probes)):
+            yield "interfaces", (netlink.interfaces, self._interfaces_changed)
+        has_sites_to_follow = any(_follows_modules(probe) or _follows_cpus(probe) for probe in probes)
+        if has_sites_to_follow or self._inventory.is_running or topics & _TOPICS_OF_UEVENTS:
+            yield "uevents", (netlink.uevents, self._uevent)
 
     def _on_worker(self, name: str, job: Callable[[], None]) -> None:
         """Queue a job that may attach probes. One that attaches for the first time may need another watcher."""
@@ -125,7 +138,7 @@ class HostFollower:
                 loop = self._context.loop
                 loop.post(lambda: loop.later(_RETRY, lambda: self._on_worker(name, job)))
             if self._board.views is not views_before:
-                self.start_watchers()
+                self.adjust_watchers()
 
         self._worker.ensure(name, run)
 
@@ -227,6 +240,6 @@ class HostFollower:
             for each in self._supervisor.probes.values():
                 each.probe.follow_cgroups(cgroups)
 
-    def close(self, patience: float) -> None:
+    def close(self) -> None:
         while self._watchers:
-            self._watchers.popitem()[1].close(patience)
+            self._watchers.popitem()[1].close(THREAD_PATIENCE)

@@ -4,40 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from perfbpfd.attach import attach, set_bpf
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
-from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.links import with_links
 from perfbpfd.compiling.compiler.plan import Hook, SiteHooks
 from perfbpfd.compiling.compiler.watches import WITNESS_POINT
-from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.compiling.loaders.bytecode import Gate
-from perfbpfd.host.skip_counters import SkipCounterFinder
-from perfbpfd.kernel import bpf, perf
-from perfbpfd.kernel.program_info import ProgramInfo, Statistics, program_info, statistics
+from perfbpfd.kernel.program_info import Statistics, statistics
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.probes.config.spec import ProgramSpec
 from perfbpfd.probes.config.variants import Choice
 from perfbpfd.probes.sources import sources
-from perfbpfd.probes.sources.base import ON_REQUEST, AttachPoint, Occupied
+from perfbpfd.probes.sources.base import AttachPoint, Occupied
 from perfbpfd.reading.readers.misses import miss_readers
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine import scope
-from perfbpfd.running.engine.context import Context
-from perfbpfd.running.engine.maps import ProbeMaps
+from perfbpfd.running.engine.generation import Generation
 from perfbpfd.running.engine.switch import Switch, new_token
 from perfbpfd.running.state import names
 from perfbpfd.running.state.digest import digest
 from perfbpfd.running.state.names import StoredName
-from perfbpfd.running.state.v1 import names as old_names
 
 # The length of each half of a hook's name: the hash of its place, and that of its code.
 _HALF = 16
-# The largest context that the kernel takes for a program that the daemon runs itself.
-_NO_ARGUMENTS = bytes(96)
 
 
 class Refused(ProbeError):
@@ -53,44 +45,6 @@ class _TooManyProcesses(ProbeError):
     """A probe with `only` has as many hooks as it may."""
 
 
-@frozen
-class Attachment:
-    """A loaded program, and the perf event or link that attaches it."""
-
-    program: Handle
-    event: Handle
-
-    @classmethod
-    def open(cls, point: AttachPoint, program: Handle) -> Attachment:
-        """Attach a program. If that fails, the program is closed."""
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(program)
-            if point.open_event:
-                event = undo.enter_context(attach(point.open_event, program))
-            elif point.open_link:
-                event = undo.enter_context(point.open_link(program))
-            else:
-                event = undo.enter_context(bpf.open_raw_tracepoint(program, point.raw_tracepoint))
-            if point.sampled_cpu is not None:
-                perf.enable(event)
-            undo.pop_all()
-        return cls(program, event)
-
-    def works_at(self, point: AttachPoint) -> bool:
-        """Whether hits at this point still reach the program. A sampling event dies when its CPU goes offline."""
-        if point.open_event:
-            try:
-                # The answer is EEXIST, unless a stored event has come back without its program.
-                set_bpf(self.event, self.program)
-            except OSError:
-                return False
-        return point.sampled_cpu is None or perf.is_running(self.event, point.sampled_cpu)
-
-    def close(self) -> None:
-        self.event.close()
-        self.program.close()
-
-
 def _choice(build: Build) -> str:
     """A hash of the options that decide where hooks go, and how."""
     return digest(build.plan.chosen if build.plan.spec.multi_links else [build.plan.chosen, "perf events"])[:8]
@@ -103,22 +57,22 @@ def _path_of(point: AttachPoint) -> str:
 
 
 class HookSet:
-    """Programs that count into `maps` while the probe's switch holds their token. The worker owns it.
+    """Programs that count into a generation of maps while the probe's switch holds their token.
 
-    It is stored under `content`. Hooks that version 1 attached have no token, and are always on.
+    The worker owns it. In the store, `name` is the generation of its descriptors.
     """
 
-    def __init__(self, probe: str, content: str, maps: ProbeMaps, attachments: Mapping[str, Attachment]) -> None:
-        self.content = content
-        self.token = names.token_of(content)
-        self.maps = maps
+    def __init__(self, probe: str, name: str, generation: Generation, attachments: Mapping[str, Attachment]) -> None:
+        self.name = name
+        self.token = names.token_of(name)
+        self.generation = generation
         self._probe = probe
         self._attachments = dict(attachments)
 
     @classmethod
-    def create(cls, build: Build, maps: ProbeMaps) -> HookSet:
+    def create(cls, build: Build, generation: Generation) -> HookSet:
         """An empty set, with a token of its own."""
-        return cls(build.plan.spec.name, names.hooks_content(new_token(), _choice(build)), maps, {})
+        return cls(build.plan.spec.name, names.hooks_generation(new_token(), _choice(build)), generation, {})
 
     def __bool__(self) -> bool:
         return bool(self._attachments)
@@ -128,15 +82,9 @@ class HookSet:
         """The names of its hooks. Any thread may ask."""
         return frozenset(self._attachments)
 
-    @property
-    def is_always_on(self) -> bool:
-        """Whether version 1 attached these hooks, so that no switch stops them from counting and sending events."""
-        return self.token is None
-
     def miss_readers(self, context: Context, without: Collection[str] = ()) -> list[Callable[[], int]]:
         """Functions that tell how many hits the kernel has skipped at these hooks, for as long as they are attached."""
-        calls = self.maps.description.arena.calls if self.maps.description.arena else None
-        books_lost_returns = calls is not None and calls.cells is not None
+        books_lost_returns = any(part.books_lost_returns for part in self.generation.parts.values())
         finder, readers = context.skip_counters, []
         for name, attachment in self._attachments.items():
             if name not in without:
@@ -147,15 +95,13 @@ class HookSet:
         """The descriptors of these hooks, or of all, by their names in the store."""
         found = {}
         for name in self._attachments if hooks is None else hooks:
-            found[StoredName(self.content, names.PROGRAM_ROLE + name)] = self._attachments[name].program
-            found[StoredName(self.content, names.EVENT_ROLE + name)] = self._attachments[name].event
+            found[StoredName(self.name, names.PROGRAM_ROLE + name)] = self._attachments[name].program
+            found[StoredName(self.name, names.EVENT_ROLE + name)] = self._attachments[name].event
         return found
 
     def _name(self, hook: Hook, build: Build) -> str:
         """A name that changes with the hook's place, with the module or file there, and with its code."""
         code = build.code[hook.body].code
-        if self.token is None:
-            return old_names.hook_name(hook.point.identity, hook.site_id, code)
         if hook.site_number is not None:
             code += str(hook.site_number).encode()
         if hook.point.linked_places:
@@ -179,20 +125,14 @@ class HookSet:
         points = (hook.point for group in self._groups(build) if group.optional for hook in group.hooks)
         return tuple(dict.fromkeys(filter(None, map(_path_of, points))))
 
-    def programs(self, build: Build) -> tuple[tuple[str, ProgramInfo], ...]:
-        """For each attached program: its hook's body, and what the kernel says of it."""
-        attached = ((hook, self._attachments.get(name)) for name, hook in self._wanted(build).items())
-        return tuple((hook.body, program_info(each.program)) for hook, each in attached if each)
+    def _attached_sites(self, build: Build) -> Iterator[list[tuple[Hook, Attachment]]]:
+        """For each site, those of its hooks that are attached."""
+        for group in self._groups(build):
+            named = ((hook, self._name(hook, build)) for hook in group.hooks)
+            yield [(hook, self._attachments[name]) for hook, name in named if name in self._attachments]
 
     def statistics(self) -> list[Statistics]:
         return [statistics(each.program) for each in self._attachments.values()]
-
-    def run_starters(self, build: Build) -> None:
-        """Run the programs of an object that are to run once, when the others have been attached."""
-        body = build.plan.spec.body
-        for name in body.object.starters if isinstance(body, ProgramSpec) and body.object else ():
-            with build.code[name].load(ON_REQUEST, self._probe, self.maps.descriptors) as program:
-                bpf.run_once(program, _NO_ARGUMENTS)
 
     def can_follow(self, build: Build) -> bool:
         """Whether adding and removing hooks is enough for this build.
@@ -200,12 +140,10 @@ class HookSet:
         It is not if a place needs other code, or `any` has chosen another target: a hit could then meet both
         the old hook and the new one, or neither.
         """
-        if self.token is None:
-            return True
         wanted = self._wanted(build)
         wanted_places = {name[:_HALF] for name in wanted}
         needs_other_code = any(name[:_HALF] in wanted_places for name in self._attachments.keys() - wanted.keys())
-        return self.content == names.hooks_content(self.token, _choice(build)) and not needs_other_code
+        return self.name == names.hooks_generation(self.token, _choice(build)) and not needs_other_code
 
     def outdated(self, build: Build) -> set[str]:
         """The hooks that the build does not have, or that have died."""
@@ -221,7 +159,8 @@ class HookSet:
         try:
             return self._attach_sites(build, switch, context)
         finally:
-            self._fill_watches(build, context.skip_counters)
+            for part in self.generation.parts.values():
+                part.follow_hooks(self._attached_sites(build))
 
     def _attach_sites(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
         skipped: list[ProbeError] = []
@@ -252,6 +191,7 @@ class HookSet:
     def _attach_site(self, group: SiteHooks, build: Build, switch: Switch) -> None:
         """Attach all the hooks of one site, or none. Raises ProcessLookupError if their process has ended."""
         attached: dict[str, Attachment] = {}
+        descriptors = self.generation.around.descriptors
         with contextlib.ExitStack() as undo:
             for hook in group.hooks:
                 name = self._name(hook, build)
@@ -260,12 +200,10 @@ class HookSet:
                 if hook.point.pid and not attached and len(self._attachments) + len(group.hooks) > scope.most_hooks():
                     message = f"some processes, since `only` allows {scope.most_hooks()} hooks for all of them together"
                     raise _TooManyProcesses(Reason.LIMIT, message)
-                gate = None if self.token is None or hook.is_end else Gate(switch.handle.fd, self.token)
+                gate = None if hook.is_end else Gate(switch.handle.fd, self.token)
                 try:
                     code = build.code[hook.body]
-                    program = code.load(
-                        hook.point, self._probe, self.maps.descriptors, hook.site_id, hook.site_number or 0, gate
-                    )
+                    program = code.load(hook.point, self._probe, descriptors, hook.site_id, hook.site_number or 0, gate)
                     attached[name] = Attachment.open(hook.point, program)
                 except ProcessLookupError:
                     raise
@@ -274,22 +212,6 @@ class HookSet:
                 undo.callback(attached[name].close)
             undo.pop_all()
         self._attachments |= attached
-
-    def _fill_watches(self, build: Build, finder: SkipCounterFinder) -> None:
-        """Tell the programs where the kernel counts its skips of them. compiler/watches.py gives the order."""
-        plan = build.plan
-        if plan.watches is None:
-            return
-        addresses: list[list[int]] = [[] for _ in plan.counter_addresses]
-        for hook in (hook for group in plan.groups for hook in reversed(group.hooks)):
-            attachment, watch = self._attachments.get(self._name(hook, build)), addresses[hook.site_number or 0]
-            if attachment and hook.point.counts_misses:
-                watch += finder.of_program(attachment.program)
-            if attachment and plan.watches.has_kprobe_counters:
-                watch += finder.of_kprobe(attachment.program, attachment.event) or ()
-        for words, watch in zip(plan.counter_addresses, addresses, strict=True):
-            for position, address in itertools.zip_longest(range(words.count), watch[: words.count], fillvalue=0):
-                self.maps.words[words.at(position)] = address
 
     def detach(self, context: Context, hooks: Collection[str] | None = None) -> None:
         """Detach these hooks, or all. Entry hooks go first, so that no call is left without its return hook."""

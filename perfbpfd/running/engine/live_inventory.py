@@ -15,10 +15,10 @@ from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.outputs.export.family import Family
 from perfbpfd.reading.readers.events import EventAccount
 from perfbpfd.reading.readers.run_times import RunTimes
+from perfbpfd.running.context import Context
+from perfbpfd.running.engine.adoption import converted_inventory
 from perfbpfd.running.engine.board import Board
-from perfbpfd.running.engine.context import Context
 from perfbpfd.running.engine.program_watch import INVENTORY, ProgramWatch
-from perfbpfd.running.state import v1
 from perfbpfd.running.state.changes import Tables
 from perfbpfd.running.state.journal import VERSION, Contents, Damaged, Journal
 from perfbpfd.running.state.names import JOURNAL_ROLE, PROBE_TABLE, StoredName
@@ -104,7 +104,7 @@ class Inventory:
                     opened = Journal.open(undo.enter_context(handle))
                     undo.pop_all()
                     return opened
-            contents = v1.convert(store, None, {}, None) or contents
+            contents = converted_inventory(store) or contents
         except Damaged:
             log.warning("what was stored of the inventory is damaged, so it starts afresh")
             store.discard(INVENTORY)

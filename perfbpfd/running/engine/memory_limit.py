@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.compiling.compiler.description import MapId, SlotsDescription
-from perfbpfd.compiling.compiler.plan import Plan
+from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.memory import available_bytes
 from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.kernel.map_sizes import map_bytes
 from perfbpfd.outputs.export.human_text import amount
-from perfbpfd.probes.language.layout import WORD
-from perfbpfd.running.engine.budget import cost
+from perfbpfd.running.engine.generation import Generation
+from perfbpfd.running.parts.base import Part
 
 _DEFAULT_SHARE = 4
 
@@ -24,47 +23,38 @@ def size_text(size: int) -> str:
     return amount(size, "bytes")
 
 
-def _shared_map(plan: Plan) -> MapSpec | None:
-    """The map of cgroups' names, if the probe uses it. All generated probes share that one."""
-    return plan.maps.get(MapId.CGROUPS) if plan.arena else None
+class Footprint(NamedTuple):
+    """The most that a probe's maps and rings can take, when they are full."""
+
+    own_bytes: int = 0
+    # The maps that it uses together with other probes.
+    shared: frozenset[MapSpec] = frozenset()
 
 
-def own_bytes(plan: Plan, facts: Facts) -> int:
-    """The most that its own maps and rings can take, when they are full."""
-    maps = [spec for spec in plan.maps.values() if spec is not _shared_map(plan)]
-    return cost(plan, facts).locked_bytes + sum(map_bytes(spec, facts.cpu_count) for spec in maps)
+def _footprint(generations: Iterable[tuple[Mapping[int, MapSpec], Iterable[Part]]], facts: Facts) -> Footprint:
+    own_bytes, shared = 0, set[MapSpec]()
+    for specs, parts in generations:
+        for part in parts:
+            own_bytes += part.cost(facts).locked_bytes
+            if part.is_shared:
+                shared.update(part.maps.values())
+        own_bytes += sum(map_bytes(spec, facts.cpu_count) for spec in specs.values() if spec not in shared)
+    return Footprint(own_bytes, frozenset(shared))
 
 
-def _room_for_series(slots: SlotsDescription) -> int:
-    """The bytes of an arena that grow with a metric's limit: its slots, the list of the free ones, and the homes."""
-    homes = slots.homes.count if slots.homes else 0
-    return (slots.capacity * slots.slots.stride + slots.capacity + homes) * WORD
+def footprint_of_build(build: Build, facts: Facts) -> Footprint:
+    return _footprint([(build.description.specs, build.parts)], facts)
 
 
-def _savings(plan: Plan, facts: Facts) -> Counter[str]:
-    """For each thing that a user can lower, about how many bytes that can save at most."""
-
-    def beyond_one_entry(spec: MapSpec) -> int:
-        return map_bytes(spec, facts.cpu_count) - map_bytes(replace(spec, entries=1), facts.cpu_count)
-
-    with_smallest_rings = replace(plan, spec=replace(plan.spec, ring_pages=1))
-    savings = Counter(ring_pages=cost(plan, facts).locked_bytes - cost(with_smallest_rings, facts).locked_bytes)
-    if plan.arena is None:
-        savings.update({f"the size of the map {spec.name}": beyond_one_entry(spec) for spec in plan.maps.values()})
-        return savings
-    if pending := plan.maps.get(MapId.PENDING):
-        savings["max_pending"] = beyond_one_entry(pending)
-    for position, metric in enumerate(plan.arena.metrics):
-        if slots := metric.slots:
-            option = "max_series" if position < len(plan.spec.metrics) else "max_stacks"
-            savings[option] += _room_for_series(slots) + beyond_one_entry(plan.maps[slots.keys_map])
-    return savings
+def footprint_held(generations: Iterable[Generation], facts: Facts) -> Footprint:
+    """That of the maps which a probe has now. One that waits or has failed may have some too."""
+    return _footprint(((each.description.specs, each.parts.values()) for each in generations), facts)
 
 
-def _remedy(plan: Plan, facts: Facts, excess: int) -> str:
+def _remedy(build: Build, facts: Facts, excess: int) -> str:
     """Name the fewest options that can save `excess` bytes, if any can."""
     options, saved = [], 0
-    for option, saving in _savings(plan, facts).most_common():
+    for option, saving in sum((part.savings(facts) for part in build.parts), Counter[str]()).most_common():
         options.append(option)
         saved += saving
         if saved >= excess:
@@ -73,39 +63,53 @@ def _remedy(plan: Plan, facts: Facts, excess: int) -> str:
 
 
 class MemoryLimit:
-    """Admits probes one by one, for as long as they fit `limit`. `running` are those that have their room already."""
+    """Admits probes for as long as they fit `limit`. `held` has, by name, the room that probes have already."""
 
-    def __init__(self, limit: int | None, facts: Facts, running: Iterable[Plan] = ()) -> None:
+    def __init__(self, limit: int | None, facts: Facts, held: Mapping[str, Footprint]) -> None:
         self.limit = limit or available_bytes(facts) // _DEFAULT_SHARE
         self._facts = facts
-        self._own = self._shared = 0
-        for plan in running:
-            self._own, self._shared = self._with(plan)
+        self._held = dict(held)
+        self._own_bytes = sum(each.own_bytes for each in held.values())
+        self._shared = {spec for each in held.values() for spec in each.shared}
+
+    def _bytes_of(self, specs: Iterable[MapSpec]) -> int:
+        return sum(map_bytes(spec, self._facts.cpu_count) for spec in specs)
 
     @property
     def total(self) -> int:
         """The most that those which were admitted can take together."""
-        return self._own + self._shared
+        return self._own_bytes + self._bytes_of(self._shared)
 
-    def _with(self, plan: Plan) -> tuple[int, int]:
-        """What all would take with this one: in their own maps, and in the one that they share."""
-        shared = _shared_map(plan)
-        shared_bytes = map_bytes(shared, self._facts.cpu_count) if shared else self._shared
-        return self._own + own_bytes(plan, self._facts), shared_bytes
+    def admit(self, builds: Iterable[Build]) -> dict[str, ProbeError]:
+        """Give builds their room in order, each in the place of what its probe holds. Returns why some have none.
 
-    def admit(self, plan: Plan) -> ProbeError | None:
-        """Give a probe its room, or return why there is none."""
-        own, shared = self._with(plan)
-        if own + shared <= self.limit:
-            self._own, self._shared = own, shared
-            return None
-        left = max(self.limit - self.total, 0)
-        shared_part = f" ({size_text(shared)} for the names of cgroups)" if shared > self._shared else ""
+        One that needs no more than its probe holds always has room, and what it frees is there for all the others.
+        """
+        errors = {}
+        wanted = [(build, footprint_of_build(build, self._facts)) for build in builds]
+        for build, footprint in sorted(wanted, key=lambda each: self._growth(*each) > 0):
+            name, growth = build.plan.spec.name, self._growth(build, footprint)
+            if growth > 0 and self.total + growth > self.limit:
+                errors[name] = self._lack_of_room(build, footprint, growth)
+            else:
+                self._own_bytes += footprint.own_bytes - self._held.get(name, Footprint()).own_bytes
+                self._shared |= footprint.shared
+                self._held[name] = footprint
+        return errors
+
+    def _growth(self, build: Build, footprint: Footprint) -> int:
+        held = self._held.get(build.plan.spec.name, Footprint())
+        return footprint.own_bytes - held.own_bytes + self._bytes_of(footprint.shared - self._shared)
+
+    def _lack_of_room(self, build: Build, footprint: Footprint, growth: int) -> ProbeError:
+        shared = self._bytes_of(footprint.shared - self._shared)
+        needed, excess = footprint.own_bytes + shared, self.total + growth - self.limit
+        shared_part = f" ({size_text(shared)} for the names of cgroups)" if shared else ""
         error = ProbeError(
             Reason.LIMIT,
-            f"it can take {size_text(own + shared - self.total)} of kernel memory{shared_part}, "
-            f"and {size_text(left)} of max_memory ({size_text(self.limit)}) are left",
-            _remedy(plan, self._facts, excess=own + shared - self.limit),
+            f"it can take {size_text(needed)} of kernel memory{shared_part}, "
+            f"and {size_text(max(needed - excess, 0))} of max_memory ({size_text(self.limit)}) are left",
+            _remedy(build, self._facts, excess),
         )
-        error.at(plan.spec.place, plan.spec.name)
+        error.at(build.plan.spec.place, build.plan.spec.name)
         return error

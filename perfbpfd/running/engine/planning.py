@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiling.compiler.plan import Plan, Refusals, plan_all
-from perfbpfd.compiling.loaders.build import Builder
-from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.files import Files
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.config.variants import Choice
 from perfbpfd.probes.sources import sources
@@ -35,29 +36,29 @@ class Batch:
         self,
         specs: Sequence[ProbeSpec],
         refused: Mapping[str, Refusals],
-        max_memory: int | None,
         builder: Builder,
         progress: Callable[[str], None],
     ) -> None:
         self.facts = Facts()
         # Read before the symbols, so that a module which loads in between counts as new.
         self.modules = self.facts.loaded_modules
-        self.files = {spec.name: {path: self.facts.copies(path) for path in _paths(spec)} for spec in specs}
+        self.files: dict[str, Files] = {
+            spec.name: {path: self.facts.copies(path) for path in _paths(spec)} for spec in specs
+        }
         self.refused = {spec.name: dict(refused.get(spec.name, {})) for spec in specs}
         self.results: dict[str, Build | ProbeError] = {}
         self._builder = builder
         self._progress = progress
         self._others: Sequence[Plan] = ()
-        self._max_memory = max_memory
         # All else that a plan depends on and that can change without a boot.
-        self.settings = (max_memory, self.facts.changeable_settings)
+        self.settings = self.facts.changeable_settings
 
-    def build(self, specs: Sequence[ProbeSpec], others: Sequence[Plan]) -> None:
+    def build(self, specs: Sequence[ProbeSpec], others: Sequence[Plan], memory: MemoryLimit) -> None:
         """Fill in `results`. `others` are the plans of the probes that stay as they are.
 
         Sites and memory have a limit for all together, and the room that is left goes to `specs` in their order.
         """
-        self._others = others
+        self._others, self._memory = others, memory
         self._build(specs)
 
     def _build(self, specs: Sequence[ProbeSpec]) -> None:
@@ -67,11 +68,9 @@ class Batch:
         plans = plan_all([(spec, self.refused[spec.name]) for spec in specs], self.facts, sites)
         self._progress("compiling")
         builds = iter(self._builder.build([each for each in plans if isinstance(each, Plan)]))
-        memory = MemoryLimit(self._max_memory, self.facts, others)
-        for spec, each in zip(specs, plans, strict=True):
-            result = next(builds) if isinstance(each, Plan) else each
-            lack_of_room = memory.admit(result.plan) if isinstance(result, Build) else None
-            self.results[spec.name] = lack_of_room or result
+        results = [next(builds) if isinstance(each, Plan) else each for each in plans]
+        self.results.update(zip((spec.name for spec in specs), results, strict=True))
+        self.results.update(self._memory.admit(each for each in results if isinstance(each, Build)))
 
     def build_without(self, spec: ProbeSpec, choice: Choice, error: ProbeError) -> None:
         """Plan one probe again, without an alternative that the kernel has refused with this error."""

@@ -24,8 +24,8 @@ from perfbpfd.reading.readers.events import EventAccount
 from perfbpfd.reading.readers.ledger import Ledger
 from perfbpfd.reading.readers.rings import RingReader
 from perfbpfd.ringbuf import Records
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine.board import Board
-from perfbpfd.running.engine.context import Context
 from perfbpfd.running.state.journal import Journal, Tally
 
 # The name that the inventory goes by in the store and in events.

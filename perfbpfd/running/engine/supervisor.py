@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, FailedAfterChange, HostError, ProbeError, ProbeState, Reason, Stopped
+from perfbpfd.base.errors import FailedAfterChange, HostError, ProbeError, ProbeState, Reason
+from perfbpfd.compiling.compiler.failures import failing_alone
 from perfbpfd.compiling.compiler.plan import Plan, Refusals
-from perfbpfd.compiling.loaders.build import Builder
-from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.front_ends.builder import Builder
+from perfbpfd.host.facts import Facts
 from perfbpfd.host.files import Files
 from perfbpfd.host.heap import release_memory
-from perfbpfd.kernel.syscalls import describe
 from perfbpfd.probes.config.spec import Config, ProbeSpec
-from perfbpfd.probes.language.values import Topic
-from perfbpfd.reading.readers.records import event_formats
+from perfbpfd.running.context import Context
 from perfbpfd.running.engine import budget
 from perfbpfd.running.engine.board import Board
-from perfbpfd.running.engine.context import Context
 from perfbpfd.running.engine.diff import Action, Step, diff
 from perfbpfd.running.engine.hooks import Refused
+from perfbpfd.running.engine.memory_limit import MemoryLimit, footprint_held, size_text
 from perfbpfd.running.engine.planning import Batch
-from perfbpfd.running.engine.prepared import Prepared
-from perfbpfd.running.engine.probe import LiveProbe, SitesMissing
+from perfbpfd.running.engine.probe import LiveProbe, Prepared, SitesMissing
 from perfbpfd.running.engine.throttle import Backoff
+from perfbpfd.running.parts.base import Cost
 
 log = logging.getLogger(__name__)
 
@@ -49,43 +48,21 @@ def _sites_text(plan: Plan) -> str:
     return "1 site" if len(plan.sites) == 1 else f"{len(plan.sites)} sites"
 
 
-def _is_fixed(plan: Plan) -> bool:
-    """Whether a plan depends on no more than a Batch compares.
+def _is_fixed(build: Build) -> bool:
+    """Whether a build depends on no more than a Batch compares.
 
-    A user's program may include files, a glob in a binary may find a debug file, processes come and go, and a
-    sampling event dies with its CPU.
+    A glob in a binary may find a debug file, processes come and go, and a sampling event dies with its CPU.
     """
+    plan = build.plan
     has_user_glob = any(group.optional and group.hooks[0].point.copy for group in plan.groups)
     is_sampled = any(group.hooks[0].point.sampled_cpu is not None for group in plan.groups)
-    return plan.arena is not None and not (plan.spec.only or has_user_glob or is_sampled)
+    return not (build.depends_on_files or plan.spec.only or has_user_glob or is_sampled)
 
 
-def _needs_symbols(build: Build) -> bool:
-    of_events = (topic for format_ in event_formats(build).values() for topic in format_.topics)
-    return Topic.SYMBOLS in (*(build.exports.topics if build.exports else ()), *of_events, *build.plan.topics)
-
-
-@contextlib.contextmanager
-def _failing_alone(spec: ProbeSpec) -> Iterator[None]:
-    """Turn whatever goes wrong with one probe into a ProbeError that names it."""
-    try:
-        yield
-    except (Stopped, HostError):
-        raise
-    except ProbeError as error:
-        error.at(spec.place, spec.name)
-        raise
-    except OSError as error:
-        message = f"cannot set up its maps and rings: {describe(error)}"
-        if error.errno in (errno.EPERM, errno.EACCES):
-            raise ProbeError(Reason.PERMISSION, message, PRIVILEGE_REMEDY).at(spec.place, spec.name) from None
-        remedy = "check the limits on memory and descriptors, then reload"
-        raise ProbeError(Reason.RESOURCES, message, remedy).at(spec.place, spec.name) from None
-    except Exception as error:
-        log.exception('probe "%s": internal error; please report it', spec.name)
-        raise ProbeError(Reason.INTERNAL, f"internal error: {error!r}", "see the log").at(
-            spec.place, spec.name
-        ) from None
+def _memory_limit(limit: int | None, probes: Mapping[str, Supervised], batch: Batch) -> MemoryLimit:
+    """The limit, with the room that these probes hold."""
+    held = {name: footprint_held(each.probe.generations, batch.facts) for name, each in probes.items()}
+    return MemoryLimit(limit, batch.facts, held)
 
 
 class Supervisor:
@@ -127,22 +104,27 @@ class Supervisor:
             for spec in specs
         }
         refused = {step.spec.name: probes[step.spec.name].refused for step in steps if step.action.keeps_totals}
-        batch = Batch(specs, refused, config.max_memory, self._builder, self._progress)
+        batch = Batch(specs, refused, self._builder, self._progress)
         settled = {step.spec.name: plan for step in steps if (plan := self._plan_that_stands(step, batch))}
         steps = [step for step in steps if step.spec.name not in settled]
         self._has_garbage |= bool(steps or removed)
-        # A probe that runs on as it is has its room before any that is new or changed.
-        by_claim = sorted(steps, key=lambda step: not self._runs_on(step))
-        batch.build([step.spec for step in by_claim], list(settled.values()))
+        # A probe that is running has its room before any that is new.
+        by_claim = sorted(steps, key=lambda step: not self._is_running(step))
+        memory = _memory_limit(config.max_memory, probes, batch)
+        batch.build([step.spec for step in by_claim], list(settled.values()), memory)
         self._refuse_if_unfit(steps, batch, is_first)
+        if memory.total > memory.limit and config.max_memory != self._max_memory:
+            message = f"the probes that are running can take {size_text(memory.total)} of kernel memory"
+            raise ProbeError(Reason.LIMIT, message, "raise max_memory, or remove or shrink some of them")
 
+        vital = {step.spec.name for step in steps if self._must_succeed(step)}
         with contextlib.ExitStack() as undo:
             prepared: dict[str, Prepared] = {}
             for step in steps:
-                probe = probes[step.spec.name].probe
-                if step.spec.required and not self._stays_suspended(probe, step):
-                    prepared[step.spec.name] = self._prepare(probe, step, batch, may_miss_hits=False)
-                    undo.enter_context(prepared[step.spec.name].undo)
+                name = step.spec.name
+                if name in vital and (ready := self._prepare_ahead(probes[name].probe, step, batch)):
+                    prepared[name] = ready
+                    undo.enter_context(ready.undo)
             accepted()
             self.probes, self._leaving, self._max_memory = probes, removed, config.max_memory
             self._context.loop.call(lambda: self._board.show_only(list(probes)))
@@ -153,7 +135,7 @@ class Supervisor:
         for each in probes.values():
             each.probe.store()
         for step, failure in zip(steps, failures, strict=True):
-            if failure and step.spec.required:
+            if failure and step.spec.name in vital:
                 raise FailedAfterChange(failure)
 
     def _plan_that_stands(self, step: Step, batch: Batch) -> Plan | None:
@@ -162,38 +144,43 @@ class Supervisor:
             return None
         supervised = self.probes[step.spec.name]
         probe, planned_for = supervised.probe, (supervised.settings, supervised.modules, supervised.files)
-        if probe.plan is None or planned_for != (batch.settings, batch.modules, batch.files[step.spec.name]):
+        if probe.build is None or planned_for != (batch.settings, batch.modules, batch.files[step.spec.name]):
             return None
-        is_whole = probe.state is ProbeState.ATTACHED and probe.view.warnings == probe.plan.warnings
-        return probe.plan if is_whole and _is_fixed(probe.plan) else None
+        is_whole = probe.state is ProbeState.ATTACHED and probe.view.warnings == probe.build.plan.warnings
+        return probe.plan if is_whole and _is_fixed(probe.build) else None
 
-    def _runs_on(self, step: Step) -> bool:
-        """Whether the step leaves an attached probe its maps."""
-        is_the_same = step.action in (Action.KEEP, Action.RETUNE)
-        return is_the_same and self.probes[step.spec.name].probe.state is ProbeState.ATTACHED
+    def _is_running(self, step: Step) -> bool:
+        """Whether the step is for a probe that has its hooks, or is to have them back after a pause."""
+        states = (ProbeState.ATTACHED, ProbeState.SUSPENDED)
+        return step.action is not Action.ADD and self.probes[step.spec.name].probe.state in states
+
+    def _must_succeed(self, step: Step) -> bool:
+        """Whether the configuration stands or falls with this step. No edit may cost a running probe its hooks."""
+        return step.spec.required or (step.action is not Action.KEEP and self._is_running(step))
 
     def _refuse_if_unfit(self, steps: Sequence[Step], batch: Batch, is_first: bool) -> None:
         """Raise the error that must stop this configuration before anything is attached, if there is one."""
         failed = [(step, error) for step in steps if isinstance(error := batch.results[step.spec.name], ProbeError)]
-        if (
-            is_first
-            and failed
-            and len(failed) == len(steps)
-            and all(each.reason is Reason.NO_PMU for _, each in failed)
-        ):
-            raise HostError(failed[0][1].message)
+        lacks_pmu = [error for _, error in failed if error.reason is Reason.NO_PMU]
+        if is_first and lacks_pmu and len(lacks_pmu) == len(steps):
+            raise HostError(lacks_pmu[0].message)
         for step, error in failed:
-            if step.spec.required:
+            # These can come of an edit outside the probe's own entry, as in a header that it includes.
+            may_be_a_mistake = error.reason in (Reason.MISMATCH, Reason.COMPILE, Reason.LIMIT)
+            if self._must_succeed(step) or (may_be_a_mistake and self._is_running(step)):
                 raise error
-        # Neither a mistake in an edit nor a temporary shortage may cost a running probe its hooks or its totals.
-        for step, error in failed:
-            is_running = (
-                step.action is not Action.ADD and self.probes[step.spec.name].probe.state is ProbeState.ATTACHED
-            )
-            is_mistake = error.reason in (Reason.MISMATCH, Reason.COMPILE)
-            may_work_later = error.reason.leaves_hooks_valid and step.action is not Action.KEEP
-            if is_running and (is_mistake or may_work_later):
-                raise error
+
+    def _prepare_ahead(self, probe: LiveProbe, step: Step, batch: Batch) -> Prepared | None:
+        """Prepare a probe while the configuration can still be refused. None if that has to wait. Raises ProbeError."""
+        if self._stays_suspended(probe, step):
+            return None
+        try:
+            return self._prepare(probe, step.spec, batch, may_miss_hits=False)
+        except Refused as error:
+            # A hook that takes only one program may be held by the probe's old version.
+            if step.spec.required or not error.is_occupied:
+                raise
+            return None
 
     @staticmethod
     def _stays_suspended(probe: LiveProbe, step: Step) -> bool:
@@ -201,11 +188,19 @@ class Supervisor:
         return probe.state is ProbeState.SUSPENDED and is_the_same
 
     def _take_step(self, step: Step, batch: Batch, prepared: Prepared | None) -> ProbeError | None:
-        probe = self.probes[step.spec.name].probe
+        """Bring one probe up to date. One that was running and loses its hooks over that gets its old version back."""
+        supervised = self.probes[step.spec.name]
+        probe, old_files = supervised.probe, supervised.files
         if self._stays_suspended(probe, step):
             probe.take_down(step.spec, probe.view.reason, probe.view.cause, probe.view.resume_at)
             return None
-        return self._bring_up(step, batch, prepared)
+        was_running = probe.build if step.action is not Action.KEEP and probe.state is ProbeState.ATTACHED else None
+        failure = self._bring_up(step, batch, prepared)
+        if was_running and probe.state is not ProbeState.ATTACHED:
+            log.warning('probe "%s": going back to its old version', step.spec.name)
+            batch.results[step.spec.name], batch.files[step.spec.name] = was_running, old_files
+            self._bring_up(Step(Action.KEEP, was_running.plan.spec), batch)
+        return failure
 
     def _bring_up(self, step: Step, batch: Batch, prepared: Prepared | None = None) -> ProbeError | None:
         """Make one probe run its build. If it cannot, it shows why, and the error is returned."""
@@ -214,13 +209,13 @@ class Supervisor:
         was_attached = probe.state is ProbeState.ATTACHED and step.action.keeps_totals
         chosen_before = probe.view.chosen
         try:
-            prepared = prepared or self._prepare(probe, step, batch, may_miss_hits=True)
+            prepared = prepared or self._prepare(probe, spec, batch, may_miss_hits=True)
         except ProbeError as error:
             failure = error
             self._fail(probe, step, error, could_be_built=isinstance(batch.results[spec.name], Build))
         else:
             try:
-                with _failing_alone(spec):
+                with failing_alone(spec):
                     probe.commit(prepared)
             except SitesMissing as error:
                 failure = error
@@ -244,17 +239,20 @@ class Supervisor:
             supervised.files = batch.files[spec.name]
         return failure
 
-    def _prepare(self, probe: LiveProbe, step: Step, batch: Batch, may_miss_hits: bool) -> Prepared:
-        """Prepare a probe for the first of its alternatives under `any` that attaches. Raises ProbeError."""
-        spec = step.spec
+    def _prepare(self, probe: LiveProbe, spec: ProbeSpec, batch: Batch, may_miss_hits: bool) -> Prepared:
+        """Prepare a probe for the first of its alternatives under `any` that attaches. Raises ProbeError.
+
+        With `may_miss_hits`, probes that are leaving may be removed early, and this one's old hooks may be detached.
+        """
         while isinstance(build := batch.results[spec.name], Build):
             self._progress(f"attaching {spec.name}: {_sites_text(build.plan)}")
             try:
-                with _failing_alone(spec):
-                    self._make_room(probe, step, build, batch, may_miss_hits)
-                    if _needs_symbols(build):
-                        self._context.names.read_symbols()
-                    return probe.prepare(build, step.action.keeps_totals, batch.facts)
+                with failing_alone(spec):
+                    if may_miss_hits and self._leaving and self._shortage(probe, build, batch.facts):
+                        self._remove_leaving()
+                    if shortage := self._shortage(probe, build, batch.facts):
+                        raise shortage
+                    return probe.prepare(build, batch.facts)
             except Refused as error:
                 if error.is_occupied and may_miss_hits and probe.vacate():
                     continue
@@ -263,40 +261,22 @@ class Supervisor:
                 batch.build_without(spec, error.choice, error)
         raise build
 
-    def _make_room(self, probe: LiveProbe, step: Step, build: Build, batch: Batch, may_miss_hits: bool) -> None:
-        """See that the build fits the process's limits, or raise ProbeError.
-
-        With `may_miss_hits`, probes that are leaving are removed early if need be, and so is this one's old version.
-        """
-        needed, nothing = budget.cost(build.plan, batch.facts), budget.Cost()
-        if probe.plan:
-            own = budget.cost(probe.plan, batch.facts)
+    def _shortage(self, probe: LiveProbe, build: Build, facts: Facts) -> ProbeError | None:
+        """Why a build does not fit the process's limits, in the place of the last one or for a moment beside it."""
+        needed = budget.cost(build, facts)
+        if probe.build:
+            own = budget.cost(probe.build, facts)
         else:
-            own = budget.Cost(descriptors=len(self._context.store.inherited(step.spec.name)))
-
-        keeps_its_hooks = probe.can_keep_its_hooks(build, step.action.keeps_totals)
+            own = Cost(descriptors=len(self._context.store.inherited(probe.spec.name)))
+        keeps_its_hooks = probe.can_keep_its_hooks(build)
         if keeps_its_hooks and needed.descriptors <= own.descriptors:
-            return
-
-        def shortage(freed: budget.Cost, spare: int) -> ProbeError | None:
-            locked = sum(each.locked_bytes for each in self.all_probes()) if needed.locked_bytes else 0
-            return budget.shortage(needed, freed, locked, batch.facts, spare)
-
-        def shortage_beside_itself() -> ProbeError | None:
-            return shortage(nothing, budget.LEAST_SPARE_DESCRIPTORS) if probe.plan and not keeps_its_hooks else None
-
-        if may_miss_hits and self._leaving and (shortage(own, budget.SPARE_DESCRIPTORS) or shortage_beside_itself()):
-            self._remove_leaving()
-        if error := shortage(own, budget.SPARE_DESCRIPTORS):
-            raise error
-        if error := shortage_beside_itself():
-            if not may_miss_hits:
-                raise error
-            log.warning('probe "%s": it misses some hits while it is changed: %s', step.spec.name, error.message)
-            if step.action.keeps_totals:
-                probe.take_down(probe.spec, Reason.STARTING, "")
-            else:
-                probe.remove()
+            return None
+        generations = (generation for each in self.all_probes() for generation in each.generations)
+        locked = sum(generation.locked_bytes for generation in generations) if needed.locked_bytes else 0
+        error = budget.shortage(needed, own, locked, facts, budget.SPARE_DESCRIPTORS)
+        if probe.build and not (error or keeps_its_hooks):
+            return budget.shortage(needed, Cost(), locked, facts, budget.LEAST_SPARE_DESCRIPTORS)
+        return error
 
     def _remove_leaving(self) -> None:
         while self._leaving:
@@ -304,15 +284,14 @@ class Supervisor:
 
     def _fail(self, probe: LiveProbe, step: Step, error: ProbeError, could_be_built: bool) -> None:
         """Deal with a probe that could not be prepared."""
-        is_running = probe.state is ProbeState.ATTACHED
-        if is_running and step.action in (Action.KEEP, Action.REHOOK) and error.reason.leaves_hooks_valid:
+        if probe.state is ProbeState.ATTACHED and (error.reason.leaves_hooks_valid or step.action is not Action.KEEP):
             probe.warn(f"it goes on as it was, since it cannot be brought up to date: {error.message}")
             return
-        if step.action is Action.REPLACE and probe.has_totals:
-            probe.remove()
         # What the last daemon left goes on counting for the next try, unless this host has no place for it.
-        if not (could_be_built or error.reason.leaves_hooks_valid):
-            probe.take_up_stored_totals(step.spec)
+        if not (could_be_built or error.reason.leaves_hooks_valid or error.reason is Reason.LIMIT):
+            probe.take_up_stored_totals(step.spec, error.reason)
+        if probe.has_stored_hooks:
+            error.hints += ("what the last daemon ran under this name goes on counting, until a reload takes it up",)
         self._take_down(probe, step.spec, error)
 
     @staticmethod
@@ -343,8 +322,8 @@ class Supervisor:
         specs = [each.probe.spec for each in chosen]
         refused = {each.probe.spec.name: each.refused for each in chosen}
         others = [each.probe.plan for name, each in self.probes.items() if name not in refused and each.probe.plan]
-        batch = Batch(specs, refused, self._max_memory, self._builder, self._progress)
-        batch.build(specs, others)
+        batch = Batch(specs, refused, self._builder, self._progress)
+        batch.build(specs, others, _memory_limit(self._max_memory, self.probes, batch))
         failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
         del batch
         self._has_garbage = True

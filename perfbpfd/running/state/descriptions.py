@@ -12,7 +12,6 @@ from perfbpfd.compiling.compiler.description import (
     CallsDescription,
     ExemplarsDescription,
     FilterDescription,
-    MapId,
     MetricDescription,
     RecordFormat,
     Run,
@@ -165,16 +164,11 @@ def _load_arena(stored: Json) -> ArenaDescription:
 
 @frozen
 class MapsDescription:
-    """A probe's maps by placeholder, the size of its rings and, unless the program is a user's, its arena."""
+    """A probe's maps by placeholder, the size of its rings, and what its parts add in their `describe`."""
 
     specs: Mapping[int, MapSpec]
     ring_pages: int
-    arena: ArenaDescription | None
-
-    @property
-    def shared(self) -> tuple[int, ...]:
-        """The placeholders of the maps that all probes use together. There is one, for the names of cgroups."""
-        return (MapId.CGROUPS.value,) if self.arena and self.arena.cgroups_met is not None else ()
+    arena: ArenaDescription | None = None
 
     def dump(self, with_printers: bool = True) -> Json:
         specs = {str(int(placeholder)): _dump_spec(spec) for placeholder, spec in self.specs.items()}

@@ -1,6 +1,6 @@
 """The names of stored descriptors, and of the tables in a journal.
 
-A descriptor is stored as OWNER.CONTENT.ROLE. The owner is a probe, or the inventory. The content names one
+A descriptor is stored as OWNER.GENERATION.ROLE. The owner is a probe, or the inventory. The generation names one
 set of its descriptors that belong together, and the role one descriptor of that set.
 """
 
@@ -15,7 +15,7 @@ from perfbpfd.running.state.journal import VERSION
 class StoredName(NamedTuple):
     """The part of a descriptor's name after its owner."""
 
-    content: str
+    generation: str
     role: str
 
 
@@ -29,10 +29,14 @@ HOOK_ROLES = (PROGRAM_ROLE, EVENT_ROLE)
 
 # The probe's identity, the shapes of its metrics, and which maps are in use.
 PROBE_TABLE = "probe"
-# For each set of maps, by its content, what the maps are.
+# For each set of maps, by its generation, what the maps are.
 MAPS_TABLE = "maps"
 # What the maps that have gone added to each book.
 BOOKS_TABLE = "books"
+# By reason, the occasions on which hits may have passed unseen.
+GAPS_TABLE = "gaps"
+# The time without hooks so far, when the present gap began, and when hooks that are not stored were last seen.
+DETACHED_TABLE = "detached"
 # For the inventory: each program's run time and runs, as last read.
 RUN_TIMES_TABLE = "run_times"
 
@@ -41,23 +45,23 @@ def _unique_text() -> str:
     return os.urandom(8).hex()
 
 
-def new_content() -> str:
+def new_generation() -> str:
     return f"{VERSION}-{_unique_text()}"
 
 
-def is_current(content: str) -> bool:
+def is_current(generation: str) -> bool:
     """Whether this version of the restart state made the name."""
-    return content.partition("-")[0] == str(VERSION)
+    return generation.partition("-")[0] == str(VERSION)
 
 
-def hooks_content(token: int, choice: str) -> str:
-    """The content of a set of hooks: what the switch holds while they are on, and a hash of what `any` chose."""
+def hooks_generation(token: int, choice: str) -> str:
+    """The generation of a set of hooks: what the switch holds while they are on, and a hash of what `any` chose."""
     return f"{VERSION}-{token}-{choice}"
 
 
-def token_of(content: str) -> int | None:
-    """The token in what `hooks_content` returned. The hooks of version 1 have no switch, and so no token."""
-    return int(content.split("-")[1]) if is_current(content) else None
+def token_of(generation: str) -> int:
+    """The token in what `hooks_generation` returned."""
+    return int(generation.split("-")[1])
 
 
 def map_role(placeholder: int) -> str:
@@ -83,24 +87,24 @@ def began_table(metric: int) -> str:
     return f"began/{metric}"
 
 
-def cpus_table(content: str, metric: int) -> str:
+def cpus_table(generation: str, metric: int) -> str:
     """For each CPU's series in an arena: the label set that it feeds, and its words when it began to."""
-    return f"{content}/cpus/{metric}"
+    return f"{generation}/cpus/{metric}"
 
 
-def slots_table(content: str, metric: int) -> str:
+def slots_table(generation: str, metric: int) -> str:
     """The same for each slot."""
-    return f"{content}/slots/{metric}"
+    return f"{generation}/slots/{metric}"
 
 
-def keys_table(content: str, metric: int) -> str:
+def keys_table(generation: str, metric: int) -> str:
     """For each key of a table in a user's program, its value as last read."""
-    return f"{content}/keys/{metric}"
+    return f"{generation}/keys/{metric}"
 
 
-def rings_table(content: str) -> str:
+def rings_table(generation: str) -> str:
     """By `ring_key`, the role of the event that a perf event array holds there."""
-    return f"{content}/rings"
+    return f"{generation}/rings"
 
 
 def ring_key(placeholder: int, cpu: int) -> str:

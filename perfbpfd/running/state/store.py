@@ -64,8 +64,8 @@ class Store:
         self._stored: dict[str, set[StoredName]] = defaultdict(set)
         for text, handle in manager.passed if manager else ():
             owner, _, rest = text.partition(".")
-            content, _, role = rest.partition(".")
-            name = StoredName(content, role)
+            generation, _, role = rest.partition(".")
+            name = StoredName(generation, role)
             if self._inherited[owner].setdefault(name, handle) is not handle:
                 handle.close()
             self._stored[owner].add(name)

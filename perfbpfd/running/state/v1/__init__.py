@@ -25,7 +25,7 @@ def convert(store: Store, spec: ProbeSpec | None, maps: Mapping[int, MapSpec], f
     Raises Damaged or OSError.
     """
     owner = spec.name if spec else _INVENTORY
-    journals = [name.content for name in store.inherited(owner) if name.role == JOURNAL_ROLE]
+    journals = [name.generation for name in store.inherited(owner) if name.role == JOURNAL_ROLE]
     contents = [content for content in journals if not is_current(content)]
     if not contents:
         return None

@@ -168,8 +168,3 @@ def content_name(spec: ProbeSpec, maps: Mapping[int, MapSpec], layouts: str = "N
     maps_text = "{" + ", ".join(f"{int(placeholder)}: {_map(each)}" for placeholder, each in maps.items()) + "}"
     fingerprint = hash_of(repr(hash_of(_probe(spec))), maps_text, layouts)
     return hash_of("1", repr(fingerprint))
-
-
-def hook_name(point_identity: str, site_id: int, code: bytes) -> str:
-    """What follows `event-` and `program-` in the roles of a hook."""
-    return hash_of(repr(point_identity), str(site_id), repr(code))

@@ -1,15 +1,15 @@
-"""From a relocated object and its plan to a build."""
+"""The front end for a compiled object, which libbpf has relocated."""
 
 from __future__ import annotations
 
 import hashlib
-import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiling.compiler.plan import Plan
-from perfbpfd.compiling.loaders.built import Build
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.front_ends.exports import exported_parts, record_sizes
 from perfbpfd.compiling.loaders.objects import usdt
 from perfbpfd.compiling.loaders.objects.code import ObjectCode
 from perfbpfd.compiling.loaders.objects.constants import contents_with
@@ -17,12 +17,13 @@ from perfbpfd.compiling.loaders.objects.maps import ObjectMaps
 from perfbpfd.compiling.loaders.objects.relocated import Relocated, RelocatedMap
 from perfbpfd.compiling.loaders.objects.types import tables_of
 from perfbpfd.compiling.loaders.short_records import with_sender
-from perfbpfd.compiling.loaders.tables import Exports, MirroredMap, describe_exports, for_this_host
+from perfbpfd.compiling.loaders.tables import describe_exports, for_this_host
 from perfbpfd.host.btf import Btf
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.config.spec import ObjectSpec, ProgramSpec
 from perfbpfd.probes.sources.base import AttachPoint
 from perfbpfd.probes.sources.sections import read_section
+from perfbpfd.running.parts.programs import ProgramMaps, Starters
 
 
 def _spec(wanted: RelocatedMap, contents: Mapping[str, bytes]) -> bpf.MapSpec:
@@ -43,16 +44,8 @@ def _callers_point(callee: str, relocated: Relocated, code: Mapping[str, ObjectC
     return next(callers, hooks[0]).point
 
 
-def _exports(program: ProgramSpec, specs: Mapping[int, bpf.MapSpec]) -> Exports:
-    assert program.exporter
-    # Imported here, so that a daemon without such a probe does without its memory.
-    from perfbpfd.probes.ebpf_exporter.series import series_of
-
-    return Exports(mirrored=tuple(itertools.starmap(MirroredMap, series_of(program.exporter, specs))))
-
-
 def build_object(plan: Plan, program: ProgramSpec, compiled: ObjectSpec, relocated: Relocated) -> Build:
-    """Set an object's constants, and describe its maps, its code and its exports. Raises ProbeError."""
+    """Set an object's constants, and describe its code and its parts. Raises ProbeError."""
     btf, sections = Btf.from_bytes(relocated.btf), dict(compiled.sections)
     contents = contents_with((*compiled.constants, *plan.kernel_addresses), relocated.maps, btf)
     specs = {placeholder: _spec(each, contents) for placeholder, each in enumerate(relocated.maps)}
@@ -70,18 +63,20 @@ def build_object(plan: Plan, program: ProgramSpec, compiled: ObjectSpec, relocat
 
     called = {name for each in relocated.maps if each.spec.type == bpf.MAP_PROG_ARRAY for name in each.slots.values()}
     code = {name: code_of(name) for name in {*plan.bodies, *compiled.starters, *called}}
-    exports = _exports(program, specs) if program.exporter else describe_exports(program, tables)
-    code, specs = with_sender(code, specs, exports.record_sizes)
+    warnings = [warning for name, warning in compiled.unattached if name not in called]
+    pinned = (each.spec.name for each in relocated.maps if each.was_to_be_pinned)
+    warnings += (f"{name} is not pinned: it is this probe's own" for name in pinned)
+    if program.exporter:
+        # Imported here, so that a daemon without such a probe does without its memory.
+        from perfbpfd.compiling.front_ends.exporter import exporter_parts
+
+        readers = list(exporter_parts(program.exporter, specs, plan.spec.ring_pages))
+    else:
+        exports = describe_exports(program, tables)
+        readers = list(exported_parts(plan.spec, exports, specs))
+        warnings += exports.warnings
+    code, specs = with_sender(code, specs, record_sizes(readers))
     callees = {name: (code[name], _callers_point(name, relocated, code, plan)) for name in called}
-    warnings = (
-        *plan.warnings,
-        *(warning for name, warning in compiled.unattached if name not in called),
-        *(
-            f"{each.spec.name} is not pinned: it is this probe's own"
-            for each in relocated.maps
-            if each.was_to_be_pinned
-        ),
-        *exports.warnings,
-    )
-    maps = ObjectMaps(relocated.maps, relocated.btf, contents, callees)
-    return Build(replace(plan, maps=specs, warnings=warnings), code, exports, maps)
+    maps = ProgramMaps(specs, ObjectMaps(relocated.maps, relocated.btf, contents, callees).create)
+    parts = (maps, Starters([code[name] for name in compiled.starters]), *readers)
+    return Build(plan.with_warnings(warnings), code, parts, depends_on_modules=True, depends_on_files=True)

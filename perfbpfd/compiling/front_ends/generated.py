@@ -1,0 +1,63 @@
+"""The front end for probes that are written in YAML alone, whose C the compiler generates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from perfbpfd.compiling.compiler.description import ArenaDescription, MapId
+from perfbpfd.compiling.compiler.plan import Plan
+from perfbpfd.compiling.front_ends.build import Build
+from perfbpfd.compiling.loaders.bytecode import Bytecode
+from perfbpfd.kernel.bpf import MapSpec
+from perfbpfd.probes.language.values import Topic
+from perfbpfd.probes.measures import measures
+from perfbpfd.reading.readers.shapes import MetricShape, generated_shapes
+from perfbpfd.running.parts.arena import ArenaMetrics, FilterTable, WallClock
+from perfbpfd.running.parts.base import Part
+from perfbpfd.running.parts.event_lines import EventLines
+from perfbpfd.running.parts.owners import CgroupPaths, PodNames
+from perfbpfd.running.parts.pending_calls import PendingCalls
+from perfbpfd.running.parts.skip_watches import SkipWatches
+from perfbpfd.running.parts.streams import GeneratedEvents
+from perfbpfd.running.parts.user_stacks import UserStacks
+
+DEFAULT_TIMEOUT = 600.0
+
+
+def _timeout(plan: Plan) -> float | None:
+    """How long a start may wait. A call that is only counted, by hooks that miss no return, may take any time."""
+    is_timed = any(measures()[metric.measure.kind].times_calls for metric in plan.spec.metrics)
+    return plan.spec.timeout or (DEFAULT_TIMEOUT if is_timed or plan.loses_returns else None)
+
+
+def parts_that_read(arena: ArenaDescription, specs: Mapping[int, MapSpec], shapes: Sequence[MetricShape]) -> list[Part]:
+    """The parts that are enough to read an arena. They need no plan, so the arena may be an earlier release's."""
+    parts: list[Part] = [ArenaMetrics(arena, specs, shapes)]
+    if arena.cgroups_met is not None:
+        parts.append(CgroupPaths(specs[MapId.CGROUPS], arena.cgroups_met))
+    return parts
+
+
+def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
+    spec, arena, maps = plan.spec, plan.arena, plan.maps
+    assert arena
+    yield from parts_that_read(arena, maps, generated_shapes(spec))
+    yield FilterTable(arena.filter, plan.filter_table)
+    if plan.wall_clock_offset is not None:
+        yield WallClock(plan.wall_clock_offset)
+    if arena.calls and plan.sweeper:
+        yield PendingCalls(arena.calls, maps[MapId.PENDING], code.get(plan.sweeper), _timeout(plan))
+    if plan.watches:
+        yield SkipWatches(plan.watches, plan.counter_addresses)
+    if MapId.PODS in maps:
+        yield PodNames(maps[MapId.PODS])
+    if arena.event:
+        yield EventLines(MapId.EVENTS, {"probe": spec.name}, arena.event.columns)
+        yield GeneratedEvents(maps[MapId.EVENTS], spec.ring_pages, arena.event)
+    if Topic.USER_CODE in plan.topics:
+        yield UserStacks(plan)
+
+
+def build_generated(plan: Plan, code: Mapping[str, Bytecode]) -> Build:
+    """Without `code`, the build cannot run, but tells what it would take."""
+    return Build(plan, code, tuple(_parts(plan, code)))
