@@ -14,16 +14,15 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import is_glob
-from perfbpfd.host.reading import link_target, names_in, read_if_allowed, status_of
+from perfbpfd.host import maps
+from perfbpfd.host.reading import link_target, names_in, status_of
 from perfbpfd.kernel.syscalls import Handle
 
 # The kernel gives up on a path after as many symbolic links.
 _MOST_LINKS = 40
-_DELETED = " (deleted)"
 _THROUGH_A_PROCESS = re.compile(r"(/proc/\d+)/(root|map_files)(/.*)", re.DOTALL)
 _MOST_MATCHES, _MOST_CANDIDATES = 256, 4096
 
@@ -59,7 +58,7 @@ class Copy:
     def real_name(self) -> str:
         """Its path under its root, without links."""
         if self.is_replaced:
-            return (link_target(self.path) or "").removesuffix(_DELETED)
+            return (link_target(self.path) or "").removesuffix(maps.DELETED)
         return self.path.removeprefix(self.root) if self.root else os.path.realpath(self.path)
 
     def may_be_run_by(self, pid: int) -> bool:
@@ -80,16 +79,16 @@ class Copy:
             yield f"/proc/self/fd/{handle.fd}"
 
 
-def _pids() -> list[str]:
+def all_pids() -> list[int]:
     """All processes. By the time that one is looked at it may have ended, or it may be closed to this one."""
-    return [name for name in names_in("/proc") if name.isdigit()]
+    return [int(name) for name in names_in("/proc") if name.isdigit()]
 
 
 def other_roots() -> list[str]:
     """The root folder of each mount namespace but this process's."""
     own_namespace = link_target("/proc/self/ns/mnt")
     roots: dict[str, str] = {}
-    for pid in _pids():
+    for pid in all_pids():
         namespace = link_target(f"/proc/{pid}/ns/mnt")
         if namespace and namespace != own_namespace:
             roots.setdefault(namespace, f"/proc/{pid}/root")
@@ -135,27 +134,13 @@ def matching(root: str, glob: str) -> list[str]:
     return paths[:_MOST_MATCHES]
 
 
-def _deleted_code(pid: str) -> Iterator[tuple[str, str]]:
-    """The deleted files that a process has mapped as code: the former path of each, and a way to open it."""
-    maps = os.fsdecode(read_if_allowed(Path(f"/proc/{pid}/maps")) or b"")
-    if _DELETED not in maps:
-        return
-    for line in maps.split("\n"):
-        if not line.endswith(_DELETED):
-            continue
-        addresses, permissions, *_, path = line.split(None, 5)
-        if "x" in permissions:
-            # The names in map_files lack the leading zeros that maps has.
-            start, end = (int(address, 16) for address in addresses.split("-"))
-            yield path.removesuffix(_DELETED), f"/proc/{pid}/map_files/{start:x}-{end:x}"
-
-
 def mapped_but_deleted() -> dict[str, list[str]]:
     """For each deleted or replaced file that a process still runs, by its former path: ways to open it."""
     found: dict[str, list[str]] = {}
-    for pid in _pids():
-        for former_path, way_to_open in _deleted_code(pid):
-            found.setdefault(former_path, []).append(way_to_open)
+    for pid in all_pids():
+        deleted = (line for line in maps.code_lines(pid) if line.endswith(maps.DELETED.encode()))
+        for mapping in maps.parse(b"\n".join(deleted)):
+            found.setdefault(mapping.path, []).append(mapping.link_in(pid))
     return found
 
 

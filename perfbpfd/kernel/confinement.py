@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import fcntl
 import os
 import re
 import sys
@@ -38,11 +39,18 @@ class _ArgumentTest(ctypes.Structure):
     _fields_ = (("arg", ctypes.c_uint), ("op", ctypes.c_int), ("mask", ctypes.c_uint64), ("value", ctypes.c_uint64))
 
 
-# Python makes a socket non-blocking with an ioctl.
-_ALLOWED_IF = {
-    "clone": _ArgumentTest(0, _MASKED_EQUAL, _CLONE_THREAD, _CLONE_THREAD),
-    "ioctl": _ArgumentTest(1, _MASKED_EQUAL, 0xFFFFFFFF, _FIONBIO),
-}
+def _command(number: int) -> _ArgumentTest:
+    """The test that the second argument is this number."""
+    return _ArgumentTest(1, _MASKED_EQUAL, 0xFFFFFFFF, number)
+
+
+# It may start threads, make a socket non-blocking, and copy and check descriptors.
+_ALLOWED_IF = (
+    ("clone", _ArgumentTest(0, _MASKED_EQUAL, _CLONE_THREAD, _CLONE_THREAD)),
+    ("ioctl", _command(_FIONBIO)),
+    ("fcntl", _command(fcntl.F_DUPFD_CLOEXEC)),
+    ("fcntl", _command(fcntl.F_GETFD)),
+)
 
 _libc = ctypes.CDLL(None)
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
@@ -76,9 +84,9 @@ def _restrict_system_calls(seccomp: ctypes.CDLL, further_calls: str) -> None:
     seccomp.seccomp_init.restype = ctypes.c_void_p
     # With this error, the C library tries clone in place of clone3, whose flags no filter can see.
     rules = ctypes.c_void_p(seccomp.seccomp_init(_FAIL_WITH | errno.ENOSYS))
-    for name in (*_ALLOWED_CALLS.split(), *further_calls.split(), *_ALLOWED_IF):
+    always = ((name, None) for name in f"{_ALLOWED_CALLS} {further_calls}".split())
+    for name, test in (*always, *_ALLOWED_IF):
         if (number := seccomp.seccomp_syscall_resolve_name(name.encode())) >= 0:
-            test = _ALLOWED_IF.get(name)
             seccomp.seccomp_rule_add_array(rules, _ALLOW, number, test is not None, test and ctypes.byref(test))
     if failure := seccomp.seccomp_load(rules):
         raise OSError(-failure, f"the kernel refuses a seccomp filter: {os.strerror(-failure)}")

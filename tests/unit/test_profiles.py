@@ -10,6 +10,7 @@ import pytest
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ConfigError
 from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.host.maps import Mapping
 from perfbpfd.outputs.export.profile import LOST, OVERFLOW, Frame, Profile
 from perfbpfd.probes.config.load import load_text
 from perfbpfd.reading.inventory.programs import CodeSymbol
@@ -17,11 +18,10 @@ from perfbpfd.reading.inventory.symbols import SymbolTable
 from perfbpfd.reading.readers.names import HostNames
 from perfbpfd.reading.readers.profile import StackTable
 from perfbpfd.reading.stacks import frames
-from perfbpfd.reading.stacks.files import Files
-from perfbpfd.reading.stacks.mappings import Mapping
 from perfbpfd.reading.stacks.messages import Counted
 from perfbpfd.reading.stacks.spaces import Space
 from tests.support.daemon import sh
+from tests.support.unwinding import files_in_this_process
 from tests.support.workloads import build
 
 
@@ -122,7 +122,7 @@ def test_bpf_code_is_named_as_it_was_at_the_time():
 def name_at(path, offset, mapped_at=1 << 62):
     """As in a process that has ended, and had the whole file at 0x10000."""
     mapping = Mapping(0x10000, 0x10000 + (1 << 20), 0, (0, 0), path.stat().st_ino, str(path), mapped_at)
-    space = Space(Files((), lambda _: None), (1 << 30,), 0, [mapping])
+    space = Space(files_in_this_process(), (1 << 30,), 0, [mapping])
     [frame] = frames.frames_of([space.step(0x10000 + offset)[0]]).values()
     return frame.name
 

@@ -20,7 +20,7 @@ from typing import Any
 from perfbpfd.base.children.connection import Connection
 from perfbpfd.base.errors import Stopped
 
-_SECONDS_BETWEEN_CHECKS = 0.2
+_SECONDS_BETWEEN_CHECKS, _LONGEST_PAUSE = 0.2, 3600
 # A child that hangs in the kernel for longer is left for Python to collect later.
 _SECONDS_TO_EXIT = 2
 _PIPE_BYTES = 1 << 16
@@ -61,6 +61,8 @@ def _diagnose(status: int) -> ChildEnded:
         return ChildEnded(Ending.EXITED, f"ended with status {status}", status)
     if -status in (signal.SIGPROF, signal.SIGXCPU):
         return ChildEnded(Ending.OUT_OF_CPU_TIME, "ran out of CPU time", status)
+    if -status == signal.SIGALRM:
+        return ChildEnded(Ending.STALLED, "ran out of time", status)
     name = {known.value: known.name for known in signal.Signals}.get(-status, f"signal {-status}")
     return ChildEnded(Ending.CRASHED if -status in _FAULTS else Ending.KILLED, f"was killed by {name}", status)
 
@@ -77,6 +79,7 @@ class Child(Connection):
         command: Sequence[str],
         *,
         patience: float,
+        most_idle_seconds: float = math.inf,
         most_bytes: int = 64 << 20,
         cancelled: threading.Event | None = None,
         on_stderr: Callable[[bytes], object] | None = None,
@@ -86,10 +89,12 @@ class Child(Connection):
     ) -> None:
         """Start it, or raise OSError. Each message may take `patience` seconds, and have `most_bytes`.
 
+        A child that is waited for and uses no CPU at all for `most_idle_seconds` has stalled, as has a stopped one.
         Its standard error is read while a message is awaited. That goes to `on_stderr`, or else is kept in `stderr`.
         """
         self.stderr = bytearray()
         self._patience, self._most_bytes = patience, most_bytes
+        self._most_idle_seconds = most_idle_seconds
         self._cancelled = cancelled or threading.Event()
         self._on_stderr = on_stderr or self._keep_stderr
         # For POLLIN and POLLOUT: how much longer the message that is on its way may keep the daemon waiting.
@@ -126,22 +131,36 @@ class Child(Connection):
         elif piece is not None:
             self._stderr_pipe.close()
 
+    def _cpu_time(self) -> int:
+        """The nanoseconds for which the child's threads have run."""
+        with contextlib.suppress(OSError):  # it has been collected
+            # This is the id that clock_getcpuclockid(3) gives.
+            return time.clock_gettime_ns(~self.process.pid << 3 | 2)
+        return 0
+
     def _wait(self, event: int) -> None:
+        cpu_time, idle_seconds = 0, 0.0
         while not self._cancelled.is_set():
             poller = select.poll()
             poller.register(self.socket, event)
             if event == select.POLLIN and not self._stderr_pipe.closed:
                 poller.register(self._stderr_pipe, event)
-            began, is_idle = time.monotonic(), self._seconds_left[event] == math.inf
-            ready = dict(poller.poll(None if is_idle else _SECONDS_BETWEEN_CHECKS * 1000))
+            has_deadline = self._seconds_left[event] < math.inf
+            pause = _SECONDS_BETWEEN_CHECKS if has_deadline else min(self._most_idle_seconds / 5, _LONGEST_PAUSE)
+            began, ready = time.monotonic(), dict(poller.poll(pause * 1000))
             if ready.keys() - {self.socket.fileno()}:
                 self._read_stderr()
             # A time for which the daemon itself was stopped does not count against the child.
-            self._seconds_left[event] -= min(time.monotonic() - began, _SECONDS_BETWEEN_CHECKS)
+            waited = min(time.monotonic() - began, pause)
+            self._seconds_left[event] -= waited
             if self._seconds_left[event] < 0:
-                raise TimeoutError
+                raise TimeoutError(f"did not answer within {self._patience:g} s")
             if self.socket.fileno() in ready:
                 return
+            before, cpu_time = cpu_time, self._cpu_time()
+            idle_seconds = idle_seconds + waited if cpu_time == before else waited
+            if idle_seconds >= self._most_idle_seconds:
+                raise TimeoutError(f"did nothing for {self._most_idle_seconds:g} s")
         raise ConnectionAbortedError
 
     def _read_piece(self, most: int) -> bytes:
@@ -165,8 +184,8 @@ class Child(Connection):
                     raise ConnectionAbortedError
                 self._seconds_left[event] = patience
                 yield
-        except TimeoutError:
-            raise self.give_up(Ending.STALLED, f"did not answer within {self._patience:g} s") from None
+        except TimeoutError as error:
+            raise self.give_up(Ending.STALLED, str(error)) from None
         except ValueError as error:
             raise self.give_up(Ending.CRASHED, f"sent what is no message: {error}") from None
         except ConnectionError:
@@ -221,7 +240,7 @@ class Child(Connection):
     def kill(self) -> None:
         """Kill the child and whatever it has started, and wake the threads that wait for it."""
         if self.process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(OSError):
                 os.killpg(self.process.pid, signal.SIGKILL)
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+from typing import NamedTuple
 
+from perfbpfd.base.errors import Reason
 from perfbpfd.base.frozen import frozen
+from perfbpfd.host.elf.handover import OpenFile
 
 
 class Returns(enum.Enum):
@@ -80,3 +83,31 @@ class Location:
 
     number: int
     is_thread_local: bool
+
+
+class Ready(NamedTuple):
+    """The child is confined, and waits for questions."""
+
+
+class Question(NamedTuple):
+    """Call a method of the Binary in this file."""
+
+    file: OpenFile
+    method: str
+    arguments: tuple[str | int | Needs, ...]
+
+
+class Answer(NamedTuple):
+    value: Functions | list[str] | tuple[UsdtNote, ...] | Location | int | None
+
+
+class Failure(NamedTuple):
+    """The parts of a ProbeError."""
+
+    reason: Reason
+    message: str
+    hints: tuple[str, ...]
+
+
+class LacksDisassembler(NamedTuple):
+    """The question needs code to be read, and this child was started without the means."""

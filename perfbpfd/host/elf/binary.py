@@ -6,10 +6,11 @@ import struct
 from functools import cached_property
 
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote
-from perfbpfd.host.elf.debug_files import open_image, stripped_symbols
+from perfbpfd.host.elf.debug_files import AskForDebugFiles, stripped_symbols
 from perfbpfd.host.elf.functions import FunctionFinder
+from perfbpfd.host.elf.handover import OpenFile
+from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.spellings import spellings
 from perfbpfd.host.elf.symbols import Symbol, Symbols
 from perfbpfd.kernel import elf_structs as elf
@@ -27,15 +28,17 @@ _NOPS = {
 class Binary:
     """What a file has is read when it is first asked for. A damaged one can raise anything."""
 
-    def __init__(self, copy: Copy, machine: str) -> None:
-        self._copy = copy
-        self._image = open_image(copy)
+    def __init__(self, file: OpenFile, machine: str, ask: AskForDebugFiles) -> None:
+        """It takes over the file's descriptor."""
+        self._copy = file.copy
+        self._ask = ask
+        self._image = Image(file.fd)
         if self._image.machine != machine:
             raise ValueError(f"it is for {self._image.machine}")
 
     @cached_property
     def _symbols(self) -> Symbols:
-        return Symbols(self._image, stripped_symbols(self._image, self._copy))
+        return Symbols(self._image, stripped_symbols(self._image, self._copy, self._ask))
 
     @cached_property
     def _finder(self) -> FunctionFinder:
@@ -47,7 +50,7 @@ class Binary:
     def function_names(self, glob: str) -> list[str]:
         return self._finder.names_like(glob)
 
-    def notes(self) -> list[UsdtNote]:
+    def notes(self) -> tuple[UsdtNote, ...]:
         """The sites of its USDT probes. A linker that drops a function may leave its notes, with the address 0."""
         image, notes = self._image, []
         for _, content in zip(range(_MOST_NOTES), image.notes(".note.stapsdt"), strict=False):
@@ -62,7 +65,7 @@ class Binary:
                 is_shadowed = bool(semaphore_offset) and image.is_writable_twice(semaphore_offset)
                 found = UsdtNote(provider, name, address + shift, offset, semaphore_offset, arguments, is_shadowed)
                 notes.append(found)
-        return notes
+        return tuple(notes)
 
     def _named(self, name: str) -> list[Symbol]:
         by_name = self._symbols.by_name

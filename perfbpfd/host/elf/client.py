@@ -3,105 +3,142 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import pickle
-import select
-import signal
-import subprocess
-import time
 import weakref
+from collections import deque
+from collections.abc import Callable
 from typing import Any, ClassVar, cast
 
-from perfbpfd.base.children.process import python_command
+from perfbpfd.base.children.process import Child, ChildEnded, Ending, python_command
 from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.base.text import is_glob
 from perfbpfd.host.binaries import Copy
-from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote
-from perfbpfd.host.reading import os_error, unreadable
+from perfbpfd.host.elf.answers import (
+    Answer,
+    Failure,
+    Functions,
+    LacksDisassembler,
+    Location,
+    Needs,
+    Question,
+    Ready,
+    Returns,
+    UsdtNote,
+)
+from perfbpfd.host.elf.fatal_files import FatalFiles
+from perfbpfd.host.elf.handover import WantsDebugFiles, open_debug_files, open_file
+from perfbpfd.host.reading import raise_if_temporary, unreadable
 
-# The child limits its own CPU time. This is for a file on a mount that hangs.
-_PATIENCE = 120
-# How long a file that has cost a child its life is refused without another try.
-_SECONDS_REFUSED = 600
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
-    """Kill the child and close its pipes. One that hangs in the kernel is left for Python to collect later."""
-    assert child.stdin and child.stdout
-    child.kill()
-    with contextlib.suppress(OSError):
-        child.stdin.close()
-    child.stdout.close()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(1)
+_NAME = "the reader of binaries"
+_PATIENCE, _MOST_IDLE_SECONDS = 120, 10
+_MOST_REPLY_BYTES = 256 << 20
+_MOST_ANSWERS_NOTED = 4096
+_REMEDY = "look in the kernel's log and at MemoryMax=, then try again"
 
 
 class Reader:
     """Starts the child when there is a question for it, and remembers the answers."""
 
-    # By a copy's identity: until when it is refused, and why. Each planning would otherwise wait for it again.
-    _refused: ClassVar[dict[str, tuple[float, str]]] = {}
+    _fatal: ClassVar[FatalFiles] = FatalFiles(_NAME)
+    # The hashes of questions that any child has answered. If one fails later, the file is not to blame.
+    _answered: ClassVar[deque[int]] = deque(maxlen=_MOST_ANSWERS_NOTED)
 
     def __init__(self, machine: str) -> None:
         self._machine = machine
-        self._child: subprocess.Popen[bytes] | None = None
-        self._end_child: weakref.finalize[Any, Any] | None = None
-        self._replies: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...] | None]] = {}
+        self._with_disassembler = False
+        self._child: Child | None = None
+        self._close_child: Callable[[], object] = lambda: None
+        self._replies: dict[tuple[Any, ...], Answer | Failure] = {}
 
-    def _receive(self) -> Any:
-        """Raises EOFError if the child has died or does not answer."""
-        assert self._child and self._child.stdout
-        poller = select.poll()
-        poller.register(self._child.stdout, select.POLLIN)
-        if not poller.poll(_PATIENCE * 1000):
-            raise EOFError
-        return pickle.load(self._child.stdout)
-
-    def _start(self, path: str) -> None:
-        command = python_command("from perfbpfd.host.elf.server import serve; serve()")
-        pipe = subprocess.PIPE
-        try:
-            self._child = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
-            )
-            self._end_child = weakref.finalize(self, _end, self._child)
-            self._receive()
-        except (OSError, EOFError) as error:
-            self.close()
-            raise unreadable(path, error if isinstance(error, OSError) else os_error(errno.ECHILD)) from None
-
-    def _reply(self, copy: Copy, question: str, arguments: tuple[Any, ...]) -> Any:
-        until, cause = self._refused.get(copy.identity, (0.0, ""))
-        if time.monotonic() >= until:
-            if self._child is None:
-                self._start(copy.path)
-            child = self._child
-            assert child and child.stdin
+    def _running_child(self, path: str) -> Child:
+        """Raises ProbeError, or ChildEnded if the child was killed as it started."""
+        if self._child is None:
+            arguments = self._machine, self._with_disassembler
+            command = python_command(f"from perfbpfd.host.elf.server import serve; serve{arguments}")
             try:
-                pickle.dump((copy, self._machine, question, arguments), child.stdin)
-                child.stdin.flush()
-                return self._receive()
-            except (OSError, EOFError, pickle.UnpicklingError):
-                self.close()
-            is_slow = child.returncode in (-signal.SIGPROF, -signal.SIGKILL, None)
-            cause = "that takes too long, or too much memory" if is_slow else "it is so damaged that its reader died"
-            self._refused[copy.identity] = (time.monotonic() + _SECONDS_REFUSED, cause)
-        return None, (Reason.UNREADABLE, f"cannot read {copy.path}: {cause}")
+                child = Child(
+                    command, patience=_PATIENCE, most_idle_seconds=_MOST_IDLE_SECONDS, most_bytes=_MOST_REPLY_BYTES
+                )
+            except OSError as error:
+                raise unreadable(path, error) from None
+            self._child, self._close_child = child, weakref.finalize(self, child.close)
+            try:
+                child.receive(Ready)
+            except ChildEnded as ended:
+                if ended.how in (Ending.KILLED, Ending.STALLED):
+                    raise
+                said = child.stderr.decode(errors="replace").splitlines()[-1:]
+                raise ProbeError(
+                    Reason.RESOURCES, f"cannot read {path}: {_NAME} {ended} as it started", *said
+                ) from None
+        return self._child
 
-    def ask(self, copy: Copy, question: str, *arguments: object) -> Any:
-        """Call a method of the child's Binary. Raises ProbeError."""
-        key = (copy, question, arguments)
+    def load_disassembler(self) -> None:
+        """A confined child can load nothing, so one that lacks it is replaced."""
+        if not self._with_disassembler:
+            self.close()
+            self._with_disassembler = True
+
+    def _converse(self, copy: Copy, kind: Any, method: str, arguments: tuple[Any, ...]) -> Answer | Failure:
+        """Put a question to the child once. Raises ChildEnded, ProbeError or OSError."""
+        child = self._running_child(copy.path)
+        with contextlib.ExitStack() as opened:
+            child.send(Question(open_file(copy, opened), method, arguments))
+            reply = child.receive(Answer | Failure | LacksDisassembler | WantsDebugFiles)
+            if isinstance(reply, WantsDebugFiles):
+                child.send(open_debug_files(reply._replace(binary=copy), opened))
+                reply = child.receive(Answer | Failure | LacksDisassembler)
+        if isinstance(reply, LacksDisassembler) and not self._with_disassembler:
+            self.load_disassembler()
+            return self._converse(copy, kind, method, arguments)
+        if isinstance(reply, Failure) or (isinstance(reply, Answer) and isinstance(reply.value, kind)):
+            return reply
+        raise child.give_up(Ending.CRASHED, "gave a wrong kind of answer")
+
+    def _reply(self, copy: Copy, kind: Any, method: str, arguments: tuple[Any, ...]) -> Answer | Failure:
+        """A child that ends gets one successor. Raises ProbeError or OSError."""
+        question = hash((copy.identity, method, arguments))
+        is_sound = question in self._answered
+        for _ in range(2):
+            if not is_sound and self._fatal.refusal(copy.identity):
+                break
+            try:
+                reply = self._converse(copy, kind, method, arguments)
+            except ChildEnded as ended:
+                self.close()
+                cause = f"{_NAME} {ended}"
+                if not is_sound and ended.how in (Ending.CRASHED, Ending.OUT_OF_CPU_TIME):
+                    self._fatal.blame(copy.identity, copy.path, ended)
+                continue
+            if isinstance(reply, Answer) and not is_sound:
+                self._answered.append(question)
+            if isinstance(reply, Failure) and reply.reason is Reason.UNREADABLE and is_sound:
+                return Failure(Reason.RESOURCES, reply.message, (_REMEDY,))
+            return reply
+        if not is_sound and (refusal := self._fatal.refusal(copy.identity)):
+            return Failure(Reason.UNREADABLE, f"cannot read {copy.path}: {refusal}", ("it may be damaged",))
+        return Failure(Reason.RESOURCES, f"cannot read {copy.path}: {cause}", (_REMEDY,))
+
+    def ask(self, copy: Copy, kind: Any, method: str, *arguments: object) -> Any:
+        """Call a method of the child's Binary, whose result has the type `kind`. Raises ProbeError."""
+        key = (copy, method, arguments)
         if key not in self._replies:
-            self._replies[key] = self._reply(copy, question, arguments)
-        answer, error = self._replies[key]
-        if error:
-            raise ProbeError(*error)
-        return answer
+            try:
+                self._replies[key] = self._reply(copy, kind, method, arguments)
+            except ProbeError:
+                self.close()
+                raise
+            except OSError as error:
+                raise_if_temporary(copy.path, error)
+                raise ProbeError(Reason.UNREADABLE, f"cannot read {copy.path}: {error.strerror}") from None
+        reply = self._replies[key]
+        if isinstance(reply, Failure):
+            raise ProbeError(reply.reason, reply.message, *reply.hints)
+        return reply.value
 
     def close(self) -> None:
         """End the child. A later question starts another."""
-        if self._end_child:
-            self._end_child()
-        self._child = self._end_child = None
+        self._close_child()
+        self._child = None
 
 
 class Binary:
@@ -112,16 +149,18 @@ class Binary:
         self._copy = copy
 
     def functions(self, pattern: str, needs: Needs, most: int) -> Functions:
-        return cast(Functions, self._reader.ask(self._copy, "functions", pattern, needs, most))
+        if needs.returns is not Returns.UNHOOKED or not is_glob(pattern):
+            self._reader.load_disassembler()
+        return cast(Functions, self._reader.ask(self._copy, Functions, "functions", pattern, needs, most))
 
     def function_names(self, glob: str) -> list[str]:
-        return cast(list[str], self._reader.ask(self._copy, "function_names", glob))
+        return cast(list[str], self._reader.ask(self._copy, list, "function_names", glob))
 
-    def notes(self) -> list[UsdtNote]:
-        return cast(list[UsdtNote], self._reader.ask(self._copy, "notes"))
+    def notes(self) -> tuple[UsdtNote, ...]:
+        return cast(tuple[UsdtNote, ...], self._reader.ask(self._copy, tuple, "notes"))
 
     def location(self, name: str) -> Location | None:
-        return cast(Location | None, self._reader.ask(self._copy, "location", name))
+        return cast(Location | None, self._reader.ask(self._copy, Location | None, "location", name))
 
     def variable(self, name: str) -> int | None:
-        return cast(int | None, self._reader.ask(self._copy, "variable", name))
+        return cast(int | None, self._reader.ask(self._copy, int | None, "variable", name))

@@ -7,34 +7,18 @@ import errno
 import lzma
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable
 
-from perfbpfd.host import binaries
 from perfbpfd.host.binaries import Copy
+from perfbpfd.host.elf.handover import DebugFiles, WantsDebugFiles
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.reading import raise_if_temporary
 
-_DEBUG_FOLDER = "/usr/lib/debug"
 _LARGEST_PACKED = 128 << 20
 _CHUNK = 1 << 20
 
-
-def open_image(copy: Copy) -> Image:
-    with copy.pinned() as path:
-        return Image(os.open(path, os.O_RDONLY))
-
-
-def _candidates(image: Image, copy: Copy) -> Iterator[str]:
-    """The places that debuggers look in: under the binary's own root, and by build id also on the host."""
-    paths = []
-    if image.build_id:
-        paths.append(f"{_DEBUG_FOLDER}/.build-id/{image.build_id[:2]}/{image.build_id[2:]}.debug")
-        yield paths[0]
-    linked = os.fsdecode(image.content(".gnu_debuglink").partition(b"\0")[0])
-    if linked and "/" not in linked:
-        folder = os.path.dirname(copy.real_name)
-        paths += [f"{folder}/{linked}", f"{folder}/.debug/{linked}", f"{_DEBUG_FOLDER}{folder}/{linked}"]
-    yield from (binaries.inside(copy.root, path) for path in paths)
+# Has the daemon open the files that may have a binary's symbols.
+AskForDebugFiles = Callable[[WantsDebugFiles], DebugFiles | None]
 
 
 def _belongs_to(debug: Image, image: Image) -> bool:
@@ -47,18 +31,25 @@ def _belongs_to(debug: Image, image: Image) -> bool:
     return checksum.to_bytes(4, "little") == image.content(".gnu_debuglink")[-4:]
 
 
-def _separate(image: Image, copy: Copy) -> Image | None:
-    for candidate in binaries.distinct((), _candidates(image, copy)):
-        try:
-            debug = open_image(candidate)
-            if ".symtab" in debug.sections and _belongs_to(debug, image):
-                return debug
-        except ValueError:
-            continue
-        except OSError as error:
-            # Memory runs out only at the reader's own limit.
-            if error.errno != errno.ENOMEM:
-                raise_if_temporary(candidate.path, error)
+def _separate(image: Image, copy: Copy, ask: AskForDebugFiles) -> Image | None:
+    linked_name = os.fsdecode(image.content(".gnu_debuglink").partition(b"\0")[0])
+    found = ask(WantsDebugFiles(copy, image.build_id, linked_name))
+    candidates = found.files if found else ()
+    try:
+        for candidate in candidates:
+            try:
+                debug = Image(os.dup(candidate.fd))
+                if ".symtab" in debug.sections and _belongs_to(debug, image):
+                    return debug
+            except ValueError:
+                continue
+            except OSError as error:
+                # Memory runs out only at the reader's own limit.
+                if error.errno != errno.ENOMEM:
+                    raise_if_temporary(candidate.copy.path, error)
+    finally:
+        for candidate in candidates:
+            os.close(candidate.fd)
     return None
 
 
@@ -66,13 +57,10 @@ def _packed(image: Image) -> Image | None:
     """MiniDebugInfo, which is a small ELF file in a section, compressed with xz."""
     with contextlib.suppress(lzma.LZMAError, ValueError):
         if content := lzma.LZMADecompressor().decompress(image.content(".gnu_debugdata"), _LARGEST_PACKED):
-            with open(os.memfd_create("symbols"), "wb") as file:
-                file.write(content)
-                file.flush()
-                return Image(os.dup(file.fileno()))
+            return Image.of_bytes(content)
     return None
 
 
-def stripped_symbols(image: Image, copy: Copy) -> Image | None:
+def stripped_symbols(image: Image, copy: Copy, ask: AskForDebugFiles) -> Image | None:
     """A file with the table of symbols that a binary lacks, if there is one. A damaged one counts as none."""
-    return None if ".symtab" in image.sections else _separate(image, copy) or _packed(image)
+    return None if ".symtab" in image.sections else _separate(image, copy, ask) or _packed(image)

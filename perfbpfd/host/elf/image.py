@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import struct
 from collections.abc import Iterator
 from functools import cached_property
@@ -42,6 +43,12 @@ class Image:
         if not self.sections:
             raise ValueError("it is cut short, or has no sections")
         self.loaded = [segment for segment in self.segments if segment.p_type == elf.PT_LOAD]
+
+    @classmethod
+    def of_bytes(cls, content: bytes) -> Image:
+        fd = os.memfd_create("image")
+        os.write(fd, content)
+        return cls(fd)
 
     def content(self, name: str) -> bytes:
         """The bytes of a section, or none if there is no such section."""

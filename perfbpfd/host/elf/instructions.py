@@ -75,7 +75,10 @@ class Machine:
         return next((each for each in writes if not each.mnemonic.startswith(reads_only)), None)
 
     def pointer(self, jump: Instruction, before: Sequence[Instruction]) -> Pointer:
-        """A guess. If a tail call passes for a table, its calls are booked as lost."""
+        """Where an indirect jump gets its target from, as far as the instructions before it show.
+
+        If a tail call is mistaken for a switch's table, the calls that leave by it are booked as lost.
+        """
         source = jump.operands
         while "[" not in source:
             write = self._last_write(source, before)

@@ -48,7 +48,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
 
 
 @functools.cache
-def _libelf() -> ctypes.CDLL:
+def libelf() -> ctypes.CDLL:
     opener = functools.partial(ctypes.CDLL, use_errno=True)
     library = load_library("libelf.so.1", "it comes with bcc: apt install python3-bpfcc", opener)
     declare(library, _PROTOTYPES)
@@ -60,13 +60,13 @@ def _failure() -> Exception:
     """The error of the last call: the system's if there was one, or else libelf's."""
     if number := ctypes.get_errno():
         return os_error(number)
-    return ValueError(_libelf().elf_errmsg(-1).decode(errors="replace"))
+    return ValueError(libelf().elf_errmsg(-1).decode(errors="replace"))
 
 
 def _pointer(function: str, *arguments: object) -> Any:
     """Call a function that returns NULL when it fails."""
     ctypes.set_errno(0)
-    if result := getattr(_libelf(), function)(*arguments):
+    if result := getattr(libelf(), function)(*arguments):
         return result
     raise _failure()
 
@@ -84,16 +84,16 @@ class ElfFile:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.handle = _libelf().elf_begin(fd, _ELF_C_READ, None)
+        self.handle = libelf().elf_begin(fd, _ELF_C_READ, None)
         self._close = weakref.finalize(self, os.close, fd)
-        weakref.finalize(self, _libelf().elf_end, self.handle)
-        identity = _libelf().elf_getident(self.handle, None)
+        weakref.finalize(self, libelf().elf_end, self.handle)
+        identity = libelf().elf_getident(self.handle, None)
         if not identity or ctypes.string_at(identity, len(_64_BIT_LITTLE_ENDIAN)) != _64_BIT_LITTLE_ENDIAN:
             raise ValueError("its magic, class or byte order differs")
 
     def close_descriptor(self) -> None:
         """Keep only what has been read."""
-        _libelf().elf_cntl(self.handle, _ELF_C_FDDONE)
+        libelf().elf_cntl(self.handle, _ELF_C_FDDONE)
         self._close()
 
     def header(self) -> FileHeader:
@@ -105,7 +105,7 @@ class ElfFile:
     def _number(self, function: str) -> int:
         number = c_size_t()
         ctypes.set_errno(0)
-        if getattr(_libelf(), function)(self.handle, byref(number)):
+        if getattr(libelf(), function)(self.handle, byref(number)):
             raise _failure()
         return number.value
 
@@ -117,7 +117,7 @@ class ElfFile:
     def sections(self) -> Iterator[Section]:
         for number in range(1, self._number("elf_getshdrnum")):
             header = _pointer("elf64_getshdr", _pointer("elf_getscn", self.handle, number)).contents
-            name = _libelf().elf_strptr(self.handle, self._number("elf_getshdrstrndx"), header.sh_name) or b""
+            name = libelf().elf_strptr(self.handle, self._number("elf_getshdrstrndx"), header.sh_name) or b""
             yield Section(number, name.decode(errors="replace"), SectionHeader.from_buffer_copy(header))
 
     def _data(self, section: int) -> Any:
@@ -131,5 +131,5 @@ class ElfFile:
         """The content of each note in a section."""
         data, content = self._data(section), self.content(section)
         header, name_at, content_at, offset = NoteHeader(), c_size_t(), c_size_t(), 0
-        while offset := _libelf().gelf_getnote(data, offset, byref(header), byref(name_at), byref(content_at)):
+        while offset := libelf().gelf_getnote(data, offset, byref(header), byref(name_at), byref(content_at)):
             yield content[content_at.value : content_at.value + header.n_descsz]

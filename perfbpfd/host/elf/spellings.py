@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import glob
 import re
-import subprocess
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
+from perfbpfd.kernel.libraries import declare
+from perfbpfd.kernel.syscalls import MACHINE
 
 MANGLED = re.compile(r"_[ZR][\w$.]+", re.ASCII)
 RUST = re.compile(r"_R.*|_ZN.*17h[0-9a-f]{16}E")
@@ -16,7 +20,9 @@ _INNERMOST_ARGUMENTS = re.compile(r"(?:::|(?<=\w))(?<!operator)<[^<>]*>")
 # Rust's newer scheme writes `<Type>::method` for a method that belongs to no trait.
 _INHERENT = re.compile(r"^<((?:(?! as ).)*)>(?=::)")
 _GO_TYPE_ARGUMENTS = re.compile(r"\[.*\]")
-_DEMANGLER_PATIENCE = 30
+_LIBRARY_FOLDERS = (f"/usr/lib/{MACHINE}-linux-gnu", "/usr/lib64", "/usr/lib")
+# The demangler's options: show parameters, and show qualifiers such as const.
+_DMGL_PARAMS, _DMGL_ANSI = 1, 2
 
 
 class Spelling(NamedTuple):
@@ -34,17 +40,28 @@ def _spelling(shown: str, *others: str) -> Spelling:
     return Spelling(shown, frozenset(map(without_spaces, (shown, *others))))
 
 
-def _demangled(names: list[str], *options: str) -> list[str]:
-    """binutils knows the schemes of C++ and both of Rust's. The names go through a pipe, so they are never options."""
-    command = ["c++filt", "--no-verbose", "--no-strip-underscore", *options]
-    try:
-        done = subprocess.run(
-            command, input="\n".join(names).encode(), stdout=subprocess.PIPE, timeout=_DEMANGLER_PATIENCE, check=True
-        )
-    except FileNotFoundError:
-        message = "names of C++ and Rust need c++filt, which is missing"
-        raise ProbeError(Reason.UNSUPPORTED, message, "install binutils, or write the mangled name") from None
-    return done.stdout.decode(errors="replace").split("\n")
+@functools.cache
+def libbfd() -> ctypes.CDLL | None:
+    """The library of binutils, if that is installed. It knows the mangling of C++, and both of Rust's."""
+    # Its name has the version of binutils in it.
+    paths = (path for folder in _LIBRARY_FOLDERS for path in sorted(glob.glob(f"{folder}/libbfd-*.so"), reverse=True))
+    if (path := next(paths, None)) is None:
+        return None
+    library, address = ctypes.CDLL(path), ctypes.c_void_p
+    declare(library, {"bfd_demangle": (address, [address, ctypes.c_char_p, ctypes.c_int]), "free": (None, [address])})
+    return library
+
+
+def _demangled(name: str, options: int) -> str:
+    """A name that cannot be demangled stays as it is."""
+    library = libbfd()
+    if library is None:
+        message = "names of C++ and Rust need binutils, which is missing"
+        raise ProbeError(Reason.UNSUPPORTED, message, "install binutils, or write the mangled name")
+    text = library.bfd_demangle(None, name.encode(), options)
+    shown = ctypes.string_at(text).decode(errors="replace") if text else name
+    library.free(text)
+    return shown
 
 
 def _without_arguments(name: str) -> str:
@@ -73,14 +90,11 @@ def go_identity(name: str) -> str:
 
 def spellings(names: Iterable[str]) -> dict[str, Spelling]:
     """Those of these names that can be written in another way."""
-    found, mangled = {}, []
+    found = {}
     for name in names:
         if MANGLED.fullmatch(name):
-            mangled.append(name)
+            if (whole := _demangled(name, _DMGL_ANSI | _DMGL_PARAMS)) != name:
+                found[name] = _of_mangled(whole, _demangled(name, _DMGL_ANSI))
         elif "[" in name:
             found[name] = _spelling(_GO_TYPE_ARGUMENTS.sub("[...]", name), _GO_TYPE_ARGUMENTS.sub("", name))
-    if mangled:
-        for name, whole, path in zip(mangled, _demangled(mangled), _demangled(mangled, "--no-params"), strict=True):
-            if whole != name:
-                found[name] = _of_mangled(whole, path)
     return found

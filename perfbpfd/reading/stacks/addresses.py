@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable
 
 from perfbpfd.outputs.export.profile import UNKNOWN
@@ -30,7 +31,7 @@ class AddressNames:
 
     def name(self, request: NameAddress) -> str:
         space = self._spaces.of(request.pid)
-        space.refresh_generated_names()
+        space.refresh_generated_names(time.monotonic_ns())
         space.look_for(request.address)
         name, given = self._name(request), self._given.setdefault(request.pid, {})
         if len(given) < _MOST_REMEMBERED_PER_PROCESS:

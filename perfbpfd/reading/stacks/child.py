@@ -4,25 +4,39 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import ctypes
 import gc
 import itertools
+import mmap
 import operator
 import os
-import socket
 import sys
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from typing import NoReturn
 
+from perfbpfd.base.children.connection import Connection
 from perfbpfd.base.threads import start_thread
-from perfbpfd.host.elf import limits
+from perfbpfd.host import maps
+from perfbpfd.host.elf import libdw, limits
 from perfbpfd.kernel import perf
+from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks import frames
 from perfbpfd.reading.stacks.addresses import AddressNames
-from perfbpfd.reading.stacks.collector import Collector, Round, Source
-from perfbpfd.reading.stacks.files import Files
+from perfbpfd.reading.stacks.collector import ChannelLayout, Collector, Round
+from perfbpfd.reading.stacks.files import VDSO, Files
 from perfbpfd.reading.stacks.mappings import Change
-from perfbpfd.reading.stacks.messages import Batch, Counted, NameAddresses, PackedStack, Renamed, Reply
+from perfbpfd.reading.stacks.messages import (
+    NOTE_BYTES,
+    Batch,
+    Counted,
+    Flush,
+    NameAddresses,
+    PackedStack,
+    Renamed,
+    Reply,
+)
 from perfbpfd.reading.stacks.spaces import Spaces
 from perfbpfd.reading.stacks.walk import HEAD, walk
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
@@ -36,26 +50,24 @@ _LEAST_SECONDS_KEPT = 30
 # In seconds. The thread that empties the rings must not wait long for the one that unwinds.
 _SWITCH_INTERVAL = 0.0005
 
-# Its time, its source, the position of its stack, and its words.
-_Sample = tuple[int, Source, int, memoryview]
+# Its time, its channel, the position of its stack, and its words.
+_Sample = tuple[int, ChannelLayout, int, memoryview]
 _time_of = operator.itemgetter(0)
 
 
-def _samples(source: Source, records: Records) -> list[_Sample]:
+def _samples(layout: ChannelLayout, records: Records) -> list[_Sample]:
     """A payload begins in the middle of a word of the ring, and so does this view."""
-    words, stack_at = memoryview(records.data)[RAW_PAYLOAD : -WORD // 2].cast("Q"), HEAD.words + source.key_size // WORD
+    words, stack_at = memoryview(records.data)[RAW_PAYLOAD : -WORD // 2].cast("Q"), HEAD.words + layout.key_size // WORD
     firsts = (at // WORD for at in records.starts.get(perf.RECORD_SAMPLE, ()))
     return [
-        (words[at + _TIME], source, stack_at, words[at : at + stack_at + words[at + _SIZE] // WORD]) for at in firsts
+        (words[at + _TIME], layout, stack_at, words[at : at + stack_at + words[at + _SIZE] // WORD]) for at in firsts
     ]
 
 
 class _Unwinder:
-    def __init__(self, replies: Connection, note_fd: int, refused: list[str]) -> None:
-        self._replies = replies
-        self._note_fd = note_fd
-        self._refused = refused
-        self._spaces = Spaces(self._new_files())
+    def __init__(self, daemon: Connection, files: Files) -> None:
+        self._daemon = daemon
+        self._spaces = Spaces(files)
         self._addresses = AddressNames(self._spaces)
         # What was too recent to be put in order.
         self._samples: list[_Sample] = []
@@ -65,25 +77,19 @@ class _Unwinder:
         self._tickets: dict[int, PackedStack] = {}
         self._sent_at = self._forgot_at = time.monotonic()
 
-    def _new_files(self) -> Files:
-        return Files(self._refused, self._note)
-
-    def _note(self, identity: str) -> None:
-        os.pwrite(self._note_fd, identity.encode() + b"\n", 0)
-
     def _unwind(self, samples: list[_Sample]) -> None:
         spaces, counted = self._spaces, self._counted
         for pid in {words[_PID] for _, _, _, words in samples}:
-            spaces.of(pid).refresh_generated_names()
+            spaces.of(pid).refresh_generated_names(_time_of(samples[-1]))
             spaces.note_alive(pid)
-        for when, source, stack_at, words in samples:
-            stack = walk(spaces.by_pid[words[_PID]], source.table, words, stack_at)
+        for when, layout, stack_at, words in samples:
+            stack = walk(spaces.by_pid[words[_PID]], layout.table, words, stack_at)
             if stack is None:
                 continue
             if words[_TICKET]:
                 self._tickets[words[_TICKET]] = stack
                 continue
-            key = source.channel, words[_KEY:stack_at].tobytes()
+            key = layout.channel, words[_KEY:stack_at].tobytes()
             if key not in counted:
                 counted[key] = Counted(*key, when, {})
             weights = counted[key].weights
@@ -103,23 +109,22 @@ class _Unwinder:
             done = end
         self._samples, self._changes = samples[done:], changes[due:]
         if found.survey is not None:
-            self._spaces.take_survey(found.survey)
+            self._spaces.take_survey(*found.survey)
         self._answer(found, changed={change.pid for change in changes[:due]})
 
     def _answer(self, found: Round, changed: set[int]) -> None:
         """`changed` are the processes whose mappings have just changed."""
-        is_flush = found.request is not None and not isinstance(found.request, NameAddresses)
-        is_batch_due = is_flush or time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES
+        number, order = found.request or (0, None)
+        is_batch_due = isinstance(order, Flush) or time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES
         if is_batch_due:
             changed.update(self._addresses.with_new_generated_code())
         if new_names := self._addresses.changed_names(changed):
-            self._replies.send(Renamed(new_names))
+            self._daemon.send(Renamed(new_names))
         if is_batch_due:
             self._send_batch()
-        if isinstance(found.request, NameAddresses):
-            self._replies.send(Reply(tuple(map(self._addresses.name, found.request.addresses))))
-        elif is_flush:
-            self._replies.send(found.reply)
+        if found.request:
+            addresses = order.addresses if isinstance(order, NameAddresses) else []
+            self._daemon.send(Reply(number, tuple(map(self._addresses.name, addresses))))
 
     def _send_batch(self) -> None:
         counted, tickets = self._counted, self._tickets
@@ -127,24 +132,48 @@ class _Unwinder:
         self._spaces.drop_ended()
         if counted or tickets:
             stacks = itertools.chain(tickets.values(), *(each.weights for each in counted.values()))
-            self._replies.send(Batch(list(counted.values()), tickets, frames.frames_of(stacks)))
+            self._daemon.send(Batch(list(counted.values()), tickets, frames.frames_of(stacks)))
         if self._sent_at > self._forgot_at + _LEAST_SECONDS_KEPT and limits.bytes_in_use() > _BYTES_KEPT:
             self._forgot_at = self._sent_at
-            self._spaces.forget(self._new_files())
+            self._spaces.forget()
             frames.forget()
             gc.collect()
 
 
-def serve(requests: int, replies: int, descriptors: int, note: int, refused: list[str]) -> None:
-    """Run until the daemon closes its end of `requests`. The file `note` says which file is being read."""
-    limits.limit_this_process()
-    # What it keeps has a great many objects and no cycles, so collecting would only take time.
-    gc.disable()
+def _own_vdso() -> bytes:
+    """Every 64-bit process has the same."""
+    [mapping] = [each for each in maps.parse(b"\n".join(maps.code_lines(os.getpid()))) if each.path == VDSO]
+    return ctypes.string_at(mapping.start, mapping.end - mapping.start)
+
+
+def _run_then_exit(run: Callable[[], None]) -> NoReturn:
+    """Neither thread is of use without the other, and the daemon replaces the process."""
+    try:
+        with contextlib.suppress(ConnectionError):  # the daemon has gone
+            run()
+    except Exception as error:
+        print(repr(error), file=sys.stderr)
+    finally:
+        os._exit(1)
+
+
+def serve(note: int) -> None:
+    """Run until the daemon closes its socket. The file `note` is for the name of the file that is being read."""
+    vdso = _own_vdso()
+    for load_library in (libdw.library, fence_for):
+        load_library()
+    limits.confine_this_process()
     sys.setswitchinterval(_SWITCH_INTERVAL)
-    collector = Collector(Connection(requests), socket.socket(fileno=descriptors))
-    unwinder = _Unwinder(Connection(replies), note, refused)
-    start_thread("rings", collector.run)
-    with contextlib.suppress(ConnectionError):  # the daemon has gone
-        while found := collector.rounds.get():
+    daemon = Connection()
+    collector = Collector(daemon)
+    files = Files(lambda wanted: collector.look_up(wanted).result(), mmap.mmap(note, NOTE_BYTES), vdso)
+    unwinder = _Unwinder(daemon, files)
+
+    def unwind() -> None:
+        while True:
+            found = collector.rounds.get()
             unwinder.take(found)
             collector.bytes_done += found.size
+
+    start_thread("rings", lambda: _run_then_exit(collector.run))
+    _run_then_exit(unwind)

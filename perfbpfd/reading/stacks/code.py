@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import os
 
+from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf import golang
 from perfbpfd.host.elf.code import Code as Instructions
 from perfbpfd.host.elf.image import STUBS, Image
@@ -45,6 +46,8 @@ class Code:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        # The file that it was read from, which is blamed if work on it ends the unwinder.
+        self.copy: Copy | None = None
         self._build_id = ""
         self._frames: dict[int, PackedStack] = {}
 

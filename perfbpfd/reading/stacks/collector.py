@@ -1,28 +1,40 @@
-"""The unwinder's thread that empties the rings. It goes on while the other reads a large file."""
+"""The unwinder's thread that listens to the daemon and empties the rings. It goes on while the other reads a file."""
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import operator
 import queue
 import select
-import socket
+import threading
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
 
-from perfbpfd.host.reading import names_in
-from perfbpfd.kernel import cpus, perf
+from perfbpfd.base.children.connection import Connection
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.reading.stacks import mappings
-from perfbpfd.reading.stacks.mappings import Change, Mapping
-from perfbpfd.reading.stacks.messages import CloseChannel, Follow, OpenChannel, OpenRing, Reply, Request
+from perfbpfd.reading.stacks.mappings import Change
+from perfbpfd.reading.stacks.messages import (
+    CloseChannel,
+    CloseRing,
+    Flush,
+    Found,
+    Maps,
+    NameAddresses,
+    OpenChannel,
+    OpenRing,
+    Reply,
+    Request,
+    RingKey,
+    Survey,
+    Wanted,
+    WantsMaps,
+)
 from perfbpfd.reading.stacks.step_table import StepTable
 from perfbpfd.ringbuf import PerfRing, Records
 
-_PAGES_FOR_MAPPINGS = 64
 # Copies of stacks wait here up to this size. Then the rings fill, and the kernel drops what comes.
 _MOST_BYTES_WAITING = 64 << 20
 # In seconds: between looks at the rings while anything happens, and while nothing does.
@@ -31,7 +43,7 @@ _QUIET_LOOKS = 10
 
 
 @dataclass(eq=False)
-class Source:
+class ChannelLayout:
     """What the samples of one channel have in common."""
 
     channel: int
@@ -45,12 +57,12 @@ class Round:
 
     # All that happened before this time is in this round or an earlier one.
     until: int
-    samples: list[tuple[Source, Records]] = field(default_factory=list)
+    samples: list[tuple[ChannelLayout, Records]] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
-    # The mappings of all followed processes, if they had to be read anew.
-    survey: dict[int, list[Mapping]] | None = None
+    # The mappings of all followed processes, if they had to be read anew, and when that was done.
+    survey: tuple[Maps, int] | None = None
+    # One that is answered once this round has been unwound.
     request: Request | None = None
-    reply: Reply = field(default_factory=Reply)
 
     @property
     def size(self) -> int:
@@ -58,117 +70,113 @@ class Round:
 
 
 class Collector:
-    """Puts rounds into `rounds`, and None when the daemon has gone. Whoever takes one adds its size to `bytes_done`."""
+    """Puts rounds into `rounds`. Whoever takes one adds its size to `bytes_done`."""
 
-    def __init__(self, requests: Connection, descriptors: socket.socket) -> None:
-        self.rounds: queue.SimpleQueue[Round | None] = queue.SimpleQueue()
+    def __init__(self, daemon: Connection) -> None:
+        self.rounds: queue.SimpleQueue[Round] = queue.SimpleQueue()
         self.bytes_done = 0
         self._bytes_taken = 0
-        self._requests = requests
-        self._descriptors = descriptors
-        self._sources: dict[int, Source] = {}
-        # By channel and CPU.
-        self._stack_rings: dict[tuple[int, int], PerfRing] = {}
-        # By process, or None for all, and CPU.
-        self._mapping_rings: dict[tuple[int | None, int], PerfRing] = {}
-        self._pids: frozenset[int] | None = frozenset()
+        self._daemon = daemon
+        self._requests: deque[Request] = deque()
+        # The daemon answers lookups in the order in which they were sent.
+        self._lookups: deque[Future[Any]] = deque()
+        self._asking = threading.Lock()
+        self._channels: dict[int, ChannelLayout] = {}
+        self._rings: dict[RingKey, PerfRing] = {}
+
+    def look_up(self, wanted: Wanted) -> Future[Any]:
+        """Have the daemon find something, from any thread."""
+        lookup: Future[Any] = Future()
+        with self._asking:
+            self._lookups.append(lookup)
+            self._daemon.send(wanted)
+        return lookup
+
+    def _receive(self) -> None:
+        message = self._daemon.receive(Request | Found)
+        if isinstance(message, Found):
+            self._lookups.popleft().set_result(message.what)
+        else:
+            self._requests.append(message)
 
     def run(self) -> None:
+        """Raises ConnectionError when the daemon has gone."""
         quiet_looks = 0
-        try:
-            while True:
-                is_quiet = quiet_looks >= _QUIET_LOOKS
-                has_request = self._wait(is_quiet)
-                request = self._requests.recv() if has_request else None
-                found = self._look(takes_all=has_request)
-                if request is not None:
-                    self._serve(request, found)
-                quiet_looks = 0 if found.samples or found.changes else quiet_looks + 1
-                self.rounds.put(found)
-        except (EOFError, ConnectionError):  # the daemon has gone
-            return
-        finally:
-            self.rounds.put(None)
+        while True:
+            if not self._requests and self._wait(is_quiet=quiet_looks >= _QUIET_LOOKS):
+                self._receive()
+            request = self._requests.popleft() if self._requests else None
+            found = self._look(takes_all=request is not None)
+            if request is not None:
+                self._serve(request, found)
+            quiet_looks = 0 if found.samples or found.changes else quiet_looks + 1
+            self.rounds.put(found)
 
     @property
     def _has_room(self) -> bool:
         return self._bytes_taken - self.bytes_done < _MOST_BYTES_WAITING
 
     def _wait(self, is_quiet: bool) -> bool:
-        """Tells whether a request has come. After a quiet time, a new process ends the wait too."""
+        """Tells whether a message has come. After a quiet time, a new process ends the wait too."""
         poller = select.poll()
-        poller.register(self._requests, select.POLLIN)
-        watched = list(self._stack_rings.values()) if self._has_room else []
-        if is_quiet and self._pids is None:
-            watched += self._mapping_rings.values()
-        for ring in watched:
-            poller.register(ring.event, select.POLLIN)
+        poller.register(self._daemon.socket, select.POLLIN)
+        for key, ring in self._rings.items():
+            if (is_quiet and key.pid is None) if key.channel is None else self._has_room:
+                poller.register(ring.event, select.POLLIN)
         ready = poller.poll(1000 * (_LONG_PAUSE if is_quiet else _SHORT_PAUSE))
-        return any(fd == self._requests.fileno() for fd, _ in ready)
+        return any(fd == self._daemon.socket.fileno() for fd, _ in ready)
 
     def _look(self, takes_all: bool) -> Round:
         found, has_gap = Round(time.monotonic_ns()), False
-        if takes_all or self._has_room:
-            for (channel, _), ring in self._stack_rings.items():
-                if (records := ring.read()).data:
-                    found.samples.append((self._sources[channel], records))
-            self._bytes_taken += found.size
-        for ring in self._mapping_rings.values():
-            records = ring.read()
-            found.changes += mappings.changes(records)
-            has_gap |= bool(records.lost) or records.damaged
+        takes_stacks = takes_all or self._has_room
+        for key, ring in self._rings.items():
+            if key.channel is None:
+                records = ring.read()
+                found.changes += mappings.changes(records)
+                has_gap |= bool(records.lost) or records.damaged
+            elif takes_stacks and (records := ring.read()).data:
+                found.samples.append((self._channels[key.channel], records))
+        self._bytes_taken += found.size
         found.changes.sort(key=operator.attrgetter("time"))
         if has_gap:
-            found.survey = self._survey()
+            self._survey(found)
         return found
 
-    def _survey(self) -> dict[int, list[Mapping]]:
-        running: Iterable[int] = (int(name) for name in names_in("/proc") if name.isdigit())
-        pids = running if self._pids is None else self._pids
-        return {pid: found for pid in pids if (found := mappings.present_mappings(pid))}
+    def _survey(self, found: Round) -> None:
+        """The rings wait meanwhile, so that every change which the survey may have missed is applied after it."""
+        lookup = self.look_up(WantsMaps(None))
+        while not lookup.done():
+            self._receive()
+        if lookup.result():
+            found.survey = lookup.result(), time.monotonic_ns()
 
     def _serve(self, request: Request, found: Round) -> None:
-        found.request = request
+        """What needs no unwinding is answered here, so that no large file holds up a reload."""
+        reply = Reply(request.number)
         try:
-            match request:
-                case Follow(pids):
-                    self._pids = pids
-                    if self._follow():
-                        found.survey = self._survey()
-                case OpenChannel(channel, key_size):
-                    self._sources[channel] = Source(channel, key_size, StepTable(self._next_descriptor()))
-                case OpenRing(channel, cpu, pages):
-                    self._close_stack_rings([(channel, cpu)])
-                    self._stack_rings[channel, cpu] = PerfRing(mappings.ATTR, cpu, pages, self._next_descriptor())
+            match request.order:
+                case Flush() | NameAddresses():
+                    found.request = request
+                    return
+                case Survey():
+                    self._survey(found)
+                case OpenChannel(channel, key_size, table):
+                    self._channels[channel] = ChannelLayout(channel, key_size, StepTable(Handle(table)))
+                case OpenRing(key, pages, event):
+                    self._close_ring(key)
+                    self._rings[key] = PerfRing(mappings.ATTR, key.cpu, pages, Handle(event))
+                    # What an earlier unwinder has left there may be of code that has gone since.
+                    self._rings[key].read()
+                case CloseRing(key):
+                    self._close_ring(key)
                 case CloseChannel(channel):
-                    self._close_stack_rings([key for key in self._stack_rings if key[0] == channel])
-                    self._sources.pop(channel, None)
+                    for key in [key for key in self._rings if key.channel == channel]:
+                        self._close_ring(key)
+                    self._channels.pop(channel, None)
         except OSError as error:
-            found.reply = Reply(error=error)
+            reply = Reply(request.number, errno=error.errno or 0)
+        self._daemon.send(reply)
 
-    def _next_descriptor(self) -> Handle:
-        _, [fd], _, _ = socket.recv_fds(self._descriptors, 1, 1)
-        return Handle(fd)
-
-    def _close_stack_rings(self, keys: Iterable[tuple[int, int]]) -> None:
-        for key in keys:
-            if key in self._stack_rings:
-                self._stack_rings.pop(key).close()
-
-    def _follow(self) -> bool:
-        """Open and close rings of records, for the processes and the CPUs of now. Tells whether any is new."""
-        wanted = {(pid, cpu) for pid in ([None] if self._pids is None else self._pids) for cpu in cpus.online()}
-        for (pid, cpu), ring in list(self._mapping_rings.items()):
-            if (pid, cpu) not in wanted or (pid is None and not perf.is_running(ring.event, cpu)):
-                self._mapping_rings.pop((pid, cpu)).close()
-        missing = wanted - self._mapping_rings.keys()
-        of_one_process = replace(mappings.ATTR, flags=mappings.ATTR.flags | perf.INHERIT)
-        for pid, cpu in missing:
-            try:
-                with contextlib.suppress(ProcessLookupError):
-                    event = None if pid is None else perf.open_event(of_one_process, cpu, pid)
-                    self._mapping_rings[pid, cpu] = PerfRing(mappings.ATTR, cpu, _PAGES_FOR_MAPPINGS, event)
-            except OSError as error:
-                if error.errno != errno.ENODEV:  # ENODEV: the CPU has gone offline again
-                    raise
-        return bool(missing)
+    def _close_ring(self, key: RingKey) -> None:
+        if key in self._rings:
+            self._rings.pop(key).close()

@@ -1,101 +1,97 @@
-"""Finding and reading the file behind a mapping, even after its process has ended."""
+"""Reading the file behind a mapping. The daemon finds and opens it, even after its process has ended."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
+import errno
+import mmap
 import os
-import signal
-import stat
-from collections.abc import Callable, Collection, Iterable, Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from perfbpfd.base.clock import wall_clock_offset
 from perfbpfd.base.errors import ProbeError
-from perfbpfd.host import binaries
 from perfbpfd.host.binaries import Copy
-from perfbpfd.host.elf.debug_files import open_image, stripped_symbols
+from perfbpfd.host.elf import limits
+from perfbpfd.host.elf.debug_files import stripped_symbols
+from perfbpfd.host.elf.handover import OpenFile
 from perfbpfd.host.elf.image import Image
-from perfbpfd.host.elf.limits import MOST_CPU_SECONDS
-from perfbpfd.host.reading import status_of
+from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.reading.stacks.code import Code, ElfCode
-from perfbpfd.reading.stacks.mappings import Mapping, present_mappings
+from perfbpfd.reading.stacks.messages import NOTE_BYTES, MappedFile, Wanted, WantsMappedFile
 
 VDSO = "[vdso]"
 
 
-def _own_vdso() -> Image:
-    """Every 64-bit process has the same."""
-    [mapping] = [each for each in present_mappings(os.getpid()) if each.path == VDSO]
-    fd = os.memfd_create("vdso")
-    os.write(fd, ctypes.string_at(mapping.start, mapping.end - mapping.start))
-    return Image(fd)
+class _LastFound(NamedTuple):
+    """The code that an inode has led to, and the times of the mappings of it that need no further lookup."""
 
-
-def _ways_to_open(mapping: Mapping, pids: Iterable[int]) -> Iterator[str]:
-    """`pids` are the process and its ancestors. One of those, or some other process, may share its root."""
-    pid, *ancestors = pids
-    # This way stays open if the process ends meanwhile.
-    if (status := status_of(mapping.path)) and status.st_dev == os.makedev(*mapping.device):
-        yield mapping.path
-    yield binaries.inside(f"/proc/{pid}/root", mapping.path)
-    yield f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
-    yield mapping.path
-    yield from (binaries.inside(f"/proc/{each}/root", mapping.path) for each in ancestors)
-    yield from (binaries.inside(root, mapping.path) for root in binaries.other_roots())
-
-
-def _is_mapped_file(status: os.stat_result | None, mapping: Mapping) -> bool:
-    """An overlay gives its files another device, so that is no guide. A file written since is another file."""
-    if status is None or not stat.S_ISREG(status.st_mode) or status.st_ino != mapping.inode:
-        return False
-    mapped_at = mapping.time + wall_clock_offset()
-    return min(status.st_mtime_ns, status.st_ctime_ns) <= mapped_at
+    code: Code
+    times: range
 
 
 class Files:
-    """Reads each file once. `note` is told which one is being read, so that it can be refused if that is fatal."""
+    """Reads each file once."""
 
-    def __init__(self, refused: Collection[str], note: Callable[[str], None]) -> None:
-        self._refused = refused
+    def __init__(self, ask: Callable[[Wanted], Any], note: mmap.mmap, vdso: bytes) -> None:
+        """`ask` returns what the daemon finds, or None. `note` is memory that the daemon reads if this process dies."""
+        self.ask = ask
         self._note = note
-        self._by_identity: dict[str, Code] = {}
-        # What each inode has led to last. That serves once the file is gone.
-        self._by_inode: dict[tuple[tuple[int, int], int, str], Code] = {}
+        self._vdso_content = vdso
         self._vdso: Code | None = None
+        self._by_identity: dict[str, Code] = {}
+        self._by_inode: dict[tuple[tuple[int, int], int, str], _LastFound] = {}
 
-    def code(self, mapping: Mapping, pids: Iterable[int]) -> Code:
+    @contextlib.contextmanager
+    def reading(self, copy: Copy | None) -> Iterator[None]:
+        """Bound the time of some work on a file, and leave its name in the note unless that work ends well."""
+        text = os.fsencode(f"{copy.identity}\0{copy.path}\0" if copy else "\0")[:NOTE_BYTES]
+        self._note[: len(text)] = text
+        with limits.time_limit():
+            yield
+        self._note[0] = 0
+
+    def code(self, mapping: Mapping, pids: tuple[int, ...]) -> Code:
+        """The code behind a mapping. `pids` are its process and the ancestors of that."""
         if mapping.path == VDSO:
-            self._vdso = self._vdso or ElfCode(VDSO, _own_vdso(), None)
+            self._vdso = self._vdso or ElfCode(VDSO, Image.of_bytes(self._vdso_content), None)
             return self._vdso if mapping.start >> 32 else Code(VDSO)
-        inode, is_replaced = (mapping.device, mapping.inode, mapping.path), False
-        with contextlib.suppress(ProbeError):  # a shortage
-            for path in _ways_to_open(mapping, pids):
-                status = status_of(path)
-                if not _is_mapped_file(status, mapping):
-                    is_replaced |= status is not None and status.st_ino == mapping.inode
-                elif (copies := binaries.distinct((), [path])) and (code := self._read(copies[0], mapping.path)):
-                    self._by_inode[inode] = code
-                    return code
-        return Code(mapping.path) if is_replaced else self._by_inode.setdefault(inode, Code(mapping.path))
+        inode, asked_at = (mapping.device, mapping.inode, mapping.path), time.monotonic_ns()
+        last = self._by_inode.get(inode)
+        if last and mapping.time in last.times:
+            return last.code
+        file, is_gone = self.ask(WantsMappedFile(mapping, pids)) or MappedFile(None, is_gone=True)
+        if file is None:
+            return last.code if last and is_gone else Code(mapping.path)
+        try:
+            # If the device differs, as on btrfs, another file may have the same numbers.
+            is_only_one = mapping.has_device_of(os.fstat(file.fd))
+            code = self._by_identity.get(file.copy.identity) or self._read(file, mapping.path)
+        finally:
+            os.close(file.fd)
+        since = min(mapping.time, last.times.start) if last and last.times and last.code is code else mapping.time
+        self._by_inode[inode] = _LastFound(code, range(since, asked_at) if is_only_one else range(0))
+        return code
 
-    def _read(self, copy: Copy, path: str) -> Code | None:
-        """None if it cannot be opened in this way just now."""
-        if copy.identity in self._refused:
-            return self._by_identity.setdefault(copy.identity, Code(path))
-        if copy.identity not in self._by_identity:
-            self._note(copy.identity)
-            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_SECONDS)
+    def _read(self, file: OpenFile, path: str) -> Code:
+        code = Code(path)
+        with self.reading(file.copy):
             try:
-                image = open_image(copy)
-                is_native = image.machine == MACHINE
-                code = ElfCode(path, image, stripped_symbols(image, copy)) if is_native else Code(path)
-            except (OSError, ProbeError):  # its process has just ended, or there is a shortage
-                return None
+                image = Image(os.dup(file.fd))
+                if image.machine == MACHINE:
+                    code = ElfCode(path, image, stripped_symbols(image, file.copy, self.ask))
+            except (MemoryError, OSError, ProbeError) as error:
+                if not isinstance(error, MemoryError) and getattr(error, "errno", None) != errno.ENOMEM:
+                    return code  # it may be readable at the next try
+                # If the files that were read before are to blame, they are soon forgotten, and this one with them.
+                print(f"it has too little memory to read {path}, whose frames get no names", file=sys.stderr)
             except Exception:  # a damaged file can raise anything
-                code = Code(path)
-            finally:
-                signal.setitimer(signal.ITIMER_PROF, 0)
-                self._note("")
-            self._by_identity[copy.identity] = code
-        return self._by_identity[copy.identity]
+                pass
+        code.copy = file.copy
+        self._by_identity[file.copy.identity] = code
+        return code
+
+    def forget(self) -> None:
+        self._by_identity, self._by_inode, self._vdso = {}, {}, None

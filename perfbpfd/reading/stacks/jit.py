@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import os
 import re
-import stat
 import time
+import weakref
 from collections import deque
-from pathlib import Path
 
-from perfbpfd.host import binaries
 from perfbpfd.host.elf.libdw import Rule
-from perfbpfd.host.reading import read_if_allowed, status_of
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.reading.stacks import steps
 from perfbpfd.reading.stacks.code import Code
+from perfbpfd.reading.stacks.files import Files
 from perfbpfd.reading.stacks.frames import GENERATED, packed
+from perfbpfd.reading.stacks.messages import PerfMap, WantsPerfMap
 from perfbpfd.reading.stacks.steps import Step
 
 _LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,16}) ([^\n]{1,1024})", re.MULTILINE)
@@ -29,15 +30,14 @@ _MOVE = steps.move_of(steps.BY_FRAME_POINTER)
 class JitCode(Code):
     """The generated code of one process. Offsets are addresses."""
 
-    def __init__(self, pid: int, began: int) -> None:
+    def __init__(self, files: Files, pid: int, began: int) -> None:
         """The process began no earlier than this Unix time, in nanoseconds. An older map is another's."""
         super().__init__("")
-        self._began = began
-        status = read_if_allowed(Path(f"/proc/{pid}/status")) or b""
-        inner_pid, user = re.search(rb"^NSpid:.*\t(\d+)$", status, re.M), re.search(rb"^Uid:\t\d+\t(\d+)", status, re.M)
-        self._owners = (0, int(user[1])) if user else None
-        self._root, self._name = f"/proc/{pid}/root", f"/tmp/perf-{int(inner_pid[1]) if inner_pid else pid}.map"
-        self._on_host = f"/tmp/perf-{pid}.map"
+        self._files = files
+        self._wanted = WantsPerfMap(pid, began)
+        self._user: int | None = None
+        self._map: Handle | None = None
+        self._refreshed_at = 0
         self._bytes_read = 0
         self._starts: list[int] = []
         self._functions: list[tuple[int, str]] = []
@@ -48,27 +48,36 @@ class JitCode(Code):
         self._highest_ends: list[int] = []
         # Some function has been replaced since this was last cleared.
         self.is_reused = False
-        self.refresh()
+        self.refresh(time.monotonic_ns())
 
-    def _new_text(self) -> bytes:
-        for path in (binaries.inside(self._root, self._name), self._on_host):
-            status = status_of(path)
-            if status is None or not stat.S_ISREG(status.st_mode) or status.st_mtime_ns < self._began:
-                continue
-            if (self._owners and status.st_uid not in self._owners) or status.st_size <= self._bytes_read:
-                return b""
-            try:
-                with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-                    return os.pread(
-                        file.fileno(), min(status.st_size, _LARGEST_MAP) - self._bytes_read, self._bytes_read
-                    )
-            except OSError:  # it has gone with its process
-                continue
-        return b""
+    def _find_map(self) -> None:
+        """Take the map that the process has now, if that is its own user's or root's."""
+        file, user = self._files.ask(self._wanted) or PerfMap(None, None)
+        self._user = user if self._user is None else self._user
+        if self._map:
+            self._map.close()
+        self._map = None
+        if file and (self._user is None or os.fstat(file.fd).st_uid in (0, self._user)):
+            self._map, self.copy = Handle(file.fd), file.copy
+            weakref.finalize(self, self._map.close)
+        elif file:
+            os.close(file.fd)
 
-    def refresh(self) -> bool:
-        """Read the lines that the map has gained, and tell whether there were any. Later ones replace earlier ones."""
-        text = self._new_text()
+    def refresh(self, needed_at: int) -> bool:
+        """Read the map's new lines, unless that was done after this time. Tells whether there were any."""
+        if needed_at < self._refreshed_at:
+            return False
+        self._refreshed_at = time.monotonic_ns()
+        with contextlib.suppress(OSError):  # its file system has gone with the process
+            if self._map is None or not os.fstat(self._map.fd).st_nlink:
+                self._find_map()
+            if self._map and (gained := min(os.fstat(self._map.fd).st_size, _LARGEST_MAP) - self._bytes_read) > 0:
+                with self._files.reading(self.copy):
+                    return self._take_in(os.pread(self._map.fd, gained, self._bytes_read))
+        return False
+
+    def _take_in(self, text: bytes) -> bool:
+        """Add the whole lines of a text, and tell whether it has any. Later ones replace earlier ones."""
         text = text[: text.rfind(b"\n") + 1]
         self._bytes_read += len(text)
         for found in _LINE.finditer(text):

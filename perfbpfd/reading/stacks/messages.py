@@ -1,37 +1,53 @@
-"""What the daemon and its unwinder say to each other. Each message is pickled."""
+"""What the daemon and its unwinder say to each other."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections import abc
 from typing import NamedTuple
 
+from perfbpfd.base.children.codec import Descriptor
+from perfbpfd.host.elf.handover import DebugFiles, OpenFile, WantsDebugFiles
+from perfbpfd.host.maps import Mapping
 from perfbpfd.outputs.export.profile import Frame
 
 # The frames of a stack, from its root to its leaf.
 Frames = tuple[Frame, ...]
 # The ids of a stack's frames, from its leaf to its root, a word each. It is small, and quick to hash and to send.
 PackedStack = bytes
+# The size of the memory in which the unwinder notes the identity and the path of the file that it is reading.
+NOTE_BYTES = 4096
 
 
-class Follow(NamedTuple):
-    """Follow the mappings of these processes, or with None of all."""
+class RingKey(NamedTuple):
+    """Names a ring: of a channel's stacks, or else of the changes of mappings, in one process or in all."""
 
-    pids: frozenset[int] | None
+    cpu: int
+    channel: int | None = None
+    pid: int | None = None
 
 
 class OpenChannel(NamedTuple):
-    """Get ready for records with keys of this size. The descriptor of the probe's table of steps follows."""
+    """Get ready for records with keys of this size, and take the probe's table of steps."""
 
     channel: int
     key_size: int
+    table: Descriptor
 
 
 class OpenRing(NamedTuple):
-    """Read the ring of an event whose descriptor follows, in place of any that the channel had on this CPU."""
+    """Read the ring of an event, in place of any that had this key."""
 
-    channel: int
-    cpu: int
+    key: RingKey
     pages: int
+    event: Descriptor
+
+
+class CloseRing(NamedTuple):
+    key: RingKey
+
+
+class Survey(NamedTuple):
+    """Ask for the present mappings of all followed processes."""
 
 
 class CloseChannel(NamedTuple):
@@ -56,14 +72,71 @@ class NameAddresses(NamedTuple):
     addresses: list[NameAddress]
 
 
-Request = Follow | OpenChannel | OpenRing | CloseChannel | Flush | NameAddresses
+Order = OpenChannel | OpenRing | CloseRing | Survey | CloseChannel | Flush | NameAddresses
+
+
+class Request(NamedTuple):
+    """An order of the daemon's. Its Reply has the same number."""
+
+    number: int
+    order: Order
 
 
 class Reply(NamedTuple):
     """The answer to a request, or why there is none."""
 
+    number: int
     names: tuple[str, ...] = ()
-    error: OSError | None = None
+    errno: int = 0
+
+
+class WantsMaps(NamedTuple):
+    """The unwinder asks for the mappings of a process, or with None of all that are followed."""
+
+    pid: int | None
+
+
+class Maps(NamedTuple):
+    """For each process that has any, the lines of /proc/PID/maps that tell of code."""
+
+    lines: dict[int, bytes]
+
+
+class WantsMappedFile(NamedTuple):
+    """The unwinder asks for the file behind a mapping. `pids` are its process and the ancestors of that."""
+
+    mapping: Mapping
+    pids: tuple[int, ...]
+
+
+class MappedFile(NamedTuple):
+    """Without a file, `is_gone` tells one that is out of reach from one that has changed or is refused."""
+
+    file: OpenFile | None
+    is_gone: bool
+
+
+class WantsPerfMap(NamedTuple):
+    """The unwinder asks for a process's perf-PID.map. One from before this Unix time, in nanoseconds, is another's."""
+
+    pid: int
+    began: int
+
+
+class PerfMap(NamedTuple):
+    """The file if there is one, and the process's user if it still runs."""
+
+    file: OpenFile | None
+    user: int | None
+
+
+Wanted = WantsMaps | WantsMappedFile | WantsDebugFiles | WantsPerfMap
+
+
+class Found(NamedTuple):
+    """The daemon's answer to what the unwinder wants. It is None if the daemon cannot look just now."""
+
+    what: Maps | MappedFile | DebugFiles | PerfMap | None
 
 
 class Renamed(NamedTuple):
@@ -91,9 +164,9 @@ class Batch(NamedTuple):
     frames: dict[int, Frame]
 
 
-def frame_ids(stack: PackedStack) -> Iterable[int]:
+def frame_ids(stack: PackedStack) -> abc.Iterable[int]:
     return memoryview(stack).cast("Q")
 
 
-def unpack(stack: PackedStack, frames: Mapping[int, Frame]) -> Frames:
+def unpack(stack: PackedStack, frames: abc.Mapping[int, Frame]) -> Frames:
     return tuple(map(frames.__getitem__, frame_ids(stack)))[::-1]

@@ -10,7 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from perfbpfd.base.clock import wall_clock_offset
+from perfbpfd.host import maps
 from perfbpfd.host.elf.libdw import Rule
+from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel import perf
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.reading.stacks import steps
@@ -18,8 +20,8 @@ from perfbpfd.reading.stacks.code import Code
 from perfbpfd.reading.stacks.files import VDSO, Files
 from perfbpfd.reading.stacks.frames import NOWHERE, packed
 from perfbpfd.reading.stacks.jit import JitCode
-from perfbpfd.reading.stacks.mappings import Change, Mapping, present_mappings
-from perfbpfd.reading.stacks.messages import PackedStack
+from perfbpfd.reading.stacks.mappings import Change
+from perfbpfd.reading.stacks.messages import Maps, PackedStack, WantsMaps
 from perfbpfd.reading.stacks.step_table import StepTable
 from perfbpfd.reading.stacks.steps import Step
 
@@ -77,9 +79,9 @@ class Space:
             child.learned, self.learned.is_shared = self.learned, True
         return child
 
-    def forget(self, files: Files) -> None:
-        """Let go of all that was read, and read from these files from now on."""
-        self._files, self._code, self._jit, self.learned = files, {}, None, Learned()
+    def forget(self) -> None:
+        """Let go of all that was read."""
+        self._code, self._jit, self.learned = {}, None, Learned()
         self._replaced = [(when, mapping, None) for when, mapping, _ in self._replaced]
 
     def add(self, new: Mapping) -> None:
@@ -110,11 +112,15 @@ class Space:
         if mapping is None or mapping.path == _OF_UPROBES:
             return None
         if _is_generated(mapping):
-            self._jit = self._jit or JitCode(self.pids[0], self.began + wall_clock_offset() - _SLACK)
+            self._jit = self._jit or JitCode(self._files, self.pids[0], self.began + wall_clock_offset() - _SLACK)
             return self._jit, address
         if mapping not in self._code:
             self._code[mapping] = self._files.code(mapping, self.pids)
         return self._code[mapping], address - mapping.start + mapping.offset
+
+    def _step_in(self, code: Code, offset: int) -> Step:
+        with self._files.reading(code.copy):
+            return code.step(offset)
 
     def step(self, address: int) -> Step:
         if known := self.learned.steps.get(address + 1):
@@ -125,7 +131,7 @@ class Space:
         if len(self.learned.steps) >= _MOST_STEPS:
             self.learned.steps.clear()
             self.learned.taught.clear()
-        self.learned.steps[address + 1] = step = located[0].step(located[1])
+        self.learned.steps[address + 1] = step = self._step_in(*located)
         return step
 
     def rule(self, address: int) -> Rule | None:
@@ -142,21 +148,24 @@ class Space:
         too_old = time.monotonic_ns() - _KEPT
         for when, mapping, code in self._replaced:
             if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):
-                yield (code or self._files.code(mapping, self.pids)).step(address - mapping.start + mapping.offset)[0]
-        for when, name in self._jit.replaced_at(address) if self._jit else ():
-            if when > too_old:
-                yield packed(Frame(name))
+                offset = address - mapping.start + mapping.offset
+                yield self._step_in(code or self._files.code(mapping, self.pids), offset)[0]
+        if self._jit:
+            with self._files.reading(self._jit.copy):
+                replaced = [packed(Frame(name)) for when, name in self._jit.replaced_at(address) if when > too_old]
+            yield from replaced
 
     def has_reused_generated_code(self) -> bool:
-        """Since the last call."""
-        self.refresh_generated_names()
+        """Whether generated code has been replaced at any address since the last call."""
+        self.refresh_generated_names(time.monotonic_ns())
         is_reused = self._jit is not None and self._jit.is_reused
         if self._jit:
             self._jit.is_reused = False
         return is_reused
 
-    def refresh_generated_names(self) -> None:
-        if self._jit and self._jit.refresh():
+    def refresh_generated_names(self, needed_at: int) -> None:
+        """Make sure that the names which the process had written by this time are known."""
+        if self._jit and self._jit.refresh(needed_at):
             self.learned = Learned()
 
     def look_for(self, address: int) -> bool:
@@ -164,7 +173,8 @@ class Space:
         if self._mapping_at(address) or time.monotonic() < self._looked_at + 1:
             return False
         self._looked_at = time.monotonic()
-        present = present_mappings(self.pids[0])
+        found = self._files.ask(WantsMaps(self.pids[0])) or Maps({})
+        present = maps.parse(found.lines.get(self.pids[0], b""), time.monotonic_ns())
         known = {(each.start, each.inode) for each in self.mappings}
         # By now the process may run another program.
         if known and known.isdisjoint((each.start, each.inode) for each in present):
@@ -203,13 +213,13 @@ class Spaces:
             self._earlier.pop(pid, None)
         return [self.of(pid), *self._earlier.get(pid, ())]
 
-    def take_survey(self, survey: dict[int, list[Mapping]]) -> None:
+    def take_survey(self, survey: Maps, taken_at: int) -> None:
         """Take these to be the mappings of the processes that run."""
         now = time.monotonic_ns()
-        for pid in self.by_pid.keys() - survey.keys():
+        for pid in self.by_pid.keys() - survey.lines.keys():
             self.ended.setdefault(pid, now)
-        for pid, mappings in survey.items():
-            self.by_pid[pid] = Space(self._files, (pid,), 0, mappings)
+        for pid, lines in survey.lines.items():
+            self.by_pid[pid] = Space(self._files, (pid,), 0, maps.parse(lines, taken_at))
 
     def apply(self, change: Change) -> None:
         pid = change.pid
@@ -235,9 +245,9 @@ class Spaces:
             self.by_pid.pop(pid, None)
             self._earlier.pop(pid, None)
 
-    def forget(self, files: Files) -> None:
-        """Let go of all that was read, and read from these files from now on."""
-        self._files = files
+    def forget(self) -> None:
+        """Let go of all that was read."""
+        self._files.forget()
         for pid in list(self.by_pid):
             for space in self.with_earlier(pid):
-                space.forget(files)
+                space.forget()

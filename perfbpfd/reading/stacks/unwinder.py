@@ -7,139 +7,45 @@ import errno
 import itertools
 import logging
 import mmap
-import os
-import socket
-import subprocess
-import threading
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as NoAnswer
-from dataclasses import dataclass, field
-from functools import partial
-from multiprocessing.connection import Connection, Pipe
+from dataclasses import dataclass, field, replace
 
-from perfbpfd.base.children.process import python_command
-from perfbpfd.base.loop import run_and_report
-from perfbpfd.base.threads import start_thread
-from perfbpfd.base.worker import Worker
-from perfbpfd.host.reading import os_error
+from perfbpfd.base.children.codec import Descriptor
+from perfbpfd.base.text import printable
+from perfbpfd.host.elf.fatal_files import FatalFiles
 from perfbpfd.kernel import bpf, cpus, perf
-from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.profile import Frame
+from perfbpfd.reading.stacks import mappings
+from perfbpfd.reading.stacks.lookups import Lookups
 from perfbpfd.reading.stacks.messages import (
     Batch,
     CloseChannel,
+    CloseRing,
     Counted,
     Flush,
-    Follow,
     Frames,
     NameAddress,
     NameAddresses,
     OpenChannel,
-    OpenRing,
+    Order,
     Renamed,
-    Reply,
-    Request,
+    RingKey,
+    Survey,
     unpack,
 )
+from perfbpfd.reading.stacks.run import Run
+from perfbpfd.ringbuf import PerfRing
 
-# The child limits its own CPU time for each file. This is for a file on a mount that hangs.
-_PATIENCE = 120
+_NAME = "the unwinder of user stacks"
 _MOST_TICKETS = 1 << 16
-_MOST_BATCHES_WAITING = 32
-_LONGEST_NOTE = 256
+_PAGES_FOR_MAPPINGS = 64
 _LEAST_SECONDS_BETWEEN_STARTS = 1.0
+# How long a scrape or a reload waits for samples to be unwound, in seconds.
+_BRIEF_PATIENCE = 3.0
 
 log = logging.getLogger(__name__)
-
-
-class _Child:
-    """One run of the child. Its batches go to `consume` on a thread of their own, which may ask for names."""
-
-    def __init__(
-        self, refused: list[str], consume: Callable[[Batch | Renamed], None], ended: Callable[[], None]
-    ) -> None:
-        self._answers: deque[tuple[Request, Future[Reply]]] = deque()
-        self._sending = threading.Lock()
-        self.has_ended = False
-        # Those that it has been told of.
-        self.channels: set[int] = set()
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            their_requests, self._requests = Pipe(duplex=False)
-            replies, their_replies = Pipe(duplex=False)
-            self._descriptors, their_descriptors = socket.socketpair()
-            self._note = Handle(os.memfd_create("reading"))
-            for each in (self._requests, replies, self._descriptors, self._note):
-                ours.callback(each.close)
-            passed = (their_requests, their_replies, their_descriptors)
-            for other in passed:
-                theirs.callback(other.close)
-            fds = [*(other.fileno() for other in passed), self._note.fd]
-            command = python_command(f"from perfbpfd.reading.stacks.child import serve; serve(*{fds}, {refused})")
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, pass_fds=fds, start_new_session=True
-            )
-            ours.callback(self._process.kill)
-            self._consumer = Worker.started("profiles")
-            ours.callback(self._consumer.close, 1)
-            self._thread = start_thread("stacks", lambda: self._listen(replies, consume, ended))
-            self._resources = ours.pop_all()
-
-    def _listen(
-        self, replies: Connection, consume: Callable[[Batch | Renamed], None], ended: Callable[[], None]
-    ) -> None:
-        waiting: deque[Future[None]] = deque(maxlen=_MOST_BATCHES_WAITING)
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                message = replies.recv()
-                if isinstance(message, Renamed):
-                    consume(message)
-                    continue
-                if isinstance(message, Batch):
-                    # One that finds too many before it is dropped, and shows as lost.
-                    if len(waiting) < _MOST_BATCHES_WAITING or waiting[0].done():
-                        waiting.append(self._consumer.submit(partial(run_and_report, partial(consume, message))))
-                    continue
-                request, answer = self._answers.popleft()
-                if isinstance(request, NameAddresses):
-                    answer.set_result(message)
-                else:
-                    self._consumer.submit(partial(answer.set_result, message))
-        with self._sending:
-            self.has_ended = True
-        while self._answers:
-            self._answers.popleft()[1].set_result(Reply(error=os_error(errno.ECHILD)))
-        ended()
-
-    def ask(self, request: Request, handle: Handle | None = None) -> tuple[str, ...]:
-        """Send a request, and wait for the reply. Raises OSError."""
-        answer: Future[Reply] = Future()
-        with self._sending:
-            if self.has_ended:
-                raise os_error(errno.ECHILD)
-            self._answers.append((request, answer))
-            if handle:
-                socket.send_fds(self._descriptors, [b"\0"], [handle.fd])
-            self._requests.send(request)
-        try:
-            reply = answer.result(_PATIENCE)
-        except NoAnswer:
-            self._process.kill()
-            raise os_error(errno.ETIMEDOUT) from None
-        if reply.error:
-            raise reply.error
-        return reply.names
-
-    def close(self) -> str:
-        """End it. Returns the identity of the file that it was reading, if any."""
-        self._process.kill()
-        self._thread.join(1)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(1)
-        with self._resources:
-            return os.pread(self._note.fd, _LONGEST_NOTE, 0).decode().partition("\n")[0]
 
 
 @dataclass(eq=False)
@@ -154,11 +60,15 @@ class Channel:
     pages: int = 0
     key_size: int = 0
     consume: Callable[[Counted, Mapping[int, Frame]], None] = lambda counted, frames: None
-    rings: dict[int, Handle] = field(default_factory=dict)
+    rings: dict[int, PerfRing] = field(default_factory=dict)
 
 
 class Unwinder:
-    """Runs the child while there are channels. The worker opens and closes those; any thread may ask for names."""
+    """Runs the child while there are channels. The worker opens and closes those; any thread may ask for names.
+
+    The daemon maps each ring before the child does, and unmaps it last. The kernel charges a ring to the process that
+    maps it first, and the child may lock no memory.
+    """
 
     def __init__(self, correct: Callable[[Mapping[NameAddress, str]], None], forget: Callable[[], None]) -> None:
         """Before `on_renaming` is called, `correct` gets the names that have changed, or `forget` drops them all."""
@@ -167,10 +77,12 @@ class Unwinder:
         self.on_death: Callable[[], None] = lambda: None
         self.on_renaming: Callable[[], object] = lambda: None
         self._has_named = False
-        self._child: _Child | None = None
+        self._run: Run | None = None
         self._channels: dict[int, Channel] = {}
         self._numbers = itertools.count()
-        self._refused: list[str] = []
+        self._mapping_rings: dict[RingKey, PerfRing] = {}
+        self._fatal = FatalFiles(_NAME)
+        self._lookups = Lookups(self._fatal)
         self._tickets: OrderedDict[int, Frames] = OrderedDict()
         self._started_at = 0.0
 
@@ -186,38 +98,76 @@ class Unwinder:
             if channel := self._channels.get(counted.channel):
                 channel.consume(counted, batch.frames)
 
-    def _running_child(self) -> _Child:
-        if self._child and self._child.has_ended:
-            fatal, self._child = self._child.close(), None
-            if fatal:
-                self._refused.append(fatal)
-            log.warning("the unwinder of user stacks has died%s; starting another", " of a file" if fatal else "")
-            # The next child does not know which names were given, so it could not tell when they change.
-            self._forget_names()
-            self.on_renaming()
+    def _doubt_names(self) -> None:
+        """Have all names looked up again, since no child tells which have changed."""
+        self._forget_names()
+        self.on_renaming()
+
+    def _living_run(self) -> Run:
+        if self._run and (ended := self._run.ended):
+            run, self._run = self._run, None
+            identity, path = run.file_being_read()
+            run.close()
+            where = f" while reading {printable(path)}" if identity else ""
+            log.warning("%s has died: it %s%s; starting another", _NAME, ended, where)
+            if identity:
+                self._fatal.blame(identity, path, ended)
+            self._doubt_names()
             time.sleep(max(self._started_at + _LEAST_SECONDS_BETWEEN_STARTS - time.monotonic(), 0))
-        if self._child is None:
+        if self._run is None:
             self._started_at = time.monotonic()
-            self._child = _Child(self._refused, self._consume, lambda: self.on_death())
-        return self._child
+            self._run = Run(self._lookups, self._consume, lambda: self.on_death())
+        return self._run
 
     def revive(self) -> None:
         """Start the child if there is need, and follow the processes and the CPUs of now. Raises OSError."""
         if not self._channels:
             return
-        child, pids = self._running_child(), [channel.pid for channel in self._channels.values()]
-        child.ask(Follow(None if None in pids else frozenset(filter(None, pids))))
-        for number, channel in self._channels.items():
-            if channel.steps and number not in child.channels:
-                child.ask(OpenChannel(number, channel.key_size), channel.steps.handle)
-                for cpu, event in channel.rings.items():
-                    child.ask(OpenRing(number, cpu, channel.pages), event)
-                child.channels.add(number)
-            for cpu in cpus.online() if channel.events else ():
-                if cpu not in channel.rings or not perf.is_running(channel.rings[cpu], cpu):
-                    self._open_ring(child, number, cpu)
+        try:
+            self._equip(self._living_run())
+        except ChildProcessError:
+            self._equip(self._living_run())
 
-    def _open_ring(self, child: _Child, number: int, cpu: int) -> None:
+    def _equip(self, run: Run) -> None:
+        """Give the child all the rings that it lacks."""
+        self._follow_processes(run)
+        run.knows_processes = True
+        for number, channel in self._channels.items():
+            if channel.steps and number not in run.channels:
+                run.ask(OpenChannel(number, channel.key_size, Descriptor(channel.steps.handle.fd)))
+                for cpu, ring in channel.rings.items():
+                    run.give_ring(RingKey(cpu, number), ring, channel.pages)
+                run.channels.add(number)
+            for cpu in cpus.online() if channel.events else ():
+                if cpu not in channel.rings or not perf.is_running(channel.rings[cpu].event, cpu):
+                    self._open_ring(run, number, cpu)
+
+    def _follow_processes(self, run: Run) -> None:
+        """Open and close the rings that tell of mappings, for the processes and the CPUs of now."""
+        pids = {channel.pid for channel in self._channels.values()}
+        pids = {None} if None in pids else pids
+        self._lookups.pids = None if None in pids else frozenset(filter(None, pids))
+        wanted, rings = {RingKey(cpu, pid=pid) for cpu in cpus.online() for pid in pids}, self._mapping_rings
+        for key in list(rings):
+            if key not in wanted or (key.pid is None and not perf.is_running(rings[key].event, key.cpu)):
+                run.followed.discard(key)
+                with contextlib.closing(rings.pop(key)):
+                    run.ask(CloseRing(key))
+        of_one_process = replace(mappings.ATTR, flags=mappings.ATTR.flags | perf.INHERIT)
+        for key in wanted - rings.keys():
+            try:
+                event = None if key.pid is None else perf.open_event(of_one_process, key.cpu, key.pid)
+                rings[key] = PerfRing(mappings.ATTR, key.cpu, _PAGES_FOR_MAPPINGS, event)
+            except OSError as error:
+                if error.errno not in (errno.ESRCH, errno.ENODEV):  # the process has ended, or the CPU has gone offline
+                    raise
+        if new := rings.keys() - run.followed:
+            for key in new:
+                run.give_ring(key, rings[key], _PAGES_FOR_MAPPINGS)
+            run.ask(Survey())
+            run.followed |= new
+
+    def _open_ring(self, run: Run, number: int, cpu: int) -> None:
         channel = self._channels[number]
         assert channel.events
         wakeup = channel.pages * mmap.PAGESIZE // 8
@@ -225,13 +175,13 @@ class Unwinder:
             perf.TYPE_SOFTWARE, perf.SW_BPF_OUTPUT, 1, perf.SAMPLE_RAW, flags=perf.WATERMARK, wakeup=wakeup
         )
         with contextlib.ExitStack() as undo:
-            event = undo.enter_context(perf.open_event(attr, cpu))
-            child.ask(OpenRing(number, cpu, channel.pages), event)
-            channel.events.put_event(cpu, event)
+            ring = undo.enter_context(contextlib.closing(PerfRing(attr, cpu, channel.pages)))
+            run.give_ring(RingKey(cpu, number), ring, channel.pages)
+            channel.events.put_event(cpu, ring.event)
             undo.pop_all()
         if old := channel.rings.get(cpu):
             old.close()
-        channel.rings[cpu] = event
+        channel.rings[cpu] = ring
 
     def open(self, channel: Channel) -> None:
         """Start unwinding for a channel. Raises OSError."""
@@ -244,21 +194,28 @@ class Unwinder:
     def close(self, channel: Channel) -> None:
         """Take in the last of its samples, and let go of its rings."""
         [number] = [number for number, each in self._channels.items() if each is channel]
-        self._ask(CloseChannel(number))
+        self._ask(Flush(), _BRIEF_PATIENCE)
         self._channels = {other: each for other, each in self._channels.items() if other != number}
-        for event in channel.rings.values():
-            event.close()
-        if self._child and not self._channels:
-            child, self._child = self._child, None
-            child.close()
+        rings = list(channel.rings.values())
+        if self._channels:
+            self._ask(CloseChannel(number))
+        else:
+            run, self._run = self._run, None
+            if run:
+                run.close()
+            self._lookups.close()
+            rings += self._mapping_rings.values()
+            self._mapping_rings = {}
+        for ring in rings:
+            ring.close()
 
-    def _ask(self, request: Request) -> tuple[str, ...]:
-        """Nothing if there is no child to answer. What it held is lost then, and booked as that."""
-        child = self._child
+    def _ask(self, order: Order, patience: float | None = None) -> tuple[str, ...] | None:
+        """None if there is no child to answer. What it held is lost then, and booked as that."""
+        run = self._run
         try:
-            return child.ask(request) if child else ()
+            return run.ask(order, patience) if run and run.knows_processes else None
         except OSError:
-            return ()
+            return None
 
     def flush(self) -> None:
         """Wait until the channels have been given every sample so far."""
@@ -267,12 +224,12 @@ class Unwinder:
     def names(self, addresses: list[NameAddress]) -> tuple[str, ...]:
         """The function at each address, or none at all if there is no child to answer."""
         self._has_named = True
-        return self._ask(NameAddresses(addresses))
+        return self._ask(NameAddresses(addresses)) or ()
 
     def check_names(self) -> None:
-        """Wait until `on_renaming` has been called, if a name that was given no longer holds."""
-        if self._has_named:
-            self.flush()
+        """Wait until `on_renaming` has been called, if a name that was given no longer holds or cannot be checked."""
+        if self._has_named and self._channels and self._ask(Flush(), _BRIEF_PATIENCE) is None:
+            self._doubt_names()
 
     def stack(self, ticket: int) -> Frames | None:
         """The stack that was sent for an event."""
