@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.reading.stacks import step_table
+from perfbpfd.reading.stacks import rule_table
 from tests.support.browser import Browser
 from tests.support.daemon import cli, get, sh, wait_for
 from tests.support.profiles import among, folded, held, parse_folded
@@ -63,9 +63,9 @@ def make_every_step_outermost(daemon):
     [descriptor] = [fd for fd in Path(f"/proc/{pid}/fd").iterdir() if "bpf-map" in os.readlink(fd)]
     with Handle(os.pidfd_open(pid)) as process:
         fd = ctypes.CDLL(None).syscall(PIDFD_GETFD, process.fd, int(descriptor.name), 0)
-    with Handle(fd), mmap.mmap(fd, step_table.SIZE) as table, memoryview(table).cast("Q") as words:
+    with Handle(fd), mmap.mmap(fd, rule_table.SIZE) as table, memoryview(table).cast("Q") as words:
         for index, word in enumerate(words):
-            words[index] = word and word | step_table.OUTERMOST
+            words[index] = word and word | rule_table.OUTERMOST
 
 
 def test_two_paths_have_their_weights_after_the_program_has_exited(watch, paths):

@@ -123,7 +123,7 @@ def name_at(path, offset, mapped_at=1 << 62):
     """As in a process that has ended, and had the whole file at 0x10000."""
     mapping = Mapping(0x10000, 0x10000 + (1 << 20), 0, (0, 0), path.stat().st_ino, str(path), mapped_at)
     space = Space(files_in_this_process(), (1 << 30,), 0, [mapping])
-    [frame] = frames.frames_of([space.step(0x10000 + offset)[0]]).values()
+    [frame] = frames.frames_of([space.named_rule(0x10000 + offset)[0]]).values()
     return frame.name
 
 

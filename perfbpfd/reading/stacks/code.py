@@ -14,10 +14,10 @@ from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.host.elf.symbols import Symbol, Symbols
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.reading.stacks import dwarf, steps
+from perfbpfd.reading.stacks import dwarf, rules
 from perfbpfd.reading.stacks.frames import packed
 from perfbpfd.reading.stacks.messages import PackedStack
-from perfbpfd.reading.stacks.steps import NUMBERING, Move, Step
+from perfbpfd.reading.stacks.rules import NUMBERING, CompactRule, NamedRule
 
 _LONGEST_NAME = 1024
 # Only the linker calls such a function by this name.
@@ -26,7 +26,7 @@ _GO_ASSEMBLY = ".abi0"
 _LONGEST_START = 128
 # On x86-64: the instruction, and the bytes from there to the return in the parent.
 _SYSCALL, _END_OF_CLONE = b"\x0f\x05", 10
-_OF_QUICK_STEPS = (NUMBERING.frame_pointer,)
+_OF_COMPACT_RULES = (NUMBERING.frame_pointer,)
 _ALL_REGISTERS = tuple(number for number in range(len(NUMBERING.names)) if number != NUMBERING.stack_pointer)
 # On arm64 a signal handler returns to this function of the vDSO. The registers lie in the frame from this offset on.
 _SIGNAL_RETURN, _SIGNAL_REGISTERS = "__kernel_rt_sigreturn", 312
@@ -57,8 +57,8 @@ class Code:
             self._frames[offset] = packed(Frame(shown, self.path, offset, self._build_id, has_symbol=bool(name)))
         return self._frames[offset]
 
-    def step(self, offset: int) -> Step:
-        return self._frame(offset), *steps.move_of(None)
+    def named_rule(self, offset: int) -> NamedRule:
+        return self._frame(offset), *rules.compact(None)
 
     def rule(self, offset: int) -> Rule | None:
         """The rule for all registers."""
@@ -117,9 +117,9 @@ class ElfCode(Code):
         self._functions = [functions[start] for start in self._starts]
         self._go = golang.FrameSizes(image, symbols.go) if symbols.go else None
         self._rules = Rules(ElfFile(os.dup(image.file.fd)))
-        # Where each known move stops holding, in order; and by that, the lowest address at which it was seen to hold.
+        # Where each known rule stops holding, in order; and by that, the lowest address at which it was seen to hold.
         self._ends: list[int] = []
-        self._moves: dict[int, tuple[int, Move]] = {}
+        self._compact_rules: dict[int, tuple[int, CompactRule]] = {}
         self._whole_rules: dict[int, Rule | None] = {}
 
     def _address(self, offset: int) -> int:
@@ -132,39 +132,39 @@ class ElfCode(Code):
         """The rule at an address, and the address up to which it holds."""
         if self._go and (frame := self._go.at(address)):
             if frame.is_outermost or frame.switches_stack:
-                return steps.OF_OUTERMOST if frame.is_outermost else None, frame.end
-            return steps.with_frame_of(frame.size), frame.end
+                return rules.OF_OUTERMOST if frame.is_outermost else None, frame.end
+            return rules.with_frame_of(frame.size), frame.end
         if self._signal_return is not None and self._signal_return - 1 <= address < self._signal_return + WORD:
             return _AFTER_SIGNAL, address + 1
         if found := self._rules.at(address, registers):
             return found
         if 0 <= address - self._entry < _LONGEST_START:
-            return steps.OF_OUTERMOST, address + 1
-        return steps.with_frame_of(0) if any(address in span for span in self._frameless) else None, address + 1
+            return rules.OF_OUTERMOST, address + 1
+        return rules.with_frame_of(0) if any(address in span for span in self._frameless) else None, address + 1
 
-    def _move(self, address: int) -> Move:
+    def _compact_rule(self, address: int) -> CompactRule:
         position = bisect.bisect(self._ends, address)
         if position < len(self._ends):
-            lowest, move = self._moves[self._ends[position]]
+            lowest, compact = self._compact_rules[self._ends[position]]
             if address >= lowest:
-                return move
-        rule, end = self._lookup(address, _OF_QUICK_STEPS)
-        if end not in self._moves:
+                return compact
+        rule, end = self._lookup(address, _OF_COMPACT_RULES)
+        if end not in self._compact_rules:
             bisect.insort(self._ends, end)
-        move = steps.move_of(rule)
-        self._moves[end] = address, move
-        return move
+        compact = rules.compact(rule)
+        self._compact_rules[end] = address, compact
+        return compact
 
-    def step(self, offset: int) -> Step:
+    def named_rule(self, offset: int) -> NamedRule:
         address = self._address(offset)
         if address < 0:
-            return super().step(offset)
+            return super().named_rule(offset)
         named = address + 1 if address + 1 == self._signal_return else address
         position = bisect.bisect(self._starts, named) - 1
         size, name = self._functions[position] if position >= 0 else (0, "")
         if size and named - self._starts[position] < size:
-            return self._frame(offset - address + self._starts[position], name), *self._move(address)
-        return self._frame(offset), *self._move(address)
+            return self._frame(offset - address + self._starts[position], name), *self._compact_rule(address)
+        return self._frame(offset), *self._compact_rule(address)
 
     def rule(self, offset: int) -> Rule | None:
         if offset not in self._whole_rules:

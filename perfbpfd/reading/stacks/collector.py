@@ -32,7 +32,7 @@ from perfbpfd.reading.stacks.messages import (
     Wanted,
     WantsMaps,
 )
-from perfbpfd.reading.stacks.step_table import StepTable
+from perfbpfd.reading.stacks.rule_table import RuleTable
 from perfbpfd.ringbuf import PerfRing, Records
 
 # Copies of stacks wait here up to this size. Then the rings fill, and the kernel drops what comes.
@@ -48,7 +48,7 @@ class ChannelLayout:
 
     channel: int
     key_size: int
-    table: StepTable
+    table: RuleTable
 
 
 @dataclass
@@ -103,8 +103,7 @@ class Collector:
         """Raises ConnectionError when the daemon has gone."""
         quiet_looks = 0
         while True:
-            if not self._requests and self._wait(is_quiet=quiet_looks >= _QUIET_LOOKS):
-                self._receive()
+            self._wait(is_quiet=quiet_looks >= _QUIET_LOOKS)
             request = self._requests.popleft() if self._requests else None
             found = self._look(takes_all=request is not None)
             if request is not None:
@@ -116,15 +115,24 @@ class Collector:
     def _has_room(self) -> bool:
         return self._bytes_taken - self.bytes_done < _MOST_BYTES_WAITING
 
-    def _wait(self, is_quiet: bool) -> bool:
-        """Tells whether a message has come. After a quiet time, a new process ends the wait too."""
+    def _wait(self, is_quiet: bool) -> None:
+        """Wait for a request, a ring that is filling or the end of a pause; after a quiet time, for a new process too.
+
+        The answer to a lookup does not end the wait. One lookup serves all earlier mappings of a file, so small rounds
+        would take many more.
+        """
         poller = select.poll()
         poller.register(self._daemon.socket, select.POLLIN)
         for key, ring in self._rings.items():
             if (is_quiet and key.pid is None) if key.channel is None else self._has_room:
                 poller.register(ring.event, select.POLLIN)
-        ready = poller.poll(1000 * (_LONG_PAUSE if is_quiet else _SHORT_PAUSE))
-        return any(fd == self._daemon.socket.fileno() for fd, _ in ready)
+        until = time.monotonic() + (_LONG_PAUSE if is_quiet else _SHORT_PAUSE)
+        while not self._requests and (left := until - time.monotonic()) > 0:
+            ready = [fd for fd, _ in poller.poll(1000 * left)]
+            if self._daemon.socket.fileno() in ready:
+                self._receive()
+            if ready != [self._daemon.socket.fileno()]:
+                return
 
     def _look(self, takes_all: bool) -> Round:
         found, has_gap = Round(time.monotonic_ns()), False
@@ -161,7 +169,7 @@ class Collector:
                 case Survey():
                     self._survey(found)
                 case OpenChannel(channel, key_size, table):
-                    self._channels[channel] = ChannelLayout(channel, key_size, StepTable(Handle(table)))
+                    self._channels[channel] = ChannelLayout(channel, key_size, RuleTable(Handle(table)))
                 case OpenRing(key, pages, event):
                     self._close_ring(key)
                     self._rings[key] = PerfRing(mappings.ATTR, key.cpu, pages, Handle(event))

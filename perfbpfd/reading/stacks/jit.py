@@ -14,17 +14,17 @@ from collections import deque
 from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.profile import Frame
-from perfbpfd.reading.stacks import steps
+from perfbpfd.reading.stacks import rules
 from perfbpfd.reading.stacks.code import Code
 from perfbpfd.reading.stacks.files import Files
 from perfbpfd.reading.stacks.frames import GENERATED, packed
 from perfbpfd.reading.stacks.messages import PerfMap, WantsPerfMap
-from perfbpfd.reading.stacks.steps import Step
+from perfbpfd.reading.stacks.rules import NamedRule
 
 _LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,16}) ([^\n]{1,1024})", re.MULTILINE)
 _LARGEST_MAP = 64 << 20
 _MOST_REPLACED = 4096
-_MOVE = steps.move_of(steps.BY_FRAME_POINTER)
+_COMPACT_RULE = rules.compact(rules.BY_FRAME_POINTER)
 
 
 class JitCode(Code):
@@ -102,11 +102,11 @@ class JitCode(Code):
         end = bisect.bisect(self._by_address, address, key=lambda each: each[1].start)
         return [(when, name) for when, addresses, name in self._by_address[first:end] if address in addresses]
 
-    def step(self, offset: int) -> Step:
+    def named_rule(self, offset: int) -> NamedRule:
         position = bisect.bisect(self._starts, offset) - 1
         if position < 0 or offset - self._starts[position] >= self._functions[position][0]:
-            return GENERATED, *_MOVE
-        return packed(Frame(self._functions[position][1])), *_MOVE
+            return GENERATED, *_COMPACT_RULE
+        return packed(Frame(self._functions[position][1])), *_COMPACT_RULE
 
     def rule(self, offset: int) -> Rule | None:
-        return steps.BY_FRAME_POINTER
+        return rules.BY_FRAME_POINTER

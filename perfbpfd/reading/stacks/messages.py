@@ -27,7 +27,7 @@ class RingKey(NamedTuple):
 
 
 class OpenChannel(NamedTuple):
-    """Get ready for records with keys of this size, and take the probe's table of steps."""
+    """Get ready for records with keys of this size, and take the probe's table of rules."""
 
     channel: int
     key_size: int

@@ -1,6 +1,6 @@
 """The record in which a program sends a user's stack: this head, then a key, and then the stack.
 
-If the program has walked the stack itself, that is the checksum of its moves and then the address after each frame's
+If the program has walked the stack itself, that is the checksum of its rules and then the address after each frame's
 instruction. Otherwise it is a copy of the stack's bytes.
 """
 

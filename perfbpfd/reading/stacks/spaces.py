@@ -15,21 +15,21 @@ from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel import perf
 from perfbpfd.outputs.export.profile import Frame
-from perfbpfd.reading.stacks import steps
+from perfbpfd.reading.stacks import rules
 from perfbpfd.reading.stacks.code import Code
 from perfbpfd.reading.stacks.files import VDSO, Files
 from perfbpfd.reading.stacks.frames import NOWHERE, packed
 from perfbpfd.reading.stacks.jit import JitCode
 from perfbpfd.reading.stacks.mappings import Change
 from perfbpfd.reading.stacks.messages import Maps, PackedStack, WantsMaps
-from perfbpfd.reading.stacks.step_table import StepTable
-from perfbpfd.reading.stacks.steps import Step
+from perfbpfd.reading.stacks.rule_table import RuleTable
+from perfbpfd.reading.stacks.rules import NamedRule
 
-_NO_STEP: Step = (NOWHERE, *steps.move_of(None))
+_IN_NO_CODE: NamedRule = (NOWHERE, *rules.compact(None))
 # The kernel's page of single steps and of the address that a return probe returns to.
 _OF_UPROBES = "[uprobes]"
 _MOST_ANCESTORS = 8
-_MOST_STEPS = 1 << 15
+_MOST_RULES = 1 << 15
 # A label is printed at the latest sweep, so what a process had mapped is kept for this long, in nanoseconds.
 _KEPT = 30 * 10**9
 _MOST_REPLACED = 256
@@ -48,11 +48,11 @@ class Learned:
     """What walks have found out about the code in one space. A child shares it until either maps something."""
 
     # By the next address, which for a call is the return address.
-    steps: dict[int, Step] = field(default_factory=dict)
+    rules: dict[int, NamedRule] = field(default_factory=dict)
     # By what a program has sent of its own walk.
     walks: dict[bytes, PackedStack] = field(default_factory=dict)
-    # By table and family, the addresses whose steps were put there.
-    taught: dict[tuple[StepTable, int], set[int]] = field(default_factory=dict)
+    # By table and family, the addresses whose rules were put there.
+    taught: dict[tuple[RuleTable, int], set[int]] = field(default_factory=dict)
     is_shared: bool = False
 
 
@@ -118,21 +118,21 @@ class Space:
             self._code[mapping] = self._files.code(mapping, self.pids)
         return self._code[mapping], address - mapping.start + mapping.offset
 
-    def _step_in(self, code: Code, offset: int) -> Step:
+    def _named_rule_in(self, code: Code, offset: int) -> NamedRule:
         with self._files.reading(code.copy):
-            return code.step(offset)
+            return code.named_rule(offset)
 
-    def step(self, address: int) -> Step:
-        if known := self.learned.steps.get(address + 1):
+    def named_rule(self, address: int) -> NamedRule:
+        if known := self.learned.rules.get(address + 1):
             return known
         located = self._locate(address)
         if located is None:
-            return _NO_STEP
-        if len(self.learned.steps) >= _MOST_STEPS:
-            self.learned.steps.clear()
+            return _IN_NO_CODE
+        if len(self.learned.rules) >= _MOST_RULES:
+            self.learned.rules.clear()
             self.learned.taught.clear()
-        self.learned.steps[address + 1] = step = self._step_in(*located)
-        return step
+        self.learned.rules[address + 1] = rule = self._named_rule_in(*located)
+        return rule
 
     def rule(self, address: int) -> Rule | None:
         located = self._locate(address)
@@ -144,12 +144,12 @@ class Space:
 
     def functions_lately_at(self, address: int) -> Iterator[PackedStack]:
         """The one that is there now, and those that it has replaced."""
-        yield self.step(address)[0]
+        yield self.named_rule(address)[0]
         too_old = time.monotonic_ns() - _KEPT
         for when, mapping, code in self._replaced:
             if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):
                 offset = address - mapping.start + mapping.offset
-                yield self._step_in(code or self._files.code(mapping, self.pids), offset)[0]
+                yield self._named_rule_in(code or self._files.code(mapping, self.pids), offset)[0]
         if self._jit:
             with self._files.reading(self._jit.copy):
                 replaced = [packed(Frame(name)) for when, name in self._jit.replaced_at(address) if when > too_old]

@@ -54,7 +54,7 @@ class Channel:
 
     # The one process that it concerns, if it has no other.
     pid: int | None
-    # Its perf event array, its table of steps, the pages of each ring, and the size of the key in each record.
+    # Its perf event array, its table of rules, the pages of each ring, and the size of the key in each record.
     events: bpf.Map | None = None
     steps: bpf.Map | None = None
     pages: int = 0

@@ -10,16 +10,16 @@ from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks import dwarf, record
 from perfbpfd.reading.stacks.frames import ENDS_EARLY, NOWHERE
 from perfbpfd.reading.stacks.messages import PackedStack
-from perfbpfd.reading.stacks.spaces import Space
-from perfbpfd.reading.stacks.step_table import (
+from perfbpfd.reading.stacks.rule_table import (
     FROM_FRAME_POINTER,
     FROM_STACK_POINTER,
     OUTERMOST,
-    StepTable,
+    RuleTable,
     checksum,
-    pack_move,
+    pack_rule,
 )
-from perfbpfd.reading.stacks.steps import NUMBERING
+from perfbpfd.reading.stacks.rules import NUMBERING
+from perfbpfd.reading.stacks.spaces import Space
 
 MOST_FRAMES = 256
 _MOST_WALKS_KEPT = 1 << 14
@@ -39,11 +39,11 @@ _TURNS = range(MOST_FRAMES)
 
 
 def _quick_walk(space: Space, words: memoryview, stack_at: int, passed: list[int]) -> list[PackedStack] | None:
-    """None if it meets a step that it cannot take. The address after each frame's instruction is added to `passed`.
+    """None if it meets a rule that it cannot follow. The address after each frame's instruction is added to `passed`.
 
     Positions in `words` stand in for the stack's addresses here.
     """
-    known_steps = space.learned.steps
+    known_rules = space.learned.rules
     functions: list[PackedStack] = []
     origin = words[_BASE] - WORD * stack_at
     top, frame_pointer_at, link_at = (words[_SP] - origin) // WORD, _FP, _LINK
@@ -52,7 +52,7 @@ def _quick_walk(space: Space, words: memoryview, stack_at: int, passed: list[int
         return None
     try:
         for _ in _TURNS:
-            function, kind, size, return_at, saved_at = known_steps.get(after) or space.step(
+            function, kind, size, return_at, saved_at = known_rules.get(after) or space.named_rule(
                 (after & _ADDRESS_BITS) - 1
             )
             functions.append(function)
@@ -87,7 +87,7 @@ def _thorough_walk(space: Space, words: memoryview, stack_at: int) -> list[Packe
         return int.from_bytes(stack[at : at + WORD], "little")
 
     def function_at(address: int) -> PackedStack:
-        return space.step(address)[0]
+        return space.named_rule(address)[0]
 
     # A return address is looked up by the call before it, which may be the last instruction of its function.
     address = words[_IP] - words[_HAS_RETURNED]
@@ -122,36 +122,36 @@ def _thorough_walk(space: Space, words: memoryview, stack_at: int) -> list[Packe
     return [*functions, ENDS_EARLY]
 
 
-def _teach(space: Space, table: StepTable, words: memoryview, passed: list[int]) -> None:
-    """Let the program take these steps itself. The one at which it stopped may have been pushed out of the table."""
+def _teach(space: Space, table: RuleTable, words: memoryview, passed: list[int]) -> None:
+    """Let the program follow these rules itself. The one at which it stopped may have been pushed out of the table."""
     family = words[_FAMILY]
     taught = space.learned.taught.setdefault((table, family), set())
     taught.discard(words[_STOPPED_AT])
     for after in {each & _ADDRESS_BITS for each in passed if each not in taught} - taught:
-        if move := pack_move(*space.step(after - 1)[1:]):
+        if rule := pack_rule(*space.named_rule(after - 1)[1:]):
             taught.add(after)
-            table.put(family, after, move)
+            table.put(family, after, rule)
 
 
-def _walked_by_program(space: Space, table: StepTable, words: memoryview, stack_at: int) -> PackedStack | None:
-    """None if the program went by a wrong step. The table is put right then."""
+def _walked_by_program(space: Space, table: RuleTable, words: memoryview, stack_at: int) -> PackedStack | None:
+    """None if the program went by a wrong rule. The table is put right then."""
     sent, walks = words[stack_at:].tobytes(), space.learned.walks
     if known := walks.get(sent):
         return known
     claimed, *passed = words[stack_at:]
-    steps = [space.learned.steps.get(after) or space.step(after - 1) for after in passed]
-    moves = [pack_move(*step[1:]) for step in steps]
-    if checksum(moves) != claimed:
-        for after, move in zip(passed, moves, strict=True):
-            table.put(words[_FAMILY], after, move)
+    named = [space.learned.rules.get(after) or space.named_rule(after - 1) for after in passed]
+    packed_rules = [pack_rule(*rule[1:]) for rule in named]
+    if checksum(packed_rules) != claimed:
+        for after, rule in zip(passed, packed_rules, strict=True):
+            table.put(words[_FAMILY], after, rule)
         return None
     if len(walks) >= _MOST_WALKS_KEPT:
         walks.clear()
-    walks[sent] = b"".join([step[0] for step in steps])
+    walks[sent] = b"".join([rule[0] for rule in named])
     return walks[sent]
 
 
-def walk(space: Space, table: StepTable, words: memoryview, stack_at: int) -> PackedStack | None:
+def walk(space: Space, table: RuleTable, words: memoryview, stack_at: int) -> PackedStack | None:
     """The functions of a record whose stack begins at word `stack_at`. None if the record is of no use."""
     if not words[_BASE]:
         return b""
@@ -163,4 +163,4 @@ def walk(space: Space, table: StepTable, words: memoryview, stack_at: int) -> Pa
         stack: PackedStack | None = b"".join(functions or _thorough_walk(space, words, stack_at))
     else:
         stack = _walked_by_program(space, table, words, stack_at)
-    return space.step(words[_FUNCTION])[0] + stack if stack and words[_FUNCTION] else stack
+    return space.named_rule(words[_FUNCTION])[0] + stack if stack and words[_FUNCTION] else stack

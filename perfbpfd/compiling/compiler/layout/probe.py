@@ -29,7 +29,7 @@ from perfbpfd.probes.language.layout import WORD, Layout, power_of_two
 from perfbpfd.probes.language.nodes import UserStack
 from perfbpfd.probes.language.syntax import Term
 from perfbpfd.probes.language.updates import KeepLatest
-from perfbpfd.reading.stacks import step_table
+from perfbpfd.reading.stacks import rule_table
 
 # The size of the prelude's struct cgroup_work: the names, an address for each level, and two more words.
 CGROUP_WORK_SIZE = cgroups.NAMES_SIZE + (cgroups.DEEPEST + 2) * WORD
@@ -175,7 +175,7 @@ def _maps(
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
         maps[MapId.STACKS.value] = bpf.MapSpec("pb_stacks", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
-        maps[MapId.STEPS.value] = bpf.MapSpec("pb_steps", bpf.MAP_ARRAY, 4, step_table.SIZE, 1, bpf.F_MMAPABLE)
+        maps[MapId.STEPS.value] = bpf.MapSpec("pb_steps", bpf.MAP_ARRAY, 4, rule_table.SIZE, 1, bpf.F_MMAPABLE)
     if contents.names_cgroups:
         sizes = WORD, cgroups.NAMES_SIZE
         maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, *sizes, _MOST_CGROUPS, as_needed)

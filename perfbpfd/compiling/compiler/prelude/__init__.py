@@ -19,7 +19,7 @@ from perfbpfd.compiling.compiler.tree import SEARCHED_SIZE
 from perfbpfd.probes.decoders.string import CUT
 from perfbpfd.probes.language import cgroups
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.reading.stacks import record, step_table
+from perfbpfd.reading.stacks import record, rule_table
 
 # Each may use those before it.
 _HEADERS = (
@@ -38,7 +38,7 @@ _HEADERS = (
     "stacks.h",
 )
 _OF_STEPS = (
-    *("INDEX_BITS", "TAG_BITS", "MOVE_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
+    *("INDEX_BITS", "TAG_BITS", "RULE_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
     *("MULTIPLIER", "FROM_FRAME_POINTER", "OUTERMOST"),
 )
 
@@ -68,7 +68,7 @@ def _constants() -> dict[str, int]:
         "MOST_WALKED": record.MOST_WALKED,
         "STACK_PIECE": PIECE,
         "STACK_WORK_WORDS": WORK_WORDS,
-        **{f"STEP_{name}": getattr(step_table, name) for name in _OF_STEPS},
+        **{f"STEP_{name}": getattr(rule_table, name) for name in _OF_STEPS},
     }
 
 

@@ -82,7 +82,7 @@ static __always_inline u64 family_of(u64 mm, struct task_offsets at)
     return (start_stack * STEP_MULTIPLIER ^ PLAIN_AT(mm + at.end_code)) * STEP_MULTIPLIER;
 }
 
-/* Walk up by the moves of stacks/step_table.py. If that gets to the top, `end` is the size of what it wrote. */
+/* Walk up by the rules of stacks/rule_table.py. If that gets to the top, `end` is the size of what it wrote. */
 static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, u64 family)
 {
     volatile u64 *steps = (void *)bpf_pseudo_fd(2, STEPS_MAP);
@@ -93,10 +93,10 @@ static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, 
     for (u64 turn = 1; turn <= MOST_WALKED; turn++) {
         OPAQUE(turn);
         u64 hash = ((*ELEMENT(to, turn, MOST_WALKED + 1) = at->after) + family) * STEP_MULTIPLIER;
-        u64 entry = steps[hash >> (64 - STEP_INDEX_BITS)], move = LOW_BITS(entry, STEP_MOVE_BITS);
+        u64 entry = steps[hash >> (64 - STEP_INDEX_BITS)], move = LOW_BITS(entry, STEP_RULE_BITS);
         u64 kind = LOW_BITS(move, STEP_KIND_BITS), sizes = move >> STEP_KIND_BITS, distances = sizes >> STEP_SIZE_BITS;
 
-        if (entry >> STEP_MOVE_BITS != LOW_BITS(hash >> (64 - STEP_INDEX_BITS - STEP_TAG_BITS), STEP_TAG_BITS) || !kind)
+        if (entry >> STEP_RULE_BITS != LOW_BITS(hash >> (64 - STEP_INDEX_BITS - STEP_TAG_BITS), STEP_TAG_BITS) || !kind)
             break;
         to[0] = to[0] * STEP_MULTIPLIER + move;
         if (kind == STEP_OUTERMOST) {

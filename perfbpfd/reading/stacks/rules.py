@@ -1,4 +1,4 @@
-"""A step from one frame to the next, in the form in which the walk can take it quickest."""
+"""Unwind rules, which lead from a frame to its caller's, and the compact form in which most of them fit."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks import dwarf
 from perfbpfd.reading.stacks.messages import PackedStack
-from perfbpfd.reading.stacks.step_table import COMPLEX, FROM_FRAME_POINTER, FROM_STACK_POINTER, NO_RULE, OUTERMOST
+from perfbpfd.reading.stacks.rule_table import COMPLEX, FROM_FRAME_POINTER, FROM_STACK_POINTER, NO_RULE, OUTERMOST
 
 NUMBERING = dwarf.NUMBERINGS[MACHINE]
 # The kind; then in words the frame's distance from the register, and from the frame the distances of the return
 # address and of the saved frame pointer. A distance of 0 leaves these two in their registers.
-Move = tuple[int, int, int, int]
-# The function, and then a Move.
-Step = tuple[PackedStack, int, int, int, int]
+CompactRule = tuple[int, int, int, int]
+# The function at an address, and then its CompactRule.
+NamedRule = tuple[PackedStack, int, int, int, int]
 
 # Code that follows the convention of frame pointers has the caller's, and then the return address, where it points.
 BY_FRAME_POINTER = Rule(
@@ -33,7 +33,7 @@ def with_frame_of(size: int) -> Rule:
     return Rule(dwarf.register_plus(NUMBERING.stack_pointer, size), dwarf.saved_at(-size) if size else (), {})
 
 
-def move_of(rule: Rule | None) -> Move:
+def compact(rule: Rule | None) -> CompactRule:
     if rule is None or rule.return_address is None:
         return OUTERMOST if rule else NO_RULE, 0, 0, 0
     code, register, offset = rule.frame_address[0] if len(rule.frame_address) == 1 else (0, 0, 0)
