@@ -37,7 +37,14 @@ def test_tls_with_client_certificates_and_passwords(start, certificates):
           client_allowed_sans: [scraper]
         basic_auth_users: {{prometheus: "{hashed}"}}
     """)
-    port = start("{}", top="web_config_file: web.yml").port
+    daemon = start("{}", top="web_config_file: web.yml")
+    port = daemon.port
+    # A file that is cut to nothing changes none of what follows.
+    for file in (certificates / name for name in ("web.yml", "server.pem", "server.key", "ca.pem")):
+        content = file.read_bytes()
+        file.write_bytes(b"")
+        assert daemon.cli("reload").returncode == 2, file
+        file.write_bytes(content)
 
     def status(client, credentials):
         context = ssl.create_default_context(cafile=certificates / "ca.pem")
