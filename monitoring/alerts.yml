@@ -37,6 +37,15 @@ groups:
         annotations:
           summary: "The kernel skips {{ $labels.probe }} on {{ $labels.instance }}, so it counts too little"
 
+      # The series of a reason is born at 1, which increase() misses. The second half sees that birth.
+      - alert: PerfbpfdProbeGap
+        expr: |
+          increase(perfbpfd_probe_gaps_total[15m]) > 0
+          or (perfbpfd_probe_gaps_total > 0 unless perfbpfd_probe_gaps_total offset 15m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.probe }} on {{ $labels.instance }} may have missed hits ({{ $labels.reason }})"
+
       - alert: PerfbpfdProbeLosingEvents
         expr: rate(perfbpfd_probe_events_lost_total[5m]) > 0
         for: 10m

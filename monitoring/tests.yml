@@ -54,6 +54,23 @@ tests:
           - exp_labels: {severity: warning, instance: a, probe: x, state: failed, reason: absent}
             exp_annotations: {summary: x on a is failed (absent)}
 
+  - name: a gap alerts for a while, also the first of its reason, and even if it fell between two scrapes
+    interval: 1m
+    input_series:
+      - {series: 'perfbpfd_probe_gaps_total{instance="a", probe="calm", reason="restart"}', values: 0+0x40}
+      - {series: 'perfbpfd_probe_gaps_total{instance="a", probe="many", reason="restart"}', values: 0+0x19 1+0x20}
+      - {series: 'perfbpfd_probe_gaps_total{instance="a", probe="hot", reason="suspended"}', values: _x20 1+0x20}
+    alert_rule_test:
+      - {alertname: PerfbpfdProbeGap, eval_time: 19m}
+      - alertname: PerfbpfdProbeGap
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, probe: many, reason: restart}
+            exp_annotations: {summary: many on a may have missed hits (restart)}
+          - exp_labels: {severity: warning, instance: a, probe: hot, reason: suspended}
+            exp_annotations: {summary: hot on a may have missed hits (suspended)}
+      - {alertname: PerfbpfdProbeGap, eval_time: 36m}
+
   - name: lasting losses alert; a trickle, a burst and an idle probe do not
     interval: 1m
     input_series:
