@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -66,7 +65,7 @@ def book_families(probes: Sequence[ProbeStatus]) -> Iterator[Family]:
     gaps: dict[LabelSet, int] = {(probe.name, reason): n for probe in probes for reason, n in probe.gaps.items()}
     yield family("gaps_total", "Occasions on which hits may have passed unseen", ("reason",), gaps)
     detached: dict[LabelSet, int] = {
-        (probe.name,): math.ceil(probe.detached_seconds * 1000) for probe in probes if probe.gaps
+        (probe.name,): round(probe.detached_seconds * 1000) for probe in probes if probe.gaps
     }
     in_milliseconds = family("detached_seconds_total", "Time without hooks, since it first attached", (), detached)
     yield replace(in_milliseconds, factor=Fraction(1, 1000))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from perfbpfd.base.errors import Gap
 from perfbpfd.running.state.changes import Tables
 from perfbpfd.running.state.journal import Journal
@@ -25,9 +27,9 @@ class Gaps:
         self._last_seen: float | None = detached.get("last_seen")
 
     def detached_seconds(self, now: float) -> float:
-        """For how long the probe has been without hooks, since it first had any."""
+        """For how long the probe has been without hooks, since it first had any. Each gap is rounded up to 1 ms."""
         seconds, since = self._time
-        return seconds if since is None else seconds + max(now - since, 0)
+        return seconds if since is None else round(seconds + math.ceil(max(now - since, 0) * 1000) / 1000, 3)
 
     def count(self, reason: Gap) -> None:
         """Count a gap during which the probe has hooks, but not all that it should."""
