@@ -1,12 +1,15 @@
 """Looking names up off the loop."""
 
+import concurrent.futures
 import pwd
 import queue
+import struct
 from types import SimpleNamespace
 
 import pytest
 
 from perfbpfd.base.clock import Clock
+from perfbpfd.host.kallsyms import AddressTable
 from perfbpfd.reading.readers import names as host_names
 from perfbpfd.reading.readers.base import NameNotReady
 from perfbpfd.reading.readers.lookup import Lookup
@@ -82,4 +85,20 @@ def test_a_user_who_is_added_renamed_or_removed_is_followed(monkeypatch):
     wait_for(lambda: names.user(1234) == "grace")
     users.clear()
     wait_for(lambda: names.user(1234) is None)
+    names.close(PATIENCE)
+
+
+def test_the_loop_gets_stacks_and_cgroups_at_its_second_try():
+    names, gone_cgroup = host_names.HostNames(Clock()), 1 << 60
+    names.kernel_symbols = AddressTable(
+        b"ffffffff81000000 T first\nffffffff81000100 T second\nffffffff81000200 T end\n"
+    )
+    stack = struct.pack("=3Q", 0xFFFFFFFF81000100, 0xFFFFFFFF81000100, 0)
+    with pytest.raises(NameNotReady):
+        names.without_waiting.kernel_stack(stack)
+    with pytest.raises(NameNotReady):
+        names.without_waiting.cgroup(gone_cgroup)
+    assert not concurrent.futures.wait(names.searches(), PATIENCE).not_done
+    assert names.without_waiting.kernel_stack(stack) == ["second", "first"]
+    assert names.without_waiting.cgroup(gone_cgroup) is names.cgroup(gone_cgroup + 1) is None
     names.close(PATIENCE)

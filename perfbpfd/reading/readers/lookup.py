@@ -63,8 +63,9 @@ class Lookup(Generic[K, V]):
             if key in self._fetched or key in self._unfetched:
                 return self._fetch(key)
             self.ask(key)
-        if patience != 0:
-            concurrent.futures.wait([self.search], patience)
+        if patience == 0:
+            raise NameNotReady
+        concurrent.futures.wait([self.search], patience)
         with self._lock:
             if not self._keep:
                 self._sought.discard(key)

@@ -17,7 +17,7 @@ from perfbpfd.reading.readers.lookup import Lookup
 
 # Hits stay in the kernel for up to this many seconds, while the name of their pod or container may still appear.
 NAME_PATIENCE = 60.0
-# An event, or the last reading of a probe's maps, holds up others while it waits.
+# An event holds up others while it waits.
 _BRIEF_PATIENCE = 2.0
 # Less of an id could well be that of the pod's sandbox too.
 _SHORTEST_START_OF_ID = 6
