@@ -6,9 +6,13 @@ import os
 import random
 import re
 
+import pytest
+
+from perfbpfd.base.children.process import python_command
 from perfbpfd.base.errors import Reason
+from perfbpfd.compiling.loaders.objects import relocation
 from perfbpfd.host.elf.libelf import ElfFile
-from tests.native.test_objects import LAYOUTS, USDT
+from tests.native.test_objects import COUNTER, LAYOUTS, USDT
 from tests.support.daemon import cli
 from tests.support.objects import object_from
 from tests.support.workloads import run
@@ -115,3 +119,17 @@ def test_damage_that_libbpf_lets_pass_has_its_cause(engine, configure, target, t
     probes = (f"{name}: {{program: {{file: {tmp_path}/{name}.bpf.o, metrics: {{counts: {{}}}}}}}}" for name in cases)
     engine.apply(configure("\n".join(probes)))
     assert {view.spec.name: view.cause for view in engine.views() if cases[view.spec.name][1] not in view.cause} == {}
+
+
+@pytest.mark.parametrize(("deaths", "reason"), [(1, Reason.NONE), (2, Reason.RESOURCES)])
+def test_a_child_that_is_killed_is_no_sign_of_damage(engine, configure, target, tmp_path, monkeypatch, deaths, reason):
+    path = object_from(tmp_path, "own", COUNTER.replace("TARGET", str(target)))
+    config, dying = (
+        configure(f"own: {{program: {{file: {path}}}}}"),
+        iter(["import os; os.kill(os.getpid(), 9); "] * deaths),
+    )
+    monkeypatch.setattr(relocation, "python_command", lambda statements: python_command(next(dying, "") + statements))
+    engine.apply(config)
+    assert [view.reason for view in engine.views()] == [reason]
+    engine.apply(config)
+    assert [view.reason for view in engine.views()] == [Reason.NONE]

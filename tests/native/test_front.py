@@ -14,7 +14,8 @@ from pathlib import Path
 import bcrypt
 import pytest
 
-from tests.support.daemon import PATIENCE, ROOT, get, wait_for
+from perfbpfd.outputs.serve.messages import MOST_IDLE_SECONDS
+from tests.support.daemon import PATIENCE, ROOT, Daemon, get, wait_for
 from tests.support.metrics import Metrics
 from tests.support.workloads import paused, run
 
@@ -56,7 +57,7 @@ def test_it_has_no_privilege_and_none_of_the_daemons_descriptors(start):
     assert {int(status[f"Cap{kind}"], 16) for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")} == {0}
     assert (status["Seccomp"], status["NoNewPrivs"], status["Uid"].split()) == ("2", "1", ["65534"] * 4)
     kinds = {os.readlink(path).partition(":[")[0] for path in Path(f"/proc/{front.pid}/fd").iterdir()}
-    assert kinds == {"socket", "pipe", "/dev/null", "anon_inode"}
+    assert kinds == {"socket", "pipe", "anon_inode"}
 
 
 def test_its_filter_alone_keeps_it_from_the_daemons_files_and_socket(start, tmp_path):
@@ -77,7 +78,29 @@ def test_another_takes_its_place_and_no_hit_or_scrape_is_lost(start, target):
             assert get(daemon.port).status == 200
     assert daemon.scrape().value("calls_total") == int(load.output)
     assert daemon.descriptors() == descriptors
-    assert "the front has ended (Killed); starting another" in daemon.log
+    assert "the front has ended (it was killed by SIGKILL); starting another" in daemon.log
+
+
+def test_one_that_is_stopped_is_replaced_and_one_with_nothing_to_do_is_not(start, tmp_path):
+    (tmp_path / "idle").mkdir()
+    with Daemon(tmp_path / "idle", "{inventory: false, probes: {}}") as idle:
+        idle_fronts, daemon = idle.fronts(), start("{}")
+        [front] = daemon.fronts()
+        front.suspend()
+        began = time.monotonic()
+        assert get(daemon.port).status == 200
+        assert time.monotonic() - began < 3 * MOST_IDLE_SECONDS
+        assert not front.is_running() and "the front has ended (it did nothing" in daemon.log
+        assert idle.fronts() == idle_fronts
+
+
+def test_one_that_is_killed_while_it_starts_is_replaced(start):
+    daemon = start("{}", wait=False)
+    while not (fronts := daemon.fronts()):
+        assert daemon.process.poll() is None
+    fronts[0].kill()
+    daemon.wait_for_log("ready: ")
+    assert get(daemon.port).status == 200
 
 
 def test_it_goes_with_a_daemon_that_is_killed(start):

@@ -82,13 +82,15 @@ def test_a_compiler_that_crashes_on_every_real_program_is_soon_given_up(compiler
     assert runs() <= 14
 
 
-def test_a_compiler_that_is_killed_gets_another_try_and_the_program_is_not_blamed(compiler, tmp_path):
+@pytest.mark.parametrize("how", ["KILL", "STOP"])
+def test_a_compiler_that_is_killed_gets_another_try_and_the_program_is_not_blamed(compiler, tmp_path, monkeypatch, how):
+    monkeypatch.setattr(toolchain, "_MOST_IDLE_SECONDS", 1)
     builder, plans = Builder(Cache(tmp_path / "cache")), generated_plans(1)
-    compiler(f"grep -q 'int p0' && kill -KILL $$; echo '{ANY_RESULT}'")
+    compiler(f"grep -q 'int p0' && kill -{how} $$; echo '{ANY_RESULT}'")
     [error] = builder.build(plans)
     assert (error.reason, error.reason.leaves_hooks_valid) == (Reason.RESOURCES, True)
 
-    compiler(f"mkdir {tmp_path}/once && kill -KILL $$; echo '{ANY_RESULT}'")
+    compiler(f"mkdir {tmp_path}/once && kill -{how} $$; echo '{ANY_RESULT}'")
     assert isinstance(builder.build(plans)[0], Build)
 
 

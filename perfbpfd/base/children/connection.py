@@ -58,7 +58,8 @@ class Connection:
     def _read_sizes(self) -> tuple[int, ...]:
         return HEADER.unpack(self._read(HEADER.size))
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, trailer: bytes = b"") -> None:
+        """The `trailer` follows the message as it is, uncopied. The receiver must know of it from the message."""
         text, content, descriptors = codec.encode(message)
         head = HEADER.pack(len(text), len(content)) + text
         with self._sending:
@@ -67,6 +68,7 @@ class Connection:
                 head = head[socket.send_fds(self.socket, [head], descriptors) :]
             self._write(head)
             self._write(content)
+            self._write(trailer)
 
     def receive(self, kind: Any) -> Any:
         """The next message. Raises ValueError unless it is of this class, or of this union of classes."""

@@ -89,7 +89,7 @@ class Child(Connection):
     ) -> None:
         """Start it, or raise OSError. Each message may take `patience` seconds, and have `most_bytes`.
 
-        A child that is waited for and uses no CPU at all for `most_idle_seconds` has stalled, as has a stopped one.
+        A child that is waited for and neither uses nor wants a CPU for `most_idle_seconds` has stalled.
         Its standard error is read while a message is awaited. That goes to `on_stderr`, or else is kept in `stderr`.
         """
         self.stderr = bytearray()
@@ -138,6 +138,13 @@ class Child(Connection):
             return time.clock_gettime_ns(~self.process.pid << 3 | 2)
         return 0
 
+    def _waits_for_a_cpu(self) -> bool:
+        """Whether one of the child's threads is runnable, so that only the host's load holds it back."""
+        with contextlib.suppress(OSError):  # it has ended
+            statuses = Path(f"/proc/{self.process.pid}/task").glob("*/status")
+            return any(b"\nState:\tR" in status.read_bytes() for status in statuses)
+        return False
+
     def _wait(self, event: int) -> None:
         cpu_time, idle_seconds = 0, 0.0
         while not self._cancelled.is_set():
@@ -159,7 +166,7 @@ class Child(Connection):
                 return
             before, cpu_time = cpu_time, self._cpu_time()
             idle_seconds = idle_seconds + waited if cpu_time == before else waited
-            if idle_seconds >= self._most_idle_seconds:
+            if idle_seconds >= self._most_idle_seconds and not self._waits_for_a_cpu():
                 raise TimeoutError(f"did nothing for {self._most_idle_seconds:g} s")
         raise ConnectionAbortedError
 
@@ -205,9 +212,9 @@ class Child(Connection):
             self._read_stderr()
         return self._ended
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, trailer: bytes = b"") -> None:
         with self._transfer(select.POLLOUT, self._patience):
-            super().send(message)
+            super().send(message, trailer)
 
     def receive(self, kind: Any) -> Any:
         with self._transfer(select.POLLIN, self._patience):

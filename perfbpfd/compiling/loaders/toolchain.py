@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from perfbpfd.compiling.loaders.bcc_child import CANNOT_LOAD_BCC, DOES_NOT_COMPI
 TIMEOUT_SECONDS = 600.0
 
 _HERE = Path(__file__).parent
+_MOST_IDLE_SECONDS, _MOST_SECONDS_TO_UNPACK = 10, 120
 _MOST_LINES_QUOTED = 3
 _EMPTY_PROGRAM = "int nothing(void *ctx) { return 0; }"
 _REPAIR_REMEDY = "check the limits on memory, or run: apt install --reinstall python3-bpfcc libbpfcc"
@@ -115,11 +117,20 @@ def _environment(folder: Path, kernel_source: str | None) -> dict[str, str]:
 def _run_child(
     command: list[str], text: str, environment: dict[str, str], cancelled: threading.Event | None
 ) -> _Outcome:
-    child = Child(command, patience=TIMEOUT_SECONDS, cancelled=cancelled, env=environment, cwd=environment["TMPDIR"])
+    """Raises CompilerTimeout or OSError."""
+    folder, deadline = environment["TMPDIR"], time.monotonic() + TIMEOUT_SECONDS
+    # With the kernel's real headers, bcc may first wait for tar to unpack them.
+    idle = _MOST_IDLE_SECONDS if environment.get("BCC_KERNEL_SOURCE") == folder else _MOST_SECONDS_TO_UNPACK
+    child = Child(
+        command, patience=TIMEOUT_SECONDS, most_idle_seconds=idle, cancelled=cancelled, env=environment, cwd=folder
+    )
     with contextlib.closing(child):
         try:
             output, ended = child.run(text.encode(errors="replace"))
         except ChildEnded as error:
+            if time.monotonic() >= deadline:
+                remedy = "check the host's load, and any limit on the daemon's CPU"
+                raise CompilerTimeout(f"the compiler {error}", remedy) from None
             output, ended = b"", error
     return _Outcome(ended, output, child.stderr.decode(errors="replace"))
 
@@ -156,9 +167,7 @@ def _result_of(outcome: _Outcome) -> dict[str, Any]:
     ended, problem = outcome.ended, f"the compiler {outcome.ended}"
     if ended.status == DOES_NOT_COMPILE:
         raise CompileError(outcome.messages)
-    if ended.how is Ending.STALLED:
-        raise CompilerTimeout(problem, "check the host's load, and any limit on the daemon's CPU")
-    if ended.how is Ending.KILLED:
+    if ended.how in (Ending.KILLED, Ending.STALLED):
         raise CompilerKilled(problem, "it may have run out of memory: look in the kernel's log, and at MemoryMax=")
     if ended.status != 0:
         raise CompilerFailure(problem, *outcome.last_messages)
@@ -209,7 +218,7 @@ class Compiler:
     def run(self, text: str, headers: bool = False, listing: bool = False) -> tuple[dict[str, Any], str]:
         """Compile as `run_bcc` does. Raises BrokenCompiler if no source at all would compile.
 
-        A compiler that is killed gets a second try.
+        A compiler that is killed or stopped gets a second try.
         """
         if self._breakage:
             raise self._breakage

@@ -17,6 +17,7 @@ from perfbpfd.outputs.serve.front_process import FrontProcess
 _BACKLOG = 256
 # So many seconds lie between two starts at least, so that a front which keeps dying takes little of the host.
 _PAUSE_BETWEEN_STARTS = 1.0
+_FIRST_STARTS = 3
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class Endpoint:
         # The current one, and those that are finishing their responses.
         self._fronts: set[FrontProcess] = set()
         try:
-            self._first_front = self._start_front()
+            self._start_front()
         except HostError:
             self._listener.close()
             raise
@@ -79,12 +80,11 @@ class Endpoint:
         scheme = "https" if self._web.tls else "http"
         return f"{scheme}://{_address_text(*self._listener.getsockname()[:2])}"
 
-    def _start_front(self) -> FrontProcess:
+    def _start_front(self) -> None:
         with self._changing:
             self._started_at = time.monotonic()
             self._front = FrontProcess(self._web, self._listener, self._answers, self._replace)
             self._fronts = {self._front, *(front for front in self._fronts if not front.has_ended)}
-            return self._front
 
     def _replace(self, leaving: FrontProcess) -> None:
         """On the thread of a front that accepts no more clients. Unless another has its place already, start one."""
@@ -103,12 +103,12 @@ class Endpoint:
             self._closing.wait(self._started_at + _PAUSE_BETWEEN_STARTS - time.monotonic())
 
     def wait_until_serving(self) -> None:
-        """Raises HostError if the first front cannot start."""
-        try:
-            self._first_front.wait_until_serving()
-        except HostError:
-            if not self._closing.is_set():
-                raise
+        """Raises HostError if several fronts in a row end before they serve."""
+        for _ in range(_FIRST_STARTS):
+            front = self._front
+            if front.wait_until_serving() or self._closing.is_set():
+                return
+        raise HostError(f"the front cannot start: {front.cause}", "check that perfbpfd's dependencies are installed")
 
     def configure(self, web: WebSpec, answers: Answers) -> None:
         """Take up a configuration that `check_web` has passed. When this returns, no new request gets the old rules.
@@ -122,7 +122,7 @@ class Endpoint:
             try:
                 self._start_front()
             except HostError:
-                # Its end brings the next try.
+                # When the old front has died, `_replace` tries again to start one.
                 old.kill()
         old.retire()
 

@@ -1,26 +1,23 @@
-"""The daemon's side of one front: starting it, answering it, and ending it."""
+"""The daemon's side of one front, the child process that faces the network: starting, answering and ending it."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import os
-import pickle
-import signal
 import socket
-import subprocess
 import threading
 from collections.abc import Callable
 
-from perfbpfd.base.children.process import python_command
+from perfbpfd.base.children.process import Child, ChildEnded, Ending, python_command
 from perfbpfd.base.errors import HostError
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.outputs.serve.answers import Answers
 from perfbpfd.outputs.serve.messages import (
     MAX_CONNECTIONS,
-    MAX_LINE_BYTES,
+    MAX_QUESTION_BYTES,
+    MOST_IDLE_SECONDS,
     NO_ANSWER,
     Heading,
     Question,
@@ -31,7 +28,7 @@ from perfbpfd.outputs.serve.messages import (
 # A question outlasts its client by a moment, so there may be more of them than connections.
 _MOST_QUESTIONS = 2 * MAX_CONNECTIONS
 _LONGEST_LOG_LINE = 1024
-_RETIRING_PATIENCE = 10.0
+_RETIRING_PATIENCE, _MESSAGE_PATIENCE = 10.0, 60.0
 # Tornado loads the host's authorities for its client when it is imported, which would take 2 MB.
 _NO_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 # It also loads curses to colour its log, unless that import fails.
@@ -41,101 +38,70 @@ _KEPT_VARIABLES = ("LD_LIBRARY_PATH", "OPENSSL_")
 log = logging.getLogger(__name__)
 
 
-def _parse(line: bytes) -> Question:
-    """Raises ValueError."""
-    match json.loads(line):
-        case [int(number), str(subject), list(arguments)] if all(isinstance(each, str) for each in arguments):
-            return Question(number, Subject(subject), tuple(arguments))
-    raise ValueError(line)
-
-
-def _spawn(web: WebSpec, listener: socket.socket, channel: socket.socket) -> subprocess.Popen[bytes]:
-    """The front reads its configuration from standard input, and logs to standard error. Raises OSError."""
-    descriptors = listener.fileno(), channel.fileno()
-    kept = {name: value for name, value in os.environ.items() if name.startswith(_KEPT_VARIABLES)}
-    with open(os.memfd_create("web"), "wb") as settings:
-        pickle.dump(web, settings)
-        settings.flush()
-        return subprocess.Popen(
-            python_command(
-                f"{_NO_COLOURS}; from perfbpfd.outputs.serve.front.main import serve; serve(*{descriptors})"
-            ),
-            stdin=settings,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            pass_fds=descriptors,
-            env=kept | _NO_AUTHORITIES,
-            start_new_session=True,
-        )
-
-
 class FrontProcess:
     """Making one starts it, or raises HostError. `on_leaving` is called on its thread when it retires or ends."""
 
     def __init__(
         self, web: WebSpec, listener: socket.socket, answers: Answers, on_leaving: Callable[[FrontProcess], None]
     ) -> None:
+        self._web = web
         self._answers = answers
         self._on_leaving = on_leaving
         # For each question that is being answered, whether its client has left.
         self._open_questions: dict[int, threading.Event] = {}
-        self._sending = threading.Lock()
         # Each is also set when the front ends.
         self._has_started, self._has_retired = threading.Event(), threading.Event()
-        self.has_served = False
+        self._has_served = False
         # Why it has ended.
         self.cause = ""
+        statements = f"{_NO_COLOURS}; from perfbpfd.outputs.serve.front.main import serve; serve({listener.fileno()})"
         try:
-            self._channel, other_end = socket.socketpair()
-            with other_end:
-                self._process = _spawn(web, listener, other_end)
+            self._child = Child(
+                python_command(statements),
+                patience=_MESSAGE_PATIENCE,
+                most_idle_seconds=MOST_IDLE_SECONDS,
+                most_bytes=MAX_QUESTION_BYTES,
+                on_stderr=self._pass_on_log,
+                env=_NO_AUTHORITIES
+                | {name: os.environ[name] for name in os.environ if name.startswith(_KEPT_VARIABLES)},
+                pass_fds=[listener.fileno()],
+            )
         except OSError as error:
             remedy = "check the limits on tasks, memory and open files"
             raise HostError(f"cannot start the front: {error.strerror}", remedy) from None
         try:
-            self._log_reader = start_thread("front log", self._pass_on_log)
             start_thread("front", self._read_questions)
         except HostError:
-            self._process.kill()
+            self._child.close()
             raise
 
-    def _pass_on_log(self) -> None:
+    def _pass_on_log(self, piece: bytes) -> None:
         """Until it serves, only the last line is kept: if it cannot start, that one says why."""
-        assert self._process.stderr
-        with self._process.stderr as lines:
-            while line := lines.readline(_LONGEST_LOG_LINE).decode(errors="replace"):
-                if self.has_served:
-                    log.warning("the front: %s", line.rstrip())
-                else:
-                    self.cause = line.strip()
+        for line in filter(None, piece.decode(errors="replace").splitlines()):
+            if self._has_served:
+                log.warning("the front: %s", line[:_LONGEST_LOG_LINE])
+            else:
+                self.cause = line[:_LONGEST_LOG_LINE]
 
     def _read_questions(self) -> None:
         try:
-            with contextlib.suppress(OSError), self._channel.makefile("rb") as lines:
-                while line := lines.readline(MAX_LINE_BYTES):
-                    self._take(_parse(line))
-            # It has closed the channel, and may still be writing why.
-            self._log_reader.join(_RETIRING_PATIENCE)
-        except (ValueError, RecursionError):
-            self.cause = "it has sent what is no question"
+            while True:
+                self._take(self._child.listen(Question))
+        except ChildEnded as ended:
+            self.cause = self.cause or f"it {ended}"
         finally:
-            self._clean_up()
-
-    def _clean_up(self) -> None:
-        self._process.kill()
-        status = self._process.wait()
-        self.cause = self.cause or (signal.strsignal(-status) if status < 0 else None) or f"exit status {status}"
-        for client_left in list(self._open_questions.values()):
-            client_left.set()
-        with self._sending:
-            self._channel.close()
-        self._has_started.set()
-        self._has_retired.set()
-        self._on_leaving(self)
+            self._child.close()
+            for client_left in list(self._open_questions.values()):
+                client_left.set()
+            self._has_retired.set()
+            self._on_leaving(self)
+            self._has_started.set()
 
     def _take(self, question: Question) -> None:
-        if question.subject is Subject.SERVING:
-            self.has_served, self.cause = True, ""
+        if question.subject is Subject.SETTINGS:
+            self._child.send(self._web)
+        elif question.subject is Subject.SERVING:
+            self._has_served, self.cause = True, ""
             self._has_started.set()
             for warning in question.arguments:
                 log.warning("the front: %s", warning)
@@ -146,7 +112,7 @@ class FrontProcess:
             if client_left := self._open_questions.get(question.number):
                 client_left.set()
         elif question.number in self._open_questions:
-            raise ValueError(question)
+            raise self._child.give_up(Ending.CRASHED, "asked a question twice")
         elif len(self._open_questions) >= _MOST_QUESTIONS:
             self._send(question.number, NO_ANSWER)
         else:
@@ -171,25 +137,23 @@ class FrontProcess:
         status, body, *rest = response
         heading = Heading(number, status, len(body), *rest)  # type: ignore[arg-type]
         # If the front has gone, the thread that reads from it notices.
-        with self._sending, contextlib.suppress(OSError):
-            self._channel.sendall(json.dumps(heading).encode() + b"\n")
-            self._channel.sendall(body)
+        with contextlib.suppress(ChildEnded):
+            self._child.send(heading, trailer=body)
 
     @property
     def has_ended(self) -> bool:
-        return self._process.returncode is not None
+        return self._child.process.returncode is not None
 
-    def wait_until_serving(self) -> None:
-        """Raises HostError if it ends instead."""
+    def wait_until_serving(self) -> bool:
+        """Returns False if it ends instead, once `on_leaving` has returned."""
         self._has_started.wait()
-        if not self.has_served:
-            raise HostError(f"the front cannot start: {self.cause}", "check that perfbpfd's dependencies are installed")
+        return self._has_served
 
     def retire(self) -> None:
         """Return once it accepts no more clients. It finishes the responses that are under way, and then exits."""
-        self._process.terminate()
+        self._child.process.terminate()
         if not self._has_retired.wait(_RETIRING_PATIENCE):
-            self._process.kill()
+            self.kill()
 
     def kill(self) -> None:
-        self._process.kill()
+        self._child.kill()

@@ -1,6 +1,6 @@
 """What the front and the daemon say to each other, over a pair of sockets.
 
-The front sends a line of JSON for each Question. The daemon answers with one for a Heading, and then the body.
+The front sends Questions. The daemon answers each with a Heading, and then the body.
 A client may have taken the front over, so the daemon trusts nothing that it says.
 """
 
@@ -14,7 +14,9 @@ from perfbpfd.base.errors import Keyword
 MAX_CONNECTIONS = 64
 MAX_REQUEST_BYTES = 16384
 # JSON may spell a character of a request with six.
-MAX_LINE_BYTES = 8 * MAX_REQUEST_BYTES
+MAX_QUESTION_BYTES = 8 * MAX_REQUEST_BYTES
+# The front wakes this often, even with nothing to do. One that uses no CPU for the longer time has stalled.
+SECONDS_BETWEEN_TICKS, MOST_IDLE_SECONDS = 3, 5
 
 _PLAIN_TEXT = "text/plain; charset=utf-8"
 _NOTHING_MAY_LOAD = "default-src 'none'"
@@ -23,6 +25,8 @@ _NOTHING_MAY_LOAD = "default-src 'none'"
 class Subject(Keyword):
     """What a Question is about."""
 
+    # The front's first question. The answer is its WebSpec.
+    SETTINGS = "settings"
     HEALTHY = "healthy"
     READY = "ready"
     # Its argument is the name of a ScrapeFormat.

@@ -12,7 +12,7 @@ from perfbpfd.compiling.loaders.objects.relocated import Refusal, Relocated, Req
 from perfbpfd.host.reading import unreadable
 from perfbpfd.probes.config.spec import ObjectSpec
 
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS, _MOST_IDLE_SECONDS = 120, 5
 _MOST_WARNINGS_QUOTED = 4
 
 
@@ -30,7 +30,7 @@ def _explain(path: str, refusal: Refusal) -> ProbeError:
 
 def _ask_child(request: Request) -> Relocated | Refusal:
     command = python_command("from perfbpfd.compiling.loaders.objects.child import serve; serve()")
-    with contextlib.closing(Child(command, patience=_TIMEOUT_SECONDS)) as child:
+    with contextlib.closing(Child(command, patience=_TIMEOUT_SECONDS, most_idle_seconds=_MOST_IDLE_SECONDS)) as child:
         child.send(request)
         answer: Relocated | Refusal = child.receive(Relocated | Refusal)
         return answer

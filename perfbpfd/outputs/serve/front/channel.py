@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
-import json
 
+from perfbpfd.base.children import codec
+from perfbpfd.base.children.connection import HEADER
 from perfbpfd.outputs.serve.front.bodies import PIECE_BYTES, Answer
 from perfbpfd.outputs.serve.messages import Heading, Question, Subject
 
@@ -26,7 +27,8 @@ class Channel:
         self._turns: dict[_Key, asyncio.Lock] = {}
 
     def tell(self, subject: Subject, *arguments: str, number: int = 0) -> None:
-        self._writer.write(json.dumps(Question(number, subject, arguments)).encode() + b"\n")
+        text, _, _ = codec.encode(Question(number, subject, arguments))
+        self._writer.write(HEADER.pack(len(text), 0) + text)
 
     async def ask(self, subject: Subject, *arguments: str) -> Answer:
         number = next(self._numbers)
@@ -54,7 +56,8 @@ class Channel:
         return await asyncio.shield(self._next_asking[key])
 
     async def _receive(self) -> None:
-        heading = Heading(*json.loads(await self._reader.readuntil(b"\n")))
+        size, _ = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+        heading = codec.decode(Heading, await self._reader.readexactly(size), b"")
         sizes = (min(PIECE_BYTES, heading.size - done) for done in range(0, heading.size, PIECE_BYTES))
         pieces = [await self._reader.readexactly(size) for size in sizes]
         if (awaited := self._awaited.get(heading.number)) and not awaited.done():
