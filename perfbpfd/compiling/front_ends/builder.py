@@ -116,9 +116,12 @@ def books_before_first_run(spec: ProbeSpec) -> tuple[dict[str, int], dict[str, i
 
 
 def stored_parts(description: MapsDescription, shapes: Sequence[MetricShape], build: Build | None) -> Sequence[Part]:
-    """The parts that can read the maps which the last daemon left. A user's maps need a build that has the same."""
-    if description.arena:
-        return parts_that_read(description.arena, description.specs, shapes)
+    """The parts that can read the maps which the last daemon left, in the place of the build's own.
+
+    An arena is read as it is described. Other metrics need a build that has the same maps.
+    """
+    parts = parts_that_read(description.arena, description.specs, shapes) if description.arena else []
     if build and build.description.specs == description.specs:
-        return [part for part in build.parts if part.shapes]
-    return ()
+        described = {part.name for part in parts}
+        parts += (part for part in build.parts if part.shapes and part.name not in described)
+    return parts
