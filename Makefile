@@ -5,23 +5,27 @@ PYTHON ?= /usr/bin/python3
 PORT ?= 19435
 BIN := .venv/bin
 PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/unit
+# The native tests spend most of their time waiting for the kernel, so there may be more workers than CPUs.
+NATIVE_WORKERS := -p xdist --numprocesses 4 --dist worksteal
 PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-prometheus packaging/build-deb packaging/build-image
 
-# Targets compete for apt's lock and for .venv.
+# Targets compete for apt's lock and for .venv. Only `test` knows which of them can run side by side.
+ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
-.PHONY: help run lint test test-unit test-native test-guest test-newer test-matrix test-kubernetes soak bench deb \
-	image clean test-tools
+endif
+.PHONY: help run lint test test-unit test-native test-guest test-matrix test-kubernetes coverage soak bench deb \
+	image clean test-tools test-packages
 
 help:
 	@echo 'make run          start the daemon              CONFIG=path PORT=$(PORT)'
-	@echo 'make test         lint, the three tiers below, and test-newer'
+	@echo 'make test         lint and the three tiers below, side by side'
 	@echo 'make lint         style, types and import order'
 	@echo 'make test-unit    unprivileged                  ARGS=for-pytest'
 	@echo 'make test-native  as root, on this kernel       ARGS='
 	@echo 'make test-guest   in QEMU, on each kernel       ARGS= KERNEL=meta-package'
-	@echo 'make test-newer   the newest bcc, and a preemptible kernel'
 	@echo 'make test-matrix  every supported platform      ARGS=--help'
 	@echo 'make test-kubernetes   under a real kubelet     ARGS='
+	@echo 'make coverage     the lines that the unit and native tiers run'
 	@echo 'make soak         the long run, in QEMU         ARGS= KERNEL='
 	@echo 'make bench        the benchmarks, as root       ARGS='
 	@echo 'make deb          dist/perfbpfd_VERSION_all.deb VERSION='
@@ -32,9 +36,10 @@ run: .venv/installed-run
 	@scripts/install-packages run
 	@scripts/run-daemon '$(PORT)' $(if $(CONFIG),--config '$(CONFIG)')
 
-# The guests take longest, so they start first, and the rest runs beside them.
-test: MEANWHILE = $(MAKE) --no-print-directory lint test-unit test-native
-test: test-guest test-newer
+# Each part's output appears when it has ended. Meanwhile, that of the guests can be followed in build/logs.
+test: $(BIN)/pip
+	@$(MAKE) --no-print-directory --jobs --keep-going --output-sync SIDE_BY_SIDE=yes MORE_PACKAGES=guest \
+		test-guest test-native test-unit lint
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check . $(PYTHON_SCRIPTS)
@@ -46,24 +51,18 @@ test-unit: test-tools
 	scripts/as-nobody $(PYTEST_UNIT) $(ARGS)
 
 test-native: test-tools
-	scripts/as-root scripts/kernel-tests native $(ARGS)
+	scripts/as-root scripts/kernel-tests native $(or $(ARGS),$(NATIVE_WORKERS))
 
 # The guests divide the tests that need only one kernel among them, unless ARGS might leave a guest with none.
 test-guest: test-tools
 	@scripts/precompile tests/guest
 	@$(BIN)/python -m tests.support.packages
 	@$(BIN)/python -m tests.support.postgres
-	scripts/each-kernel --meanwhile '$(MEANWHILE)' '$(KERNEL)' --systemd --host-compiler --timeout 3600 -- \
+	scripts/each-kernel '$(KERNEL)' --systemd --host-compiler --timeout 3600 -- \
 		scripts/kernel-tests guest $(or $(ARGS),--share={share})
-
-# The part of the matrix that every change runs: what depends most on the compiler, beside one preemptible guest.
-test-newer: test-tools
-	@scripts/precompile
-	$(BIN)/python -m tests.matrix --on 6.12-full bcc-newest --quick --groups stacks crowded
 
 test-matrix: test-tools
 	@scripts/install-packages guest matrix
-	@scripts/precompile
 	$(if $(ARGS),,scripts/with-prometheus sid scripts/as-root scripts/kernel-tests native tests/native/test_prometheus.py)
 	$(BIN)/python -m tests.matrix $(ARGS)
 
@@ -76,6 +75,16 @@ test-kubernetes: test-tools image
 	scripts/guest $(if $(KERNEL),--kernel '$(KERNEL)') --systemd --timeout 3600 -- \
 		scripts/kernel-tests kubernetes --ignore tests/kubernetes/test_manifests.py -s $(ARGS)
 
+# Each Python that has these variables measures itself. Some of them run as nobody, and must write their data too.
+coverage: MEASURING = env COVERAGE_PROCESS_START='$(CURDIR)/pyproject.toml' PERFBPFD_CHECKOUT='$(CURDIR)'
+coverage: test-tools .venv/installed-coverage
+	@rm -rf build/coverage && mkdir --mode=777 build/coverage
+	scripts/as-nobody $(MEASURING) $(PYTEST_UNIT)
+	scripts/as-root $(MEASURING) scripts/kernel-tests native $(or $(ARGS),$(NATIVE_WORKERS))
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage html --quiet
+	$(BIN)/coverage report
+
 soak: test-tools
 	@scripts/precompile tests/soak
 	scripts/guest $(if $(KERNEL),--kernel '$(KERNEL)') --systemd --timeout 7200 -- \
@@ -84,7 +93,6 @@ soak: test-tools
 bench: test-tools .venv/installed-bench
 	@scripts/install-packages guest bench
 	@$(BIN)/python -m tests.support.postgres
-	@scripts/precompile
 	scripts/as-root $(BIN)/python -m benchmarks $(ARGS)
 
 deb:
@@ -99,11 +107,14 @@ clean:
 	rm -rf build dist
 
 # The tests' C programs are built now: root would leave its files in build/, and a guest is slow.
-test-tools: .venv/installed-dev
-	@scripts/install-packages run test
+test-tools: .venv/installed-dev test-packages
+	@scripts/precompile
 	@$(BIN)/python -m tests.support.workloads
 	@$(BIN)/python -m tests.support.objects
 	@$(BIN)/python -m tests.support.releases
+
+test-packages:
+	@scripts/install-packages run test $(MORE_PACKAGES)
 
 # pip, unlike python, appears only once the environment is whole.
 $(BIN)/pip:
@@ -120,4 +131,8 @@ $(BIN)/pip:
 
 .venv/installed-bench: | $(BIN)/pip
 	$(BIN)/pip install --quiet matplotlib
+	@touch $@
+
+.venv/installed-coverage: | $(BIN)/pip
+	$(BIN)/pip install --quiet 'coverage>=7.13'
 	@touch $@

@@ -40,7 +40,6 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.matrix", description=__doc__)
     parser.add_argument("--on", nargs="+", choices=by_name, default=list(by_name), help="the platforms; default all")
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS), help="the trials; default all")
-    parser.add_argument("--quick", action="store_true", help="of the native tier, only the tests of compiled code")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many platforms run at once")
     options = parser.parse_args()
 

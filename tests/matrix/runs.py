@@ -17,17 +17,6 @@ from tests.support.daemon import ROOT
 from tests.support.workloads import build_all
 
 MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
-COMPILED_SUBJECTS = (
-    "counts",
-    "events",
-    "exemplars",
-    "expressions",
-    "filters",
-    "measures",
-    "own_programs",
-    "profiles",
-    "scale",
-)
 _INSTALLING = threading.Lock()
 
 
@@ -98,12 +87,10 @@ def _environment_with(libraries, folder):
     return [line.replace("==", " ") for line in installed if line.partition("==")[0].replace("_", "-") in oldest]
 
 
-def run_native(platform, options):
+def run_native(platform, _options):
     folder = ROOT / "build" / "matrix" / platform.name
     versions = _environment_with(platform.libraries, folder)
     tier = ("scripts/with-bcc", BCC_SUITES[platform.bcc], "scripts/kernel-tests", "native", "-q")
-    if options.quick:
-        tier += tuple(f"tests/native/test_{subject}.py" for subject in COMPILED_SUBJECTS)
     status, printed = _run_logged(platform, ["scripts/as-root", "env", f"PERFBPFD_VENV={folder}", *tier])
     cell = (Verdict.WRONG, printed[-2000:]) if status else (Verdict.EXACT, "")
     description = ", ".join((printed.splitlines()[-1].strip("= "), _bcc_version(platform), *versions))

@@ -50,10 +50,10 @@ def data_files(package: Path) -> set[Path]:
 @pytest.mark.parametrize("requirement", [wheel, git_url])
 def test_an_installed_copy_counts_calls(requirement: Callable[[Path], str], tmp_path: Path) -> None:
     source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info"))
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__"))
     expected = data_files(source / "perfbpfd")
     run(sys.executable, "-m", "venv", environment)
-    run(environment / "bin/pip", "install", requirement(source), cwd=tmp_path)
+    run(environment / "bin/pip", "install", "--no-compile", requirement(source), cwd=tmp_path)
     shutil.rmtree(source)
     (installed,) = environment.glob("lib/*/site-packages/perfbpfd")
     assert data_files(installed) == expected

@@ -1,5 +1,6 @@
 """A scrape, parsed."""
 
+import functools
 import re
 
 _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(?:\{(.*)\})? (\S+)$", re.MULTILINE)
@@ -7,7 +8,15 @@ _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 
 def _unescaped(text):
+    if "\\" not in text:
+        return text
     return re.sub(r"\\(.)", lambda found: "\n" if found[1] == "n" else found[1], text)
+
+
+@functools.lru_cache(1 << 15)
+def _pairs(labels):
+    """The names and values of a sample's labels. Most come again in each scrape, and parsing is slow in a guest."""
+    return tuple((key, _unescaped(content)) for key, content in _LABEL.findall(labels))
 
 
 class Metrics:
@@ -17,7 +26,7 @@ class Metrics:
         self.text = text
         self.samples = {}
         for name, labels, value in _SAMPLE.findall(text):
-            pairs = tuple((key, _unescaped(content)) for key, content in _LABEL.findall(labels))
+            pairs = _pairs(labels)
             series = self.samples.setdefault(name.removeprefix("perfbpfd_"), {})
             assert pairs not in series, f"{name}{pairs} is repeated"
             series[pairs] = int(value) if value.lstrip("-").isdigit() else float(value)
