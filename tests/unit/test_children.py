@@ -175,10 +175,14 @@ def test_a_child_without_messages_is_run_to_its_end():
 
 
 def test_a_child_that_only_waits_for_a_cpu_has_not_stalled(start):
-    on_one_cpu = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\n"
-    for _ in range(2):
-        start(on_one_cpu + "while True: pass")
-    yielding = "os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))\n"
-    starved = start(on_one_cpu + yielding + "while True: pass", patience=2, most_idle_seconds=0.4)
+    """It yields to loops of its own, since the kernel may share a CPU out by sessions first."""
+    statements = f"""
+import os
+os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])
+if os.fork() and os.fork() and os.fork():
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+while True: pass
+"""
+    starved = start(statements, patience=2, most_idle_seconds=0.4)
     with pytest.raises(ChildEnded, match="did not answer within"):
         starved.run(b"")

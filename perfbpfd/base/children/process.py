@@ -153,7 +153,7 @@ class Child(Connection):
             if event == select.POLLIN and not self._stderr_pipe.closed:
                 poller.register(self._stderr_pipe, event)
             has_deadline = self._seconds_left[event] < math.inf
-            pause = _SECONDS_BETWEEN_CHECKS if has_deadline else min(self._most_idle_seconds / 5, _LONGEST_PAUSE)
+            pause = _SECONDS_BETWEEN_CHECKS if has_deadline else min(self._most_idle_seconds / 2, _LONGEST_PAUSE)
             began, ready = time.monotonic(), dict(poller.poll(pause * 1000))
             if ready.keys() - {self.socket.fileno()}:
                 self._read_stderr()
@@ -165,7 +165,7 @@ class Child(Connection):
             if self.socket.fileno() in ready:
                 return
             before, cpu_time = cpu_time, self._cpu_time()
-            idle_seconds = idle_seconds + waited if cpu_time == before else waited
+            idle_seconds = idle_seconds + waited if cpu_time == before else 0
             if idle_seconds >= self._most_idle_seconds and not self._waits_for_a_cpu():
                 raise TimeoutError(f"did nothing for {self._most_idle_seconds:g} s")
         raise ConnectionAbortedError
