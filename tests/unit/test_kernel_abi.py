@@ -8,7 +8,7 @@ import pytest
 
 import perfbpfd.kernel
 from perfbpfd.host.facts import Facts
-from perfbpfd.kernel import perf, perf_structs, program_info
+from perfbpfd.kernel import confinement, perf, perf_structs, program_info
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kernel.structs import KernelStruct
 from perfbpfd.kernel.syscalls import MACHINE
@@ -17,12 +17,14 @@ from perfbpfd.probes.language.types import Int
 MODULES = [
     importlib.import_module(found.name) for found in pkgutil.iter_modules(perfbpfd.kernel.__path__, "perfbpfd.kernel.")
 ]
+# The kernel declares no struct for a sample's id, nor libseccomp's.
+NOT_THE_KERNELS = {KernelStruct, perf_structs.SampleId, confinement._ArgumentTest}
 STRUCTS = {
     value
     for module in MODULES
     for value in vars(module).values()
     if isinstance(value, type) and issubclass(value, ctypes.Structure)
-} - {KernelStruct, perf_structs.SampleId}  # The kernel declares no struct for a sample's id.
+} - NOT_THE_KERNELS
 CONSTANTS = {
     f"{module.__name__.rpartition('.')[2]}.{name}": value
     for module in MODULES
