@@ -1,4 +1,4 @@
-"""The life of the .deb under a real systemd: the first release is installed, upgraded to this checkout, and purged."""
+"""The .deb under a real systemd: an earlier release is installed, upgraded to this checkout, and purged."""
 
 import contextlib
 import itertools
@@ -11,29 +11,31 @@ from pathlib import Path
 
 import pytest
 
+from perfbpfd import __version__
 from tests.support.daemon import sh, wait_for
 from tests.support.kernel import GETPPID, block_softirqs, leaving_nothing
-from tests.support.packages import (
-    LEFT_TO_THE_PACKAGE,
-    NEW_VERSION,
-    OLD_VERSION,
-    checkout_package,
-    place_bytecode,
-    released_package,
-)
-from tests.support.releases import release
-from tests.support.service import assert_none_falls, scraping, try_scrape
+from tests.support.packages import LEFT_TO_THE_PACKAGE, checkout_package, place_bytecode, released_package
+from tests.support.releases import EARLY, LATEST, release
+from tests.support.service import assert_none_falls, try_scrape
 from tests.support.stage import Stage
 from tests.support.workloads import paused, run
 
 PORT = 19435
-BUNDLED = sorted(path.stem for path in (release() / "perfbpfd/catalog").glob("*.yaml"))
+BUNDLED = sorted(path.stem for path in (release(EARLY) / "perfbpfd/catalog").glob("*.yaml"))
 OWN_CONFIG = Path("/etc/perfbpfd/test.yaml")
 CONFIG = f"""
 include: [{", ".join(BUNDLED)}]
 inventory: {{run_time: true}}
 probes:
   parent_lookups: {{kprobe: {GETPPID}, filter: comm == steady, events: [pid]}}
+"""
+DROP_INS = Path("/run/systemd/system/perfbpfd.service.d")
+OTHER_CONFIG = Path("/run/test-package.yaml")
+# Only 0.1.0 takes this label without brackets.
+WRONG_NOW = f"""
+include: [forks, failed_opens, fsync_duration]
+probes:
+  parent_lookups: {{kprobe: {GETPPID}, filter: comm == steady, labels: {{one: pid & 0 + 1}}, events: [pid]}}
 """
 # How often each round of `trigger_every_probe` goes to sleep, and loads a BPF program.
 SLEEPS, LOADS = 30, 100
@@ -58,26 +60,24 @@ def files_left():
 @contextlib.contextmanager
 def compiling_on_the_host():
     """Lets the unit use the compiler of `scripts/guest --host-compiler`. test_service.py runs bcc in the sandbox."""
-    folder = Path("/run/systemd/system/perfbpfd.service.d")
-    folder.mkdir()
+    DROP_INS.mkdir()
     if compiler := os.environ.get("PERFBPFD_BCC_PYTHON"):
         settings = f"Environment=PERFBPFD_BCC_PYTHON={compiler}\nReadWritePaths=-/run/exchange/compile"
-        (folder / "host-compiler.conf").write_text(f"[Service]\n{settings}\n")
+        (DROP_INS / "host-compiler.conf").write_text(f"[Service]\n{settings}\n")
     try:
         yield
     finally:
-        shutil.rmtree(folder)
+        shutil.rmtree(DROP_INS)
 
 
 @pytest.fixture
 def stage(tmp_path):
-    """With both file systems mounted, so that every probe can attach. Afterwards, clears away what a failure left."""
+    """Afterwards, it clears away what a failure left."""
     # The package has a manual page, so dpkg would have all of the host's indexed again. That takes a guest minutes.
     Path("/var/lib/man-db/auto-update").unlink(missing_ok=True)
     with Stage(tmp_path) as stage, compiling_on_the_host():
-        stage.file_on("ext4")
-        stage.file_on("xfs")
         yield stage
+        OTHER_CONFIG.unlink(missing_ok=True)
         OWN_CONFIG.unlink(missing_ok=True)
         if files_left():
             print(sh("journalctl --unit perfbpfd --lines 100"))
@@ -148,71 +148,130 @@ def assert_totals_are_whole(metrics, stage, expected, rounds):
     assert [probe for probe in BUNDLED if not any(name.startswith(probe) for name in compared)] == []
 
 
-@pytest.mark.one_kernel(2)
-def test_the_release_installs_upgrades_with_every_total_and_leaves_nothing(stage, work):
-    started = time.time()
-    OWN_CONFIG.parent.mkdir(exist_ok=True)
-    OWN_CONFIG.write_text(CONFIG)
-
+@contextlib.contextmanager
+def installed(name):
+    """Installs a release. Afterwards it removes and purges whatever version is there, which must leave nothing."""
     with leaving_nothing() as added:
-        place_bytecode(released_package())
-        sh(f"dpkg --install {released_package()}")
+        place_bytecode(released_package(name))
+        sh(f"dpkg --install {released_package(name)}")
         assert service("ActiveState", "UnitFileState", "User") == ("active", "enabled", "perfbpfd")
-        old_process = Path("/proc", *service("MainPID"))
-        first, uncounted_softirqs = scrape_with_uncounted_softirqs()
-        assert first.by("build_info", "version") == {OLD_VERSION: 1}
-        assert first.by("probe_up", "probe") == dict.fromkeys([*BUNDLED, "parent_lookups"], 1)
-        expected = trigger_every_probe(stage, work)
-
-        def scrape_only_the_new_daemon():
-            return None if old_process.exists() else try_scrape(PORT)
-
-        # The two steps of an upgrade, as apt takes them. The old daemon runs on until the second.
-        with paused(work, "name", "steady", "steady", 50_000) as load:
-            with scraping(scrape, pause=4) as of_old:
-                sh(f"dpkg --unpack {checkout_package()}")
-            last_of_old = scrape()
-            assert last_of_old.by("build_info", "version") == {OLD_VERSION: 1}
-            assert last_of_old.value("parent_lookups_total") > 0
-            # No scrape of the old daemon sees this round, nor the new series.
-            expected += trigger_every_probe(stage, work)
-            stage.act("newcomer", "forks", 3)
-            place_bytecode(checkout_package())
-            with scraping(scrape_only_the_new_daemon, pause=2) as of_new:
-                sh("dpkg --configure perfbpfd")
-                wait_for(lambda: of_new, "a scrape of the new daemon")
-        assert service("ActiveState", "NRestarts") == ("active", "0")
-        assert list(Path("/usr/lib/python3/dist-packages/perfbpfd").glob(LEFT_TO_THE_PACKAGE))
-        sh("systemctl reload perfbpfd")
-        upgraded = scrape()
-        expected += trigger_every_probe(stage, work)
-        last, still_uncounted_softirqs = scrape_with_uncounted_softirqs()
-
-        assert last.by("build_info", "version") == {NEW_VERSION: 1}
-        assert last.by("probe_up", "probe") == first.by("probe_up", "probe")
-        assert_totals_are_whole(last, stage, expected, rounds=3)
-        assert still_uncounted_softirqs == uncounted_softirqs
-        assert last.value("forks_total", unit="newcomer.service") == 3
-        made, books = int(load.output), last.books("parent_lookups")
-        assert last.value("parent_lookups_total") == made == books["events_delivered"] + books.get("events_lost", 0)
-        # At least each round's, since the daemons and systemd load programs too.
-        for name in ("bpf_program_loads_total", "bpf_program_unloads_total"):
-            totals = [metrics.value(name) for metrics in (first, last_of_old, upgraded, last)]
-            assert all(later - earlier >= LOADS for earlier, later in itertools.pairwise(totals)), (name, totals)
-        assert last.value("bpf_program_runs_total", name="parent_lookups") > 0
-
-        # The distribution's libraries are older than pip's, and only this test runs on them.
-        log = sh(f"journalctl --unit perfbpfd --output cat --since @{started:.0f}")
-        assert not re.findall(r"^(?:warning:|error:|Traceback).*", log, re.MULTILINE)
-
+        yield
         assert any("kprobe" in each for each in added())
-        OWN_CONFIG.unlink()
+        OWN_CONFIG.unlink(missing_ok=True)
         sh("dpkg --remove perfbpfd")
         assert service("LoadState", "ActiveState") == ("not-found", "inactive")
     assert Path("/etc/perfbpfd/perfbpfd.yaml").exists()
-
     sh("dpkg --purge perfbpfd")
     assert files_left() == []
     assert "perfbpfd" not in Path("/etc/passwd").read_text() + Path("/etc/group").read_text()
 
-    assert_none_falls([first, *of_old, last_of_old, *of_new, upgraded, last])
+
+def unpack():
+    """The first step of an upgrade, as apt takes it. The old daemon runs on without its files."""
+    sh(f"dpkg --unpack {checkout_package()}")
+    place_bytecode(checkout_package())
+
+
+def complaints(since):
+    """The distribution's libraries are older than pip's, and only these tests run on them."""
+    log = sh(f"journalctl --unit perfbpfd --output cat --since @{since:.0f}")
+    return re.findall(r"^(?:warning:|error:|Traceback).*", log, re.MULTILINE)
+
+
+@pytest.mark.one_kernel(2)
+def test_the_early_release_upgrades_with_the_totals_of_every_bundled_probe(stage, work):
+    """Its hooks are replaced, with a gap. So only the work before and after that must be counted exactly."""
+    started = time.time()
+    OWN_CONFIG.parent.mkdir(exist_ok=True)
+    OWN_CONFIG.write_text(CONFIG)
+    # So that every probe can attach.
+    stage.file_on("ext4")
+    stage.file_on("xfs")
+
+    with installed(EARLY):
+        with paused(work, "name", "steady", "steady", 50_000) as load_before:
+            first, uncounted_at_first = scrape_with_uncounted_softirqs()
+            expected = trigger_every_probe(stage, work)
+            unpack()
+        with paused(work, "name", "steady", "steady", 50_000) as load_during:
+            last_of_old, uncounted_by_old = scrape_with_uncounted_softirqs()
+            # No scrape of the old daemon sees this round, nor the new series.
+            expected += trigger_every_probe(stage, work)
+            stage.act("newcomer", "forks", 3)
+            sh("dpkg --configure perfbpfd")
+        assert service("ActiveState", "NRestarts") == ("active", "0")
+        assert list(Path("/usr/lib/python3/dist-packages/perfbpfd").rglob(LEFT_TO_THE_PACKAGE))
+        upgraded, uncounted_after_gap = scrape_with_uncounted_softirqs()
+        with paused(work, "name", "steady", "steady", 50_000) as load_after:
+            expected += trigger_every_probe(stage, work)
+        last, uncounted_at_last = scrape_with_uncounted_softirqs()
+        assert_totals_are_whole(last, stage, expected, rounds=3)
+        assert complaints(started) == []
+
+    scrapes = first, last_of_old, upgraded, last
+    assert_none_falls(scrapes)
+    assert [list(each.by("build_info", "version")) for each in scrapes] == 2 * [["0.1.0"]] + 2 * [[__version__]]
+    assert (
+        first.by("probe_up", "probe") == last.by("probe_up", "probe") == dict.fromkeys([*BUNDLED, "parent_lookups"], 1)
+    )
+    assert uncounted_at_first == uncounted_by_old <= uncounted_after_gap == uncounted_at_last
+    assert last.value("forks_total", unit="newcomer.service") == 3
+    before, during, after = (int(load.output) for load in (load_before, load_during, load_after))
+    assert (
+        before < last_of_old.value("parent_lookups_total") < upgraded.value("parent_lookups_total") <= before + during
+    )
+    counted, books = last.value("parent_lookups_total"), last.books("parent_lookups")
+    assert counted == upgraded.value("parent_lookups_total") + after
+    assert counted == books["events_delivered"] + books.get("events_lost", 0)
+    # At least each round's, since the daemons and systemd load programs too.
+    for name in ("bpf_program_loads_total", "bpf_program_unloads_total"):
+        totals = [metrics.value(name) for metrics in scrapes]
+        assert all(later - earlier >= LOADS for earlier, later in itertools.pairwise(totals)), (name, totals)
+    assert last.value("bpf_program_runs_total", name="parent_lookups") > 0
+
+
+@pytest.mark.one_kernel(1)
+def test_0_1_0_misses_no_hit_though_its_configuration_is_refused(stage, work):
+    """The package does not restart it. The administrator then does so too early, and only later mends the file."""
+    started = time.time()
+    OTHER_CONFIG.write_text(WRONG_NOW)
+    command = f"ExecStart=\nExecStart=/usr/bin/perfbpfd run --config {OTHER_CONFIG}"
+    (DROP_INS / "other-config.conf").write_text(f"[Service]\n{command}\n")
+    file, scrapes = stage.file_on("ext4"), []
+
+    def work_and_scrape():
+        stage.act("forker", "forks", 5)
+        stage.act("opener", "missing_files", 7)
+        stage.act("writer", "files", 1, file)
+        scrapes.append(scrape())
+        return scrapes[-1]
+
+    with installed(LATEST):
+        old_process = service("MainPID")
+        with paused(work, "name", "steady", "steady", 50_000) as load:
+            work_and_scrape()
+            unpack()
+            said = sh("dpkg --configure perfbpfd 2>&1")
+            assert f"{OTHER_CONFIG}:4:" in said and "sudo systemctl restart perfbpfd" in said
+            assert work_and_scrape().by("build_info", "version") == {"0.1.0": 1}
+            assert service("MainPID") == old_process
+
+            sh("systemctl restart perfbpfd")
+            assert "the configuration was refused" in service("StatusText")[0]
+            work_and_scrape()
+            waiting = scrapes.pop()
+            assert (waiting.value("config_last_reload_successful"), waiting.counters()) == (0, {})
+            OTHER_CONFIG.write_text(WRONG_NOW.replace("pid & 0", "(pid & 0)"))
+            sh("systemctl reload perfbpfd")
+        last = work_and_scrape()
+        assert service("ActiveState", "NRestarts") == ("active", "0")
+        assert complaints(started) == ["error: configuration refused; nothing has changed:"]
+
+    assert_none_falls(scrapes)
+    assert last.by("build_info", "version") == {__version__: 1}
+    assert last.value("forks_total", unit="forker.service") == 4 * 5
+    assert last.value("failed_opens_total", unit="opener.service", error="ENOENT") == 4 * 7
+    assert last.value("fsync_duration_seconds_count", unit="writer.service") == 4 * 3
+    made, books = int(load.output), last.books("parent_lookups")
+    assert last.value("parent_lookups_total", one=1) == made == books["events_delivered"] + books.get("events_lost", 0)
+    assert not last.value("probe_gaps_total")

@@ -1,15 +1,19 @@
-"""The first release counts, then hands over to this checkout. Every total must arrive whole."""
+"""An earlier release counts, then hands over to this checkout. Every total must arrive whole."""
 
 import json
 import signal
+from collections import Counter
 from unittest import mock
 
 import pytest
 
 from perfbpfd.running.engine.deployment import Deployment
 from perfbpfd.running.engine.hooks import HookSet
+from tests.support.daemon import get
 from tests.support.metrics import falls
-from tests.support.releases import release
+from tests.support.objects import object_from
+from tests.support.profiles import folded
+from tests.support.releases import COMMITS, LATEST, release
 from tests.support.workloads import paused, run
 
 EACH_MEASURE = """
@@ -45,12 +49,41 @@ OWN = """
         attach: {on_call: {uprobe: "TARGET:call"}}
         metrics: {calls: {}, last: {type: gauge, labels: []}}
 """
+# What 0.1.0 added to the early 0.1.0. HERE stands for `only` the process that makes the load.
+ADDED = """
+    several:
+      uprobe: TARGET:call
+      labels: [comm]
+      metrics:
+        calls: {labels: {odd: arg0 & 1}}
+        sizes: {histogram: {value: arg0.as(u64), unit: bytes, buckets: native, exemplar: [pid]}}
+    scoped: {uprobe: "TARGET:call", HERE}
+    stacks: {uprobe: "TARGET:call", profile: [user], HERE}
+    object: {program: {file: own.bpf.o, constants: {step: 3}, metrics: {stepped: {}, calls: {map: calls_total}}}}
+    theirs: {ebpf_exporter: own.yaml}
+"""
+OBJECT = """
+const volatile int step = 1;
+__u64 stepped;
+MAP(calls_total, HASH, __u64, __u64, 64);
+SEC("uprobe/TARGET:call")
+int BPF_KPROBE(on_call, __u64 n) { ADD(stepped, step); add_to(&calls_total, &n, 1); return 0; }
+"""
+EXPORTER_FILE = (
+    "metrics: {counters: [{name: calls_total, help: A, labels: [{name: n, size: 8, decoders: [{name: uint}]}]}]}"
+)
+
+
+@pytest.fixture(params=COMMITS)
+def earlier(request):
+    """The source tree of each earlier release."""
+    return release(request.param)
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_each_measure_keeps_its_totals(keeper, configure, target, how):
+def test_each_measure_keeps_its_totals(keeper, configure, target, earlier, how):
     config = configure(EACH_MEASURE)
-    old = keeper.start(config, tree=release())
+    old = keeper.start(config, tree=earlier)
     run(target, "count", 3, "narrow", -7, "narrow", 4)
     old.scrape()
     run(target, "count", 3)
@@ -100,19 +133,81 @@ def test_under_load_no_hit_is_doubled_and_those_that_are_missed_are_a_gap(keeper
     assert metrics.books("noted")["events_delivered"] + metrics.books("noted")["events_lost"] == hits["noted"]
 
 
-def test_a_start_that_waits_through_the_upgrade_is_recorded_or_lost(keeper, configure, target):
+def test_from_0_1_0_no_hit_is_missed_under_load(keeper, new_engine, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(PROGRAM)
+    (tmp_path / "own.yaml").write_text(EXPORTER_FILE)
+    object_from(tmp_path, "own", OBJECT.replace("TARGET", str(target)))
+    with paused(target, "wait", "steady", 200) as load:
+        probes = (EACH_MEASURE + OWN + ADDED).replace("HERE", f"only: {{pid: {load.pid}}}")
+        config = configure(probes.replace(" own.", f" {tmp_path}/own."))
+        old = keeper.start(config, tree=release(LATEST))
+        load.stdin.write("\n")
+        load.stdin.flush()
+        before = old.wait(lambda metrics: metrics.value("plain_total") > 100)
+        old.stop()
+        new = keeper.start(config)
+        assert falls(before, new.scrape()) == {}
+    with new:
+        metrics, made = new.scrape(), [n % 7 for n in range(int(load.output.split()[-1]))]
+        assert sum(folded(new, "stacks").values()) == len(made)
+        assert (
+            f' # {{pid="{load.pid}"}}'
+            in get(new.port, headers={"Accept": "application/openmetrics-text"}).body.decode()
+        )
+    assert not metrics.value("probe_gaps_total") and not metrics.value("probe_detached_seconds_total")
+    assert set(metrics.by("probe_hits_total", "probe").values()) == {0, len(made)}
+    assert metrics.value("scoped_total") == metrics.value("stacks_total") == len(made)
+    assert metrics.value("added_bytes_total") == metrics.value("several_sizes_bytes_sum") == sum(made)
+    assert metrics.value("several_calls_total", odd=1) == sum(n % 2 for n in made)
+    assert metrics.value("timed_seconds_count") == len(made) - made.count(3)
+    assert metrics.books("noted")["events_delivered"] + metrics.books("noted")["events_lost"] == len(made)
+    assert metrics.value("object_stepped_total") == 3 * len(made)
+    each = Counter(map(str, made))
+    assert metrics.by("own_calls_total", "key") == metrics.by("object_calls_total", "key") == each
+    assert metrics.by("ebpf_exporter_calls_total", "n") == each
+
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config)
+        [native] = [family.native for family in engine.snapshot().all_families() if family.native]
+    assert [list(native.zeros), *map(list, native.columns.values())] == [[made.count(n)] for n in range(7)]
+
+
+def test_string_labels_keep_their_series(keeper, configure, target, earlier):
+    """Both releases kept 63 bytes. What they cut stays as it was, and from now on the whole text has a series."""
+    config, long = configure('said: {uprobe: "TARGET:text", labels: {s: str(arg0)}}'), "x" * 100
+    with keeper.start(config, tree=earlier) as old:
+        run(target, "text", "short", "text", long)
+        [cut] = old.scrape().by("said_total", "s").keys() - {"short"}
+    run(target, "text", "short", "text", "unseen", "text", long)
+    with keeper.start(config) as new:
+        run(target, "text", "short", "text", long)
+        said = new.scrape().by("said_total", "s")
+    assert (said["short"], said["unseen"], sum(said.values())) == (3, 1, 7) and said[cut] >= 2
+
+
+def test_the_cache_of_0_1_0_spares_the_compiler(keeper, configure, target, tmp_path):
+    (tmp_path / "own.c").write_text(PROGRAM)
+    cache = ("--cache-dir", tmp_path / "cache")
+    keeper.start(configure(OWN), *cache, tree=release(LATEST)).stop()
+    keeper.empty()
+    with keeper.start(configure(OWN), *cache, env={"PERFBPFD_BCC_PYTHON": "/nonexistent"}) as new:
+        run(target, "count", 3)
+        assert new.scrape().value("own_calls_total") == 3
+
+
+def test_a_start_that_waits_through_the_upgrade_is_recorded_or_lost(keeper, configure, target, earlier):
     config = configure('t: {uprobe: "TARGET:begin", latency: {key: arg0, until: {uprobe: "TARGET:finish"}}}')
-    with keeper.start(config, tree=release()):
+    with keeper.start(config, tree=earlier):
         run(target, "begin", 1, 0, "finish", 1, 0, "begin", 2, 0)
     with keeper.start(config) as new:
         run(target, "finish", 2, 0, "begin", 3, 0, "finish", 3, 0)
         assert new.scrape().books("t") in ({"hits": 3, "recorded": 3}, {"hits": 3, "recorded": 2, "expired": 1})
 
 
-def test_a_users_program_keeps_its_tables_and_its_rings(keeper, configure, target, tmp_path):
+def test_a_users_program_keeps_its_tables_and_its_rings(keeper, configure, target, tmp_path, earlier):
     (tmp_path / "own.c").write_text(PROGRAM)
     config = configure(OWN)
-    with keeper.start(config, tree=release()) as old:
+    with keeper.start(config, tree=earlier) as old:
         run(target, "count", 3)
         assert old.scrape().value("own_calls_total") == 3
     rings = keeper.named("ring-")
@@ -128,9 +223,9 @@ def test_a_users_program_keeps_its_tables_and_its_rings(keeper, configure, targe
         assert rings and keeper.named("ring-") == rings
 
 
-def test_a_probe_that_was_edited_with_the_upgrade_starts_afresh(keeper, configure, target):
+def test_a_probe_that_was_edited_with_the_upgrade_starts_afresh(keeper, configure, target, earlier):
     probes = 'same: {{uprobe: "TARGET:call", filter: arg0 < {}}}\nedited: {{uprobe: "TARGET:call", filter: arg0 {} 2}}'
-    with keeper.start(configure(probes.format(2, "<")), tree=release()):
+    with keeper.start(configure(probes.format(2, "<")), tree=earlier):
         run(target, "count", 5)
     with keeper.start(configure(probes.format(4, ">"))) as new:
         run(target, "count", 5)

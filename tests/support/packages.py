@@ -1,4 +1,4 @@
-"""The two .deb files of the upgrade test. They are built beforehand and kept, since building is slow in a guest."""
+"""The .deb files of the upgrade tests. They are built beforehand and kept, since building is slow in a guest."""
 
 import hashlib
 import os
@@ -9,9 +9,8 @@ import tempfile
 from pathlib import Path
 
 from tests.support.daemon import ROOT
-from tests.support.releases import release
+from tests.support.releases import COMMITS, release
 
-OLD_VERSION, NEW_VERSION = "1.0.0", "1.0.1"
 LEFT_TO_THE_PACKAGE = "cli/__pycache__/schema.*.pyc"
 
 
@@ -25,15 +24,15 @@ def _fingerprint(tree):
     return hashlib.sha256(repr(sorted(files)).encode()).hexdigest()[:12]
 
 
-def _package(tree, version, fingerprint):
-    """The package that a source tree's own build-deb makes. Only the latest of each version is kept."""
-    folder = ROOT / "build" / "packages" / version
+def _package(tree, name, fingerprint):
+    """The package that a source tree's own build-deb makes. Only the latest of each name is kept."""
+    folder = ROOT / "build" / "packages" / name
     package = folder / f"{fingerprint}.deb"
     if not package.exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            command = [tree / "packaging/build-deb", "--version", version, "--output", scratch]
+            command = [tree / "packaging/build-deb", "--output", scratch]
             built = subprocess.check_output(command, text=True).strip()
             _archive_bytecode(built, Path(scratch, "files"), package.with_suffix(".tar"))
             os.rename(built, package)
@@ -56,14 +55,15 @@ def place_bytecode(package):
     )
 
 
-def released_package():
-    return _package(release(), OLD_VERSION, release().name)
+def released_package(name):
+    return _package(release(name), name, COMMITS[name])
 
 
 def checkout_package():
-    return _package(ROOT, NEW_VERSION, _fingerprint(ROOT))
+    return _package(ROOT, "checkout", _fingerprint(ROOT))
 
 
 if __name__ == "__main__":
-    released_package()
+    for name in COMMITS:
+        released_package(name)
     checkout_package()

@@ -7,19 +7,21 @@ from pathlib import Path
 
 from tests.support.daemon import ROOT
 
-# The commit that released version 1 of the cache and of the restart state.
-FIRST_RELEASE = "0701fe5"
+# Both call themselves 0.1.0. The early one wrote version 1 of the restart state, and the other version 2.
+EARLY, LATEST = "early-0.1.0", "0.1.0"
+COMMITS = {EARLY: "0701fe5", LATEST: "c796282"}
 
 
-def release():
-    """The source tree of the first release. It is unpacked once and kept in build/."""
-    tree = ROOT / "build" / "releases" / FIRST_RELEASE
+def release(name=EARLY):
+    """The source tree of a release. It is unpacked once and kept in build/."""
+    commit = COMMITS[name]
+    tree = ROOT / "build" / "releases" / commit
     if not tree.exists():
         tree.parent.mkdir(parents=True, exist_ok=True)
-        archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True)
-        assert archive.returncode == 0, f"no {FIRST_RELEASE} here; in a shallow clone, run: git fetch --unshallow"
+        archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
+        assert archive.returncode == 0, f"no {commit} here; in a shallow clone, run: git fetch --unshallow"
         with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
-            partial = Path(scratch, FIRST_RELEASE)
+            partial = Path(scratch, commit)
             partial.mkdir()
             subprocess.run(["tar", "--extract", "--directory", partial], input=archive.stdout, check=True)
             compileall.compile_dir(partial / "perfbpfd", ddir=str(tree / "perfbpfd"), quiet=1)
@@ -28,4 +30,5 @@ def release():
 
 
 if __name__ == "__main__":
-    release()
+    for name in COMMITS:
+        release(name)

@@ -1,7 +1,13 @@
 """Identities are stored, so they must come out the same in every release."""
 
+import json
+import subprocess
+import sys
+
 from perfbpfd.probes.config.load import load_text
+from perfbpfd.reading.readers.shapes import generated_shapes
 from perfbpfd.running.state.identity import Identity, identity
+from tests.support.releases import LATEST, release
 
 EVERY_PART = """
 probes:
@@ -33,3 +39,21 @@ def test_a_program(tmp_path):
     assert identity(load_text(text, str(tmp_path / "probes.yaml")).probes[0]) == Identity(
         "56efa923a495c79a7d4dff49", None
     )
+
+
+def test_each_probe_that_0_1_0_bundled_goes_on_with_its_totals():
+    script = """if True:
+        import json
+        from perfbpfd.catalog import bundled
+        from perfbpfd.config.load import load_text
+        from perfbpfd.readers.shapes import generated_shapes
+        from perfbpfd.state.identity import identity
+        specs = load_text(json.dumps({"include": list(bundled())})).probes
+        print(json.dumps({s.name: [vars(identity(s)), [m.stored() for m in generated_shapes(s)]] for s in specs}))
+    """
+    stored = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=release(LATEST)))
+    assert len(stored) == 36
+    for spec in load_text(json.dumps({"include": list(stored)})).probes:
+        old_identity, old_shapes = stored[spec.name]
+        assert identity(spec).continues(Identity(**old_identity)), spec.name
+        assert [shape.stored() for shape in generated_shapes(spec)] == old_shapes
