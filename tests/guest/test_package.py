@@ -37,8 +37,8 @@ include: [forks, failed_opens, fsync_duration]
 probes:
   parent_lookups: {{kprobe: {GETPPID}, filter: comm == steady, labels: {{one: pid & 0 + 1}}, events: [pid]}}
 """
-# How often each round of `trigger_every_probe` goes to sleep, and loads a BPF program.
-SLEEPS, LOADS = 30, 100
+# How often each round of `trigger_every_probe` goes to sleep, loads a BPF program, and looks up its parent.
+SLEEPS, LOADS, LOOKUPS = 30, 100, 11
 
 
 def service(*names):
@@ -123,16 +123,15 @@ def trigger_every_probe(stage, work):
     # What these add is not known exactly beforehand.
     stage.act("spinner", "spin", 6)
     stage.act("sleeper", "sleeps", SLEEPS)
-    run(work, "flicker", "brief", LOADS)
+    run(work, "flicker", "brief", LOADS, "name", "steady", "getppid", LOOKUPS)
     return expected
 
 
 def scrape_with_uncounted_softirqs():
-    """A scrape, and how many of the kernel's block softirqs it lacks: those from before the probe attached."""
-    while True:
-        kernels, metrics = block_softirqs(), scrape()
-        if kernels == block_softirqs():
-            return metrics, kernels - (metrics.value("softirq_duration_seconds_count", kind="block") or 0)
+    """A scrape, and the numbers of block softirqs that it may lack: the kernel's own count can grow meanwhile."""
+    before, metrics, after = block_softirqs(), scrape(), block_softirqs()
+    counted = metrics.value("softirq_duration_seconds_count", kind="block") or 0
+    return metrics, set(range(before - counted, after - counted + 1))
 
 
 def assert_totals_are_whole(metrics, stage, expected, rounds):
@@ -189,21 +188,19 @@ def test_the_early_release_upgrades_with_the_totals_of_every_bundled_probe(stage
     stage.file_on("xfs")
 
     with installed(EARLY):
-        with paused(work, "name", "steady", "steady", 50_000) as load_before:
-            first, uncounted_at_first = scrape_with_uncounted_softirqs()
-            expected = trigger_every_probe(stage, work)
-            unpack()
-        with paused(work, "name", "steady", "steady", 50_000) as load_during:
-            last_of_old, uncounted_by_old = scrape_with_uncounted_softirqs()
-            # No scrape of the old daemon sees this round, nor the new series.
-            expected += trigger_every_probe(stage, work)
-            stage.act("newcomer", "forks", 3)
+        first, uncounted_at_first = scrape_with_uncounted_softirqs()
+        expected = trigger_every_probe(stage, work)
+        unpack()
+        last_of_old, uncounted_by_old = scrape_with_uncounted_softirqs()
+        # No scrape of the old daemon sees this round, nor the new series.
+        expected += trigger_every_probe(stage, work)
+        stage.act("newcomer", "forks", 3)
+        with paused(work, "name", "steady", "steady", 250_000) as load:
             sh("dpkg --configure perfbpfd")
         assert service("ActiveState", "NRestarts") == ("active", "0")
         assert list(Path("/usr/lib/python3/dist-packages/perfbpfd").rglob(LEFT_TO_THE_PACKAGE))
         upgraded, uncounted_after_gap = scrape_with_uncounted_softirqs()
-        with paused(work, "name", "steady", "steady", 50_000) as load_after:
-            expected += trigger_every_probe(stage, work)
+        expected += trigger_every_probe(stage, work)
         last, uncounted_at_last = scrape_with_uncounted_softirqs()
         assert_totals_are_whole(last, stage, expected, rounds=3)
         assert complaints(started) == []
@@ -214,14 +211,14 @@ def test_the_early_release_upgrades_with_the_totals_of_every_bundled_probe(stage
     assert (
         first.by("probe_up", "probe") == last.by("probe_up", "probe") == dict.fromkeys([*BUNDLED, "parent_lookups"], 1)
     )
-    assert uncounted_at_first == uncounted_by_old <= uncounted_after_gap == uncounted_at_last
+    assert uncounted_at_first & uncounted_by_old and uncounted_after_gap & uncounted_at_last
     assert last.value("forks_total", unit="newcomer.service") == 3
-    before, during, after = (int(load.output) for load in (load_before, load_during, load_after))
-    assert (
-        before < last_of_old.value("parent_lookups_total") < upgraded.value("parent_lookups_total") <= before + during
-    )
-    counted, books = last.value("parent_lookups_total"), last.books("parent_lookups")
-    assert counted == upgraded.value("parent_lookups_total") + after
+    assert last.by("probe_gaps_total", "probe", reason="restart") == last.by("probe_up", "probe")
+    lookups = [each.value("parent_lookups_total") for each in scrapes]
+    # The load is all that can fall into the gap.
+    assert lookups[:2] == [0, LOOKUPS] and 2 * LOOKUPS < lookups[2] <= 2 * LOOKUPS + int(load.output)
+    counted, books = lookups[3], last.books("parent_lookups")
+    assert counted == lookups[2] + LOOKUPS
     assert counted == books["events_delivered"] + books.get("events_lost", 0)
     # At least each round's, since the daemons and systemd load programs too.
     for name in ("bpf_program_loads_total", "bpf_program_unloads_total"):
@@ -248,7 +245,7 @@ def test_0_1_0_misses_no_hit_though_its_configuration_is_refused(stage, work):
 
     with installed(LATEST):
         old_process = service("MainPID")
-        with paused(work, "name", "steady", "steady", 50_000) as load:
+        with paused(work, "name", "steady", "steady", 100_000) as load:
             work_and_scrape()
             unpack()
             said = sh("dpkg --configure perfbpfd 2>&1")
@@ -265,7 +262,8 @@ def test_0_1_0_misses_no_hit_though_its_configuration_is_refused(stage, work):
             sh("systemctl reload perfbpfd")
         last = work_and_scrape()
         assert service("ActiveState", "NRestarts") == ("active", "0")
-        assert complaints(started) == ["error: configuration refused; nothing has changed:"]
+        old_warning, *others = complaints(started)
+        assert "add brackets" in old_warning and others == ["error: configuration refused; nothing has changed:"]
 
     assert_none_falls(scrapes)
     assert last.by("build_info", "version") == {__version__: 1}
