@@ -69,11 +69,12 @@ def assert_all_recognised(specs, known, stored):
     for spec in specs:
         if spec.name in stored:
             content, key, event = stored[spec.name]
-            found = recognise(spec, known, [content, "0" * 24])
-            assert found and found.content == content, spec
-            [metric] = found.description.metrics
+            found = recognise(spec, {}, known, [content, "0" * 24])
+            assert found and found[0] == content, spec
+            arena = found[1].arena
+            [metric] = arena.metrics
             assert (metric.slots and columns(metric.slots.key)) == key
-            assert (found.description.event and columns(found.description.event)) == event
+            assert (arena.event and columns(arena.event)) == event
 
 
 def test_random_and_odd_probes():
@@ -132,6 +133,6 @@ def test_a_bundled_probe_may_change_its_hook_but_not_its_labels(catalog_facts):
     [content, *_] = released("include: [forks]", catalog_facts)["forks"]
     [moved] = load_text("probes: {forks: {kprobe: oom_kill_process, filter: pid > 0, labels: [unit]}}").probes
     [relabelled] = load_text("probes: {forks: {tracepoint: sched:sched_process_fork, labels: [cgroup]}}").probes
-    assert recognise(replace(moved, overrides=frozenset()), catalog_facts, [content])
-    assert recognise(moved, catalog_facts, [content]) is None
-    assert recognise(replace(relabelled, overrides=frozenset()), catalog_facts, [content]) is None
+    assert recognise(replace(moved, overrides=frozenset()), {}, catalog_facts, [content])
+    assert recognise(moved, {}, catalog_facts, [content]) is None
+    assert recognise(replace(relabelled, overrides=frozenset()), {}, catalog_facts, [content]) is None

@@ -10,8 +10,10 @@ import pytest
 from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.reading.readers.misses import MissCounter, miss_readers
+from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.journal import Contents, Damaged, Journal, Tally
 from perfbpfd.running.state.v1.journal import OldJournal
+from tests.support.recorded import plan_of
 
 OLD_STATE = b'{"ledger":{"series":[["a"]],"columns":[[7]]},"slots":[[[[0]],[-1]],[[[3,7]],[-1,0]]]}'
 CHANGES = b'[["add","t",["a"],[1,2]],["add","t",["a"],[1,2]],["set","u",5,"x"],["set","v",1,2],["drop","v",null,null]]'
@@ -40,10 +42,14 @@ def reopened(journal):
 
 
 def test_version_1_opens():
+    plan = plan_of(kprobe="vfs_write", labels=["comm"])
+    spec, maps = plan.spec, MapsDescription({}, 1, plan.arena)
     with version_1() as handle:
-        contents = OldJournal(handle).of_arena("c", keeps_latest=False)
+        contents = OldJournal(handle).of_probe(spec, "c", maps)
     assert [contents.tallies[tally] for tally in (Tally.DELIVERED, Tally.ORPHANED, Tally.WRITTEN)] == [5, 6, 4]
     assert contents.tables == {
+        "probe": {"current": "c"},
+        "maps": {"c": maps.dump()},
         "totals/0": {("a",): [7]},
         "c/cpus/0": {0: [None, [0]]},
         "c/slots/0": {0: [None, [3]], 1: [("a",), [7]]},

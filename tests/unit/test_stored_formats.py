@@ -152,6 +152,4 @@ def test_a_daemon_with_nothing_of_version_1_does_not_load_it():
         assert v1.convert(store.Store(), None, {}, None) is None
         print(json.dumps([name for name in sys.modules if ".v1." in name]))
     """
-    assert set(json.loads(subprocess.check_output([sys.executable, "-c", script]))) <= {
-        "perfbpfd.running.state.v1.names"
-    }
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == []

@@ -25,15 +25,22 @@ def convert(store: Store, spec: ProbeSpec | None, maps: Mapping[int, MapSpec], f
     Raises Damaged or OSError.
     """
     owner = spec.name if spec else _INVENTORY
-    journals = [name.generation for name in store.inherited(owner) if name.role == JOURNAL_ROLE]
-    contents = [content for content in journals if not is_current(content)]
-    if not contents:
+    journals = {name.generation: name for name in store.inherited(owner) if name.role == JOURNAL_ROLE}
+    if all(map(is_current, journals)):
         return None
 
-    from perfbpfd.running.state.v1 import conversion
+    from perfbpfd.running.state.v1.journal import OldJournal
+    from perfbpfd.running.state.v1.layouts import recognise
+
+    def read(generation: str) -> OldJournal:
+        handle = store.borrow(owner, journals[generation])
+        assert handle
+        with handle:
+            return OldJournal(handle)
 
     if spec is None:
-        return conversion.read_journal(store, owner, contents[0]).of_inventory()
-    if spec.hooks:
-        return conversion.of_generated_probe(store, spec, facts, contents) if facts else None
-    return conversion.of_program(store, spec, maps, contents)
+        return read("1").of_inventory() if "1" in journals else None
+    if found := recognise(spec, maps, facts, journals):
+        generation, description = found
+        return read(generation).of_probe(spec, generation, description)
+    return None

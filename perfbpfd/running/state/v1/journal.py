@@ -7,19 +7,19 @@ its length, its CRC-32, and JSON with each ledger whole and the last reading of 
 from __future__ import annotations
 
 import json
-import mmap
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.probes.config.spec import ProbeSpec
+from perfbpfd.probes.measures import measures
 from perfbpfd.running.state import names
 from perfbpfd.running.state.changes import Tables
+from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.journal import MAGIC, Contents, Damaged, Tally, read_exactly
-from perfbpfd.running.state.v1.names import hash_of, object_text
 
-_HEADER = struct.Struct("=8sQQ40x9Q")
+_HEADER = struct.Struct("=8sQQ40x8Q")
 _RECORD = struct.Struct("=QQ")
 _TALLIES = (
     Tally.DELIVERED,
@@ -37,7 +37,7 @@ class OldJournal:
     """Raises Damaged, or OSError if it cannot be read just now. It leaves the journal as it is."""
 
     def __init__(self, handle: Handle) -> None:
-        magic, version, offset, *tallies, self._rings_opened = _HEADER.unpack(read_exactly(handle, 0, _HEADER.size))
+        magic, version, offset, *tallies = _HEADER.unpack(read_exactly(handle, 0, _HEADER.size))
         length, checksum = _RECORD.unpack(read_exactly(handle, offset, _RECORD.size))
         body = read_exactly(handle, offset + _RECORD.size, length)
         if (magic, version, checksum) != (MAGIC, 1, zlib.crc32(body)):
@@ -50,54 +50,40 @@ class OldJournal:
         # That version did not count the lines that it wrote, so none is taken to have been waiting.
         self._tallies[Tally.WRITTEN] = self._tallies[Tally.DELIVERED] - self._tallies[Tally.UNWRITTEN]
 
-    def of_arena(self, content: str, keeps_latest: bool) -> Contents:
-        """The journal of a generated probe, whose maps are stored under `content`."""
-        tables: Tables = {}
-        if self._state:
-            series = [tuple(labels) for labels in self._state["ledger"]["series"]]
-            totals = _totals(self._state["ledger"])
-            if keeps_latest:
-                tables[names.latest_table(0)] = {labels: numbers[1:] for labels, numbers in totals.items()}
-                totals = {labels: numbers[:1] for labels, numbers in totals.items()}
-            tables[names.totals_table(0)] = totals
-            table_names = names.cpus_table(content, 0), names.slots_table(content, 0)
-            for table, (seen, rows) in zip(table_names, self._state["slots"], strict=False):
-                tables[table] = _feeders(seen[:1] if keeps_latest else seen, rows, series)
-        return Contents(self._tallies, tables)
+    def of_probe(self, spec: ProbeSpec, generation: str, maps: MapsDescription) -> Contents | None:
+        """The journal of a probe whose maps are stored under `generation`. None if its metric now has other columns."""
+        tables: Tables = {names.PROBE_TABLE: {"current": generation}, names.MAPS_TABLE: {generation: maps.dump()}}
+        if maps.arena is None:
+            for metric, stored in enumerate(self._state.get("tables", ())):
+                tables[names.totals_table(metric)] = _totals(stored["ledger"])
+                tables[names.keys_table(generation, metric)] = stored["seen"]
+            return Contents(self._tallies, tables)
+        measure = measures()[spec.metrics[0].measure.kind]
+        if len(maps.arena.metrics[0].feeds) != measure.columns(spec.metrics[0].measure):
+            return None
+        return Contents(self._tallies, tables | self._arena_tables(generation, measure.keeps_latest))
 
-    def of_program(self, content: str, outputs: Iterable[int], cpus: Sequence[int], ring_pages: int) -> Contents:
-        """The journal of a user's program. `outputs` are the placeholders of its perf event arrays."""
-        rings = {
-            names.ring_key(output, cpu): self._ring_role(output, cpu, ring_pages) for output in outputs for cpu in cpus
-        }
-        tables: Tables = {names.rings_table(content): rings}
-        for metric, stored in enumerate(self._state.get("tables", ())):
-            tables[names.totals_table(metric)] = _totals(stored["ledger"])
-            tables[names.keys_table(content, metric)] = stored["seen"]
-        return Contents(self._tallies, tables)
+    def _arena_tables(self, generation: str, keeps_latest: bool) -> Tables:
+        """The totals of a generated probe, and the last reading of each series in its arena."""
+        if not self._state:
+            return {}
+        tables: Tables = {}
+        series = [tuple(labels) for labels in self._state["ledger"]["series"]]
+        totals = _totals(self._state["ledger"])
+        if keeps_latest:
+            tables[names.latest_table(0)] = {labels: numbers[1:] for labels, numbers in totals.items()}
+            totals = {labels: numbers[:1] for labels, numbers in totals.items()}
+        tables[names.totals_table(0)] = totals
+        table_names = names.cpus_table(generation, 0), names.slots_table(generation, 0)
+        for table, (seen, rows) in zip(table_names, self._state["slots"], strict=False):
+            tables[table] = _feeders(seen[:1] if keeps_latest else seen, rows, series)
+        return tables
 
     def of_inventory(self) -> Contents:
         if not self._state:
             return Contents(self._tallies)
         tables = {names.totals_table(0): _totals(self._state["ledger"]), names.RUN_TIMES_TABLE: self._state["seen"]}
         return Contents(self._tallies, tables)
-
-    def _ring_role(self, placeholder: int, cpu: int, pages: int) -> str:
-        """A hash of how many rings had been opened, the ring's place, and its event's attributes."""
-        attributes = object_text(
-            "Attr",
-            type=1,
-            config=10,
-            period=1,
-            sample_type=0x404,
-            read_format=1,
-            flags=1 << 14 | 1 << 25,
-            wakeup=pages * mmap.PAGESIZE // 4,
-            text=repr(b""),
-            config2=0,
-            clock=1,
-        )
-        return names.RING_ROLE + hash_of(str(self._rings_opened), str(placeholder), str(cpu), attributes)
 
 
 def _totals(ledger: dict[str, Any]) -> dict[tuple[str, ...], list[int]]:

@@ -12,33 +12,22 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError
-from perfbpfd.base.frozen import frozen
-from perfbpfd.compiling.compiler.description import ArenaDescription
 from perfbpfd.compiling.compiler.sites import Placement, Resolved, function_printer, pairs_by_call, resolve_hooks
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.config.variants import variants
+from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.v1.arena import Arena
 from perfbpfd.running.state.v1.catalog import as_released
-from perfbpfd.running.state.v1.names import content_name, needs_a_later_release
+from perfbpfd.running.state.v1.names import generation_name, needs_a_later_release
 from perfbpfd.running.state.v1.records import Records
-
-
-@frozen
-class RecognisedArena:
-    """What version 1 stored under the name `content`."""
-
-    content: str
-    maps: Mapping[int, MapSpec]
-    description: ArenaDescription
 
 
 def _meaning_of_totals(spec: ProbeSpec) -> object:
     """What must be the same for two probes' totals to be added up: the names of the labels, and the columns."""
     labels = [column.name for column in spec.labels]
-    measures = [(replace(metric.measure, value=None), metric.labels) for metric in spec.metrics]
-    return labels, measures
+    return labels, [(replace(metric.measure, value=None), metric.labels) for metric in spec.metrics], spec.profile
 
 
 def _resolved_alternatives(spec: ProbeSpec, facts: Facts) -> Iterator[tuple[Resolved, ...]]:
@@ -77,18 +66,22 @@ def _possible_arenas(spec: ProbeSpec, facts: Facts) -> Iterator[Arena]:
             yield Arena(spec, records, facts.cpu_count, exclusive)
 
 
-def recognise(spec: ProbeSpec, facts: Facts, contents: Collection[str]) -> RecognisedArena | None:
-    """The arena among the stored `contents` that version 1 made for this generated probe, if there is one.
+def recognise(
+    spec: ProbeSpec, maps: Mapping[int, MapSpec], facts: Facts | None, generations: Collection[str]
+) -> tuple[str, MapsDescription] | None:
+    """The one of the stored `generations` that version 1 made for this probe, if there is one, and what its maps are.
 
-    A bundled probe may have other hooks now than it had then, as long as its totals mean the same.
+    A user's program had the `maps` that it has now. A bundled probe may have other hooks than it had then, as long
+    as its totals mean the same.
     """
-    if not contents or not spec.hooks or len(spec.metrics) != 1 or spec.metrics[0].labels or spec.profile:
-        return None
     released = as_released(spec)
     if needs_a_later_release(released) or _meaning_of_totals(released) != _meaning_of_totals(spec):
         return None
-    for arena in _possible_arenas(released, facts):
-        content = content_name(released, arena.maps, arena.layouts_text)
-        if content in contents:
-            return RecognisedArena(content, arena.maps, arena.describe())
+    if not spec.hooks:
+        name = generation_name(spec, maps)
+        return (name, MapsDescription(maps, spec.ring_pages)) if name in generations else None
+    for arena in _possible_arenas(released, facts) if facts else ():
+        name = generation_name(released, arena.maps, arena.layouts_text)
+        if name in generations:
+            return name, MapsDescription(arena.maps, spec.ring_pages, arena.describe())
     return None

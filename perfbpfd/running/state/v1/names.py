@@ -156,15 +156,17 @@ def needs_a_later_release(spec: ProbeSpec) -> bool:
     ]
     comparisons = (comparison for hook in spec.hooks for clause in hook.filter for comparison in clause)
     return (
-        any(hook.alternatives or hook.when or hook.events for hook in spec.hooks)
+        len(spec.metrics) != 1
+        or bool(spec.metrics[0].labels or spec.profile)
+        or any(hook.alternatives or hook.when or hook.events for hook in spec.hooks)
         or any(export.sum or export.rounds_down for export in exports)
         or any(isinstance(part, syntax.Quoted | syntax.Global | syntax.Timed | syntax.Conditional) for part in parts)
         or any(comparison.constant is None for comparison in comparisons)
     )
 
 
-def content_name(spec: ProbeSpec, maps: Mapping[int, MapSpec], layouts: str = "None") -> str:
-    """The CONTENT in PROBE.CONTENT.ROLE. `layouts` is the text of a generated probe's arena and event record."""
+def generation_name(spec: ProbeSpec, maps: Mapping[int, MapSpec], layouts: str = "None") -> str:
+    """The GENERATION in PROBE.GENERATION.ROLE. `layouts` is the text of a generated probe's arena and event record."""
     maps_text = "{" + ", ".join(f"{int(placeholder)}: {_map(each)}" for placeholder, each in maps.items()) + "}"
     fingerprint = hash_of(repr(hash_of(_probe(spec))), maps_text, layouts)
     return hash_of("1", repr(fingerprint))
