@@ -4,6 +4,9 @@ import enum
 import math
 from dataclasses import dataclass
 
+# The least share of the true number that a probe must show, whatever excuse the kernel or its books have for the rest.
+FLOOR, FLOOR_IF_PROVOKED = 0.8, 0.1
+
 
 @dataclass(frozen=True)
 class Between:
@@ -49,12 +52,21 @@ def _hits_lacking(shown, true, most_per_hit):
     return None
 
 
+def _pairs(count):
+    """Each shown number with the true one."""
+    shown, true = (each if isinstance(each, dict) else {None: each or 0} for each in (count.shown, count.true))
+    return [(shown.get(key, 0), true.get(key, 0)) for key in shown.keys() | true.keys()]
+
+
 def _shortfall(count):
     """By how many hits the shown numbers are too low in all, or None if any is too high or is no count."""
-    shown, true = (each if isinstance(each, dict) else {None: each or 0} for each in (count.shown, count.true))
-    keys = shown.keys() | true.keys()
-    lacking = [_hits_lacking(shown.get(key, 0), true.get(key, 0), count.most_per_hit) for key in keys]
+    lacking = [_hits_lacking(shown, true, count.most_per_hit) for shown, true in _pairs(count)]
     return None if None in lacking else sum(lacking)
+
+
+def _is_below_floor(count):
+    floor = FLOOR_IF_PROVOKED if count.provokes_skips else FLOOR
+    return any(shown < floor * (true.low if isinstance(true, Between) else true) for shown, true in _pairs(count))
 
 
 def judge(count, metrics, probe):
@@ -72,6 +84,8 @@ def judge(count, metrics, probe):
         return Verdict.WRONG, told
     if short == 0:
         return Verdict.EXACT, ""
+    if _is_below_floor(count):
+        return Verdict.WRONG, told
     if short <= lost + (missed or 0):
         return Verdict.BOOKED, told
     return Verdict.UNCOUNTED if missed is None and count.provokes_skips else Verdict.WRONG, told
