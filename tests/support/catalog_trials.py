@@ -115,6 +115,7 @@ def _interrupts(of_kernel, of_probe, cause, at_least):
     """What a probe counts while `cause` runs, beside the kernel's own counter.
 
     The two cannot be read at one moment. If the counter never stands still for a scrape, it gives only bounds.
+    Then `cause` is repeated until those lie within a twentieth of each other.
     """
 
     def reading():
@@ -125,10 +126,14 @@ def _interrupts(of_kernel, of_probe, cause, at_least):
         return low, ours, high
 
     low_before, ours_before, high_before = reading()
-    cause()
-    low_after, ours_after, high_after = reading()
-    least, most = low_after - high_before, high_after - low_before
-    assert least >= at_least
+    for runs in (1, 3, 9, 27, 81):
+        for _ in range(runs):
+            cause()
+        low_after, ours_after, high_after = reading()
+        least, most = low_after - high_before, high_after - low_before
+        if most <= 1.05 * least:
+            break
+    assert at_least <= least <= most <= 1.05 * least
     return Count(ours_after - ours_before, least if least == most else Between(least, most))
 
 
