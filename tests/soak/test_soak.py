@@ -13,7 +13,9 @@ from tests.support.kernel import GETPPID
 from tests.support.pods import Pod
 from tests.support.service import PORT, Service
 
-ROUNDS, CGROUPS, PODS, RELOADS, SCRAPERS = 24, 3000, 10, 3, 20
+ROUNDS, CGROUPS, PODS, RELOADS, SCRAPERS = 24, 4000, 10, 3, 20
+# By the end of this round, the daemon's table of the latest cgroups has its final size.
+BASELINE_ROUND = 6
 EXPIRING = ("jobs", "timed", "of_pods")
 CONFIG = f"""
 probes:
@@ -42,18 +44,25 @@ def usage(service):
     pid = service.show("MainPID")
     daemon = psutil.Process(int(pid))
     links = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir() if fd.exists()]
+    resident, rings = zip(*map(memory_kib, (daemon, *sorted_children(daemon))), strict=True)
     return {
         "descriptors": sum(not link.startswith(("socket", "/")) or "memfd" in link for link in links),
         "stored": int(service.show("NFileDescriptorStore")),
         "objects": int(sh("(bpftool prog; bpftool map) | grep -c '^[0-9]'")),
-        "private_kib": [private_kib(process) for process in (daemon, *sorted_children(daemon))],
+        "rings_kib": rings,
+        "resident_kib": resident,
     }
 
 
-def private_kib(process):
-    """Files and rings are left out. A ring's pages become resident one by one, until it has gone round once."""
-    memory = process.memory_info()
-    return (memory.rss - memory.shared) >> 10
+def memory_kib(process):
+    """All that is resident outside the rings, shared or not, and the full size of the rings.
+
+    A ring's pages become resident one by one until it has gone round once, which is no growth.
+    """
+    mappings = process.memory_maps(grouped=False)
+    resident = sum(each.rss for each in mappings if "[perf_event]" not in each.path)
+    rings = sum(each.size for each in mappings if "[perf_event]" in each.path)
+    return resident >> 10, rings >> 10
 
 
 def sorted_children(daemon):
@@ -120,8 +129,10 @@ def test_soak():
         names = "bpftool -j map dump name pb_cgroups | grep -o '\"key\"' | wc -l"
         wait_for(lambda: int(sh(names)) == 0, "the names of dead cgroups to go")
 
-    # The plateau: in the second half of the run, no process grows by more than a twentieth.
-    early, late = rounds[ROUNDS // 2 - 1], rounds[-1]
-    for before, after in zip(early.pop("private_kib"), late.pop("private_kib"), strict=True):
-        assert after <= before * 1.05
-    assert late == early
+    # The plateau: in no later round is a process larger by more than a twentieth, and all else stays as it is.
+    early, *later = rounds[BASELINE_ROUND - 1 :]
+    baseline = early.pop("resident_kib")
+    for late in later:
+        for before, after in zip(baseline, late.pop("resident_kib"), strict=True):
+            assert after <= before * 1.05
+        assert late == early
