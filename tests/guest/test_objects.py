@@ -1,12 +1,15 @@
 """Compiled objects under the shipped unit: the examples, and each kind of section. Every kernel gets the same build."""
 
 import json
+import os
+import re
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
 
-from tests.support.daemon import sh, wait_for
+from tests.support.daemon import PATIENCE, sh, wait_for
 from tests.support.kernel import leaving_nothing
 from tests.support.objects import build_object, copy_examples
 from tests.support.service import Service
@@ -31,6 +34,11 @@ OTHERS = f"""
         on_module: {{kprobe: dummy_xmit}}
         on_xdp: {{xdp: lo}}
       metrics: {{NAME: {{map: hits}}}}
+  traffic:
+    program:
+      file: {FOLDER}/traffic.bpf.o
+      attach: {{on_ingress: {{tc: "lo:ingress"}}, on_egress: {{tc: "lo:egress"}}}}
+      metrics: {{frames: {{}}}}
   wrapper:
     program:
       file: {FOLDER}/wrapper.c
@@ -42,6 +50,8 @@ BPF_HASH(signals, int);
 int syscall__kill(struct pt_regs *ctx, int pid, int signal) { signals.atomic_increment(signal); return 0; }
 """
 SIGWINCH = 28
+# That of the frames which traffic.bpf.c looks at.
+PROTOCOL = 0x88B6
 
 
 def config(metric="hits"):
@@ -53,7 +63,8 @@ def config(metric="hits"):
 @pytest.fixture(scope="module")
 def service():
     copy_examples(FOLDER)
-    shutil.copy(build_object("sections"), FOLDER)
+    for name in ("sections", "traffic"):
+        shutil.copy(build_object(name), FOLDER)
     (FOLDER / "wrapper.c").write_text(WRAPPER)
     with leaving_nothing(), Service(config()) as running:
         yield running
@@ -92,7 +103,7 @@ def test_each_kind_of_section_counts_its_hits(service, work):
         **dict.fromkeys(("kprobe", "kretprobe", "ksyscall", "perf_form", "tracepoint"), 30),
         **dict.fromkeys(("raw_tp", "tp_btf", "fentry", "fexit", "lsm"), 20),
     }
-    assert metrics.value("wrapper_signals_total", key=SIGWINCH) == before + 20
+    assert metrics.value("wrapper_signals_total", key=SIGWINCH) == before + 20, service.log
 
 
 def test_an_object_waits_for_its_module_and_an_xdp_program_gives_way_to_its_successor(service, work):
@@ -110,3 +121,20 @@ def test_an_object_waits_for_its_module_and_an_xdp_program_gives_way_to_its_succ
     finally:
         sh("rmmod dummy")
     service.wait(lambda metrics: metrics.state("named") == ("waiting", "module"))
+
+
+def test_tc_programs_count_each_direction_and_decide_or_are_refused_before_linux_6_6(service):
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 6):
+        assert service.wait().state("traffic") == ("failed", "unsupported")
+        assert "use Linux 6.6 or later" in service.log
+        return
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as loopback:
+        loopback.bind(("lo", PROTOCOL))
+        loopback.settimeout(PATIENCE)
+        for _ in range(4):
+            with pytest.raises(OSError, match="No buffer space"):
+                loopback.sendto(b"egress drops this", ("lo", PROTOCOL))
+        for frame in (b"first", b"ingress drops this", b"last"):
+            loopback.sendto(frame, ("lo", PROTOCOL))
+        assert [loopback.recv(100) for _ in range(2)] == [b"first", b"last"]
+    assert service.wait().by("traffic_frames_total", "key") == {"egress": 7, "ingress": 3}
