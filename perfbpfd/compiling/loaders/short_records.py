@@ -20,7 +20,7 @@ from perfbpfd.kernel.syscalls import Handle
 if TYPE_CHECKING:
     from perfbpfd.compiling.loaders.bytecode import Bytecode
 
-Code = TypeVar("Code", bound="Bytecode")
+AnyBytecode = TypeVar("AnyBytecode", bound="Bytecode")
 
 # The sender's name in an object's BTF.
 SENDER_NAME = "perfbpfd_send_record"
@@ -122,8 +122,8 @@ def _calls_that_may_be_short(code: bytes, sizes: Mapping[int, int]) -> Iterator[
 
 
 def with_sender(
-    programs: Mapping[str, Code], maps: Mapping[int, bpf.MapSpec], record_sizes: Mapping[int, int]
-) -> tuple[dict[str, Code], dict[int, bpf.MapSpec]]:
+    programs: Mapping[str, AnyBytecode], maps: Mapping[int, bpf.MapSpec], record_sizes: Mapping[int, int]
+) -> tuple[dict[str, AnyBytecode], dict[int, bpf.MapSpec]]:
     """A probe's programs with the sender where they need it, and its maps with the sender's memory.
 
     `record_sizes` has the size of a whole record for each perf event array that is read, by its placeholder.

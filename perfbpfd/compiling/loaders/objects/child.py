@@ -161,41 +161,38 @@ class _Relocator:
         while item := getattr(self._lib, f"bpf_object__next_{kind}")(object_, item):
             yield item
 
-    def _describe(self, map_: int) -> RelocatedMap:
-        """A map as the object declares it."""
+    def _declared_spec(self, map_: int) -> bpf.MapSpec:
         lib = self._lib
-        name = lib.bpf_map__name(map_).decode(errors="replace")
-        spec = bpf.MapSpec(name, *(getattr(lib, f"bpf_map__{field}")(map_) for field in _SHAPE))
-        made = RelocatedMap(-1, spec, {"map_extra": lib.bpf_map__map_extra(map_)})
-        made.was_to_be_pinned = bool(lib.bpf_map__pin_path(map_))
-        if inner := lib.bpf_map__inner_map(map_):
-            made.inner = self._describe(inner)
-            made.spec = replace(spec, companion=made.inner.spec)
-        if lib.bpf_map__is_internal(map_):
-            # libbpf puts the object's name before that of a standard section.
-            made.section = name[name.index(".") :]
-        return made
+        shape = (getattr(lib, f"bpf_map__{field}")(map_) for field in _SHAPE)
+        spec = bpf.MapSpec(lib.bpf_map__name(map_).decode(errors="replace"), *shape)
+        inner = lib.bpf_map__inner_map(map_)
+        return replace(spec, companion=self._declared_spec(inner)) if inner else spec
 
     def _prepare(self, map_: int) -> RelocatedMap:
         """Describe a map, and make the one that libbpf is to use here private and small."""
-        lib, made = self._lib, self._describe(map_)
+        lib, spec = self._lib, self._declared_spec(map_)
+        made = RelocatedMap(-1, spec, {"map_extra": lib.bpf_map__map_extra(map_)})
+        if lib.bpf_map__is_internal(map_):
+            # libbpf puts the object's name before that of a standard section.
+            made.section = spec.name[spec.name.index(".") :]
+        made.was_to_be_pinned = bool(lib.bpf_map__pin_path(map_))
         lib.bpf_map__set_pin_path(map_, None)
-        lib.bpf_map__set_max_entries(map_, _stand_in_spec(made.spec).entries)
-        if made.inner:
-            lib.bpf_map__set_inner_map_fd(map_, _create_stand_in(made.inner.spec))
-        if made.spec.type in bpf.OUTPUTS:
+        lib.bpf_map__set_max_entries(map_, _stand_in_spec(spec).entries)
+        if spec.companion:
+            lib.bpf_map__set_inner_map_fd(map_, _create_stand_in(spec.companion))
+        if spec.type in bpf.OUTPUTS:
             # An output may declare its records' type as that of its values, which the kernel must not see.
-            size = 0 if made.spec.type == bpf.MAP_RINGBUF else 4
+            size = 0 if spec.type == bpf.MAP_RINGBUF else 4
             lib.bpf_map__set_key_size(map_, size)
             lib.bpf_map__set_value_size(map_, size)
-        elif made.spec.value_size > _LARGEST_VALUE:
+        elif spec.value_size > _LARGEST_VALUE:
             # libbpf would resize the BTF with the value. So it gets a map of ours, which has no types and no content.
-            if made.spec.type in bpf.HASHES_AND_ARRAYS:
+            if spec.type in bpf.HASHES_AND_ARRAYS:
                 made.further |= {field: getattr(lib, f"bpf_map__{field}")(map_) for field in _TYPE_IDS}
             if made.section and not made.section.startswith(".bss"):
                 address = lib.bpf_map__initial_value(map_, ctypes.byref(c_size_t()))
-                made.content = ctypes.string_at(address, made.spec.value_size)
-            lib.bpf_map__reuse_fd(map_, _create_stand_in(made.spec))
+                made.content = ctypes.string_at(address, spec.value_size)
+            lib.bpf_map__reuse_fd(map_, _create_stand_in(spec))
         return made
 
     def _complete(self, made: RelocatedMap, map_: int, names: dict[tuple[bool, int], str]) -> None:

@@ -27,8 +27,8 @@ class ObjectMaps:
     def _create_one(self, wanted: RelocatedMap, spec: bpf.MapSpec, btf_fd: int) -> bpf.Map:
         further = dict(wanted.further, btf_fd=btf_fd if wanted.further.get("btf_value_type_id") else 0)
         with contextlib.ExitStack() as stack:
-            if wanted.inner:
-                model = self._create_one(wanted.inner, wanted.inner.spec, btf_fd)
+            if wanted.spec.companion:
+                model = bpf.Map.create(wanted.spec.companion, cpus=1)
                 further["inner_map_fd"] = stack.enter_context(model.handle).fd
             return bpf.Map.create(spec, len(cpus.possible()), **further)
 

@@ -26,8 +26,6 @@ class RelocatedMap:
     # For a section of global variables: its name, and its content unless that is all zeros.
     section: str = ""
     content: bytes = b""
-    # For a map of maps: what those are like.
-    inner: RelocatedMap | None = None
     # For a map of maps or of programs: by key, the name of the one that it begins with there.
     slots: dict[bytes, str] = field(default_factory=dict)
     was_to_be_pinned: bool = False

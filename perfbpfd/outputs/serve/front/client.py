@@ -16,7 +16,7 @@ from tornado.iostream import StreamClosedError
 from perfbpfd.outputs.export.negotiation import accepts_gzip
 from perfbpfd.outputs.serve.front.access import Access
 from perfbpfd.outputs.serve.front.bodies import Answer
-from perfbpfd.outputs.serve.front.channel import Channel
+from perfbpfd.outputs.serve.front.daemon_connection import DaemonConnection
 from perfbpfd.outputs.serve.front.routes import Request, answer_to
 from perfbpfd.outputs.serve.front.streams import Stream, TlsStream
 from perfbpfd.outputs.serve.messages import MAX_REQUEST_BYTES
@@ -36,7 +36,7 @@ class Client(httputil.HTTPServerConnectionDelegate, httputil.HTTPMessageDelegate
         self,
         stream: Stream,
         access: Access,
-        daemon: Channel,
+        daemon: DaemonConnection,
         on_sending: Callable[[Client], None],
         on_end: Callable[[Client], None],
     ) -> None:

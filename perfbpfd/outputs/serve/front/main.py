@@ -15,7 +15,7 @@ from perfbpfd.base.errors import ConfigError, HostError
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.kernel.confinement import confine
 from perfbpfd.outputs.serve.front.access import Access
-from perfbpfd.outputs.serve.front.channel import Channel
+from perfbpfd.outputs.serve.front.daemon_connection import DaemonConnection
 from perfbpfd.outputs.serve.front.server import Server
 from perfbpfd.outputs.serve.messages import SECONDS_BETWEEN_TICKS, Question, Subject
 
@@ -40,7 +40,7 @@ async def _run(listener: socket.socket) -> None:
     connection.socket.setblocking(True)
     connection.send(Question(0, Subject.SETTINGS))
     access = Access(connection.receive(WebSpec))
-    daemon = Channel(*await asyncio.open_connection(sock=connection.socket))
+    daemon = DaemonConnection(*await asyncio.open_connection(sock=connection.socket))
     loop.set_default_executor(ThreadPoolExecutor(max_workers=1))
     # This imports the last modules, which the user `nobody` may be unable to read.
     server = Server(listener, access, daemon)

@@ -11,7 +11,7 @@ from tornado.httputil import HTTPHeaders
 from perfbpfd.outputs.export.negotiation import negotiate
 from perfbpfd.outputs.serve.front.access import Access
 from perfbpfd.outputs.serve.front.bodies import Answer
-from perfbpfd.outputs.serve.front.channel import Channel
+from perfbpfd.outputs.serve.front.daemon_connection import DaemonConnection
 from perfbpfd.outputs.serve.messages import Subject, plain
 
 _PROFILES = "/profile/"
@@ -33,7 +33,7 @@ def _refusal(status: HTTPStatus, message: str) -> Answer:
     return Answer.of(plain(status, message))
 
 
-async def answer_to(request: Request, access: Access, daemon: Channel) -> Answer:
+async def answer_to(request: Request, access: Access, daemon: DaemonConnection) -> Answer:
     if not access.is_within_rate():
         return _refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many requests for this endpoint's rate_limit")
     if request.method not in ("GET", "HEAD"):

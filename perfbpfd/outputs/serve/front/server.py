@@ -11,8 +11,8 @@ from tornado.ioloop import IOLoop
 
 from perfbpfd.outputs.serve.front.access import Access
 from perfbpfd.outputs.serve.front.bodies import memory_of, share_pieces
-from perfbpfd.outputs.serve.front.channel import Channel
 from perfbpfd.outputs.serve.front.client import Client
+from perfbpfd.outputs.serve.front.daemon_connection import DaemonConnection
 from perfbpfd.outputs.serve.front.streams import Stream, TlsStream
 from perfbpfd.outputs.serve.messages import MAX_CONNECTIONS, MAX_REQUEST_BYTES, Subject
 
@@ -34,7 +34,7 @@ def _slowest(clients: Iterable[Client]) -> Client | None:
 class Server:
     """It accepts clients from when it is made. `finished` is set when it has retired, and its last client has gone."""
 
-    def __init__(self, listener: socket.socket, access: Access, daemon: Channel) -> None:
+    def __init__(self, listener: socket.socket, access: Access, daemon: DaemonConnection) -> None:
         self._listener = listener
         self._access = access
         self._daemon = daemon

@@ -14,7 +14,7 @@ from perfbpfd.outputs.serve.messages import Heading, Question, Subject
 _Key = tuple[Subject, tuple[str, ...]]
 
 
-class Channel:
+class DaemonConnection:
     """Sends questions, and hands each answer to those who wait for it."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
