@@ -46,12 +46,16 @@ def test_a_web_file_that_is_cut_short_is_refused(tmp_path, web, words):
     assert load(tmp_path).web.users == ()
 
 
-@pytest.mark.parametrize("text", [*NOTHING, "probes:\n", "listen: :1\ninclude:\nprobes:\n  # p: {kprobe: f}"])
+@pytest.mark.parametrize("text", ["", "\n \n", "null", "---\n", "\ufeff", "# Mine\nprobes:\n", "listen: :1\ninclude:"])
 def test_a_file_that_is_cut_short_is_refused_alone_and_in_a_folder(tmp_path, text):
     write(tmp_path, a_yaml="include: [forks]\nprobes:\n", b_yaml=text)
     assert refusal(tmp_path) == refusal(tmp_path / "b.yaml")
     assert refusal(tmp_path).startswith(f"{tmp_path}/b.yaml:1: the file is empty or cut short")
-    write(tmp_path, b_yaml="probes: {}")
+
+
+@pytest.mark.parametrize("text", ["probes: {}", "# probes:\n#   p: {kprobe: f}", "probes:\n  # p: {kprobe: f}"])
+def test_a_file_may_have_no_probes_on_purpose(tmp_path, text):
+    write(tmp_path, a_yaml="include: [forks]", b_yaml=text)
     assert [spec.name for spec in load(tmp_path).probes] == ["forks"]
 
 

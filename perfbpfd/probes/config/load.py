@@ -58,9 +58,12 @@ class _File:
 
     @property
     def seems_cut_short(self) -> bool:
-        """Whether it is empty, or has nothing under `include` and `probes` although it has such a key."""
+        """Whether it is empty, or has nothing under its `include` and `probes`, and not since that is commented out."""
         sections = [self.entries[name] for name in ("include", "probes") if name in self.entries]
-        return self.root is not None and all(node.value is None for node in sections or [self.root])
+        if self.root is None or any(node.value is not None for node in sections or [self.root]):
+            return False
+        first_line = min((node.head.line for node in sections), default=1)
+        return "#" not in "".join(yamlfile.rough_text(self.raw).splitlines()[first_line - 1 :])
 
 
 def _parse(path: str, text: str | None = None) -> _File:
@@ -186,7 +189,8 @@ def _build(files: list[_File], web_file: str | None) -> Config:
         # The web configuration may lie in the same folder as the others.
         files = [file for file in files if os.path.realpath(file.path) != os.path.realpath(web_file)] or files
     problems = [problem for file in files for problem in file.problems]
-    if empty := [file for file in files if file.seems_cut_short and not file.problems]:
+    is_all_empty = all(file.root and file.root.value is None for file in files)
+    if empty := [file for file in files if (is_all_empty or file.seems_cut_short) and not file.problems]:
         # This is likelier a full disk or a failed template than a wish to drop probes, their totals or a password.
         hint = "restore or remove it; for a file with no probes, write probes: {}"
         raise ConfigError(Problem("the file is empty or cut short", hint, place=Place(file.path, 1)) for file in empty)
