@@ -15,7 +15,7 @@ from perfbpfd.base.children.process import python_command
 from perfbpfd.reading.stacks import lookups, run
 from perfbpfd.reading.stacks.messages import WantsMappedFile
 from tests.support.daemon import wait_for
-from tests.support.profiles import among, held
+from tests.support.profiles import among, folded, held
 from tests.support.workloads import build
 
 WHOLE = "_start;main;direct;leaf"
@@ -58,9 +58,9 @@ def stacks_of(engine):
     return among(weights, *WHOLE.split(";"), "[lost]")
 
 
-def unwinders():
+def unwinders(parent=None):
     found = []
-    for child in psutil.Process().children():
+    for child in psutil.Process(parent).children():
         with contextlib.suppress(psutil.Error):
             found += [child] * ("stacks.child" in str(child.cmdline()))
     return found
@@ -82,6 +82,19 @@ def test_it_has_no_privilege_and_keeps_no_binary_open(engine, profile, process):
         assert (status["Seccomp"], status["NoNewPrivs"], status["Uid"].split()) == ("2", "1", ["65534"] * 4)
     files = {target for fd in Path(f"/proc/{unwinder.pid}/fd").iterdir() if (target := os.readlink(fd))[0] == "/"}
     assert files == {f"/proc/{unwinder.pid}/statm", "/memfd:reading (deleted)"}
+
+
+def test_it_gives_up_ambient_capabilities_and_needs_no_locked_memory(start, paths, process, tmp_path):
+    """As under the unit, it cannot change its user. And the ring is larger than what it could map by itself."""
+    capabilities = "+sys_admin,+dac_override,+sys_ptrace,+ipc_lock"
+    prefix = ["prlimit", "--memlock=0", "setpriv", "--reuid=65533"]
+    prefix += ["--inh-caps", capabilities, "--ambient-caps", capabilities]
+    probes = f"hits: {{uprobe: {paths}:leaf, profile: user, only: {{pid: {process.pid}}}}}"
+    daemon = start(probes, prefix=prefix, env={"CACHE_DIRECTORY": str(tmp_path / "cache")})
+    process.until_pause()
+    assert among(folded(daemon, "hits"), *WHOLE.split(";")) == {WHOLE: 10}
+    [unwinder] = unwinders(daemon.process.pid)
+    assert f"CapPrm:\t{0:016}" in Path(f"/proc/{unwinder.pid}/status").read_text() and unwinder.uids().real == 65533
 
 
 def test_a_stopped_one_holds_up_no_scrape_or_reload_and_is_replaced(engine, profile, process, scrape, caplog):
