@@ -7,7 +7,7 @@ import pytest
 from tests.support.daemon import NO_PRIVILEGE, cli
 from tests.support.kernel import without_symbols
 
-pytestmark = pytest.mark.one_kernel(1)
+pytestmark = pytest.mark.one_kernel(2)
 
 
 @pytest.mark.parametrize(("prefix", "status"), [((), "ok"), (NO_PRIVILEGE, "fail")])
