@@ -46,10 +46,13 @@ class ArenaReader(MetricReader):
         position, metric = totals.position, arena.metrics[totals.position]
         self._cpus = metric.per_cpu.count
         self._per_cpu = SeriesReader(metric.per_cpu, metric.feeds, totals, stored.cpus_table(generation, position))
-        self._exemplars = metric.exemplars and ExemplarReader(metric.per_cpu, metric.exemplars, self._per_cpu, totals)
-        self.slots = metric.slots and SlotReader(
-            words, metric, maps[metric.slots.keys_map], totals, stored.slots_table(generation, position)
-        )
+        self._exemplars: ExemplarReader | None = None
+        self.slots: SlotReader | None = None
+        if metric.exemplars:
+            self._exemplars = ExemplarReader(metric.per_cpu, metric.exemplars, self._per_cpu, totals)
+        if metric.slots:
+            keys, table = maps[metric.slots.keys_map], stored.slots_table(generation, position)
+            self.slots = SlotReader(words, metric, keys, totals, table)
         self._series = [self._per_cpu, self.slots.series] if self.slots else [self._per_cpu]
         # Every recorded hit goes to every metric, so the reader of the first one gives the books.
         books = _books_of(arena, maps) if position == 0 else []

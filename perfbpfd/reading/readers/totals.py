@@ -204,5 +204,6 @@ class ProbeTotals:
 
 
 def _add(books: dict[str, int], amounts: Mapping[str, int]) -> None:
-    """Add the amounts to the books of the same names."""
-    books.update({book: books.get(book, 0) + amount for book, amount in amounts.items()} if books else amounts)
+    """Add the amounts to the books of the same names. Mostly there is none yet, and a scrape is quicker for that."""
+    sums = {book: books.get(book, 0) + amount for book, amount in amounts.items()} if books else amounts
+    books.update(sums)
