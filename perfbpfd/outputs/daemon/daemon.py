@@ -204,7 +204,7 @@ class Daemon:
                 self._serve(self._config.web, self._answers)
             self._engine.apply(self._config)
         except FailedAfterChange as error:
-            log.error("a required probe has failed, though the rest of the reload took effect:\n%s", error)
+            log.error("a probe has failed, though the rest of the reload took effect:\n%s", error)
             succeeded = False
         except Stopped:
             return {"status": 1, "messages": ["the daemon is stopping"]}
