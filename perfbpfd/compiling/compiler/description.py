@@ -114,7 +114,7 @@ class SlotsDescription:
     # So many slots at the start are never on that list. They are the CPUs' lanes, or one that stands for no slot.
     reserved: int = 0
     # The table that leads from a key's hash to a slot. An arena of the first release has none.
-    homes: Run | None = None
+    shortcuts: Run | None = None
 
     @property
     def capacity(self) -> int:

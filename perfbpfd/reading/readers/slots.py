@@ -108,7 +108,7 @@ class SlotReader:
     def give_slots(self, keys: Sequence[bytes]) -> None:
         """Give as many of these keys a slot as fit. No program may have counted in this arena yet."""
         where, words = self.description, self._words
-        assert where.homes
+        assert where.shortcuts
         for slot, key in enumerate(keys[: self._keys.spec.entries], start=where.reserved):
             self._keys.update(key, struct.pack("Q", slot))
             first = where.slots.at(slot) + where.key_offset
@@ -116,8 +116,8 @@ class SlotReader:
             self._states[slot] = SlotState.LIVE
             words[where.claims] += 1
         if keys:
-            # With no home left at 0, programs ask the map of keys, and move each key to its home at its first hit.
-            words[where.homes.words()] = memoryview(array.array("Q", [where.reserved]) * where.homes.count)
+            # With no shortcut left at 0, programs ask the map of keys, and set each key's shortcut at its first hit.
+            words[where.shortcuts.words()] = memoryview(array.array("Q", [where.reserved]) * where.shortcuts.count)
 
     def sweep_lanes(self, write_journal: Callable[[], bool]) -> None:
         """Free the lanes that have become quiet, starting just after a `read`."""

@@ -51,8 +51,9 @@ class ArenaMetrics(Part):
         savings: Counter[str] = Counter()
         for metric, shape in zip(self._arena.metrics, self.shapes, strict=True):
             if slots := metric.slots:
-                # Its slots, the list of the free ones, and the buckets that lead to them.
-                words = slots.capacity * slots.slots.stride + slots.capacity + (slots.homes.count if slots.homes else 0)
+                # Its slots, the list of the free ones, and the shortcuts that lead to them.
+                shortcuts = slots.shortcuts.count if slots.shortcuts else 0
+                words = slots.capacity * slots.slots.stride + slots.capacity + shortcuts
                 option = "max_series" if shape.max_stacks is None else "max_stacks"
                 savings[option] += words * WORD + bytes_beyond_one_entry(self.maps[slots.keys_map], facts)
         return savings

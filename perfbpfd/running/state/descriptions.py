@@ -76,7 +76,7 @@ def _dump_slots(slots: SlotsDescription, with_printers: bool) -> Json:
         "cursor": slots.cursor,
         "claims": slots.claims,
         "reserved": slots.reserved,
-        "homes": slots.homes and _dump_run(slots.homes),
+        "homes": slots.shortcuts and _dump_run(slots.shortcuts),
     }
 
 
@@ -92,7 +92,7 @@ def _load_slots(stored: Json) -> SlotsDescription:
         cursor=stored["cursor"],
         claims=stored["claims"],
         reserved=stored.get("reserved", 0),
-        homes=Run(*stored["homes"]) if stored.get("homes") else None,
+        shortcuts=Run(*stored["homes"]) if stored.get("homes") else None,
     )
 
 

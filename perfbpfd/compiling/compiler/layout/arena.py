@@ -135,7 +135,7 @@ def _add_slots(arena: Layout, number: int, slots: Slots, metric: Series, cpus: i
     slot.align()
 
     arena.add(f"free_{number}", slots.capacity)
-    arena.add(f"homes_{number}", power_of_two(slots.capacity))
+    arena.add(f"shortcuts_{number}", power_of_two(slots.capacity))
     arena.align()
     arena.add(f"last_cpus_{number}", _WATCHED_SLOTS if slots.lanes else 1)
     arena.align()
@@ -225,7 +225,7 @@ def _describe_slots(arena: Layout, number: int, slots: Slots, cpus: int) -> desc
         cursor=arena.word(f"cursor_{number}"),
         claims=arena.word(f"claims_{number}"),
         reserved=slots.reserved(cpus),
-        homes=Run(arena.word(f"homes_{number}"), power_of_two(slots.capacity)),
+        shortcuts=Run(arena.word(f"shortcuts_{number}"), power_of_two(slots.capacity)),
     )
 
 

@@ -141,7 +141,7 @@ def _key_entries(slots: Slots) -> int:
     """The size of a metric's map of keys.
 
     The kernel rounds a map's buckets up to a power of two, so the spare slots would often double them.
-    In a large metric those need no entries: far more keys than that live at their homes, and not in the map.
+    In a large metric those need no entries: far more keys than that have a shortcut, and are not in the map.
     """
     return slots.capacity - _SPARE_SLOTS if slots.capacity > _LARGEST_SMALL_METRIC else slots.capacity
 

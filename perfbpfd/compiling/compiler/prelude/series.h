@@ -36,14 +36,14 @@
 
 #define IS_IN_USE(state) ((state) == SLOT_LIVE || (state) == SLOT_SPLIT)
 
-/* A key's place in the table `homes`. */
-#define HOME_OF(m, key) ({ \
+/* A key's place in the table `shortcuts`, whose entries are numbers of slots. */
+#define SHORTCUT_OF(m, key) ({ \
     u64 sum_ = 0, *ours_ = (u64 *)WORDS(&(key), sizeof(key)); \
     KEY_##m(HASH_WORD) \
-    INDEX_OF_HASH(sum_, A->homes_##m); \
+    INDEX_OF_HASH(sum_, A->shortcuts_##m); \
 })
-/* This CPU's own slot for keys with this home. The lanes of all CPUs are the first slots. */
-#define LANE(m, lanes, home) AT(A->slots_##m, CPU_INDEX * (lanes) + ((home) & ((lanes) - 1)))
+/* This CPU's own slot for keys with this shortcut. The lanes of all CPUs are the first slots. */
+#define LANE(m, lanes, shortcut) AT(A->slots_##m, CPU_INDEX * (lanes) + ((shortcut) & ((lanes) - 1)))
 
 enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64, LONGEST_KEY_COPIED_INLINE = 256 };
 
@@ -69,14 +69,14 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64, LONGEST_KEY_COPIED_IN
 
 /* The words of the series for the key of metric number `m`, which is in the frame.
  *
- * The first key with a home lives there, and only later ones go into the map of keys. Both places give hints, which
- * are checked against the slot. A home that is still 0 has never had a key, so the map need not be asked. A new key
- * takes a free slot. Two CPUs may both take one for the same key: the loser counts its hit in its own slot, as an
- * orphan, and the daemon adds the two up. With no slot left, the hit goes to the overflow series. */
+ * A shortcut leads to the slot of the first key that hashes to it, and only later ones go into the map of keys. Both
+ * give hints, which are checked against the slot. A shortcut that is still 0 has never had a key, so the map need not
+ * be asked. A new key takes a free slot. Two CPUs may both take one for the same key: the loser counts its hit in its
+ * own slot, as an orphan, and the daemon adds the two up. With no slot left, the hit goes to the overflow series. */
 #define FIND_SERIES(m, keys_map, lanes) ({ \
     __label__ in_use_, found_, done_; \
-    u64 *series_, number_, home_ = HOME_OF(m, F->key_##m), tenant_ = ONCE(A->homes_##m[home_]); \
-    struct slot_##m *slot_ = AT(A->slots_##m, tenant_); \
+    u64 *series_, number_, shortcut_ = SHORTCUT_OF(m, F->key_##m), hint_ = ONCE(A->shortcuts_##m[shortcut_]); \
+    struct slot_##m *slot_ = AT(A->slots_##m, hint_); \
     u64 its_state_; \
     if (LIKELY(HOLDS_KEY(m, slot_, its_state_))) { \
         if (LIKELY(its_state_ == SLOT_LIVE)) \
@@ -85,14 +85,14 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64, LONGEST_KEY_COPIED_IN
             goto in_use_; \
     } \
     FORGET_ADDRESSES(); \
-    u64 is_vacant_ = SETTLE(!tenant_ || !IS_IN_USE(its_state_) || HOME_OF(m, slot_->key) != home_); \
-    u64 *known_ = tenant_ ? map_lookup(MAP(keys_map), &F->key_##m) : 0; \
+    u64 is_vacant_ = SETTLE(!hint_ || !IS_IN_USE(its_state_) || SHORTCUT_OF(m, slot_->key) != shortcut_); \
+    u64 *known_ = hint_ ? map_lookup(MAP(keys_map), &F->key_##m) : 0; \
     if (known_) { \
         number_ = ONCE(*known_); \
         slot_ = AT(A->slots_##m, number_); \
         if (HOLDS_KEY(m, slot_, its_state_) && IS_IN_USE(its_state_)) { \
             if (is_vacant_) \
-                SWAP_IF(*AT(A->homes_##m, home_), tenant_, number_); \
+                SWAP_IF(*AT(A->shortcuts_##m, shortcut_), hint_, number_); \
             goto in_use_; \
         } \
     } \
@@ -107,7 +107,7 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64, LONGEST_KEY_COPIED_IN
         slot_ = AT(A->slots_##m, word); \
         if (!TAKE_SLOT(m, slot_)) \
             continue; \
-        if (is_vacant_ ? SWAP_IF(*AT(A->homes_##m, home_), tenant_, word) != tenant_ \
+        if (is_vacant_ ? SWAP_IF(*AT(A->shortcuts_##m, shortcut_), hint_, word) != hint_ \
                        : map_update(MAP(keys_map), &F->key_##m, &word, IF_NEW)) \
             ONCE(slot_->state) = SLOT_ORPHAN; \
         goto found_; \
@@ -117,7 +117,7 @@ enum { TRIES_FOR_A_FREE_SLOT = 8, HITS_BETWEEN_LOOKS = 64, LONGEST_KEY_COPIED_IN
 in_use_: \
     FORGET_ADDRESSES(); \
     if ((lanes) && its_state_ == SLOT_SPLIT) { \
-        struct slot_##m *lane_ = LANE(m, lanes, home_); \
+        struct slot_##m *lane_ = LANE(m, lanes, shortcut_); \
         if (HOLDS_KEY(m, lane_, its_state_) && its_state_ == SLOT_LIVE) \
             slot_ = lane_; \
     } \
@@ -135,14 +135,14 @@ done_: \
  * only read the shared slot. The daemon adds the lanes to the series, and frees those that have become quiet. */
 #define LOOK_FOR_SHARING(m, lanes, series) do { \
     FORGET_ADDRESSES(); \
-    u64 home_ = HOME_OF(m, F->key_##m), cpu_ = CPU_INDEX + 1; \
+    u64 shortcut_ = SHORTCUT_OF(m, F->key_##m), cpu_ = CPU_INDEX + 1; \
     u64 offset_ = (char *)(series) - (char *)A->slots_##m; \
     OPAQUE(offset_); \
     u64 number_ = offset_ / sizeof(struct slot_##m); \
     if (number_ < COUNT(A->cpus) * (lanes) || number_ >= COUNT(A->slots_##m)) \
         break; \
     u64 *last_cpu_ = AT(A->last_cpus_##m, number_ & (COUNT(A->last_cpus_##m) - 1)), last_ = ONCE(*last_cpu_); \
-    struct slot_##m *shared_ = AT(A->slots_##m, number_), *lane_ = LANE(m, lanes, home_); \
+    struct slot_##m *shared_ = AT(A->slots_##m, number_), *lane_ = LANE(m, lanes, shortcut_); \
     ONCE(*last_cpu_) = number_ << 32 | cpu_; \
     if (last_ >> 32 == number_ && (u32)last_ != cpu_) \
         SWAP_IF(shared_->state, SLOT_LIVE, SLOT_SPLIT); \
