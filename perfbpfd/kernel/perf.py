@@ -138,10 +138,10 @@ def _time_enabled(event: Handle) -> int:
 
 def _wait_for_clock(cpu: int) -> None:
     """Wait until the CPU's clock has moved, as a new event on that CPU shows."""
-    with open_event(Attr(TYPE_SOFTWARE, SW_DUMMY, flags=0), cpu) as witness:
-        began = _time_enabled(witness)
+    with open_event(Attr(TYPE_SOFTWARE, SW_DUMMY, flags=0), cpu) as clock:
+        began = _time_enabled(clock)
         deadline = time.monotonic() + _MOST_SECONDS_BETWEEN_TICKS
-        while _time_enabled(witness) == began and time.monotonic() < deadline:
+        while _time_enabled(clock) == began and time.monotonic() < deadline:
             time.sleep(0.001)
 
 

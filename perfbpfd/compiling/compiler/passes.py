@@ -40,7 +40,7 @@ class CompiledProbe:
     # For each site, the number of its hook and its programs. Ends come before the starts that they close.
     programs: tuple[tuple[int, tuple[Program, ...]], ...]
     sweeper: str | None
-    witness: str | None
+    skip_detector: str | None
     # The placements that are used, of the probe's own hook and then of its `until`.
     placements: tuple[tuple[Placement, ...], ...]
     watches: Watches | None
@@ -171,7 +171,7 @@ class _Compiler:
             model.layout.shared,
             tuple(programs),
             emit.sweeper(),
-            emit.witness(),
+            emit.skip_detector(),
             tuple(map(tuple, used)),
             self._skips.watches,
             (*warnings, *self._skips.warnings),

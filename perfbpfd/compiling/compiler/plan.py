@@ -20,7 +20,7 @@ from perfbpfd.compiling.compiler.program_sites import (
     resolve_function,
 )
 from perfbpfd.compiling.compiler.sites import Placement, count_sites, resolve_hooks, site_id
-from perfbpfd.compiling.compiler.watches import WITNESS_POINT, Watches
+from perfbpfd.compiling.compiler.watches import SKIP_DETECTOR_POINT, Watches
 from perfbpfd.host import privileges
 from perfbpfd.host.elf import libdw
 from perfbpfd.host.facts import Facts
@@ -122,8 +122,8 @@ class Plan:
 
     @property
     def sites(self) -> list[SiteHooks]:
-        """The groups that the probe's targets matched, which is all but a witness."""
-        return [group for group in self.groups if group.hooks[0].point is not WITNESS_POINT]
+        """The groups that the probe's targets matched, which is all but a skip detector."""
+        return [group for group in self.groups if group.hooks[0].point is not SKIP_DETECTOR_POINT]
 
     @property
     def chosen(self) -> tuple[str, ...]:
@@ -154,9 +154,9 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
             for each in programs
         )
         groups.append(_site_hooks(programs[0].placement, variant.choice_for(number), *hooks))
-    if compiled.witness:
-        witness = Hook(WITNESS_POINT, compiled.witness, is_end=True)
-        groups.insert(0, SiteHooks("sched_switch", "rawtracepoint", None, (witness,), optional=False))
+    if compiled.skip_detector:
+        detector = Hook(SKIP_DETECTOR_POINT, compiled.skip_detector, is_end=True)
+        groups.insert(0, SiteHooks("sched_switch", "rawtracepoint", None, (detector,), optional=False))
     sites = [[placement.site for placement in placements] for placements in compiled.placements]
     warnings = [warning for each in resolved for warning in each.warnings]
     warnings += compiled.warnings

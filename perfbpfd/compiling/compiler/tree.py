@@ -259,7 +259,7 @@ class CheckedProbe:
     exclusive: bool
     skip_check: SkipCheck | None = None
     # As in SkipPlan.
-    witnessed: int | None = None
+    holding_off_id: int | None = None
 
     def parts(self) -> Iterator[Node]:
         """Every node of every value that its hooks read."""

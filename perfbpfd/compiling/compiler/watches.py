@@ -25,7 +25,8 @@ _UNWATCHED = "if the kernel skips one of its hooks, an end may be timed from an 
 
 # Above 0 while the kernel holds off all kprobe and tracepoint programs on a CPU.
 _HOLDING_OFF = "bpf_prog_active"
-WITNESS_POINT = AttachPoint("witness", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint="sched_switch")
+# Its identity is part of the names in the store, so it stays as 0.1.0 wrote it.
+SKIP_DETECTOR_POINT = AttachPoint("witness", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint="sched_switch")
 
 
 @frozen
@@ -46,9 +47,9 @@ class SkipPlan:
     """What a probe does to notice skips, and what it cannot do."""
 
     watches: Watches | None = None
-    # Where the kernel does not count them, a witness at each switch of tasks looks for their cause. This is the id in
-    # BTF of the variable that it reads.
-    witnessed: int | None = None
+    # Where the kernel does not count them, a skip detector looks for their cause at each switch of tasks. This is the
+    # id in BTF of the variable that it reads.
+    holding_off_id: int | None = None
     warnings: tuple[str, ...] = ()
 
 
@@ -84,5 +85,5 @@ def plan_for_skips(spec: ProbeSpec, hooks: Sequence[Sequence[Placement]], facts:
     btf = facts.btf()
     # The kernel finds the variable's address in kallsyms, which need not have variables.
     if btf and (variable := btf.find(_HOLDING_OFF, VARIABLE)) and facts.symbols.first_named(_HOLDING_OFF):
-        return replace(plan, witnessed=variable)
+        return replace(plan, holding_off_id=variable)
     return replace(plan, warnings=(*plan.warnings, f"{_UNWATCHED}; use fentry or rawtracepoint on this kernel"))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
 from perfbpfd.compiling.compiler.links import with_links
 from perfbpfd.compiling.compiler.plan import Hook, SiteHooks
-from perfbpfd.compiling.compiler.watches import WITNESS_POINT
+from perfbpfd.compiling.compiler.watches import SKIP_DETECTOR_POINT
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.compiling.loaders.bytecode import Gate
@@ -171,7 +171,7 @@ class HookSet:
                 raise Stopped
             try:
                 self._attach_site(group, build, switch)
-                has_a_site |= group.hooks[0].point is not WITNESS_POINT
+                has_a_site |= group.hooks[0].point is not SKIP_DETECTOR_POINT
             except ProcessLookupError:
                 has_a_site = True
             except _TooManyProcesses as error:

@@ -192,7 +192,7 @@ def check_probe(
         skip_check = _skip_check(spec, skips.watches, end) if skips.watches else None
         start, recording = _two_hooks(spec, scope, end, Scope(second, setting))
         exclusive = first.point.exclusive and second.point.exclusive
-        probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.witnessed)
+        probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.holding_off_id)
     if facts.cgroup_root is None and probe.names_cgroups:
         raise ProbeError(
             Reason.UNSUPPORTED,

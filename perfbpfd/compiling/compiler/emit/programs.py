@@ -1,4 +1,4 @@
-"""The bodies of a probe's programs: its start, the hook that records, its sweeper and its witness."""
+"""The bodies of a probe's programs: its start, the hook that records, its sweeper and its skip detector."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ class Programs:
         emit_filter(reader, hook.filter, shared.table.recording_entries)
         if start and self._layout.has_frame_in_scratch:
             out.add("CHECK_NONE_SINCE_START(crowded, busy);")
-        if self._probe.witnessed:
+        if self._probe.holding_off_id:
             out.add("CHECK_NONE_SINCE_START(held_off, skipped);")
         if self._probe.skip_check:
             _check_skips(reader, self._probe.skip_check, "ended" if hook.uses_latency else "now()")
@@ -130,14 +130,14 @@ class Programs:
         lines += ["struct arena *A = THE_ARENA;", f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
         return "\n".join(lines)
 
-    def witness(self) -> str | None:
+    def skip_detector(self) -> str | None:
         """The program that notes when the kernel holds off the others, if the probe needs one."""
-        if self._probe.witnessed is None:
+        if self._probe.holding_off_id is None:
             return None
         lines = declarations(self._shared.arena)
         lines += [
             "struct arena *A = THE_ARENA;",
-            f"if (ARE_PROGRAMS_HELD_OFF({self._probe.witnessed})) NOTE(held_off);",
+            f"if (ARE_PROGRAMS_HELD_OFF({self._probe.holding_off_id})) NOTE(held_off);",
         ]
         return "\n".join((*lines, "return 0;"))
 

@@ -149,7 +149,7 @@ def lay_out_arena(contents: Contents) -> Layout:
     arena.add("timeout")
     arena.add("wall_clock_offset")
     arena.add("bank")
-    # When a program last found no scratch block, and when the witness last found programs held off.
+    # When a program last found no scratch block, and when the skip detector last found programs held off.
     arena.add("crowded")
     arena.add("held_off")
     arena.add("tables", 2 * contents.table_words)
