@@ -23,7 +23,7 @@ class MapId(enum.IntEnum):
     CGROUPS = 4
     # These lie beyond those of the metrics, which take the lowest that are free.
     PODS = 61
-    STEPS = 62
+    RULES = 62
     STACKS = 63
 
 

@@ -33,7 +33,7 @@ class UserStacks(Part):
 
     def __init__(self, plan: Plan) -> None:
         spec = plan.spec
-        self.maps = {each: plan.maps[each] for each in (MapId.STEPS, MapId.STACKS) if each in plan.maps}
+        self.maps = {each: plan.maps[each] for each in (MapId.RULES, MapId.STACKS) if each in plan.maps}
         self._key = plan.stack_key
         self.topics = {Topic.USER_CODE, *(column.printer.topic for column in (self._key.columns if self._key else ()))}
         self._ring_pages = spec.ring_pages
@@ -58,7 +58,7 @@ class UserStacks(Part):
         self._table = self.around.totals.kept(StackTable)
         key_size = struct.calcsize(self._key.format) if self._key else 0
         pages = self._pages(len(cpus.online()))
-        self._channel = Channel(self._pid, maps.get(MapId.STACKS), maps.get(MapId.STEPS), pages, key_size, self._add)
+        self._channel = Channel(self._pid, maps.get(MapId.STACKS), maps.get(MapId.RULES), pages, key_size, self._add)
         unwinder.open(self._channel)
         self.resources.callback(unwinder.close, self._channel)
 

@@ -37,8 +37,8 @@ _HEADERS = (
     "pods.h",
     "stacks.h",
 )
-_OF_STEPS = (
-    *("INDEX_BITS", "TAG_BITS", "RULE_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
+_OF_RULE_TABLE = (
+    *("INDEX_BITS", "TAG_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
     *("MULTIPLIER", "FROM_FRAME_POINTER", "OUTERMOST"),
 )
 
@@ -68,7 +68,8 @@ def _constants() -> dict[str, int]:
         "MOST_WALKED": record.MOST_WALKED,
         "STACK_PIECE": PIECE,
         "STACK_WORK_WORDS": WORK_WORDS,
-        **{f"STEP_{name}": getattr(rule_table, name) for name in _OF_STEPS},
+        "RULE_BITS": rule_table.RULE_BITS,
+        **{f"RULE_{name}": getattr(rule_table, name) for name in _OF_RULE_TABLE},
     }
 
 

@@ -79,41 +79,41 @@ static __always_inline u64 family_of(u64 mm, struct task_offsets at)
 {
     u64 word, start_stack = PLAIN_AT(mm + at.start_stack);
 
-    return (start_stack * STEP_MULTIPLIER ^ PLAIN_AT(mm + at.end_code)) * STEP_MULTIPLIER;
+    return (start_stack * RULE_MULTIPLIER ^ PLAIN_AT(mm + at.end_code)) * RULE_MULTIPLIER;
 }
 
 /* Walk up by the rules of stacks/rule_table.py. If that gets to the top, `end` is the size of what it wrote. */
 static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, u64 family)
 {
-    volatile u64 *steps = (void *)bpf_pseudo_fd(2, STEPS_MAP);
+    volatile u64 *rules = (void *)bpf_pseudo_fd(2, RULES_MAP);
     u64 word;
 
     to[0] = at->end = 0;
 #pragma nounroll
     for (u64 turn = 1; turn <= MOST_WALKED; turn++) {
         OPAQUE(turn);
-        u64 hash = ((*ELEMENT(to, turn, MOST_WALKED + 1) = at->after) + family) * STEP_MULTIPLIER;
-        u64 entry = steps[hash >> (64 - STEP_INDEX_BITS)], move = LOW_BITS(entry, STEP_RULE_BITS);
-        u64 kind = LOW_BITS(move, STEP_KIND_BITS), sizes = move >> STEP_KIND_BITS, distances = sizes >> STEP_SIZE_BITS;
+        u64 hash = ((*ELEMENT(to, turn, MOST_WALKED + 1) = at->after) + family) * RULE_MULTIPLIER;
+        u64 entry = rules[hash >> (64 - RULE_INDEX_BITS)], rule = LOW_BITS(entry, RULE_BITS);
+        u64 kind = LOW_BITS(rule, RULE_KIND_BITS), sizes = rule >> RULE_KIND_BITS, distances = sizes >> RULE_SIZE_BITS;
 
-        if (entry >> STEP_RULE_BITS != LOW_BITS(hash >> (64 - STEP_INDEX_BITS - STEP_TAG_BITS), STEP_TAG_BITS) || !kind)
+        if (entry >> RULE_BITS != LOW_BITS(hash >> (64 - RULE_INDEX_BITS - RULE_TAG_BITS), RULE_TAG_BITS) || !kind)
             break;
-        to[0] = to[0] * STEP_MULTIPLIER + move;
-        if (kind == STEP_OUTERMOST) {
+        to[0] = to[0] * RULE_MULTIPLIER + rule;
+        if (kind == RULE_OUTERMOST) {
             at->end = 8 * (turn + 1);
             break;
         }
-        u64 frame = IF_ZERO(kind ^ STEP_FROM_FRAME_POINTER, at->frame_pointer, at->stack_pointer);
+        u64 frame = IF_ZERO(kind ^ RULE_FROM_FRAME_POINTER, at->frame_pointer, at->stack_pointer);
 
-        frame += 8 * LOW_BITS(sizes, STEP_SIZE_BITS);
+        frame += 8 * LOW_BITS(sizes, RULE_SIZE_BITS);
         if (frame < at->stack_pointer)
             break;
         at->stack_pointer = frame;
-        /* A read that fails gives 0, for which there is no step. */
-        read_user(&word, 8, frame - 8 * (distances >> STEP_DISTANCE_BITS));
-        at->frame_pointer = IF_ZERO(distances >> STEP_DISTANCE_BITS, at->frame_pointer, word);
-        read_user(&word, 8, at->stack_pointer - 8 * LOW_BITS(distances, STEP_DISTANCE_BITS));
-        at->after = LOW_BITS(IF_ZERO(LOW_BITS(distances, STEP_DISTANCE_BITS), at->link, word), ADDRESS_BITS);
+        /* A read that fails gives 0, for which there is no rule. */
+        read_user(&word, 8, frame - 8 * (distances >> RULE_DISTANCE_BITS));
+        at->frame_pointer = IF_ZERO(distances >> RULE_DISTANCE_BITS, at->frame_pointer, word);
+        read_user(&word, 8, at->stack_pointer - 8 * LOW_BITS(distances, RULE_DISTANCE_BITS));
+        at->after = LOW_BITS(IF_ZERO(LOW_BITS(distances, RULE_DISTANCE_BITS), at->link, word), ADDRESS_BITS);
         at->link = 0;
     }
 }
