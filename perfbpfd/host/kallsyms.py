@@ -26,7 +26,7 @@ _MOST_GONE_MODULES = 32
 
 
 @frozen
-class Symbol:
+class KernelSymbol:
     """One line of kallsyms. The address is 0 where the kernel hides addresses."""
 
     address: int
@@ -35,7 +35,7 @@ class Symbol:
     module: str
 
     @classmethod
-    def parse(cls, line: bytes) -> Symbol:
+    def parse(cls, line: bytes) -> KernelSymbol:
         address, kind, name, *module = line.decode(errors="replace").split()
         return cls(int(address, 16), kind, name, "".join(module).strip("[]"))
 
@@ -60,16 +60,16 @@ class Kallsyms:
     def __init__(self, text: bytes) -> None:
         self._text = text
 
-    def containing(self, part: str) -> Iterator[Symbol]:
+    def containing(self, part: str) -> Iterator[KernelSymbol]:
         """The symbols whose line contains this text."""
         text, needle = self._text, part.encode()
         line_end = 0
         while line_end < len(text) and (found := text.find(needle, line_end)) >= 0:
             newline = text.find(b"\n", found)
             line_end = newline + 1 if newline >= 0 else len(text)
-            yield Symbol.parse(text[_line_start(text, found) : line_end])
+            yield KernelSymbol.parse(text[_line_start(text, found) : line_end])
 
-    def functions(self, pattern: str) -> Iterator[Symbol]:
+    def functions(self, pattern: str) -> Iterator[KernelSymbol]:
         """The functions whose name, without any compiler's suffix such as `.isra.0`, matches a name or a glob."""
         matches = re.compile(fnmatch.translate(pattern)).match
         for symbol in self.containing(_longest_literal(pattern)):
@@ -77,11 +77,11 @@ class Kallsyms:
             if symbol.is_function and (matches(plain_name) or symbol.name == pattern):
                 yield symbol
 
-    def first_named(self, name: str) -> Symbol | None:
+    def first_named(self, name: str) -> KernelSymbol | None:
         """The symbol that the kernel's own search by name finds: it goes through them in the order of this text."""
         return next((symbol for symbol in self.containing(" " + name) if symbol.name == name), None)
 
-    def aliases(self, symbol: Symbol) -> list[str]:
+    def aliases(self, symbol: KernelSymbol) -> list[str]:
         """All the names of one address, this one first."""
         others = self.containing(f"{symbol.address:016x} ") if symbol.address else ()
         return list(dict.fromkeys([symbol.name, *(other.name for other in others)]))
@@ -106,7 +106,7 @@ class AddressTable:
         )
         self.function = functools.lru_cache(_MOST_REMEMBERED)(functools.partial(_function, self._sorted_parts))
 
-    def nearest(self, address: int) -> Symbol | None:
+    def nearest(self, address: int) -> KernelSymbol | None:
         """The last symbol of any kind that is not above an address."""
         return _nearest(self._sorted_parts, address)
 
@@ -161,20 +161,20 @@ def _outside_modules(lines: list[bytes], module_lines: list[bytes]) -> list[byte
     return [line for line in lines if not any(low <= line[:_ADDRESS_DIGITS] <= high for low, high in taken)]
 
 
-def _nearest(sorted_parts: Iterable[bytes], address: int) -> Symbol | None:
+def _nearest(sorted_parts: Iterable[bytes], address: int) -> KernelSymbol | None:
     candidates = filter(None, (_symbol_at_or_below(part, address) for part in sorted_parts))
     nearest = max(candidates, key=lambda symbol: symbol.address, default=None)
     return nearest if nearest and nearest.address else None
 
 
-def _function(sorted_parts: Iterable[bytes], address: int) -> Symbol | None:
+def _function(sorted_parts: Iterable[bytes], address: int) -> KernelSymbol | None:
     nearest = _nearest(sorted_parts, address)
     if nearest is None or not nearest.is_function:
         return None
     return nearest if address - nearest.address < _LONGEST_FUNCTION else None
 
 
-def _symbol_at_or_below(text: bytes, address: int) -> Symbol | None:
+def _symbol_at_or_below(text: bytes, address: int) -> KernelSymbol | None:
     """The last symbol of a sorted text that is not above an address."""
 
     def address_of_line(position: int) -> bytes:
@@ -186,4 +186,4 @@ def _symbol_at_or_below(text: bytes, address: int) -> Symbol | None:
         return None
     # Of several names for one address, the kernel prints the first.
     start = bisect.bisect_left(range(end), address_of_line(end - 1), key=address_of_line)
-    return Symbol.parse(text[start : text.find(b"\n", start)])
+    return KernelSymbol.parse(text[start : text.find(b"\n", start)])

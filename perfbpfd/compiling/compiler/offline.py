@@ -17,7 +17,7 @@ from perfbpfd.compiling.compiler.check.columns import check_column
 from perfbpfd.compiling.compiler.check.constants import STRING_SIZE, Use
 from perfbpfd.compiling.compiler.check.filters import check_clause
 from perfbpfd.compiling.compiler.check.probe import check_amount
-from perfbpfd.compiling.compiler.check.scope import Scope, Setting
+from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.config.spec import HookSpec, ProbeSpec, ProgramSpec
@@ -59,7 +59,7 @@ class _OfflineScope(Scope):
 
     def __init__(self, source: Source, result_source: Source) -> None:
         site = Site(f"a {source.name}", AttachPoint("", 0))
-        super().__init__(Placement(source.name, "", site, at_return=False), Setting(Facts(), Named(())))
+        super().__init__(Placement(source.name, "", site, at_return=False), ProbeContext(Facts(), Named(())))
         self.types = _UnknownTypes()
         self._known = {**source.known_terms, "retval": result_source.known_terms.get("retval")}
 
@@ -91,7 +91,7 @@ class _OfflineScope(Scope):
         try:
             return super()._decoded(name, argument)
         except _NeedsKernel:
-            decoder = self.setting.decoders[name]
+            decoder = self.context.decoders[name]
             if decoder.any_result:
                 return replace(decoder.any_result, printer=decoder.any_result.printer or decoder.printer)
             if not decoder.takes_any_number:

@@ -26,7 +26,7 @@ from perfbpfd.host.elf import libdw
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.privileges import in_initial_namespace
 from perfbpfd.kernel import bpf
-from perfbpfd.probes.config.spec import MAX_TOTAL_SITES, ProbeSpec, ProgramSpec, Setting
+from perfbpfd.probes.config.spec import MAX_TOTAL_SITES, ObjectConstant, ProbeSpec, ProgramSpec
 from perfbpfd.probes.config.variants import Choice, Variant, variants
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.probes.sources import sources
@@ -97,7 +97,7 @@ class Plan:
     # The key in the records of its profile's user stacks.
     stack_key: RecordFormat | None = None
     # The constants through which an object learns where symbols of the kernel are.
-    kernel_addresses: tuple[Setting, ...] = ()
+    kernel_addresses: tuple[ObjectConstant, ...] = ()
 
     @property
     def topics(self) -> set[Topic | None]:

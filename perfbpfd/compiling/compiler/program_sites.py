@@ -8,7 +8,7 @@ from dataclasses import replace
 from perfbpfd.base.errors import ProbeError, Reason, mismatch
 from perfbpfd.compiling.compiler.sites import Placement, Resolved, alone_if, resolve
 from perfbpfd.host.facts import Facts, KernelTypes
-from perfbpfd.probes.config.spec import ObjectSpec, ProgramSpec, Setting, Targets
+from perfbpfd.probes.config.spec import ObjectConstant, ObjectSpec, ProgramSpec, Targets
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import Wanted, missing_target
 from perfbpfd.probes.sources.rawtracepoint import with_typed_arguments
@@ -86,7 +86,7 @@ def may_go_without(program: ProgramSpec, function: str, error: ProbeError) -> bo
     return program.exporter.goes_without(dict(program.object.sections)[function], error)
 
 
-def kernel_addresses(program: ProgramSpec, facts: Facts) -> tuple[Setting, ...]:
+def kernel_addresses(program: ProgramSpec, facts: Facts) -> tuple[ObjectConstant, ...]:
     """The constants that an ebpf_exporter file asks for with `kaddrs`. Raises ProbeError."""
     settings = []
     for name, constant, place in program.exporter.kaddrs if program.exporter else ():
@@ -96,5 +96,5 @@ def kernel_addresses(program: ProgramSpec, facts: Facts) -> tuple[Setting, ...]:
         if not symbol.address:
             message = f"kaddrs: the kernel hides the address of {name}"
             raise ProbeError(Reason.PERMISSION, message, "give CAP_SYSLOG, and set kernel.kptr_restrict below 2")
-        settings.append(Setting(constant, str(symbol.address), place))
+        settings.append(ObjectConstant(constant, str(symbol.address), place))
     return tuple(settings)

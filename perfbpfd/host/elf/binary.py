@@ -12,7 +12,7 @@ from perfbpfd.host.elf.functions import FunctionFinder
 from perfbpfd.host.elf.handover import OpenFile
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.spellings import spellings
-from perfbpfd.host.elf.symbols import Symbol, Symbols
+from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.kernel import elf_structs as elf
 
 # A USDT note begins with three addresses: of the probe, of the section .stapsdt.base, and of the semaphore.
@@ -67,7 +67,7 @@ class Binary:
                 notes.append(found)
         return tuple(notes)
 
-    def _named(self, name: str) -> list[Symbol]:
+    def _named(self, name: str) -> list[ElfSymbol]:
         by_name = self._symbols.by_name
         if name in by_name or "::" not in name:
             return by_name.get(name, [])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from perfbpfd.host.elf.image import STUBS, Image
 from perfbpfd.host.elf.instructions import MACHINES, Instruction, Kind, Pointer
-from perfbpfd.host.elf.symbols import Symbol, Symbols
+from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC
 
 _ADDRESS_TABLES = (".got", ".got.plt")
@@ -20,10 +20,10 @@ _LONGEST_STACK_CHECK = 48
 _LONGEST_SLOT_LOAD = 4
 _MAKES_FRAME = re.compile(r"sp,.*|.*\[sp.*!")
 # The choice of an indirect function of the same file, which has no name left. Those are routines such as memcpy.
-CHOSEN_ROUTINE = Symbol("", 0, 0, STT_GNU_IFUNC, is_defined=False)
+CHOSEN_ROUTINE = ElfSymbol("", 0, 0, STT_GNU_IFUNC, is_defined=False)
 
 # An address in this file, a function of another, or what a pointer holds.
-Target = int | Symbol | Pointer
+Target = int | ElfSymbol | Pointer
 
 
 class Undecodable(Exception):
@@ -57,8 +57,8 @@ class Piece:
         return [*self.calls, *(jump.target for jump in self.jumps)]
 
 
-class Code:
-    """Decodes what is asked for, once. Its methods raise Undecodable."""
+class Disassembly:
+    """The instructions of a binary, each decoded once, when it is asked for. Its methods raise Undecodable."""
 
     def __init__(self, image: Image, symbols: Symbols) -> None:
         self._image = image
@@ -125,7 +125,7 @@ class Code:
             for address in self._image.span(name)[::size]:
                 target = self._behind_stub(address)
                 named = self._symbols.at_address.get(target, [None])[0] if isinstance(target, int) else target
-                if isinstance(named, Symbol) and named.name:
+                if isinstance(named, ElfSymbol) and named.name:
                     yield address, size, named.name
 
     def _target(self, instructions: Sequence[Instruction], position: int, kind: Kind) -> Target:

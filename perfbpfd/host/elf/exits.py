@@ -11,11 +11,11 @@ import re
 from dataclasses import dataclass, field
 
 from perfbpfd.host.elf.answers import Exit, Needs, Returns
-from perfbpfd.host.elf.code import CHOSEN_ROUTINE, Code, Jump, Piece, Target, Undecodable
+from perfbpfd.host.elf.code import CHOSEN_ROUTINE, Disassembly, Jump, Piece, Target, Undecodable
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.instructions import Pointer
 from perfbpfd.host.elf.spellings import MANGLED
-from perfbpfd.host.elf.symbols import Symbol, Symbols
+from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 
 _MOST_EXITS = 64
 # A function that can reach more pieces of code than this is taken to unwind.
@@ -61,7 +61,7 @@ class Exits:
 class ExitFinder:
     """Finds the exits of the functions of one binary."""
 
-    def __init__(self, image: Image, symbols: Symbols, code: Code) -> None:
+    def __init__(self, image: Image, symbols: Symbols, code: Disassembly) -> None:
         self._image = image
         self._symbols = symbols
         self._code = code
@@ -92,7 +92,7 @@ class ExitFinder:
     def _uses_return_address(self, piece: Piece) -> bool:
         return piece.switches_stack or any(map(_USES_RETURN_ADDRESS.fullmatch, self._names_at(piece.start)))
 
-    def _is_harmless_import(self, symbol: Symbol) -> bool:
+    def _is_harmless_import(self, symbol: ElfSymbol) -> bool:
         if symbol is CHOSEN_ROUTINE or symbol.type == CHOSEN_ROUTINE.type or symbol.name.startswith(_OPERATOR_DELETE):
             return True
         if _CALLS_BACK.fullmatch(symbol.name) or _USES_RETURN_ADDRESS.fullmatch(symbol.name):
@@ -102,7 +102,7 @@ class ExitFinder:
     def _is_harmless(self, target: Target) -> bool:
         """Whether nothing that a call can reach will unwind, or look at the return address."""
         if not isinstance(target, int):
-            return isinstance(target, Symbol) and self._is_harmless_import(target)
+            return isinstance(target, ElfSymbol) and self._is_harmless_import(target)
         if target not in self._verdicts:
             try:
                 self._verdicts[target] = not self._symbols.is_go and self._reaches_no_harm(target)
@@ -159,7 +159,7 @@ class ExitFinder:
                     exits.found.append(self._exit(jump.address, is_return_probe=True))
                 elif isinstance(jump.target, int):
                     waiting.append(jump.target)
-                elif isinstance(jump.target, Symbol):
+                elif isinstance(jump.target, ElfSymbol):
                     name = jump.target.name
                     calls_back = bool(_CALLS_BACK.fullmatch(name) or _USES_RETURN_ADDRESS.fullmatch(name))
                     raise Unsafe(f"it ends by jumping to {name} in another file", calls_back and self._image.is_library)

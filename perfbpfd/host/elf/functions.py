@@ -14,11 +14,11 @@ from perfbpfd.host.elf.answers import Function, Functions, Needs, Returns
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.matching import Match, Matcher
 from perfbpfd.host.elf.spellings import MANGLED, RUST, go_identity
-from perfbpfd.host.elf.symbols import Symbol, Symbols
+from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.kernel.elf_structs import PF_X, STT_FUNC, STT_GNU_IFUNC
 
 if TYPE_CHECKING:
-    from perfbpfd.host.elf.code import Code
+    from perfbpfd.host.elf.code import Disassembly
     from perfbpfd.host.elf.exits import ExitFinder, Exits
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{1,16}")
@@ -40,11 +40,11 @@ class FunctionFinder:
         self._matcher = Matcher(symbols)
 
     @cached_property
-    def _code(self) -> Code:
+    def _code(self) -> Disassembly:
         """Capstone is slow to import, and a listing or a glob's count needs no code to be read."""
-        from perfbpfd.host.elf.code import Code
+        from perfbpfd.host.elf.code import Disassembly
 
-        return Code(self._image, self._symbols)
+        return Disassembly(self._image, self._symbols)
 
     @cached_property
     def _exit_finder(self) -> ExitFinder:
@@ -129,7 +129,7 @@ class FunctionFinder:
         extent = self._symbols.extent_around(address)
         if symbols or (extent and extent[0] == address and address not in self._symbols.at_address):
             # The user has chosen this very body, so even a clone's registers are read.
-            symbol = symbols[0] if symbols else Symbol(shown, address, 0, STT_FUNC)
+            symbol = symbols[0] if symbols else ElfSymbol(shown, address, 0, STT_FUNC)
             self._refuse_indirect([Match(shown, symbol.name, each) for each in symbols])
             return self._function(Match(shown, symbol.name, symbol), needs)
         try:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from perfbpfd.host.elf.spellings import Spelling, spellings, without_spaces
-from perfbpfd.host.elf.symbols import Symbol, Symbols
+from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 
 # What compilers add to the name of a copy of a function, or of a piece of it.
 _SUFFIX = re.compile(r"\.(cold|part|isra|constprop|specialized|argprom|argelim|llvm|lto_priv|localalias|__uniq)\b.*")
@@ -23,7 +23,7 @@ class Match(NamedTuple):
 
     shown: str
     stem: str
-    symbol: Symbol
+    symbol: ElfSymbol
 
     @property
     def suffix(self) -> str:
@@ -40,11 +40,11 @@ class Matcher:
 
     def __init__(self, symbols: Symbols) -> None:
         self._symbols = symbols
-        self.by_stem: dict[str, list[Symbol]] = defaultdict(list)
+        self.by_stem: dict[str, list[ElfSymbol]] = defaultdict(list)
         for symbol in symbols.functions:
             self.by_stem[self.stem_of(symbol)].append(symbol)
 
-    def stem_of(self, symbol: Symbol) -> str:
+    def stem_of(self, symbol: ElfSymbol) -> str:
         """In Go, a dot parts a package from any name at all."""
         is_go = self._symbols.is_go_function(symbol.address)
         return symbol.name if is_go or "." not in symbol.name else _SUFFIX.sub("", symbol.name)

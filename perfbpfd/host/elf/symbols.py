@@ -25,7 +25,7 @@ _FIRST_NAMED_VERSION, _VERSION_BITS = 2, 0x7FFF
 _LONGEST_NAME = 4096
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     """A name for an address. One that the file imports is not `is_defined`."""
 
     name: str
@@ -67,14 +67,14 @@ def _version_names(image: Image, strings: bytes) -> dict[int, str]:
     return {number: name for number, name in names.items() if number >= _FIRST_NAMED_VERSION}
 
 
-def _table(image: Image, section: str) -> list[Symbol]:
+def _table(image: Image, section: str) -> list[ElfSymbol]:
     """The symbols of one table, in its order."""
     if section not in image.sections or image.sections[section].header.sh_type not in (elf.SHT_SYMTAB, elf.SHT_DYNSYM):
         return []
     strings, symbols = image.file.content(image.sections[section].header.sh_link), []
     for name_at, info, in_section, value, size in _SYMBOL.iter_unpack(image.content(section)):
         name, _, version = _string(strings, name_at).partition("@")
-        symbols.append(Symbol(name, value, size, info & 0xF, version.lstrip("@"), info >> 4 == 0, in_section != 0))
+        symbols.append(ElfSymbol(name, value, size, info & 0xF, version.lstrip("@"), info >> 4 == 0, in_section != 0))
     if section == ".dynsym" and (numbers := memoryview(image.content(".gnu.version")).cast("H")):
         names = _version_names(image, strings)
         versions = (names.get(number & _VERSION_BITS, "") for number in numbers)
@@ -94,7 +94,7 @@ class Symbols:
         self.is_stripped = not own
         self.all = self.dynamic + own
         named = {symbol.address for symbol in own if symbol.is_function} if self.go else ()
-        self.all += (Symbol(go.name, at, go.size, elf.STT_FUNC) for at, go in self.go.items() if at not in named)
+        self.all += (ElfSymbol(go.name, at, go.size, elf.STT_FUNC) for at, go in self.go.items() if at not in named)
         self.functions = [each for each in self.all if each.is_function and each.is_defined and each.address]
 
     def is_go_function(self, address: int) -> bool:
@@ -102,7 +102,7 @@ class Symbols:
         return address in self.go or (self.is_go and not self.go)
 
     @cached_property
-    def by_name(self) -> dict[str, list[Symbol]]:
+    def by_name(self) -> dict[str, list[ElfSymbol]]:
         """The defined symbols."""
         found = defaultdict(list)
         for symbol in self.all:
@@ -111,7 +111,7 @@ class Symbols:
         return dict(found)
 
     @cached_property
-    def at_address(self) -> dict[int, list[Symbol]]:
+    def at_address(self) -> dict[int, list[ElfSymbol]]:
         """The functions."""
         found = defaultdict(list)
         for symbol in self.functions:

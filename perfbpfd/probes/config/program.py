@@ -12,7 +12,7 @@ from perfbpfd.probes.config import files, yamlfile
 from perfbpfd.probes.config.headers import read_headers
 from perfbpfd.probes.config.hooks import PROGRAM_SOURCE_OPTIONS, SOURCE_OPTIONS, targets_of
 from perfbpfd.probes.config.map_exports import C_NAME, MAP_EXPORT
-from perfbpfd.probes.config.spec import ProgramSpec, Setting, Targets
+from perfbpfd.probes.config.spec import ObjectConstant, ProgramSpec, Targets
 
 
 def named_hooks(settings: Settings) -> dict[str, tuple[Targets, ...]]:
@@ -59,7 +59,7 @@ def _object_program(path: str, settings: Settings) -> ProgramSpec:
         raise Problem(f"{path}: {problem.message}", *problem.hints, place=settings.places["file"]) from None
     compiled = replace(
         compiled,
-        constants=tuple(Setting(*each) for each in settings.values.get("constants", ())),
+        constants=tuple(ObjectConstant(*each) for each in settings.values.get("constants", ())),
         record_types=tuple((name, struct) for name, struct in settings.values.get("events", ()) if struct),
     )
     compiled, hooks = with_hooks(compiled, named_hooks(settings), settings.places["file"])

@@ -150,7 +150,7 @@ class MapExport:
 
 
 @frozen
-class Setting:
+class ObjectConstant:
     """The value for one of an object's constants, as it was written."""
 
     name: str
@@ -167,7 +167,7 @@ class ObjectSpec:
     # Each program, with the name of its section.
     sections: tuple[tuple[str, str], ...] = ()
     licence: bytes = b""
-    constants: tuple[Setting, ...] = ()
+    constants: tuple[ObjectConstant, ...] = ()
     # Outputs, each with the name of its records' struct.
     record_types: tuple[tuple[str, str], ...] = ()
     # The programs that run once, when the others have been attached.

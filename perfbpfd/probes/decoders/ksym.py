@@ -34,7 +34,7 @@ def _name(address: int, names: Names) -> str:
 
 
 @frozen
-class Symbol(Printer):
+class SymbolName(Printer):
     kind = "symbol"
     topic = Topic.SYMBOLS
     # Many addresses lie in one function.
@@ -122,4 +122,4 @@ def stack_in_system_call(types: Types) -> Value:
     return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size, may_be_empty=False, asks_task=has_btf), TaskStack())
 
 
-DECODERS = [Decoder("ksym", Symbol(), _capture)]
+DECODERS = [Decoder("ksym", SymbolName(), _capture)]

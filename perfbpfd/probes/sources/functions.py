@@ -11,7 +11,7 @@ from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import is_glob
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.kallsyms import Symbol
+from perfbpfd.host.kallsyms import KernelSymbol
 from perfbpfd.probes.language.types import Signature
 from perfbpfd.probes.sources.base import MAX_SITES, check_site_count, missing_target
 
@@ -35,7 +35,7 @@ _IS_UNSAFE = re.compile("|".join(map(fnmatch.translate, _UNSAFE))).match
 class Function:
     """A kernel function that can be probed. A clone is a copy that the compiler changed and gave a suffix."""
 
-    symbol: Symbol
+    symbol: KernelSymbol
     warnings: tuple[str, ...] = ()
 
     @property
@@ -67,7 +67,7 @@ def is_whole(name: str) -> bool:
     return "." not in name or _CLONE.fullmatch(name) is not None
 
 
-def is_traceable(symbol: Symbol, facts: Facts) -> bool:
+def is_traceable(symbol: KernelSymbol, facts: Facts) -> bool:
     """Whether ftrace may hook the function, as far as can be told.
 
     ftrace lists a function under only one of its names, so without addresses the kernel has to decide.
@@ -78,7 +78,7 @@ def is_traceable(symbol: Symbol, facts: Facts) -> bool:
     return not listed.isdisjoint(facts.symbols.aliases(symbol))
 
 
-def _obstacle(symbols: list[Symbol], facts: Facts) -> ProbeError | None:
+def _obstacle(symbols: list[KernelSymbol], facts: Facts) -> ProbeError | None:
     """Why the kernel would refuse this name, as far as can be told without asking it."""
     name = symbols[0].name
     if len(symbols) > 1:
@@ -125,9 +125,9 @@ def _missing(name: str, module: str, facts: Facts) -> ProbeError:
     )
 
 
-def _families(name: str, module: str, facts: Facts) -> dict[str, dict[str, list[Symbol]]]:
+def _families(name: str, module: str, facts: Facts) -> dict[str, dict[str, list[KernelSymbol]]]:
     """The symbols that match: by the function's name in the source, and then by its own name or a clone's."""
-    families: dict[str, dict[str, list[Symbol]]] = defaultdict(lambda: defaultdict(list))
+    families: dict[str, dict[str, list[KernelSymbol]]] = defaultdict(lambda: defaultdict(list))
     for symbol in facts.symbols.functions(name):
         wanted = is_whole(symbol.name) or (symbol.name == name and not _NEVER.match(name))
         present = not symbol.module or symbol.module in facts.loaded_modules

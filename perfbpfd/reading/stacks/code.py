@@ -7,11 +7,11 @@ import os
 
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf import golang
-from perfbpfd.host.elf.code import Code as Instructions
+from perfbpfd.host.elf.code import Disassembly
 from perfbpfd.host.elf.image import STUBS, Image
 from perfbpfd.host.elf.libdw import Rule, Rules
 from perfbpfd.host.elf.libelf import ElfFile
-from perfbpfd.host.elf.symbols import Symbol, Symbols
+from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks import dwarf, rules
@@ -38,7 +38,7 @@ _AFTER_SIGNAL = Rule(
 )
 
 
-class Code:
+class MappedCode:
     """The code behind a mapping.
 
     This base class stands for a file that could not be read: its frames have only their offsets, and stacks end there.
@@ -65,21 +65,21 @@ class Code:
         return None
 
 
-def _preference(symbol: Symbol) -> tuple[bool, int, int, str]:
+def _preference(symbol: ElfSymbol) -> tuple[bool, int, int, str]:
     """Of several names for one function, the one that people know best sorts first."""
     return symbol.is_local, len(symbol.name) - len(symbol.name.lstrip("_")), len(symbol.name), symbol.name
 
 
 def _stub_names(image: Image, symbols: Symbols) -> dict[int, tuple[int, str]]:
     """The size and the name of each stub through which the file calls a library, by its address."""
-    return {at: (size, f"{name}@plt") for at, size, name in Instructions(image, symbols).stubs()}
+    return {at: (size, f"{name}@plt") for at, size, name in Disassembly(image, symbols).stubs()}
 
 
 def _frameless_in_vdso(image: Image, symbols: Symbols) -> list[range]:
     """arm64's vDSO has no rules, but the functions that read the clock leave the stack alone."""
     if image.machine != "aarch64" or all(each.name != _SIGNAL_RETURN for each in symbols.dynamic):
         return []
-    code = Instructions(image, symbols)
+    code = Disassembly(image, symbols)
     frameless = (each for each in symbols.functions if each.size and not code.makes_frame(each.address))
     return [range(each.address, each.address + each.size) for each in frameless]
 
@@ -91,7 +91,7 @@ def _ends_of_clone(image: Image, symbols: Symbols) -> dict[int, range]:
     return {start: range(end, end + _END_OF_CLONE) for start, end in undescribed if image.read(end, 2) == _SYSCALL}
 
 
-class ElfCode(Code):
+class ElfCode(MappedCode):
     """An executable or a library. All that is needed of it is read at once, so that it does not stay open."""
 
     def __init__(self, path: str, image: Image, debug: Image | None) -> None:

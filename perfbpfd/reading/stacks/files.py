@@ -19,7 +19,7 @@ from perfbpfd.host.elf.handover import OpenFile
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel.syscalls import MACHINE
-from perfbpfd.reading.stacks.code import Code, ElfCode
+from perfbpfd.reading.stacks.code import ElfCode, MappedCode
 from perfbpfd.reading.stacks.messages import NOTE_BYTES, MappedFile, Wanted, WantsMappedFile
 
 VDSO = "[vdso]"
@@ -28,7 +28,7 @@ VDSO = "[vdso]"
 class _LastFound(NamedTuple):
     """The code that an inode has led to, and the times of the mappings of it that need no further lookup."""
 
-    code: Code
+    code: MappedCode
     times: range
 
 
@@ -40,8 +40,8 @@ class Files:
         self.ask = ask
         self._note = note
         self._vdso_content = vdso
-        self._vdso: Code | None = None
-        self._by_identity: dict[str, Code] = {}
+        self._vdso: MappedCode | None = None
+        self._by_identity: dict[str, MappedCode] = {}
         self._by_inode: dict[tuple[tuple[int, int], int, str], _LastFound] = {}
 
     @contextlib.contextmanager
@@ -53,18 +53,18 @@ class Files:
             yield
         self._note[0] = 0
 
-    def code(self, mapping: Mapping, pids: tuple[int, ...]) -> Code:
+    def code(self, mapping: Mapping, pids: tuple[int, ...]) -> MappedCode:
         """The code behind a mapping. `pids` are its process and the ancestors of that."""
         if mapping.path == VDSO:
             self._vdso = self._vdso or ElfCode(VDSO, Image.of_bytes(self._vdso_content), None)
-            return self._vdso if mapping.start >> 32 else Code(VDSO)
+            return self._vdso if mapping.start >> 32 else MappedCode(VDSO)
         inode, asked_at = (mapping.device, mapping.inode, mapping.path), time.monotonic_ns()
         last = self._by_inode.get(inode)
         if last and mapping.time in last.times:
             return last.code
         file, is_gone = self.ask(WantsMappedFile(mapping, pids)) or MappedFile(None, is_gone=True)
         if file is None:
-            return last.code if last and is_gone else Code(mapping.path)
+            return last.code if last and is_gone else MappedCode(mapping.path)
         try:
             # If the device differs, as on btrfs, another file may have the same numbers.
             is_only_one = mapping.has_device_of(os.fstat(file.fd))
@@ -75,8 +75,8 @@ class Files:
         self._by_inode[inode] = _LastFound(code, range(since, asked_at) if is_only_one else range(0))
         return code
 
-    def _read(self, file: OpenFile, path: str) -> Code:
-        code = Code(path)
+    def _read(self, file: OpenFile, path: str) -> MappedCode:
+        code = MappedCode(path)
         with self.reading(file.copy):
             try:
                 image = Image(os.dup(file.fd))

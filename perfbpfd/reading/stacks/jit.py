@@ -15,7 +15,7 @@ from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.reading.stacks import rules
-from perfbpfd.reading.stacks.code import Code
+from perfbpfd.reading.stacks.code import MappedCode
 from perfbpfd.reading.stacks.files import Files
 from perfbpfd.reading.stacks.frames import GENERATED, packed
 from perfbpfd.reading.stacks.messages import PerfMap, WantsPerfMap
@@ -27,7 +27,7 @@ _MOST_REPLACED = 4096
 _COMPACT_RULE = rules.compact(rules.BY_FRAME_POINTER)
 
 
-class JitCode(Code):
+class JitCode(MappedCode):
     """The generated code of one process. Offsets are addresses."""
 
     def __init__(self, files: Files, pid: int, began: int) -> None:

@@ -16,7 +16,7 @@ from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel import perf
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.reading.stacks import rules
-from perfbpfd.reading.stacks.code import Code
+from perfbpfd.reading.stacks.code import MappedCode
 from perfbpfd.reading.stacks.files import VDSO, Files
 from perfbpfd.reading.stacks.frames import NOWHERE, packed
 from perfbpfd.reading.stacks.jit import JitCode
@@ -66,11 +66,11 @@ class Space:
         self.mappings = list(mappings)
         self.learned = Learned()
         self._files = files
-        self._code: dict[Mapping, Code] = {}
+        self._code: dict[Mapping, MappedCode] = {}
         self._jit: JitCode | None = None
         self._looked_at = 0.0
         # The latest mappings that others have replaced: when, and with their code if that had been read.
-        self._replaced: list[tuple[int, Mapping, Code | None]] = []
+        self._replaced: list[tuple[int, Mapping, MappedCode | None]] = []
 
     def forked(self, pid: int, began: int) -> Space:
         child = Space(self._files, (pid, *self.pids[:_MOST_ANCESTORS]), began, self.mappings)
@@ -106,7 +106,7 @@ class Space:
         mapping = self.mappings[position] if position >= 0 else None
         return mapping if mapping and address < mapping.end else None
 
-    def _locate(self, address: int) -> tuple[Code, int] | None:
+    def _locate(self, address: int) -> tuple[MappedCode, int] | None:
         """The code at an address, and the offset in it."""
         mapping = self._mapping_at(address)
         if mapping is None or mapping.path == _OF_UPROBES:
@@ -118,7 +118,7 @@ class Space:
             self._code[mapping] = self._files.code(mapping, self.pids)
         return self._code[mapping], address - mapping.start + mapping.offset
 
-    def _named_rule_in(self, code: Code, offset: int) -> NamedRule:
+    def _named_rule_in(self, code: MappedCode, offset: int) -> NamedRule:
         with self._files.reading(code.copy):
             return code.named_rule(offset)
 

@@ -56,7 +56,7 @@ def check_column(scope: Scope, column: Column, string_size: int) -> tree.Column:
         # The value is only compared with the keys of the `map`, and never printed.
         string_size = STRING_SIZE
     else:
-        used = (scope.setting.decoders[part.name] for part in walk(column.value) if isinstance(part, Decode))
+        used = (scope.context.decoders[part.name] for part in walk(column.value) if isinstance(part, Decode))
         string_size = max([string_size, *(decoder.least_room for decoder in used)])
     constants = [rule.low for rule in column.rules]
     if any(constant.number is None for constant in constants):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.check.constants import Use
-from perfbpfd.compiling.compiler.check.scope import Scope, Setting
+from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.probes.decoders.string import is_string
 from perfbpfd.probes.language import nodes, syntax
@@ -22,13 +22,13 @@ class EndScope(Scope):
     """The second of two hooks. What it does not read itself, the start reads and saves for it."""
 
     def __init__(
-        self, placement: Placement, setting: Setting, start: Scope, is_return: bool, follows_pointers: bool
+        self, placement: Placement, context: ProbeContext, start: Scope, is_return: bool, follows_pointers: bool
     ) -> None:
         """With `is_return`, this hook is the return of the very call whose entry `start` is.
 
         With `follows_pointers`, it reads all memory itself, through the arguments that the start saved.
         """
-        super().__init__(placement, setting)
+        super().__init__(placement, context)
         self._start = start
         # A start that is itself a return has a `retval` of its own.
         self._late_terms = syntax.LATE_TERMS - {"retval"} if start.at_return else syntax.LATE_TERMS

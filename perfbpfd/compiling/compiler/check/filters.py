@@ -75,7 +75,7 @@ def _bytes_test(scope: Scope, value: Value, comparison: syntax.Comparison, const
         return tree.BytesTest(operator, Pattern.exactly(b""), can_search=True, needle=needle)
     text = "*" if operator in _MATCHES and constant.text == "**" else constant.text
     pattern = pattern_of(text, value, operator in _MATCHES, any_length)
-    return tree.BytesTest(operator, pattern, can_search=is_text and operator in _MATCHES and scope.setting.all_search)
+    return tree.BytesTest(operator, pattern, can_search=is_text and operator in _MATCHES and scope.context.all_search)
 
 
 def _with_constant(scope: Scope, comparison: syntax.Comparison, clause: syntax.Clause) -> tuple[Node, tree.Test]:

@@ -12,7 +12,7 @@ from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE, STR
 from perfbpfd.compiling.compiler.check.end_scope import EndScope
 from perfbpfd.compiling.compiler.check.filters import check_clause
 from perfbpfd.compiling.compiler.check.profile import check_profile
-from perfbpfd.compiling.compiler.check.scope import Scope, Setting
+from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.compiling.compiler.watches import SkipPlan, Watches
 from perfbpfd.host.facts import Facts
@@ -69,8 +69,8 @@ def check_amount(scope: Scope, spec: MeasureSpec) -> tree.Amount | None:
 def _metric(scope: Scope, metric: MetricSpec) -> tree.Metric:
     spec, measure = metric.measure, measures()[metric.measure.kind]
     amount = check_amount(scope, spec)
-    labels = _columns(scope, metric.labels, scope.setting.label_size)
-    exemplar = _columns(scope, metric.exemplar, min(scope.setting.label_size, MOST_EXEMPLAR_CHARACTERS))
+    labels = _columns(scope, metric.labels, scope.context.label_size)
+    exemplar = _columns(scope, metric.exemplar, min(scope.context.label_size, MOST_EXEMPLAR_CHARACTERS))
     return tree.Metric(amount, labels, measure.updates(spec), measure.feeds(spec), exemplar)
 
 
@@ -93,7 +93,7 @@ def _key(scope: Scope, hook: HookSpec, may_span_exec: bool, by_goroutine: bool) 
         with _at(hook.targets.place):
             return tuple(scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key)
     if by_goroutine:
-        registers = CONVENTIONS[scope.setting.facts.machine]
+        registers = CONVENTIONS[scope.context.facts.machine]
         return register(registers, registers.goroutine), scope.term("pid").word
     if may_span_exec:
         return Builtin(Fact.TASK_ADDRESS), scope.term("pid").word
@@ -106,11 +106,11 @@ def _recording_hook(
 ) -> tree.RecordingHook:
     """`until_scope` is for what is written inside `until`, and `scope` for everything else."""
     metrics = tuple(_metric(scope, metric) for metric in spec.metrics)
-    labels = _columns(scope, spec.hooks[0].labels, scope.setting.label_size)
+    labels = _columns(scope, spec.hooks[0].labels, scope.context.label_size)
     event = _columns(scope, spec.events, PRINTED_STRING_SIZE)
     when: tuple[tree.Clause, ...] = ()
     if spec.until:
-        labels += _columns(until_scope, spec.until.labels, scope.setting.label_size)
+        labels += _columns(until_scope, spec.until.labels, scope.context.label_size)
         event += _columns(until_scope, spec.until.events, PRINTED_STRING_SIZE)
         when = _filter(until_scope, spec.until.when, spec.until.when_place)
     uses_latency = any("latency" in syntax.terms(expr) for expr in spec.expressions())
@@ -177,10 +177,10 @@ def check_probe(
 ) -> tree.CheckedProbe:
     """Check a generated probe with its hook at `first` and its end, if it has one, at `second`. Raises ProbeError.
 
-    `functions` and `label_size` are as in Setting.
+    `functions` and `label_size` are as in ProbeContext.
     """
-    setting = Setting(facts, functions, all_search=_has_few_patterns(spec), label_size=label_size)
-    scope = Scope(first, setting)
+    context = ProbeContext(facts, functions, all_search=_has_few_patterns(spec), label_size=label_size)
+    scope = Scope(first, context)
     if second is None:
         body = spec.hooks[0]
         recording = _recording_hook(spec, scope, scope, (), _filter(scope, body.filter, body.filter_place))
@@ -188,9 +188,9 @@ def check_probe(
     else:
         is_return = spec.until is None
         follows_pointers = is_return and sources()[first.source].returns
-        end = EndScope(second, setting, scope, is_return, follows_pointers)
+        end = EndScope(second, context, scope, is_return, follows_pointers)
         skip_check = _skip_check(spec, skips.watches, end) if skips.watches else None
-        start, recording = _two_hooks(spec, scope, end, Scope(second, setting))
+        start, recording = _two_hooks(spec, scope, end, Scope(second, context))
         exclusive = first.point.exclusive and second.point.exclusive
         probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.holding_off_id)
     if facts.cgroup_root is None and probe.names_cgroups:

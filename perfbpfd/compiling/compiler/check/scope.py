@@ -31,7 +31,7 @@ from perfbpfd.probes.sources.variables import variable
 
 
 @frozen
-class Setting:
+class ProbeContext:
     """What all the scopes of one probe share."""
 
     facts: Facts
@@ -63,12 +63,12 @@ def _next_word(expr: syntax.Expr) -> syntax.Expr | None:
 class Scope:
     """The terms and arguments of one hook. Everything is read at that hook."""
 
-    def __init__(self, placement: Placement, setting: Setting) -> None:
+    def __init__(self, placement: Placement, context: ProbeContext) -> None:
         self.site = placement.site
         self.at_return = placement.at_return
         self.exit = placement.exit
-        self.types: access.Types = KernelTypes(setting.facts, self.site.module)
-        self.setting = setting
+        self.types: access.Types = KernelTypes(context.facts, self.site.module)
+        self.context = context
 
     def on_trial(self) -> Scope:
         """A scope in which to find out what an expression is, without that having it read."""
@@ -107,7 +107,7 @@ class Scope:
                 content = Text().encode(text)
                 return Value(STRING_TYPE, nodes.bytes_from(content.ljust(round_up(len(content), WORD), b"\0")), Text())
             case syntax.Global(name):
-                return variable(name, self.site, self.setting.facts, self._address_of_site)
+                return variable(name, self.site, self.context.facts, self._address_of_site)
             case syntax.Timed(base):
                 return self.evaluate(base)
             case syntax.Conditional():
@@ -146,13 +146,13 @@ class Scope:
         return self.site.more_results[position - 1](self.types) if position else self.term("retval")
 
     def _decoded(self, name: str, argument: syntax.Expr) -> Value:
-        return self.setting.decoders[name].apply(self.types, self.evaluate(argument))
+        return self.context.decoders[name].apply(self.types, self.evaluate(argument))
 
     def term(self, name: str) -> Value:
         """The value of a term at this hook."""
         site = self.site
         if name == "function":
-            return Value(UINT64, Builtin(Fact.SITE_ID), self.setting.functions)
+            return Value(UINT64, Builtin(Fact.SITE_ID), self.context.functions)
         if name == "latency":
             return Value(UINT64, Builtin(Fact.LATENCY))
         if name == "ustack":
@@ -177,14 +177,14 @@ class Scope:
         return nodes.Literal(0) if self.has_returned and not self.site.is_kernel_function else None
 
     def user_stack(self) -> nodes.UserStack:
-        return user_stack(self.types, self.setting.facts.machine, self._returned_from())
+        return user_stack(self.types, self.context.facts.machine, self._returned_from())
 
     def profile_stack(self, at_start: bool) -> tuple[Value, Value]:
         """For a profile: the kernel's function that the walk may miss, or empty text; and the kernel's stack."""
         stack = profile_stack(self.term("stack"), has_machinery=self.site.entry.sampled_cpu is None)
         if self.site.entry.btf_id:
             # Whether a trampoline leaves its function on the stack depends on the kernel.
-            return self.setting.decoders["ksym"].apply(self.types, self.term("ip")), stack
+            return self.context.decoders["ksym"].apply(self.types, self.term("ip")), stack
         if self.site.is_kernel_function and self.has_returned:
             return self.term("function"), stack
         return Value(UINT64, nodes.Literal(0), Named((("", 0),))), stack

@@ -9,7 +9,7 @@ from perfbpfd.base.quantities import integer
 from perfbpfd.compiling.loaders.layouts import Field
 from perfbpfd.compiling.loaders.objects.relocated import RelocatedMap
 from perfbpfd.host.btf import Btf
-from perfbpfd.probes.config.spec import Setting
+from perfbpfd.probes.config.spec import ObjectConstant
 from perfbpfd.probes.language.types import Array, Int, Pointer, Type, is_signed
 
 _BOOLEANS = {"false": 0, "true": 1}
@@ -45,7 +45,7 @@ def _encoded(value: str | tuple[str, ...], type_: Type) -> bytes:
     raise mismatch(f"a {type_.spelling} cannot be set to {given}", "set numbers, strings and arrays of them")
 
 
-def contents_with(constants: Sequence[Setting], maps: Sequence[RelocatedMap], btf: Btf) -> Mapping[str, bytes]:
+def contents_with(constants: Sequence[ObjectConstant], maps: Sequence[RelocatedMap], btf: Btf) -> Mapping[str, bytes]:
     """By its name, what each section of global variables begins with. Raises ProbeError."""
     sections = [each for each in maps if each.section]
     contents = {each.section: bytearray(each.content) for each in sections}

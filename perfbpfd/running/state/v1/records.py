@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.check.constants import Use
 from perfbpfd.compiling.compiler.check.end_scope import EndScope
-from perfbpfd.compiling.compiler.check.scope import Scope, Setting
+from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
 from perfbpfd.compiling.compiler.description import RecordFormat
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.host.facts import Facts
@@ -71,16 +71,16 @@ class Records:
         self.text_size = 0
         self.names_cgroups = False
 
-        setting = Setting(facts, functions, {**decoders(), "inet": _INET})
-        self._start = Scope(first, setting)
+        context = ProbeContext(facts, functions, {**decoders(), "inet": _INET})
+        self._start = Scope(first, context)
         self._late_terms = {"latency"} if first.at_return else {"latency", "retval"}
         self._reads_strings_again = spec.until is None and first.site.keeps_memory
         body, until = spec.hooks[0], spec.until
         # Where what stands inside `until` is read, and where all the rest is.
         until_scope = scope = self._start
         if second:
-            until_scope = Scope(second, setting)
-            scope = EndScope(second, setting, start=self._start, is_return=until is None, follows_pointers=False)
+            until_scope = Scope(second, context)
+            scope = EndScope(second, context, start=self._start, is_return=until is None, follows_pointers=False)
             self.call = Struct("call")
             self.call.add("since")
             self.call.add("thread")
