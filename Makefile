@@ -6,7 +6,7 @@ PORT ?= 19435
 BIN := .venv/bin
 PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/unit
 # The native tests spend most of their time waiting for the kernel, so there may be more workers than CPUs.
-NATIVE_WORKERS := -p xdist --numprocesses 4 --dist worksteal
+NATIVE_WORKERS := -p xdist --numprocesses 4 --maxschedchunk 1
 PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-prometheus packaging/build-deb packaging/build-image
 
 # Targets compete for apt's lock and for .venv. Only `test` knows which of them can run side by side.

@@ -19,6 +19,13 @@ from tests.support.daemon import Daemon, wait_for
 from tests.support.keeper import Keeper
 from tests.support.metrics import Metrics
 
+LONGEST_FILES = ("test_failures.py", "test_install.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker begins one when the others have nothing left to do."""
+    items.sort(key=lambda item: item.path.name not in LONGEST_FILES)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def frozen_heap():
