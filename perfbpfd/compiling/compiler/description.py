@@ -59,13 +59,14 @@ class Book(Keyword):
     EVENTS_SENT = "events_sent"
     EVENTS_LOST = "events_lost"
     UNNAMED = "unnamed"
+    LONG_KEY = "long_key"
 
 
 # How any probe can lose a hit, and how only a probe with two hooks can.
 LOSSES = (Book.READ_FAULT, Book.NO_RESULT, Book.NEGATIVE, Book.BUSY)
 PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTARTED, Book.SKIPPED)
-# Only a probe that compares the names of pods has the last.
-ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, Book.UNNAMED)
+# The last two are only for a probe that compares the names of pods, and for one that pairs its hooks by a string.
+ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, Book.UNNAMED, Book.LONG_KEY)
 # The books that the sweeper's program adds to. Its argument is a position here.
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
 

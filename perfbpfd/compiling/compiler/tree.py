@@ -88,6 +88,20 @@ class SameBytes(Word):
 
 
 @frozen
+class KeyString(Bytes):
+    """A string in the key of `until`: the string itself if it fits, and otherwise a hash of all of it.
+
+    It fails if the string is longer than a label can be, so that no two keys are paired by their beginnings.
+    """
+
+    address: Word
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+@frozen
 class Subject:
     """A value that a clause reads once, and the tests that it makes on it."""
 
@@ -196,6 +210,10 @@ class StartHook:
     pairs_by_call: bool
     # Whether a start replaces an earlier one with the same key.
     replaces: bool
+
+    @property
+    def may_have_long_key(self) -> bool:
+        return any(isinstance(node, KeyString) for part in self.key for node in part.walk())
 
     def nodes(self) -> Iterator[Node]:
         """Every value that it reads."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from perfbpfd.base.errors import Place, ProbeError, Problem, Reason, mismatch
 from perfbpfd.compiling.compiler import tree
@@ -87,11 +88,21 @@ def _may_span_exec(spec: ProbeSpec) -> bool:
     return not sources()[targets.source].is_in_user_code and any("exec" in name for name in targets.names)
 
 
+def _uncut(node: nodes.Bytes) -> nodes.Bytes:
+    """A part of a key, with each string that might be cut replaced by one that stands for the whole."""
+    if isinstance(node, nodes.ChoiceOfBytes):
+        return replace(node, if_true=_uncut(node.if_true), if_false=_uncut(node.if_false))
+    if isinstance(node, nodes.LoadString) and tree.has_any_length(node):
+        return tree.KeyString(node.size, node.address)
+    return node
+
+
 def _key(scope: Scope, hook: HookSpec, may_span_exec: bool, by_goroutine: bool) -> tuple[Node, ...]:
     """The key that joins a start to the end of `until`. By default it is the thread, goroutine or idle CPU."""
     if hook.key:
         with _at(hook.targets.place):
-            return tuple(scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key)
+            parts = [scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key]
+        return tuple(_uncut(part) if isinstance(part, nodes.Bytes) else part for part in parts)
     if by_goroutine:
         registers = CONVENTIONS[scope.context.facts.machine]
         return register(registers, registers.goroutine), scope.term("pid").word

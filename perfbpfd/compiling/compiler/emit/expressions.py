@@ -282,6 +282,9 @@ class Expressions:
                 return Result(source.code, (*source.statuses, status))
             case nodes.LoadString():
                 return self._string(node, place, may_mark=True)
+            case tree.KeyString(size, address):
+                source = self.word(address)
+                return Result("", (*source.statuses, out.variable(f"PEEK_KEY({place}, {size}, {source.code})")))
             case nodes.Joined(_, words):
                 results = [self.store(word, f"{place}[{number}]") for number, word in enumerate(words)]
                 return Result("", tuple(status for result in results for status in result.statuses))

@@ -77,7 +77,8 @@ class Programs:
             out.add("FORGET_CALL();")
         emit_filter(reader, start.filter, self._shared.table.start_entries)
         if not start.pairs_by_call:
-            _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
+            lose = "LOSE_IF_LONG_OR_FAILED" if start.may_have_long_key else "LOSE_IF_FAILED"
+            _fill_match(reader, start.key, calls, lose)
         _save_values(reader, start, calls)
         # The clock is read last, so that the latency leaves out as much of this program as it can.
         out.add(f"F->call.since = {_time_of_start(self._probe, start)};")

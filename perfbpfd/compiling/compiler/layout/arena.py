@@ -6,8 +6,6 @@ as it ran. The prelude's macros know the fields by the names given here; those o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import description
 from perfbpfd.compiling.compiler.description import SWEPT, Book, Run
@@ -85,13 +83,18 @@ class Contents:
     names_cgroups: bool
     user_stacks: UserStacks | None = None
     is_sampled: bool = False
+    may_have_long_key: bool = False
+
+    @property
+    def books(self) -> list[Book]:
+        return [book for book in Book if book is not Book.LONG_KEY or self.may_have_long_key]
 
 
-def _per_cpu(metrics: Sequence[Series]) -> Layout:
+def _per_cpu(contents: Contents) -> Layout:
     struct = Layout("cpu")
-    for number, metric in enumerate(metrics):
+    for number, metric in enumerate(contents.metrics):
         metric.add_to(struct, f"series_{number}", number)
-    for book in Book:
+    for book in contents.books:
         struct.add(book.value)
     struct.align()
     return struct
@@ -177,7 +180,7 @@ def lay_out_arena(contents: Contents) -> Layout:
 
     # A power of two, so that programs can mask the CPU's number and need not test it.
     cpus = power_of_two(contents.cpus)
-    arena.add("cpus", cpus, _per_cpu(contents.metrics))
+    arena.add("cpus", cpus, _per_cpu(contents))
     if contents.scratch:
         arena.add("scratch", contents.scratch.blocks, _scratch_block(contents.scratch))
     if contents.calls and contents.has_cells:
@@ -242,7 +245,9 @@ def _describe_calls(arena: Layout, has_cells: bool) -> description.CallsDescript
 
 def describe_arena(arena: Layout, contents: Contents, event: RecordLayout | None) -> description.ArenaDescription:
     """What the readers need to know of an arena that `lay_out_arena` made for these contents."""
-    books: dict[Book, tuple[Run, ...]] = {book: (_on_each_cpu(arena, book.value, contents.cpus),) for book in Book}
+    books: dict[Book, tuple[Run, ...]] = {
+        book: (_on_each_cpu(arena, book.value, contents.cpus),) for book in contents.books
+    }
     if contents.calls:
         for position, book in enumerate(SWEPT):
             books[book] += (Run(arena.word("swept") + position),)

@@ -218,6 +218,7 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         names_cgroups=probe.names_cgroups,
         user_stacks=user_stacks,
         is_sampled=recording.sample > 1,
+        may_have_long_key=start is not None and start.may_have_long_key,
     )
     struct = lay_out_arena(contents)
     if struct.size > _LARGEST_ARENA:

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterable
 from pathlib import Path
 
+from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE
 from perfbpfd.compiling.compiler.description import MapId, SlotState
 from perfbpfd.compiling.compiler.layout import filter_table
 from perfbpfd.compiling.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
@@ -60,6 +61,7 @@ def _constants() -> dict[str, int]:
         "MOST_PIECES": MOST_PIECES,
         "SPELLING_SIZE": SPELLING_SIZE,
         "CUT": CUT,
+        "LONGEST_KEY": PRINTED_STRING_SIZE - 1,
         "PIECE_WORDS": STRING_PIECE // WORD,
         "SHARED_BLOCKS": SHARED_BLOCKS,
         "MOST_STACK_BYTES": record.MOST_BYTES,

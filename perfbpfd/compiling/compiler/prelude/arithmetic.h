@@ -4,6 +4,8 @@
 #define NO_RESULT (1ULL << 63)
 /* The status of a pod's name that the daemon has not yet told the program. */
 #define UNNAMED (NO_RESULT | NO_RESULT >> 2)
+/* The status of a string that is too long for a key. */
+#define LONG_KEY (NO_RESULT | NO_RESULT >> 3)
 
 /* Of a number and its negation one is negative, unless it is 0. */
 #define NO_RESULT_UNLESS_ZERO(number) (((number) | -(number)) & NO_RESULT)

@@ -17,6 +17,50 @@
     } \
 } while (0)
 
+/* Strings in the key of `until`. */
+
+/* Add a word to a hash. Each bit of the result depends on each bit of both. The factors are those of SplitMix64. */
+#define MIX(hash, number) do { \
+    (hash) ^= (number); \
+    (hash) = ((hash) ^ (hash) >> 30) * 0xbf58476d1ce4e5b9ULL; \
+    (hash) = ((hash) ^ (hash) >> 27) * 0x94d049bb133111ebULL; \
+    (hash) ^= (hash) >> 31; \
+    FINISH(hash); \
+} while (0)
+
+/* Read a string into a key, and give the status. One that does not fit is read and hashed piece by piece. The key is
+ * then its last piece, with the hash in the first word and the mark of a cut, which no short string has. */
+#define PEEK_KEY(to, bytes, address) ({ \
+    ZERO(to, bytes); \
+    u64 status_ = PEEK_MARKED_STRING(to, bytes, address); \
+    if (UNLIKELY(CUT_MARK(to, bytes))) { \
+        u64 hash_ = 0, length_ = 0; \
+        _Pragma("nounroll") for (u64 done_ = 0;;) { \
+            OPAQUE(done_); \
+            EACH_WORD(w_, bytes) \
+                MIX(hash_, ONCE((to)[w_])); \
+            length_ = done_ + status_ - 1; \
+            done_ += (bytes) - 1; \
+            if (status_ != (bytes) || done_ > LONGEST_KEY) \
+                break; \
+            ZERO(to, bytes); \
+            status_ = PEEK_STRING(to, bytes, (address) + done_); \
+        } \
+        (to)[0] = hash_; \
+        CUT_MARK(to, bytes) = CUT; \
+        if (!FAILED(status_) && length_ > LONGEST_KEY) \
+            status_ = LONG_KEY; \
+    } \
+    SETTLE(status_); \
+})
+
+/* The top four bits of a status say which failure it is. */
+#define LOSE_IF_LONG_OR_FAILED(status) do { \
+    if (UNLIKELY((u64)(status) >> 60 == LONG_KEY >> 60)) \
+        LEAVE(long_key); \
+    LOSE_IF_FAILED(status); \
+} while (0)
+
 /* Starts in the map. With `until`, all of them are there. */
 
 /* If an earlier start has the same key, one of the two goes to the book `again`: the earlier if this `replaces` it. */
