@@ -123,3 +123,20 @@ def test_pods_that_have_gone_make_room(engine, configure, as_time_passes, scrape
         assert owners(scrape()) == {pod.names: 2 for pod in pods}
         as_time_passes(lambda metrics: not owners(metrics), step=10)
     assert scrape().books("owned") == {"hits": 12, "recorded": 12}
+
+
+def test_a_name_that_is_found_once_serves_later_clauses(start, logs, in_cgroup):
+    """A name that only some hits look up must not pass for one that all have."""
+    pods = [Pod(logs, "shop", "web-1"), Pod(logs, "shop", "web-2"), Pod(logs, "jobs", "web-3")]
+    for pod in pods:
+        pod.make_folder().make_link()
+    others = ", ".join(f"namespace != n{n}, pod != p{n}" for n in range(3))
+    daemon = start(f"""
+        many: {{uprobe: "TARGET:call", filter: "{others}, namespace == shop, pod != web-1"}}
+        later: {{uprobe: "TARGET:call", filter: "pid > 0 || pod == web-1, pod != web-2"}}
+    """)
+    for pod, calls in zip(pods, (1, 2, 4), strict=True):
+        in_cgroup(pod.cgroup, "count", calls)
+    metrics = daemon.scrape()
+    assert metrics.books("many") == {"hits": 7, "recorded": 2, "filtered": 5}
+    assert metrics.books("later") == {"hits": 7, "recorded": 5, "filtered": 2}

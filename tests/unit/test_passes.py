@@ -39,6 +39,12 @@ def test_a_new_filter_value_changes_only_the_table(target, one, other):
     assert before.filter_table != after.filter_table
 
 
+def test_a_cgroup_is_named_once_for_all_clauses():
+    """The verifier gives up on a copy of that code for each."""
+    [body] = plan_of(kprobe="vfs_write", filter=", ".join(f"unit != u{n}, cgroup != c{n}" for n in range(32))).bodies
+    assert body.count("CGROUP_NAMES(") == 1
+
+
 def test_a_path_that_is_cut_short_cannot_pass_for_a_constant():
     """With its leading slash, this constant would fill 256 bytes."""
     made = plan_of(kprobe="vfs_write", labels={"c": {"value": "cgroup", "map": {"x" * 254: "mine"}}})

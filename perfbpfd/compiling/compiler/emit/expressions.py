@@ -80,6 +80,8 @@ class Expressions:
         self._saved = saved
         # The values of the enclosing Let nodes, the innermost last.
         self._bound: list[Result] = []
+        # The texts of cgroups that every run of the program has found by now.
+        self._cgroup_texts: dict[nodes.Node, Result] = {}
 
     def store(self, node: nodes.Node, place: str) -> Result:
         """Read a word or bytes into a field of the frame."""
@@ -146,12 +148,8 @@ class Expressions:
             case nodes.CgroupId(cgroup):
                 cgroup_id, _ = self._cgroup(cgroup)
                 return cgroup_id
-            case nodes.CgroupNames(cgroup):
-                cgroup_id, names = self._cgroup(cgroup)
-                return self._computed(f"PLAIN({names})", cgroup_id)
-            case nodes.PodText(cgroup, offset):
-                (cgroup_id, names), status = self._cgroup(cgroup), self.out.variable("0")
-                return self._computed(f"POD_TEXT({names}, {offset}, {status})", cgroup_id, Result("", (status,)))
+            case nodes.CgroupNames() | nodes.PodText():
+                return self._cgroup_text(node)
             case nodes.Spelled():
                 return self._spelled(node)
             case tree.Holds():
@@ -266,6 +264,23 @@ class Expressions:
         offsets = f"{cgroup.parent_offset}, {cgroup.name_offset}"
         names = self.out.variable(f"CGROUP_NAMES({node.code}, {cgroup_id.code}, {cgroup_id.fault}, {offsets})")
         return cgroup_id, names
+
+    def _cgroup_text(self, node: nodes.CgroupNames | nodes.PodText) -> Result:
+        """The address of a cgroup's or a pod's names.
+
+        It is found only once where that can be done: the verifier gives up on some 60 copies of the code that names.
+        """
+        if node in self._cgroup_texts:
+            return self._cgroup_texts[node]
+        cgroup_id, names = self._cgroup(node.cgroup)
+        if isinstance(node, nodes.PodText):
+            status = self.out.variable("0")
+            text = self._computed(f"POD_TEXT({names}, {node.offset}, {status})", cgroup_id, Result("", (status,)))
+        else:
+            text = self._computed(f"PLAIN({names})", cgroup_id)
+        if not self.out.is_in_block and not self._bound:
+            self._cgroup_texts[node] = text
+        return text
 
     def _saved_value(self, position: int) -> Result:
         fields = self._saved[position]

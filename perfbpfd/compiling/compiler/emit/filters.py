@@ -42,7 +42,9 @@ def _clauses(
     remaining_entries = iter(entries)
     for clause in clauses:
         passed, faults = out.new_name("passed"), out.variable("0")
-        for subject in clause:
+        # Only the first subject is sure to be read, so only its variables may be used again later.
+        _subject(reader, clause[0], remaining_entries, passed, faults)
+        for subject in clause[1:]:
             with out.block():
                 _subject(reader, subject, remaining_entries, passed, faults)
         out.add(f"{unknown}({faults});", no, f"{passed}:;")

@@ -47,6 +47,10 @@ class Writer:
     def add(self, *lines: str) -> None:
         self._lines.extend("    " * self._depth + line for line in lines)
 
+    @property
+    def is_in_block(self) -> bool:
+        return self._depth > 0
+
     @contextmanager
     def block(self, opening: str = "") -> Iterator[None]:
         """Put braces around what is added inside."""
