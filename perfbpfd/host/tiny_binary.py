@@ -39,12 +39,12 @@ def _content(machine: str) -> bytes:
     machine_number, nop, ret = _MACHINES[machine]
     code = bytes.fromhex(nop + nop + ret)
     strings = "\0".join(("", FUNCTION, *_SECTION_NAMES, "")).encode()
-    symbol = elf.ElfSymbol(
+    symbol = elf.SymbolEntry(
         st_name=1, st_info=elf.STT_FUNC, st_shndx=_TEXT_SECTION, st_value=_CODE_OFFSET, st_size=len(code)
     )
     sections = (
         (elf.SHT_PROGBITS, code),
-        (elf.SHT_SYMTAB, bytes(elf.ElfSymbol()) + bytes(symbol)),
+        (elf.SHT_SYMTAB, bytes(elf.SymbolEntry()) + bytes(symbol)),
         (elf.SHT_STRTAB, strings),
         (elf.SHT_NOTE, _usdt_note(_CODE_OFFSET + len(bytes.fromhex(nop)))),
     )

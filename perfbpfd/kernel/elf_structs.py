@@ -94,7 +94,7 @@ class NoteHeader(KernelStruct):
     _fields_ = (("n_namesz", u32), ("n_descsz", u32), ("n_type", u32))
 
 
-class ElfSymbol(KernelStruct):
+class SymbolEntry(KernelStruct):
     """One entry of the symbol table of a 64-bit file."""
 
     c_name = "struct elf64_sym"

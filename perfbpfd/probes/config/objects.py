@@ -74,7 +74,7 @@ def _parse(content: bytes) -> ObjectSpec:
     finally:
         file.close_descriptor()
     programs = {}
-    for symbol in (elf.ElfSymbol * (len(table) // ctypes.sizeof(elf.ElfSymbol))).from_buffer_copy(table):
+    for symbol in (elf.SymbolEntry * (len(table) // ctypes.sizeof(elf.SymbolEntry))).from_buffer_copy(table):
         section = sections.get(symbol.st_shndx)
         # The functions in .text are subprograms.
         if symbol.st_info & 0xF == elf.STT_FUNC and section and section.name != ".text":
