@@ -115,7 +115,7 @@ def test_a_target_without_a_file_or_a_function_is_refused(target):
 )
 def test_only_a_file_that_can_appear_is_waited_for(facts, target, reason):
     with pytest.raises(ProbeError) as raised:
-        sources()["uprobe"].find_for(target, facts, Wanted())
+        sources()["uprobe"].find(target, facts, Wanted())
     assert raised.value.reason is reason
 
 
@@ -151,7 +151,7 @@ def test_the_note_of_a_dropped_function_is_no_site(facts, tmp_path):
     options = ("-fuse-ld=lld", "-ffunction-sections", "-Wl,--gc-sections", "-Wl,--no-rosegment")
     subprocess.run(["gcc", *options, "-o", tmp_path / "markers", workloads.SOURCES / "markers.c"], check=True)
     assert "dropped" in subprocess.getoutput(f"readelf --notes {tmp_path}/markers")
-    sites = sources()["usdt"].find(f"{tmp_path}/markers:other:*", facts, at_return=False).sites
+    sites = sources()["usdt"].find(f"{tmp_path}/markers:other:*", facts, Wanted()).sites
     assert {site.function for site in sites} == {"other:address", "other:real", "other:twelve"}
 
 

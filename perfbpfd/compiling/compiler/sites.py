@@ -86,7 +86,7 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
     skips_sites = False
     try:
         for target in targets.names:
-            matches = sources()[targets.source].find_for(target, facts, wanted)
+            matches = sources()[targets.source].find(target, facts, wanted)
             if matches.skipped:
                 warnings.append(skip_warning(target, matches.skipped))
                 skips_sites = True

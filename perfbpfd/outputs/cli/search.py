@@ -14,6 +14,7 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.probes import catalog
 from perfbpfd.probes.config.load import load
 from perfbpfd.probes.sources import sources
+from perfbpfd.probes.sources.base import Wanted
 from perfbpfd.probes.sources.files import FileSource
 from perfbpfd.probes.sources.functions import Function, is_traceable, is_whole, signature_of
 from perfbpfd.probes.sources.rawtracepoint import raw_signature
@@ -63,7 +64,7 @@ def _functions(pattern: str, facts: Facts) -> Iterator[Entry]:
 def _syscalls(pattern: str, facts: Facts) -> Iterator[Entry]:
     prefix = "syscalls:sys_enter_"
     for tracepoint in sorted(fnmatch.filter(facts.tracepoints, prefix + pattern)):
-        for site in sources()["syscall"].find(tracepoint.removeprefix(prefix), facts, False).sites:
+        for site in sources()["syscall"].find(tracepoint.removeprefix(prefix), facts, Wanted()).sites:
             yield Entry("syscall", site.function, site.signature)
 
 

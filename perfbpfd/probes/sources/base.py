@@ -215,13 +215,9 @@ class Source:
     def check_terms(self, target: str, terms: Collection[str]) -> None:
         """Raise a Problem if this target can supply these terms on no kernel."""
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         """The sites of one target. Raises ProbeError if it has none."""
         raise NotImplementedError
-
-    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
-        """The same, for a source whose sites depend on more of what the probe wants."""
-        return self.find(target, facts, wanted.at_return)
 
     def explain(self, function: str, error: OSError) -> ProbeError:
         """What an errno from attaching means."""

@@ -13,7 +13,18 @@ from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.nodes import Builtin, ContextPointer, Fact
 from perfbpfd.probes.language.types import UINT64, Pointer, Type, in_one_register
 from perfbpfd.probes.language.values import Value
-from perfbpfd.probes.sources.base import NAME, AttachPoint, Exit, Matches, Site, Source, fixed, in_module, word_at
+from perfbpfd.probes.sources.base import (
+    NAME,
+    AttachPoint,
+    Exit,
+    Matches,
+    Site,
+    Source,
+    Wanted,
+    fixed,
+    in_module,
+    word_at,
+)
 from perfbpfd.probes.sources.calls import by_value, words_of
 from perfbpfd.probes.sources.functions import Function, find_functions, signature_of
 
@@ -57,7 +68,7 @@ class Fentry(Source):
     pattern = rf"([\w-]{{1,60}}:)?{NAME}"
     terms = frozenset({"args", "argN", "ip", "retval"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         module, _, name = target.rpartition(":")
         functions, skipped = find_functions(name, module, facts)
         found, errors = Matches(skipped=skipped), []

@@ -70,7 +70,7 @@ class Kprobe(Source):
         if offset and is_glob(name):
             raise Problem(f"{target} joins a glob with an offset", "name one function")
 
-    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         if not facts.has_pmu("kprobe"):
             raise ProbeError(Reason.NO_PMU, NO_PMU)
         module, name, offset = _split(target)

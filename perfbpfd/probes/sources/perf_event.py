@@ -144,7 +144,7 @@ class PerfEvent(Source):
         if {perf.SAMPLE_WEIGHT, perf.SAMPLE_WEIGHT_STRUCT} <= sample_types:
             raise Problem("a sample has either a weight or its three parts", "write weight1 in place of weight")
 
-    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         event = _Event.parse(target)
         most = int(facts.read("proc/sys/kernel/perf_event_max_sample_rate") or 100_000)
         if event.freq > most:

@@ -17,6 +17,7 @@ from perfbpfd.probes.sources.base import (
     Matches,
     Site,
     Source,
+    Wanted,
     check_site_count,
     in_module,
     missing_target,
@@ -58,7 +59,7 @@ class RawTracepoint(Source):
     pattern = rf"({NAME}:)?{NAME}"
     terms = frozenset({"args", "argN"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         pattern = target.rpartition(":")[2]
         modules = {
             symbol.name.removeprefix(_PREFIX): symbol.module

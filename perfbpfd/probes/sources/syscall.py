@@ -68,7 +68,7 @@ class Syscall(Source):
     most_arguments = 6
     known_terms = MappingProxyType({"retval": Value(SYSCALL_RESULT, Literal(0))})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         need_tracefs(facts)
         name = _PREFIX.sub("", target)
 
@@ -86,11 +86,7 @@ class Syscall(Source):
             raise ProbeError(
                 Reason.ABSENT, f"no system call {name} in this kernel", suggest(name, [*known(), *ALIASES])
             )
-        return Matches(sites)
-
-    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
-        """On x86-64, an execveat that succeeds returns as an execve."""
-        sites = self.find(target, facts, wanted.at_return).sites
+        # On x86-64, an execveat that succeeds returns as an execve.
         if wanted.returns is Returns.PAIRED and facts.machine == "x86_64":
             for position, site in enumerate(sites):
                 if site.function == "execveat" and (execve := self._site("execve", "execve", facts, optional=False)):

@@ -8,7 +8,7 @@ from perfbpfd.base import quantities, shapes
 from perfbpfd.base.errors import Problem
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf, perf
-from perfbpfd.probes.sources.base import AttachPoint, Matches, Site, Source
+from perfbpfd.probes.sources.base import AttachPoint, Matches, Site, Source, Wanted
 
 _SHORTEST, _LONGEST = "1ms", "24h"
 
@@ -33,7 +33,7 @@ class Timer(Source):
     def target(self) -> shapes.Shape:
         return shapes.scalar("an interval such as 10s", _interval)
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         cpu = facts.online_cpus[0]
         opener = partial(perf.open_event, perf.Attr(perf.TYPE_SOFTWARE, perf.SW_CPU_CLOCK, _nanoseconds(target)), cpu)
         point = AttachPoint(f"timer:{target}:{cpu}", bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)

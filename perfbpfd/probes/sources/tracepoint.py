@@ -23,6 +23,7 @@ from perfbpfd.probes.sources.base import (
     Matches,
     Site,
     Source,
+    Wanted,
     check_site_count,
     in_module,
     missing_target,
@@ -132,7 +133,7 @@ class Tracepoint(Source):
     pattern = rf"({NAME}:)?{NAME}"
     terms = frozenset({"args"})
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         need_tracefs(facts)
         category, _, name = target.rpartition(":")
         exact = category and not is_glob(target)

@@ -10,7 +10,7 @@ from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.host.btf import FUNC
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
-from perfbpfd.probes.sources.base import AttachPoint, Matches, Occupied, Site, Source
+from perfbpfd.probes.sources.base import AttachPoint, Matches, Occupied, Site, Source, Wanted
 
 _INTERFACE = r"[^\s/:\x00]{1,15}"
 # The results that leave a packet to whatever comes next.
@@ -38,7 +38,7 @@ class Xdp(Source):
     pattern = _INTERFACE
     changes_traffic = follows_interfaces = True
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         return _on_interface(target, target, bpf.PROG_XDP, bpf.XDP, _XDP_PASS)
 
     def explain(self, function: str, error: OSError) -> ProbeError:
@@ -55,7 +55,7 @@ class Tc(Source):
     pattern = f"{_INTERFACE}:(ingress|egress)"
     changes_traffic = follows_interfaces = True
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         btf = facts.btf()
         if not (btf and btf.named("struct tcx_link")):
             # A classifier that is added through netlink would stay after a crash, and go on deciding.
@@ -72,7 +72,7 @@ class Lsm(Source):
     pattern = r"\w{1,100}"
     changes_traffic = True
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         modules = facts.read("sys/kernel/security/lsm")
         if modules is None or "bpf" not in modules.split(","):
             message = "/sys/kernel/security/lsm does not list bpf, so the program would never run"

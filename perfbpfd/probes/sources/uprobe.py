@@ -71,7 +71,7 @@ class Uprobe(FileSource):
     def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
         return {name: name for name in binary.function_names(pattern)}
 
-    def find_for(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         _, pattern = self.split(target)
         registers = CONVENTIONS[facts.machine]
         reads_arguments = any(re.fullmatch(r"arg\d+", term) for term in wanted.terms)

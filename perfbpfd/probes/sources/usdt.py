@@ -11,7 +11,7 @@ from perfbpfd.host.elf.answers import UsdtNote
 from perfbpfd.host.elf.client import Binary
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.probes.sources.base import Matches, Site, check_site_count
+from perfbpfd.probes.sources.base import Matches, Site, Wanted, check_site_count
 from perfbpfd.probes.sources.calls import instruction_pointer
 from perfbpfd.probes.sources.files import FILE, FileSource, distance_to_variable, file_point
 from perfbpfd.probes.sources.usdt_arguments import Argument, is_in_memory, split_arguments
@@ -48,7 +48,7 @@ class Usdt(FileSource):
     def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
         return {_name(note): _signature(note) for note in _notes_like(binary, pattern)}
 
-    def find(self, target: str, facts: Facts, at_return: bool) -> Matches:
+    def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         location, pattern = self.split(target)
         registers = CONVENTIONS[facts.machine]
 
