@@ -100,16 +100,15 @@ class Plan:
     kernel_addresses: tuple[ObjectConstant, ...] = ()
 
     @property
-    def topics(self) -> set[Topic | None]:
-        """The kinds of name that a generated probe's labels, exemplars, events and stacks depend on."""
+    def names_user_code(self) -> bool:
+        """Whether it is a generated probe that takes user stacks, or prints the name of an address in user code."""
         if self.arena is None:
-            return set()
-        records = [self.arena.event, self.stack_key]
+            return False
+        records = [self.arena.event]
         records += (metric.slots.key for metric in self.arena.metrics if metric.slots)
         records += (metric.exemplars.record for metric in self.arena.metrics if metric.exemplars)
         topics = {column.printer.topic for record in records if record for column in record.columns}
-        of_maps = {MapId.STACKS: Topic.USER_CODE, MapId.PODS: Topic.PODS}
-        return topics | {topic for placeholder, topic in of_maps.items() if placeholder in self.maps}
+        return MapId.STACKS in self.maps or Topic.USER_CODE in topics
 
     def with_warnings(self, warnings: Iterable[str]) -> Plan:
         """The same plan with these warnings too, each once."""
@@ -234,7 +233,7 @@ def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
 
 def _unwinder_warnings(made: Plan) -> tuple[str, ...]:
     """What is lacking to name a probe's user code. Raises ProbeError if that cannot be done at all."""
-    if Topic.USER_CODE not in made.topics:
+    if not made.names_user_code:
         return ()
     try:
         libdw.library()

@@ -9,7 +9,6 @@ from perfbpfd.compiling.compiler.plan import Plan
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.loaders.bytecode import Bytecode
 from perfbpfd.kernel.bpf import MapSpec
-from perfbpfd.probes.language.values import Topic
 from perfbpfd.probes.measures import measures
 from perfbpfd.reading.readers.shapes import MetricShape, generated_shapes
 from perfbpfd.running.parts.arena import ArenaMetrics, FilterTable, WallClock
@@ -54,7 +53,7 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
     if arena.event:
         yield EventLines(MapId.EVENTS, {"probe": spec.name}, arena.event.columns)
         yield GeneratedEvents(maps[MapId.EVENTS], spec.ring_pages, arena.event)
-    if Topic.USER_CODE in plan.topics:
+    if plan.names_user_code:
         yield UserStacks(plan)
 
 
