@@ -80,6 +80,7 @@ class Gap(Keyword):
     WAITING = "waiting"
     FAILED = "failed"
     SKIPPED = "skipped"
+    LATE = "late"
 
 
 @frozen

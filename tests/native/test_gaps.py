@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -94,6 +95,28 @@ def test_the_time_for_which_a_binary_is_gone_is_one_also_over_a_restart(new_engi
         assert (gaps(engine), detached(engine)) == ({"waiting": 1}, pytest.approx(215, abs=15))
 
 
+@pytest.mark.parametrize("max_series", [5, 50])
+def test_a_binary_that_is_replaced_while_no_daemon_runs_is_one(new_engine, keeper, configure, target, max_series):
+    config = configure(CALLS.replace("}", ", labels: [arg0], max_series: SIZE}"))
+    with new_engine(store=keeper.store()) as engine:
+        engine.apply(config.replace("SIZE", "5"))
+    os.replace(shutil.copy(target, f"{target}.new"), target)
+    for _ in range(2):
+        with new_engine(store=keeper.store()) as engine:
+            engine.apply(config.replace("SIZE", str(max_series)))
+            assert gaps(engine) == {"late": 1}
+
+
+def test_so_is_one_that_is_touched_and_a_process_that_is_hooked_after_its_start(engine, configure, target):
+    with paused(target, "wait") as first, paused(target, "wait") as second:
+        engine.apply(configure(CALLS.replace("}", f", only: {{pid: {first.pid}}}}}")))
+        assert gaps(engine) == {}
+        engine.apply(configure(CALLS.replace("}", f", only: {{pid: {second.pid}}}}}")))
+        assert gaps(engine) == {"late": 1}
+        os.utime(target, (1, 1))
+        wait_for(lambda: gaps(engine) == {"late": 2})
+
+
 def test_a_probe_that_has_never_attached_has_none_and_is_not_complete(engine, configure):
     engine.apply(configure(CALLS.replace(":call", ":nowhere")))
     assert (engine.snapshot().probes[0].gaps, verdict(engine)) == ({}, "not counting: failed (absent)")
@@ -103,6 +126,23 @@ def test_lost_hits_and_an_overflow_are_in_the_verdict(engine, configure, target)
     engine.apply(configure('calls: {uprobe: "TARGET:call", sum: 6 / arg0, labels: [arg0], max_series: 2}'))
     run(target, "count", 4)
     assert verdict(engine) == "hits lost to no_result: 1; hits without a series of their own, past max_series: 1"
+
+
+def test_new_rings_keep_an_exporters_maps_and_lose_no_record(engine, configure, target, tmp_path):
+    counting = 'MAP(seen_total, HASH, __u64, __u64, 64);\nSEC("uprobe/TARGET:call")\n'
+    counting += "int BPF_KPROBE(count, __u64 n) { add_to(&seen_total, &n, 1); return 0; }\n"
+    object_from(tmp_path, "own", (RECORDS + counting).replace("TARGET", str(target)))
+    seen = "    - {name: seen_total, help: B, labels: [{name: n, size: 8, decoders: [{name: uint}]}]}"
+    (tmp_path / "own.yaml").write_text(EXPORTER_FILE + seen)
+    config = configure(f"own: {{ebpf_exporter: {tmp_path}/own.yaml, ring_pages: PAGES, max_series: SERIES}}")
+    engine.apply(config.replace("PAGES", "64").replace("SERIES", "10"))
+    with paused(target, "steady", 200) as load:
+        wait_for(lambda: engine.snapshot().value("ebpf_exporter_seen_total", n=6))
+        for pages in ("128", "32"):
+            engine.apply(config.replace("PAGES", pages).replace("SERIES", "2"))
+    snapshot, made = engine.snapshot(), int(load.output)
+    assert snapshot.value("ebpf_exporter_seen_total") == snapshot.value("ebpf_exporter_calls_total") == made
+    assert (snapshot.value("ebpf_exporter_seen_total", n=6), verdict(engine)) == (made // 7, "complete")
 
 
 def test_counted_records_outlast_a_crash_and_the_restart_is_a_gap(keeper, configure, target, tmp_path):

@@ -57,6 +57,15 @@ def test_so_is_one_that_only_the_verifier_refuses(engine, configure, target, tmp
     assert (states(engine), total(engine)) == ({"calls": "attached"}, 7)
 
 
+@pytest.mark.parametrize("scope", ["pid: 4194000", "unit: misspelt.service"])
+def test_so_is_a_new_scope_that_has_no_process(engine, configure, target, scope):
+    with paused(target, "wait", "count", 3) as child:
+        engine.apply(configure(CALLS.replace("}", f", only: {{pid: {child.pid}}}}}")))
+        with pytest.raises(ProbeError, match="no process is in its new scope"):
+            engine.apply(configure(CALLS.replace("}", f", only: {{{scope}}}}}")))
+    assert total(engine) == 3
+
+
 def test_a_probe_that_waits_gets_its_totals_back_when_the_edit_is_undone(engine, configure, target):
     engine.apply(configure(CALLS))
     run(target, "count", 3)

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
+from perfbpfd.kernel import bpf
 from perfbpfd.running.engine.deployment import Deployment
-from perfbpfd.running.engine.hooks import HookSet
 from tests.support.daemon import get
 from tests.support.metrics import falls
 from tests.support.objects import object_from
@@ -248,20 +248,26 @@ def stored_program(keeper, configure, tmp_path):
 
 def test_an_adopted_program_gets_new_rings_with_no_gap(new_engine, keeper, stored_program, target, tmp_path):
     config = stored_program
-    detach = HookSet.detach
+    put_event = bpf.Map.put_event
+    made = []
 
-    def call_before_and_after(hooks, *arguments):
-        run(target, "one", 1)
-        detach(hooks, *arguments)
-        run(target, "one", 2)
+    def call():
+        run(target, "one", len(made))
+        made.append(len(made))
+
+    def call_before_and_after(output, *arguments):
+        call()
+        put_event(output, *arguments)
+        call()
 
     with new_engine(store=keeper.store()) as engine:
         engine.apply(config)
-        run(target, "one", 0)
-        with mock.patch.object(HookSet, "detach", call_before_and_after):
+        call()
+        with mock.patch.object(bpf.Map, "put_event", call_before_and_after):
             engine.apply(config.replace("    program:", "    ring_pages: 2\n    program:"))
-        assert [engine.snapshot().value("perfbpfd_own_calls_total", key=n) for n in range(3)] == [1, 1, 1]
-    assert [json.loads(line)["n"] for line in (tmp_path / "log").read_text().splitlines()] == [0, 1, 2]
+        assert [engine.snapshot().value("perfbpfd_own_calls_total", key=n) for n in made] == [1] * len(made)
+    assert len(made) > 1
+    assert sorted(json.loads(line)["n"] for line in (tmp_path / "log").read_text().splitlines()) == made
 
 
 def test_editing_an_adopted_program_does_not_repeat_its_events(new_engine, keeper, stored_program, target, tmp_path):

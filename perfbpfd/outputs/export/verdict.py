@@ -18,6 +18,7 @@ _GAPS = {
     Gap.WAITING: "while it waited for its module or binary",
     Gap.FAILED: "while it had failed",
     Gap.SKIPPED: "where sites were skipped",
+    Gap.LATE: "before a new or changed file, a process, a CPU or a module was hooked",
 }
 # The books in which anything but 0 is something missing.
 _SHORTFALLS = {

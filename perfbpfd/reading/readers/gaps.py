@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from perfbpfd.base.errors import Gap
 from perfbpfd.running.state.changes import Tables
@@ -25,6 +26,7 @@ class Gaps:
         # The seconds of the gaps that have ended, and when the present one began, if there is one.
         self._time: tuple[float, float | None] = detached.get("seconds", 0.0), detached.get("since")
         self._last_seen: float | None = detached.get("last_seen")
+        self._files: list[str] | None = detached.get("files")
 
     def detached_seconds(self, now: float) -> float:
         """For how long the probe has been without hooks, since it first had any. Each gap is rounded up to 1 ms."""
@@ -55,11 +57,20 @@ class Gaps:
             self._changes.set(DETACHED_TABLE, "last_seen", now)
             self._journal.write(self._changes)
 
-    def end(self, now: float) -> None:
-        """The probe's hooks are on."""
+    def end(self, now: float, files: Collection[str], has_new_hooks: bool) -> None:
+        """The probe's hooks are on, in the binaries with these identities. `has_new_hooks` if some have just joined.
+
+        Whatever is new may have had hits before its hook came, which is a gap unless it ends one that is counted.
+        """
+        has_new_files = self._files is not None and not set(files).issubset(self._files)
         if self._time[1] is not None:
             self._set_time(self.detached_seconds(now), None)
-            self._journal.write(self._changes)
+        elif has_new_files or has_new_hooks:
+            self.count(Gap.LATE)
+        if self._files != (listed := sorted(files)):
+            self._files = listed
+            self._changes.set(DETACHED_TABLE, "files", listed)
+        self._journal.write(self._changes)
 
     def _set_time(self, seconds: float, since: float | None) -> None:
         self._time = seconds, since

@@ -73,6 +73,8 @@ class Mirror(_Decoded):
         for key in self._cells.keys() - values.keys():
             del self._cells[key]
             self._note_cell(key, None)
+        # A series that exists stays, even if max_series has been lowered since.
+        existing = set(self.totals.ledger.labels)
         self.totals.clear()
         for key in [key for key in values if key not in self._cells]:
             try:
@@ -87,7 +89,8 @@ class Mirror(_Decoded):
         for key, cell in self._cells.items():
             if cell:
                 labels, column = cell
-                row = self.totals.row(labels, now)
+                make_row = self.totals.ledger.row_without_limit if labels in existing else self.totals.row
+                row = make_row(labels, now)
                 if column is not None:
                     self.totals.ledger.columns[column][row] += values[key]
 

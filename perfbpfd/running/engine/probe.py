@@ -105,6 +105,10 @@ class LiveProbe:
         return self._deployment.generations if self._deployment else []
 
     @property
+    def has_hooks(self) -> bool:
+        return bool(self._deployment and self._deployment.hooks)
+
+    @property
     def has_stored_hooks(self) -> bool:
         """Whether hooks that the last daemon left under its name are still counting."""
         return any(name.role.startswith(HOOK_ROLES) for name in self._context.store.inherited(self.spec.name))
@@ -210,14 +214,15 @@ class LiveProbe:
         if not hooks:
             prepared.generation.tell_hooks_gone()
         deployment.tune(prepared.generation, prepared.build)
+        kept = hooks.attached
         try:
             skipped = hooks.attach_missing(prepared.build, self._switch, self._context)
         except Refused as error:
             if not (hooks and error.reason.leaves_hooks_valid):
                 raise
-            self._publish_attached(prepared, lacks_sites=True)
+            self._publish_attached(prepared, hooks.attached != kept, lacks_sites=True)
             raise SitesMissing(error.reason, error.message, *error.hints) from None
-        self._publish_attached(replace(prepared, skipped=skipped))
+        self._publish_attached(replace(prepared, skipped=skipped), hooks.attached != kept)
 
     def _switch_over(self, prepared: Prepared, replaced: Deployment | None) -> None:
         """Let new hooks take over from whichever are on."""
@@ -232,15 +237,19 @@ class LiveProbe:
         for part in prepared.generation.parts.values():
             part.hooks_turned_on()
 
-    def _publish_attached(self, prepared: Prepared, lacks_sites: bool = False) -> None:
-        """The one hand-off that switches the hooks on and shows the loop what they count into."""
+    def _publish_attached(self, prepared: Prepared, has_grown: bool = False, lacks_sites: bool = False) -> None:
+        """The one hand-off that switches the hooks on and shows the loop what they count into.
+
+        `has_grown` if hooks have joined a set that was on already, and `lacks_sites` if some could not.
+        """
         plan, deployment, hooks, switch = prepared.build.plan, prepared.deployment, prepared.hooks, self._switch
         assert switch
         miss_readers, earlier_parts = hooks.miss_readers(self._context), self.view.parts
+        files = {copy.identity for site in plan.groups if (copy := site.hooks[0].point.copy)}
 
         def switch_on() -> None:
             switch.turn_to(hooks.token)
-            deployment.totals.gaps.end(self._context.now())
+            deployment.totals.gaps.end(self._context.now(), files, has_grown)
             # The old hooks' events go out before any of the new ones'.
             for part in earlier_parts:
                 part.read()
@@ -354,7 +363,7 @@ class LiveProbe:
 
     def vacate(self) -> bool:
         """Detach its hooks and the last daemon's, to free a hook that takes one program. False if there are none."""
-        has_stored_hooks, has_own_hooks = self.has_stored_hooks, bool(self._deployment and self._deployment.hooks)
+        has_stored_hooks, has_own_hooks = self.has_stored_hooks, self.has_hooks
         self._context.store.discard_hooks(self.spec.name)
         if has_own_hooks:
             self.take_down(self.spec, Reason.STARTING, "")
@@ -411,11 +420,13 @@ class LiveProbe:
         build, deployment, switch = self.build, self._deployment, self._switch
         if not (build and deployment and switch and self._is_scoped) or deployment.hooks is None:
             return
-        hooks = deployment.hooks
+        hooks, before = deployment.hooks, deployment.hooks.attached
         try:
             skipped = hooks.attach_missing(build, switch, self._context)
         except Refused as error:
             skipped = [error]
+        if hooks.attached != before:
+            deployment.totals.gaps.count(Gap.LATE)
         self._note_skipped_sites(deployment, build.plan.skips_sites or bool(skipped))
         if (warnings := self._warnings(build.plan, hooks, skipped)) != self.view.warnings:
             self._publish(replace(self.view, warnings=warnings))

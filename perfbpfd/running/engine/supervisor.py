@@ -18,7 +18,7 @@ from perfbpfd.host.files import Files
 from perfbpfd.host.heap import release_memory
 from perfbpfd.probes.config.spec import Config, ProbeSpec
 from perfbpfd.running.context import Context
-from perfbpfd.running.engine import budget
+from perfbpfd.running.engine import budget, scope
 from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.diff import Action, Step, diff
 from perfbpfd.running.engine.hooks import Refused
@@ -169,6 +169,12 @@ class Supervisor:
             may_be_a_mistake = error.reason in (Reason.MISMATCH, Reason.COMPILE, Reason.LIMIT)
             if self._must_succeed(step) or (may_be_a_mistake and self._is_running(step)):
                 raise error
+        for step in filter(self._is_running, steps):
+            probe, build = self.probes[step.spec.name].probe, batch.results[step.spec.name]
+            has_new_scope = step.spec.only not in (None, probe.spec.only)
+            if has_new_scope and probe.has_hooks and isinstance(build, Build) and not any(scope.groups_now(build.plan)):
+                message, remedy = f"no process is in its new scope ({step.spec.only})", "check `only`, or start one"
+                raise ProbeError(Reason.ABSENT, message, remedy).at(step.spec.place, step.spec.name)
 
     def _prepare_ahead(self, probe: LiveProbe, step: Step, batch: Batch) -> Prepared | None:
         """Prepare a probe while the configuration can still be refused. None if that has to wait. Raises ProbeError."""
@@ -269,7 +275,7 @@ class Supervisor:
         else:
             own = Cost(descriptors=len(self._context.store.inherited(probe.spec.name)))
         keeps_its_hooks = probe.can_keep_its_hooks(build)
-        if keeps_its_hooks and needed.descriptors <= own.descriptors:
+        if keeps_its_hooks and needed.descriptors <= own.descriptors and needed.locked_bytes <= own.locked_bytes:
             return None
         generations = (generation for each in self.all_probes() for generation in each.generations)
         locked = sum(generation.locked_bytes for generation in generations) if needed.locked_bytes else 0

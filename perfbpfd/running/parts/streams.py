@@ -76,20 +76,23 @@ class _PerfStream(_Stream):
         return Counter(ring_pages=len(facts.online_cpus) * (self._pages - 1) * mmap.PAGESIZE)
 
     def open(self) -> None:
+        self._reader = self._new_reader(self._pages)
+        self.resources.callback(lambda: self._reader.close())
+        # By CPU, the role in the store of the event that the map holds there.
+        self._roles: dict[int, str] = {}
+        self._adopt_rings()
+        self.follow_cpus()
+
+    def _new_reader(self, pages: int) -> RingReader:
         attr = perf.Attr(
             perf.TYPE_SOFTWARE,
             perf.SW_BPF_OUTPUT,
             sample_type=self._sample_type,
             flags=perf.WATERMARK | perf.USE_CLOCKID,
-            wakeup=self._pages * mmap.PAGESIZE // 4,
+            wakeup=pages * mmap.PAGESIZE // 4,
             clock=time.CLOCK_MONOTONIC,
         )
-        self._reader = RingReader(attr, self._pages, self._consume)
-        self.resources.callback(self._reader.close)
-        # By CPU, the role in the store of the event that the map holds there.
-        self._roles: dict[int, str] = {}
-        self._adopt_rings()
-        self.follow_cpus()
+        return RingReader(attr, pages, self._consume)
 
     def _consume(self, batches: list[Records]) -> None:
         if count := sum(len(records.starts.get(perf.RECORD_SAMPLE, ())) for records in batches):
@@ -102,6 +105,8 @@ class _PerfStream(_Stream):
         this CPU, so that other tasks' hits are skipped.
         """
         around = self.around
+        if around.stored.get(names.MAPS_TABLE, {}).get(around.generation, {}).get("ring_pages") != self._pages:
+            return
         stored_roles = around.stored.get(names.rings_table(around.generation), {})
         for cpu in cpus.online():
             role = stored_roles.get(names.ring_key(self.placeholder, cpu))
@@ -111,7 +116,10 @@ class _PerfStream(_Stream):
 
     def follow_cpus(self) -> None:
         """Give a ring to each CPU that has none, or whose ring died when the CPU went offline."""
-        around, journal, rings = self.around, self.around.totals.journal, self._reader.open_missing()
+        self._open_rings(self._reader)
+
+    def _open_rings(self, reader: RingReader) -> None:
+        around, journal, rings = self.around, self.around.totals.journal, reader.open_missing()
         if not rings:
             return
         roles = {cpu: names.new_ring_role() for cpu in rings}
@@ -127,7 +135,7 @@ class _PerfStream(_Stream):
                 around.maps[self.placeholder].put_event(cpu, ring.event)
             undo.pop_all()
         self._roles |= roles
-        around.context.loop.call(partial(self._reader.install, rings))
+        around.context.loop.call(partial(reader.install, rings))
 
     def rings(self) -> Mapping[StoredName, Handle]:
         rings = self._reader.rings.rings
@@ -155,6 +163,21 @@ class ProgramOutput(_PerfStream):
         # The bytes that are read of each record.
         self.record_size = record_size
         self._lost = 0
+
+    def tune(self, newer: ProgramOutput) -> None:
+        """Rings of another size take the place of the old ones in the same map, which the program goes on using."""
+        if newer._pages == self._pages:
+            return
+        # If this fails halfway, the next call must replace the rings whatever their size.
+        old, new, self._pages = self._reader, self._new_reader(newer._pages), 0
+        self._open_rings(new)
+
+        def change_over() -> None:
+            self.stop_reading()
+            self._reader, self._pages, self._lost = new, newer._pages, 0
+
+        self.around.context.loop.call(change_over)
+        old.close()
 
     def read(self) -> None:
         self._reader.drain()

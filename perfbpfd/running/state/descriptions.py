@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from perfbpfd.base.frozen import frozen
@@ -181,5 +182,9 @@ class MapsDescription:
         return cls(specs, stored["ring_pages"], stored["arena"] and _load_arena(stored["arena"]))
 
     def has_layout_of(self, other: MapsDescription) -> bool:
-        """Whether programs for the other can use these maps. Printers may differ, as when a glob matches more."""
-        return digest(self.dump(with_printers=False)) == digest(other.dump(with_printers=False))
+        """Whether programs for the other can use these maps. Printers may differ, as when a glob matches more.
+
+        Without an arena, so may the size of the rings: what a user's own maps hold cannot move to others.
+        """
+        ours = self if self.arena else replace(self, ring_pages=other.ring_pages)
+        return digest(ours.dump(with_printers=False)) == digest(other.dump(with_printers=False))

@@ -35,7 +35,8 @@ MAPS_TABLE = "maps"
 BOOKS_TABLE = "books"
 # By reason, the occasions on which hits may have passed unseen.
 GAPS_TABLE = "gaps"
-# The time without hooks so far, when the present gap began, and when hooks that are not stored were last seen.
+# The time without hooks so far, when the present gap began, when hooks that are not stored were last seen, and the
+# files that have hooks.
 DETACHED_TABLE = "detached"
 # For the inventory: each program's run time and runs, as last read.
 RUN_TIMES_TABLE = "run_times"
