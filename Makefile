@@ -64,6 +64,7 @@ test-guest: test-tools
 test-matrix: test-tools
 	@scripts/install-packages guest matrix
 	$(if $(ARGS),,scripts/with-prometheus sid scripts/as-root scripts/kernel-tests native tests/native/test_prometheus.py)
+	$(if $(ARGS),,$(MAKE) --no-print-directory test-guest ARGS=tests/guest)
 	$(BIN)/python -m tests.matrix $(ARGS)
 
 # The API server runs here, on loopback. The guest's kubelet then runs the pod template that it has accepted.

@@ -106,6 +106,7 @@ TROUBLED = """
     probes:
       absent: {tracepoint: "sched:no_such_event"}
       lossy: {syscall: close, filter: comm == "catalog", sum: arg0.as(s32)}
+      suspended: {syscall: close, filter: comm == "catalog", max_rate: 1}
       crowded: {syscall: close, filter: comm == "catalog", labels: [pid], max_series: 1, events: [pid], ring_pages: 1}
       # Reading a stack calls this function. So the first of these two sets off the second, which runs into itself.
       stacked: {kprobe: kernel_clone, events: [stack]}

@@ -167,7 +167,7 @@ def test_a_timer_reads_the_kernels_variables(daemon):
     for value in (usual - 1, usual):
         setting.write_text(str(value))
         metrics = daemon.wait(lambda metrics, value=value: metrics.value("most_threads") == value)
-    assert metrics.by("first_task_total", "name", "banner").keys() == {("swapper/0", "Linux v")}
+    assert metrics.by("first_task_total", "name", "banner").keys() == {("swapper/0", "Linux v…")}
 
 
 def test_samples_have_page_sizes_and_physical_addresses(daemon, stage):

@@ -18,6 +18,8 @@ from tests.support.kernel import bpf_symbols, leaving_nothing, programs
 from tests.support.profiles import among, folded
 from tests.support.workloads import build, paused, run
 
+pytestmark = pytest.mark.one_kernel(1)
+
 CONFIG = """
 event_log: stdout
 inventory: {run_time: true}

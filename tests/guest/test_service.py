@@ -16,6 +16,8 @@ from tests.support.kernel import GETPPID, leaving_nothing, programs, tracing_pro
 from tests.support.service import NAME, Service, assert_none_falls, scraping
 from tests.support.workloads import paused, run
 
+pytestmark = pytest.mark.one_kernel(2)
+
 CONFIG = f"""
 probes:
   calls: {{kprobe: {GETPPID}, filter: "comm == steady, uid < LIMIT", labels: [comm, unit]}}

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from perfbpfd import __version__
 from perfbpfd.base.clock import Clock
-from perfbpfd.base.errors import PRIVILEGE_REMEDY, HostError, NoProfile, Stopped
+from perfbpfd.base.errors import PRIVILEGE_REMEDY, FailedAfterChange, HostError, NoProfile, Stopped
 from perfbpfd.base.loop import Loop, run_into
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker
@@ -121,6 +121,9 @@ class Engine:
         try:
             self._supervisor.apply(config, not self._is_ready, accepted)
             self._is_ready = True
+        except FailedAfterChange:
+            self._is_ready = True
+            raise
         finally:
             self._worker.ensure("settle", self._settle)
 
