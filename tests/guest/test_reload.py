@@ -2,6 +2,7 @@
 
 import signal
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -57,10 +58,13 @@ def test_probes_run_on_while_the_kernels_symbols_cannot_be_read(tmp_path, work):
     with Daemon(tmp_path, config(HOOKS[0]), prefix=["unshare", "--mount"]) as daemon:
         # Reading that file from its start gives EIO.
         sh(f"nsenter --mount --target {daemon.process.pid} mount --bind /proc/1/mem /proc/kallsyms")
-        # Another limit makes the daemon plan the probe again.
-        daemon.write(config(HOOKS[0]) + "    max_memory: 1GiB\n")
+        # Another setting of the kernel makes the daemon plan the probe again.
+        setting = Path("/proc/sys/kernel/perf_event_max_sample_rate")
+        usual = int(setting.read_text())
+        setting.write_text(str(usual - 1))
         daemon.process.send_signal(signal.SIGHUP)
         daemon.wait_for_log("reloaded: 1 of 1")
+        setting.write_text(str(usual))
         assert "cannot read /proc/kallsyms" in daemon.log
         with paused(work, "name", "numberer", "numbered", 10_000) as load:
             daemon.wait(lambda metrics: metrics.value("writes_total"))

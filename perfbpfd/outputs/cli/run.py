@@ -9,7 +9,7 @@ import signal
 import sys
 
 from perfbpfd.base.errors import Problem
-from perfbpfd.host.heap import keep_heap_small
+from perfbpfd.base.heap import keep_heap_small
 from perfbpfd.outputs.cli import options
 from perfbpfd.outputs.daemon.daemon import Daemon, Options
 from perfbpfd.outputs.daemon.log_output import LogHandler

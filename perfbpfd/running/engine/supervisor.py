@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from perfbpfd.base.errors import FailedAfterChange, HostError, ProbeError, ProbeState, Reason
+from perfbpfd.base.heap import release_memory
 from perfbpfd.compiling.compiler.failures import failing_alone
 from perfbpfd.compiling.compiler.plan import Plan, Refusals
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.files import Files
-from perfbpfd.host.heap import release_memory
 from perfbpfd.probes.config.spec import Config, ProbeSpec
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine import budget, scope

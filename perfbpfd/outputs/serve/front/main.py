@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from perfbpfd.base.children.connection import Connection
 from perfbpfd.base.errors import ConfigError, HostError
+from perfbpfd.base.heap import keep_heap_small
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.kernel.confinement import confine
 from perfbpfd.outputs.serve.front.access import Access
@@ -56,6 +57,7 @@ async def _run(listener: socket.socket) -> None:
 
 def serve(listener: int) -> None:
     """Serve on this socket, until the daemon has gone or SIGTERM tells it to retire."""
+    keep_heap_small()
     # A line for each bad request would let any client flood the journal.
     logging.getLogger("tornado.general").disabled = True
     try:
