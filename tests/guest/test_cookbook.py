@@ -15,6 +15,8 @@ from perfbpfd.kernel.syscalls import MACHINE
 from tests.support.daemon import ROOT, Daemon, sh
 from tests.support.stage import Stage
 
+pytestmark = pytest.mark.one_kernel(1)
+
 # For each family of the workload: its address as a socket has it, and as a sockaddr does.
 FAMILIES = {"4": ("127.0.0.1", "127.0.0.1"), "6": ("::1", "::1"), "mapped": ("127.0.0.1", "::ffff:127.0.0.1")}
 PROBES = """

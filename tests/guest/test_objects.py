@@ -15,6 +15,8 @@ from tests.support.objects import build_object, copy_examples
 from tests.support.service import Service
 from tests.support.workloads import paused, run
 
+pytestmark = pytest.mark.one_kernel(2)
+
 FOLDER = Path("/run/test-objects")
 LOG = Path("/var/log/perfbpfd/objects.json")
 OTHERS = f"""
