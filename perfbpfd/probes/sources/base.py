@@ -88,6 +88,11 @@ class AttachPoint:
     # In a binary: the file, and how to open an event for just one process.
     copy: Copy | None = None
     open_for_process: Callable[[int], Handle] | None = None
+    # Its place in that file.
+    offset: int = 0
+    # The program may copy this code as it starts, and would die of a breakpoint in the copy. So each process gets an
+    # event of its own, once it has a second thread: such programs start none before they have made the copy.
+    waits_for_start: bool = False
     # The process that its event is for.
     pid: int | None = None
     # The kind of link by which it may be attached together with others, and its address or its offset for that.

@@ -42,7 +42,14 @@ def file_point(
     )
     identity = f"uprobe:{copy.identity}:{offset}:{retprobe}"
     return AttachPoint(
-        identity, bpf.PROG_KPROBE, opener, copy=copy, open_for_process=opener, multi_link=link, multi_place=offset
+        identity,
+        bpf.PROG_KPROBE,
+        opener,
+        copy=copy,
+        open_for_process=opener,
+        offset=offset,
+        multi_link=link,
+        multi_place=offset,
     )
 
 
