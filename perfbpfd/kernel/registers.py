@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from perfbpfd.base.frozen import frozen
 
 
@@ -56,3 +58,21 @@ CONVENTIONS = {
         size=272,
     ),
 }
+
+# From the assembler's name for any part of a register to the name in pt_regs.
+_PARTS_OF_REGISTERS = (
+    (re.compile(r"(r\d+)[dwb]?"), r"\1"),
+    (re.compile(r"[wx](\d+)"), r"x\1"),
+    (re.compile(r"[re]?([abcd])[xlh]"), r"\1x"),
+    (re.compile(r"[rew]?(si|di|bp|sp|ip)l?"), r"\1"),
+    (re.compile(r"fp"), "x29"),
+    (re.compile(r"lr"), "x30"),
+)
+
+
+def whole_register(name: str) -> str:
+    """The name in pt_regs of a register that an assembler calls so, as `di` for `edi`. Any other name stays."""
+    for pattern, replacement in _PARTS_OF_REGISTERS:
+        if found := pattern.fullmatch(name):
+            return found.expand(replacement)
+    return name

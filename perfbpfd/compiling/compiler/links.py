@@ -19,7 +19,9 @@ def _joined_hook(hooks: Sequence[Hook], number: int) -> Hook:
     first = hooks[0]
     kind = first.point.multi_link
     assert kind
-    places = tuple((hook.point.multi_place, hook.site_id) for hook in hooks)
+    places = tuple(
+        {(hook.point.identity, hook.site_id): (hook.point.multi_place, hook.site_id) for hook in hooks}.values()
+    )
     point = replace(
         first.point,
         identity=f"{kind.name}:{kind.scope}:{number}",
@@ -51,5 +53,5 @@ def with_links(groups: Iterable[SiteHooks]) -> list[SiteHooks]:
         else:
             result.append(group)
     for members in by_scope.values():
-        result += [_joined(members)] if len(members) >= WIDE_GLOB else members
+        result += [_joined(members)] if sum(len(member.hooks) for member in members) >= WIDE_GLOB else members
     return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE, STR
 from perfbpfd.compiling.compiler.check.probe import check_probe
 from perfbpfd.compiling.compiler.emit.programs import Programs
 from perfbpfd.compiling.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
-from perfbpfd.compiling.compiler.sites import Placement, Resolved, function_printer, pairs_by_call, skip_warning
+from perfbpfd.compiling.compiler.sites import Placement, Resolved, Skipped, function_printer, pairs_by_call
 from perfbpfd.compiling.compiler.tree import CheckedProbe
 from perfbpfd.compiling.compiler.watches import Watches, plan_for_skips
 from perfbpfd.host.facts import Facts
@@ -44,8 +43,7 @@ class CompiledProbe:
     # The placements that are used, of the probe's own hook and then of its `until`.
     placements: tuple[tuple[Placement, ...], ...]
     watches: Watches | None
-    warnings: tuple[str, ...]
-    skips_sites: bool
+    skipped: tuple[Skipped, ...]
 
 
 @frozen
@@ -75,8 +73,7 @@ class _Compiler:
         self._functions = function_printer(itertools.chain(*self._hooks))
         self._skips = plan_for_skips(spec, self._hooks, facts)
         self._model = self._find_model()
-        # For each target, a few words on each copy of its binary that does not fit.
-        self._skipped: dict[str, list[str]] = defaultdict(list)
+        self._skipped = [Skipped(self._hooks[0][0].target, what) for what in self._skips.unseen]
 
     def _end_of(self, placements: tuple[Placement, ...]) -> Placement | None:
         if self._pairs_by_call:
@@ -127,7 +124,7 @@ class _Compiler:
             except ProbeError as error:
                 if not placement.site.other_copy:
                     raise
-                self._skipped[placement.target].append(f"{placement.site.other_copy} ({error.message})")
+                self._skipped.append(Skipped(placement.target, f"{placement.site.other_copy} ({error.message})"))
 
     def _emitter(self, fitting: _Fitting) -> Programs:
         is_linkable = fitting.placements[0].site.entry.multi_link is not None
@@ -165,7 +162,6 @@ class _Compiler:
             for fitting in self._fittings(hook):
                 programs.append((hook, self._programs(fitting, hook)))
                 used[hook].append(fitting.placements[hook])
-        warnings = [skip_warning(target, skipped) for target, skipped in self._skipped.items()]
         model, emit = self._model, self._emitter(self._model)
         return CompiledProbe(
             model.layout.shared,
@@ -174,8 +170,7 @@ class _Compiler:
             emit.skip_detector(),
             tuple(map(tuple, used)),
             self._skips.watches,
-            (*warnings, *self._skips.warnings),
-            bool(self._skipped),
+            tuple(self._skipped),
         )
 
 

@@ -19,7 +19,7 @@ from perfbpfd.compiling.compiler.program_sites import (
     may_go_without,
     resolve_function,
 )
-from perfbpfd.compiling.compiler.sites import Placement, count_sites, resolve_hooks, site_id
+from perfbpfd.compiling.compiler.sites import Placement, Skipped, count_sites, resolve_hooks, site_id, skip_warnings
 from perfbpfd.compiling.compiler.watches import SKIP_DETECTOR_POINT, Watches
 from perfbpfd.host import privileges
 from perfbpfd.host.elf import libdw
@@ -34,10 +34,7 @@ from perfbpfd.probes.sources.base import AttachPoint
 
 # The alternatives of `any` that the kernel would not attach to, each with its reason.
 Refusals = Mapping[Choice, ProbeError]
-_NO_PTRACE = (
-    "without CAP_SYS_PTRACE, containers and processes older than the daemon may have no names or user stacks; "
-    "the drop-in uprobes-everywhere.conf gives it"
-)
+_NO_PTRACE = Skipped("naming user code", "containers and processes older than the daemon (give it CAP_SYS_PTRACE)")
 
 
 @frozen
@@ -75,8 +72,8 @@ class Plan:
     spec: ProbeSpec
     groups: tuple[SiteHooks, ...]
     warnings: tuple[str, ...] = ()
-    # Its targets match sites that it leaves out. The warnings name them.
-    skips_sites: bool = False
+    # What its targets stand for and it leaves out. The warnings name the first few.
+    skipped: tuple[Skipped, ...] = ()
     # What `any` settled on.
     choices: tuple[Choice, ...] = ()
     # The rest is for the front end that makes the probe's parts. The maps go by placeholder.
@@ -113,6 +110,15 @@ class Plan:
     def with_warnings(self, warnings: Iterable[str]) -> Plan:
         """The same plan with these warnings too, each once."""
         return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
+
+    def skipping(self, skipped: Iterable[Skipped]) -> Plan:
+        """The same plan, which leaves these things out too."""
+        more = tuple(dict.fromkeys(skipped))
+        return replace(self, skipped=self.skipped + more).with_warnings(skip_warnings(more))
+
+    @property
+    def skips_sites(self) -> bool:
+        return bool(self.skipped)
 
     @property
     def sites_in_limit(self) -> int:
@@ -158,7 +164,6 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
         groups.insert(0, SiteHooks("sched_switch", "rawtracepoint", None, (detector,), optional=False))
     sites = [[placement.site for placement in placements] for placements in compiled.placements]
     warnings = [warning for each in resolved for warning in each.warnings]
-    warnings += compiled.warnings
     warnings += cautions(spec, sites)
     return Plan(
         spec,
@@ -172,9 +177,8 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
         watches=compiled.watches,
         counter_addresses=counter_addresses(compiled.layout.arena),
         warnings=tuple(warnings),
-        skips_sites=compiled.skips_sites or any(each.skips_sites for each in resolved),
         stack_key=stacks.key.format if (stacks := compiled.layout.user_stacks) and stacks.key else None,
-    )
+    ).skipping((*(skipped for each in resolved for skipped in each.skipped), *compiled.skipped))
 
 
 def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
@@ -186,10 +190,10 @@ def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
     groups: list[SiteHooks] = []
     warnings: list[str] = []
     missing: list[ProbeError] = []
-    skips_sites = False
+    skipped: list[Skipped] = []
     for number, (function, targets) in enumerate(program.hooks):
         try:
-            resolved = resolve_function(program, function, targets, facts, variant.spec.unsafe_returns)
+            resolved = resolve_function(variant.spec, program, function, targets, facts)
         except ProbeError as error:
             if not may_go_without(program, function, error):
                 raise
@@ -199,16 +203,15 @@ def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
         choice = variant.choice_for(number)
         groups += (_site_hooks(each, choice, Hook(each.point, function)) for each in resolved.placements)
         warnings += resolved.warnings
-        skips_sites |= resolved.skips_sites
+        skipped += resolved.skipped
     if not groups:
         raise missing[0]
     return Plan(
         variant.spec,
         tuple(groups),
         warnings=tuple(warnings),
-        skips_sites=skips_sites,
         kernel_addresses=kernel_addresses(program, facts),
-    )
+    ).skipping(skipped)
 
 
 def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
@@ -231,8 +234,8 @@ def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
         raise ProbeError(Reason.UNSUPPORTED, f"`only` needs cgroup v2 for a {spec.only.kind}, and that is not mounted")
 
 
-def _unwinder_warnings(made: Plan) -> tuple[str, ...]:
-    """What is lacking to name a probe's user code. Raises ProbeError if that cannot be done at all."""
+def _unnamed_code(made: Plan) -> tuple[Skipped, ...]:
+    """The user code that a probe cannot name. Raises ProbeError if that cannot be done at all."""
     if not made.names_user_code:
         return ()
     try:
@@ -268,7 +271,7 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})
                 raise error.at(spec.place, spec.name) from None
             errors.append(error)
         else:
-            return replace(made, spec=spec, choices=variant.choices).with_warnings(_unwinder_warnings(made))
+            return replace(made, spec=spec, choices=variant.choices).skipping(_unnamed_code(made))
     raise _no_alternative_works(errors).at(spec.place, spec.name)
 
 

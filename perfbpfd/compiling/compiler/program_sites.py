@@ -6,9 +6,9 @@ import re
 from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError, Reason, mismatch
-from perfbpfd.compiling.compiler.sites import Placement, Resolved, alone_if, resolve
+from perfbpfd.compiling.compiler.sites import Placement, Resolved, Skipped, alone_if, resolve
 from perfbpfd.host.facts import Facts, KernelTypes
-from perfbpfd.probes.config.spec import ObjectConstant, ObjectSpec, ProgramSpec, Targets
+from perfbpfd.probes.config.spec import ObjectConstant, ObjectSpec, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import Wanted, missing_target
 from perfbpfd.probes.sources.rawtracepoint import with_typed_arguments
@@ -66,14 +66,15 @@ def _in_object(section: str, targets: Targets, facts: Facts, wanted: Wanted) -> 
     problem = f"the compiler has made {', '.join(clones):.200}, whose arguments need not be those of the source"
     if clones and not placements:
         raise ProbeError(Reason.ABSENT, problem, "if the program reads none, give that name under `attach`")
-    warnings = (*resolved.warnings, f"skipped: {problem}") if clones else resolved.warnings
+    skipped = [Skipped(", ".join(targets.names), f"a function ({problem})")] if clones else []
     placed = tuple(_for_its_section(each, section, facts) for each in placements)
-    return Resolved(placed, warnings, resolved.skips_sites or bool(clones))
+    return Resolved(placed, resolved.warnings, (*resolved.skipped, *skipped))
 
 
-def resolve_function(program: ProgramSpec, function: str, targets: Targets, facts: Facts, unsafe: bool) -> Resolved:
-    """The placements of one function for one list of targets. `unsafe` is the probe's `unsafe_returns`."""
-    wanted = Wanted(alone_if(sources()[targets.source].returns), unsafe_returns=unsafe)
+def resolve_function(spec: ProbeSpec, program: ProgramSpec, function: str, targets: Targets, facts: Facts) -> Resolved:
+    """The placements of one function of a probe's program, for one list of targets."""
+    returns = alone_if(sources()[targets.source].returns)
+    wanted = Wanted(returns, unsafe_returns=spec.unsafe_returns, is_scoped=spec.only is not None)
     if program.object:
         return _in_object(dict(program.object.sections)[function], targets, facts, wanted)
     return _in_bcc_program(program, function, targets, facts, wanted)

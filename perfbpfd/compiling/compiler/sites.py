@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from perfbpfd.base.errors import ProbeError
+from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
@@ -16,7 +18,7 @@ from perfbpfd.probes.decoders.plain import Named
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import AttachPoint, Exit, Site, Wanted, check_site_count
 
-_MOST_SKIPS_LISTED = 8
+_MOST_SKIPS_LISTED, _MOST_NAMES_JOINED = 8, 4
 
 
 @frozen
@@ -39,14 +41,20 @@ class Placement:
         return [replace(self, at_return=True, exit=each) for each in self.site.exits]
 
 
+class Skipped(NamedTuple):
+    """A few words on something that a target stands for, and that gets no hook. That is a gap."""
+
+    target: str
+    what: str
+
+
 @frozen
 class Resolved:
     """The placements for one list of targets, with what the user should know about them."""
 
     placements: tuple[Placement, ...]
     warnings: tuple[str, ...]
-    # Some matches are left out.
-    skips_sites: bool = False
+    skipped: tuple[Skipped, ...] = ()
 
 
 def site_id(site: Site) -> int:
@@ -65,42 +73,75 @@ def function_printer(placements: Iterable[Placement]) -> Named:
     return Named(tuple(ids.items()))
 
 
-def skip_warning(target: str, skipped: list[str]) -> str:
-    """The warning for the matches of a target that are left out."""
-    listed = ", ".join(skipped[:_MOST_SKIPS_LISTED])
-    unlisted = len(skipped) - _MOST_SKIPS_LISTED
-    return f"{target} skips {listed} and {unlisted} more" if unlisted > 0 else f"{target} skips {listed}"
+def skip_warnings(skipped: Iterable[Skipped]) -> Iterator[str]:
+    """For each target, a line with the first few things that it leaves out."""
+    by_target = defaultdict(list)
+    for target, what in skipped:
+        by_target[target].append(what)
+    for target, things in by_target.items():
+        listed, unlisted = ", ".join(things[:_MOST_SKIPS_LISTED]), len(things) - _MOST_SKIPS_LISTED
+        more = f" and {unlisted} more, which `perfbpfd check` lists" if unlisted > 0 else ""
+        yield f"{target} skips {listed}{more}"
 
 
 def count_sites(sites: Iterable[tuple[str, AttachPoint]]) -> int:
-    """How many these functions and points count for in the limits. An event that is sampled on every CPU is one."""
+    """How many these functions and points count for in the limits.
+
+    An event that is sampled on every CPU is one. So is a function of a binary, with all its places in all copies.
+    """
     listed = list(sites)
-    sampled = {function for function, point in listed if point.sampled_cpu is not None}
-    return len(sampled) + sum(point.sampled_cpu is None for _, point in listed)
+    by_name = {function for function, point in listed if point.sampled_cpu is not None or point.copy}
+    return len(by_name) + sum(point.sampled_cpu is None and not point.copy for _, point in listed)
+
+
+def _one_for_all(alike: Sequence[Placement]) -> Placement:
+    """The placement for several matches at one point. Raises ProbeError if others have that code too."""
+    first = next((each for each in alike if not each.site.optional), alike[0])
+    site, named = first.site, {each.site.own_name for each in alike}
+    if missing := [names[0] for names in site.shared_with if named.isdisjoint(names)]:
+        others = ", ".join(missing[:_MOST_SKIPS_LISTED])
+        message = f"{site.function} has the very same code as {others:.400}, whose calls would count too"
+        raise ProbeError(
+            Reason.AMBIGUOUS, message, "list them all as targets, or give its address, to count them as one"
+        )
+    if not site.shared_with:
+        return replace(alike[0], site=replace(alike[0].site, optional=site.optional))
+    # Their calls cannot be told apart, so no one of them may get the count.
+    shown = sorted({each.site.function for each in alike})
+    function = "|".join(shown[:_MOST_NAMES_JOINED]) + ("|…" if len(shown) > _MOST_NAMES_JOINED else "")
+    return replace(first, site=replace(site, function=function))
 
 
 def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
     """Find the sites of all the targets, each once. Returns that are hooked alone give a placement for each exit."""
-    entries: dict[str, Placement] = {}
-    warnings: list[str] = []
-    skips_sites = False
+    at_point: dict[str, list[Placement]] = defaultdict(list)
+    placements: list[Placement] = []
+    skipped: list[Skipped] = []
+    refusals = []
     try:
         for target in targets.names:
-            matches = sources()[targets.source].find(target, facts, wanted)
-            if matches.skipped:
-                warnings.append(skip_warning(target, matches.skipped))
-                skips_sites = True
+            matches = sources()[targets.source].find(target, facts, replace(wanted, targets=len(targets.names)))
+            skipped += (Skipped(target, what) for what in matches.skipped)
             for site in matches.sites:
-                if site.entry.identity not in entries:
-                    entries[site.entry.identity] = Placement(targets.source, target, site, at_return=False)
-                    warnings += site.warnings
-        check_site_count("the list", count_sites((each.site.function, each.point) for each in entries.values()))
+                at_point[site.entry.identity].append(Placement(targets.source, target, site, at_return=False))
+        for alike in at_point.values():
+            try:
+                placements.append(_one_for_all(alike))
+            except ProbeError as error:
+                if not all(each.site.optional for each in alike):
+                    raise
+                refusals.append(error)
+                skipped.append(Skipped(alike[0].target, f"a function ({error.message})"))
+        if not placements:
+            raise refusals[0]
+        check_site_count("the list", count_sites((each.site.function, each.point) for each in placements))
     except ProbeError as error:
         raise error.at(targets.place) from None
-    placements = list(entries.values())
+    warnings = tuple(warning for each in placements for warning in each.site.warnings)
+    skipped += (Skipped(each.target, what) for each in placements for what in each.site.unseen)
     if wanted.returns is Returns.ALONE:
         placements = [at_exit for entry in placements for at_exit in entry.at_exits()]
-    return Resolved(tuple(placements), tuple(warnings), skips_sites)
+    return Resolved(tuple(placements), warnings, tuple(skipped))
 
 
 def alone_if(is_at_return: bool) -> Returns:
@@ -118,6 +159,7 @@ def resolve_hooks(spec: ProbeSpec, facts: Facts) -> tuple[Resolved, ...]:
     def resolve_hook(use: HookUse) -> Resolved:
         returns = Returns.PAIRED if pairs_by_call(spec) else alone_if(use.at_return)
         may_link = spec.multi_links and not (spec.until or spec.only or spec.profile)
-        return resolve(use.hook.targets, facts, Wanted(returns, frozenset(use.terms), spec.unsafe_returns, may_link))
+        wanted = Wanted(returns, frozenset(use.terms), spec.unsafe_returns, may_link, is_scoped=spec.only is not None)
+        return resolve(use.hook.targets, facts, wanted)
 
     return tuple(map(resolve_hook, hook_uses(spec)))

@@ -20,7 +20,7 @@ from perfbpfd.probes.sources.base import AttachPoint
 
 # A program reads all counters of a watch in one loop, and the verifier follows no longer one.
 MOST_COUNTERS = 2048
-_UNWATCHED = "if the kernel skips one of its hooks, an end may be timed from an earlier call's start"
+_UNWATCHED = "the ends that the kernel skips, after which a time may run from an earlier start"
 
 
 # Above 0 while the kernel holds off all kprobe and tracepoint programs on a CPU.
@@ -50,13 +50,14 @@ class SkipPlan:
     # Where the kernel does not count them, a skip detector looks for their cause at each switch of tasks. This is the
     # id in BTF of the variable that it reads.
     holding_off_id: int | None = None
-    warnings: tuple[str, ...] = ()
+    # What it cannot notice. That is a gap.
+    unseen: tuple[str, ...] = ()
 
 
 def _watches(spec: ProbeSpec, points: Sequence[AttachPoint], facts: Facts) -> SkipPlan:
     programs = sum(point.counts_misses for point in points)
     if programs and not can_find_for_programs(facts):
-        return SkipPlan(warnings=(f"{_UNWATCHED}; to notice that takes Linux 5.19 with BTF",))
+        return SkipPlan(unseen=(f"{_UNWATCHED} (to notice them takes Linux 5.19 with BTF)",))
     if spec.until:
         kprobes = sum(point.is_kprobe for point in points)
         has_kprobe_counters = kprobes > 0 and can_find_for_kprobes(facts)
@@ -66,7 +67,7 @@ def _watches(spec: ProbeSpec, points: Sequence[AttachPoint], facts: Facts) -> Sk
         # A kprobe that is skipped at an entry never sees the return, so its own counters do not matter here.
         watches = Watches(programs, 2 * facts.cpu_count)
     if watches.counters > MOST_COUNTERS:
-        return SkipPlan(warnings=(f"{_UNWATCHED}; it has too many hooks on too many CPUs to notice that",))
+        return SkipPlan(unseen=(f"{_UNWATCHED} (it has too many hooks on too many CPUs to notice them)",))
     return SkipPlan(watches if watches.count and watches.counters else None)
 
 
@@ -86,4 +87,4 @@ def plan_for_skips(spec: ProbeSpec, hooks: Sequence[Sequence[Placement]], facts:
     # The kernel finds the variable's address in kallsyms, which need not have variables.
     if btf and (variable := btf.find(_HOLDING_OFF, VARIABLE)) and facts.symbols.first_named(_HOLDING_OFF):
         return replace(plan, holding_off_id=variable)
-    return replace(plan, warnings=(*plan.warnings, f"{_UNWATCHED}; use fentry or rawtracepoint on this kernel"))
+    return replace(plan, unseen=(*plan.unseen, f"{_UNWATCHED} (use fentry or rawtracepoint on this kernel)"))

@@ -29,33 +29,45 @@ class Needs:
     unsafe_returns: bool = False
 
 
-@frozen
-class Exit:
-    """One place at which to see a function return: a return instruction, or else where a return probe goes."""
+class ExitKind(enum.Enum):
+    """How a function's returns are seen."""
 
-    offset: int
-    is_return_probe: bool
+    RETURN_INSTRUCTION = enum.auto()
+    # At the instruction after each call of it.
+    IN_CALLER = enum.auto()
+    # By the kernel's return probe, which goes on its entry.
+    RETURN_PROBE = enum.auto()
 
 
 @frozen
 class Function:
-    """One body of a function. Each call passes its `address` once, with its arguments in place."""
+    """One place at which calls of a function begin: in a body of it, or in an inlined copy. Each call passes one."""
 
     name: str
+    # Where the body begins. In an inlined copy, and at a place that the user has chosen, this is `address`.
+    start: int
     address: int
     offset: int
     is_go: bool = False
-    exits: tuple[Exit, ...] = ()
-    # Some exits lie in functions that it jumps to, and so serve their other callers too.
+    # The offsets at which its returns are seen.
+    exits: tuple[int, ...] = ()
+    exit_kind: ExitKind = ExitKind.RETURN_INSTRUCTION
+    # Calls of other functions pass some of its exits too.
     shares_exits: bool = False
-    warnings: tuple[str, ...] = ()
-    # If not, the user has chosen a place inside a function.
+    # If not, it is inside another function's body, or the user has chosen a place inside this one's.
     is_entry: bool = True
+    # The registers that no longer are as the caller left them.
+    changed_registers: frozenset[str] = frozenset()
+    # What the linker knows it by, and for each other function that has this very code, all the same of that.
+    identity: str = ""
+    shared_with: tuple[tuple[str, ...], ...] = ()
+    # As in AttachPoint.
+    waits_for_start: bool = False
 
 
 @frozen
 class Functions:
-    """The functions that a pattern matches, and a few words on each match that was left out."""
+    """The functions that a pattern matches, and a few words on each function or part of one that was left out."""
 
     found: tuple[Function, ...]
     skipped: tuple[str, ...]
@@ -75,6 +87,9 @@ class UsdtNote:
     arguments: str
     # In a process that starts later, the kernel raises another copy of the semaphore.
     has_shadowed_semaphore: bool = False
+    # Why it must get no breakpoint, if so.
+    hazard: str = ""
+    waits_for_start: bool = False
 
 
 @frozen

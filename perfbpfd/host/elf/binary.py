@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from dataclasses import replace
 from functools import cached_property
 
 from perfbpfd.base.errors import ProbeError, Reason
@@ -10,6 +11,7 @@ from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote
 from perfbpfd.host.elf.debug_files import AskForDebugFiles, stripped_symbols
 from perfbpfd.host.elf.functions import FunctionFinder
 from perfbpfd.host.elf.handover import OpenFile
+from perfbpfd.host.elf.hazards import copies_its_code, hazards
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.spellings import spellings
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
@@ -65,7 +67,15 @@ class Binary:
                 is_shadowed = bool(semaphore_offset) and image.is_writable_twice(semaphore_offset)
                 found = UsdtNote(provider, name, address + shift, offset, semaphore_offset, arguments, is_shadowed)
                 notes.append(found)
-        return tuple(notes)
+        unfit = list(hazards(image, self._symbols)) if notes else []
+        return tuple(
+            replace(
+                note,
+                hazard=next((why for span, why in unfit if note.address in span), ""),
+                waits_for_start=copies_its_code(image),
+            )
+            for note in notes
+        )
 
     def _named(self, name: str) -> list[ElfSymbol]:
         by_name = self._symbols.by_name

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, cast
 
 from perfbpfd.base.children.process import Child, ChildEnded, Ending, python_command
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.base.text import is_glob
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import (
     Answer,
@@ -21,7 +20,6 @@ from perfbpfd.host.elf.answers import (
     Needs,
     Question,
     Ready,
-    Returns,
     UsdtNote,
 )
 from perfbpfd.host.elf.fatal_files import FatalFiles
@@ -149,8 +147,7 @@ class Binary:
         self._copy = copy
 
     def functions(self, pattern: str, needs: Needs, most: int) -> Functions:
-        if needs.returns is not Returns.UNHOOKED or not is_glob(pattern):
-            self._reader.load_disassembler()
+        self._reader.load_disassembler()
         return cast(Functions, self._reader.ask(self._copy, Functions, "functions", pattern, needs, most))
 
     def function_names(self, glob: str) -> list[str]:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from perfbpfd.host.elf.breakpoints import LONGEST_INSTRUCTION, TAKES_BREAKPOINT
+from perfbpfd.host.elf.hazards import hazards
 from perfbpfd.host.elf.image import STUBS, Image
 from perfbpfd.host.elf.instructions import MACHINES, Instruction, Kind, Pointer
+from perfbpfd.host.elf.libdw import Rules
+from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
-from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC
+from perfbpfd.kernel.elf_structs import PF_W, PF_X, STT_FUNC, STT_GNU_IFUNC
+from perfbpfd.kernel.registers import CONVENTIONS
 
 _ADDRESS_TABLES = (".got", ".got.plt")
 _USUAL_STUB, _LONGEST_STUB = 16, 24
@@ -18,6 +25,12 @@ _LONGEST_PIECE = 1 << 20
 # How far into a Go function its check of the stack can reach.
 _LONGEST_STACK_CHECK = 48
 _LONGEST_SLOT_LOAD = 4
+_LONGEST_PADDING = 64
+# On arm64, a breakpoint between an exclusive load and its store makes the store fail for ever.
+_LONGEST_EXCLUSIVE_SEQUENCE = 64
+_EXCLUSIVE_ACCESS = re.compile(r"(ld|st)[al]?x[rp][bh]?")
+# The rule for the caller's stack pointer where a function has no frame: DW_OP_bregx, the register, and a distance.
+_WITHOUT_FRAME = {"x86_64": ((0x92, 7, 8),), "aarch64": ((0x92, 31, 0),)}
 _MAKES_FRAME = re.compile(r"sp,.*|.*\[sp.*!")
 # The choice of an indirect function of the same file, which has no name left. Those are routines such as memcpy.
 CHOSEN_ROUTINE = ElfSymbol("", 0, 0, STT_GNU_IFUNC, is_defined=False)
@@ -30,12 +43,13 @@ class Undecodable(Exception):
     """It cannot be told where the instructions of some code begin. The message says why."""
 
 
-class Jump(NamedTuple):
-    """A jump out of a piece of code: to a cold part of its function, or as a tail call."""
+class Unsafe(Exception):
+    """No place for a breakpoint is known that is harmless and counts rightly. The message says why."""
 
+
+class Jump(NamedTuple):
     address: int
     target: Target
-    is_conditional: bool
 
 
 @dataclass
@@ -44,17 +58,23 @@ class Piece:
 
     start: int
     end: int
+    instructions: dict[int, Instruction]
     returns: list[int] = field(default_factory=list)
-    calls: list[Target] = field(default_factory=list)
+    calls: dict[int, Target] = field(default_factory=dict)
+    # Those that may leave it: for a cold part of its function, as a tail call, or through a table.
     jumps: list[Jump] = field(default_factory=list)
-    # The places in it that its own jumps lead to.
-    labels: set[int] = field(default_factory=set)
+    inner_jumps: list[Jump] = field(default_factory=list)
     has_branches: bool = False
     switches_stack: bool = False
 
     @property
     def targets(self) -> list[Target]:
-        return [*self.calls, *(jump.target for jump in self.jumps)]
+        return [*self.calls.values(), *(jump.target for jump in self.jumps)]
+
+    @property
+    def labels(self) -> set[Target]:
+        """The places in it that its own jumps lead to."""
+        return {jump.target for jump in self.inner_jumps}
 
 
 class Disassembly:
@@ -63,7 +83,7 @@ class Disassembly:
     def __init__(self, image: Image, symbols: Symbols) -> None:
         self._image = image
         self._symbols = symbols
-        self._machine = MACHINES[image.machine]
+        self.machine = MACHINES[image.machine]
         self._pieces: dict[int, Piece] = {}
 
     def _extent(self, address: int) -> tuple[int, int]:
@@ -75,7 +95,7 @@ class Disassembly:
         return extent
 
     def _decode(self, start: int, end: int) -> list[Instruction]:
-        return self._machine.decode(self._image.read(start, end - start), start)
+        return self.machine.decode(self._image.read(start, end - start), start)
 
     def is_instruction(self, address: int) -> bool:
         """Whether an instruction begins there."""
@@ -85,6 +105,47 @@ class Disassembly:
             raise Undecodable(f"an instruction before {address:#x} is not known to Capstone")
         return any(each.address == address for each in instructions)
 
+    @cached_property
+    def _hazards(self) -> list[tuple[range, str]]:
+        return list(hazards(self._image, self._symbols))
+
+    def hazard_at(self, address: int) -> str:
+        """Why no instruction at this address may get a breakpoint, or nothing."""
+        if not self._image.offset_of(address, PF_X):
+            return "that is no code"
+        if self._image.offset_of(address, PF_W):
+            return "its code can be written to, and the kernel does not probe such code"
+        return next((why for span, why in self._hazards if address in span), "")
+
+    def takes_breakpoint(self, address: int) -> bool:
+        """Whether a breakpoint on the instruction at an address is known to be harmless, and to be hit."""
+        image = self._image
+        if self.hazard_at(address) or not TAKES_BREAKPOINT[image.machine](image.read(address, LONGEST_INSTRUCTION)):
+            return False
+        if image.machine != "aarch64":
+            return True
+        start, _ = self._symbols.extent_around(address) or (address, address)
+        for each in reversed(self._decode(max(start, address - _LONGEST_EXCLUSIVE_SEQUENCE), address)):
+            if access := _EXCLUSIVE_ACCESS.fullmatch(each.mnemonic):
+                return access[1] == "st"
+        return True
+
+    def may_jump_back_to(self, start: int) -> bool:
+        """For code that cannot be decoded: whether any of its bytes look like a jump to its first instruction."""
+        later = (begins for begins, _ in self._symbols.extents_between(start, start + _LONGEST_PIECE) if begins > start)
+        _, end = self._symbols.extent_around(start) or (start, next(later, start + _LONGEST_PIECE))
+        code = self._image.read(start, end - start)
+        # A jump of two bytes ends in its distance from there.
+        short = (found.end() for found in re.finditer(rb"[\x70-\x7f\xe0-\xe3\xeb]", code[:127]))
+        has_short_jump = any(code[at : at + 1] == bytes([255 - at]) for at in short)
+        long = (at for at, target in self.machine.branches(code, start) if target == start)
+        return has_short_jump or any(code[at - start] != 0xE8 for at in long)
+
+    def written_by(self, address: int) -> set[str]:
+        """The registers that the instruction at an address may change."""
+        written = self.machine.written_registers(self._image.read(address, LONGEST_INSTRUCTION))
+        return set(CONVENTIONS[self._image.machine].offsets) if written is None else written
+
     def makes_frame(self, address: int) -> bool:
         """Whether the arm64 function at an address ever moves the stack pointer down."""
         return any(_MAKES_FRAME.fullmatch(each.operands) for each in self._decode(*self._extent(address)))
@@ -93,8 +154,8 @@ class Disassembly:
         """Where a Go function goes on once its stack is large enough. If the stack must grow, it begins again."""
         is_checking = False
         for instruction in self._decode(address, address + _LONGEST_STACK_CHECK):
-            kind = self._machine.kind(instruction)
-            is_checking = is_checking or self._machine.is_go_stack_check(instruction)
+            kind = self.machine.kind(instruction)
+            is_checking = is_checking or self.machine.is_go_stack_check(instruction)
             if is_checking and instruction.mnemonic in ("jbe", "b.ls"):
                 return instruction.end
             if kind not in (Kind.PLAIN, Kind.PADDING, Kind.BRANCH):
@@ -115,8 +176,8 @@ class Disassembly:
 
     def _behind_stub(self, address: int) -> Target:
         stub = self._decode(address, address + _LONGEST_STUB)
-        length = next((n + 1 for n, each in enumerate(stub) if self._machine.kind(each) is Kind.JUMP), 0)
-        return (length and self._in_slot(self._machine.slot(stub[:length]))) or Pointer.MEMORY
+        length = next((n + 1 for n, each in enumerate(stub) if self.machine.kind(each) is Kind.JUMP), 0)
+        return (length and self._in_slot(self.machine.slot(stub[:length]))) or Pointer.MEMORY
 
     def stubs(self) -> Iterator[tuple[int, int, str]]:
         """The address and the size of each stub, with the name of the function that it leads to."""
@@ -133,9 +194,52 @@ class Disassembly:
         if (address := instruction.target) is not None:
             return self._behind_stub(address) if self._image.is_in(address, *STUBS) else address
         recent = instructions[max(position - _LONGEST_SLOT_LOAD, 0) : position + 1]
-        if target := self._in_slot(self._machine.slot(recent)):
+        if target := self._in_slot(self.machine.slot(recent)):
             return target
-        return Pointer.MEMORY if kind is Kind.CALL else self._machine.pointer(instruction, instructions[:position])
+        is_inner = kind is not Kind.CALL and self._stays_inside(
+            instruction, instructions[max(position - 64, 0) : position]
+        )
+        return Pointer.TABLE if is_inner else Pointer.MEMORY
+
+    @cached_property
+    def _rules(self) -> Rules:
+        return Rules(ElfFile(os.dup(self._image.file.fd)))
+
+    def has_frame_at(self, address: int) -> bool:
+        """Whether the rules for unwinding say that the function has moved the stack pointer by this address."""
+        found = self._rules.at(address, ())
+        return found is not None and found[0].frame_address != _WITHOUT_FRAME[self._image.machine]
+
+    def _stays_inside(self, jump: Instruction, before: Sequence[Instruction]) -> bool:
+        """Whether an indirect jump is a switch's. If a tail call is mistaken for one, its calls are booked as lost."""
+        start, end = self._extent(jump.address)
+        if start in self._symbols.go and not self._symbols.go[start].is_assembly:
+            return True
+        # Some compilers write no rules for an epilogue.
+        if self.has_frame_at(jump.address) and not self.machine.follows_epilogue(before):
+            return True
+        source = self.machine.source_of_jump(jump, before)
+        return start < self._image.pointer_at(source) < end if isinstance(source, int) else source is Pointer.TABLE
+
+    def _is_own_part(self, part: Piece, jump: Jump, own: dict[int, Piece]) -> bool:
+        """A part that has lost its name gives itself away by its frame, by jumping back, or by never returning."""
+        if symbols := self._symbols.at_address.get(part.start):
+            return any(".cold" in symbol.name for symbol in symbols)
+        targets = [each.target for each in part.jumps if isinstance(each.target, int)]
+        jumps_back = any(piece.start < target < piece.end for target in targets for piece in own.values())
+        has_frame = isinstance(jump.target, int) and self.has_frame_at(jump.target)
+        return has_frame or jumps_back or not (part.returns or part.jumps)
+
+    def with_own_parts(self, piece: Piece) -> list[Piece]:
+        """A function's first piece, followed by the parts of it that the compiler has put elsewhere."""
+        own, waiting = {piece.start: piece}, list(piece.jumps)
+        while waiting:
+            jump = waiting.pop()
+            extent = self._symbols.extent_around(jump.target) if isinstance(jump.target, int) else None
+            if extent and extent[0] not in own and self._is_own_part(part := self.piece_around(extent[0]), jump, own):
+                own[part.start] = part
+                waiting += part.jumps
+        return list(own.values())
 
     def piece_around(self, address: int) -> Piece:
         start, end = self._extent(address)
@@ -148,34 +252,33 @@ class Disassembly:
 
         Data among the code would pass for instructions. It shows as an unknown one, or as a jump into another.
         """
-        instructions, piece = self._decode(start, end), Piece(start, end)
+        instructions = self._decode(start, end)
         if not instructions or instructions[-1].end != end:
             raise Undecodable(f"an instruction at {instructions[-1].end if instructions else start:#x} is not known")
-        starts, last_kind = {each.address for each in instructions}, Kind.PLAIN
+        piece, last_kind = Piece(start, end, {each.address: each for each in instructions}), Kind.PLAIN
         for position, instruction in enumerate(instructions):
-            kind = self._machine.kind(instruction)
+            kind = self.machine.kind(instruction)
             last_kind = last_kind if kind is Kind.PADDING else kind
             piece.has_branches |= kind is Kind.BRANCH
             if kind is Kind.PLAIN:
-                piece.switches_stack |= self._machine.switches_stack(instruction)
+                piece.switches_stack |= self.machine.switches_stack(instruction)
             elif kind is Kind.RETURN:
                 piece.returns.append(instruction.address)
-            elif kind is Kind.UNPROBEABLE_RETURN:
-                raise Undecodable(f"the kernel cannot probe the authenticated return at {instruction.address:#x}")
             elif kind is Kind.CALL:
-                piece.calls.append(self._target(instructions, position, kind))
-            elif kind in (Kind.JUMP, Kind.BRANCH) and instruction.target != end:
-                target = self._target(instructions, position, kind)
-                if not (isinstance(target, int) and start <= target < end):
-                    piece.jumps.append(Jump(instruction.address, target, kind is Kind.BRANCH))
-                elif target not in starts:
-                    raise Undecodable(f"the jump at {instruction.address:#x} leads into the middle of an instruction")
-                else:
-                    piece.labels.add(target)
-            elif kind in (Kind.JUMP, Kind.BRANCH) and end in self._symbols.at_address:
-                # Without a function there, the compiler has only marked a case that cannot happen.
-                piece.jumps.append(Jump(instruction.address, end, kind is Kind.BRANCH))
+                piece.calls[instruction.address] = self._target(instructions, position, kind)
+            elif kind in (Kind.JUMP, Kind.BRANCH):
+                self._add_jump(piece, Jump(instruction.address, self._target(instructions, position, kind)))
         if last_kind in (Kind.PLAIN, Kind.BRANCH):
             # It runs on into whatever comes next.
-            piece.calls.append(Pointer.MEMORY)
+            following = [at for at, _ in self._symbols.extents_between(end, end + _LONGEST_PADDING) if at >= end]
+            piece.jumps.append(Jump(instructions[-1].address, following[0] if following else Pointer.MEMORY))
         return piece
+
+    def _add_jump(self, piece: Piece, jump: Jump) -> None:
+        if jump.target in piece.instructions:
+            piece.inner_jumps.append(jump)
+        elif isinstance(jump.target, int) and piece.start <= jump.target < piece.end:
+            raise Undecodable(f"the jump at {jump.address:#x} leads into the middle of an instruction")
+        # With no function at its end, a jump to there only marks a case that cannot happen.
+        elif jump.target != piece.end or piece.end in self._symbols.at_address:
+            piece.jumps.append(jump)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import capstone
 
+from perfbpfd.kernel.registers import whole_register
+
 # How many instructions before a jump through a register are searched for what it was loaded from.
 _LOOK_BACK = 24
+# What arm64's adrp counts in.
+_PAGE = 4096
 
 
 class Kind(enum.Enum):
@@ -23,15 +27,13 @@ class Kind(enum.Enum):
     BRANCH = enum.auto()
     RETURN = enum.auto()
     TRAP = enum.auto()
-    UNPROBEABLE_RETURN = enum.auto()
 
 
 class Pointer(enum.Enum):
-    """Where the target of an indirect jump comes from: a switch's table, memory, or the function's own arguments."""
+    """Where the target of an indirect jump comes from: a table of its own function's places, or anywhere else."""
 
     TABLE = enum.auto()
     MEMORY = enum.auto()
-    ARGUMENT = enum.auto()
 
 
 class Instruction(NamedTuple):
@@ -54,9 +56,16 @@ class Instruction(NamedTuple):
 class Machine:
     """One instruction set."""
 
-    _decoder: capstone.Cs
+    _architecture: tuple[int, int]
     _kinds: dict[str, Kind]
     _branches: tuple[str, ...]
+    # The instructions that give up a function's frame, with their operands.
+    _epilogue: re.Pattern[str]
+
+    def __init__(self) -> None:
+        self._decoder = capstone.Cs(*self._architecture)
+        self._detailed_decoder = capstone.Cs(*self._architecture)
+        self._detailed_decoder.detail = True
 
     def decode(self, code: bytes, address: int) -> list[Instruction]:
         """The instructions up to the first that is not known. A prefix such as `bnd` is dropped."""
@@ -74,22 +83,53 @@ class Machine:
         reads_only = ("cmp", "test", "push", "st", "cb", "tb", "tst")
         return next((each for each in writes if not each.mnemonic.startswith(reads_only)), None)
 
-    def pointer(self, jump: Instruction, before: Sequence[Instruction]) -> Pointer:
+    def written_registers(self, code: bytes) -> set[str] | None:
+        """The registers that the instruction at the start of some code changes, or None if it is not known."""
+        for instruction in self._detailed_decoder.disasm(code, 0, count=1):
+            return {whole_register(instruction.reg_name(number)) for number in instruction.regs_access()[1]}
+        return None
+
+    def follows_epilogue(self, before: Sequence[Instruction]) -> bool:
+        """Whether the straight run of instructions at the end of these gives up a frame."""
+        for each in reversed(before[-_LOOK_BACK:]):
+            if self.kind(each) is not Kind.PLAIN:
+                break
+            if self._epilogue.match(f"{each.mnemonic} {each.operands}"):
+                return True
+        return False
+
+    def source_of_jump(self, jump: Instruction, before: Sequence[Instruction]) -> Pointer | int:
         """Where an indirect jump gets its target from, as far as the instructions before it show.
 
-        If a tail call is mistaken for a switch's table, the calls that leave by it are booked as lost.
+        A number is the address of an array, which may hold a switch's cases or pointers to functions.
         """
         source = jump.operands
         while "[" not in source:
             write = self._last_write(source, before)
             if write is None:
-                return Pointer.ARGUMENT
-            if write.mnemonic in ("add", "lea"):
+                return Pointer.MEMORY
+            if write.mnemonic in ("add", "lea") and "rip" not in write.operands:
                 return Pointer.TABLE
             source, before = write.operands.partition(", ")[2], before[: before.index(write)]
             if write.mnemonic != "mov" and "[" not in source:
                 return Pointer.MEMORY
-        return Pointer.TABLE if "*8" in source or "lsl #3" in source else Pointer.MEMORY
+        return self._array(source, before) or Pointer.MEMORY
+
+    def _array(self, operand: str, before: Sequence[Instruction]) -> int | None:
+        """The fixed address of the array of words of which an operand is an element."""
+        return None
+
+    def may_store(self, instruction: Instruction) -> bool:
+        """Whether it may write to memory other than the stack."""
+        raise NotImplementedError
+
+    def branches(self, code: bytes, address: int) -> Iterator[tuple[int, int]]:
+        """The place and the target of all that looks like a call or a long jump, without decoding in order."""
+        raise NotImplementedError
+
+    def loaded_addresses(self, code: bytes, address: int) -> Iterator[int]:
+        """The same for the addresses that instructions work out from their own."""
+        raise NotImplementedError
 
     def slot(self, instructions: Sequence[Instruction]) -> int | None:
         """The fixed address from which the last of these, a call or a jump, takes its target."""
@@ -105,10 +145,38 @@ class Machine:
 
 
 class _X86(Machine):
-    _decoder = capstone.Cs(capstone.CS_ARCH_X86, capstone.CS_MODE_64)
+    _architecture = capstone.CS_ARCH_X86, capstone.CS_MODE_64
+    _epilogue = re.compile(r"pop |leave|(add|lea|mov) rsp,")
     _kinds = {"call": Kind.CALL, "jmp": Kind.JUMP, "ret": Kind.RETURN, "nop": Kind.PADDING}  # noqa: RUF012
     _kinds |= dict.fromkeys(("ud2", "hlt", "int3"), Kind.TRAP)
     _branches = ("j", "loop", "xbegin")
+    # Each is followed by a distance of 32 bits.
+    _LONG_BRANCH = re.compile(rb"[\xe8\xe9]|\x0f[\x80-\x8f]")
+    _LOAD_OF_ADDRESS = re.compile(rb"\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]")
+
+    def _array(self, operand: str, before: Sequence[Instruction]) -> int | None:
+        if found := re.search(r"\[\w+\*8 \+ (0x\w+)\]", operand):
+            return int(found[1], 0)
+        found = re.search(r"\[(\w+) \+ \w+\*8\]", operand)
+        load = self._last_write(found[1], before) if found else None
+        distance = load and load.mnemonic == "lea" and re.search(r"\[rip ([+-]) (\w+)\]", load.operands)
+        return load.end + int(distance[1] + distance[2], 0) if load and distance else None
+
+    def may_store(self, instruction: Instruction) -> bool:
+        only_reads = instruction.mnemonic in ("cmp", "test", "nop", "bt", "push") or self.kind(instruction) is Kind.JUMP
+        return not only_reads and ("[" in instruction.operands.partition(",")[0] or instruction.mnemonic == "syscall")
+
+    @staticmethod
+    def _distances(pattern: re.Pattern[bytes], code: bytes, address: int) -> Iterator[tuple[int, int]]:
+        for found in pattern.finditer(code):
+            end = found.end() + 4
+            yield address + found.start(), address + end + int.from_bytes(code[end - 4 : end], "little", signed=True)
+
+    def branches(self, code: bytes, address: int) -> Iterator[tuple[int, int]]:
+        return self._distances(self._LONG_BRANCH, code, address)
+
+    def loaded_addresses(self, code: bytes, address: int) -> Iterator[int]:
+        return (target for _, target in self._distances(self._LOAD_OF_ADDRESS, code, address))
 
     def slot(self, instructions: Sequence[Instruction]) -> int | None:
         found = re.fullmatch(r"qword ptr \[rip ([+-]) (\w+)\]", instructions[-1].operands)
@@ -123,11 +191,22 @@ class _X86(Machine):
         return instruction.mnemonic == "cmp" and bool(re.fullmatch(pattern, instruction.operands))
 
 
+def _words(code: bytes) -> memoryview:
+    return memoryview(code)[: len(code) // 4 * 4].cast("I")
+
+
+def _signed(number: int, bits: int) -> int:
+    """The lowest bits of a number, of which the highest is the sign."""
+    sign = 1 << (bits - 1)
+    return (number & (sign - 1)) - (number & sign)
+
+
 class _Arm(Machine):
-    _decoder = capstone.Cs(capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
+    _architecture = capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM
+    _epilogue = re.compile(r"(add|mov) sp,|ld[pr] .*\[sp\], ")
     _kinds = {"bl": Kind.CALL, "blr": Kind.CALL, "b": Kind.JUMP, "br": Kind.JUMP, "ret": Kind.RETURN}  # noqa: RUF012
     _kinds |= {"nop": Kind.PADDING, "brk": Kind.TRAP, "udf": Kind.TRAP}
-    _kinds |= dict.fromkeys(("retaa", "retab"), Kind.UNPROBEABLE_RETURN)
+    _kinds |= dict.fromkeys(("retaa", "retab"), Kind.RETURN)
     _branches = ("b.", "cbz", "cbnz", "tbz", "tbnz")
     # Capstone 4 does not know these two.
     _AUTHENTICATED_RETURNS = (bytes.fromhex("ff0b5fd6"), bytes.fromhex("ff0f5fd6"))
@@ -141,6 +220,28 @@ class _Arm(Machine):
                 Instruction(address + position, 4, mnemonic, "")
             ]
         return found
+
+    def may_store(self, instruction: Instruction) -> bool:
+        is_store = re.match(r"st|cas|swp|svc|ld(add|clr|eor|set|[su]m)", instruction.mnemonic)
+        return bool(is_store) and "[sp" not in instruction.operands
+
+    def branches(self, code: bytes, address: int) -> Iterator[tuple[int, int]]:
+        for number, word in enumerate(_words(code)):
+            if word & 0x7C000000 == 0x14000000:  # b or bl
+                yield address + 4 * number, address + 4 * (number + _signed(word, 26))
+
+    def loaded_addresses(self, code: bytes, address: int) -> Iterator[int]:
+        pages: dict[int, int] = {}
+        for number, word in enumerate(_words(code)):
+            here, register, source = address + 4 * number, word & 31, (word >> 5) & 31
+            if word & 0x1F000000 == 0x10000000:  # adr, or adrp with the top bit
+                distance = 4 * _signed(word >> 5, 19) + ((word >> 29) & 3)
+                if word >> 31:
+                    pages[register] = (here // _PAGE + distance) * _PAGE
+                else:
+                    yield here + distance
+            elif word & 0xFFC00000 == 0x91000000 and source in pages:  # add of a constant
+                yield pages[source] + (word >> 10) % _PAGE
 
     def slot(self, instructions: Sequence[Instruction]) -> int | None:
         load = self._last_write(instructions[-1].operands, instructions[:-1])

@@ -53,7 +53,7 @@ class Rule(NamedTuple):
 @functools.cache
 def library() -> ctypes.CDLL:
     """Raises HostError."""
-    loaded = load_library("libdw.so.1", "user stacks need it: apt install libdw1", ctypes.CDLL)
+    loaded = load_library("libdw.so.1", "uprobes and user stacks need it: apt install libdw1", ctypes.CDLL)
     declare(loaded, _PROTOTYPES)
     return loaded
 

@@ -10,6 +10,7 @@ import resource
 import signal
 from collections.abc import Iterator
 
+from perfbpfd.host.elf import libdw
 from perfbpfd.host.elf.libelf import libelf
 from perfbpfd.host.elf.spellings import libbfd
 from perfbpfd.kernel.confinement import confine
@@ -35,7 +36,7 @@ def bytes_in_use() -> int:
 
 def confine_this_process() -> None:
     """Bound its memory, and leave it only the descriptors that it is given. It can import nothing afterwards."""
-    for open_now in (libelf, libbfd, _memory_sizes):
+    for open_now in (libelf, libbfd, libdw.library, _memory_sizes):
         open_now()
     _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
     limit = MOST_BYTES if hard_limit == resource.RLIM_INFINITY else min(hard_limit, MOST_BYTES)

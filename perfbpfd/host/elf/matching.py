@@ -9,13 +9,26 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from perfbpfd.host.elf.spellings import Spelling, spellings, without_spaces
+from perfbpfd.host.elf.spellings import MANGLED, RUST, Spelling, go_identity, spellings, without_spaces
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 
-# What compilers add to the name of a copy of a function, or of a piece of it.
-_SUFFIX = re.compile(r"\.(cold|part|isra|constprop|specialized|argprom|argelim|llvm|lto_priv|localalias|__uniq)\b.*")
+# What compilers add to the name of a whole copy of a function, and to that of a part which the function itself uses.
+_CLONES = r"isra|constprop|specialized|argprom|argelim|llvm|lto_priv|localalias|__uniq|cfi|cfi_jt|clone|memprof|\d+"
+_SPLIT_OFF = r"cold|part"
+_OUTLINED = r"actor|resume|destroy|cleanup|_omp_fn|_omp_cpyfn|omp_outlined\w*|_loopfn|resolver"
+_SUFFIX = re.compile(rf"(?<=.)(\.Frame)?\.({_CLONES}|{_SPLIT_OFF}|{_OUTLINED})(\..*)?$")
+_OF_CLONE = re.compile(rf"(\.({_CLONES}))*")
+_OF_PIECE, _OF_SPLIT_OFF = (re.compile(rf"\.({words})\b") for words in (f"{_SPLIT_OFF}|{_OUTLINED}", _SPLIT_OFF))
+# A mangled name has no dots of its own, except in Rust's older scheme, which ends in a hash.
+_BEFORE_SUFFIX = re.compile(r"_ZN.*17h[0-9a-f]{16}E|_[ZR][^.]+")
 # A star that is part of a name: that of Go's pointer receiver, or of a pointer among C++'s parameters.
 _GO_STAR, _POINTER_STAR = re.compile(r"(?<=\()\*(?=\w)"), re.compile(r"(?<=[\w>*])\*(?=\**[,)>])")
+
+
+def identity_of_name(stem: str) -> str:
+    """A constructor or a destructor of C++ has several variants, whose mangled names differ in one digit."""
+    is_cxx = MANGLED.fullmatch(stem) and not RUST.fullmatch(stem)
+    return re.sub(r"([CD])[0124](?=[EIB])", r"\1", stem) if is_cxx else stem
 
 
 class Match(NamedTuple):
@@ -24,6 +37,8 @@ class Match(NamedTuple):
     shown: str
     stem: str
     symbol: ElfSymbol
+    # No glob has found it.
+    is_named: bool = False
 
     @property
     def suffix(self) -> str:
@@ -31,8 +46,15 @@ class Match(NamedTuple):
 
     @property
     def is_piece(self) -> bool:
-        """Whether only its own function enters it."""
-        return ".cold" in self.suffix or ".part" in self.suffix
+        """Whether it is a part of its function, so that running it is no call. An outlined one can be named."""
+        return bool(
+            (_OF_SPLIT_OFF if self.shown == self.symbol.name and self.is_named else _OF_PIECE).search(self.suffix)
+        )
+
+    @property
+    def is_understood(self) -> bool:
+        """Whether it is known what its suffix means, or the user has asked for just this symbol."""
+        return self.is_piece or self.shown == self.symbol.name or bool(_OF_CLONE.fullmatch(self.suffix))
 
 
 class Matcher:
@@ -46,8 +68,15 @@ class Matcher:
 
     def stem_of(self, symbol: ElfSymbol) -> str:
         """In Go, a dot parts a package from any name at all."""
-        is_go = self._symbols.is_go_function(symbol.address)
-        return symbol.name if is_go or "." not in symbol.name else _SUFFIX.sub("", symbol.name)
+        if "." not in symbol.name or self._symbols.is_go_function(symbol.address):
+            return symbol.name
+        mangled = _BEFORE_SUFFIX.match(symbol.name)
+        return mangled[0] if mangled else _SUFFIX.sub("", symbol.name)
+
+    def identity_of(self, symbol: ElfSymbol) -> str:
+        """What the versions, clones, pieces and wrappers of one function have in common."""
+        stem = self.stem_of(symbol)
+        return go_identity(stem) if self._symbols.is_go_function(symbol.address) else identity_of_name(stem)
 
     @cached_property
     def spellings(self) -> dict[str, Spelling]:
@@ -69,10 +98,10 @@ class Matcher:
         """The symbols of the functions that have exactly this name."""
         if name in self.by_stem:
             return self._all_of(name, name)
-        if _SUFFIX.search(name):
+        if "." in name:
             symbols = [each for each in self._symbols.by_name.get(name, ()) if each.is_function]
             if symbols:
-                return [Match(name, self.stem_of(symbol), symbol) for symbol in symbols]
+                return [Match(name, self.stem_of(symbol), symbol, is_named=True) for symbol in symbols]
         stems = self._by_form.get(without_spaces(name), ())
         return [match for stem in stems for match in self._all_of(stem, self.spellings[stem].shown)]
 

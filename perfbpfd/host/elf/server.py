@@ -74,7 +74,7 @@ class _Server:
 def serve(machine: str, with_disassembler: bool) -> None:
     """Capstone is slow to import, and many questions need no code to be read."""
     if with_disassembler:
-        importlib.import_module("perfbpfd.host.elf.exits")
+        importlib.import_module("perfbpfd.host.elf.bodies")
     limits.confine_this_process()
     # So that an import from a file raises ImportError, and not the error of some system call.
     sys.meta_path.remove(importlib.machinery.PathFinder)

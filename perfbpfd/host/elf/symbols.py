@@ -23,6 +23,7 @@ _NEEDED_LIBRARY = struct.Struct("<2xH4xII")
 _NEEDED_VERSION = struct.Struct("<6xHII")
 _FIRST_NAMED_VERSION, _VERSION_BITS = 2, 0x7FFF
 _LONGEST_NAME = 4096
+_LOCAL, _WEAK = 0, 2
 
 
 class ElfSymbol(NamedTuple):
@@ -35,6 +36,7 @@ class ElfSymbol(NamedTuple):
     version: str = ""
     is_local: bool = False
     is_defined: bool = True
+    is_weak: bool = False
 
     @property
     def is_function(self) -> bool:
@@ -74,7 +76,9 @@ def _table(image: Image, section: str) -> list[ElfSymbol]:
     strings, symbols = image.file.content(image.sections[section].header.sh_link), []
     for name_at, info, in_section, value, size in _SYMBOL.iter_unpack(image.content(section)):
         name, _, version = _string(strings, name_at).partition("@")
-        symbols.append(ElfSymbol(name, value, size, info & 0xF, version.lstrip("@"), info >> 4 == 0, in_section != 0))
+        binding, type_ = divmod(info, 16)
+        is_local, is_weak = binding == _LOCAL, binding == _WEAK
+        symbols.append(ElfSymbol(name, value, size, type_, version.lstrip("@"), is_local, in_section != 0, is_weak))
     if section == ".dynsym" and (numbers := memoryview(image.content(".gnu.version")).cast("H")):
         names = _version_names(image, strings)
         versions = (names.get(number & _VERSION_BITS, "") for number in numbers)
@@ -121,10 +125,16 @@ class Symbols:
     @cached_property
     def _extents(self) -> list[tuple[int, int]]:
         sizes = dict(self._image.described_code)
-        sizes.update((symbol.address, symbol.size) for symbol in self.functions if symbol.size)
+        # Of several symbols at one address, the largest comes last and wins.
+        sizes.update(sorted((symbol.address, symbol.size) for symbol in self.functions if symbol.size))
         return sorted((start, start + size) for start, size in sizes.items())
 
     def extent_around(self, address: int) -> tuple[int, int] | None:
         """The start and the end of the piece of code that has this address, if anything describes one."""
         position = bisect.bisect(self._extents, address, key=lambda extent: extent[0]) - 1
         return self._extents[position] if position >= 0 and address < self._extents[position][1] else None
+
+    def extents_between(self, low: int, high: int) -> list[tuple[int, int]]:
+        """The pieces of code that begin between two addresses, and the last one before them."""
+        first, last = (bisect.bisect(self._extents, at, key=lambda extent: extent[0]) for at in (low, high))
+        return self._extents[max(first - 1, 0) : last]

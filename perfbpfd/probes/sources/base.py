@@ -163,6 +163,12 @@ class Site:
     is_kernel_function: bool = False
     # In a binary: how far a variable lies from the site, or None if the binary has none of that name.
     distance_to: Callable[[str], int | None] | None = None
+    # What tells its function or USDT probe from all others in its file.
+    own_name: str = ""
+    # For each other function or USDT probe that has this very code, all such names of that.
+    shared_with: tuple[tuple[str, ...], ...] = ()
+    # A few words on each kind of call that does not pass it.
+    unseen: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
 
@@ -174,6 +180,10 @@ class Wanted:
     terms: frozenset[str] = frozenset()
     unsafe_returns: bool = False
     may_use_multi_links: bool = False
+    # How many targets the hook lists.
+    targets: int = 1
+    # The probe has `only`.
+    is_scoped: bool = False
 
     @property
     def at_return(self) -> bool:
@@ -254,7 +264,7 @@ def unreadable(why: str) -> Operand:
 
 
 def is_wide(pattern: str, sites: int, wanted: Wanted) -> bool:
-    """Whether a target's sites are worth a multi-link."""
+    """Whether a glob's sites in the kernel are worth a multi-link."""
     return wanted.may_use_multi_links and is_glob(pattern) and sites >= WIDE_GLOB
 
 

@@ -124,7 +124,7 @@ class Fentry(Source):
             signature=str(signature),
             module=symbol.module,
             optional=optional,
-            warnings=function.warnings,
+            unseen=function.unseen,
         )
 
 

@@ -36,7 +36,7 @@ class Function:
     """A kernel function that can be probed. A clone is a copy that the compiler changed and gave a suffix."""
 
     symbol: KernelSymbol
-    warnings: tuple[str, ...] = ()
+    unseen: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -154,11 +154,11 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
 
     found, skipped = [], []
     for base, members in sorted(families.items()):
-        warnings: tuple[str, ...] = ()
+        unseen: tuple[str, ...] = ()
         if base in members and len(members) > 1:
             # Where a function stands beside its clones it may call them, and probing both would count twice.
             clones = sorted(members.keys() - {base})
-            warnings = (f"calls that go straight to {', '.join(clones)} are not counted",)
+            unseen = (f"the calls of {base} that go straight to {', '.join(clones)}",)
             members = {base: members[base]}
         for symbols in members.values():
             obstacle = _obstacle(symbols, facts)
@@ -167,7 +167,7 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
             if obstacle or (is_glob(name) and _IS_UNSAFE(base)):
                 skipped.append(f"{symbols[0].name} ({obstacle.reason if obstacle else 'unsafe'})")
             else:
-                found.append(Function(symbols[0], warnings))
+                found.append(Function(symbols[0], unseen))
     if not found:
         raise ProbeError(
             Reason.UNTRACEABLE, f"{name} matches only functions that a glob skips: {', '.join(skipped):.300}"

@@ -104,9 +104,9 @@ class Kprobe(Source):
             why_untyped = f"the compiler made it {symbol.name}, whose arguments need not be those of the source"
         elif offset:
             why_untyped = "past a function's entry, its arguments have moved"
-        warnings = function.warnings
+        warnings: tuple[str, ...] = ()
         if at_return:
-            warnings += (
+            warnings = (
                 f"a kretprobe follows only {max(10, 2 * facts.cpu_count)} calls at once and misses the returns of "
                 "the rest; for a function that sleeps, use fentry or syscall",
             )
@@ -122,6 +122,7 @@ class Kprobe(Source):
             clone=symbol.name if function.is_clone else "",
             loses_returns=True,
             is_kernel_function=True,
+            unseen=function.unseen,
             warnings=warnings,
         )
 

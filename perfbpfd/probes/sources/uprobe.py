@@ -3,56 +3,83 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from perfbpfd.host.binaries import Copy
-from perfbpfd.host.elf.answers import Function, Needs
+from perfbpfd.host.elf.answers import ExitKind, Function, Needs
 from perfbpfd.host.elf.client import Binary
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS, Registers
 from perfbpfd.probes.language.types import UINT64
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources import user_calls
-from perfbpfd.probes.sources.base import MAX_SITES, Exit, Matches, Site, Wanted, fixed, is_wide, unreadable
+from perfbpfd.probes.sources.base import (
+    MAX_SITES,
+    WIDE_GLOB,
+    AttachPoint,
+    Exit,
+    Matches,
+    Site,
+    Wanted,
+    fixed,
+    unreadable,
+)
 from perfbpfd.probes.sources.calls import UNTYPED_TERMS, instruction_pointer
 from perfbpfd.probes.sources.files import FILE, FileSource, distance_to_variable, file_point
-from perfbpfd.probes.sources.user_calls import Moment
 
 # A function's name has colons only in pairs, or in a tag such as [abi:cxx11].
 _FUNCTION = r"[^:\s](?:[^:\x00-\x1f]|::|(?<=\[abi):){0,999}"
 # The last colon that is of neither kind ends the file.
 _TARGET = re.compile(rf"(.*[^:])(?<!\[abi):({_FUNCTION})", re.DOTALL)
+# The kernel takes a tenth of a second to close each perf event, or a whole link.
+_MANY_EXITS = 16
+
+
+def _exits(function: Function, copy: Copy, registers: Registers, is_linkable: bool) -> tuple[Exit, ...]:
+    kind = function.exit_kind
+    call_id = user_calls.call_id(function, registers, kind)
+    returns_to = fixed(Value(UINT64, user_calls.return_address(registers, kind)))
+    points = (_point(function, copy, at, is_linkable, kind is ExitKind.RETURN_PROBE) for at in function.exits)
+    has_returned = kind is not ExitKind.RETURN_INSTRUCTION
+    return tuple(Exit(point, call_id, {"ip": returns_to, "caller": returns_to}, has_returned) for point in points)
+
+
+def _point(function: Function, copy: Copy, offset: int, is_linkable: bool, retprobe: bool = False) -> AttachPoint:
+    point = file_point(copy, offset, retprobe, is_linkable=is_linkable and not function.waits_for_start)
+    return replace(point, waits_for_start=function.waits_for_start)
 
 
 def _site(
     function: Function, copy: Copy, binary: Binary, registers: Registers, is_optional: bool, is_linkable: bool
 ) -> Site:
-    exits, call_ids = [], {moment: user_calls.call_id(function, registers, moment) for moment in Moment}
-    for each in function.exits:
-        moment = Moment.RETURNED if each.is_return_probe else Moment.INSIDE
-        point = file_point(copy, each.offset, retprobe=each.is_return_probe, is_linkable=is_linkable)
-        returns_to = fixed(Value(UINT64, user_calls.return_address(registers, moment)))
-        exits.append(Exit(point, call_ids[moment], {"ip": returns_to, "caller": returns_to}, each.is_return_probe))
-    caller = fixed(Value(UINT64, user_calls.return_address(registers, Moment.INSIDE)))
-    if not function.is_entry:
-        caller = unreadable(f"{function.name} is inside a function, so it has no caller")
+    caller = fixed(Value(UINT64, user_calls.return_address(registers)))
+    if not function.is_entry or not function.changed_registers.isdisjoint({"sp", "x30"}):
+        caller = unreadable(f"{function.name} is probed inside a function, where its caller is not known")
     retval, *more_results = user_calls.results(function, registers)
     return Site(
         function.name,
-        file_point(copy, function.offset, is_linkable=is_linkable),
-        tuple(exits),
+        _point(function, copy, function.offset, is_linkable),
+        _exits(function, copy, registers, is_linkable),
         positional=user_calls.arguments(function, registers),
-        terms={"ip": instruction_pointer(registers), "caller": caller},
+        terms={"ip": instruction_pointer(registers, function.address - function.start), "caller": caller},
         retval=retval,
         more_results=tuple(more_results),
-        call_id=call_ids[Moment.INSIDE],
+        call_id=user_calls.call_id(function, registers, user_calls.ENTRY),
         is_go=function.is_go,
         signature="user functions have no types",
         optional=is_optional,
         typed=False,
-        distance_to=partial(distance_to_variable, binary, function.address),
-        warnings=function.warnings,
+        distance_to=partial(distance_to_variable, binary, function.start),
+        own_name=function.identity,
+        shared_with=function.shared_with,
     )
+
+
+def _is_worth_links(functions: Sequence[Function], wanted: Wanted) -> bool:
+    has_many_sites = max(len(functions), wanted.targets) >= WIDE_GLOB
+    return wanted.may_use_multi_links and (has_many_sites or sum(len(each.exits) for each in functions) >= _MANY_EXITS)
 
 
 class Uprobe(FileSource):
@@ -80,7 +107,7 @@ class Uprobe(FileSource):
         def find(copy: Copy, binary: Binary) -> Matches:
             functions = binary.functions(pattern, needs, MAX_SITES)
             is_optional = not functions.are_named
-            is_linkable = is_optional and is_wide(pattern, len(functions.found), wanted) and facts.has_uprobe_multi
+            is_linkable = _is_worth_links(functions.found, wanted) and facts.has_uprobe_multi
             sites = [_site(each, copy, binary, registers, is_optional, is_linkable) for each in functions.found]
             return Matches(sites, [f"a function ({why})" for why in functions.skipped])
 

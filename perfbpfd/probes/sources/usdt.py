@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
@@ -16,10 +18,8 @@ from perfbpfd.probes.sources.calls import instruction_pointer
 from perfbpfd.probes.sources.files import FILE, FileSource, distance_to_variable, file_point
 from perfbpfd.probes.sources.usdt_arguments import Argument, is_in_memory, split_arguments
 
-_SHADOWED = (
-    "may count 0 in processes that start after the probe: the kernel raises its semaphore in the wrong one of two "
-    "segments that share a page; link with -z separate-loadable-segments"
-)
+# The names of the USDT probes at each offset. A linker that folds functions can put several at one.
+_NamesAt = dict[int, set[str]]
 
 
 def _name(note: UsdtNote) -> str:
@@ -32,6 +32,18 @@ def _signature(note: UsdtNote) -> str:
 
 def _notes_like(binary: Binary, pattern: str) -> list[UsdtNote]:
     return [note for note in binary.notes() if fnmatch.fnmatchcase(_name(note), pattern)]
+
+
+def _refuse_if_unfit(note: UsdtNote, wanted: Wanted) -> None:
+    if note.hazard:
+        raise ProbeError(Reason.UNSAFE, f"{_name(note)} cannot be probed safely: {note.hazard}")
+    if note.has_shadowed_semaphore and not wanted.is_scoped:
+        raise ProbeError(
+            Reason.UNSUPPORTED,
+            f"{_name(note)} would count 0 in processes that start later: two segments share the page of its semaphore, "
+            "and the kernel raises it in the wrong one",
+            "add `only`, which hooks processes that run already; or link with -z separate-loadable-segments",
+        )
 
 
 class Usdt(FileSource):
@@ -52,16 +64,18 @@ class Usdt(FileSource):
         location, pattern = self.split(target)
         registers = CONVENTIONS[facts.machine]
 
-        def site(copy: Copy, binary: Binary, note: UsdtNote, in_memory: set[int]) -> Site:
+        def site(copy: Copy, binary: Binary, note: UsdtNote, in_memory: set[int], names_at: _NamesAt) -> Site:
+            _refuse_if_unfit(note, wanted)
             arguments = enumerate(split_arguments(note.arguments))
             return Site(
                 _name(note),
-                file_point(copy, note.offset, semaphore=note.semaphore),
+                replace(file_point(copy, note.offset, semaphore=note.semaphore), waits_for_start=note.waits_for_start),
                 positional=tuple(Argument(text, note, binary, registers, n in in_memory).read for n, text in arguments),
                 terms={"ip": instruction_pointer(registers)},
                 distance_to=partial(distance_to_variable, binary, note.address),
                 signature=_signature(note),
-                warnings=(f"{_name(note)} {_SHADOWED}",) if note.has_shadowed_semaphore else (),
+                own_name=_name(note),
+                shared_with=tuple((name,) for name in sorted(names_at[note.offset] - {_name(note)})),
             )
 
         def find(copy: Copy, binary: Binary) -> Matches:
@@ -72,7 +86,10 @@ class Usdt(FileSource):
             check_site_count(target, len(notes))
             arguments = (each for note in notes for each in enumerate(split_arguments(note.arguments)))
             in_memory = {position for position, text in arguments if is_in_memory(text)}
-            return Matches([site(copy, binary, note, in_memory) for note in notes])
+            names_at: _NamesAt = defaultdict(set)
+            for note in binary.notes():
+                names_at[note.offset].add(_name(note))
+            return Matches([site(copy, binary, note, in_memory, names_at) for note in notes])
 
         return self.in_copies(target, facts, find)
 

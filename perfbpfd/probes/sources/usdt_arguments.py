@@ -10,7 +10,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import integer
 from perfbpfd.host.elf.answers import UsdtNote
 from perfbpfd.host.elf.client import Binary
-from perfbpfd.kernel.registers import Registers
+from perfbpfd.kernel.registers import Registers, whole_register
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Types, load, member, typed
 from perfbpfd.probes.language.nodes import Literal, Operation, Operator, Word, plus
@@ -27,13 +27,6 @@ _ARM_MEMORY = re.compile(r"\[(\w+)(?:, *#?([^,\]]+)(?:, *(lsl|[su]xt[wx])(?: +#?
 # The low 12 bits of a symbol's address, or of its distance from the thread pointer.
 _ARM_LOW_BITS = re.compile(r":(?:tprel_)?lo12(?:_nc)?:(.+)")
 _LOW_12_BITS = 0xFFF
-# From the assembler's name for any part of a register to the name in pt_regs.
-_REGISTER_NAMES = (
-    (re.compile(r"(r\d+)[dwb]?"), r"\1"),
-    (re.compile(r"[wx](\d+)"), r"x\1"),
-    (re.compile(r"[re]?([abcd])[xlh]"), r"\1x"),
-    (re.compile(r"[rew]?(si|di|bp|sp|ip)l?"), r"\1"),
-)
 _ZERO_REGISTERS = ("xzr", "wzr")
 _SECOND_BYTES = ("ah", "bh", "ch", "dh")
 
@@ -124,13 +117,10 @@ class Argument:
         return BUILTIN_INTS[f"{sign}{8 * abs(int(size))}"]
 
     def _register(self, written: str) -> Word:
-        name = written = written.lstrip("%")
-        if name in _ZERO_REGISTERS:
+        written = written.lstrip("%")
+        if written in _ZERO_REGISTERS:
             return Literal(0)
-        for pattern, replacement in _REGISTER_NAMES:
-            if found := pattern.fullmatch(name):
-                name = found.expand(replacement)
-                break
+        name = whole_register(written)
         if name not in self.registers.offsets:
             raise self._unreadable(f"a probe does not see the register {written}")
         whole = register(self.registers, name)

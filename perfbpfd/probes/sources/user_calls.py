@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import enum
 from functools import partial
 
-from perfbpfd.host.elf.answers import Function
+from perfbpfd.host.elf.answers import ExitKind, Function
 from perfbpfd.kernel.registers import Registers
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Operand, Types
@@ -24,30 +23,31 @@ _THREAD_BITS = 24
 _TOP_OF_STACK = 8
 # An odd number with well-mixed bits. Multiplying by it loses nothing.
 _MIXER = Literal(0xD6E8FEB86659FD93)
+# At its entry, a function's stack and return address are as at a return instruction.
+ENTRY = ExitKind.RETURN_INSTRUCTION
 
 
-class Moment(enum.Enum):
-    """Whether a hook runs with the return address still in its place, or in a return probe just after it has gone."""
-
-    INSIDE = enum.auto()
-    RETURNED = enum.auto()
-
-
-def _stack_pointer(registers: Registers, moment: Moment) -> Word:
+def _stack_pointer(registers: Registers, at: ExitKind) -> Word:
     """As it was at the entry."""
-    return nodes.plus(register(registers, "sp"), -registers.return_address if moment is Moment.RETURNED else 0)
+    has_returned = at is not ExitKind.RETURN_INSTRUCTION
+    return nodes.plus(register(registers, "sp"), -registers.return_address if has_returned else 0)
 
 
-def return_address(registers: Registers, moment: Moment) -> Word:
-    return register(registers, "ip") if moment is Moment.RETURNED else calls.return_address(registers)
+def return_address(registers: Registers, at: ExitKind = ENTRY) -> Word:
+    if at is ExitKind.RETURN_PROBE:
+        return register(registers, "ip")
+    if at is ExitKind.IN_CALLER and registers.return_address:
+        # Not the instruction pointer: a jump may have led here, as from the handler of an exception.
+        return Load(_stack_pointer(registers, at), WORD)
+    return calls.return_address(registers)
 
 
 def _mixed(first: Word, second: Word) -> Word:
     return Operation(Operator.ADD, Operation(Operator.MULTIPLY, first, _MIXER), second)
 
 
-def _call_id(function: Function, registers: Registers, moment: Moment, types: Types) -> Value:
-    stack_pointer = _stack_pointer(registers, moment)
+def _call_id(function: Function, registers: Registers, at: ExitKind, types: Types) -> Value:
+    stack_pointer = _stack_pointer(registers, at)
     if function.is_go:
         # A goroutine changes its thread, and its stack moves. The depth of a call stays.
         depth = Operation(Operator.SUBTRACT, Load(nodes.plus(Bound(), _TOP_OF_STACK), WORD), stack_pointer)
@@ -58,16 +58,18 @@ def _call_id(function: Function, registers: Registers, moment: Moment, types: Ty
         call = Operation(Operator.OR, thread, nodes.masked(stack_pointer, (1 << 64 - _THREAD_BITS) - 1))
     if function.shares_exits:
         # Otherwise a start that was left behind could pair with another caller's call of the function jumped to.
-        call = _mixed(call, return_address(registers, moment))
+        call = _mixed(call, return_address(registers, at))
     return Value(UINT64, call)
 
 
-def call_id(function: Function, registers: Registers, moment: Moment) -> Operand:
-    return partial(_call_id, function, registers, moment)
+def call_id(function: Function, registers: Registers, at: ExitKind) -> Operand:
+    return partial(_call_id, function, registers, at)
 
 
 def arguments(function: Function, registers: Registers) -> tuple[Operand, ...]:
     positions = range(Source.most_arguments)
+    if function.changed_registers:
+        return (unreadable(f"{function.name} has changed its arguments where it is probed"),) * len(positions)
     if not function.is_go:
         return tuple(argument_at(registers, position, REGISTER) for position in positions)
     in_registers = [word_at(registers.offsets[name], REGISTER) for name in registers.go_words]
