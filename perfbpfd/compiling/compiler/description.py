@@ -60,13 +60,15 @@ class Book(Keyword):
     EVENTS_LOST = "events_lost"
     UNNAMED = "unnamed"
     LONG_KEY = "long_key"
+    UNTYPED = "untyped"
 
 
 # How any probe can lose a hit, and how only a probe with two hooks can.
 LOSSES = (Book.READ_FAULT, Book.NO_RESULT, Book.NEGATIVE, Book.BUSY)
 PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTARTED, Book.SKIPPED)
-# The last two are only for a probe that compares the names of pods, and for one that pairs its hooks by a string.
-ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, Book.UNNAMED, Book.LONG_KEY)
+# The last three are only for a probe that compares the names of pods, pairs its hooks by a string, or needs the size
+# of a register whose type it does not know.
+ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, Book.UNNAMED, Book.LONG_KEY, Book.UNTYPED)
 # The books that the sweeper's program adds to. Its argument is a position here.
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
 

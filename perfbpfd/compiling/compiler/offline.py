@@ -61,9 +61,13 @@ class _OfflineScope(Scope):
         site = Site(f"a {source.name}", AttachPoint("", 0))
         super().__init__(Placement(source.name, "", site, at_return=False), ProbeContext(Facts(), Named(())))
         self.types = _UnknownTypes()
+        self._is_in_user_code = source.is_in_user_code
+        self._has_user_result = result_source.is_in_user_code
         self._known = {**source.known_terms, "retval": result_source.known_terms.get("retval")}
 
     def term(self, name: str) -> Value:
+        if name == "retval" and self._has_user_result:
+            raise _NeedsKernel
         if known := self._known.get(name):
             return known
         if name in OWNERS:
@@ -82,9 +86,12 @@ class _OfflineScope(Scope):
         match expr:
             case syntax.Argument() | syntax.Index(syntax.Term("retval")):
                 raise _NeedsKernel
-            case syntax.Global(name):
-                return Value(untyped_variable(name), nodes.Literal(0))
         return super().evaluate(expr)
+
+    def _variable(self, name: str, is_cast: bool) -> Value:
+        if self._is_in_user_code and not is_cast:
+            raise _NeedsKernel
+        return Value(untyped_variable(name), nodes.Literal(0))
 
     def _decoded(self, name: str, argument: syntax.Expr) -> Value:
         """What a decoder gives is mostly the same, whatever the kernel makes of its argument."""

@@ -20,6 +20,7 @@ from perfbpfd.probes.config.spec import ProbeSpec
 
 # In the keys of all of a probe's metrics. The verifier follows each through all its lengths, and gives up at last.
 _MOST_LONG_STRINGS = 64
+_MOST_MODELS_TRIED = 4096
 
 
 @frozen
@@ -55,17 +56,29 @@ class _Fitting:
     layout: ProbeLayout
 
 
+class _TypesDiffer(Exception):
+    """Two sites in binaries do not agree, but may if all their numbers are kept in one way."""
+
+
+def _may_fail_alone(placement: Placement) -> bool:
+    """Whether it is in a binary, and the user has named neither that copy nor that function."""
+    return placement.site.optional and placement.site.entry.copy is not None
+
+
 def _model_candidates(placements: Sequence[Placement]) -> Sequence[Placement]:
-    """The placements that may set the layout: the first in the host's own files, or failing that any copy's."""
-    own = [placement for placement in placements if not placement.site.other_copy]
-    return own[:1] or placements
+    """The placements that may set the layout: one that the user has named, or else any, the host's own first."""
+    named = [placement for placement in placements if not _may_fail_alone(placement)]
+    return named[:1] or sorted(placements, key=lambda placement: bool(placement.site.other_copy))
 
 
 class _Compiler:
     """Compiles one probe. One site is the model, which sets the layout, and each other site is compared with it."""
 
-    def __init__(self, spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved], label_size: int) -> None:
+    def __init__(
+        self, spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved], label_size: int, has_mixed_types: bool
+    ) -> None:
         self._spec = spec
+        self._has_mixed_types = has_mixed_types
         self._label_size = label_size
         self._facts = facts
         self._hooks = [hook.placements for hook in hooks]
@@ -82,12 +95,15 @@ class _Compiler:
 
     def _fit(self, placements: tuple[Placement, ...], end: Placement | None = None) -> _Fitting:
         first, end = placements[0], end or self._end_of(placements)
-        probe = check_probe(self._spec, self._facts, self._functions, first, end, self._skips, self._label_size)
+        probe = check_probe(
+            self._spec, self._facts, self._functions, first, end, self._skips, self._label_size, self._has_mixed_types
+        )
         return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts))
 
     def _find_model(self) -> _Fitting:
         errors = []
-        for placements in itertools.product(*map(_model_candidates, self._hooks)):
+        candidates = itertools.product(*map(_model_candidates, self._hooks))
+        for placements in itertools.islice(candidates, _MOST_MODELS_TRIED):
             try:
                 return self._fit(placements)
             except ProbeError as error:
@@ -108,6 +124,8 @@ class _Compiler:
             agrees = agrees and fitting.probe.recording == model.probe.recording
         elif self._spec.until:
             agrees = agrees and fitting.probe.start == model.probe.start
+        if not agrees and placement.site.entry.copy and not self._has_mixed_types:
+            raise _TypesDiffer
         if not agrees:
             names = f"{model.placements[hook].site.function} and {placement.site.function}"
             raise mismatch(
@@ -117,14 +135,18 @@ class _Compiler:
         return fitting
 
     def _fittings(self, hook: int) -> Iterator[_Fitting]:
-        """A fitting for each placement of one hook. A copy of a binary that the user did not name fails alone."""
+        """A fitting for each placement of one hook. What the user did not name in a binary fails alone."""
         for placement in self._hooks[hook]:
             try:
                 yield self._fitted(hook, placement)
             except ProbeError as error:
-                if not placement.site.other_copy:
+                if not _may_fail_alone(placement) or error.reason is Reason.RESOURCES:
                     raise
-                self._skipped.append(Skipped(placement.target, f"{placement.site.other_copy} ({error.message})"))
+                self._skipped.append(
+                    Skipped(
+                        placement.target, f"{placement.site.other_copy or placement.site.function} ({error.message})"
+                    )
+                )
 
     def _emitter(self, fitting: _Fitting) -> Programs:
         is_linkable = fitting.placements[0].site.entry.multi_link is not None
@@ -174,17 +196,24 @@ class _Compiler:
         )
 
 
+def _compile(spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved], label_size: int) -> CompiledProbe:
+    try:
+        return _Compiler(spec, facts, hooks, label_size, has_mixed_types=False).compile()
+    except _TypesDiffer:
+        return _Compiler(spec, facts, hooks, label_size, has_mixed_types=True).compile()
+
+
 def compile_probe(spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved]) -> CompiledProbe:
     """Check, lay out and emit a probe at the placements of its own hook and of its `until`. Raises ProbeError.
 
     If long labels would make the probe too large, it gets short ones. Either way, a label that was cut says so.
     """
     try:
-        compiled = _Compiler(spec, facts, hooks, PRINTED_STRING_SIZE).compile()
+        compiled = _compile(spec, facts, hooks, PRINTED_STRING_SIZE)
         keys = (metric.slots.key for metric in compiled.layout.metrics if metric.slots)
         if sum(len(key.long_strings()) for key in keys) <= _MOST_LONG_STRINGS:
             return compiled
     except ProbeError as error:
         if error.reason is not Reason.LIMIT:
             raise
-    return _Compiler(spec, facts, hooks, STRING_SIZE).compile()
+    return _compile(spec, facts, hooks, STRING_SIZE)

@@ -44,7 +44,8 @@ def _in_bcc_program(program: ProgramSpec, function: str, targets: Targets, facts
                 targets.place
             ) from None
         targets = replace(targets, source=source, names=names)
-    return resolve(targets, facts, wanted)
+    has_parameters = re.search(rf"\b{function}\s*\([^(),]*,|PT_REGS_PARM|->(di|si|dx|cx|r[89]|regs)\b", program.text)
+    return resolve(targets, facts, replace(wanted, reads_registers=bool(has_parameters)))
 
 
 def _for_its_section(placement: Placement, section: str, facts: Facts) -> Placement:
@@ -60,7 +61,7 @@ def _for_its_section(placement: Placement, section: str, facts: Facts) -> Placem
 
 def _in_object(section: str, targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
     """What a program reads is not known, so it goes to no clone of a function unless that is named."""
-    resolved = resolve(targets, facts, replace(wanted, terms=frozenset({"arg0"})))
+    resolved = resolve(targets, facts, replace(wanted, terms=frozenset({"arg0"}), reads_registers=True))
     clones = [each.site.clone for each in resolved.placements if each.site.clone not in ("", *each.target.split(":"))]
     placements = [each for each in resolved.placements if each.site.clone not in clones]
     problem = f"the compiler has made {', '.join(clones):.200}, whose arguments need not be those of the source"

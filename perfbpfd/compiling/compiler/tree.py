@@ -19,6 +19,7 @@ from perfbpfd.probes.language.nodes import (
     Node,
     PodText,
     SavedBytes,
+    Unambiguous,
     UserStack,
     Word,
 )
@@ -293,6 +294,10 @@ class CheckedProbe:
     @property
     def names_cgroups(self) -> bool:
         return any(isinstance(part, KernfsNode) for part in self.parts())
+
+    @property
+    def may_be_untyped(self) -> bool:
+        return any(isinstance(part, Unambiguous) for part in self.parts())
 
     @property
     def compares_pods(self) -> bool:

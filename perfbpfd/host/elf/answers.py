@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from dataclasses import field
 from typing import NamedTuple
 
 from perfbpfd.base.errors import Reason
@@ -61,6 +62,10 @@ class Function:
     # What the linker knows it by, and for each other function that has this very code, all the same of that.
     identity: str = ""
     shared_with: tuple[tuple[str, ...], ...] = ()
+    # The number of its entry in the debug information, if it is an inlined copy.
+    inlined_copy: int = 0
+    # It is in a clone or an inlined copy, whose registers are not those of a call.
+    has_moved_arguments: bool = False
     # As in AttachPoint.
     waits_for_start: bool = False
 
@@ -73,6 +78,88 @@ class Functions:
     skipped: tuple[str, ...]
     # The pattern names them, and is no glob.
     are_named: bool
+
+
+class TypeKind(enum.Enum):
+    INTEGER = enum.auto()
+    POINTER = enum.auto()
+    ARRAY = enum.auto()
+    STRUCT = enum.auto()
+    # void, a function, a float: nothing that can be read.
+    OTHER = enum.auto()
+
+
+@frozen
+class TypeInfo:
+    """A type of a program. The fields mean what they do in language/types.py."""
+
+    kind: TypeKind
+    spelling: str
+    size: int = 0
+    is_signed: bool = False
+    is_character: bool = False
+    enumerators: tuple[tuple[str, int], ...] = ()
+    # What a pointer leads to, or an array's element.
+    target: TypeInfo | None = None
+    length: int = 0
+    # For a struct: the number by which to ask for its members.
+    entry: int = 0
+    text: tuple[int, int] | None = None
+
+
+@frozen
+class Member:
+    name: str
+    type: TypeInfo
+    bit_offset: int
+    bits: int = 0
+
+
+@frozen
+class Slice:
+    """Where `size` bytes of a value are, from its byte `start` on.
+
+    Take the register, or 0 if there is none, and add the first offset. For each further offset, load a word from
+    there and add that offset. The result is the bytes themselves, or else their address.
+    """
+
+    # In the place of a register: where the file is loaded, and the stack pointer at the function's entry.
+    LOAD_ADDRESS = "load address"
+    ENTRY_STACK = "entry stack"
+
+    register: str
+    offsets: tuple[int, ...] = (0,)
+    is_in_memory: bool = False
+    start: int = 0
+    size: int = 0
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.register and len(self.offsets) == 1 and not self.is_in_memory
+
+
+@frozen
+class Parameter:
+    """It has no slices if the compiler has optimised it out."""
+
+    name: str
+    type: TypeInfo
+    slices: tuple[Slice, ...] = ()
+
+
+@frozen
+class Prototype:
+    """What a function takes and gives, and where that is at one of its places."""
+
+    parameters: tuple[Parameter, ...]
+    # Only Go has other than one.
+    results: tuple[TypeInfo, ...]
+    is_go: bool
+    # For each register, or `sp+N`, with one number: its parameter, or nothing if it is a member of one; and its type.
+    in_registers: dict[str, tuple[str, TypeInfo]] = field(default_factory=dict)
+    # The types in the first registers of the result, as far as they are known.
+    result_words: tuple[TypeInfo, ...] = ()
+    keeps_result: bool = True
 
 
 @frozen
@@ -100,6 +187,16 @@ class Location:
     is_thread_local: bool
 
 
+class Members(NamedTuple):
+    found: tuple[Member, ...]
+
+
+class Prototypes(NamedTuple):
+    """By the names of their functions."""
+
+    found: dict[str, Prototype]
+
+
 class Ready(NamedTuple):
     """The child is confined, and waits for questions."""
 
@@ -109,11 +206,22 @@ class Question(NamedTuple):
 
     file: OpenFile
     method: str
-    arguments: tuple[str | int | Needs, ...]
+    arguments: tuple[str | int | Needs | Function, ...]
 
 
 class Answer(NamedTuple):
-    value: Functions | list[str] | tuple[UsdtNote, ...] | Location | int | None
+    value: (
+        Functions
+        | Prototype
+        | Prototypes
+        | TypeInfo
+        | Members
+        | list[str]
+        | tuple[UsdtNote, ...]
+        | Location
+        | int
+        | None
+    )
 
 
 class Failure(NamedTuple):

@@ -2,23 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.host.elf.answers import Functions, Location, Needs, UsdtNote
-from perfbpfd.host.elf.debug_files import AskForDebugFiles, stripped_symbols
-from perfbpfd.host.elf.functions import FunctionFinder
+from perfbpfd.host.elf import limits
+from perfbpfd.host.elf.answers import (
+    Function,
+    Functions,
+    Location,
+    Members,
+    Needs,
+    Prototype,
+    Prototypes,
+    TypeInfo,
+    UsdtNote,
+)
+from perfbpfd.host.elf.debug_files import (
+    AskForDebugFiles,
+    DebugFile,
+    separate_debug_file,
+    shared_debug_file,
+    stripped_symbols,
+)
+from perfbpfd.host.elf.dwarf.search import DebugInfo, has_dwarf
+from perfbpfd.host.elf.dwarf.types import ProgramTypes
 from perfbpfd.host.elf.handover import OpenFile
 from perfbpfd.host.elf.hazards import copies_its_code, hazards
 from perfbpfd.host.elf.image import Image
+from perfbpfd.host.elf.matching import Matcher
 from perfbpfd.host.elf.spellings import spellings
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.kernel import elf_structs as elf
 
+if TYPE_CHECKING:
+    from perfbpfd.host.elf.functions import FunctionFinder
+
 # A USDT note begins with three addresses: of the probe, of the section .stapsdt.base, and of the semaphore.
 _USDT_ADDRESSES = struct.Struct("<3Q")
+_SPARE_SECONDS = 5
 _MOST_NOTES = 100_000
 # The instructions that do nothing, of which one stands at each USDT probe.
 _NOPS = {
@@ -39,18 +64,71 @@ class Binary:
             raise ValueError(f"it is for {self._image.machine}")
 
     @cached_property
+    def _separate(self) -> DebugFile | None:
+        return separate_debug_file(self._image, self._copy, self._ask)
+
+    @cached_property
     def _symbols(self) -> Symbols:
-        return Symbols(self._image, stripped_symbols(self._image, self._copy, self._ask))
+        return Symbols(self._image, stripped_symbols(self._image, lambda: self._separate))
+
+    @cached_property
+    def _debug(self) -> DebugInfo | None:
+        """Debug information that is damaged or incomplete counts as none."""
+        file = DebugFile(self._image, self._copy) if has_dwarf(self._image) else self._separate
+        if file and has_dwarf(file.image):
+            with contextlib.suppress(ValueError):
+                return DebugInfo(file.image, shared_debug_file(file, self._copy, self._ask))
+        return None
+
+    @cached_property
+    def _types(self) -> ProgramTypes | None:
+        return ProgramTypes(self._debug) if self._debug else None
+
+    @cached_property
+    def _matcher(self) -> Matcher:
+        return Matcher(self._symbols)
 
     @cached_property
     def _finder(self) -> FunctionFinder:
-        return FunctionFinder(self._image, self._symbols, self._copy.path)
+        """Capstone is slow to import, and a listing needs no code to be read."""
+        from perfbpfd.host.elf.functions import FunctionFinder
+
+        return FunctionFinder(self._image, self._symbols, self._matcher, self._debug, self._copy.path)
 
     def functions(self, pattern: str, needs: Needs, most: int) -> Functions:
         return self._finder.find(pattern, needs, most)
 
     def function_names(self, glob: str) -> list[str]:
-        return self._finder.names_like(glob)
+        """The names of the functions that can be probed, as people read them."""
+        return sorted(self._matcher.listed(glob))
+
+    def prototypes(self, glob: str, most: int) -> Prototypes:
+        """Those of the first of these functions."""
+        found = {}
+        for name, symbol in sorted(self._matcher.listed(glob).items())[:most]:
+            if limits.seconds_left() < _SPARE_SECONDS:
+                break
+            if self._debug and self._types and (function := self._debug.source_function_at(symbol.address)):
+                found[name] = self._types.prototype(function)
+        return Prototypes(found)
+
+    def prototype(self, place: Function) -> Prototype | None:
+        """With the places of its parameters. None if no debug information has the function."""
+        from perfbpfd.host.elf.dwarf.calls import Calls
+
+        if not (self._debug and self._types):
+            return None
+        return Calls(self._image, self._symbols, self._finder.code, self._debug, self._types).prototype(place)
+
+    def type_named(self, spelling: str) -> TypeInfo | None:
+        return self._types.named(spelling) if self._types else None
+
+    def type_of_variable(self, name: str) -> TypeInfo | None:
+        symbols = self._named(name)
+        return self._types.of_variable(name, symbols[0]) if self._types and symbols else None
+
+    def members(self, struct: int) -> Members:
+        return Members(tuple(self._types.members(struct) if self._types else ()))
 
     def notes(self) -> tuple[UsdtNote, ...]:
         """The sites of its USDT probes. A linker that drops a function may leave its notes, with the address 0."""

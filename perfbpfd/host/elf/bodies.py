@@ -26,18 +26,23 @@ _OPT_IN = "if nothing ever unwinds through it, set `unsafe_returns: true`; if so
 _ANOTHER_FUNCTION = "probe a function that it calls, or that calls it"
 
 
+def _unasked_suffix(body: Match) -> str:
+    """Whoever names a clone itself gets its registers as they are."""
+    return "" if body.shown == body.symbol.name else body.suffix
+
+
 class Bodies:
     """Places breakpoints in the functions of one binary. Its methods raise ProbeError."""
 
-    def __init__(self, image: Image, symbols: Symbols, matcher: Matcher) -> None:
+    def __init__(self, image: Image, symbols: Symbols, matcher: Matcher, code: Disassembly, aliases: Aliases) -> None:
         self._image = image
         self._symbols = symbols
         self._matcher = matcher
-        self.code = Disassembly(image, symbols)
-        self._callers = Callers(image, symbols, self.code)
-        self._entries = EntryFinder(self.code, symbols, image.machine)
-        self._exits = ExitFinder(self.code, symbols, self._callers)
-        self._aliases = Aliases(image, symbols, matcher)
+        self._code = code
+        self._aliases = aliases
+        self._callers = Callers(image, symbols, code)
+        self._entries = EntryFinder(code, symbols, image.machine)
+        self._exits = ExitFinder(code, symbols, self._callers)
 
     def _wholes(self, group: Sequence[Match]) -> list[Match]:
         """One symbol for each body that calls enter. Of two for one body, the first has the version, if any has."""
@@ -54,13 +59,13 @@ class Bodies:
             found += (replace(place, shared_with=shared_with) for place in places)
         return found
 
-    def unseen_calls(self, group: Sequence[Match]) -> Iterator[str]:
+    def unseen_calls(self, group: Sequence[Match], has_inlined_copies: bool) -> Iterator[str]:
         """A few words on each way in which a function is known to be called that passes none of its places."""
         own = {match.symbol.address for match in group}
         for match in group:
             if not match.is_understood:
                 yield f"{match.symbol.name} may or may not be a whole copy of {match.shown}"
-            elif match.is_piece and ".part" in match.suffix and ".cold" not in match.suffix:
+            elif not has_inlined_copies and match.is_piece and ".part" in match.suffix and ".cold" not in match.suffix:
                 with contextlib.suppress(Undecodable):
                     if own.issuperset(piece.start for piece in self._callers.pieces_reaching(match.symbol.address)):
                         continue
@@ -69,7 +74,7 @@ class Bodies:
     def _handed_to(self, body: Match, bodies: Sequence[Match]) -> list[int]:
         """If a body is a wrapper, the other bodies of its function that it leads to."""
         try:
-            piece = self.code.piece_around(body.symbol.address)
+            piece = self._code.piece_around(body.symbol.address)
         except Undecodable:
             return []
         reached = [other for other in bodies if other is not body and other.symbol.address in piece.targets]
@@ -83,11 +88,11 @@ class Bodies:
     def inner_place(self, shown: str, address: int, needs: Needs) -> Function:
         """An instruction inside a function."""
         try:
-            problem = "" if self.code.is_instruction(address) else "it is in the middle of an instruction"
+            problem = "" if self._code.is_instruction(address) else "it is in the middle of an instruction"
         except Undecodable as error:
             problem = str(error)
-        problem = self.code.hazard_at(address) or problem
-        if not problem and not self.code.takes_breakpoint(address):
+        problem = self._code.hazard_at(address) or problem
+        if not problem and not self._code.takes_breakpoint(address):
             problem = "the kernel rejects that instruction, or runs it wrongly"
         if problem:
             message = f"a breakpoint at {shown} could harm the program: {problem}"
@@ -125,23 +130,22 @@ class Bodies:
                 shares_exits=exits.are_shared,
                 changed_registers=entry.changed_registers,
                 identity=self._matcher.identity_of(body.symbol),
+                has_moved_arguments=bool(_OTHER_ARGUMENTS.search(_unasked_suffix(body))),
             )
             for entry in entries
         ]
 
     def _refuse_unreadable(self, body: Match, needs: Needs) -> None:
-        """Raise ProbeError if the body does not have its arguments, its result or its goroutine in the usual places."""
+        """Raise ProbeError if the body does not have its registers, its result or its goroutine in the usual places."""
         go = self._symbols.go.get(body.symbol.address)
         wants_registers = needs.reads_arguments or needs.reads_result or needs.returns is not Returns.UNHOOKED
         if wants_registers and self._symbols.is_go_function(body.symbol.address) and (go is None or go.is_assembly):
             cause = "is written in Go's assembly" if go else "was built by a Go before 1.18"
             raise ProbeError(Reason.UNSUPPORTED, f"{body.shown} {cause}, so it can only be counted")
-        suffix = "" if body.shown == body.symbol.name else body.suffix
-        moved = needs.reads_arguments and _OTHER_ARGUMENTS.search(suffix)
-        if moved or (needs.reads_result and _OTHER_RESULT.search(suffix)):
+        if needs.reads_result and _OTHER_RESULT.search(_unasked_suffix(body)):
             raise ProbeError(
                 Reason.MISMATCH,
-                f"{body.shown} has a clone whose {'arguments' if moved else 'result'} the compiler may have changed",
+                f"{body.shown} has a clone whose result the compiler may have changed",
                 f"count or time it only; or name {body.symbol.name} to read that clone's registers as they are",
                 f"{body.shown}+0 is the original alone, if there is one",
             )

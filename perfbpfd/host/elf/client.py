@@ -14,12 +14,18 @@ from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.answers import (
     Answer,
     Failure,
+    Function,
     Functions,
     LacksDisassembler,
     Location,
+    Member,
+    Members,
     Needs,
+    Prototype,
+    Prototypes,
     Question,
     Ready,
+    TypeInfo,
     UsdtNote,
 )
 from perfbpfd.host.elf.fatal_files import FatalFiles
@@ -30,6 +36,8 @@ _NAME = "the reader of binaries"
 _PATIENCE, _MOST_IDLE_SECONDS = 120, 10
 _MOST_REPLY_BYTES = 256 << 20
 _MOST_ANSWERS_NOTED = 4096
+# A binary's own, and the one that it shares with others.
+_MOST_DEBUG_FILES = 2
 _REMEDY = "look in the kernel's log and at MemoryMax=, then try again"
 
 
@@ -81,9 +89,12 @@ class Reader:
         child = self._running_child(copy.path)
         with contextlib.ExitStack() as opened:
             child.send(Question(open_file(copy, opened), method, arguments))
-            reply = child.receive(Answer | Failure | LacksDisassembler | WantsDebugFiles)
-            if isinstance(reply, WantsDebugFiles):
+            for _ in range(_MOST_DEBUG_FILES):
+                reply = child.receive(Answer | Failure | LacksDisassembler | WantsDebugFiles)
+                if not isinstance(reply, WantsDebugFiles):
+                    break
                 child.send(open_debug_files(reply._replace(binary=copy), opened))
+            else:
                 reply = child.receive(Answer | Failure | LacksDisassembler)
         if isinstance(reply, LacksDisassembler) and not self._with_disassembler:
             self.load_disassembler()
@@ -161,3 +172,18 @@ class Binary:
 
     def variable(self, name: str) -> int | None:
         return cast(int | None, self._reader.ask(self._copy, int | None, "variable", name))
+
+    def prototype(self, place: Function) -> Prototype | None:
+        return cast(Prototype | None, self._reader.ask(self._copy, Prototype | None, "prototype", place))
+
+    def prototypes(self, glob: str, most: int) -> dict[str, Prototype]:
+        return cast(Prototypes, self._reader.ask(self._copy, Prototypes, "prototypes", glob, most)).found
+
+    def type_named(self, spelling: str) -> TypeInfo | None:
+        return cast(TypeInfo | None, self._reader.ask(self._copy, TypeInfo | None, "type_named", spelling))
+
+    def type_of_variable(self, name: str) -> TypeInfo | None:
+        return cast(TypeInfo | None, self._reader.ask(self._copy, TypeInfo | None, "type_of_variable", name))
+
+    def members(self, struct: int) -> tuple[Member, ...]:
+        return cast(Members, self._reader.ask(self._copy, Members, "members", struct)).found

@@ -13,7 +13,7 @@ from perfbpfd.host.elf.breakpoints import LONGEST_INSTRUCTION, TAKES_BREAKPOINT
 from perfbpfd.host.elf.hazards import hazards
 from perfbpfd.host.elf.image import STUBS, Image
 from perfbpfd.host.elf.instructions import MACHINES, Instruction, Kind, Pointer
-from perfbpfd.host.elf.libdw import Rules
+from perfbpfd.host.elf.libdw import Rule, Rules
 from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.kernel.elf_structs import PF_W, PF_X, STT_FUNC, STT_GNU_IFUNC
@@ -205,10 +205,15 @@ class Disassembly:
     def _rules(self) -> Rules:
         return Rules(ElfFile(os.dup(self._image.file.fd)))
 
+    def rule_at(self, address: int) -> Rule | None:
+        """The rule for unwinding at an address, without its registers."""
+        found = self._rules.at(address, ())
+        return found[0] if found else None
+
     def has_frame_at(self, address: int) -> bool:
         """Whether the rules for unwinding say that the function has moved the stack pointer by this address."""
-        found = self._rules.at(address, ())
-        return found is not None and found[0].frame_address != _WITHOUT_FRAME[self._image.machine]
+        rule = self.rule_at(address)
+        return rule is not None and rule.frame_address != _WITHOUT_FRAME[self._image.machine]
 
     def _stays_inside(self, jump: Instruction, before: Sequence[Instruction]) -> bool:
         """Whether an indirect jump is a switch's. If a tail call is mistaken for one, its calls are booked as lost."""

@@ -1,4 +1,4 @@
-"""Finding the symbols that were stripped from a binary: in a separate debug file, or packed inside it."""
+"""Finding what was stripped from a binary: in a separate debug file, or packed inside it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import lzma
 import os
 import zlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.handover import DebugFiles, WantsDebugFiles
@@ -21,26 +22,27 @@ _CHUNK = 1 << 20
 AskForDebugFiles = Callable[[WantsDebugFiles], DebugFiles | None]
 
 
-def _belongs_to(debug: Image, image: Image) -> bool:
-    """The symbols of another build would put breakpoints inside instructions."""
-    if image.build_id:
-        return debug.build_id == image.build_id
-    checksum = position = 0
+class DebugFile(NamedTuple):
+    image: Image
+    copy: Copy
+
+
+def _has_checksum(debug: Image, checksum: bytes) -> bool:
+    found = position = 0
     while chunk := debug.file.read(position, _CHUNK):
-        checksum, position = zlib.crc32(chunk, checksum), position + len(chunk)
-    return checksum.to_bytes(4, "little") == image.content(".gnu_debuglink")[-4:]
+        found, position = zlib.crc32(chunk, found), position + len(chunk)
+    return found.to_bytes(4, "little") == checksum
 
 
-def _separate(image: Image, copy: Copy, ask: AskForDebugFiles) -> Image | None:
-    linked_name = os.fsdecode(image.content(".gnu_debuglink").partition(b"\0")[0])
-    found = ask(WantsDebugFiles(copy, image.build_id, linked_name))
+def _first_that_fits(wanted: WantsDebugFiles, ask: AskForDebugFiles, fits: Callable[[Image], bool]) -> DebugFile | None:
+    found = ask(wanted)
     candidates = found.files if found else ()
     try:
         for candidate in candidates:
             try:
                 debug = Image(os.dup(candidate.fd))
-                if ".symtab" in debug.sections and _belongs_to(debug, image):
-                    return debug
+                if fits(debug):
+                    return DebugFile(debug, candidate.copy)
             except ValueError:
                 continue
             except OSError as error:
@@ -53,6 +55,30 @@ def _separate(image: Image, copy: Copy, ask: AskForDebugFiles) -> Image | None:
     return None
 
 
+def separate_debug_file(image: Image, copy: Copy, ask: AskForDebugFiles) -> DebugFile | None:
+    """The file that a binary's build id or its debug link leads to, if there is one."""
+    link = image.content(".gnu_debuglink")
+
+    def fits(debug: Image) -> bool:
+        """The symbols of another build would put breakpoints inside instructions."""
+        is_same_build = debug.build_id == image.build_id if image.build_id else _has_checksum(debug, link[-4:])
+        return ".symtab" in debug.sections and is_same_build
+
+    return _first_that_fits(WantsDebugFiles(copy, image.build_id, os.fsdecode(link.partition(b"\0")[0])), ask, fits)
+
+
+def shared_debug_file(debug: DebugFile, binary: Copy, ask: AskForDebugFiles) -> Image | None:
+    """The file into which dwz has moved a part of a debug file, if it has. Raises ValueError if that is missing."""
+    path, _, build_id = debug.image.content(".gnu_debugaltlink").partition(b"\0")
+    if not path:
+        return None
+    whole_path = os.path.join(os.path.dirname(debug.copy.path.removeprefix(debug.copy.root)), os.fsdecode(path))
+    wanted = WantsDebugFiles(binary, build_id.hex(), "", whole_path)
+    if found := _first_that_fits(wanted, ask, lambda shared: shared.build_id == build_id.hex()):
+        return found.image
+    raise ValueError(f"{whole_path} is missing")
+
+
 def _packed(image: Image) -> Image | None:
     """MiniDebugInfo, which is a small ELF file in a section, compressed with xz."""
     with contextlib.suppress(lzma.LZMAError, ValueError):
@@ -61,6 +87,8 @@ def _packed(image: Image) -> Image | None:
     return None
 
 
-def stripped_symbols(image: Image, copy: Copy, ask: AskForDebugFiles) -> Image | None:
+def stripped_symbols(image: Image, separate: Callable[[], DebugFile | None]) -> Image | None:
     """A file with the table of symbols that a binary lacks, if there is one. A damaged one counts as none."""
-    return None if ".symtab" in image.sections else _separate(image, copy, ask) or _packed(image)
+    if ".symtab" in image.sections:
+        return None
+    return found.image if (found := separate()) else _packed(image)

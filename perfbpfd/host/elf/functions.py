@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from perfbpfd.base.errors import ProbeError, Reason, suggest
 from perfbpfd.base.text import is_glob
+from perfbpfd.host.elf.aliases import Aliases
 from perfbpfd.host.elf.answers import Function, Functions, Needs
+from perfbpfd.host.elf.bodies import Bodies
+from perfbpfd.host.elf.code import Disassembly
+from perfbpfd.host.elf.dwarf.search import DebugInfo
 from perfbpfd.host.elf.image import Image
+from perfbpfd.host.elf.inlined_calls import InlinedCalls
 from perfbpfd.host.elf.matching import Match, Matcher
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC
-
-if TYPE_CHECKING:
-    from perfbpfd.host.elf.bodies import Bodies
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{1,16}")
 _WITH_OFFSET = re.compile(r"(.+)\+(0x[0-9a-fA-F]{1,8}|\d{1,9})")
@@ -27,24 +27,14 @@ _MOST_SUGGESTIONS = 5000
 class FunctionFinder:
     """Finds the functions of one binary. Its methods raise ProbeError."""
 
-    def __init__(self, image: Image, symbols: Symbols, path: str) -> None:
-        self._image = image
+    def __init__(self, image: Image, symbols: Symbols, matcher: Matcher, debug: DebugInfo | None, path: str) -> None:
         self._symbols = symbols
+        self._matcher = matcher
         self._path = path
-        self._matcher = Matcher(symbols)
-
-    @cached_property
-    def _bodies(self) -> Bodies:
-        """Capstone is slow to import, and a listing needs no code to be read."""
-        from perfbpfd.host.elf.bodies import Bodies
-
-        return Bodies(self._image, self._symbols, self._matcher)
-
-    def names_like(self, glob: str) -> list[str]:
-        """The names of the functions that can be probed, as people read them."""
-        matches = self._matcher.named(glob) or list(self._matcher.like(glob, as_people_read=True))
-        indirect = {match.shown for match in matches if match.symbol.type == STT_GNU_IFUNC}
-        return sorted({match.shown for match in matches if not match.is_piece} - indirect)
+        self.code = Disassembly(image, symbols)
+        aliases = Aliases(image, symbols, matcher)
+        self._bodies = Bodies(image, symbols, matcher, self.code, aliases)
+        self._inlined = InlinedCalls(debug, self.code, symbols, aliases, self._bodies) if debug else None
 
     def find(self, pattern: str, needs: Needs, most: int) -> Functions:
         """The functions that a pattern stands for. Of a glob's, those that do not meet the needs are left out."""
@@ -63,16 +53,33 @@ class FunctionFinder:
         errors = []
         for group in groups:
             try:
-                self._refuse_indirect(group)
-                found += self._bodies.of_function(group, needs)
-                skipped += self._bodies.unseen_calls(group)
+                function = self._function(group, needs, are_named)
             except ProbeError as error:
                 if are_named:
                     raise
                 errors.append(error)
+            else:
+                found += function.found
+                skipped += function.skipped
+        # Of an overload, an instance of a template or a whole function, only inlined copies may be left.
+        if self._inlined and "@" not in pattern and (not matches or (are_named and matches[0].stem != pattern)):
+            others = self._inlined.of_path(pattern, needs, {each.inlined_copy for each in found})
+            found += others.found
+            skipped += (each for each in others.skipped if each not in skipped)
+            are_named = are_named or not matches
         if not found:
-            raise errors[0] if errors else self._absent(pattern)
+            raise errors[0] if errors else self._absent(pattern, skipped)
         return Functions(tuple(found), (*(error.message for error in errors), *skipped), are_named)
+
+    def _function(self, group: Sequence[Match], needs: Needs, is_named: bool) -> Functions:
+        """The places of one function, in its bodies and in its inlined copies."""
+        self._refuse_indirect(group)
+        bodies, copies = self._bodies.of_function(group, needs), Functions((), (), is_named)
+        # Whoever names a clone or a part wants no other.
+        if self._inlined and not any(match.suffix and match.shown == match.symbol.name for match in group):
+            copies = self._inlined.of_function(group, needs, is_named)
+        unseen = self._bodies.unseen_calls(group, has_inlined_copies=bool(copies.found or copies.skipped))
+        return Functions((*bodies, *copies.found), (*copies.skipped, *unseen), is_named)
 
     def _matches(self, pattern: str) -> tuple[list[Match], bool]:
         """The symbols that a pattern matches, and whether it names them. An exact name wins over a glob."""
@@ -85,13 +92,11 @@ class FunctionFinder:
             if named and not matches:
                 hint = f"its versions are: {', '.join(versions)}" if versions else "it has no versions"
                 raise ProbeError(Reason.ABSENT, f"no function {pattern} in {self._path}", hint)
-        if all(match.is_piece for match in matches):
-            raise self._absent(pattern, has_pieces=bool(matches))
         return matches, bool(named)
 
-    def _absent(self, pattern: str, has_pieces: bool = False) -> ProbeError:
-        if has_pieces:
-            hint = "the compiler has inlined it and kept only a piece; probe a caller"
+    def _absent(self, pattern: str, skipped: Sequence[str] = ()) -> ProbeError:
+        if skipped:
+            hint = f"the compiler has inlined it: {skipped[0]}; probe a caller"
         else:
             spelled = (spelling.shown.partition("(")[0] for spelling in self._matcher.spellings.values())
             alike = [name for name in (*self._matcher.by_stem, *spelled) if name.startswith(pattern[:2])]
@@ -106,6 +111,8 @@ class FunctionFinder:
         matches, _ = self._matches(name)
         self._refuse_indirect(matches)
         wholes = [match for match in matches if not match.is_piece]
+        if not wholes:
+            raise self._absent(name)
         addresses = {match.symbol.address for match in [each for each in wholes if not each.suffix] or wholes}
         if len(addresses) > 1:
             message = f"{name} is ambiguous: {len(addresses)} functions in {self._path} match it"
@@ -129,7 +136,7 @@ class FunctionFinder:
         groups = defaultdict(list)
         for match in matches:
             groups[self._matcher.identity_of(match.symbol)].append(match)
-        return [group for group in groups.values() if not all(match.is_piece for match in group)]
+        return list(groups.values())
 
     def _refuse_indirect(self, matches: Sequence[Match]) -> None:
         for match in matches:

@@ -1,4 +1,7 @@
-"""A binary's rules for unwinding (its call frame information), read with elfutils' libdw."""
+"""A binary's rules for unwinding (its call frame information), read with elfutils' libdw.
+
+`dwarf/entries.py` has the rest of that library.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,13 @@ from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.kernel.libraries import declare, load_library
 
 
-class _Operation(ctypes.Structure):
+class Operation(ctypes.Structure):
     """libdw's Dwarf_Op."""
 
     _fields_ = (("atom", c_uint8), ("number", c_uint64), ("number2", c_uint64), ("offset", c_uint64))
 
 
-_OPERATIONS = [POINTER(POINTER(_Operation)), POINTER(c_size_t)]
+_OPERATIONS = [POINTER(POINTER(Operation)), POINTER(c_size_t)]
 # Each function's result and arguments.
 _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "dwarf_getcfi_elf": (c_void_p, [c_void_p]),
@@ -26,7 +29,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "dwarf_cfi_addrframe": (c_int, [c_void_p, c_uint64, POINTER(c_void_p)]),
     "dwarf_frame_info": (c_int, [c_void_p, POINTER(c_uint64), POINTER(c_uint64), POINTER(c_bool)]),
     "dwarf_frame_cfa": (c_int, [c_void_p, *_OPERATIONS]),
-    "dwarf_frame_register": (c_int, [c_void_p, c_int, POINTER(_Operation), *_OPERATIONS]),
+    "dwarf_frame_register": (c_int, [c_void_p, c_int, POINTER(Operation), *_OPERATIONS]),
     "free": (None, [c_void_p]),
 }
 # libdw spells a simple rule into this much room of the caller's.
@@ -70,8 +73,8 @@ class Rules:
         self._table = library().dwarf_getcfi_elf(file.handle)
         file.close_descriptor()
         weakref.finalize(self, _end, self._table, file)
-        self._room = (_Operation * _SIMPLE_RULE)()
-        self._operations, self._count = POINTER(_Operation)(), c_size_t()
+        self._room = (Operation * _SIMPLE_RULE)()
+        self._operations, self._count = POINTER(Operation)(), c_size_t()
 
     def _expression(self, function: Any, *arguments: object) -> Expression | None:
         """What a function of libdw's gives, or None for a value that is not defined. Raises ValueError."""

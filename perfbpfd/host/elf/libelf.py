@@ -133,3 +133,9 @@ class ElfFile:
         header, name_at, content_at, offset = NoteHeader(), c_size_t(), c_size_t(), 0
         while offset := libelf().gelf_getnote(data, offset, byref(header), byref(name_at), byref(content_at)):
             yield content[content_at.value : content_at.value + header.n_descsz]
+
+
+def section_in_memory(handle: int, number: int) -> range:
+    """The addresses at which libelf has a section of a file that another library has opened."""
+    data = _pointer("elf_getdata", _pointer("elf_getscn", handle, number), None).contents
+    return range(data.d_buf, data.d_buf + data.d_size) if data.d_buf else range(0)

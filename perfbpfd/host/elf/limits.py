@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 import os
 import resource
 import signal
@@ -20,7 +21,7 @@ MOST_BYTES = 1 << 30
 # For each piece of work on a file: CPU time, and time on the clock for a file on a mount that hangs.
 _MOST_CPU_SECONDS, _MOST_SECONDS = 15, 120
 # The C library's fstat() is one of the first two, depending on its version.
-_SYSTEM_CALLS = "fstat newfstatat pread64 memfd_create setitimer"
+_SYSTEM_CALLS = "fstat newfstatat pread64 memfd_create getitimer setitimer"
 
 
 @functools.cache
@@ -58,3 +59,8 @@ def time_limit() -> Iterator[None]:
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def seconds_left() -> float:
+    """The CPU time that the present piece of work may still take."""
+    return signal.getitimer(signal.ITIMER_PROF)[0] or math.inf

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from perfbpfd.host.elf.spellings import MANGLED, RUST, Spelling, go_identity, spellings, without_spaces
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
+from perfbpfd.kernel.elf_structs import STT_GNU_IFUNC
 
 # What compilers add to the name of a whole copy of a function, and to that of a part which the function itself uses.
 _CLONES = r"isra|constprop|specialized|argprom|argelim|llvm|lto_priv|localalias|__uniq|cfi|cfi_jt|clone|memprof|\d+"
@@ -120,3 +121,10 @@ class Matcher:
                 yield from (
                     Match(each.name, stem, each) for each in symbols if each.name != stem and matches(each.name)
                 )
+
+    def listed(self, glob: str) -> dict[str, ElfSymbol]:
+        """The functions that can be probed, by their names as people read them. Each has its plainest symbol."""
+        matches = self.named(glob) or list(self.like(glob, as_people_read=True))
+        indirect = {match.shown for match in matches if match.symbol.type == STT_GNU_IFUNC}
+        wholes = (match for match in matches if not match.is_piece and match.shown not in indirect)
+        return {match.shown: match.symbol for match in sorted(wholes, key=lambda match: -len(match.suffix))}

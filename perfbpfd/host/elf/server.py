@@ -15,6 +15,7 @@ from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf import limits
 from perfbpfd.host.elf.answers import Answer, Failure, LacksDisassembler, Question, Ready
 from perfbpfd.host.elf.binary import Binary
+from perfbpfd.host.elf.dwarf.search import OutOfTime
 from perfbpfd.host.elf.handover import DebugFiles, WantsDebugFiles
 from perfbpfd.host.reading import raise_if_temporary
 
@@ -47,6 +48,9 @@ class _Server:
             return Answer(getattr(binaries[copy], question.method)(*question.arguments))
         except ProbeError:
             raise
+        except OutOfTime:
+            message = f"the debug information of {copy.path} is too large to search for that in time"
+            raise ProbeError(Reason.LIMIT, message, "read the value by its offset, as in arg0.as(u64 *)[2]") from None
         except ImportError:
             return LacksDisassembler()
         except (OSError, MemoryError) as error:
@@ -74,7 +78,8 @@ class _Server:
 def serve(machine: str, with_disassembler: bool) -> None:
     """Capstone is slow to import, and many questions need no code to be read."""
     if with_disassembler:
-        importlib.import_module("perfbpfd.host.elf.bodies")
+        importlib.import_module("perfbpfd.host.elf.functions")
+        importlib.import_module("perfbpfd.host.elf.dwarf.calls")
     limits.confine_this_process()
     # So that an import from a file raises ImportError, and not the error of some system call.
     sys.meta_path.remove(importlib.machinery.PathFinder)

@@ -64,7 +64,7 @@ def _demangled(name: str, options: int) -> str:
     return shown
 
 
-def _without_arguments(name: str) -> str:
+def without_template_arguments(name: str) -> str:
     """A name without the arguments of its templates."""
     while (shorter := _INNERMOST_ARGUMENTS.sub("", name)) != name:
         name = shorter
@@ -75,7 +75,7 @@ def _of_mangled(whole: str, path: str) -> Spelling:
     """`path` lacks the parameters, and the type of the result that a template has in front."""
     with_tags = whole[max(whole.rfind(path), 0) :]
     shown, plain_path = _ABI_TAG.sub("", with_tags), _INHERENT.sub(r"\1", _ABI_TAG.sub("", path))
-    parameters, bare_path = shown[len(_ABI_TAG.sub("", path)) :], _without_arguments(plain_path)
+    parameters, bare_path = shown[len(_ABI_TAG.sub("", path)) :], without_template_arguments(plain_path)
     shown = plain_path + parameters
     unqualified = parameters.removesuffix(" const")
     return _spelling(

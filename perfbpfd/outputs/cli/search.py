@@ -108,13 +108,19 @@ def _in_file(source: FileSource, target: str, facts: Facts) -> list[Entry]:
         raise ConfigError([Problem(f"write {source.name}:{source.form}")])
     location, pattern = source.split(target)
     descriptions: dict[str, str] = {}
+    errors = []
     try:
         copies = source.copies(target, facts)
-        for copy in [copy for copy in copies if copy.own] or copies:
-            binary = facts.binary(copy)
-            descriptions |= source.listed(binary, pattern) or source.listed(binary, f"*{pattern}*")
     except ProbeError as error:
-        raise HostError(error.message, "; ".join(error.hints)) from None
+        copies, errors = [], [error]
+    for copy in [copy for copy in copies if copy.own] or copies:
+        binary = facts.binary(copy)
+        try:
+            descriptions |= source.listed(binary, pattern) or source.listed(binary, f"*{pattern}*")
+        except ProbeError as error:  # such as the 32-bit library of the same name
+            errors.append(error)
+    if errors and not descriptions:
+        raise HostError(errors[0].message, "; ".join(errors[0].hints))
     return [Entry(source.name, f"{location}:{name}", text) for name, text in sorted(descriptions.items())]
 
 

@@ -37,8 +37,8 @@ _LARGEST_INDEX = 1 << 20
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 # With the path that C++, Rust or Go put before it.
 _VARIABLE = r"[A-Za-z_](?:[A-Za-z0-9_./-]|::){0,500}"
-# Up to three words and three stars, as in "unsigned long long *".
-_TYPE_NAME = rf"{_NAME}(?: +{_NAME}){{0,2}}(?: *\*){{0,3}}"
+# Up to three words and three stars, as in "unsigned long long *". The last word may have scopes.
+_TYPE_NAME = rf"(?:{_NAME} +){{0,2}}{_VARIABLE}(?: *\*){{0,3}}"
 _NUMBER = r"-?[0-9][A-Za-z0-9_]*"
 _LOOSE_OPERATORS = r"\+|-(?!>)|<<|>>|\^|&(?!&)|\|(?!\|)"
 _PRECEDENCE_IN_C = {"|": 1, "^": 2, "&": 3, "<<": 4, ">>": 4, "+": 5, "-": 5}

@@ -10,7 +10,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import signed
 from perfbpfd.probes.decoders.string import STRING, is_string
 from perfbpfd.probes.language.access import Types
-from perfbpfd.probes.language.types import Int, Pointer, Struct, Variable
+from perfbpfd.probes.language.types import Int, Pointer, Struct, StructInPieces, Variable
 from perfbpfd.probes.language.values import Names, Printer, Shown, Value
 
 # The share of an enum's names that must have a prefix for it to be left out.
@@ -95,7 +95,8 @@ def by_type(types: Types, value: Value) -> Value:
         return replace(value, printer=Number(type_.signed or type_.size < 8))
     if isinstance(type_, Variable):
         raise mismatch(f"{type_.spelling} has no type", "give it one, as in .as(int) or .as(u64), or use str()")
-    fields = ", ".join(member.name for member in type_.members()) if isinstance(type_, Struct) else ""
+    struct = type_.struct if isinstance(type_, StructInPieces) else type_
+    fields = ", ".join(member.name for member in struct.members()) if isinstance(struct, Struct) else ""
     raise mismatch(
         f"a value of type {type_.spelling} is neither a number nor a string",
         f"pick a field: {fields:.300}" if fields else "pick an element, as in [0], or use str() or inet()",

@@ -8,10 +8,22 @@ from perfbpfd.base.errors import mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import from_c
 from perfbpfd.probes.decoders.base import Decoder
-from perfbpfd.probes.language.access import Types, need_number
+from perfbpfd.probes.language.access import Types, in_pieces, need_number
 from perfbpfd.probes.language.layout import WORD, round_up
 from perfbpfd.probes.language.nodes import CountedText, Literal, LoadString
-from perfbpfd.probes.language.types import CHAR, Array, Int, Pointer, Struct, Type, pointer_to
+from perfbpfd.probes.language.types import (
+    CHAR,
+    UINT64,
+    Array,
+    Int,
+    Piece,
+    Pointer,
+    Struct,
+    StructInPieces,
+    Type,
+    pointed_to,
+    pointer_to,
+)
 from perfbpfd.probes.language.values import Names, Printer, Shown, Value
 
 STRING_TYPE = pointer_to(CHAR)
@@ -48,18 +60,34 @@ class MarkedText(Text):
 
 
 def is_string(type_: Type) -> bool:
-    """Whether it is a pointer to characters or an array of them."""
+    """Whether it is a pointer to characters, an array of them, or a language's own string or a pointer to that."""
     match type_:
         case Pointer(target=Int(character=True)) | Array(element=Int(character=True)):
             return True
-    return False
+    return _text_in(type_) is not None
+
+
+def _text_in(type_: Type) -> tuple[int, int] | None:
+    struct = type_.struct if isinstance(type_, StructInPieces) else pointed_to(type_)
+    return struct.text if isinstance(struct, Struct) else None
+
+
+def _with_own_length(value: Value, offsets: tuple[int, int]) -> Value:
+    type_ = value.type
+    pieces = type_.pieces if isinstance(type_, StructInPieces) else [Piece(0, max(offsets) + WORD, value.word, True)]
+    address, length = (in_pieces(pieces, UINT64, offset) for offset in offsets)
+    if address is None or length is None:
+        raise mismatch(f"the text or the length of this {type_.spelling} is optimised out")
+    return counted_string(address, length)
 
 
 def _capture(types: Types, value: Value) -> Value:
     if value.is_bytes:
         return value
     type_ = value.type
-    if isinstance(type_, Struct) or (isinstance(type_, Int) and type_.size < WORD):
+    if offsets := _text_in(type_):
+        return _with_own_length(value, offsets)
+    if isinstance(type_, Struct | StructInPieces) or (isinstance(type_, Int) and type_.size < WORD):
         raise mismatch(f"str() needs a pointer or an array, and this is {type_.spelling}")
     if isinstance(type_, Array) and type_.length:
         # An array that is full to its end has no NUL, so the copy needs a byte more.
@@ -69,7 +97,11 @@ def _capture(types: Types, value: Value) -> Value:
 
 def counted_string(address: Value, length: Value) -> Value:
     """`str(ADDRESS, LENGTH)`: a string that need not end in a NUL."""
-    if address.is_bytes or (isinstance(address.type, Int) and address.type.size < WORD):
+    if (
+        address.is_bytes
+        or isinstance(address.type, StructInPieces)
+        or (isinstance(address.type, Int) and address.type.size < WORD)
+    ):
         raise mismatch(f"str() needs a pointer or an array, and this is {address.type.spelling}")
     text = CountedText(address.word, need_number(length, "a string's length").word)
     return Value(STRING_TYPE, LoadString(0, text), Text())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from perfbpfd.base.errors import mismatch, suggest
@@ -12,7 +13,10 @@ from perfbpfd.probes.language.types import (
     Array,
     Int,
     Opaque,
+    Piece,
+    Pointer,
     Struct,
+    StructInPieces,
     StructInRegister,
     StructMember,
     Type,
@@ -33,6 +37,13 @@ class Types(Protocol):
 
     def enumerator(self, name: str) -> int | None:
         """The value of a constant of any of the kernel's enums."""
+
+
+class TypesOfProgram(Protocol):
+    """The types in a binary's debug information."""
+
+    def named(self, name: str) -> Type | None: ...
+    def of_variable(self, name: str) -> Type | None: ...
 
 
 # Makes the value of a term or an argument. It is called only for those that a probe uses, and may raise ProbeError.
@@ -66,9 +77,34 @@ def load(address: nodes.Word, type_: Type) -> Value:
     return typed(nodes.Load(address, type_.size), type_)
 
 
+def in_pieces(pieces: Sequence[Piece], type_: Type, offset: int = 0) -> Value | None:
+    """The value that begins at an offset in some pieces. None if they lack it."""
+    inside = [replace(each, start=each.start - offset) for each in pieces]
+    inside = [each for each in inside if each.start < type_.size and each.start + each.size > 0]
+    whole = next((each for each in inside if each.start <= 0 and each.start + each.size >= type_.size), None)
+    if whole and whole.is_in_memory:
+        return load(nodes.plus(whole.word, -whole.start), type_)
+    if isinstance(type_, Struct) and inside:
+        return Value(StructInPieces(type_.spelling, type_.size, type_, tuple(inside)), nodes.Literal(0))
+    if whole and isinstance(type_, Int | Pointer) and type_.size - whole.start <= WORD:
+        return typed(nodes.shift_right(whole.word, -8 * whole.start) if whole.start else whole.word, type_)
+    return None
+
+
+def _member_in_pieces(holder: StructInPieces, field: StructMember) -> Value:
+    if isinstance(field.type, Opaque | Array):
+        raise mismatch(f"{field.name} is a {field.type.spelling} inside a register, which cannot be read")
+    # A bit field lies within one number of its own type.
+    first_bit = field.bit_offset % (8 * field.type.size) if field.bits else 0
+    value = in_pieces(holder.pieces, field.type, (field.bit_offset - first_bit) // 8)
+    if value is None or first_bit + field.bits > 8 * field.type.size:
+        raise mismatch(f"the field {field.name} of {holder.spelling} is optimised out")
+    return replace(value, node=_bits_of(value.word, first_bit, field.bits, value.signed)) if field.bits else value
+
+
 def member(base: Value, name: str) -> Value:
     """A member of a struct, or of the struct that a pointer leads to."""
-    holder = base.type.struct if isinstance(base.type, StructInRegister) else pointed_to(base.type)
+    holder = base.type.struct if isinstance(base.type, StructInRegister | StructInPieces) else pointed_to(base.type)
     if not isinstance(holder, Struct):
         raise mismatch(
             f'a value of type {base.type.spelling} has no field "{name}"',
@@ -78,6 +114,8 @@ def member(base: Value, name: str) -> Value:
     if found is None:
         names = (each.name for each in holder.members())
         raise mismatch(f'{holder.spelling} has no field "{name}"', suggest(name, names))
+    if isinstance(base.type, StructInPieces):
+        return _member_in_pieces(base.type, found)
     if isinstance(base.type, StructInRegister):
         return _member_in_register(base.word, found)
     if found.bits:

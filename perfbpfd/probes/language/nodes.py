@@ -212,6 +212,18 @@ class FailUnlessZero(Word):
         return True
 
 
+@frozen
+class Unambiguous(Word):
+    """`value`. If that `is_untyped`, it fails from 2**31 to 2**32, where it may as well be a negative int."""
+
+    value: Word
+    is_untyped: bool
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
 # Cgroups. Each of these words writes down the cgroup's names if the probe has not met it before.
 
 

@@ -145,6 +145,16 @@ class Timed:
 
 
 @frozen
+class Magnitude:
+    """An argument or a result whose size matters, and not only its bits. The check pass marks those; users do not."""
+
+    base: Expr
+
+    def __str__(self) -> str:
+        return str(self.base)
+
+
+@frozen
 class Comparison:
     """One test of a filter, or the condition of a conditional.
 
@@ -197,6 +207,7 @@ Expr = (
     | Decode
     | Counted
     | Timed
+    | Magnitude
     | Binary
     | Conditional
 )
@@ -211,9 +222,23 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
             return expr.base, expr.length
         case Conditional():
             return expr.if_true, *expr.condition.sides, expr.if_false
-        case Member() | Index() | Cast() | Decode() | Timed():
+        case Member() | Index() | Cast() | Decode() | Timed() | Magnitude():
             return (expr.base,)
     return ()
+
+
+def by_magnitude(expr: Expr) -> Expr:
+    """An expression whose size matters, with a mark on each argument and result that this size comes from."""
+    match expr:
+        case Term(name) | Index(Term("retval" as name)) if name.startswith(("arg", "retval")):
+            return Magnitude(expr)
+        case Binary(left, "+" | "-" | "*" | "/" | "%" as operator, right):
+            return Binary(by_magnitude(left), operator, by_magnitude(right))
+        case Conditional(if_true, condition, if_false):
+            return Conditional(by_magnitude(if_true), condition, by_magnitude(if_false))
+        case Timed(base, moment):
+            return Timed(by_magnitude(base), moment)
+    return expr
 
 
 def walk(expr: Expr) -> Iterator[Expr]:

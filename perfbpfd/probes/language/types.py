@@ -1,4 +1,4 @@
-"""C types, as BTF and tracepoint formats describe them."""
+"""C types, as BTF, DWARF and tracepoint formats describe them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import field, replace
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.probes.language.nodes import Word
 
 
 @frozen
@@ -57,6 +58,8 @@ class Struct:
     size: int
     spelling: str
     load: Callable[[], list[StructMember]] = field(repr=False, compare=False)
+    # If it is a string, as in Go, Rust and C++: the offsets of the pointer to the text, and of its length.
+    text: tuple[int, int] | None = None
 
     def members(self) -> Iterator[StructMember]:
         """Named members, with those of anonymous structs and unions among them."""
@@ -89,6 +92,24 @@ class Opaque:
 
     spelling: str
     size: int = 0
+
+
+@frozen
+class Piece:
+    """`size` bytes of a value, from its byte `start` on. The word is those bytes, or else their address."""
+
+    start: int
+    size: int
+    word: Word
+    is_in_memory: bool
+
+
+@frozen
+class StructInPieces(Opaque):
+    """A struct that is passed by value in registers. It has no address, so only its fields can be read."""
+
+    struct: Struct | None = None
+    pieces: tuple[Piece, ...] = ()
 
 
 Type = Int | Pointer | Array | Struct | Opaque

@@ -129,6 +129,8 @@ class Value:
     as_text: Value | None = None
     # It is what a kernel function returned, so it tells of an error only if it is negative.
     is_kernel_result: bool = False
+    # It is a whole register, of which the program may mean only the lower half.
+    is_untyped: bool = False
 
     @property
     def is_bytes(self) -> bool:

@@ -17,7 +17,7 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.multi_links import Places
 from perfbpfd.kernel.syscalls import Handle, describe
-from perfbpfd.probes.language.access import Operand, Types, in_context
+from perfbpfd.probes.language.access import Operand, Types, TypesOfProgram, in_context
 from perfbpfd.probes.language.types import Type
 from perfbpfd.probes.language.values import Value
 
@@ -163,6 +163,7 @@ class Site:
     is_kernel_function: bool = False
     # In a binary: how far a variable lies from the site, or None if the binary has none of that name.
     distance_to: Callable[[str], int | None] | None = None
+    program_types: TypesOfProgram | None = None
     # What tells its function or USDT probe from all others in its file.
     own_name: str = ""
     # For each other function or USDT probe that has this very code, all such names of that.
@@ -184,6 +185,8 @@ class Wanted:
     targets: int = 1
     # The probe has `only`.
     is_scoped: bool = False
+    # A user's own program may read the registers of the arguments.
+    reads_registers: bool = False
 
     @property
     def at_return(self) -> bool:

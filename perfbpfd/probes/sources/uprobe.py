@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from perfbpfd.base.errors import mismatch
 from perfbpfd.host.binaries import Copy
-from perfbpfd.host.elf.answers import ExitKind, Function, Needs
+from perfbpfd.host.elf.answers import ExitKind, Function, Functions, Needs
 from perfbpfd.host.elf.client import Binary
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS, Registers
@@ -28,6 +29,8 @@ from perfbpfd.probes.sources.base import (
 )
 from perfbpfd.probes.sources.calls import UNTYPED_TERMS, instruction_pointer
 from perfbpfd.probes.sources.files import FILE, FileSource, distance_to_variable, file_point
+from perfbpfd.probes.sources.program_types import signature
+from perfbpfd.probes.sources.user_arguments import UserCall
 
 # A function's name has colons only in pairs, or in a tag such as [abi:cxx11].
 _FUNCTION = r"[^:\s](?:[^:\x00-\x1f]|::|(?<=\[abi):){0,999}"
@@ -35,6 +38,7 @@ _FUNCTION = r"[^:\s](?:[^:\x00-\x1f]|::|(?<=\[abi):){0,999}"
 _TARGET = re.compile(rf"(.*[^:])(?<!\[abi):({_FUNCTION})", re.DOTALL)
 # The kernel takes a tenth of a second to close each perf event, or a whole link.
 _MANY_EXITS = 16
+_MOST_SIGNATURES = 1000
 
 
 def _exits(function: Function, copy: Copy, registers: Registers, is_linkable: bool) -> tuple[Exit, ...]:
@@ -51,30 +55,40 @@ def _point(function: Function, copy: Copy, offset: int, is_linkable: bool, retpr
     return replace(point, waits_for_start=function.waits_for_start)
 
 
-def _site(
-    function: Function, copy: Copy, binary: Binary, registers: Registers, is_optional: bool, is_linkable: bool
-) -> Site:
+def _site(function: Function, call: UserCall, copy: Copy, registers: Registers, is_linkable: bool) -> Site:
     caller = fixed(Value(UINT64, user_calls.return_address(registers)))
     if not function.is_entry or not function.changed_registers.isdisjoint({"sp", "x30"}):
-        caller = unreadable(f"{function.name} is probed inside a function, where its caller is not known")
-    retval, *more_results = user_calls.results(function, registers)
+        hint = f"; {function.name}+0 is only the calls that are not inlined" if function.inlined_copy else ""
+        caller = unreadable(f"{function.name} is probed inside a function, where its caller is not known{hint}")
+    entry = _point(function, copy, function.offset, is_linkable)
+    if function.inlined_copy:
+        # Several copies may begin at one instruction, and each is a call.
+        entry = replace(entry, identity=f"{entry.identity}:{function.inlined_copy}")
+    retval, *more_results = call.results()
     return Site(
         function.name,
-        _point(function, copy, function.offset, is_linkable),
+        entry,
         _exits(function, copy, registers, is_linkable),
-        positional=user_calls.arguments(function, registers),
+        positional=call.positional(),
         terms={"ip": instruction_pointer(registers, function.address - function.start), "caller": caller},
         retval=retval,
         more_results=tuple(more_results),
         call_id=user_calls.call_id(function, registers, user_calls.ENTRY),
         is_go=function.is_go,
-        signature="user functions have no types",
-        optional=is_optional,
-        typed=False,
-        distance_to=partial(distance_to_variable, binary, function.start),
+        program_types=call.types,
         own_name=function.identity,
         shared_with=function.shared_with,
     )
+
+
+def _with_own_registers(functions: Functions) -> Functions:
+    """Without the places at which the registers are not those of a call. Raises ProbeError if none is left."""
+    unfit = [each for each in functions.found if each.has_moved_arguments or each.changed_registers]
+    problems = [f"{each.name} has a clone, a copy or a loop in which its arguments may have moved" for each in unfit]
+    if len(unfit) == len(functions.found) or (functions.are_named and not all(each.inlined_copy for each in unfit)):
+        raise mismatch(problems[0], f"{unfit[0].name}+0 is the original alone, if there is one")
+    found = tuple(each for each in functions.found if each not in unfit)
+    return replace(functions, found=found, skipped=(*functions.skipped, *problems))
 
 
 def _is_worth_links(functions: Sequence[Function], wanted: Wanted) -> bool:
@@ -87,7 +101,7 @@ class Uprobe(FileSource):
     help = "The entry of a function in an executable or a library"
     form = "/absolute/path:function or library:function"
     pattern = rf"{FILE}(?<!:):{_FUNCTION}"
-    terms = frozenset({"argN", "ip", "caller", "retval"})
+    terms = frozenset({"args", "argN", "ip", "caller", "retval"})
     known_terms = UNTYPED_TERMS
 
     def split(self, target: str) -> tuple[str, str]:
@@ -96,19 +110,31 @@ class Uprobe(FileSource):
         return found[1], found[2]
 
     def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
-        return {name: name for name in binary.function_names(pattern)}
+        names, prototypes = binary.function_names(pattern), binary.prototypes(pattern, _MOST_SIGNATURES)
+        return {name: signature(name, prototypes[name]) if name in prototypes else name for name in names}
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         _, pattern = self.split(target)
         registers = CONVENTIONS[facts.machine]
-        reads_arguments = any(re.fullmatch(r"arg\d+", term) for term in wanted.terms)
+        reads_arguments = wanted.reads_registers or any(term.startswith("arg") for term in wanted.terms)
         needs = Needs(wanted.returns, reads_arguments, "retval" in wanted.terms, wanted.unsafe_returns)
 
         def find(copy: Copy, binary: Binary) -> Matches:
             functions = binary.functions(pattern, needs, MAX_SITES)
-            is_optional = not functions.are_named
+            functions = _with_own_registers(functions) if wanted.reads_registers else functions
             is_linkable = _is_worth_links(functions.found, wanted) and facts.has_uprobe_multi
-            sites = [_site(each, copy, binary, registers, is_optional, is_linkable) for each in functions.found]
+            originals = {each.name: each for each in functions.found if not each.has_moved_arguments}
+            sites = []
+            for function in functions.found:
+                call = UserCall(function, originals.get(function.name), binary, registers)
+                site = replace(
+                    _site(function, call, copy, registers, is_linkable),
+                    optional=not functions.are_named,
+                    distance_to=partial(distance_to_variable, binary, function.start),
+                )
+                if "args" in wanted.terms:
+                    site = replace(site, arguments=call.named(), signature=call.signature, typed=bool(call.prototype))
+                sites.append(site)
             return Matches(sites, [f"a function ({why})" for why in functions.skipped])
 
         return self.in_copies(target, facts, find)

@@ -16,7 +16,8 @@ from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.probes.sources.base import Matches, Site, Wanted, check_site_count
 from perfbpfd.probes.sources.calls import instruction_pointer
 from perfbpfd.probes.sources.files import FILE, FileSource, distance_to_variable, file_point
-from perfbpfd.probes.sources.usdt_arguments import Argument, is_in_memory, split_arguments
+from perfbpfd.probes.sources.program_types import ProgramTypes
+from perfbpfd.probes.sources.usdt_arguments import Argument, is_in_memory, split_arguments, type_name
 
 # The names of the USDT probes at each offset. A linker that folds functions can put several at one.
 _NamesAt = dict[int, set[str]]
@@ -27,7 +28,8 @@ def _name(note: UsdtNote) -> str:
 
 
 def _signature(note: UsdtNote) -> str:
-    return f"{_name(note)}({', '.join(split_arguments(note.arguments))})"
+    arguments = (f"{type_name(text)} arg{number}" for number, text in enumerate(split_arguments(note.arguments)))
+    return f"{_name(note)}({', '.join(arguments)})"
 
 
 def _notes_like(binary: Binary, pattern: str) -> list[UsdtNote]:
@@ -73,6 +75,7 @@ class Usdt(FileSource):
                 positional=tuple(Argument(text, note, binary, registers, n in in_memory).read for n, text in arguments),
                 terms={"ip": instruction_pointer(registers)},
                 distance_to=partial(distance_to_variable, binary, note.address),
+                program_types=ProgramTypes(binary),
                 signature=_signature(note),
                 own_name=_name(note),
                 shared_with=tuple((name,) for name in sorted(names_at[note.offset] - {_name(note)})),

@@ -36,6 +36,12 @@ def split_arguments(text: str) -> list[str]:
     return re.findall(r"(?:\[[^]]*\]|\S)+", text)
 
 
+def type_name(text: str) -> str:
+    """An argument's type, such as `s32`, or `f64` for a floating-point number."""
+    found = re.match(r"(-?)(\d{1,2})(f?)@", text)
+    return f"{found[3] or ('s' if found[1] else 'u')}{8 * int(found[2])}" if found else "u64"
+
+
 def is_in_memory(text: str) -> bool:
     """Whether an argument is neither a register nor a constant."""
     return not re.fullmatch(r"(-?\w+@)?(%\w+|\$.*|#?-?\d\w*|[wx](\d+|zr)|sp)", text)
@@ -92,8 +98,7 @@ class Argument:
         return value
 
     def _value(self, types: Types) -> Value:
-        size, operand = self.text.split("@", 1) if re.match(r"-?\d+f?@", self.text) else ("8", self.text)
-        type_ = self._type(size)
+        operand, type_ = re.sub(r"^-?\d+f?@", "", self.text), self._type()
         if found := _ARM_MEMORY.fullmatch(operand):
             return load(self._arm_address(*found.groups()), type_)
         if "x0" in self.registers.offsets:
@@ -108,13 +113,13 @@ class Argument:
     def _unreadable(self, why: str) -> ProbeError:
         return mismatch(f"cannot read the argument {self.text} of {self.note.provider}:{self.note.name}: {why}")
 
-    def _type(self, size: str) -> Int:
-        if size.removeprefix("-") not in ("1", "2", "4", "8"):
+    def _type(self) -> Int:
+        name = type_name(self.text)
+        if name not in BUILTIN_INTS:
             raise self._unreadable(
-                "it is a floating-point number" if "f" in size else "it is not of 1, 2, 4 or 8 bytes"
+                "it is a floating-point number" if "f" in name else "it is not of 1, 2, 4 or 8 bytes"
             )
-        sign = "s" if size.startswith("-") else "u"
-        return BUILTIN_INTS[f"{sign}{8 * abs(int(size))}"]
+        return BUILTIN_INTS[name]
 
     def _register(self, written: str) -> Word:
         written = written.lstrip("%")

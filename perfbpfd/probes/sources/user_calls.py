@@ -1,4 +1,4 @@
-"""How to read a call of a user's function: its arguments, its result, and the id that joins its entry to its exits."""
+"""Where a call of a user's function returns to, and the id that joins its entry to its exits."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Operand, Types
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.nodes import Bound, Literal, Load, Operation, Operator, Word
-from perfbpfd.probes.language.types import REGISTER, RESULT_REGISTER, UINT64
+from perfbpfd.probes.language.types import UINT64
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources import calls
-from perfbpfd.probes.sources.base import Source, unreadable, word_at
-from perfbpfd.probes.sources.calls import argument_at, register
+from perfbpfd.probes.sources.calls import register
 from perfbpfd.probes.sources.terms import TERMS
 
 # In the id of a call, the thread has this many bits at the top, above the low bits of the stack's address.
@@ -64,19 +63,3 @@ def _call_id(function: Function, registers: Registers, at: ExitKind, types: Type
 
 def call_id(function: Function, registers: Registers, at: ExitKind) -> Operand:
     return partial(_call_id, function, registers, at)
-
-
-def arguments(function: Function, registers: Registers) -> tuple[Operand, ...]:
-    positions = range(Source.most_arguments)
-    if function.changed_registers:
-        return (unreadable(f"{function.name} has changed its arguments where it is probed"),) * len(positions)
-    if not function.is_go:
-        return tuple(argument_at(registers, position, REGISTER) for position in positions)
-    in_registers = [word_at(registers.offsets[name], REGISTER) for name in registers.go_words]
-    beyond = unreadable(f"Go passes only {len(in_registers)} words in registers, and the rest cannot be read")
-    return tuple(in_registers[position] if position < len(in_registers) else beyond for position in positions)
-
-
-def results(function: Function, registers: Registers) -> list[Operand]:
-    names = registers.go_words if function.is_go else (registers.result, registers.second_result)
-    return [word_at(registers.offsets[name], RESULT_REGISTER) for name in names]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.language import nodes
+from perfbpfd.probes.language.access import load
 from perfbpfd.probes.language.types import BUILTIN_INTS, Variable
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.base import Site
@@ -45,10 +46,15 @@ def untyped_variable(name: str) -> Variable:
     return Variable(BUILTIN_INTS["u8"], 0, f"global({name})")
 
 
-def variable(name: str, site: Site, facts: Facts, instruction_pointer: Callable[[], Value]) -> Value:
-    """The variable of this name in the site's binary, or else in the kernel. Raises ProbeError."""
+def variable(name: str, site: Site, facts: Facts, instruction_pointer: Callable[[], Value], is_cast: bool) -> Value:
+    """The variable of this name in the site's binary, or else in the kernel. Raises ProbeError.
+
+    One that `is_cast` has the type of that cast, whatever the debug information says.
+    """
     type_ = untyped_variable(name)
     distance = site.distance_to(name) if site.distance_to else None
     if distance is not None:
-        return Value(type_, nodes.plus(instruction_pointer().word, distance))
+        address = nodes.plus(instruction_pointer().word, distance)
+        own_type = site.program_types.of_variable(name) if site.program_types and not is_cast else None
+        return load(address, own_type) if own_type else Value(type_, address)
     return Value(type_, nodes.Datum(_kernel_address(name, facts, site.distance_to is not None)))

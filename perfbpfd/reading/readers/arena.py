@@ -22,8 +22,7 @@ def _books_of(arena: ArenaDescription, maps: Container[int]) -> list[Book]:
     books = [Book.FILTERED, *LOSSES, Book.LABELS_CUT]
     if MapId.PODS in maps:
         books.append(Book.UNNAMED)
-    if Book.LONG_KEY in arena.books:
-        books.append(Book.LONG_KEY)
+    books += (book for book in (Book.LONG_KEY, Book.UNTYPED) if book in arena.books)
     if arena.calls:
         # The starts are read last, so that there are never fewer of them than ends.
         books += [*PAIR_LOSSES, Book.UNMATCHED, Book.HITS]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import mmap
 import os
 import sys
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf import limits
-from perfbpfd.host.elf.debug_files import stripped_symbols
+from perfbpfd.host.elf.debug_files import separate_debug_file, stripped_symbols
 from perfbpfd.host.elf.handover import OpenFile
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.maps import Mapping
@@ -81,7 +82,8 @@ class Files:
             try:
                 image = Image(os.dup(file.fd))
                 if image.machine == MACHINE:
-                    code = ElfCode(path, image, stripped_symbols(image, file.copy, self.ask))
+                    separate = functools.partial(separate_debug_file, image, file.copy, self.ask)
+                    code = ElfCode(path, image, stripped_symbols(image, separate))
             except (MemoryError, OSError, ProbeError) as error:
                 if not isinstance(error, MemoryError) and getattr(error, "errno", None) != errno.ENOMEM:
                     return code  # it may be readable at the next try

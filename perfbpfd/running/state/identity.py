@@ -60,6 +60,8 @@ def _expression(expr: syntax.Expr) -> list[Any]:
             return ["global", name]
         case syntax.Timed(base, moment):
             return [moment, _expression(base)]
+        case syntax.Magnitude(base):
+            return _expression(base)
         case syntax.Conditional(if_true, condition, if_false):
             test = [_expression(condition.left), condition.operator, _expression(condition.right)]
             return ["if", test, _expression(if_true), _expression(if_false)]

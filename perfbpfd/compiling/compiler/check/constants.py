@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from perfbpfd.base.errors import mismatch, suggest
+from perfbpfd.base.errors import ProbeError, mismatch, suggest
 from perfbpfd.compiling.compiler.tree import Sign, size_of
 from perfbpfd.probes.decoders.plain import by_type
 from perfbpfd.probes.decoders.string import is_string
@@ -69,6 +69,14 @@ def sign_of(value: Value) -> Sign:
     return Sign.SIGNED if value.signed else Sign.UNSIGNED
 
 
+def depends_on_width(question: str, name: str = "") -> ProbeError:
+    """The error for a question about a register of unknown type."""
+    return mismatch(
+        f"{name or 'the value'} has no type here, and {question} depends on its width",
+        f"write {name}.as(int) or {name}.as(long); or give the program debug information",
+    )
+
+
 def comparable_number(constant: Constant, value: Value, types: Types, is_mask: bool = False) -> int:
     """The number to compare a value with. Unless it is a mask, it must have a sign that the value can have."""
     if constant.number is None and value.printer and value.printer.why_not_comparable:
@@ -76,6 +84,8 @@ def comparable_number(constant: Constant, value: Value, types: Types, is_mask: b
     number = number_of(constant, value, types)
     if is_mask:
         return number
+    if value.is_untyped and constant.number is not None and number < 0:
+        raise depends_on_width(f"whether it is {constant}")
     sign, bits = sign_of(value), 8 * value.type.size
     outside = f"{constant} is outside the range of {value.type.spelling}"
     if sign is Sign.SIGNED and number > LARGEST_SIGNED:

@@ -13,7 +13,7 @@ from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.probes.decoders.string import is_string
 from perfbpfd.probes.language import nodes, syntax
-from perfbpfd.probes.language.types import Pointer
+from perfbpfd.probes.language.types import Pointer, StructInPieces
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.terms import EVENT_TERMS, TERMS
 
@@ -71,6 +71,8 @@ class EndScope(Scope):
                 return isinstance(type_, Pointer) and is_string(type_)
             case syntax.Cast(name=name):
                 return name.endswith("*")
+            case syntax.Member(syntax.Argument() as base):
+                return not isinstance(self._start.evaluate(base).type, StructInPieces)
         return isinstance(expr, syntax.Member | syntax.Index | syntax.Decode | syntax.Counted | syntax.Global)
 
     def is_read_at_start(self, expr: syntax.Expr) -> bool:

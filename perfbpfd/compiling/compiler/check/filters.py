@@ -13,6 +13,7 @@ from perfbpfd.compiling.compiler.check.constants import (
     STRING_SIZE,
     Use,
     comparable_number,
+    depends_on_width,
     network_of,
     pattern_of,
     sign_of,
@@ -51,10 +52,27 @@ def _left_side(scope: Scope, comparison: syntax.Comparison, constant: syntax.Con
     return scope.read(left, use, size, [other.constant for other in others if other.constant])
 
 
+def _by_magnitude(comparison: syntax.Comparison) -> syntax.Comparison:
+    if comparison.operator not in _ORDERINGS:
+        return comparison
+    return replace(comparison, left=syntax.by_magnitude(comparison.left), right=syntax.by_magnitude(comparison.right))
+
+
+def _asks_for_sign(comparison: syntax.Comparison, constant: syntax.Constant) -> bool:
+    """Whether it is meant for negative numbers. In any other ordering, a value that may be one is lost as untyped."""
+    if constant.number is None or comparison.operator == "&":
+        return False
+    is_result = "retval" in syntax.terms(comparison.left)
+    takes_in_errors = is_result and comparison.operator in ("<", "<=")
+    return takes_in_errors or constant.number < 0 or (constant.number == 0 and comparison.operator in ("<", "<=", ">="))
+
+
 def _number_test(scope: Scope, value: Value, comparison: syntax.Comparison, constant: syntax.Constant) -> tree.Test:
     operator = comparison.operator
     if operator in _MATCHES:
         raise mismatch(f"{operator} compares strings, and {comparison.left} is a number")
+    if value.is_untyped and _asks_for_sign(comparison, constant):
+        raise depends_on_width(f"whether {comparison}", str(comparison.left))
     number = comparable_number(constant, value, scope.types, is_mask=operator == "&")
     if operator in _ORDERINGS:
         return tree.NumberTest(operator, number, sign_of(value))
@@ -115,6 +133,7 @@ def _two_values(scope: Scope, comparison: syntax.Comparison) -> nodes.Word:
 
 def check_condition(scope: Scope, comparison: syntax.Comparison) -> nodes.Word:
     """A word that is 1 if the comparison holds, and otherwise 0."""
+    comparison = _by_magnitude(comparison)
     if _has_constant(scope, comparison):
         return tree.Holds(*_with_constant(scope, comparison, (comparison,)))
     return _two_values(scope, comparison)
@@ -123,7 +142,7 @@ def check_condition(scope: Scope, comparison: syntax.Comparison) -> nodes.Word:
 def check_clause(scope: Scope, clause: Sequence[syntax.Comparison]) -> tree.Clause:
     """The clause, with its comparisons grouped by the value that they read."""
     tests: dict[Node, list[tree.Test]] = {}
-    for comparison in clause:
+    for comparison in map(_by_magnitude, clause):
         if _has_constant(scope, comparison):
             node, test = _with_constant(scope, comparison, tuple(clause))
         else:

@@ -62,7 +62,7 @@ def check_amount(scope: Scope, spec: MeasureSpec) -> tree.Amount | None:
     if spec.value is None:
         return None
     with _at(spec.place):
-        value = need_number(scope.read(spec.value, Use.NUMBER, WORD), "a measure")
+        value = need_number(scope.read(syntax.by_magnitude(spec.value), Use.NUMBER, WORD), "a measure")
     is_lost_if_negative = value.signed and not measures()[spec.kind].allows_negative
     return tree.Amount(value.word, is_lost_if_negative, can_exceed_32_bits=value.type.size > 4)
 
@@ -185,12 +185,15 @@ def check_probe(
     second: Placement | None,
     skips: SkipPlan,
     label_size: int,
+    has_mixed_types: bool,
 ) -> tree.CheckedProbe:
     """Check a generated probe with its hook at `first` and its end, if it has one, at `second`. Raises ProbeError.
 
-    `functions` and `label_size` are as in ProbeContext.
+    `functions`, `label_size` and `has_mixed_types` are as in ProbeContext.
     """
-    context = ProbeContext(facts, functions, all_search=_has_few_patterns(spec), label_size=label_size)
+    context = ProbeContext(
+        facts, functions, all_search=_has_few_patterns(spec), label_size=label_size, has_mixed_types=has_mixed_types
+    )
     scope = Scope(first, context)
     if second is None:
         body = spec.hooks[0]

@@ -24,7 +24,20 @@ from perfbpfd.probes.decoders.usym import UserStack
 from perfbpfd.probes.language import access, nodes, syntax
 from perfbpfd.probes.language.layout import WORD, round_up
 from perfbpfd.probes.language.nodes import Builtin, Fact
-from perfbpfd.probes.language.types import INT64, UINT64, Array, Int, Pointer, Struct, Variable, pointer_to
+from perfbpfd.probes.language.types import (
+    BUILTIN_INTS,
+    INT64,
+    REGISTER,
+    RESULT_REGISTER,
+    UINT64,
+    Array,
+    Int,
+    Pointer,
+    Struct,
+    StructInPieces,
+    Variable,
+    pointer_to,
+)
 from perfbpfd.probes.language.values import Printer, Value
 from perfbpfd.probes.sources.terms import EVENT_TERMS, TERMS
 from perfbpfd.probes.sources.variables import variable
@@ -42,6 +55,8 @@ class ProbeContext:
     all_search: bool = False
     # The room for a label's string, unless the label has a `size`.
     label_size: int = STRING_SIZE
+    # The types of its sites differ, so their numbers must all be kept and printed in one way.
+    has_mixed_types: bool = False
 
 
 def _number(number: int) -> Value:
@@ -107,7 +122,13 @@ class Scope:
                 content = Text().encode(text)
                 return Value(STRING_TYPE, nodes.bytes_from(content.ljust(round_up(len(content), WORD), b"\0")), Text())
             case syntax.Global(name):
-                return variable(name, self.site, self.context.facts, self._address_of_site)
+                return self._variable(name, is_cast=False)
+            case syntax.Cast(syntax.Global(name) as base, type_name) if not self.is_read_at_start(base):
+                return self._cast(self._variable(name, is_cast=True), type_name)
+            case syntax.Magnitude(base):
+                value = self.evaluate(base)
+                is_checked = value.is_untyped or (self.context.has_mixed_types and value.is_number)
+                return replace(value, node=nodes.Unambiguous(value.word, value.is_untyped)) if is_checked else value
             case syntax.Timed(base):
                 return self.evaluate(base)
             case syntax.Conditional():
@@ -133,6 +154,18 @@ class Scope:
             case syntax.Binary():
                 return self._binary(expr)
 
+    def _variable(self, name: str, is_cast: bool) -> Value:
+        return variable(name, self.site, self.context.facts, self._address_of_site, is_cast)
+
+    def _of_call(self, value: Value) -> Value:
+        """An argument or a result, as all of the probe's sites can have it."""
+        value = replace(value, is_untyped=value.type in (REGISTER, RESULT_REGISTER))
+        if not (self.context.has_mixed_types and value.is_number):
+            return value
+        is_plain = isinstance(value.type, Int) and not value.type.enumerators
+        node = value.word if value.word.can_fail else nodes.FailUnlessZero(nodes.Literal(0), value.word)
+        return replace(value, type=INT64 if is_plain else value.type, node=node)
+
     def _address_of_site(self) -> Value:
         if self.at_return:
             hint = "read it where the probe starts, or at the end of a probe that has seen the entry"
@@ -143,7 +176,7 @@ class Scope:
         """`retval[N]` of a user function: one of the registers that hold its result."""
         if position > len(self.site.more_results):
             raise mismatch(f"{self.site.function} returns at most {len(self.site.more_results) + 1} words in registers")
-        return self.site.more_results[position - 1](self.types) if position else self.term("retval")
+        return self._of_call(self.site.more_results[position - 1](self.types)) if position else self.term("retval")
 
     def _decoded(self, name: str, argument: syntax.Expr) -> Value:
         return self.context.decoders[name].apply(self.types, self.evaluate(argument))
@@ -160,7 +193,7 @@ class Scope:
         if name == "retval":
             if site.retval is None:
                 raise mismatch(f"{site.function} returns nothing that can be read", f"it is: {site.signature}")
-            return replace(site.retval(self.types), is_kernel_result=site.is_kernel_function)
+            return replace(self._of_call(site.retval(self.types)), is_kernel_result=site.is_kernel_function)
         if positional := re.fullmatch(r"arg(\d+)", name):
             return self._positional(int(positional[1]))
         operands = {**TERMS, **EVENT_TERMS, **site.terms, **(self.exit.terms if self.exit else {})}
@@ -198,7 +231,7 @@ class Scope:
         self._need_arguments(f"arg{position}")
         if position >= len(site.positional):
             raise mismatch(f"{site.function} has no arg{position}", f"it is: {site.signature}")
-        value = site.positional[position](self.types)
+        value = self._of_call(site.positional[position](self.types))
         # It is a number with BTF and without, so that one file means the same everywhere.
         return replace(value, type=UINT64) if is_string(value.type) else value
 
@@ -210,7 +243,7 @@ class Scope:
         if name not in site.arguments:
             hint = suggest(name, site.arguments, "args.")
             raise mismatch(f'{site.function} has no argument "{name}"', f"it is: {site.signature}", hint)
-        return site.arguments[name](self.types)
+        return self._of_call(site.arguments[name](self.types))
 
     def _index(self, base: Value, position: int) -> Value:
         type_ = base.type
@@ -222,15 +255,22 @@ class Scope:
         if isinstance(type_, Array) and 0 < type_.length <= position:
             raise mismatch(f"[{position}] is past the end of {type_.spelling}")
         element = type_.element if isinstance(type_, Array) else type_.target
+        if position and not element.size and isinstance(element, Struct):
+            raise mismatch(
+                f"the size of {element.spelling} is not known here", "cast it to its type, as in .as(TYPE *)"
+            )
         return access.load(nodes.plus(address, position * element.size), element)
 
     def _cast(self, base: Value, name: str) -> Value:
-        target = self.types.named(name.rstrip(" *"))
+        plain, program = name.rstrip(" *"), self.site.program_types
+        own = program.named(plain) if program and plain not in BUILTIN_INTS else None
+        target = own or self.types.named(plain)
         if target is None:
-            raise mismatch(
-                f'this kernel has no type "{name}"', "use a struct's name, or one of u8 to u64 and s8 to s64"
+            lacking = (
+                "neither the program's debug information nor this kernel has a" if program else "this kernel has no"
             )
-        if base.is_bytes:
+            raise mismatch(f'{lacking} type "{name}"', "use a struct's name, or one of u8 to u64 and s8 to s64")
+        if base.is_bytes or isinstance(base.type, StructInPieces):
             raise mismatch(f"a value of type {base.type.spelling} cannot be cast")
         for _ in range(name.count("*")):
             target = pointer_to(target)

@@ -145,6 +145,10 @@ class Expressions:
                 return Result(ticket, (self.send_user_stack(node, ticket=ticket),))
             case nodes.FailUnlessZero():
                 return self._fail_unless_zero(node)
+            case nodes.Unambiguous(value, is_untyped):
+                whole = self.word(value)
+                status = self.out.variable(f"UNTYPED_IF_AMBIGUOUS({whole.code})" if is_untyped else "0")
+                return Result(whole.code, (*whole.statuses, status))
             case nodes.CgroupId(cgroup):
                 cgroup_id, _ = self._cgroup(cgroup)
                 return cgroup_id

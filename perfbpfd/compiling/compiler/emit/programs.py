@@ -151,6 +151,8 @@ class Programs:
             f"enum {{ EXCLUSIVE = {self._probe.exclusive:d}, REORDERS_LOADS = {reorders_loads:d} }};",
             "u64 word;",
         ]
+        leave = " if (FAILED((u64)(status) << 4)) LEAVE(untyped)" if self._probe.may_be_untyped else ""
+        lines += ["#undef LEAVE_IF_UNTYPED", f"#define LEAVE_IF_UNTYPED(status){leave}"]
         if self._may_serve_many_sites:
             lines.append("u64 site_cookie = attach_cookie(ctx);")
         if counts_hits:

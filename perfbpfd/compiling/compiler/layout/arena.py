@@ -84,10 +84,12 @@ class Contents:
     user_stacks: UserStacks | None = None
     is_sampled: bool = False
     may_have_long_key: bool = False
+    may_be_untyped: bool = False
 
     @property
     def books(self) -> list[Book]:
-        return [book for book in Book if book is not Book.LONG_KEY or self.may_have_long_key]
+        is_needed = {Book.LONG_KEY: self.may_have_long_key, Book.UNTYPED: self.may_be_untyped}
+        return [book for book in Book if is_needed.get(book, True)]
 
 
 def _per_cpu(contents: Contents) -> Layout:

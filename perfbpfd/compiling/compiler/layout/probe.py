@@ -219,6 +219,7 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         user_stacks=user_stacks,
         is_sampled=recording.sample > 1,
         may_have_long_key=start is not None and start.may_have_long_key,
+        may_be_untyped=probe.may_be_untyped,
     )
     struct = lay_out_arena(contents)
     if struct.size > _LARGEST_ARENA:

@@ -6,6 +6,9 @@
 #define UNNAMED (NO_RESULT | NO_RESULT >> 2)
 /* The status of a string that is too long for a key. */
 #define LONG_KEY (NO_RESULT | NO_RESULT >> 3)
+/* The status of a register of unknown type that is a large number as 64 bits, and a negative one as 32. */
+#define UNTYPED (NO_RESULT | NO_RESULT >> 4)
+#define UNTYPED_IF_AMBIGUOUS(number) (SIGN_OF(NO_RESULT_IF_ZERO((u64)(number) >> 31 ^ 1)) & UNTYPED)
 
 /* Of a number and its negation one is negative, unless it is 0. */
 #define NO_RESULT_UNLESS_ZERO(number) (((number) | -(number)) & NO_RESULT)

@@ -19,12 +19,14 @@
     goto out; \
 } while (0)
 
+/* Each program defines LEAVE_IF_UNTYPED, since only some probes have that book. */
 #define LOSE_IF_FAILED(status) do { \
     if (FAILED(status)) { \
         if (FAILED((u64)(status) << 1)) \
             LEAVE(read_fault); \
         if (FAILED((u64)(status) << 2)) \
             LEAVE(unnamed); \
+        LEAVE_IF_UNTYPED(status); \
         LEAVE(no_result); \
     } \
 } while (0)
