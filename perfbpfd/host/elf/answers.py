@@ -120,7 +120,7 @@ class Slice:
     """Where `size` bytes of a value are, from its byte `start` on.
 
     Take the register, or 0 if there is none, and add the first offset. For each further offset, load a word from
-    there and add that offset. The result is the bytes themselves, or else their address.
+    there and add that offset. The result is their address; or else, shifted right and masked, the bytes themselves.
     """
 
     # In the place of a register: where the file is loaded, and the stack pointer at the function's entry.
@@ -132,10 +132,16 @@ class Slice:
     is_in_memory: bool = False
     start: int = 0
     size: int = 0
+    shift: int = 0
+    mask: int = (1 << 64) - 1
+
+    @property
+    def is_cut(self) -> bool:
+        return self.mask != Slice.mask
 
     @property
     def is_constant(self) -> bool:
-        return not self.register and len(self.offsets) == 1 and not self.is_in_memory
+        return not self.register and len(self.offsets) == 1 and not self.is_in_memory and not self.is_cut
 
 
 @frozen

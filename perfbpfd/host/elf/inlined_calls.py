@@ -68,7 +68,9 @@ class InlinedCalls:
                 raise ProbeError(Reason.MISMATCH, message, remedy)
             return Functions((), (message,), is_named)
         found = [self._place(shown, copy, address) for copy in copies for address in copy.addresses]
-        doubts = (f"{shown} is inlined in {each.caller}, and {each.doubt}" for each in copies if each.doubt)
+        doubts = [f"{shown} is inlined in {each.caller}, and {each.doubt}" for each in copies if each.doubt]
+        if found:
+            doubts.append(f"{shown} is inlined, and the compiler may have merged or unrolled copies without a trace")
         return Functions(tuple(found), tuple(dict.fromkeys(doubts)), is_named)
 
     def _place(self, shown: str, copy: InlinedCopy, address: int) -> Function:

@@ -66,7 +66,7 @@ def pieces_of(parameter: Parameter, registers: Registers, site_address: int) -> 
             found = nodes.plus(register(registers, part.register), first)
         for offset in further:
             found = nodes.plus(nodes.Load(found, WORD), offset)
-        return found
+        return nodes.masked(nodes.shift_right(found, part.shift), part.mask) if part.is_cut else found
 
     known = (each for each in parameter.slices if each.register in ("", Slice.LOAD_ADDRESS, *registers.offsets))
     return tuple(Piece(each.start, each.size, word(each), each.is_in_memory) for each in known)

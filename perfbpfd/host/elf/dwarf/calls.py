@@ -75,7 +75,7 @@ class Calls:
         """For each register or word of the stack that holds one number: the parameter's name, and the number's type."""
         for part in parameter.slices:
             is_on_stack = part.register == "sp" and part.is_in_memory and len(part.offsets) == 1
-            if not is_on_stack and (part.is_in_memory or part.offsets != (0,)):
+            if not is_on_stack and (part.is_in_memory or part.offsets != (0,) or part.shift):
                 continue
             name = f"sp+{part.offsets[0]}" if is_on_stack else part.register
             if parameter.type.kind in _NUMBERS and not part.start:

@@ -137,6 +137,8 @@ _SIGNED_FORMS = (0x0D, 0x21)
 # The end of the addresses of a location that is no list.
 EVERYWHERE = (1 << 64) - 1
 _MOST_ORIGINS = 8
+# DW_FORM_block1 and DW_FORM_exprloc
+_SHORT_BLOCK, _EXPRESSION = 0x0A, 0x18
 # DW_OP_addr
 _ADDRESS = 0x03
 
@@ -229,6 +231,13 @@ class Entry:
         find = library().dwarf_attr if is_own else library().dwarf_attr_integrate
         return attribute if find(self.die, name, byref(attribute)) else None
 
+    def _location_attribute(self, name: At) -> _Attribute | None:
+        """Go writes an expression as a short block, which libdw may refuse. Its bytes are the same in both forms."""
+        attribute = self._attribute(name, is_own=True)
+        if attribute and attribute.form == _SHORT_BLOCK and ctypes.string_at(attribute.valp, 1) < b"\x80":
+            attribute.form = _EXPRESSION
+        return attribute
+
     def has_own(self, name: At) -> bool:
         return self._attribute(name, is_own=True) is not None
 
@@ -289,7 +298,7 @@ class Entry:
 
     def locations(self, name: At = At.LOCATION) -> list[Location]:
         """In the order of the file. Those that hold for no instruction are among them."""
-        attribute, found, position = self._attribute(name, is_own=True), [], 0
+        attribute, found, position = self._location_attribute(name), [], 0
         base, start, end, operations, count = c_uint64(), c_uint64(), c_uint64(), POINTER(Operation)(), c_size_t()
         results = [byref(each) for each in (base, start, end, operations, count)]
         while attribute and (position := library().dwarf_getlocations(byref(attribute), position, *results)) > 0:
@@ -300,7 +309,7 @@ class Entry:
     @property
     def static_address(self) -> int | None:
         """That of a variable which always lies in one place."""
-        attribute, operations, count = self._attribute(At.LOCATION, is_own=True), POINTER(Operation)(), c_size_t()
+        attribute, operations, count = self._location_attribute(At.LOCATION), POINTER(Operation)(), c_size_t()
         if not attribute or library().dwarf_getlocation(byref(attribute), byref(operations), byref(count)):
             return None
         if count.value != 1:

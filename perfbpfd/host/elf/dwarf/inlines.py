@@ -1,30 +1,26 @@
 """The copies of a function that the compiler has put into its callers, and where each is entered.
 
-Debug information says which instructions belong to a copy, but not that one of them runs once in each call: the
-compiler may have moved it into a loop or out of one, or made several of it. So an entry is taken only where the code
-itself bears it out. Any other copy is a gap.
+Debug information says which instructions belong to a copy, but not that one of them runs once in each call. An entry
+that might run more often is left out. The compiler may also have unrolled, merged or dropped a copy without a trace, so
+the count of an inlined function is never known to be whole.
 """
 
 from __future__ import annotations
 
-import bisect
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from perfbpfd.host.elf.aliases import Aliases
 from perfbpfd.host.elf.code import Disassembly, Undecodable, Unsafe
-from perfbpfd.host.elf.dwarf.entries import At, Entry, Line, Tag
+from perfbpfd.host.elf.dwarf.entries import At, Entry, Tag
 from perfbpfd.host.elf.dwarf.search import DebugInfo
 from perfbpfd.host.elf.flow import Flow
 from perfbpfd.host.elf.instructions import Kind
 from perfbpfd.host.elf.spellings import without_template_arguments
 from perfbpfd.host.elf.symbols import Symbols
 
-# What differs between the rounds of a loop that has been unrolled.
-_REGISTERS_AND_NUMBERS = re.compile(r"\w+")
 _MOST_FLOWS_KEPT = 64
+_NO_BEGINNING = "nothing is left of its beginning"
 
 
 class InlinedCopy(NamedTuple):
@@ -99,63 +95,59 @@ class Inlines:
                 self._flows = dict(list(self._flows.items())[-_MOST_FLOWS_KEPT:]) | {start: Flow(self._code, start)}
             flow = self._flows[start]
             own = {at for span in entry.ranges() for at in _instructions_in(flow, span)}
-            if entry.has_own(At.ENTRY_PC):
-                addresses = self._marked_entries(entry, flow, own, all_copies)
+            if _is_from_gcc(entry):
+                addresses = _marked_entries(entry, all_copies)
             else:
-                addresses = [self._dominating_entry(entry, flow, start, own)]
+                addresses = [self._first_instruction(flow, start, own)]
+            others = {each.entry_address or 0 for each in all_copies if each != entry}
+            for address in addresses:
+                _need_once_per_call(flow, address, own, others)
             if not all(map(self._code.takes_breakpoint, addresses)):
                 raise Unsafe("the kernel cannot probe its first instruction")
         except (Unsafe, Undecodable) as error:
             return InlinedCopy(entry, outer.name, (), str(error))
         return InlinedCopy(entry, outer.name, tuple(addresses))
 
-    def _marked_entries(self, entry: Entry, flow: Flow, own: set[int], all_copies: Sequence[Entry]) -> list[int]:
-        """GCC follows the entry through its passes. Any duplicates of it show only in the table of lines."""
-        place = entry.file, entry.number(At.DECL_LINE), entry.number(At.DECL_COLUMN)
-        rows = (row for span in entry.ranges() for row in entry.unit.lines(range(span.start, span.stop + 1)))
-        marks = {row.address for row in rows if row.begins_statement and row[1:4] == place}
-        marks -= {each.entry_address for each in all_copies}
-        addresses = [entry.entry_address or 0, *sorted(marks)]
-        for address in addresses:
-            if address not in flow.instructions:
-                raise Unsafe("nothing is left of its beginning")
-            ways_in = flow.predecessors.get(address, [])
-            jumps = [at for at in ways_in if flow.instructions[at].end != address or flow.kinds[at] is Kind.JUMP]
-            if not own.isdisjoint(jumps):
-                raise Unsafe("it may begin with a loop")
-            if jumps and len(ways_in) > 1 and address not in own:
-                raise Unsafe("it begins where other code does too")
-        return addresses
-
-    def _dominating_entry(self, entry: Entry, flow: Flow, start: int, own: set[int]) -> int:
-        """For other compilers: the one instruction of the copy that comes before all its others."""
+    def _first_instruction(self, flow: Flow, start: int, own: set[int]) -> int:
+        """For a compiler that marks no entry: the one instruction of the copy that comes before all its others."""
         first = flow.reached_from([start], ends=own) & own
         if len(first) != 1:
-            raise Unsafe("it has several beginnings" if first else "nothing is left of its beginning")
-        [address] = first
-        if not own.isdisjoint(flow.predecessors.get(address, ())):
-            raise Unsafe("it may begin with a loop")
-        acts = {at for at in own if at in flow.calls or self._code.machine.may_store(flow.instructions[at])}
-        again = flow.after(own, ends={address}) - {address}
-        for at in own:
-            leaving = [each for each in flow.successors[at] if each not in own and each != address]
-            if at in again and flow.kinds[at] is not Kind.PADDING and at in flow.reached_from(leaving, {address}):
-                raise Unsafe("its beginning may have been moved out of a loop")
-        if not acts:
+            raise Unsafe("it has several beginnings" if first else _NO_BEGINNING)
+        if not any(at in flow.calls or self._code.machine.may_store(flow.instructions[at]) for at in own):
             raise Unsafe("it only computes, which the compiler may do at any time")
-        if self._is_repeated(entry, flow, own):
-            raise Unsafe("it has been duplicated")
-        return address
+        return first.pop()
 
-    def _is_repeated(self, entry: Entry, flow: Flow, own: set[int]) -> bool:
-        """Whether half of its instructions have a twin from the same place in the source, as in an unrolled loop."""
-        rows: list[Line] = sorted(row for span in entry.ranges() for row in entry.unit.lines(span))
-        twins: Counter[object] = Counter()
-        for at in own:
-            position = bisect.bisect(rows, at, key=lambda row: row.address)
-            instruction, source = flow.instructions[at], rows[position - 1][1:4] if position else None
-            twins[source, instruction.mnemonic, _REGISTERS_AND_NUMBERS.sub("", instruction.operands)] += 1
-        return 2 * sum(count for count in twins.values() if count > 1) >= len(own)
+
+def _is_from_gcc(entry: Entry) -> bool:
+    return entry.unit.text(At.PRODUCER).startswith("GNU ")
+
+
+def _marked_entries(entry: Entry, all_copies: Sequence[Entry]) -> list[int]:
+    """GCC follows the entry through its passes. Any duplicates of it show only in the table of lines."""
+    if not entry.has_own(At.ENTRY_PC):
+        raise Unsafe(_NO_BEGINNING)
+    place = entry.file, entry.number(At.DECL_LINE), entry.number(At.DECL_COLUMN)
+    rows = (row for span in entry.ranges() for row in entry.unit.lines(range(span.start, span.stop + 1)))
+    marks = {row.address for row in rows if row.begins_statement and (row.file, row.line, row.column) == place}
+    return [entry.entry_address or 0, *sorted(marks - {each.entry_address for each in all_copies})]
+
+
+def _need_once_per_call(flow: Flow, address: int, own: set[int], others: set[int]) -> None:
+    """Raise Unsafe if more than the beginnings of calls may pass an entry.
+
+    `own` are its copy's instructions, and `others` the entries of the function's other copies.
+    """
+    if address not in flow.instructions:
+        raise Unsafe(_NO_BEGINNING)
+    head = address
+    while len(ways_in := flow.predecessors.get(head, [])) == 1 and flow.kinds[ways_in[0]] is Kind.PLAIN:
+        head = ways_in[0]
+    jumps = [at for at in ways_in if flow.instructions[at].end != head or flow.kinds[at] is Kind.JUMP]
+    callers_decisions = {at for at, kind in flow.kinds.items() if kind is Kind.BRANCH} - own
+    if (len(ways_in) > 1 and not own.isdisjoint(jumps)) or address in flow.after([address], callers_decisions):
+        raise Unsafe("it may begin with a loop")
+    if len(ways_in) > 1 and ((head == address and address not in own) or not others.isdisjoint(jumps)):
+        raise Unsafe("it begins where other code does too")
 
 
 def _instructions_in(flow: Flow, span: range) -> Iterator[int]:
@@ -168,6 +160,4 @@ def _instructions_in(flow: Flow, span: range) -> Iterator[int]:
 def _is_split_off(copy: Entry) -> bool:
     """GCC splits a function in two, and may inline the second part too. That call stands at the function's own name."""
     called_at = copy.number(At.CALL_LINE), copy.number(At.CALL_COLUMN)
-    return called_at[0] is None or (
-        copy.has_own(At.ENTRY_PC) and called_at == (copy.number(At.DECL_LINE), copy.number(At.DECL_COLUMN))
-    )
+    return called_at == (copy.number(At.DECL_LINE), copy.number(At.DECL_COLUMN)) and _is_from_gcc(copy)

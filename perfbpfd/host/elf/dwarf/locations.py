@@ -19,6 +19,8 @@ _CONSTANTS, _LITERALS, _REGISTERS, _REGISTERS_PLUS = (
     range(0x70, 0x90),
 )
 _FRAME_BASE_PLUS, _ANY_REGISTER_PLUS, _PIECE, _FRAME_ADDRESS, _IS_VALUE = 0x91, 0x92, 0x93, 0x9C, 0x9F
+_AND, _SHIFT_RIGHT = 0x1A, 0x25
+_ALL_BITS = (1 << 64) - 1
 # The registers by their numbers in DWARF. The others hold floating-point numbers, and a probe does not see them.
 _NAMES = {
     "x86_64": ("ax", "dx", "cx", "bx", "si", "di", "bp", "sp", *(f"r{number}" for number in range(8, 16))),
@@ -38,7 +40,7 @@ def _plus(start: Slice | None, number: int) -> Slice | None:
 
 
 def evaluate(expression: Expression, machine: str, frame_base: Base, frame_address: Base) -> Slice | None:
-    """One place, with no size yet. None if there is no value, or if it takes more than sums and loads to get it."""
+    """One place, with no size yet. None if there is no value, or if it takes more than sums, loads and masks to get it."""
     names, stack, is_in_memory = _NAMES[machine], list[Slice | None](), True
     for code, first, second in expression:
         if code in _REGISTERS or code in _REGISTERS_PLUS or code == _ANY_REGISTER_PLUS:
@@ -54,6 +56,14 @@ def evaluate(expression: Expression, machine: str, frame_base: Base, frame_addre
             stack.append(_plus(frame_base(), _signed(first)) if code == _FRAME_BASE_PLUS else frame_address())
         elif code == _IS_VALUE:
             is_in_memory = False
+        elif (
+            code in (_AND, _SHIFT_RIGHT) and len(stack) > 1 and (last := stack.pop()) and last.is_constant and stack[-1]
+        ):
+            top, number = stack[-1], last.offsets[0] & _ALL_BITS
+            shifted = replace(top, shift=top.shift + number % 64, mask=top.mask >> number % 64)
+            stack[-1] = replace(top, mask=top.mask & number) if code == _AND else shifted
+        elif any(each and each.is_cut for each in stack):
+            return None
         elif code == _PLUS_CONSTANT and stack:
             stack[-1] = _plus(stack[-1], first)
         elif code == _DEREFERENCE and stack and stack[-1]:
@@ -62,7 +72,9 @@ def evaluate(expression: Expression, machine: str, frame_base: Base, frame_addre
             stack[-1] = _plus(stack[-1], last.offsets[0] if code == _PLUS else -last.offsets[0])
         else:
             return None
-    return replace(stack[0], is_in_memory=is_in_memory) if len(stack) == 1 and stack[0] else None
+    if len(stack) != 1 or not stack[0] or (is_in_memory and stack[0].is_cut):
+        return None
+    return replace(stack[0], is_in_memory=is_in_memory)
 
 
 def slices(expression: Expression, size: int, machine: str, frame_base: Base, frame_address: Base) -> Iterator[Slice]:
@@ -93,8 +105,9 @@ def at_entry(later: Slice, prologue: Prologue, first_of_caller: int | None) -> I
     elif isinstance(base, InFrame) and later.is_in_memory:
         distance, *further = base.distance + later.offsets[0], *later.offsets[1:]
         slots = {at: slot for at, slot in prologue.slots.items() if 0 <= at - distance < (1 if further else later.size)}
-        if not slots and first_of_caller is not None and distance >= first_of_caller:
+        if first_of_caller is not None and distance >= first_of_caller:
             yield replace(later, register="sp", offsets=(distance, *further))
+            return
         for at, (content, size) in slots.items():
             if isinstance(content, Arrived) and not further:
                 yield _as_it_arrived(content, later.start + at - distance, min(size, later.size - (at - distance)))

@@ -57,6 +57,8 @@ class Prologue:
             kind = instruction and code.machine.kind(instruction)
             if instruction is None or self.address == until or kind not in (Kind.PLAIN, Kind.PADDING, Kind.JUMP):
                 break
+            if code.machine.follows_epilogue([instruction]) and ", -" not in instruction.operands:
+                break
             self.address = (instruction.target or 0) if kind is Kind.JUMP else instruction.end
             if kind is Kind.PLAIN and not (self._on_x86 if registers.return_address else self._on_arm)(instruction):
                 self.registers |= dict.fromkeys(code.written_by(instruction.address))
@@ -82,7 +84,7 @@ class Prologue:
     def _on_x86(self, instruction: Instruction) -> bool:
         """Do what an instruction does. False if it is none of the few that matter."""
         mnemonic, (target, _, source) = instruction.mnemonic, instruction.operands.partition(", ")
-        if mnemonic == "push" or (mnemonic in ("sub", "add") and target == "rsp" and source[:1].isdigit()):
+        if mnemonic == "push" or (mnemonic in ("sub", "add") and target == "rsp" and source.lstrip("-")[:1].isdigit()):
             step = int(source or "8", 0)
             self.registers["sp"] = self._in_frame("sp", step if mnemonic == "add" else -step)
             return True

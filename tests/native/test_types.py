@@ -1,0 +1,170 @@
+"""Arguments, results and variables by the types that a program's debug information gives them, and without any."""
+
+import shutil
+
+import pytest
+
+from tests.support.daemon import cli, sh
+from tests.support.workloads import SOURCES, run
+
+ORDERS = """
+orders:
+  uprobe: PROGRAM:book
+  filter: args.delta < 0
+  labels: {kind: args.order.kind, city: args.order.to.city}
+  sum: args.quantity
+values:
+  uprobe: PROGRAM:book
+  filter: args.paid != 0, args.order.urgent == 1, args.order.kind == REFUND
+  labels: [args.span.to, args.mark, args.total, args.order.change, args.order.code, global(settings).limit]
+registers: {uprobe: "PROGRAM:book", filter: "arg3 < 0, retval < 0", labels: [arg3, arg6, retval]}
+by_value:
+  uprobe: PROGRAM:widen
+  labels: [args.pair.left, args.pair.right, args.large.last, args.anything.as(address).zip]
+results: {uretprobe: "PROGRAM:kind_of", labels: [retval]}
+picked: {uprobe: "PROGRAM:pick", labels: [retval.to.zip]}
+floats: {uprobe: "PROGRAM:book", sum: args.price}
+misspelt: {uprobe: "PROGRAM:book", sum: args.quantiti}
+"""
+AS_DEBIAN_DOES = (
+    "cp program twin && for each in program twin; do objcopy --only-keep-debug $each $each.debug; done"
+    " && dwz -m shared.debug -M $PWD/shared.debug program.debug twin.debug"
+    " && objcopy --compress-debug-sections program.debug"
+    " && objcopy --strip-all --add-gnu-debuglink=program.debug program"
+)
+
+
+@pytest.fixture
+def built(tmp_path):
+    """Builds a workload with a command, and gives its path."""
+
+    def build(source, command, afterwards="true"):
+        sh(f"cd {tmp_path} && {command} -o program {SOURCES / source} && {afterwards}")
+        return str(tmp_path / "program")
+
+    return build
+
+
+def only_series(metrics, name, *labels):
+    [(values, count)] = metrics.by(f"{name}_total", *labels).items()
+    return (*values, count) if len(labels) > 1 else (values, count)
+
+
+@pytest.mark.parametrize(
+    ("command", "afterwards"),
+    [
+        ("gcc -g -O0", "true"),
+        ("gcc -g -O2", AS_DEBIAN_DOES),
+        ("gcc -gdwarf-4 -O2 -flto -fcf-protection", "true"),
+        ("clang -g -O0", "true"),
+        ("clang -g -O2", "true"),
+    ],
+    ids=lambda text: text[:32],
+)
+def test_c(start, built, command, afterwards):
+    program = built("orders.c", command, afterwards)
+    daemon = start(ORDERS.replace("PROGRAM", program))
+    run(program)
+    metrics = daemon.scrape()
+    orders = {("REFUND", "Oslo"): 75, ("VOID", "Oslo"): 15, ("SALE", "Oslo"): 135}
+    assert metrics.by("orders_total", "kind", "city") == orders, daemon.log
+    values = only_series(metrics, "values", "to", "mark", "total", "change", "code", "limit")
+    assert values == ("9", "-5", "1", "-3", "ab", "-42", 5)
+    assert only_series(metrics, "registers", "arg3", "arg6", "retval") == ("-1", "-5", "-1", 75)
+    assert only_series(metrics, "by_value", "left", "right", "last", "zip") == ("-1", "2", "4", "150", 100)
+    assert metrics.by("results_total", "retval") == {"REFUND": 25, "VOID": 5, "SALE": 70}
+    assert metrics.by("picked_total", "zip") == {"150": 100}
+    assert metrics.state("floats") == metrics.state("misspelt") == ("failed", "mismatch")
+    assert "price is a double" in daemon.log and "did you mean args.quantity" in daemon.log
+
+
+@pytest.mark.parametrize("command", ["g++ -g -O2", "clang++ -std=c++17 -g -O0 -fstandalone-debug"])
+def test_cxx(start, built, command):
+    program = built("carts.cc", command)
+    daemon = start(f"""
+        adds:
+          uprobe: {program}:shop::Cart::add
+          filter: args.size == Large, args.this.name ~ "a name*"
+          labels: [args.item, args.note, args.copied, args.count, args.this.owner]
+        made: {{uprobe: "{program}:shop::Cart::add", gauge: "global(shop::Cart::made)"}}
+        cast: {{uprobe: "{program}:shop::Cart::add", labels: [arg1.as(shop::Cart).owner]}}
+    """)
+    run(program)
+    metrics = daemon.scrape()
+    assert metrics.state("adds") == ("attached", ""), daemon.log
+    adds = only_series(metrics, "adds", "item", "note", "copied", "count", "owner")
+    assert adds == ("pear", "ripe", "copy", "-1", "-7", 5) and metrics.value("made") == 12
+    assert metrics.by("cast_total", "owner") == {"-7": 20}
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_rust(start, built, level):
+    program = built("crates.rs", f"rustc -g -Copt-level={level}")
+    daemon = start(f"""
+        packs:
+          uprobe: {program}:crates::pack
+          filter: args.size == Large, retval < 0
+          labels: [args.item, args.into.label, args.into.weight, args.into.size, args.count]
+    """)
+    run(program)
+    assert daemon.scrape().state("packs") == ("attached", ""), daemon.log
+    packs = only_series(daemon.scrape(), "packs", "item", "label", "weight", "size", "count")
+    assert packs == ("pear", "north", "-9", "Large", "-2", 5)
+
+
+@pytest.mark.parametrize("options", ["", "'-gcflags=-N -l'"])
+def test_go(start, built, options):
+    program = built("parcels.go", f"GOCACHE={SOURCES.parents[1]}/build/go-cache go build {options}")
+    daemon = start(f"""
+        sends:
+          uprobe: {program}:main.(*Parcel).Send
+          filter: retval < 0, retval[1] == 0, arg5 == -2
+          labels: [args.city, args.span.To, args.count, args.parcel.Label, global(main.Sent).Weight]
+    """)
+    run(program)
+    assert daemon.scrape().state("sends") == ("attached", ""), daemon.log
+    assert only_series(daemon.scrape(), "sends", "city", "To", "count", "Label", "Weight") == (
+        ("OSLO", "-9", "-2", "nnn", "-3", 20)
+    )
+
+
+def test_without_types_a_doubtful_number_is_refused_or_booked(start, built):
+    program = built("orders.c", "gcc -O2")
+    daemon = start(f"""
+        sign: {{uprobe: "{program}:book", filter: retval < 0}}
+        minus_one: {{uprobe: "{program}:book", filter: arg3 == -1}}
+        named: {{uprobe: "{program}:book", filter: args.delta > 0}}
+        cast: {{uprobe: "{program}:book", filter: retval.as(int) < 0}}
+        summed: {{uprobe: "{program}:book", sum: retval + 2}}
+        ordered: {{uprobe: "{program}:book", filter: retval > 0}}
+    """)
+    run(program)
+    metrics = daemon.scrape()
+    assert {metrics.state(name) for name in ("sign", "minus_one", "named")} == {("failed", "mismatch")}
+    assert "write retval.as(int)" in daemon.log and "install the debug symbols" in daemon.log
+    assert [metrics.value(f"{name}_total") for name in ("cast", "summed", "ordered")] == [75, 75, 25]
+    assert metrics.books("summed") == metrics.books("ordered") == {"hits": 100, "recorded": 25, "untyped": 75}
+
+
+def test_sites_with_different_types_or_none_share_a_probe(start, built, tmp_path):
+    for folder, options in (("typed", "-g"), ("untyped", "")):
+        (tmp_path / folder).mkdir()
+        shutil.move(built("orders.c", f"gcc -O2 {options}"), tmp_path / folder)
+    daemon = start(f"""
+        both: {{uprobe: "{tmp_path}/*/program:book", filter: arg0 > 6, labels: [arg1], sum: arg0}}
+        some: {{uprobe: "{tmp_path}/typed/program:[bkp]*", labels: [function, args.order.code]}}
+        lacking: {{uprobe: "{tmp_path}/typed/program:[bk]*", sum: args.quantity}}
+    """)
+    run(tmp_path / "typed/program"), run(tmp_path / "untyped/program")
+    metrics = daemon.scrape()
+    assert metrics.by("both_total", "arg1") == {"9": 1400}, daemon.log
+    assert metrics.by("some_total", "function") == {"book": 100, "kind_of": 100, "pick": 100}
+    assert metrics.value("lacking_total") == 300
+    gaps = metrics.by("probe_gaps_total", "probe", "reason")
+    assert {probe for (probe, reason), count in gaps.items() if count and reason == "skipped"} == {"lacking"}
+
+
+def test_list_shows_signatures(built):
+    listed = cli("list", f"uprobe:{built('orders.c', 'gcc -g -O2')}:*").stdout
+    assert "  order_t *pick(order_t *order)\n" in listed and "  enum kind kind_of(order_t *order)\n" in listed
+    assert "  libstdcxx:throw(u64 arg0, u64 arg1)\n" in cli("list", "usdt:libstdc++:*").stdout
