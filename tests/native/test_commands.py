@@ -84,12 +84,11 @@ def test_only_the_daemons_user_and_root_may_control_it(start):
 def test_check(tmp_path, configure):
     path = tmp_path / "probes.yaml"
     path.write_text(configure('calls: {uretprobe: "TARGET:call", filter: retval < 0}'))
+    refused = cli("check", "--config", path)
+    assert refused.returncode == 1 and "write retval.as(int)" in refused.stderr
+    path.write_text(configure('calls: {uretprobe: "TARGET:call", filter: retval.as(int) < 0}'))
     checked = cli("check", "--config", path, "--emit-c")
-    assert (checked.returncode, "int p0(" in checked.stdout, "write retval.as(int)" in checked.stderr) == (
-        0,
-        True,
-        True,
-    )
+    assert checked.returncode == 0 and "int p0(" in checked.stdout
     path.write_text(configure('calls: {uprobe: "TARGET:cal"}'))
     assert [cli("check", "--config", path, *more).returncode for more in ((), ["--offline"])] == [1, 0]
 

@@ -13,12 +13,12 @@ NAMES = ("a", "ab", "abc", "nginx", "fifteen-letters")
 
 
 LEFT_SIDES = {
-    "arg{}": lambda n: n,
+    "arg{}.as(u64)": lambda n: n,
     "arg{}.as(s64)": lambda n: signed(n, 64),
     "arg{}.as(int)": lambda n: signed(n, 32),
     "arg{}.as(u8)": lambda n: n % 256,
     "arg{} >> 7 & 3": lambda n: n >> 7 & 3,
-    "arg{} + 1": lambda n: (n + 1) % 2**64,
+    "arg{}.as(u64) + 1": lambda n: (n + 1) % 2**64,
 }
 
 
@@ -166,10 +166,11 @@ def test_strings_of_any_length_match_to_their_last_byte(start, target):
     assert metrics.value("probe_lost_total") == 0
 
 
-def test_a_register_is_signed_beside_a_negative_constant(start, target):
+def test_a_register_has_no_sign_unless_a_cast_or_a_test_against_zero_gives_it_one(start, target):
     daemon = start("""
-        signed: {uprobe: TARGET:call, filter: arg0 > -2}
+        signed: {uprobe: TARGET:call, filter: arg0.as(long) > -2}
+        not_negative: {uprobe: TARGET:call, filter: arg0 >= 0}
         unsigned: {uprobe: TARGET:call, filter: arg0 > 2}
     """)
     run(target, "one", -3, "one", -2, "one", -1, "one", 0, "one", 3)
-    assert daemon.scrape().by("probe_recorded_total", "probe") == {"signed": 3, "unsigned": 4}
+    assert daemon.scrape().by("probe_recorded_total", "probe") == {"signed": 3, "not_negative": 2, "unsigned": 4}

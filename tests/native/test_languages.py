@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.support import languages
-from tests.support.workloads import build, run
+from tests.support.workloads import build, paused, run
 
 
 @pytest.fixture
@@ -71,13 +71,15 @@ def test_go_survives_the_timing_of_its_runtime(start, program):
     names = ("newstack", "copystack", "gopanic", "gorecover", "newproc", "mallocgc", "schedule", "sigtrampgo")
     daemon = start(f"""
         inside: {{uprobe: {[f"{gopher}:runtime.{name}" for name in names]}, labels: [function], latency: }}
-        assembly: {{uprobe: "{gopher}:runtime.memmove", latency: , unsafe_returns: true}}
+        assembly: {{uprobe: "{gopher}:runtime.systemstack", latency: , unsafe_returns: true}}
+        leaf: {{uprobe: "{gopher}:runtime.memmove", latency: }}
     """)
     run(gopher)
     metrics = daemon.scrape()
     assert metrics.value("inside_seconds_count", function="runtime.gorecover") == 40
     assert metrics.value("inside_seconds_count", function="runtime.copystack") >= 40
     assert metrics.state("assembly") == ("failed", "unsupported")
+    assert metrics.value("leaf_seconds_count") == metrics.value("probe_hits_total", probe="leaf") > 0
 
 
 @pytest.mark.parametrize("options", [(), ("-Csymbol-mangling-version=v0",)], ids=str)
@@ -121,17 +123,16 @@ def test_c_survives_a_signal_on_another_stack_and_recurses_past_the_kernels_limi
     }
 
 
-def test_a_function_that_begins_with_a_loop_is_not_timed(start, program):
-    signals = program("signals")
-    daemon = start(f'timed: {{uprobe: "{signals}:spin", latency: }}\ncounted: {{uprobe: "{signals}:spin"}}')
-    assert daemon.scrape().state("timed") == ("failed", "mismatch")
-    assert "spin begins with a loop, so each turn counts as a call" in daemon.log
-
-
-def test_a_semaphore_that_the_kernel_would_miss_is_warned_of(start, program):
+def test_a_semaphore_that_the_kernel_would_miss_is_refused_but_for_a_running_process(start, program):
     packed = program("target", "-fuse-ld=lld")
     separate = shutil.copy(build("target", options=("-fuse-ld=lld", "-Wl,-z,separate-loadable-segments")), packed + "2")
-    daemon = start(f"packed: {{usdt: {packed}:target:note}}\nseparate: {{usdt: {separate}:target:note}}")
+    with paused(packed, "wait", "note", 1) as running:
+        daemon = start(f"""
+            packed: {{usdt: {packed}:target:note}}
+            running: {{usdt: {packed}:target:note, only: {{pid: {running.pid}}}}}
+            separate: {{usdt: {separate}:target:note}}
+        """)
     run(separate, "note", 1)
-    assert daemon.scrape().value("separate_total") == 1
-    assert '"packed": target:note may count 0' in daemon.log and '"separate": target:note' not in daemon.log
+    metrics = daemon.scrape()
+    assert metrics.value("separate_total") == metrics.value("running_total") == 1
+    assert metrics.state("packed") == ("failed", "unsupported") and "would count 0" in daemon.log

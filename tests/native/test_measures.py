@@ -115,8 +115,8 @@ def test_a_result_can_be_the_key_of_a_later_end(start, target):
 
 def test_a_sum_may_grow_by_more_than_64_bits_between_two_scrapes(start, target):
     daemon = start("""
-        plain: {uprobe: "TARGET:call", sum: arg0}
-        spread: {uprobe: "TARGET:call", histogram: arg0, labels: [comm]}
+        plain: {uprobe: "TARGET:call", sum: arg0.as(u64)}
+        spread: {uprobe: "TARGET:call", histogram: arg0.as(u64), labels: [comm]}
     """)
     values = [2**63] * 4 + [2**64 - 1, 2**32, 2**32 - 1, 7]
     run(target, *ones(*values))

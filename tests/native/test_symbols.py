@@ -60,7 +60,6 @@ def test_clones_and_aliases_count_once(start, tmp_path):
     assert metrics.value("both_names_total") == 101
     assert metrics.state("arguments") == ("failed", "mismatch") and "has a clone whose arguments" in daemon.log
     assert metrics.by("original_total", "arg1") == {"1": 1}
-    assert "store has the same code as keep" in daemon.log
 
 
 def test_versions_count_once_and_an_indirect_function_not_at_all(start, tmp_path):

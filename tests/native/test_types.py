@@ -168,3 +168,11 @@ def test_list_shows_signatures(built):
     listed = cli("list", f"uprobe:{built('orders.c', 'gcc -g -O2')}:*").stdout
     assert "  order_t *pick(order_t *order)\n" in listed and "  enum kind kind_of(order_t *order)\n" in listed
     assert "  libstdcxx:throw(u64 arg0, u64 arg1)\n" in cli("list", "usdt:libstdc++:*").stdout
+
+
+@pytest.mark.parametrize("command", ["gcc -O1", "gcc -O1 -fuse-ld=lld -no-pie"])
+def test_usym_names_variables(start, built, command):
+    program = built("orders.c", command)
+    daemon = start(f'locks: {{uprobe: "{program}:lock", labels: {{lock: usym(arg0)}}}}')
+    run(program)
+    assert daemon.scrape().by("locks_total", "lock") == {"seen": 2, "settings": 1, "[unknown]": 1}

@@ -55,14 +55,14 @@ NUMBERS = (
     Expression("pid", lambda call: call.pid),
     Expression("tid", lambda call: call.pid),
     Expression("uid", lambda call: 0),
-    Expression("arg0", lambda call: call.arg0),
-    Expression("arg1", lambda call: call.arg1),
+    Expression("arg0.as(u64)", lambda call: call.arg0),
+    Expression("arg1.as(u64)", lambda call: call.arg1),
     Expression("arg1.as(int)", lambda call: signed(call.arg1, 32)),
     Expression("arg1.as(s64) >> 2", lambda call: signed(call.arg1, 64) >> 2),
     Expression("arg0.as(u16)", lambda call: call.arg0 % 2**16),
     Expression("arg0 & 0xff", lambda call: call.arg0 & 0xFF),
     Expression("arg0 >> 3", lambda call: call.arg0 >> 3),
-    Expression("arg0 + arg1", lambda call: (call.arg0 + call.arg1) % 2**64),
+    Expression("arg0.as(u64) + arg1.as(u64)", lambda call: (call.arg0 + call.arg1) % 2**64),
     Expression("task.tgid", lambda call: call.pid),
     Expression("task.in_execve", lambda call: 0),
     Expression("arg0.as(iphdr).ihl", in_memory(lambda memory: memory[0] & 0xF)),
@@ -75,7 +75,7 @@ NUMBERS = (
 )
 AT_RETURN = (
     Expression("retval.as(int)", lambda call: signed(call.arg0, 32)),
-    Expression("retval.as(s64) + arg1", lambda call: signed(call.arg0 + call.arg1, 64)),
+    Expression("retval.as(s64) + arg1.as(u64)", lambda call: signed(call.arg0 + call.arg1, 64)),
 )
 LATENCY = Expression("latency")
 STRINGS = (

@@ -16,6 +16,9 @@ GO_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 _OWN_OPTIONS = {"paths": ("-O2", "-fomit-frame-pointer")}
 
 
+_ONLY_NATIVE = ("carts", "orders", "parcels", "shapes")
+
+
 def _compiler(source, machine):
     """The command that builds a source, up to its options."""
     if source.suffix == ".go":
@@ -71,7 +74,7 @@ def has_breakpoint(child):
 def build_all(machine=MACHINE):
     """Those that guests run."""
     for path in sorted(SOURCES.iterdir()):
-        if path.suffix in (".c", ".cc", ".go"):
+        if path.suffix in (".c", ".cc", ".go") and path.stem not in _ONLY_NATIVE:
             build(path.stem, machine)
 
 

@@ -14,7 +14,7 @@ typedef struct { char flag; unsigned urgent : 1; int change : 5; enum kind kind;
 struct span { long from, to; };
 struct pair { int left; short right; };
 struct large { long words[3]; int last; };
-struct { short spare; int limit; } settings = {1, -42};
+volatile struct { short spare; int limit; } settings = {1, -42};
 volatile long seen;
 
 /* The double takes no integer register, the span takes two, and the last two are on the stack. */
@@ -34,11 +34,13 @@ KEEP struct large widen(struct pair pair, struct large large, void *anything)
 
 KEEP order_t *pick(order_t *order) { seen++; return order; }
 KEEP enum kind kind_of(order_t *order) { seen++; return order->kind; }
+KEEP void lock(volatile void *which) { seen += !which; }
 
 int main(int argc, char **argv)
 {
     char city[] = "Oslo";
     struct address address = {150, city};
+    lock(&seen), lock(&seen), lock(&settings.limit), lock(city);
     for (int i = 0; i < 100 * argc; i++) {
         order_t order = {0, i % 2, -3, i < 25 ? KIND_REFUND : i < 30 ? KIND_VOID : KIND_SALE, &address, "ab"};
         book(1.5 * argc, (struct span){7 * argc, 9 * argc}, &order, i < 75 ? -1 : 1, 3 * argc, i < 10, -5 * argc, argc);

@@ -33,12 +33,6 @@ PROBED void descend(int depth)
 	descended++;
 }
 
-PROBED void spin(volatile int *left)
-{
-	while (--*left)
-		continue;
-}
-
 int main(void)
 {
 	char stack[65536];
@@ -49,6 +43,5 @@ int main(void)
 	pthread_create(&thread, NULL, take_signals, NULL);
 	pthread_join(thread, NULL);
 	descend(200);
-	spin(&turns);
 	printf("%d %d\n", handled, descended);
 }

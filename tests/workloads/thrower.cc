@@ -75,8 +75,9 @@ struct Cart {
     APART int add(const char *text) { return *text; }
 };
 
-// It jumps through a pointer, so its return is out of sight.
+// It jumps through a pointer and may be called through one, so its return is out of sight.
 APART int delegates(const Cart &cart) { return cart.total(); }
+int (*volatile delegation)(const Cart &) = delegates;
 }
 
 static int refuses_to_compare(const void *, const void *) { throw std::invalid_argument("no order"); }

@@ -8,8 +8,9 @@ from functools import cached_property
 
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.matching import Matcher
-from perfbpfd.host.elf.spellings import MANGLED
+from perfbpfd.host.elf.spellings import MANGLED, spellings
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
+from perfbpfd.kernel.elf_structs import STT_FUNC
 
 _FOLDING_LINKER = re.compile(rb"LLD|mold|[Ww]ild")
 _MOST_ALIASES = 64
@@ -37,6 +38,13 @@ class Aliases:
             bool(marks) and not _FOLDING_LINKER.search(marks) and ".note.gnu.gold-version" not in self._image.sections
         )
 
+    @cached_property
+    def _is_glibc(self) -> bool:
+        """It has hundreds of aliases, and is never linked with folding."""
+        return any(
+            each.is_defined and each.is_function and each.version.startswith("GLIBC_") for each in self._symbols.dynamic
+        )
+
     def _are_one_function(self, first: ElfSymbol, second: ElfSymbol) -> bool:
         """For two names that are not mangled."""
         names = self._matcher.stem_of(first), self._matcher.stem_of(second)
@@ -48,10 +56,10 @@ class Aliases:
         return (are_exported and self._linker_never_folds) or has_version_only_once
 
     def _functions_at(self, address: int) -> list[list[str]]:
-        """The functions at an address, each with the identities of all its names."""
-        symbols = self._symbols.at_address.get(address, [])
-        # glibc has hundreds of aliases, and is never linked with folding. Go's names for one place are its markers.
-        if self._symbols.is_go_function(address) or any(each.version.startswith("GLIBC_") for each in symbols):
+        """The functions at an address. Each is a name for people, and then the identities of all its names."""
+        # The calls of an indirect function do not go to its symbol. Go's names for one place are only markers.
+        symbols = [each for each in self._symbols.at_address.get(address, ()) if each.type == STT_FUNC]
+        if self._is_glibc or self._symbols.is_go_function(address):
             return []
         plain = [each for each in symbols if not MANGLED.fullmatch(each.name)][:_MOST_ALIASES]
         functions = {identity: {identity} for identity in map(self._matcher.identity_of, symbols)}
@@ -59,10 +67,15 @@ class Aliases:
             if self._are_one_function(*pair):
                 joined = set.union(*(functions[self._matcher.identity_of(each)] for each in pair))
                 functions.update(dict.fromkeys(joined, joined))
-        return [sorted(names) for identity, names in functions.items() if identity == min(names)]
+        names = {self._matcher.identity_of(each): self._matcher.stem_of(each) for each in symbols}
+        spelled = (
+            {stem: spelling.shown for stem, spelling in spellings(names.values()).items()} if len(names) > 1 else {}
+        )
+        firsts = (identity for identity, identities in functions.items() if identity == min(identities))
+        return [[spelled.get(names[each], names[each]), *sorted(functions[each])] for each in firsts]
 
     def unrelated(self, symbol: ElfSymbol) -> tuple[tuple[str, ...], ...]:
-        """The other functions at a symbol's address, each with the identities of all its names."""
+        """Those of them at a symbol's address that it is no name of."""
         if symbol.address not in self._known:
             self._known[symbol.address] = self._functions_at(symbol.address)
         own = self._matcher.identity_of(symbol)

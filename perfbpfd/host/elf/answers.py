@@ -59,7 +59,7 @@ class Function:
     is_entry: bool = True
     # The registers that no longer are as the caller left them.
     changed_registers: frozenset[str] = frozenset()
-    # What the linker knows it by, and for each other function that has this very code, all the same of that.
+    # What the linker knows it by. `shared_with` is as in Site.
     identity: str = ""
     shared_with: tuple[tuple[str, ...], ...] = ()
     # The number of its entry in the debug information, if it is an inlined copy.

@@ -104,7 +104,11 @@ class Bodies:
     def place(self, shown: str, start: int, address: int) -> Function:
         """A place of which no more is known than where it is."""
         around, _ = self._symbols.extent_around(address) or (start, start)
-        is_go, waits = self._symbols.is_go_function(around), copies_its_code(self._image)
+        go = self._symbols.go.get(around)
+        is_go, waits = (
+            self._symbols.is_go_function(around) and not (go and go.is_assembly),
+            copies_its_code(self._image),
+        )
         return Function(shown, start, address, self._image.offset_of(address), is_go, waits_for_start=waits)
 
     def places_in(self, body: Match, needs: Needs, handed_to: Collection[int] = ()) -> list[Function]:
@@ -135,10 +139,19 @@ class Bodies:
             for entry in entries
         ]
 
+    def _is_leaf(self, start: int) -> bool:
+        """Go never preempts its assembly, so a function of that which calls nothing stays on its thread and stack."""
+        try:
+            piece = self._code.piece_around(start)
+        except Undecodable:
+            return False
+        return not (piece.targets or piece.switches_stack)
+
     def _refuse_unreadable(self, body: Match, needs: Needs) -> None:
         """Raise ProbeError if the body does not have its registers, its result or its goroutine in the usual places."""
         go = self._symbols.go.get(body.symbol.address)
-        wants_registers = needs.reads_arguments or needs.reads_result or needs.returns is not Returns.UNHOOKED
+        is_timed = needs.returns is not Returns.UNHOOKED and not (go and self._is_leaf(body.symbol.address))
+        wants_registers = needs.reads_arguments or needs.reads_result or is_timed
         if wants_registers and self._symbols.is_go_function(body.symbol.address) and (go is None or go.is_assembly):
             cause = "is written in Go's assembly" if go else "was built by a Go before 1.18"
             raise ProbeError(Reason.UNSUPPORTED, f"{body.shown} {cause}, so it can only be counted")

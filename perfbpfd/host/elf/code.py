@@ -26,6 +26,8 @@ _LONGEST_PIECE = 1 << 20
 _LONGEST_STACK_CHECK = 48
 _LONGEST_SLOT_LOAD = 4
 _LONGEST_PADDING = 64
+# The dynamic linker has these only until the C library is loaded.
+_ALWAYS_INTERPOSED = re.compile(r"_dl_(catch|signal)_(error|exception)")
 # On arm64, a breakpoint between an exclusive load and its store makes the store fail for ever.
 _LONGEST_EXCLUSIVE_SEQUENCE = 64
 _EXCLUSIVE_ACCESS = re.compile(r"(ld|st)[al]?x[rp][bh]?")
@@ -123,7 +125,9 @@ class Disassembly:
         if self.hazard_at(address) or not TAKES_BREAKPOINT[image.machine](image.read(address, LONGEST_INSTRUCTION)):
             return False
         if image.machine != "aarch64":
-            return True
+            # The kernel does a call itself, and leaves the shadow stack without its return address.
+            first = self._decode(address, address + LONGEST_INSTRUCTION)[:1] if image.may_use_shadow_stack else []
+            return all(self.machine.kind(each) is not Kind.CALL for each in first)
         start, _ = self._symbols.extent_around(address) or (address, address)
         for each in reversed(self._decode(max(start, address - _LONGEST_EXCLUSIVE_SEQUENCE), address)):
             if access := _EXCLUSIVE_ACCESS.fullmatch(each.mnemonic):
@@ -172,7 +176,8 @@ class Disassembly:
         if not relocation.symbol:
             return CHOSEN_ROUTINE
         symbol = self._symbols.dynamic[relocation.symbol]
-        return symbol.address if symbol.is_defined and symbol.type == STT_FUNC else symbol
+        is_own = symbol.is_defined and symbol.type == STT_FUNC and not _ALWAYS_INTERPOSED.fullmatch(symbol.name)
+        return symbol.address if is_own else symbol
 
     def _behind_stub(self, address: int) -> Target:
         stub = self._decode(address, address + _LONGEST_STUB)

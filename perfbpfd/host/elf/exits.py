@@ -16,6 +16,7 @@ from perfbpfd.host.elf.callers import Callers
 from perfbpfd.host.elf.code import Disassembly, Undecodable, Unsafe
 from perfbpfd.host.elf.instructions import Pointer
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
+from perfbpfd.kernel.elf_structs import STT_GNU_IFUNC
 
 _MOST_EXITS = 256
 _TOO_MANY = f"it has more than {_MOST_EXITS} ways to return"
@@ -74,7 +75,7 @@ class ExitFinder:
                 elif target is Pointer.MEMORY:
                     raise Unsafe("it ends by jumping through a pointer")
                 elif isinstance(target, ElfSymbol) and not _NEVER_RETURNS.fullmatch(target.name):
-                    where = "that the CPU decides on" if target.is_defined or not target.name else "in another file"
+                    where = "that the CPU decides on" if target.type == STT_GNU_IFUNC else "in another file"
                     raise Unsafe(f"it ends by jumping to {target.name or 'a function'} {where}")
             if max(len(returns), len(seen)) > _MOST_EXITS:
                 raise Unsafe(_TOO_MANY)

@@ -69,7 +69,8 @@ class FunctionFinder:
             are_named = are_named or not matches
         if not found:
             raise errors[0] if errors else self._absent(pattern, skipped)
-        return Functions(tuple(found), (*(error.message for error in errors), *skipped), are_named)
+        left_out = (*(f"a function ({error.message})" for error in errors), *(f"some calls ({why})" for why in skipped))
+        return Functions(tuple(found), left_out, are_named)
 
     def _function(self, group: Sequence[Match], needs: Needs, is_named: bool) -> Functions:
         """The places of one function, in its bodies and in its inlined copies."""

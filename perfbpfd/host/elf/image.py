@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 import struct
 from collections.abc import Iterator
 from functools import cached_property
@@ -22,6 +23,8 @@ _RELATIVE = {"x86_64": 8, "aarch64": 1027}
 # The header of .eh_frame_hdr as every linker writes it: version 1, and a table of 32-bit distances.
 _SEARCH_TABLE = b"\x01\x1b\x03\x3b"
 _FRAME_DESCRIPTION = struct.Struct("<8xiI")
+# The property GNU_PROPERTY_X86_FEATURE_1_AND, and one of its bits.
+_X86_FEATURES, _SHADOW_STACK = re.compile(rb"\x02\0\0\xc0\x04\0\0\0(.)", re.DOTALL), 2
 
 
 class Relocation(NamedTuple):
@@ -60,6 +63,12 @@ class Image:
     @cached_property
     def build_id(self) -> str:
         return next(self.notes(".note.gnu.build-id"), b"").hex()
+
+    @cached_property
+    def may_use_shadow_stack(self) -> bool:
+        """On x86-64, a process can have one only if each of its files says that it can."""
+        features = _X86_FEATURES.search(self.content(".note.gnu.property"))
+        return bool(features and features[1][0] & _SHADOW_STACK)
 
     @property
     def is_library(self) -> bool:

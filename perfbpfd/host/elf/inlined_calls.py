@@ -21,7 +21,7 @@ _MOST_COPIES = 512
 
 
 def _not_searched(shown: str) -> Functions:
-    why = f"{shown} may have inlined copies, and the debug information is too large to search for all of these"
+    why = f"{shown} may have inlined copies, and the debug information is damaged, or too large to search for them"
     return Functions((), (why,), are_named=False)
 
 
@@ -40,7 +40,7 @@ class InlinedCalls:
         is_folded = any(self._aliases.unrelated(match.symbol) for match in group)
         try:
             copies = self._inlines.copies(self._inlines.descriptions(group[0].stem, addresses, is_folded))
-        except OutOfTime:
+        except (OutOfTime, ValueError):
             return _not_searched(group[0].shown)
         return self._places(group[0].shown, copies, needs, is_named)
 
@@ -48,7 +48,7 @@ class InlinedCalls:
         """For all functions with this name in the source, without the copies whose numbers are known."""
         try:
             copies = self._inlines.copies(self._inlines.descriptions_by_path(path))
-        except OutOfTime:
+        except (OutOfTime, ValueError):
             return _not_searched(path)
         by_name = defaultdict(list)
         for copy in copies:

@@ -61,6 +61,8 @@ class Machine:
     _branches: tuple[str, ...]
     # The instructions that give up a function's frame, with their operands.
     _epilogue: re.Pattern[str]
+    # How a switch gets the distance to a case from its table.
+    _load_from_table: re.Pattern[str]
 
     def __init__(self) -> None:
         self._decoder = capstone.Cs(*self._architecture)
@@ -109,7 +111,8 @@ class Machine:
             if write is None:
                 return Pointer.MEMORY
             if write.mnemonic in ("add", "lea") and "rip" not in write.operands:
-                return Pointer.TABLE
+                recent = (f"{each.mnemonic} {each.operands}" for each in before[-_LOOK_BACK:])
+                return Pointer.TABLE if any(map(self._load_from_table.match, recent)) else Pointer.MEMORY
             source, before = write.operands.partition(", ")[2], before[: before.index(write)]
             if write.mnemonic != "mov" and "[" not in source:
                 return Pointer.MEMORY
@@ -147,6 +150,7 @@ class Machine:
 class _X86(Machine):
     _architecture = capstone.CS_ARCH_X86, capstone.CS_MODE_64
     _epilogue = re.compile(r"pop |leave|(add|lea|mov) rsp,")
+    _load_from_table = re.compile(r"mov(sxd)? \w+, dword ptr \[\w+ \+ \w+\*4")
     _kinds = {"call": Kind.CALL, "jmp": Kind.JUMP, "ret": Kind.RETURN, "nop": Kind.PADDING}  # noqa: RUF012
     _kinds |= dict.fromkeys(("ud2", "hlt", "int3"), Kind.TRAP)
     _branches = ("j", "loop", "xbegin")
@@ -204,6 +208,7 @@ def _signed(number: int, bits: int) -> int:
 class _Arm(Machine):
     _architecture = capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM
     _epilogue = re.compile(r"(add|mov) sp,|ld[pr] .*\[sp\], ")
+    _load_from_table = re.compile(r"ldrs?[bhw]? \w+, \[\w+, [wx]")
     _kinds = {"bl": Kind.CALL, "blr": Kind.CALL, "b": Kind.JUMP, "br": Kind.JUMP, "ret": Kind.RETURN}  # noqa: RUF012
     _kinds |= {"nop": Kind.PADDING, "brk": Kind.TRAP, "udf": Kind.TRAP}
     _kinds |= dict.fromkeys(("retaa", "retab"), Kind.RETURN)

@@ -97,13 +97,14 @@ class Matcher:
 
     def named(self, name: str) -> list[Match]:
         """The symbols of the functions that have exactly this name."""
-        if name in self.by_stem:
-            return self._all_of(name, name)
+        # Go has a second symbol where its assembly and its compiled code call each other.
+        if stems := [each for each in (name, f"{name}.abi0") if each in self.by_stem]:
+            return [match for stem in stems for match in self._all_of(stem, name)]
         if "." in name:
             symbols = [each for each in self._symbols.by_name.get(name, ()) if each.is_function]
             if symbols:
                 return [Match(name, self.stem_of(symbol), symbol, is_named=True) for symbol in symbols]
-        stems = self._by_form.get(without_spaces(name), ())
+        stems = self._by_form.get(without_spaces(name), [])
         return [match for stem in stems for match in self._all_of(stem, self.spellings[stem].shown)]
 
     def like(self, glob: str, as_people_read: bool = False) -> Iterator[Match]:

@@ -127,7 +127,18 @@ class Symbols:
         sizes = dict(self._image.described_code)
         # Of several symbols at one address, the largest comes last and wins.
         sizes.update(sorted((symbol.address, symbol.size) for symbol in self.functions if symbol.size))
-        return sorted((start, start + size) for start, size in sizes.items())
+        described = sorted((start, start + size) for start, size in sizes.items())
+        return sorted([*described, *self._unsized(described)])
+
+    def _unsized(self, described: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+        """Assembly often gives a function no size. It then reaches to the next function, or to its section's end."""
+        ends = (self._image.span(name).stop for name in self._image.sections)
+        bounds = sorted({*self.at_address, *(start for start, _ in described), *ends})
+        for start in self.at_address:
+            before = bisect.bisect(described, start, key=lambda extent: extent[0]) - 1
+            following = bisect.bisect(bounds, start)
+            if (before < 0 or described[before][1] <= start) and following < len(bounds):
+                yield start, bounds[following]
 
     def extent_around(self, address: int) -> tuple[int, int] | None:
         """The start and the end of the piece of code that has this address, if anything describes one."""

@@ -1,4 +1,4 @@
-"""usym(): the function that holds an address in the running process. Also how the `ustack` term prints."""
+"""usym(): the function or variable at an address in the running process. Also how the `ustack` term prints."""
 
 from __future__ import annotations
 

@@ -166,7 +166,7 @@ class Site:
     program_types: TypesOfProgram | None = None
     # What tells its function or USDT probe from all others in its file.
     own_name: str = ""
-    # For each other function or USDT probe that has this very code, all such names of that.
+    # For each other function or USDT probe that has this very code: its name for people, then all such names.
     shared_with: tuple[tuple[str, ...], ...] = ()
     # A few words on each kind of call that does not pass it.
     unseen: tuple[str, ...] = ()

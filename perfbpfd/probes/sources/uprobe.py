@@ -88,7 +88,7 @@ def _with_own_registers(functions: Functions) -> Functions:
     if len(unfit) == len(functions.found) or (functions.are_named and not all(each.inlined_copy for each in unfit)):
         raise mismatch(problems[0], f"{unfit[0].name}+0 is the original alone, if there is one")
     found = tuple(each for each in functions.found if each not in unfit)
-    return replace(functions, found=found, skipped=(*functions.skipped, *problems))
+    return replace(functions, found=found, skipped=(*functions.skipped, *(f"some calls ({why})" for why in problems)))
 
 
 def _is_worth_links(functions: Sequence[Function], wanted: Wanted) -> bool:
@@ -135,7 +135,7 @@ class Uprobe(FileSource):
                 if "args" in wanted.terms:
                     site = replace(site, arguments=call.named(), signature=call.signature, typed=bool(call.prototype))
                 sites.append(site)
-            return Matches(sites, [f"a function ({why})" for why in functions.skipped])
+            return Matches(sites, list(functions.skipped))
 
         return self.in_copies(target, facts, find)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import mmap
 import os
 
 from perfbpfd.host.binaries import Copy
@@ -12,6 +13,7 @@ from perfbpfd.host.elf.image import STUBS, Image
 from perfbpfd.host.elf.libdw import Rule, Rules
 from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
+from perfbpfd.kernel.elf_structs import PF_X, STT_OBJECT
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks import dwarf, rules
@@ -64,6 +66,10 @@ class MappedCode:
         """The rule for all registers."""
         return None
 
+    def variable_near(self, offset: int, distance: int) -> str:
+        """The name of the variable that lies so far in memory from the code at an offset, or nothing."""
+        return ""
+
 
 def _preference(symbol: ElfSymbol) -> tuple[bool, int, int, str]:
     """Of several names for one function, the one that people know best sorts first."""
@@ -100,6 +106,7 @@ class ElfCode(MappedCode):
         self._build_id = image.build_id
         self._entry = image.file.header().e_entry
         self._segments = [(each.p_offset, each.p_filesz, each.p_vaddr - each.p_offset) for each in image.loaded]
+        self._code_segments = [each for each, of in zip(self._segments, image.loaded, strict=True) if of.p_flags & PF_X]
         ends_of_clone = _ends_of_clone(image, symbols)
         # Code that may have no rule, and is known to have no frame.
         self._frameless = [*(image.span(name) for name in STUBS if name in image.sections), *ends_of_clone.values()]
@@ -115,6 +122,9 @@ class ElfCode(MappedCode):
             functions[self._signal_return] = WORD, _SIGNAL_RETURN
         self._starts = sorted(functions)
         self._functions = [functions[start] for start in self._starts]
+        variables = (each for each in symbols.all if each.type == STT_OBJECT and each.is_defined and each.size)
+        by_start = {each.address: each for each in sorted(variables, key=_preference, reverse=True)}
+        self._variables = sorted((start, each.size, each.name) for start, each in by_start.items())
         self._go = golang.FrameSizes(image, symbols.go) if symbols.go else None
         self._rules = Rules(ElfFile(os.dup(image.file.fd)))
         # Where each known rule stops holding, in order; and by that, the lowest address at which it was seen to hold.
@@ -127,6 +137,14 @@ class ElfCode(MappedCode):
             if 0 <= offset - first < size:
                 return int(offset + shift)
         return -1
+
+    def variable_near(self, offset: int, distance: int) -> str:
+        # A mapping of code may begin with the end of another segment, in the same page of the file.
+        shifts = [shift for first, size, shift in self._code_segments if first - mmap.PAGESIZE < offset < first + size]
+        address = offset + shifts[0] + distance if shifts else -1
+        position = bisect.bisect(self._variables, address, key=lambda variable: variable[0]) - 1
+        start, size, name = self._variables[position] if position >= 0 else (0, 0, "")
+        return name[:_LONGEST_NAME] if 0 <= address - start < size else ""
 
     def _lookup(self, address: int, registers: tuple[int, ...]) -> tuple[Rule | None, int]:
         """The rule at an address, and the address up to which it holds."""

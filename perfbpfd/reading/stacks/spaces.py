@@ -142,9 +142,19 @@ class Space:
         mapping = self._mapping_at(end - 1)
         return mapping is not None and mapping.end - end < mmap.PAGESIZE
 
+    def _variable_at(self, address: int) -> PackedStack | None:
+        """Only code is known to be mapped, but a file's data lies at a fixed distance from that, on either side."""
+        position = bisect.bisect(self.mappings, (address + 1,))
+        for mapping in self.mappings[max(position - 1, 0) : position + 1]:
+            located = self._locate(mapping.start) if mapping.inode else None
+            if located and (name := located[0].variable_near(located[1], address - mapping.start)):
+                return packed(Frame(name, has_symbol=True))
+        return None
+
     def functions_lately_at(self, address: int) -> Iterator[PackedStack]:
-        """The one that is there now, and those that it has replaced."""
-        yield self.named_rule(address)[0]
+        """The function or the variable that is there now, and the functions that it has replaced."""
+        is_data = self._mapping_at(address) is None
+        yield (self._variable_at(address) if is_data else None) or self.named_rule(address)[0]
         too_old = time.monotonic_ns() - _KEPT
         for when, mapping, code in self._replaced:
             if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):

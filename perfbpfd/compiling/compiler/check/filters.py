@@ -62,9 +62,9 @@ def _asks_for_sign(comparison: syntax.Comparison, constant: syntax.Constant) -> 
     """Whether it is meant for negative numbers. In any other ordering, a value that may be one is lost as untyped."""
     if constant.number is None or comparison.operator == "&":
         return False
-    is_result = "retval" in syntax.terms(comparison.left)
-    takes_in_errors = is_result and comparison.operator in ("<", "<=")
-    return takes_in_errors or constant.number < 0 or (constant.number == 0 and comparison.operator in ("<", "<=", ">="))
+    if "retval" in syntax.terms(comparison.left) and comparison.operator in ("<", "<=", ">="):
+        return comparison.operator != ">=" or constant.number <= 0
+    return constant.number < 0 or (constant.number == 0 and comparison.operator in ("<", "<="))
 
 
 def _number_test(scope: Scope, value: Value, comparison: syntax.Comparison, constant: syntax.Constant) -> tree.Test:
@@ -75,7 +75,8 @@ def _number_test(scope: Scope, value: Value, comparison: syntax.Comparison, cons
         raise depends_on_width(f"whether {comparison}", str(comparison.left))
     number = comparable_number(constant, value, scope.types, is_mask=operator == "&")
     if operator in _ORDERINGS:
-        return tree.NumberTest(operator, number, sign_of(value))
+        is_sign_test = value.is_untyped and (operator, number) == (">=", 0)
+        return tree.NumberTest(operator, number, tree.Sign.SIGNED if is_sign_test else sign_of(value))
     second = None
     if value.printer and value.printer.has_two_numberings and operator != "&":
         second = value.printer.second_constant(constant.text)

@@ -116,7 +116,7 @@ class Calls:
         def frame_base() -> Slice | None:
             bases = outer.locations(At.FRAME_BASE)
             return (
-                locations.evaluate(bases[0].expression, machine, lambda: None, frame_address)
+                locations.evaluate(bases[0].expression, _WORD, machine, lambda: None, frame_address)
                 if len(bases) == 1
                 else None
             )
@@ -152,7 +152,7 @@ class Calls:
         if self._symbols.go and (frame := self._go_frames.at(address)):
             return Slice("sp", (frame.size + self._registers.return_address,))
         rule = self._code.rule_at(address)
-        return rule and locations.evaluate(rule.frame_address, self._image.machine, lambda: None, lambda: None)
+        return rule and locations.evaluate(rule.frame_address, _WORD, self._image.machine, lambda: None, lambda: None)
 
 
 def _without_rivals(parameters: list[Parameter]) -> list[Parameter]:

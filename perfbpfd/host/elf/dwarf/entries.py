@@ -120,6 +120,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "dwarf_getlocations": (c_ssize_t, [_P, c_ssize_t, _WORD, _WORD, _WORD, _P, POINTER(c_size_t)]),
     "dwarf_getlocation": (c_int, [_P, _P, POINTER(c_size_t)]),
     "dwarf_getlocation_attr": (c_int, [_P, _P, _P]),
+    "dwarf_getlocation_die": (c_int, [_P, _P, _P]),
     "dwarf_formaddr": (c_int, [_P, _WORD]),
     "dwarf_getfuncs": (c_ssize_t, [_P, _FunctionCallback, _P, c_ssize_t]),
     "dwarf_decl_file": (c_char_p, [_P]),
@@ -139,8 +140,10 @@ EVERYWHERE = (1 << 64) - 1
 _MOST_ORIGINS = 8
 # DW_FORM_block1 and DW_FORM_exprloc
 _SHORT_BLOCK, _EXPRESSION = 0x0A, 0x18
-# DW_OP_addr
-_ADDRESS = 0x03
+# DW_OP_addr and DW_OP_convert
+_ADDRESS, CONVERT = 0x03, 0xA8
+# DW_ATE_signed and DW_ATE_signed_char
+SIGNED_ENCODINGS = (0x05, 0x06)
 
 _functions_found: list[Die] = []
 
@@ -156,6 +159,18 @@ def _note_function(die: Any, _: object) -> int:
 def library() -> ctypes.CDLL:
     declare(libdw.library(), _PROTOTYPES)
     return libdw.library()
+
+
+def _operation(attribute: _Attribute, operation: Operation) -> tuple[int, int, int]:
+    """An operation's code and operands. For a conversion, those are the bits of its type, and whether it has a sign."""
+    if operation.atom != CONVERT:
+        return operation.atom, operation.number, operation.number2
+    die = Die()
+    if library().dwarf_getlocation_die(byref(attribute), byref(operation), byref(die)):
+        return CONVERT, 64, False
+    # LLVM's type of one bit has the size 0.
+    bits = min(8 * (Entry(die).number(At.BYTE_SIZE) or 0) or 1, 64)
+    return CONVERT, bits, Entry(die).number(At.ENCODING) in SIGNED_ENCODINGS
 
 
 class Location(NamedTuple):
@@ -302,7 +317,7 @@ class Entry:
         base, start, end, operations, count = c_uint64(), c_uint64(), c_uint64(), POINTER(Operation)(), c_size_t()
         results = [byref(each) for each in (base, start, end, operations, count)]
         while attribute and (position := library().dwarf_getlocations(byref(attribute), position, *results)) > 0:
-            expression = tuple((each.atom, each.number, each.number2) for each in operations[: count.value])
+            expression = tuple(_operation(attribute, operations[number]) for number in range(count.value))
             found.append(Location(start.value, end.value, expression))
         return found
 

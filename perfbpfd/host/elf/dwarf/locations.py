@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from perfbpfd.host.elf.answers import Slice
+from perfbpfd.host.elf.dwarf.entries import CONVERT
 from perfbpfd.host.elf.dwarf.prologue import Arrived, InFrame, Prologue
 from perfbpfd.host.elf.libdw import Expression
 
@@ -39,8 +40,8 @@ def _plus(start: Slice | None, number: int) -> Slice | None:
     return start and replace(start, offsets=(*start.offsets[:-1], start.offsets[-1] + number))
 
 
-def evaluate(expression: Expression, machine: str, frame_base: Base, frame_address: Base) -> Slice | None:
-    """One place, with no size yet. None if there is no value, or if it takes more than sums, loads and masks to get it."""
+def evaluate(expression: Expression, size: int, machine: str, frame_base: Base, frame_address: Base) -> Slice | None:
+    """The place of `size` bytes. None if there is no value, or if it takes more than sums, loads and masks."""
     names, stack, is_in_memory = _NAMES[machine], list[Slice | None](), True
     for code, first, second in expression:
         if code in _REGISTERS or code in _REGISTERS_PLUS or code == _ANY_REGISTER_PLUS:
@@ -56,10 +57,13 @@ def evaluate(expression: Expression, machine: str, frame_base: Base, frame_addre
             stack.append(_plus(frame_base(), _signed(first)) if code == _FRAME_BASE_PLUS else frame_address())
         elif code == _IS_VALUE:
             is_in_memory = False
-        elif (
-            code in (_AND, _SHIFT_RIGHT) and len(stack) > 1 and (last := stack.pop()) and last.is_constant and stack[-1]
-        ):
-            top, number = stack[-1], last.offsets[0] & _ALL_BITS
+        elif code == CONVERT and stack and stack[-1]:
+            # To extend a sign would take more than a mask.
+            bits, is_signed = first, second
+            stack[-1] = None if is_signed and bits < 8 * size else replace(stack[-1], mask=stack[-1].mask % (1 << bits))
+        elif code in (_AND, _SHIFT_RIGHT) and len(stack) > 1 and stack[-1] and stack[-1].is_constant and stack[-2]:
+            top, number = stack[-2], stack[-1].offsets[0] & _ALL_BITS
+            stack.pop()
             shifted = replace(top, shift=top.shift + number % 64, mask=top.mask >> number % 64)
             stack[-1] = replace(top, mask=top.mask & number) if code == _AND else shifted
         elif any(each and each.is_cut for each in stack):
@@ -74,7 +78,7 @@ def evaluate(expression: Expression, machine: str, frame_base: Base, frame_addre
             return None
     if len(stack) != 1 or not stack[0] or (is_in_memory and stack[0].is_cut):
         return None
-    return replace(stack[0], is_in_memory=is_in_memory)
+    return replace(stack[0], is_in_memory=is_in_memory, size=size)
 
 
 def slices(expression: Expression, size: int, machine: str, frame_base: Base, frame_address: Base) -> Iterator[Slice]:
@@ -82,8 +86,8 @@ def slices(expression: Expression, size: int, machine: str, frame_base: Base, fr
     ends = [(position, each[1]) for position, each in enumerate(expression) if each[0] == _PIECE]
     first = start = 0
     for end, piece_size in ends or [(len(expression), size)]:
-        if place := evaluate(expression[first:end], machine, frame_base, frame_address):
-            yield replace(place, start=start, size=piece_size)
+        if place := evaluate(expression[first:end], piece_size, machine, frame_base, frame_address):
+            yield replace(place, start=start)
         first, start = end + 1, start + piece_size
 
 

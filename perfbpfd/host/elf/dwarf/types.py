@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from perfbpfd.base.errors import mismatch
 from perfbpfd.host.elf.answers import Member, Parameter, Prototype, TypeInfo, TypeKind
-from perfbpfd.host.elf.dwarf.entries import At, Entry, Tag
+from perfbpfd.host.elf.dwarf.entries import SIGNED_ENCODINGS, At, Entry, Tag
 from perfbpfd.host.elf.dwarf.search import DebugInfo
 from perfbpfd.host.elf.symbols import ElfSymbol
 
@@ -19,8 +19,8 @@ _POINTERS = {Tag.POINTER: "*", Tag.REFERENCE: "&", Tag.RVALUE_REFERENCE: "&&"}
 _RECORDS = {Tag.STRUCT: "struct", Tag.CLASS: "class", Tag.UNION: "union"}
 _KEYWORDS = {**_RECORDS, Tag.ENUM: "enum"}
 _QUALIFIERS = (Tag.CONST, Tag.VOLATILE, Tag.RESTRICT, Tag.ATOMIC)
-# DW_ATE_*: an address, a boolean, unsigned numbers and characters; signed ones; and the characters among both.
-_UNSIGNED, _SIGNED, _CHARACTERS = (0x01, 0x02, 0x07, 0x08, 0x10), (0x05, 0x06), (0x06, 0x08)
+# DW_ATE_*: an address, a boolean, and unsigned numbers and characters; then the characters of either sign.
+_UNSIGNED, _CHARACTERS = (0x01, 0x02, 0x07, 0x08, 0x10), (0x06, 0x08)
 _PLUS_CONSTANT = 0x23
 # The structs that are a string with its length: those of Go, Rust and C++. libc++'s keeps a short text elsewhere.
 _TEXTS = re.compile(r"string|&(mut )?str|String|basic_string(_view)?<char\b.*")
@@ -74,9 +74,9 @@ class ProgramTypes:
         tag, name, size = entry.tag, entry.name, entry.number(At.BYTE_SIZE) or 0
         if tag == Tag.BASE_TYPE:
             encoding = entry.number(At.ENCODING)
-            if encoding not in (*_UNSIGNED, *_SIGNED) or size not in (1, 2, 4, 8):
+            if encoding not in (*_UNSIGNED, *SIGNED_ENCODINGS) or size not in (1, 2, 4, 8):
                 return TypeInfo(TypeKind.OTHER, name, size)
-            return TypeInfo(TypeKind.INTEGER, name, size, encoding in _SIGNED, is_character=encoding in _CHARACTERS)
+            return TypeInfo(TypeKind.INTEGER, name, size, encoding in SIGNED_ENCODINGS, encoding in _CHARACTERS)
         if tag in _RECORDS:
             record = TypeInfo(TypeKind.STRUCT, self._spelling(entry), size, entry=self._debug.number_of(entry))
             return replace(record, text=self._text_in(record)) if size and _TEXTS.fullmatch(name) else record
