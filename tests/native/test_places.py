@@ -75,8 +75,10 @@ static void refund(int cents) { balance += cents; }
 void (*volatile later)(int) = charge;
 int main(void)
 {
-    for (int i = 0; i < 900; i++)
+    for (int i = 0; i < 900; i++) {
+        __asm__ volatile("" : "+r"(i));
         charge(i), refund(2);
+    }
     for (int i = 0; i < 100; i++)
         later(1);
 }

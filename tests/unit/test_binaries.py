@@ -11,7 +11,8 @@ import pytest
 
 from perfbpfd.base.errors import ConfigError, ProbeError, Reason
 from perfbpfd.host import binaries, locations
-from perfbpfd.host.elf.answers import Needs, Returns
+from perfbpfd.host.elf.answers import Needs, Returns, TypeKind
+from perfbpfd.host.elf.breakpoints import TAKES_BREAKPOINT
 from perfbpfd.host.elf.spellings import spellings
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.config.load import load_text
@@ -218,3 +219,58 @@ def test_a_glob_finds_a_file_behind_hundreds_of_folders_that_lack_it(tmp_path):
         (tmp_path / f"store/{number:03}").mkdir(parents=True)
     (tmp_path / "store/299/libssl.so").touch()
     assert locations.paths_under(str(tmp_path), "/store/*/libssl.so") == ["/store/299/libssl.so"]
+
+
+def test_damaged_debug_information_is_read_or_refused(facts, tmp_path):
+    subprocess.run(["gcc", "-O2", "-g", "-o", tmp_path / "orders", workloads.SOURCES / "orders.c"], check=True)
+    whole, rng, read = (tmp_path / "orders").read_bytes(), random.Random(24), 0
+    start = whole.index(b"GCC: (")
+    for number in range(150):
+        content = bytearray(whole)
+        # The debug information lies between the compiler's mark and the table of symbols.
+        for _ in range(rng.choice((1, 4, 30))):
+            content[rng.randrange(start, len(whole) - 4500)] = rng.randrange(256)
+        (tmp_path / str(number)).write_bytes(content)
+        [copy] = binaries.distinct([str(tmp_path / str(number))], ())
+        binary = facts.binary(copy)
+        try:
+            [place] = binary.functions("book", Needs(), 512).found
+            prototype, order = binary.prototype(place), binary.type_named("order_t")
+            read += bool(prototype and order and order.kind is TypeKind.STRUCT and binary.members(order.entry))
+        except ProbeError as error:
+            assert error.reason is not Reason.RESOURCES
+    assert 0 < read < 150
+
+
+@pytest.mark.parametrize("level", ["-O0", "-O2"])
+def test_arguments_are_found_in_a_program_for_arm64(tmp_path, level):
+    command = ["clang", "--target=aarch64-linux-gnu", "-g", level, "-shared", "-nostdlib", "-fuse-ld=lld", "-xc", "-"]
+    source = "struct span { long a, b; }; long book(double d, struct span s, short n) { return d + s.a + s.b + n; }"
+    subprocess.run([*command, "-o", tmp_path / "arm.so"], input=source.encode(), check=True)
+    [copy], facts = binaries.distinct([str(tmp_path / "arm.so")], ()), Facts(machine="aarch64")
+    [place] = facts.binary(copy).functions("book", Needs(Returns.PAIRED), 512).found
+    parameters = facts.binary(copy).prototype(place).parameters
+    facts.close_binaries()
+    assert [[part.register for part in each.slices] for each in parameters] == [[], ["x0", "x1"], ["x2"]]
+
+
+@pytest.mark.parametrize(
+    ("machine", "works", "fails"),
+    [
+        (
+            "x86_64",
+            "55 4157 c3 f3c3 f30f1efa 488b0500000000 64488b0425 e900 0f8400 ffe0 a4 90 660f6fc1",
+            # lock, vmovq, evex, notrack jmp, cs nop, rep stos, pushf, syscall, ud2, int3, xchg r8, xbegin, a far jump
+            "f0ff07 c4e1f97ec0 62f17c48 3effe0 662e0f1f84 f348ab 9c 0f05 0f0b cc 4990 c7f8 ff28 6666e8 67e8",
+        ),
+        (
+            "aarch64",
+            "fd7bbfa9 c0035fd6 3f2303d5 5f2403d5 00000090 01000014 400000b4 00fcdfc8 40d03bd5",
+            # ldr of a literal, ldxr, stxr, retaa, autiasp, svc, brk, msr, cpyp
+            "40000058 007c5fc8 017c02c8 ff0b5fd6 bf2303d5 010000d4 000020d4 40d01bd5 4004011d",
+        ),
+    ],
+)
+def test_the_instructions_that_take_a_breakpoint(machine, works, fails):
+    taken = [each for each in f"{works} {fails}".split() if TAKES_BREAKPOINT[machine](bytes.fromhex(each))]
+    assert taken == works.split()

@@ -30,7 +30,7 @@ def test_a_sites_id_never_changes():
         ("vfs_write", "args.buf ~ a", f"args.buf ~ {'a' * 999}*"),
         ("vfs_write", "cgroup != a || cgroup != b", f"cgroup != {'a' * 1000} || cgroup != b"),
         ("vfs_write", "errno(retval) == 2 || errno(retval) == 3", "errno(retval) == EPERM || errno(retval) == 3"),
-        ("cloned", "arg0 > 1, arg1 == 1", "arg0 > -1, arg1 == -1"),
+        ("cloned", "arg0 >= 1, arg1 == 1", "arg0 >= 0, arg1 == 2"),
     ],
 )
 def test_a_new_filter_value_changes_only_the_table(target, one, other):
@@ -82,8 +82,8 @@ def test_a_wide_glob_reads_arguments_with_their_types(label):
     assert len(plan_of(changes=changes, kprobe="vfs_*", labels=[label]).sites) == len(names) >= WIDE_GLOB
 
 
-def test_a_range_that_no_type_holds_is_refused():
-    with pytest.raises(ProbeError, match="neither signed nor unsigned"):
+def test_a_negative_range_of_a_register_without_a_type_is_refused():
+    with pytest.raises(ProbeError, match="depends on its width"):
         plan_of(kprobe="cloned", labels={"n": {"value": "arg0", "map": {f"-1..{2**63}": "some"}}})
 
 

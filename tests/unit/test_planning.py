@@ -104,7 +104,7 @@ def test_a_host_that_would_give_false_numbers_is_refused(path, text, remedy):
 
 def test_warnings():
     assert "follows only 12 calls" in plan_of(kprobe="vfs_write", latency=None).warnings[0]
-    assert "both.isra.0 are not counted" in plan_of(kprobe="both").warnings[0]
+    assert "go straight to both.isra.0" in plan_of(kprobe="both").skipped[0].what
     assert "vfs_banned (blacklisted)" in plan_of(kprobe="vfs_*").warnings[0]
     assert "bystander" in plan_of(tracepoint="tcp:tcp_retransmit_skb", labels=["unit"]).warnings[0]
 

@@ -7,7 +7,7 @@
 
 #define PROBED __attribute__((noipa))
 
-static volatile int handled, descended, turns = 5;
+static volatile int handled, descended;
 static char *upper_stack;
 
 PROBED void in_handler(void) { handled++; }

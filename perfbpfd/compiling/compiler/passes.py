@@ -57,7 +57,7 @@ class _Fitting:
 
 
 class _TypesDiffer(Exception):
-    """Two sites in binaries do not agree, but may if all their numbers are kept in one way."""
+    """Two functions in binaries do not agree, but may if all their numbers are kept in one way."""
 
 
 def _may_fail_alone(placement: Placement) -> bool:
@@ -124,7 +124,7 @@ class _Compiler:
             agrees = agrees and fitting.probe.recording == model.probe.recording
         elif self._spec.until:
             agrees = agrees and fitting.probe.start == model.probe.start
-        if not agrees and placement.site.entry.copy and not self._has_mixed_types:
+        if not agrees and placement.site.entry.copy and placement.site.retval and not self._has_mixed_types:
             raise _TypesDiffer
         if not agrees:
             names = f"{model.placements[hook].site.function} and {placement.site.function}"

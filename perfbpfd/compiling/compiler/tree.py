@@ -35,7 +35,7 @@ class Sign(enum.Enum):
 
     UNSIGNED = enum.auto()
     SIGNED = enum.auto()
-    # For a register of unknown type: signed if the constant is negative.
+    # For a register of unknown type: signed in `>= 0`, and otherwise unsigned.
     AS_CONSTANT = enum.auto()
 
 

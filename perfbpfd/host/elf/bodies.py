@@ -52,7 +52,9 @@ class Bodies:
 
     def of_function(self, group: Sequence[Match], needs: Needs) -> list[Function]:
         """The places in all the bodies of one function, given its symbols."""
-        bodies, found = self._wholes(group), list[Function]()
+        wholes, found = self._wholes(group), list[Function]()
+        # A variant that nothing may call, as that of an abstract class's destructor, is only a trap.
+        bodies = [each for each in wholes if not self._code.is_trap(each.symbol.address)] or wholes
         for body in bodies:
             shared_with = self._aliases.unrelated(body.symbol)
             places = self.places_in(body, needs, self._handed_to(body, bodies) if len(bodies) > 1 else ())

@@ -134,6 +134,9 @@ class Disassembly:
                 return access[1] == "st"
         return True
 
+    def is_trap(self, address: int) -> bool:
+        return any(self.machine.kind(each) is Kind.TRAP for each in self._decode(address, address + 4)[:1])
+
     def may_jump_back_to(self, start: int) -> bool:
         """For code that cannot be decoded: whether any of its bytes look like a jump to its first instruction."""
         later = (begins for begins, _ in self._symbols.extents_between(start, start + _LONGEST_PIECE) if begins > start)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from perfbpfd.base.errors import mismatch
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.check.constants import (
-    LARGEST_SIGNED,
     STRING_SIZE,
     Use,
     comparable_number,
@@ -28,11 +27,7 @@ def _rule(scope: Scope, value: Value, rule: Rule, text: int) -> tree.NumberRule 
         return tree.BytesRule(pattern_of(rule.low.text, value, allows_prefix=True), text)
     low = comparable_number(rule.low, value, scope.types)
     high = comparable_number(rule.high or rule.low, value, scope.types)
-    # Only a signed value or a register of unknown type can have got here with a negative bound.
-    signed = value.signed or low < 0 or high < 0
-    if signed and max(low, high) > LARGEST_SIGNED:
-        raise mismatch(f"the range {rule.low}..{rule.high} is neither signed nor unsigned", "split it at 0")
-    return tree.NumberRule(low, high, signed, text)
+    return tree.NumberRule(low, high, value.signed, text)
 
 
 def _fold(scope: Scope, value: Value, column: Column) -> tree.Fold:

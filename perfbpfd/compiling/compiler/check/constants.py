@@ -73,7 +73,7 @@ def depends_on_width(question: str, name: str = "") -> ProbeError:
     """The error for a question about a register of unknown type."""
     return mismatch(
         f"{name or 'the value'} has no type here, and {question} depends on its width",
-        f"write {name}.as(int) or {name}.as(long); or give the program debug information",
+        f"write {name or 'VALUE'}.as(int) or {name or 'VALUE'}.as(long); or give the program debug information",
     )
 
 

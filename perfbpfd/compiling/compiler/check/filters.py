@@ -75,8 +75,7 @@ def _number_test(scope: Scope, value: Value, comparison: syntax.Comparison, cons
         raise depends_on_width(f"whether {comparison}", str(comparison.left))
     number = comparable_number(constant, value, scope.types, is_mask=operator == "&")
     if operator in _ORDERINGS:
-        is_sign_test = value.is_untyped and (operator, number) == (">=", 0)
-        return tree.NumberTest(operator, number, tree.Sign.SIGNED if is_sign_test else sign_of(value))
+        return tree.NumberTest(operator, number, sign_of(value))
     second = None
     if value.printer and value.printer.has_two_numberings and operator != "&":
         second = value.printer.second_constant(constant.text)

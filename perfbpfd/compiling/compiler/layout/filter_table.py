@@ -29,8 +29,8 @@ from perfbpfd.probes.language.values import Pattern
 # perf's numbers for its operations, and ours for patterns.
 OPERATIONS = {"==": 0, "!=": 1, ">": 2, ">=": 3, "<": 4, "<=": 5, "&": 6, "~": 10, "!~": 11}
 GROUP_BEGIN, GROUP_END, DONE = 7, 8, 9
-# Set in the operation's word if the constant is a negative number.
-NEGATIVE_CONSTANT = 1 << 63
+# Set in the operation's word if the test makes sense only for signed numbers.
+ASKS_FOR_SIGN = 1 << 63
 
 # Reading a string always ends it with a NUL, so a chunk has one byte fewer than its room.
 CHUNK_ROOM = STRING_SIZE
@@ -90,8 +90,8 @@ def _entry(node: Node, test: tree.Test) -> list[int]:
     operation = OPERATIONS[test.operator]
     if isinstance(test, tree.BytesTest):
         return [operation, *_pattern(node, test.pattern), *(_needle(test.needle) if test.can_search else ())]
-    if test.constant < 0:
-        operation |= NEGATIVE_CONSTANT
+    if test.constant < 0 or (test.operator, test.constant) == (">=", 0):
+        operation |= ASKS_FOR_SIGN
     return [operation, *(number & U64 for number in (test.constant, test.second) if number is not None)]
 
 

@@ -48,7 +48,7 @@ def _constants() -> dict[str, int]:
     return {
         **{f"{each.name}_MAP": each.value for each in MapId},
         **{f"SLOT_{each.name}": each.value for each in SlotState},
-        "NEGATIVE_CONSTANT": filter_table.NEGATIVE_CONSTANT,
+        "ASKS_FOR_SIGN": filter_table.ASKS_FOR_SIGN,
         "CHUNK_ROOM": filter_table.CHUNK_ROOM,
         "CHUNK_LENGTH": filter_table.CHUNK_LENGTH,
         "MOST_CHUNKS": filter_table.MOST_CHUNKS,

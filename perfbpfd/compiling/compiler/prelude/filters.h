@@ -4,8 +4,8 @@
 #define TABLE_IN_USE ((u64)&A->tables[(ONCE(A->bank) & 1) * (COUNT(A->tables) / 2)])
 #define TABLE(n) (((u64 *)table)[n])
 
-/* A number to compare without a sign. If the entry's constant is negative, the order is that of signed numbers. */
-#define IN_ORDER_OF(entry, number) ((u64)(number) ^ (TABLE(entry) & NEGATIVE_CONSTANT))
+/* A number to compare without a sign. If the entry asks for a sign, the order is that of signed numbers. */
+#define IN_ORDER_OF(entry, number) ((u64)(number) ^ (TABLE(entry) & ASKS_FOR_SIGN))
 
 /* 0 if the bytes at `place` fit a pattern, which has a pair of words for each of theirs: its content and its mask. */
 #define DIFFERENCE(place, bytes, pairs) ({ \

@@ -6,7 +6,7 @@ import bisect
 import ctypes
 import enum
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_ssize_t, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -138,6 +138,8 @@ _SIGNED_FORMS = (0x0D, 0x21)
 # The end of the addresses of a location that is no list.
 EVERYWHERE = (1 << 64) - 1
 _MOST_ORIGINS = 8
+# How far into its entry a name or a reference to the origin can lie.
+_FARTHEST_ATTRIBUTE = 40
 # DW_FORM_block1 and DW_FORM_exprloc
 _SHORT_BLOCK, _EXPRESSION = 0x0A, 0x18
 # DW_OP_addr and DW_OP_convert
@@ -198,6 +200,7 @@ class Entry:
         self.die = byref(die)
         # Where it lies in this process's memory, which tells it from all others.
         self.position: int = die.addr
+        self._unit: int = die.cu
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entry) and other.position == self.position
@@ -252,6 +255,18 @@ class Entry:
         if attribute and attribute.form == _SHORT_BLOCK and ctypes.string_at(attribute.valp, 1) < b"\x80":
             attribute.form = _EXPRESSION
         return attribute
+
+    def having_attribute_at(self, position: int, names: Iterable[At]) -> Iterator[Entry]:
+        """For a unit: the entries that would have one of these attributes at a position, if they began shortly before.
+
+        The true one is among them, if there is one. Any other is only bytes that look like an entry.
+        """
+        die, attribute, find = Die(cu=self._unit), _Attribute(), library().dwarf_attr
+        arguments = [(byref(die), name, byref(attribute)) for name in names]
+        for start in range(position - 1, max(position - _FARTHEST_ATTRIBUTE, self.position), -1):
+            die.addr, die.abbrev = start, None
+            if any(find(*each) and attribute.valp == position for each in arguments):
+                yield Entry(Die.from_buffer_copy(die))
 
     def has_own(self, name: At) -> bool:
         return self._attribute(name, is_own=True) is not None

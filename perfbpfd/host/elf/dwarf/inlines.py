@@ -7,6 +7,7 @@ the count of an inlined function is never known to be whole.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,10 +17,11 @@ from perfbpfd.host.elf.dwarf.entries import At, Entry, Tag
 from perfbpfd.host.elf.dwarf.search import DebugInfo
 from perfbpfd.host.elf.flow import Flow
 from perfbpfd.host.elf.instructions import Kind
-from perfbpfd.host.elf.spellings import without_template_arguments
+from perfbpfd.host.elf.spellings import spellings, without_spaces, without_template_arguments
 from perfbpfd.host.elf.symbols import Symbols
 
 _MOST_FLOWS_KEPT = 64
+_IN_C = re.compile(r"GNU C\d")
 _NO_BEGINNING = "nothing is left of its beginning"
 
 
@@ -55,22 +57,31 @@ class Inlines:
 
     def _has_own_name(self, function: Entry) -> bool:
         """Whether no other function has its name. In C++, those of an unnamed namespace lack a linkage name."""
-        return bool(function.linkage_name) or self._debug.qualified_name(function) == function.name
+        is_in_c = _IN_C.match(function.unit.text(At.PRODUCER))
+        return bool(function.linkage_name or is_in_c) or self._debug.qualified_name(function) == function.name
 
     def descriptions_by_path(self, path: str) -> set[Entry]:
         """The entries of all overloads and instances of a function, given its name with its scopes."""
         name = path.rpartition("::")[2]
         named = (each for ending in "\0<" for each in self._debug.named(name, ending) if each.tag == Tag.FUNCTION)
-        return {each for each in named if without_template_arguments(self._debug.qualified_name(each)) == path}
+        return {each for each in named if self._has_path(each, path)}
+
+    def _has_path(self, function: Entry, path: str) -> bool:
+        """A class is declared in many units, and a linkage name tells of it sooner than a walk through each."""
+        if spelling := spellings([function.linkage_name]).get(function.linkage_name):
+            return without_spaces(path) in spelling.forms
+        return without_template_arguments(self._debug.qualified_name(function)) == path
 
     def copies(self, descriptions: Iterable[Entry]) -> list[InlinedCopy]:
         """The copies of the function that these entries describe."""
-        seen = {each for description in descriptions for each in description.with_origins()}
+        sound = (each for each in descriptions if not each.origin or self._debug.is_real(each))
+        seen = {each for description in sound for each in description.with_origins()}
         waiting, entries = list(seen), list[Entry]()
         while waiting:
             function = waiting.pop()
-            is_prototype = function.has_own(At.DECLARATION) and not function.linkage_name.startswith("_")
-            if function.entry_address or (is_prototype and self._debug.qualified_name(function) == function.name):
+            # Nothing completes a body, nor a prototype in C.
+            is_prototype = function.has_own(At.DECLARATION) and _IN_C.match(function.unit.text(At.PRODUCER))
+            if function.entry_address or is_prototype:
                 continue
             for entry in self._debug.completing(function) - seen:
                 seen.add(entry)
@@ -79,7 +90,8 @@ class Inlines:
         # Each unit that has a function of C++ describes it, and the linker has kept one body for all.
         describing: dict[int, Entry] = {}
         found = []
-        for entry in sorted(entries, key=lambda each: each.position):
+        entries = sorted(filter(self._debug.is_real, entries), key=lambda each: each.position)
+        for entry in entries:
             outer = next((each for each in self._debug.around(entry) if each.tag == Tag.FUNCTION), None)
             start = next((span.start for span in outer.ranges()), 0) if outer else 0
             is_kept = start in self._symbols.at_address or (self._symbols.extent_around(start) or (-1,))[0] == start

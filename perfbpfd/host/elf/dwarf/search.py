@@ -1,7 +1,7 @@
 """Finding entries without reading all the others: by name, by address, or by what they refer to.
 
-A name or a reference is a few known bytes, and a search for bytes runs at the speed of memory. Only the entries on the
-way from a unit to such bytes are then parsed, and the one that holds them is checked.
+A name or a reference is a few known bytes, and a search for bytes runs at the speed of memory. An entry that has them
+begins shortly before. Only a walk from its unit on proves that it does, so that is left for those that are used.
 """
 
 from __future__ import annotations
@@ -26,6 +26,8 @@ _MOST_DEPTH = 256
 # In the table of abbreviations: DW_AT_abstract_origin or DW_AT_specification, with a form that reaches another unit.
 _REFERS_ACROSS_UNITS = re.compile(rb"[\x31\x47](\x10|\xa0\x3e|\x1c)")
 _SCOPES = (Tag.NAMESPACE, Tag.STRUCT, Tag.CLASS, Tag.UNION, Tag.ENUM)
+_NAMES, _ORIGINS = (At.NAME, At.LINKAGE_NAME, At.OLD_LINKAGE_NAME), (At.ABSTRACT_ORIGIN, At.SPECIFICATION)
+_SHORT_NAME, _LONGEST_PREFIX = 8, 256
 # The sections that an entry's number can lead to.
 _OWN, _SHARED, _TYPE_UNITS, _SECTIONS = range(4)
 
@@ -101,13 +103,15 @@ class _File:
             path.append(children[earlier - 1])
         return path
 
-    def holding(self, needle: bytes, memory: range) -> Iterator[Entry]:
-        """The entries that have these bytes, for whatever purpose."""
-        last = None
+    def text_before(self, position: int) -> bytes:
+        """What comes before a position in its string, backwards."""
+        start = max(position - _LONGEST_PREFIX, self.strings.start)
+        return ctypes.string_at(start, position - start).rpartition(b"\0")[2][::-1]
+
+    def holding(self, needle: bytes, memory: range, attributes: tuple[At, ...]) -> Iterator[Entry]:
+        """What seem to be the entries in which one of these attributes begins with these bytes."""
         for position in _positions(needle, memory):
-            if (found := self.path_to(position)[-1]) != last:
-                last = found
-                yield self.at(found)
+            yield from self.at(self.unit_around(position)[1]).having_attribute_at(position, attributes)
 
 
 class DebugInfo:
@@ -142,6 +146,11 @@ class DebugInfo:
         """The entries that one lies in, from the innermost to its unit."""
         file = self._file_of(entry)
         return [file.at(position) for position in reversed(file.path_to(entry.position)[:-1])] if file else []
+
+    def is_real(self, entry: Entry) -> bool:
+        """Whether what a search has found is an entry, and not only looks like one."""
+        file = self._file_of(entry)
+        return file is None or file.path_to(entry.position)[-1] == entry.position
 
     def qualified_name(self, entry: Entry) -> str:
         """Its name after those of its namespaces and classes."""
@@ -183,7 +192,7 @@ class DebugInfo:
         """The entries that may refer to a string: by its offset, or by its number in their unit's table."""
         offset = (position - owner.strings.start).to_bytes(4, "little")
         for file in dict.fromkeys((self._own, owner)):
-            yield from file.holding(offset, file.entries)
+            yield from file.holding(offset, file.entries, _NAMES)
         tables = owner.section("str_offsets") if owner is self._own else range(0)
         for at in (found - tables.start for found in _positions(offset, tables)):
             last = bisect.bisect(self._units_by_strings, at, key=lambda each: each[0]) - 1
@@ -192,11 +201,11 @@ class DebugInfo:
             while last >= 0 and self._units_by_strings[last][0] == base and not at % 4:
                 number = (at - self._units_by_strings[last][0]) // 4
                 needle = number.to_bytes(max((number.bit_length() + 7) // 8, 1), "little")
-                yield from owner.holding(needle, self._units_by_strings[last][1])
+                yield from owner.holding(needle, self._units_by_strings[last][1], _NAMES)
                 last -= 1
 
     def named(self, name: str, ending: str = "\0") -> Iterator[Entry]:
-        """The entries with this name or linkage name. With the `ending` "<", those of a template's instances."""
+        """What seem to be the entries with this name or linkage name. The `ending` "<" finds a template's instances."""
         text, seen = (name + ending).encode(errors="replace"), set[Entry]()
 
         def those_with_it(entries: Iterator[Entry]) -> Iterator[Entry]:
@@ -207,15 +216,14 @@ class DebugInfo:
                     yield entry
 
         for owner in self._files:
-            # A linker keeps a string once, and that may be as the end of a longer one.
-            places = list(_positions(text, owner.strings))
-            places.sort(key=lambda at: at > owner.strings.start and ctypes.string_at(at - 1, 1) != b"\0")
-            for position in places:
-                known = len(seen)
+            # A linker keeps a string once, and that may be as the end of a longer one: the first, if read backwards.
+            for position in sorted(_positions(text, owner.strings), key=owner.text_before):
                 yield from those_with_it(self._using_string(owner, position))
-                if len(seen) > known and ending == "\0":
+                if ending == "\0" and any(self.is_real(each) for each in seen if self._file_of(each) is owner):
                     break
-            yield from those_with_it(owner.holding(text, owner.entries))
+            # A short name, and any of Go's, may stand in the entry itself.
+            if len(text) <= _SHORT_NAME or not any(map(self.is_real, seen)):
+                yield from those_with_it(owner.holding(text, owner.entries, _NAMES))
 
     @cached_property
     def _refers_across_units(self) -> bool:
@@ -228,16 +236,18 @@ class DebugInfo:
         return len(self._files) > 1 or any(self._own.at(at).tag == Tag.PARTIAL_UNIT for _, at in self._own.units[:1])
 
     def completing(self, entry: Entry) -> set[Entry]:
-        """The entries whose origin this one is."""
+        """What seem to be the entries whose origin this one is."""
         owner = self._file_of(entry)
         if owner is None:
             return set()
         unit, _ = owner.unit_around(entry.position)
         distance = entry.position - unit.start
         shortest = 1 if len(unit) < 1 << 8 else 2 if len(unit) < 1 << 16 else 4
-        found = set(owner.holding(distance.to_bytes(shortest, "little"), unit))
+        found = set(owner.holding(distance.to_bytes(shortest, "little"), unit, _ORIGINS))
         if self._is_compacted:
-            found.update(owner.holding(_leb128(distance), unit))
-        for file in dict.fromkeys((self._own, owner)) if self._refers_across_units else ():
-            found.update(file.holding(entry.offset.to_bytes(4, "little"), file.entries))
+            found.update(owner.holding(_leb128(distance), unit, _ORIGINS))
+        # GCC declares a method in each unit that needs it, and no other unit refers to that.
+        is_local = entry.has_own(At.DECLARATION) and entry.unit.text(At.PRODUCER).startswith("GNU ")
+        for file in dict.fromkeys((self._own, owner)) if self._refers_across_units and not is_local else ():
+            found.update(file.holding(entry.offset.to_bytes(4, "little"), file.entries, _ORIGINS))
         return {each for each in found if each.origin == entry}

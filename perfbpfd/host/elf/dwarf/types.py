@@ -47,7 +47,7 @@ class ProgramTypes:
             if entry.tag not in (Tag.VARIABLE, Tag.MEMBER):
                 continue
             for each in (entry, *(self._debug.completing(entry) if not entry.has_own(At.LOCATION) else ())):
-                if each.static_address == symbol.address:
+                if each.static_address == symbol.address and self._debug.is_real(each):
                     return self.of(each)
         return None
 
@@ -140,7 +140,7 @@ class ProgramTypes:
         """The type of this name, with its scopes or without. Raises ProbeError if several differ."""
         last_part = re.split(r"::(?![^<]*>)", name)[-1]
         candidates = (each for each in self._debug.named(last_part) if each.tag in tags)
-        defined = (each for each in candidates if not each.has_own(At.DECLARATION))
+        defined = (each for each in candidates if not each.has_own(At.DECLARATION) and self._debug.is_real(each))
         matching = (each for each in defined if f"::{self._debug.qualified_name(each)}".endswith(f"::{name}"))
         found = list(itertools.islice(matching, _MOST_DEFINITIONS))
         if len({self._shape(each) for each in found}) > 1:
