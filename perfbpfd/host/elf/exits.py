@@ -7,6 +7,7 @@ breakpoints go on the return instructions, or else on the instructions that the 
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Collection
 from typing import NamedTuple
@@ -51,14 +52,16 @@ class ExitFinder:
         """Those of the function at `start`, but for the calls that it passes on to `handed_to`. Raises Unsafe."""
         try:
             exits = self._at_return_instructions(start, handed_to)
+            if may_share or not exits.are_shared:
+                return exits
+            problem = "it ends by jumping to another function, whose other callers would count too"
         except (Unsafe, Undecodable) as error:
-            try:
-                exits = self._in_callers(start)
-            except (Unsafe, Undecodable):
-                raise Unsafe(str(error)) from None
-        if exits.are_shared and not may_share:
-            raise Unsafe("it ends by jumping to another function, whose other callers would count too")
-        return exits
+            problem = str(error)
+        with contextlib.suppress(Unsafe, Undecodable):
+            exits = self._in_callers(start)
+            if not handed_to and (may_share or not exits.are_shared):
+                return exits
+        raise Unsafe(problem)
 
     def _at_return_instructions(self, start: int, handed_to: Collection[int]) -> Exits:
         """Those of a function, of its cold parts and of the functions that it ends by jumping to."""
@@ -91,7 +94,9 @@ class ExitFinder:
             if self._callers.is_reached_unseen(callee) or self._code.has_frame_at(callee):
                 raise Unsafe("its callers are not all known")
             for piece in self._callers.pieces_reaching(callee):
-                after_calls += (piece.instructions[at].end for at, target in piece.calls.items() if target == callee)
+                ends = (piece.instructions[at].end for at, target in piece.calls.items() if target == callee)
+                # A call at the very end is one that does not return.
+                after_calls += (end for end in ends if end < piece.end)
                 if piece.start not in seen and any(jump.target == callee for jump in piece.jumps):
                     seen.add(piece.start)
                     waiting.append(piece.start)
@@ -100,7 +105,16 @@ class ExitFinder:
         if not after_calls:
             raise Unsafe("it has no known caller")
         self._need_breakpoints(after_calls)
-        return Exits(tuple(after_calls), ExitKind.IN_CALLER, are_shared=True)
+        is_shared = len(seen) > 1 or any(map(self._may_be_jumped_to, after_calls))
+        return Exits(tuple(after_calls), ExitKind.IN_CALLER, is_shared)
+
+    def _may_be_jumped_to(self, address: int) -> bool:
+        piece = self._code.piece_around(address)
+        # Another part of the function may jump into this one.
+        if self._code.has_frame_at(piece.start):
+            return True
+        jumps = (jump for each in self._code.with_own_parts(piece) for jump in (*each.jumps, *each.inner_jumps))
+        return any(jump.target in (address, Pointer.TABLE) for jump in jumps)
 
     def _need_breakpoints(self, addresses: Collection[int]) -> None:
         for address in addresses:

@@ -159,10 +159,11 @@ class PerfEvent(Source):
         sample_type = functools.reduce(operator.or_, (term.sample_type for term in asked.values()), 0)
         if not asked.keys().isdisjoint(_OF_AN_ADDRESS):
             sample_type |= perf.SAMPLE_ADDR
-        for name, term in asked.items():
-            if event.name in _SOFTWARE and term.field in _FIELDS_OF_HARDWARE:
-                message = f"{name} comes from hardware, so {event.name} has none"
-                raise ProbeError(Reason.MISMATCH, message, "sample an event of the CPU's, or leave the term out")
+        warnings = tuple(
+            f"{name} comes from hardware, so {event.name} always has the same"
+            for name, term in asked.items()
+            if event.name in _SOFTWARE and term.field in _FIELDS_OF_HARDWARE
+        )
         registers = CONVENTIONS[facts.machine]
         # The context is the registers, then the period, then the address.
         operands: dict[str, Operand] = {
@@ -176,7 +177,7 @@ class PerfEvent(Source):
             identity = f"{target}{cpu}" + (f" with {sample_type:#x}" if sample_type else "")
             opener = partial(perf.open_event, event.attr(sample_type), cpu)
             point = AttachPoint(identity, bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
-            return Site(event.name, point, terms=operands)
+            return Site(event.name, point, terms=operands, warnings=warnings)
 
         return Matches([site(cpu) for cpu in facts.online_cpus])
 
