@@ -118,6 +118,7 @@ def test_awkward_functions_count_once_and_keep_working(start, tmp_path, machine)
         counted: {{uprobe: {counted}, labels: [function]}}
         timed: {{uprobe: {timed}, labels: [function], latency: }}
         results: {{uretprobe: "{program}:measures", sum: retval.as(long)}}
+        spans: {{uprobe: "{program}:searches", latency: {{until: {{uretprobe: "{program}:measures"}}}}}}
         kept: {{uprobe: "{program}:halves", labels: [arg1]}}
         changed: {{uprobe: "{program}:halves", labels: [arg0]}}
         looping: {{uprobe: "{program}:halves", latency: }}
@@ -133,6 +134,7 @@ def test_awkward_functions_count_once_and_keep_working(start, tmp_path, machine)
     returns = {"locked": 20, "dispatch": 36, "relays": 18, "measures": 20, "is_called_from_here": 20}
     assert metrics.by("timed_seconds_count", "function") == returns
     assert (metrics.value("results_total"), metrics.by("kept_total", "arg1")) == (80, {"7": 20})
+    assert metrics.value("spans_seconds_count") == 20
     assert metrics.state("changed") == metrics.state("looping") == ("failed", "mismatch")
     assert metrics.state("endless") == metrics.state("escaping") == ("failed", "unsafe")
     assert metrics.by("by_glob_total", "function") == {"searches": 20} and skipped(metrics) == {"by_glob"}
@@ -194,14 +196,14 @@ def test_inlined_copies_are_counted_with_their_arguments_but_not_timed(start, co
         charges: {{uprobe: "{program}:charge"}}
         cents: {{uprobe: "{program}:charge", sum: args.cents}}
         by_position: {{uprobe: "{program}:charge", sum: arg0}}
-        refunds: {{uprobe: "{program}:refund", sum: args.cents}}
+        refunds: {{uprobe: "{program}:refund"}}
         timed: {{uprobe: "{program}:charge", latency: }}
         body: {{uprobe: "{program}:charge+0", latency: }}
     """)
     run(program)
     metrics = daemon.scrape()
     totals = [metrics.value(f"{name}_total") for name in ("charges", "cents", "by_position", "refunds")]
-    assert totals == [1000, sum(range(900)) + 100, sum(range(900)) + 100, 1800], daemon.log
+    assert totals == [1000, sum(range(900)) + 100, sum(range(900)) + 100, 900], daemon.log
     assert metrics.state("timed") == ("failed", "mismatch") and metrics.value("body_seconds_count") == 100
     assert skipped(metrics) == {"charges", "cents", "by_position", "refunds"}
 

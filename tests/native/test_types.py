@@ -34,6 +34,23 @@ AS_DEBIAN_DOES = (
 )
 
 
+CHANGED = """
+volatile long seen;
+__attribute__((noinline)) int save(long n) { seen += n; return n % 4 ? -1 : 0; }
+__attribute__((noinline)) static int ignored(long n) { seen ^= n; return n % 4 ? -1 : 0; }
+__attribute__((noinline)) static int used(long n) { seen -= n; return n % 4 ? -1 : 0; }
+__attribute__((noinline)) static void put(int unused, long length) { seen += length; }
+__attribute__((noinline)) void reserve(long size, char *at, long n) { size += 16; seen += size + at[n]; seen ^= size; }
+int (*volatile saving)(long) = save;
+void (*volatile reserving)(long, char *, long) = reserve;
+int main(int argc, char **argv)
+{
+    for (long i = 0; i < 100 * argc; i++)
+        saving(i), ignored(i), seen += used(i), put(4096, i), reserving(100, *argv, 0);
+}
+"""
+
+
 @pytest.fixture
 def built(tmp_path):
     """Builds a workload with a command, and gives its path."""
@@ -78,7 +95,7 @@ def test_c(start, built, command, afterwards):
     assert "price is a double" in daemon.log and "did you mean args.quantity" in daemon.log
 
 
-@pytest.mark.parametrize("command", ["g++ -g -O2", "clang++ -std=c++17 -g -O0 -fstandalone-debug"])
+@pytest.mark.parametrize("command", ["g++ -g -O2", "clang++ -std=c++17 -g -O0"])
 def test_cxx(start, built, command):
     program = built("carts.cc", command)
     daemon = start(f"""
@@ -87,6 +104,8 @@ def test_cxx(start, built, command):
           filter: args.size == Large, args.this.name ~ "a name*"
           labels: [args.item, args.note, args.copied, args.count, args.this.owner]
         made: {{uprobe: "{program}:shop::Cart::add", gauge: "global(shop::Cart::made)"}}
+        doubled: {{uprobe: "{program}:shop::doubles", labels: {{before: args.number, after: exit(args.number)}}}}
+        whole: {{uprobe: "{program}:shop::Cart::add", labels: [retval]}}
         cast: {{uprobe: "{program}:shop::Cart::add", labels: [arg1.as(shop::Cart).owner]}}
     """)
     run(program)
@@ -94,6 +113,8 @@ def test_cxx(start, built, command):
     assert metrics.state("adds") == ("attached", ""), daemon.log
     adds = only_series(metrics, "adds", "item", "note", "copied", "count", "owner")
     assert adds == ("pear", "ripe", "copy", "-1", "-7", 5) and metrics.value("made") == 12
+    assert only_series(metrics, "doubled", "before", "after") == ("-7", "-14", 1)
+    assert metrics.state("whole") == ("failed", "mismatch")
     assert metrics.by("cast_total", "owner") == {"-7": 20}
 
 
@@ -120,12 +141,36 @@ def test_go(start, built, options):
           uprobe: {program}:main.(*Parcel).Send
           filter: retval < 0, retval[1] == 0, arg5 == -2
           labels: [args.city, args.span.To, args.count, args.parcel.Label, global(main.Sent).Weight]
+        weighs: {{uprobe: "{program}:main.weigh", labels: [retval]}}
+        names: {{uprobe: "{program}:main.name", labels: {{plain: retval, decoded: str(retval)}}}}
     """)
     run(program)
     assert daemon.scrape().state("sends") == ("attached", ""), daemon.log
+    assert only_series(daemon.scrape(), "weighs", "retval") == ("-4", 1)
+    assert only_series(daemon.scrape(), "names", "plain", "decoded") == ("north", "north", 1)
     assert only_series(daemon.scrape(), "sends", "city", "To", "count", "Label", "Weight") == (
         ("OSLO", "-9", "-2", "nnn", "-3", 20)
     )
+
+
+@pytest.mark.parametrize("command", ["clang -g -O2", "clang -g -O0", "gcc -g -O2 -flto"])
+def test_what_the_compiler_has_dropped_or_changed_is_right_or_refused(start, built, tmp_path, command):
+    (tmp_path / "changed.c").write_text(CHANGED)
+    program = built(tmp_path / "changed.c", command)
+    daemon = start(f"""
+        saves: {{uprobe: "{program}:save", filter: retval < 0}}
+        sizes: {{uprobe: "{program}:reserve", sum: args.size}}
+        lengths: {{uprobe: "{program}:put", sum: args.length}}
+        used: {{uprobe: "{program}:used", filter: retval < 0}}
+        ignored: {{uprobe: "{program}:ignored", filter: retval < 0}}
+        first: {{uprobe: "{program}:put", sum: arg0}}
+    """)
+    run(program)
+    metrics = daemon.scrape()
+    right = {"saves": 75, "sizes": 10000, "lengths": 4950, "used": 75, "ignored": 75, "first": 409600}
+    refused = set() if "-O0" in command else {"ignored", "first"}
+    assert {name for name in right if metrics.state(name) == ("failed", "mismatch")} == refused, daemon.log
+    assert all(metrics.value(f"{name}_total") == right[name] for name in right.keys() - refused)
 
 
 def test_without_types_a_doubtful_number_is_refused_or_booked(start, built):

@@ -17,6 +17,8 @@ struct Cart : Owned {
 };
 int Cart::made = 12;
 
+KEEP void doubles(int &number) { number *= 2; }
+
 std::string Cart::add(const std::string &item, std::string_view note, std::string copied, Size size, int count)
 {
     items += count;
@@ -29,6 +31,9 @@ int main(int argc, char **)
 {
     shop::Cart cart;
     char note[] = "ripe, and more";
+    int number = -7 * argc;
+    shop::doubles(number);
+    seen = number;
     for (int i = 0; i < 20; i++)
         cart.add("pear", std::string_view(note, 3 + argc), "copy", i < 5 ? shop::Size::Large : shop::Size::Small, -argc);
 }

@@ -19,7 +19,15 @@ func (parcel *Parcel) Send(price float64, city string, span Span, count int32) (
 	return count, nil
 }
 
+//go:noinline
+func weigh(grams int16) (float64, int16) { return 1.5, grams }
+
+//go:noinline
+func name() string { return "north" }
+
 func main() {
+	weigh(-4)
+	name()
 	parcel := &Parcel{-9, strings.Repeat("n", 3)}
 	for i := 0; i < 20; i++ {
 		parcel.Send(1.5, strings.ToUpper("oslo"), Span{7, -9}, -2)

@@ -28,6 +28,7 @@ APART int parse(int n)
 // The only caller of its target, which it jumps to.
 APART static int checked(int n) { return n % 5 ? n : throw std::range_error("fifth"); }
 APART int forwards(int n) { return checked(n + 1); }
+int (*volatile forwarding)(int) = forwards;
 
 // It returns from its handler too.
 APART int recovers(int n)

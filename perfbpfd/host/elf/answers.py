@@ -64,7 +64,9 @@ class Function:
     shared_with: tuple[tuple[str, ...], ...] = ()
     # The number of its entry in the debug information, if it is an inlined copy.
     inlined_copy: int = 0
-    # It is in a clone or an inlined copy, whose registers are not those of a call.
+    # The compiler may have changed how its body is called.
+    is_clone: bool = False
+    # It is in an inlined copy, or in a clone that the user has not named. Its registers are not those of a call.
     has_moved_arguments: bool = False
     # As in AttachPoint.
     waits_for_start: bool = False
@@ -85,7 +87,8 @@ class TypeKind(enum.Enum):
     POINTER = enum.auto()
     ARRAY = enum.auto()
     STRUCT = enum.auto()
-    # void, a function, a float: nothing that can be read.
+    # These two cannot be read. A float has a register of its own kind, and the other is void, a function and the like.
+    FLOAT = enum.auto()
     OTHER = enum.auto()
 
 
@@ -105,6 +108,7 @@ class TypeInfo:
     # For a struct: the number by which to ask for its members.
     entry: int = 0
     text: tuple[int, int] | None = None
+    is_reference: bool = False
 
 
 @frozen
@@ -151,6 +155,8 @@ class Parameter:
     name: str
     type: TypeInfo
     slices: tuple[Slice, ...] = ()
+    # Its callers may pass nothing for it, so the later ones may have moved up.
+    may_be_dropped: bool = False
 
 
 @frozen

@@ -12,11 +12,13 @@ from perfbpfd.host.elf.aliases import Aliases
 from perfbpfd.host.elf.answers import ExitKind, Function, Needs, Returns
 from perfbpfd.host.elf.callers import Callers
 from perfbpfd.host.elf.code import Disassembly, Undecodable, Unsafe
+from perfbpfd.host.elf.dwarf.search import DebugInfo
 from perfbpfd.host.elf.entries import Entry, EntryFinder
 from perfbpfd.host.elf.exits import ExitFinder, Exits
 from perfbpfd.host.elf.hazards import copies_its_code
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.matching import Match, Matcher
+from perfbpfd.host.elf.results import Results
 from perfbpfd.host.elf.symbols import Symbols
 from perfbpfd.kernel.elf_structs import PF_X
 
@@ -34,7 +36,15 @@ def _unasked_suffix(body: Match) -> str:
 class Bodies:
     """Places breakpoints in the functions of one binary. Its methods raise ProbeError."""
 
-    def __init__(self, image: Image, symbols: Symbols, matcher: Matcher, code: Disassembly, aliases: Aliases) -> None:
+    def __init__(
+        self,
+        image: Image,
+        symbols: Symbols,
+        matcher: Matcher,
+        code: Disassembly,
+        aliases: Aliases,
+        debug: DebugInfo | None,
+    ) -> None:
         self._image = image
         self._symbols = symbols
         self._matcher = matcher
@@ -42,6 +52,7 @@ class Bodies:
         self._aliases = aliases
         self._callers = Callers(image, symbols, code)
         self._entries = EntryFinder(code, symbols, image.machine)
+        self._results = Results(image, symbols, code, self._callers, debug)
         self._exits = ExitFinder(code, symbols, self._callers)
 
     def _wholes(self, group: Sequence[Match]) -> list[Match]:
@@ -136,6 +147,7 @@ class Bodies:
                 shares_exits=exits.are_shared,
                 changed_registers=entry.changed_registers,
                 identity=self._matcher.identity_of(body.symbol),
+                is_clone=bool(_OTHER_ARGUMENTS.search(body.symbol.name.partition(".")[2])),
                 has_moved_arguments=bool(_OTHER_ARGUMENTS.search(_unasked_suffix(body))),
             )
             for entry in entries
@@ -164,6 +176,9 @@ class Bodies:
                 f"count or time it only; or name {body.symbol.name} to read that clone's registers as they are",
                 f"{body.shown}+0 is the original alone, if there is one",
             )
+        if needs.reads_result and self._results.may_be_dropped(body.symbol.address):
+            message = f"the result of {body.shown} may be optimised out, since no caller is seen to use it"
+            raise ProbeError(Reason.MISMATCH, message, "count or time it only")
 
     def _exits_of(self, body: Match, entries: Sequence[Entry], needs: Needs, handed_to: Collection[int]) -> Exits:
         start, is_paired = body.symbol.address, needs.returns is Returns.PAIRED

@@ -150,8 +150,13 @@ class Disassembly:
 
     def written_by(self, address: int) -> set[str]:
         """The registers that the instruction at an address may change."""
-        written = self.machine.written_registers(self._image.read(address, LONGEST_INSTRUCTION))
-        return set(CONVENTIONS[self._image.machine].offsets) if written is None else written
+        used = self.machine.registers_used(self._image.read(address, LONGEST_INSTRUCTION))
+        return used[1] if used else set(CONVENTIONS[self._image.machine].offsets)
+
+    def read_by(self, address: int) -> set[str]:
+        """Those that it is known to read."""
+        used = self.machine.registers_used(self._image.read(address, LONGEST_INSTRUCTION))
+        return used[0] if used else set()
 
     def makes_frame(self, address: int) -> bool:
         """Whether the arm64 function at an address ever moves the stack pointer down."""

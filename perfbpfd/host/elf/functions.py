@@ -33,7 +33,7 @@ class FunctionFinder:
         self._path = path
         self.code = Disassembly(image, symbols)
         aliases = Aliases(image, symbols, matcher)
-        self._bodies = Bodies(image, symbols, matcher, self.code, aliases)
+        self._bodies = Bodies(image, symbols, matcher, self.code, aliases, debug)
         self._inlined = InlinedCalls(debug, self.code, symbols, aliases, self._bodies) if debug else None
 
     def find(self, pattern: str, needs: Needs, most: int) -> Functions:

@@ -85,10 +85,13 @@ class Machine:
         reads_only = ("cmp", "test", "push", "st", "cb", "tb", "tst")
         return next((each for each in writes if not each.mnemonic.startswith(reads_only)), None)
 
-    def written_registers(self, code: bytes) -> set[str] | None:
-        """The registers that the instruction at the start of some code changes, or None if it is not known."""
+    def registers_used(self, code: bytes) -> tuple[set[str], set[str]] | None:
+        """The registers that the instruction at the start of some code reads, and those that it changes, if known."""
         for instruction in self._detailed_decoder.disasm(code, 0, count=1):
-            return {whole_register(instruction.reg_name(number)) for number in instruction.regs_access()[1]}
+            read, written = (
+                {whole_register(instruction.reg_name(n)) for n in each} for each in instruction.regs_access()
+            )
+            return read, written
         return None
 
     def follows_epilogue(self, before: Sequence[Instruction]) -> bool:

@@ -10,7 +10,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import signed
 from perfbpfd.probes.decoders.string import STRING, is_string
 from perfbpfd.probes.language.access import Types
-from perfbpfd.probes.language.types import Int, Pointer, Struct, StructInPieces, Variable
+from perfbpfd.probes.language.types import Array, Int, Pointer, Struct, StructInPieces, Variable
 from perfbpfd.probes.language.values import Names, Printer, Shown, Value
 
 # The share of an enum's names that must have a prefix for it to be left out.
@@ -53,7 +53,7 @@ class Named(Printer):
 
     def show(self, raw: int, names: Names) -> Shown:
         number = signed(raw)
-        return next((name for name, value in self.table if value == number), str(number))
+        return next((name for name, value in self.table if value in (number, raw)), str(number))
 
     def constants(self) -> Iterable[tuple[str, int]]:
         return self.table
@@ -97,7 +97,8 @@ def by_type(types: Types, value: Value) -> Value:
         raise mismatch(f"{type_.spelling} has no type", "give it one, as in .as(int) or .as(u64), or use str()")
     struct = type_.struct if isinstance(type_, StructInPieces) else type_
     fields = ", ".join(member.name for member in struct.members()) if isinstance(struct, Struct) else ""
+    of_array = "pick an element, as in [0], or use str() or inet()" if isinstance(type_, Array) else ""
     raise mismatch(
         f"a value of type {type_.spelling} is neither a number nor a string",
-        f"pick a field: {fields:.300}" if fields else "pick an element, as in [0], or use str() or inet()",
+        f"pick a field: {fields:.300}" if fields else of_array,
     )

@@ -77,6 +77,15 @@ def load(address: nodes.Word, type_: Type) -> Value:
     return typed(nodes.Load(address, type_.size), type_)
 
 
+def refers_to_number(type_: Type) -> bool:
+    return isinstance(type_, Pointer) and type_.is_reference and isinstance(type_.target, Int | Pointer)
+
+
+def referred_to(value: Value) -> Value:
+    """The number behind a reference. Any other value stays as it is."""
+    return load(value.word, pointed_to(value.type)) if refers_to_number(value.type) else value
+
+
 def in_pieces(pieces: Sequence[Piece], type_: Type, offset: int = 0) -> Value | None:
     """The value that begins at an offset in some pieces. None if they lack it."""
     inside = [replace(each, start=each.start - offset) for each in pieces]

@@ -25,6 +25,8 @@ class Pointer:
     target: Type
     spelling: str
     size: int = 8
+    # As in C++ and Rust. One to a number stands for that number.
+    is_reference: bool = False
 
 
 @frozen

@@ -135,8 +135,8 @@ class Site:
     positional: tuple[Operand, ...] = ()
     terms: Mapping[str, Operand] = field(default_factory=dict)
     retval: Operand | None = None
-    # The registers that may hold further parts of the result: `retval[1]` and so on.
-    more_results: tuple[Operand, ...] = ()
+    # The registers that may hold parts of the result: `retval[0]`, `retval[1]` and so on.
+    result_words: tuple[Operand, ...] = ()
     # A number that each exit gives too for the same call, and that differs in all other calls under way.
     # Without it, that is the address of the task.
     call_id: Operand | None = None

@@ -33,7 +33,7 @@ class ProgramTypes:
         if info.kind is TypeKind.INTEGER:
             return Int(info.size, info.is_signed, info.spelling, info.enumerators, info.is_character)
         if info.kind is TypeKind.POINTER and info.target:
-            return Pointer(self.of(info.target), info.spelling)
+            return Pointer(self.of(info.target), info.spelling, is_reference=info.is_reference)
         if info.kind is TypeKind.ARRAY and info.target:
             return Array(self.of(info.target), info.length, info.spelling)
         if info.kind is TypeKind.STRUCT:

@@ -64,15 +64,14 @@ def _site(function: Function, call: UserCall, copy: Copy, registers: Registers, 
     if function.inlined_copy:
         # Several copies may begin at one instruction, and each is a call.
         entry = replace(entry, identity=f"{entry.identity}:{function.inlined_copy}")
-    retval, *more_results = call.results()
     return Site(
         function.name,
         entry,
         _exits(function, copy, registers, is_linkable),
         positional=call.positional(),
         terms={"ip": instruction_pointer(registers, function.address - function.start), "caller": caller},
-        retval=retval,
-        more_results=tuple(more_results),
+        retval=call.result,
+        result_words=call.result_words(),
         call_id=user_calls.call_id(function, registers, user_calls.ENTRY),
         is_go=function.is_go,
         program_types=call.types,

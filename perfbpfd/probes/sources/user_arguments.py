@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property, partial
 
 from perfbpfd.base.errors import mismatch
@@ -11,10 +12,10 @@ from perfbpfd.kernel.registers import Registers
 from perfbpfd.probes.language import access
 from perfbpfd.probes.language.access import Operand, Types
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.probes.language.types import REGISTER, RESULT_REGISTER, UINT64, Int, Type
+from perfbpfd.probes.language.types import REGISTER, RESULT_REGISTER, UINT64, Int, Opaque, Piece, Type
 from perfbpfd.probes.language.values import Value
-from perfbpfd.probes.sources.base import Source, unreadable, word_at
-from perfbpfd.probes.sources.calls import argument_at
+from perfbpfd.probes.sources.base import Source, word_at
+from perfbpfd.probes.sources.calls import argument_at, register
 from perfbpfd.probes.sources.program_types import ProgramTypes, pieces_of, signature
 
 _NO_TYPES = "no debug information has it; build with -g, or install the debug symbols and reload"
@@ -51,7 +52,7 @@ class UserCall:
 
     def _parameter(self, parameter: Parameter, _: Types, type_: Type | None = None) -> Value:
         place, type_ = self._place, type_ or self.types.of(parameter.type)
-        if parameter.type.kind is TypeKind.OTHER:
+        if parameter.type.kind in (TypeKind.FLOAT, TypeKind.OTHER):
             raise mismatch(
                 f"{parameter.name} is a {type_.spelling}, and only integers, pointers and strings can be read"
             )
@@ -60,7 +61,9 @@ class UserCall:
         if value is None:
             where = "in an inlined copy of" if place.inlined_copy else "in"
             hint = f"{place.name}+0 is only the calls of the function's own body" if place.has_moved_arguments else ""
-            raise mismatch(f"{parameter.name} is optimised out {where} {place.name}", hint)
+            raise mismatch(
+                f"{parameter.name} is optimised out {where} {place.name}, or its place at the entry is not known", hint
+            )
         return value
 
     def _need_unchanged(self, name: str, *registers: str) -> None:
@@ -82,11 +85,22 @@ class UserCall:
         if place.has_moved_arguments:
             return self._as_in_original(position, where, types)
         self._need_unchanged(f"arg{position}", where.partition("+")[0])
+        self._need_none_dropped(position, where)
         known = self.prototype.in_registers.get(where) if self.prototype and place.is_entry else None
         type_ = _as_number(known[1]) if known else REGISTER
         return (word_at(registers.offsets[where], type_) if place.is_go else argument_at(registers, position, type_))(
             types
         )
+
+    def _need_none_dropped(self, position: int, where: str) -> None:
+        """Raise ProbeError if a parameter before the one in this register may not have been passed."""
+        for parameter in self.prototype.parameters if self.prototype and self._place.is_entry else ():
+            if any(part.register == where for part in parameter.slices):
+                return
+            if parameter.may_be_dropped and parameter.type.kind is not TypeKind.FLOAT:
+                lost = parameter.name or "a parameter"
+                message = f"{self._place.name} may have lost {lost}, so arg{position} may be another"
+                raise mismatch(message, "read the argument by its name", f"it is: {self.signature}")
 
     def _as_in_original(self, position: int, where: str, types: Types) -> Value:
         """The parameter that a call of the function itself has at this position, wherever it is here."""
@@ -102,25 +116,44 @@ class UserCall:
             f"{place.name}+0 is the original alone, if there is one",
         )
 
-    def results(self) -> list[Operand]:
-        """`retval`, then `retval[1]` and so on."""
+    @property
+    def _result_registers(self) -> tuple[str, ...]:
         registers = self._registers
-        names = registers.go_words if self._place.is_go else (registers.result, registers.second_result)
-        return [partial(self._result, position, registers.offsets[name]) for position, name in enumerate(names)]
+        return registers.go_words if self._place.is_go else (registers.result, registers.second_result)
 
-    def _result(self, position: int, offset: int, types: Types) -> Value:
-        prototype, type_ = self.prototype, RESULT_REGISTER
-        if prototype is None:
-            return word_at(offset, type_)(types)
-        if not prototype.keeps_result:
-            return unreadable(f"the compiler may have optimised out the result of {self._place.name}")(types)
-        first = prototype.results[0] if prototype.results else None
-        if first is None or (first.kind is TypeKind.OTHER and first.size <= WORD and not prototype.is_go):
+    def _first_result(self) -> TypeInfo | None:
+        """The type of what comes first in the result's registers, if it is known. Raises ProbeError if nothing does."""
+        if self.prototype is None:
+            return None
+        if not self.prototype.keeps_result:
+            raise mismatch(f"the result of {self._place.name} is optimised out")
+        first = next((each for each in self.prototype.results if each.kind is not TypeKind.FLOAT), None)
+        if first is None or (first.kind is TypeKind.OTHER and not first.size):
             raise mismatch(f"{self._place.name} returns nothing that can be read", f"it is: {self.signature}")
-        if position < len(prototype.result_words):
-            word = prototype.result_words[position]
-            is_whole = position == 0 and word == first
-            return word_at(offset, self.types.of(word) if is_whole else _as_number(word))(types)
-        if position and first.size <= WORD and not prototype.is_go:
+        return first
+
+    def result(self, types: Types) -> Value:
+        """`retval`"""
+        first, word = self._first_result(), self._result_word(0, types)
+        if first is None or (self._place.is_go and first.kind is TypeKind.STRUCT and not first.text):
+            return word
+        if first.kind in (TypeKind.INTEGER, TypeKind.POINTER):
+            return access.typed(register(self._registers, self._result_registers[0]), self.types.of(first))
+        if self._place.is_go and first.text:
+            pieces = [Piece(WORD * n, WORD, self._result_word(n, types).word, is_in_memory=False) for n in range(2)]
+            return access.in_pieces(pieces, self.types.of(first)) or word
+        # Where its fields are depends on more than the debug information says.
+        return replace(
+            word, type=Opaque(f"{first.spelling} (a whole result, whose registers are retval[0] and retval[1])")
+        )
+
+    def result_words(self) -> tuple[Operand, ...]:
+        """`retval[N]`"""
+        return tuple(partial(self._result_word, position) for position in range(len(self._result_registers)))
+
+    def _result_word(self, position: int, types: Types) -> Value:
+        first, known = self._first_result(), self.prototype.result_words if self.prototype else ()
+        if position and first and first.size <= WORD and not self._place.is_go:
             raise mismatch(f"{self._place.name} returns only one word", f"it is: {self.signature}")
-        return word_at(offset, type_)(types)
+        type_ = _as_number(known[position]) if position < len(known) else RESULT_REGISTER
+        return word_at(self._registers.offsets[self._result_registers[position]], type_)(types)

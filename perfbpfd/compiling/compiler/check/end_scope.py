@@ -13,6 +13,7 @@ from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.probes.decoders.string import is_string
 from perfbpfd.probes.language import nodes, syntax
+from perfbpfd.probes.language.access import referred_to, refers_to_number
 from perfbpfd.probes.language.types import Pointer, StructInPieces
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.terms import EVENT_TERMS, TERMS
@@ -67,8 +68,8 @@ class EndScope(Scope):
         """Whether the outermost step of an expression may read memory."""
         match expr:
             case syntax.Argument():
-                type_ = self._start.evaluate(expr).type
-                return isinstance(type_, Pointer) and is_string(type_)
+                type_ = self._start.argument(expr.name).type
+                return refers_to_number(type_) or (isinstance(type_, Pointer) and is_string(type_))
             case syntax.Cast(name=name):
                 return name.endswith("*")
             case syntax.Member(syntax.Argument() as base):
@@ -89,7 +90,9 @@ class EndScope(Scope):
         return super().read(expr, use, string_size, constants)
 
     def evaluate(self, expr: syntax.Expr) -> Value:
-        if isinstance(expr, syntax.Argument) or self.is_read_at_start(expr):
+        if isinstance(expr, syntax.Argument) and not self.is_read_at_start(expr):
+            return referred_to(self.save(self._start.argument(expr.name)))
+        if self.is_read_at_start(expr):
             value = self._start.evaluate(expr)
             if not value.is_number:
                 hint = "only a number or a pointer can be kept for it; read all of the expression at one moment"

@@ -134,18 +134,18 @@ class Scope:
             case syntax.Conditional():
                 return self.read(expr, Use.NUMBER, STRING_SIZE)
             case syntax.Term(name):
-                return self.term(name)
+                return access.referred_to(self.term(name))
             case syntax.Argument(name):
-                return self._argument(name)
+                return access.referred_to(self.argument(name))
             case syntax.Member(base, name):
-                return access.member(self.evaluate(base), name)
-            case syntax.Index(syntax.Term("retval"), position) if self.site.more_results:
+                return access.referred_to(access.member(self.evaluate(base), name))
+            case syntax.Index(syntax.Term("retval"), position) if self.site.result_words:
                 return self._result(position)
             case syntax.Index(base, position):
                 return self._index(self.evaluate(base), position)
             case syntax.Cast(base, name):
                 return self._cast(self.evaluate(base), name)
-            case syntax.Decode(base, "str") if self.site.is_go and (length := _next_word(base)):
+            case syntax.Decode(base, "str") if (length := _next_word(base)) and self._is_go_word(base):
                 return self.evaluate(syntax.Counted(base, length))
             case syntax.Decode(base, name):
                 return self._decoded(name, base)
@@ -153,6 +153,9 @@ class Scope:
                 return counted_string(self.evaluate(base), self.evaluate(length))
             case syntax.Binary():
                 return self._binary(expr)
+
+    def _is_go_word(self, expr: syntax.Expr) -> bool:
+        return self.site.is_go and self.on_trial().evaluate(expr).is_number
 
     def _variable(self, name: str, is_cast: bool) -> Value:
         return variable(name, self.site, self.context.facts, self._address_of_site, is_cast)
@@ -174,9 +177,9 @@ class Scope:
 
     def _result(self, position: int) -> Value:
         """`retval[N]` of a user function: one of the registers that hold its result."""
-        if position > len(self.site.more_results):
-            raise mismatch(f"{self.site.function} returns at most {len(self.site.more_results) + 1} words in registers")
-        return self._of_call(self.site.more_results[position - 1](self.types)) if position else self.term("retval")
+        if position >= len(self.site.result_words):
+            raise mismatch(f"{self.site.function} returns at most {len(self.site.result_words)} words in registers")
+        return self._of_call(self.site.result_words[position](self.types))
 
     def _decoded(self, name: str, argument: syntax.Expr) -> Value:
         return self.context.decoders[name].apply(self.types, self.evaluate(argument))
@@ -235,7 +238,8 @@ class Scope:
         # It is a number with BTF and without, so that one file means the same everywhere.
         return replace(value, type=UINT64) if is_string(value.type) else value
 
-    def _argument(self, name: str) -> Value:
+    def argument(self, name: str) -> Value:
+        """`args.NAME`, as it is passed."""
         site = self.site
         self._need_arguments(f"args.{name}")
         if not site.typed:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,6 +25,7 @@ from perfbpfd.kernel.registers import CONVENTIONS
 # DW_CC_nocall: the compiler has changed how the function is called.
 _CHANGED_CONVENTION = 3
 _WORD = 8
+_DROPS_ARGUMENTS = re.compile(r"clang|rustc")
 _NUMBERS = (TypeKind.INTEGER, TypeKind.POINTER)
 
 
@@ -53,15 +55,22 @@ class Calls:
                 return None
             function = outer = found
         prototype = self._types.prototype(function)
-        concrete = {each.name: each for each in function.children(Tag.PARAMETER) if each.name}
-        parameters = [
-            replace(each, slices=tuple(self._slices(concrete[each.name], each.type, outer, place)))
-            if each.name in concrete
-            else each
-            for each in prototype.parameters
-        ]
+        producer = outer.unit.text(At.PRODUCER)
+        concrete = {each.name: each for each in function.parameters() if each.name}
+        parameters = []
+        for parameter in prototype.parameters:
+            entry = concrete.get(parameter.name)
+            slices = self._slices(entry, parameter.type, outer, place) if entry else ()
+            trusted = tuple(each for each in slices if _is_as_passed(each, parameter.type, place, producer))
+            has_location = entry is not None and entry.has_own(At.LOCATION)
+            may_be_dropped = not has_location and parameter.type.size > 0 and bool(_DROPS_ARGUMENTS.search(producer))
+            parameters.append(
+                replace(parameter, slices=trusted, may_be_dropped=may_be_dropped and not function.is_unoptimised)
+            )
         if place.is_entry:
             parameters = _without_rivals(parameters)
+        if place.is_entry and not place.is_clone and producer.startswith("GNU "):
+            parameters = self._by_convention(function, prototype, parameters)
         keeps_result = function.number(At.CALLING_CONVENTION) != _CHANGED_CONVENTION
         return replace(
             prototype,
@@ -70,6 +79,25 @@ class Calls:
             result_words=tuple(self._result_words(prototype)) if keeps_result else (),
             keeps_result=keeps_result,
         )
+
+    def _by_convention(self, function: Entry, prototype: Prototype, parameters: list[Parameter]) -> list[Parameter]:
+        """GCC calls all but clones as the convention says, which is plain for as long as the parameters are numbers."""
+        has_hidden = any(
+            each.flag(At.ARTIFICIAL) for origin in function.with_origins() for each in origin.parameters()[1:]
+        )
+        if has_hidden or prototype.results[0].kind is TypeKind.STRUCT:
+            return parameters
+        free, placed = list(self._registers.arguments), list(parameters)
+        for number, parameter in enumerate(parameters):
+            if parameter.type.kind is TypeKind.FLOAT:
+                continue
+            if parameter.type.kind not in _NUMBERS or not free:
+                break
+            usual = Slice(free.pop(0), size=parameter.type.size)
+            if parameter.slices and parameter.slices[0].register != usual.register:
+                return parameters
+            placed[number] = replace(parameter, slices=(usual,))
+        return placed
 
     def _in_registers(self, parameter: Parameter) -> Iterator[tuple[str, tuple[str, TypeInfo]]]:
         """For each register or word of the stack that holds one number: the parameter's name, and the number's type."""
@@ -91,6 +119,7 @@ class Calls:
         for result in prototype.results:
             is_spread = prototype.is_go and result.kind is TypeKind.STRUCT
             words = [each.type for each in self._types.leaves(result)] if is_spread else [result]
+            words = [each for each in words if each.kind is not TypeKind.FLOAT or not prototype.is_go]
             if any(each.kind not in _NUMBERS for each in words) or len(words) > len(self._registers.go_words):
                 return
             yield from words
@@ -153,6 +182,23 @@ class Calls:
             return Slice("sp", (frame.size + self._registers.return_address,))
         rule = self._code.rule_at(address)
         return rule and locations.evaluate(rule.frame_address, _WORD, self._image.machine, lambda: None, lambda: None)
+
+
+def _is_as_passed(part: Slice, type_: TypeInfo, place: Function, producer: str) -> bool:
+    """Whether a slice is the argument itself, and not what the function makes of it before its first instruction.
+
+    Only GCC tells those two apart, and not when it optimises at link time.
+    """
+    if not (place.is_entry or place.inlined_copy):
+        return True
+    if place.inlined_copy and producer.startswith("GNU ") and not producer.startswith("GNU GIMPLE"):
+        return True
+    if part.is_constant:
+        return place.is_clone and "GIMPLE" not in producer
+    if part.is_in_memory:
+        is_by_reference = type_.kind is TypeKind.STRUCT and part.offsets == (0,) and part.size == type_.size
+        return is_by_reference or part.register == "sp"
+    return part.offsets == (0,)
 
 
 def _without_rivals(parameters: list[Parameter]) -> list[Parameter]:

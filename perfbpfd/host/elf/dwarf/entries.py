@@ -43,6 +43,7 @@ class Tag(enum.IntEnum):
     PARTIAL_UNIT = 0x3C
     RVALUE_REFERENCE = 0x42
     ATOMIC = 0x47
+    PARAMETER_PACK = 0x4107
 
 
 class At(enum.IntEnum):
@@ -59,6 +60,7 @@ class At(enum.IntEnum):
     PRODUCER = 0x25
     UPPER_BOUND = 0x2F
     ABSTRACT_ORIGIN = 0x31
+    ARTIFICIAL = 0x34
     CALLING_CONVENTION = 0x36
     COUNT = 0x37
     MEMBER_LOCATION = 0x38
@@ -78,7 +80,9 @@ class At(enum.IntEnum):
     DATA_BIT_OFFSET = 0x6B
     LINKAGE_NAME = 0x6E
     STRING_OFFSETS_BASE = 0x72
+    ALL_CALLS = 0x7A
     OLD_LINKAGE_NAME = 0x2007
+    OLD_ALL_CALLS = 0x2117
 
 
 class Die(ctypes.Structure):
@@ -350,6 +354,21 @@ class Entry:
         indexed, address = _Attribute(), c_uint64()
         failed = library().dwarf_getlocation_attr(byref(attribute), operations, byref(indexed))
         return None if failed or library().dwarf_formaddr(byref(indexed), byref(address)) else address.value
+
+    def parameters(self) -> list[Entry]:
+        """Those of a function, with those in a template's pack among them."""
+        children = self.children(Tag.PARAMETER, Tag.PARAMETER_PACK)
+        return [
+            each
+            for child in children
+            for each in ([child] if child.tag == Tag.PARAMETER else child.children(Tag.PARAMETER))
+        ]
+
+    @property
+    def is_unoptimised(self) -> bool:
+        """Whether a function of clang's is. Only an optimised one is marked as describing all its calls."""
+        is_marked = self.has_own(At.ALL_CALLS) or self.has_own(At.OLD_ALL_CALLS)
+        return not is_marked and self.unit.text(At.PRODUCER).find("rustc") < 0
 
     def functions(self) -> list[Entry]:
         """For a unit: the functions that it defines, at any depth."""

@@ -14,7 +14,7 @@ from perfbpfd.host.elf.instructions import Instruction, Kind
 from perfbpfd.kernel.registers import Registers, whole_register
 
 _LONGEST = 256
-_X86_MEMORY = re.compile(r"(?:(\w+) ptr )?\[(\w+)(?: ([+-]) (\w+))?\]")
+_X86_MEMORY = re.compile(r"(?:(\w+) ptr )?\[(\w+)(?: ([+-]) (\d\w*))?\]")
 _X86_SIZES = {"byte": 1, "word": 2, "dword": 4, "qword": 8, "xmmword": 16}
 _X86_MOVES = ("mov", "movzx", "movsx", "movsxd")
 # The registers, the base, the distance, a mark if the base moves there first, and a step of the base afterwards.
@@ -52,11 +52,16 @@ class Prologue:
         self.slots: dict[int, tuple[Content, int]] = {}
         self._latest: dict[int, Content] = {}
         self.address, instructions = start, code.piece_around(start).instructions
+        last = ""
         for _ in range(_LONGEST):
             instruction = instructions.get(self.address)
             kind = instruction and code.machine.kind(instruction)
-            if instruction is None or self.address == until or kind not in (Kind.PLAIN, Kind.PADDING, Kind.JUMP):
+            if instruction is None or self.address == until:
                 break
+            # A variadic function first saves its floating-point registers, unless `al` says that there are none.
+            if kind not in (Kind.PLAIN, Kind.PADDING, Kind.JUMP) and not (kind is Kind.BRANCH and last == "al, al"):
+                break
+            last = instruction.operands
             if code.machine.follows_epilogue([instruction]) and ", -" not in instruction.operands:
                 break
             self.address = (instruction.target or 0) if kind is Kind.JUMP else instruction.end
@@ -95,7 +100,7 @@ class Prologue:
         is_move = mnemonic in _X86_MOVES and source not in ("ah", "bh", "ch", "dh")
         if memory and "[" in target and self._code.machine.may_store(instruction):
             self._store(address, self._get(source) if is_move else None, _X86_SIZES.get(memory[1], 8))
-        elif is_move and "[" not in target:
+        elif is_move and "[" not in target and (memory or "[" not in source):
             self.registers[whole_register(target)] = self._load(address) if memory else self._get(source)
             return True
         elif mnemonic == "lea":

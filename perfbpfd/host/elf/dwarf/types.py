@@ -21,9 +21,11 @@ _KEYWORDS = {**_RECORDS, Tag.ENUM: "enum"}
 _QUALIFIERS = (Tag.CONST, Tag.VOLATILE, Tag.RESTRICT, Tag.ATOMIC)
 # DW_ATE_*: an address, a boolean, and unsigned numbers and characters; then the characters of either sign.
 _UNSIGNED, _CHARACTERS = (0x01, 0x02, 0x07, 0x08, 0x10), (0x06, 0x08)
+_FLOATING_POINT = 0x04
 _PLUS_CONSTANT = 0x23
 # The structs that are a string with its length: those of Go, Rust and C++. libc++'s keeps a short text elsewhere.
 _TEXTS = re.compile(r"string|&(mut )?str|String|basic_string(_view)?<char\b.*")
+_OF_GNU, _GNU_STRING_SIZE = "std::__cxx11::", 32
 _LENGTHS = ("len", "length", "_M_string_length", "_M_len", "__size_", "__size")
 _MOST_DEPTH = 32
 # How many definitions of one name are compared.
@@ -54,7 +56,7 @@ class ProgramTypes:
     def prototype(self, function: Entry) -> Prototype:
         """A function's, as its source has it. A copy may list fewer parameters, so its origin is asked."""
         origins = [each for each in function.with_origins() if not each.has_own(At.DECLARATION)]
-        declared = next(filter(None, (list(each.children(Tag.PARAMETER)) for each in reversed(origins))), [])
+        declared = next(filter(None, (each.parameters() for each in reversed(origins))), [])
         parameters = (Parameter(each.name, self.of(each)) for each in declared if not each.flag(At.VARIABLE_PARAMETER))
         is_go = function.unit.text(At.PRODUCER).startswith("Go ")
         # Go has its results among its parameters, some of them twice, and unnamed ones only in the body itself.
@@ -74,16 +76,22 @@ class ProgramTypes:
         tag, name, size = entry.tag, entry.name, entry.number(At.BYTE_SIZE) or 0
         if tag == Tag.BASE_TYPE:
             encoding = entry.number(At.ENCODING)
+            if encoding == _FLOATING_POINT and size <= _POINTER_SIZE:
+                return TypeInfo(TypeKind.FLOAT, name, size)
             if encoding not in (*_UNSIGNED, *SIGNED_ENCODINGS) or size not in (1, 2, 4, 8):
                 return TypeInfo(TypeKind.OTHER, name, size)
             return TypeInfo(TypeKind.INTEGER, name, size, encoding in SIGNED_ENCODINGS, encoding in _CHARACTERS)
         if tag in _RECORDS:
             record = TypeInfo(TypeKind.STRUCT, self._spelling(entry), size, entry=self._debug.number_of(entry))
+            if name.startswith("basic_string<char,") and self._debug.qualified_name(entry).startswith(_OF_GNU):
+                # clang may leave its members to the library's own debug information.
+                return replace(record, size=_GNU_STRING_SIZE, text=(0, _POINTER_SIZE))
             return replace(record, text=self._text_in(record)) if size and _TEXTS.fullmatch(name) else record
         inner = self._describe(entry.reference(At.TYPE), depth)
         if tag in _POINTERS:
             spelling = name or inner.spelling + ("" if inner.spelling.endswith("*") else " ") + _POINTERS[Tag(tag)]
-            return TypeInfo(TypeKind.POINTER, spelling, _POINTER_SIZE, target=inner)
+            is_reference = tag != Tag.POINTER or name.startswith("&")
+            return TypeInfo(TypeKind.POINTER, spelling, _POINTER_SIZE, target=inner, is_reference=is_reference)
         if tag == Tag.ENUM:
             return self._enum(entry, inner, size or inner.size)
         if tag == Tag.ARRAY:
