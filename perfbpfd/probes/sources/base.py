@@ -93,8 +93,9 @@ class AttachPoint:
     # The program may copy this code as it starts, and would die of a breakpoint in the copy. So each process gets an
     # event of its own, once it has a second thread: such programs start none before they have made the copy.
     waits_for_start: bool = False
-    # The process that its event is for.
+    # The process that its event is for, and the thread with which that event ends.
     pid: int | None = None
+    thread: int | None = None
     # The kind of link by which it may be attached together with others, and its address or its offset for that.
     multi_link: MultiLink | None = None
     multi_place: int = 0
