@@ -81,6 +81,7 @@ class Gap(Keyword):
     FAILED = "failed"
     SKIPPED = "skipped"
     LATE = "late"
+    MOVED = "moved"
 
 
 @frozen

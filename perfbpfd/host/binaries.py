@@ -1,8 +1,4 @@
-"""Finding all the files that processes may be running under one path.
-
-Beside the file that this process sees there, containers have their own, and a process may still be running
-one that an upgrade has replaced. A uprobe belongs to a file, so each of these copies needs its own.
-"""
+"""A file that a process may be running, and the ways to it: through links, globs and the roots of other processes."""
 
 from __future__ import annotations
 
@@ -13,11 +9,12 @@ import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import is_glob
-from perfbpfd.host import maps
+from perfbpfd.host import inodes, maps
 from perfbpfd.host.reading import link_target, names_in, status_of
 from perfbpfd.kernel.syscalls import Handle
 
@@ -38,14 +35,16 @@ class Copy:
 
     # How this process can open it.
     path: str
-    # Its fingerprint, then a number that tells apart files with the same one.
+    # What tells it from other files, and from itself with another content.
     identity: str
     # Whether this process sees it under the path.
     own: bool
+    # For a file to probe, the name of its inode, with which `identity` begins. One that is only read has none.
+    inode: str = ""
 
     @property
     def is_replaced(self) -> bool:
-        """Whether it has lost its name, and exists only because some process still runs it."""
+        """Whether its path no longer leads to it, so that it is reached through a process that runs it."""
         return not self.own and "/map_files/" in self.path
 
     @property
@@ -61,22 +60,25 @@ class Copy:
             return (link_target(self.path) or "").removesuffix(maps.DELETED)
         return self.path.removeprefix(self.root) if self.root else os.path.realpath(self.path)
 
-    def may_be_run_by(self, pid: int) -> bool:
-        """False if the process surely sees another file under its path, or none."""
-        root = f"/proc/{pid}/root"
-        if self.is_replaced or status_of(root) is None:
-            return True
-        status = status_of(inside(root, self.real_name))
-        return status is not None and self.identity.startswith(_fingerprint(status) + "-")
+    def _is_behind(self, handle: Handle) -> bool:
+        if self.inode:
+            return inodes.identify(handle).identity == self.identity
+        return _fingerprint(os.fstat(handle.fd)) == self.identity.rpartition("-")[0]
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[str]:
         """A path that cannot lead to another file. An offset meant for one binary would corrupt its successor."""
-        fingerprint, _, _ = self.identity.rpartition("-")
         with Handle(os.open(self.path, os.O_PATH)) as handle:
-            if _fingerprint(os.fstat(handle.fd)) != fingerprint:
+            if not self._is_behind(handle):
                 raise OSError(errno.ESTALE, "the file has just been replaced")
             yield f"/proc/self/fd/{handle.fd}"
+
+
+class Root(NamedTuple):
+    """What decides where a process's paths lead: its mount namespace, and the folder that it is confined to."""
+
+    namespace: int
+    folder: str
 
 
 def all_pids() -> list[int]:
@@ -84,19 +86,24 @@ def all_pids() -> list[int]:
     return [int(name) for name in names_in("/proc") if name.isdigit()]
 
 
+def root_of(task: int | str) -> Root | None:
+    """The root of a thread, or of "self". None if that has ended, or is closed to this process."""
+    namespace, folder = link_target(f"/proc/{task}/ns/mnt"), link_target(f"/proc/{task}/root")
+    return Root(int(namespace.strip("mnt:[]")), folder.rstrip("/")) if namespace and folder else None
+
+
 def other_roots() -> list[str]:
-    """The root folder of each mount namespace but this process's."""
-    own_namespace = link_target("/proc/self/ns/mnt")
-    roots: dict[str, str] = {}
-    for pid in all_pids():
-        namespace = link_target(f"/proc/{pid}/ns/mnt")
-        if namespace and namespace != own_namespace:
-            roots.setdefault(namespace, f"/proc/{pid}/root")
-    return list(roots.values())
+    """A path to each root but this process's."""
+    own = root_of("self")
+    paths = {root_of(pid): f"/proc/{pid}/root" for pid in reversed(all_pids())}
+    return [path for root, path in paths.items() if root not in (own, None)]
 
 
-def inside(root: str, path: str) -> str:
-    """Resolve a path under another root. The kernel would follow an absolute link from this process's root."""
+def inside(root: str, path: str, on_step: Callable[[str, str], object] = lambda folder, name: None) -> str:
+    """Resolve a path under another root. The kernel would follow an absolute link from this process's root.
+
+    `on_step` is told of each name that is looked up.
+    """
     resolved: list[str] = []
     remaining = path.split("/")
     links_followed = 0
@@ -107,7 +114,9 @@ def inside(root: str, path: str) -> str:
         if part == "..":
             resolved = resolved[:-1]
             continue
-        target = link_target("/".join((root, *resolved, part)))
+        folder = "/".join((root, *resolved))
+        on_step(folder or "/", part)
+        target = link_target(f"{folder}/{part}")
         if target is None:
             resolved.append(part)
             continue
@@ -134,18 +143,8 @@ def matching(root: str, glob: str) -> list[str]:
     return paths[:_MOST_MATCHES]
 
 
-def mapped_but_deleted() -> dict[str, list[str]]:
-    """For each deleted or replaced file that a process still runs, by its former path: ways to open it."""
-    found: dict[str, list[str]] = {}
-    for pid in all_pids():
-        deleted = (line for line in maps.code_lines(pid) if line.endswith(maps.DELETED.encode()))
-        for mapping in maps.parse(b"\n".join(deleted)):
-            found.setdefault(mapping.path, []).append(mapping.link_in(pid))
-    return found
-
-
 def distinct(own: Collection[str], others: Iterable[str]) -> list[Copy]:
-    """One Copy for each inode among these paths. Two uprobes on one inode would count every call twice.
+    """One Copy for each content among these paths, to be read. Those to be probed come from `Facts.copies`.
 
     The device number is no guide: overlay mounts give one underlying file a different one in each container.
     """

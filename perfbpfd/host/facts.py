@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
 import stat
 from functools import cached_property
 from pathlib import Path
 
-from perfbpfd.host import binaries, locations
+from perfbpfd.host import binaries
 from perfbpfd.host.btf import Btf
 from perfbpfd.host.elf.client import Binary, Reader
 from perfbpfd.host.kallsyms import Kallsyms
 from perfbpfd.host.reading import names_in, read_if_allowed, read_public, status_of
+from perfbpfd.host.survey import Found, KnownInodes, Survey
 from perfbpfd.host.tracefs import Format, parse_format
 from perfbpfd.kernel import cpus
 from perfbpfd.kernel.syscalls import MACHINE
@@ -39,15 +39,16 @@ class Facts:
     """A view of the host. Each fact is read once, when first asked for; make a new Facts to see changes.
 
     A fact that exists but cannot be read just now raises ProbeError, with Reason.RESOURCES or Reason.PERMISSION.
-    `root` holds the kernel's proc and sys: `/`, or a folder of recorded files.
+    `root` holds the kernel's proc and sys: `/`, or a folder of recorded files. `known_inodes` are the files that were
+    found earlier, which count for as long as a process runs them, whatever their names are now.
     """
 
-    def __init__(self, root: Path = Path("/"), machine: str = MACHINE) -> None:
+    def __init__(self, root: Path = Path("/"), machine: str = MACHINE, known_inodes: KnownInodes | None = None) -> None:
         self.root = root
         self.machine = machine
         self._btf: dict[str, Btf | None] = {}
         self._reader = Reader(machine)
-        self._copies: dict[str, list[binaries.Copy]] = {}
+        self._survey = Survey(known_inodes or {})
 
     def read(self, path: str | Path) -> str | None:
         """The text of a file under the root, or None if it does not exist or is closed to this user."""
@@ -227,30 +228,13 @@ class Facts:
             found = member.type if member else None
         return found is not None
 
-    @cached_property
-    def _other_roots(self) -> list[str]:
-        return binaries.other_roots()
+    def files(self, location: str) -> Found:
+        """The files that processes may be running under a path, a glob or a short name, and who runs them."""
+        return self._survey.find(location)
 
-    @cached_property
-    def _replaced_files(self) -> dict[str, list[str]]:
-        return binaries.mapped_but_deleted()
-
-    def copies(self, location: str, replaced: bool = True) -> list[binaries.Copy]:
-        """The files that processes may be running under a path, a glob or a short name. `replaced` ones are slow."""
-        if replaced and location in self._copies:
-            return self._copies[location]
-        own = locations.paths_under("", location)
-        others = [
-            binaries.inside(root, path) for root in self._other_roots for path in locations.paths_under(root, location)
-        ]
-        if not replaced:
-            return binaries.distinct(own, others)
-        real_paths = set(map(os.path.realpath, own))
-        for former_path, ways_to_open in self._replaced_files.items():
-            if former_path in real_paths or locations.covered(location, former_path):
-                others += ways_to_open
-        self._copies[location] = binaries.distinct(own, others)
-        return self._copies[location]
+    def copies(self, location: str) -> list[binaries.Copy]:
+        """Those of them that can be opened."""
+        return self.files(location).copies
 
     def binary(self, copy: binaries.Copy) -> Binary:
         return Binary(self._reader, copy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 from pathlib import Path, PurePosixPath
 
@@ -53,10 +54,28 @@ def paths_under(root: str, location: str) -> list[str]:
     return _existing(root, [f"{folder}/{location}" for folder in _PROGRAM_FOLDERS])
 
 
-def covered(location: str, former_path: str) -> bool:
-    """Whether a location stood for a file that has since been deleted."""
-    path = PurePosixPath(former_path)
+def covered(location: str, real_path: str) -> bool:
+    """Whether a location stands for a path that has no links, whatever is there now."""
     if location.startswith("/"):
-        return is_glob(location) and path.match(location)
-    is_library = any(path.match(name) for names in _file_names(location) for name in names)
-    return is_library and str(path.parent) in _LIBRARY_FOLDERS
+        return real_path == location or (is_glob(location) and PurePosixPath(real_path).match(location))
+    folder, name = os.path.split(real_path)
+    if folder in _LIBRARY_FOLDERS:
+        return any(fnmatch.fnmatchcase(name, glob) for globs in _file_names(location) for glob in globs)
+    return name == location and folder in _PROGRAM_FOLDERS
+
+
+def steps(location: str) -> set[tuple[str, str]]:
+    """Each folder in which a change of names could change what a location stands for, with a glob for those names."""
+    globs = [location]
+    if not location.startswith("/"):
+        names = [name for names in _file_names(location) for name in names]
+        globs = [f"{folder}/{name}" for folder in _library_folders("") for name in names]
+        globs += (f"{folder}/{location}" for folder in _PROGRAM_FOLDERS)
+    found: set[tuple[str, str]] = set()
+    for glob in globs:
+        while glob.strip("/"):
+            glob, name = os.path.split(glob.rstrip("/"))
+            found.update((folder or "/", name) for folder in binaries.matching("", glob))
+    for path in paths_under("", location):
+        binaries.inside("", path, lambda folder, name: found.add((folder, name)))
+    return found

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,9 @@ from perfbpfd.host.reading import read_if_allowed
 # What the kernel adds to the path of a file that has lost its name.
 DELETED = " (deleted)"
 _CODE_LINE = re.compile(rb"^\w+-\w+ ..x. .*", re.MULTILINE)
+# Code in memory that no named file is behind. Huge pages and memfds show as deleted files.
+_ANONYMOUS_CODE = re.compile(rb"^\w+-\w+ ..x. \w+ \S+ (?:0 *(?:\[anon.*)?|.* \(deleted\))$", re.MULTILINE)
+_END_OF_ANY_FILE = 1 << 63
 _FIELDS = re.compile(rb"^(\w+)-(\w+) .... (\w+) (\w+):(\w+) (\d+) *(.*)", re.MULTILINE)
 
 
@@ -36,9 +41,26 @@ class Mapping(NamedTuple):
         return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
 
 
+def read(task: int) -> bytes:
+    """All mappings of a thread's process. There are none if the thread has ended, or is closed to this process."""
+    return read_if_allowed(Path(f"/proc/{task}/maps")) or b""
+
+
+def code_in(lines: bytes) -> list[bytes]:
+    """The lines of executable mappings."""
+    return _CODE_LINE.findall(lines)
+
+
 def code_lines(pid: int) -> list[bytes]:
-    """The lines of a process's executable mappings. There are none if it has ended, or is closed to this one."""
-    return _CODE_LINE.findall(read_if_allowed(Path(f"/proc/{pid}/maps")) or b"")
+    """The lines of a process's executable mappings."""
+    return code_in(read(pid))
+
+
+def code_with_own_pages(pid: int) -> set[int]:
+    """The starts of the executable mappings in which a process has a private copy of a page."""
+    details = read_if_allowed(Path(f"/proc/{pid}/smaps")) or b""
+    mappings = re.findall(rb"^(\w+)-\w+ ..x. (?s:.*?)^Anonymous: +(\d+)", details, re.MULTILINE)
+    return {int(start, 16) for start, size in mappings if int(size)}
 
 
 def parse(lines: bytes, time: int = 0) -> list[Mapping]:
@@ -49,3 +71,22 @@ def parse(lines: bytes, time: int = 0) -> list[Mapping]:
         name = os.fsdecode(path).removesuffix(DELETED)
         found.append(Mapping(start, end, offset, (major, minor), int(inode), name, time))
     return found
+
+
+def moved_code(lines: bytes) -> Iterator[tuple[Mapping, list[range]]]:
+    """The files that have other code in their midst, as when a program has moved its own to huge pages.
+
+    For each there is one of its mappings, and the offsets that the process does not run from the file.
+    """
+    anonymous = {each.start for each in parse(b"\n".join(_ANONYMOUS_CODE.findall(lines)))}
+    if not anonymous:
+        return
+    code, files_before = parse(b"\n".join(code_in(lines))), set()
+    for before, mapping in itertools.pairwise(parse(lines)):
+        file = mapping.device, mapping.inode
+        files_before.add((before.device, before.inode))
+        is_other_code = before.start in anonymous and (before.device, before.inode) != file
+        if is_other_code and mapping.inode and (mapping.offset or file in files_before):
+            own = sorted((each.offset, each.end - each.start) for each in code if (each.device, each.inode) == file)
+            ends, starts = (offset + size for offset, size in own), (offset for offset, _ in own)
+            yield mapping, list(map(range, (0, *ends), (*starts, _END_OF_ANY_FILE)))

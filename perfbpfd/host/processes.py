@@ -1,38 +1,42 @@
-"""The processes of a unit or a cgroup, and noticing quickly that there may be others now."""
+"""The processes of a unit or a cgroup, and their threads. Everything may raise ProbeError."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-import time
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from perfbpfd.base.watcher import StopSignal
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed
-from perfbpfd.kernel import cpus, perf
 from perfbpfd.probes.language import cgroups
-from perfbpfd.ringbuf import RingSet
 
-# Where the time of a process's start is in /proc/PID/stat, counted from the field after its name.
-_STARTED = 19
-# A record for each fork, exec and exit, each of which wakes the reader.
-_TASK_RECORDS = perf.Attr(perf.TYPE_SOFTWARE, perf.SW_DUMMY, flags=perf.TASK | perf.COMM | perf.WATERMARK, wakeup=1)
-# No record tells of a process that is moved to another cgroup, so there is a look this often in any case.
-_LONGEST_PAUSE = 1.0
-# After a look, this many times its CPU time passes before the next.
-_PAUSE_PER_CPU_SECOND = 50
+# The fields of a thread's `stat`, counted from the one after its name.
+_FLAGS, _STARTED, _MEMORY, _PENDING_SIGNALS = 6, 19, 20, 28
+_PF_EXITING, _SIGKILL = 0x4, 1 << (signal.SIGKILL - 1)
 
 
-class Process(NamedTuple):
-    """The time of its start tells it from an earlier one with the same id. Its name changes at an exec."""
+class Scope(NamedTuple):
+    """What `only` names: a "unit", a "cgroup" or a "pid"."""
+
+    kind: str
+    value: str
+
+    def has_cgroup(self, path: str) -> bool:
+        """Whether the processes of a cgroup are in it. `path` is from the top of the tree."""
+        if self.kind == "cgroup":
+            return f"{path}/".startswith(f"{self.value.rstrip('/')}/")
+        return self.kind == "unit" and cgroups.unit_of(path) == self.value
+
+
+class Thread(NamedTuple):
+    """The time of its start tells it from an earlier one with the same id."""
 
     pid: int
+    id: int
     started: int
-    name: bytes
 
 
 def _cgroups_of_unit(folder: Path, unit: str) -> Iterator[Path]:
@@ -43,49 +47,32 @@ def _cgroups_of_unit(folder: Path, unit: str) -> Iterator[Path]:
             yield folder / name
 
 
-def _pids_below(cgroup: Path) -> Iterator[int]:
+def top_cgroups(scope: Scope) -> list[Path]:
+    """The folders in and below which a scope's processes are. They need not exist."""
+    if scope.kind == "pid" or (root := Facts().cgroup_root) is None:
+        return []
+    return list(_cgroups_of_unit(Path(root), scope.value)) if scope.kind == "unit" else [Path(root + scope.value)]
+
+
+def pids_below(cgroup: Path) -> Iterator[int]:
     for folder, _, _ in os.walk(cgroup, onerror=lambda error: raise_if_temporary(cgroup, error)):
         yield from map(int, (read_if_allowed(Path(folder, "cgroup.procs")) or b"").split())
 
 
-def _pids(kind: str, value: str) -> set[int]:
-    if kind == "pid":
-        is_process = re.search(
-            rf"(?m)^Tgid:\s+{value}$".encode(), read_if_allowed(Path("/proc", value, "status")) or b""
-        )
-        return {int(value)} if is_process else set()
-    root = Facts().cgroup_root
-    if root is None:
-        return set()
-    folders = _cgroups_of_unit(Path(root), value) if kind == "unit" else [Path(root + value)]
-    return {pid for folder in folders for pid in _pids_below(folder)}
+def members(scope: Scope) -> set[int]:
+    """The processes of a unit or of a cgroup and those below it, or the one with a pid."""
+    if scope.kind == "pid":
+        status = read_if_allowed(Path("/proc", scope.value, "status")) or b""
+        is_process = re.search(rf"(?m)^Tgid:\s+{scope.value}$".encode(), status)
+        return {int(scope.value)} if is_process and any(living_threads(int(scope.value))) else set()
+    return {pid for folder in top_cgroups(scope) for pid in pids_below(folder)}
 
 
-def members(kind: str, value: str) -> list[Process]:
-    """The processes of a unit or of a cgroup and those below it, or the one with a pid. Raises ProbeError."""
-    found = []
-    for pid in sorted(_pids(kind, value)):
-        if status := read_if_allowed(Path(f"/proc/{pid}/stat")):
-            name, _, fields = status.rpartition(b")")
-            found.append(Process(pid, int(fields.split()[_STARTED]), name))
-    return found
-
-
-def every_second(stop: StopSignal) -> Iterator[None]:
-    """Yield once per second, for a Watcher."""
-    while stop.sleep(_LONGEST_PAUSE):
-        yield
-
-
-def task_changes(stop: StopSignal) -> Iterator[None]:
-    """For a Watcher. Yields soon after any task on the host has begun, ended or run a new program."""
-    with contextlib.closing(RingSet(_TASK_RECORDS, pages=1)) as ring_set:
-        rings = [ring_set.open(cpu) for cpu in cpus.online()]
-        while True:
-            for ring in rings:
-                ring.read()
-            began = time.thread_time()
-            yield
-            stop.sleep(_PAUSE_PER_CPU_SECOND * (time.thread_time() - began))
-            if not stop.wait_for_any([ring.event.fd for ring in rings], _LONGEST_PAUSE):
-                return
+def living_threads(pid: int) -> Iterator[Thread]:
+    """Those threads of a process that have its memory and are not ending, the oldest first."""
+    for name in names_in(f"/proc/{pid}/task"):
+        if status := read_if_allowed(Path(f"/proc/{pid}/task/{name}/stat")):
+            fields = status.rpartition(b")")[2].split()
+            is_ending = int(fields[_FLAGS]) & _PF_EXITING or int(fields[_PENDING_SIGNALS]) & _SIGKILL
+            if int(fields[_MEMORY]) and not is_ending:
+                yield Thread(pid, int(name), int(fields[_STARTED]))

@@ -64,6 +64,7 @@ TRACE_RAW_TP = 23
 TRACE_FENTRY = 24
 TRACE_FEXIT = 25
 LSM_MAC = 27
+TRACE_ITER = 28
 XDP = 37
 TRACE_KPROBE_MULTI = 42
 TCX_INGRESS = 46
@@ -97,6 +98,7 @@ CMD_BTF_GET_NEXT_ID = 23
 CMD_MAP_LOOKUP_BATCH = 24
 CMD_LINK_CREATE = 28
 CMD_ENABLE_STATS = 32
+CMD_ITER_CREATE = 33
 
 _NEXT_ID_COMMANDS = {"program": CMD_PROG_GET_NEXT_ID, "map": CMD_MAP_GET_NEXT_ID, "btf": CMD_BTF_GET_NEXT_ID}
 _OPEN_BY_ID_COMMANDS = {"program": CMD_PROG_GET_FD_BY_ID, "map": CMD_MAP_GET_FD_BY_ID, "btf": CMD_BTF_GET_FD_BY_ID}
@@ -339,6 +341,15 @@ def create_link(attr: KernelStruct) -> Handle:
 def link_to_interface(index: int, attach_type: int, program: Handle) -> Handle:
     """Attach an XDP or tc program to a network interface."""
     return create_link(structs.LinkCreateAttr(prog_fd=program.fd, target_ifindex=index, attach_type=attach_type))
+
+
+def iterate(program: Handle, pid: int = 0) -> bytes:
+    """What an iterator over tasks writes for one process, or for all. Before Linux 6.1, a `pid` gives E2BIG."""
+    tasks = structs.IteratedTasks(pid=pid)
+    attr = structs.IteratorLinkAttr(prog_fd=program.fd, attach_type=TRACE_ITER)
+    attr.iter_info, attr.iter_info_len = addressof(tasks), sizeof(tasks)
+    with create_link(attr) as link, Handle(_bpf(CMD_ITER_CREATE, structs.IteratorAttr(link_fd=link.fd))) as output:
+        return b"".join(iter(lambda: os.read(output.fd, _BATCH_BYTES), b""))
 
 
 def load_btf(raw: bytes) -> Handle:

@@ -178,6 +178,42 @@ class LinkCreateAttr(KernelStruct):
     )
 
 
+class IteratedTasks(KernelStruct):
+    """The tasks that an iterator is limited to."""
+
+    c_name = "union bpf_iter_link_info.task"
+    is_extensible = True
+    _fields_ = (
+        ("tid", u32),
+        ("pid", u32),
+    )
+
+
+class IteratorLinkAttr(KernelStruct):
+    """The argument of BPF_LINK_CREATE, for an iterator."""
+
+    c_name = "union bpf_attr.link_create"
+    is_extensible = True
+    _fields_ = (
+        ("prog_fd", u32),
+        ("target_fd", u32),
+        ("attach_type", u32),
+        ("flags", u32),
+        ("iter_info", u64),
+        ("iter_info_len", u32),
+    )
+
+
+class IteratorAttr(KernelStruct):
+    """The argument of BPF_ITER_CREATE."""
+
+    c_name = "union bpf_attr.iter_create"
+    _fields_ = (
+        ("link_fd", u32),
+        ("flags", u32),
+    )
+
+
 class KprobeMultiPlaces(KernelStruct):
     """Where a kprobe_multi link goes."""
 

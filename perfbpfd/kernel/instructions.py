@@ -42,6 +42,7 @@ class Opcode(enum.IntEnum):
     LOAD_64 = 0x18
     JUMP_IF_AT_LEAST = 0x35
     JUMP_UNLESS_EQUAL = 0x55
+    LOAD_32 = 0x61
     STORE_CONSTANT_32 = 0x62
     SHIFT_RIGHT_BY_CONSTANT = 0x77
     LOAD_WORD = 0x79

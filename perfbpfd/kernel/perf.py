@@ -53,8 +53,10 @@ PRECISE_IP = 1 << 15
 SAMPLE_ID_ALL = 1 << 18
 MMAP2 = 1 << 23
 USE_CLOCKID = 1 << 25
+NAMESPACES = 1 << 28
 KSYMBOL = 1 << 29
 BPF_EVENT = 1 << 30
+CGROUP = 1 << 32
 
 # enum perf_event_type
 RECORD_LOST = 2
@@ -63,8 +65,10 @@ RECORD_EXIT = 4
 RECORD_FORK = 7
 RECORD_SAMPLE = 9
 RECORD_MMAP2 = 10
+RECORD_NAMESPACES = 16
 RECORD_KSYMBOL = 17
 RECORD_BPF_EVENT = 18
+RECORD_CGROUP = 19
 
 # In the header of a COMM record: the name has changed because of an exec.
 MISC_COMM_EXEC = 1 << 13
@@ -73,7 +77,7 @@ MISC_COMM_EXEC = 1 << 13
 IOC_ENABLE = 0x2400
 IOC_SET_BPF = 0x40042408
 
-_FLAG_FD_CLOEXEC = 8
+_FLAG_PID_CGROUP, _FLAG_FD_CLOEXEC = 4, 8
 _EVERY_TASK = -1
 ANY_CPU = -1
 _NO_GROUP = -1
@@ -101,8 +105,8 @@ class Attr:
     config1: int = 0
 
 
-def open_event(attr: Attr, cpu: int, pid: int = _EVERY_TASK) -> Handle:
-    """Open an event on one CPU, for every task or for one."""
+def open_event(attr: Attr, cpu: int, pid: int = _EVERY_TASK, cgroup: Handle | None = None) -> Handle:
+    """Open an event on one CPU: for every task, for one, or for those in and below the folder of a cgroup."""
     text = ctypes.create_string_buffer(attr.text)
     raw = PerfEventAttr(
         type=attr.type,
@@ -120,7 +124,8 @@ def open_event(attr: Attr, cpu: int, pid: int = _EVERY_TASK) -> Handle:
     # ctypes cuts a number that is too large without a word, and a probe would then land somewhere else.
     if (raw.config, raw.sample_period, raw.config2) != (attr.config, attr.period, attr.config2):
         raise OverflowError(f"a number does not fit in 64 bits: {attr}")
-    return Handle(syscall("perf_event_open", ctypes.addressof(raw), pid, cpu, _NO_GROUP, _FLAG_FD_CLOEXEC))
+    target, flags = (cgroup.fd, _FLAG_PID_CGROUP) if cgroup else (pid, 0)
+    return Handle(syscall("perf_event_open", ctypes.addressof(raw), target, cpu, _NO_GROUP, flags | _FLAG_FD_CLOEXEC))
 
 
 def enable(event: Handle) -> None:

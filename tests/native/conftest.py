@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 import shutil
 import textwrap
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 from perfbpfd import Engine
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.program_news import ONLY_CGROUP
 from perfbpfd.outputs.export.exposition import Exposition
 from perfbpfd.outputs.export.negotiation import ScrapeFormat
 from tests.support import workloads
@@ -31,6 +33,23 @@ def pytest_collection_modifyitems(items):
 def frozen_heap():
     """An Engine collects garbage after each `apply`, and need not walk all of pytest's objects each time."""
     gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cgroup():
+    """The tests run in a cgroup of their own, and their daemons hear of no process outside it."""
+    root = Facts().cgroup_root
+    before = root + re.search(r"(?m)^0::(.*)", Path("/proc/self/cgroup").read_text())[1]
+    folder = Path(before, f"tests_{os.getpid()}.slice")
+    folder.mkdir()
+    (folder / "cgroup.procs").write_text("0")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(ONLY_CGROUP, str(folder))
+        yield folder
+    for pid in (folder / "cgroup.procs").read_text().split():
+        with contextlib.suppress(ProcessLookupError):
+            Path(before, "cgroup.procs").write_text(pid)
+    folder.rmdir()
 
 
 @pytest.fixture

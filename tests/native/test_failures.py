@@ -5,7 +5,6 @@ import errno
 import itertools
 import multiprocessing
 import os
-import queue
 import shutil
 from unittest import mock
 
@@ -13,12 +12,10 @@ import pytest
 
 from perfbpfd import FailedAfterChange, HostError, ProbeError
 from perfbpfd.compiling.loaders.attachment import Attachment
-from perfbpfd.host import processes
 from perfbpfd.kernel import bpf
-from tests.support.daemon import wait_for
 from tests.support.faults import failing_at
 from tests.support.releases import release
-from tests.support.workloads import paused, run
+from tests.support.workloads import run
 
 PROBE = 'calls: {{uprobe: "TARGET:call", filter: arg0 < {}, labels: [arg0], events: [arg0], max_series: {}}}'.format
 CRASHED = 9
@@ -205,34 +202,3 @@ def test_a_shortage_at_a_new_site_leaves_the_others_attached(engine, configure, 
     run(other, "count", 4)
     [probe] = engine.snapshot().probes
     assert (probe.books["hits"], probe.warnings) == (7, ())
-
-
-def test_only_lets_go_of_a_process_that_came_and_went_between_two_looks(new_engine, configure, target):
-    looks, in_scope = queue.Queue(), []
-
-    def when_asked(stop):
-        while stop.sleep(0.01):
-            if not looks.empty():
-                yield looks.get()
-                looks.task_done()
-
-    def look():
-        looks.put(None)
-        looks.join()
-
-    def has_no_process():
-        return any("no process" in warning for warning in engine.snapshot().probes[0].warnings)
-
-    with paused(target, "wait") as child:
-        [process] = processes.members("pid", str(child.pid))
-        config = configure(f'calls: {{uprobe: "TARGET:call", only: {{pid: {child.pid}}}}}')
-        stand_ins = {"every_second": when_asked, "members": lambda *_: list(in_scope)}
-        with mock.patch.multiple(processes, **stand_ins), new_engine() as engine:
-            engine.apply(config)
-            look()
-            in_scope.append(process)
-            engine.apply(config)
-            assert not has_no_process()
-            in_scope.clear()
-            look()
-            wait_for(has_no_process)

@@ -8,6 +8,7 @@ import signal
 import pytest
 
 from tests.support.daemon import wait_for
+from tests.support.following import gaps
 from tests.support.objects import object_from
 from tests.support.workloads import paused, run
 
@@ -22,11 +23,6 @@ metrics:
   counters:
     - {name: calls_total, help: A, perf_event_array: true, labels: [{name: n, size: 4, decoders: [{name: uint}]}]}
 """
-
-
-def gaps(engine):
-    [probe] = engine.snapshot().probes
-    return {reason: count for reason, count in probe.gaps.items() if count}
 
 
 def detached(engine):
@@ -107,14 +103,12 @@ def test_a_binary_that_is_replaced_while_no_daemon_runs_is_one(new_engine, keepe
             assert gaps(engine) == {"late": 1}
 
 
-def test_so_is_one_that_is_touched_and_a_process_that_is_hooked_after_its_start(engine, configure, target):
+def test_so_is_a_process_that_is_hooked_after_its_start(engine, configure, target):
     with paused(target, "wait") as first, paused(target, "wait") as second:
         engine.apply(configure(CALLS.replace("}", f", only: {{pid: {first.pid}}}}}")))
         assert gaps(engine) == {}
         engine.apply(configure(CALLS.replace("}", f", only: {{pid: {second.pid}}}}}")))
         assert gaps(engine) == {"late": 1}
-        os.utime(target, (1, 1))
-        wait_for(lambda: gaps(engine) == {"late": 2})
 
 
 def test_a_probe_that_has_never_attached_has_none_and_is_not_complete(engine, configure):

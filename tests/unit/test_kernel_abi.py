@@ -91,6 +91,8 @@ PERF_FLAGS = (
     "USE_CLOCKID",
     "KSYMBOL",
     "BPF_EVENT",
+    "NAMESPACES",
+    "CGROUP",
 )
 
 

@@ -26,7 +26,7 @@ def no_free_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-INTERPRETER = Facts().copies(sys.executable, replaced=False)[0]
+INTERPRETER = Facts().copies(sys.executable)[0]
 QUESTIONS = {
     "symbols": lambda facts: any(facts.symbols.functions("vfs_read")),
     "btf": lambda facts: facts.btf(),

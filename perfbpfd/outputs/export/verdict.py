@@ -19,6 +19,7 @@ _GAPS = {
     Gap.FAILED: "while it had failed",
     Gap.SKIPPED: "where sites were skipped",
     Gap.LATE: "before a new or changed file, a process, a CPU or a module was hooked",
+    Gap.MOVED: "where a process had moved probed code out of its file",
 }
 # The books in which anything but 0 is something missing.
 _SHORTFALLS = {

@@ -119,11 +119,11 @@ class FileSource(Source):
                 errors.append(error)
                 found.skipped.append(f"{copy.path} ({error.message})")
                 continue
+            check_site_count(target, len(matches.sites))
             if not (copy.own and has_one_own):
                 matches.sites = [replace(site, optional=True, other_copy=copy.path) for site in matches.sites]
             found.sites += matches.sites
             found.skipped += matches.skipped
         if not found.sites:
             raise errors[0]
-        check_site_count(target, len(found.sites))
         return found

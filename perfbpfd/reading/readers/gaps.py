@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from perfbpfd.base.errors import Gap
 from perfbpfd.running.state.changes import Tables
@@ -26,16 +26,17 @@ class Gaps:
         # The seconds of the gaps that have ended, and when the present one began, if there is one.
         self._time: tuple[float, float | None] = detached.get("seconds", 0.0), detached.get("since")
         self._last_seen: float | None = detached.get("last_seen")
-        self._files: list[str] | None = detached.get("files")
+        # For each location of its binaries, the inodes that were found there.
+        self.inodes: Mapping[str, list[str]] = detached.get("inodes", {})
 
     def detached_seconds(self, now: float) -> float:
         """For how long the probe has been without hooks, since it first had any. Each gap is rounded up to 1 ms."""
         seconds, since = self._time
         return seconds if since is None else round(seconds + math.ceil(max(now - since, 0) * 1000) / 1000, 3)
 
-    def count(self, reason: Gap) -> None:
-        """Count a gap during which the probe has hooks, but not all that it should."""
-        self.counts = {**self.counts, reason.value: self.counts.get(reason, 0) + 1}
+    def count(self, reason: Gap, gaps: int = 1) -> None:
+        """Count gaps during which the probe has hooks, but not all that it should."""
+        self.counts = {**self.counts, reason.value: self.counts.get(reason, 0) + gaps}
         self._changes.set(GAPS_TABLE, reason.value, self.counts[reason])
         self._journal.write(self._changes)
 
@@ -57,20 +58,18 @@ class Gaps:
             self._changes.set(DETACHED_TABLE, "last_seen", now)
             self._journal.write(self._changes)
 
-    def end(self, now: float, files: Collection[str], has_new_hooks: bool) -> None:
-        """The probe's hooks are on, in the binaries with these identities. `has_new_hooks` if some have just joined.
+    def note_inodes(self, inodes: Mapping[str, list[str]]) -> None:
+        """Tell the next daemon which files to keep hooked, although their names may no longer lead to them."""
+        if inodes != self.inodes:
+            self.inodes = inodes
+            self._changes.set(DETACHED_TABLE, "inodes", inodes)
+            self._journal.write(self._changes)
 
-        Whatever is new may have had hits before its hook came, which is a gap unless it ends one that is counted.
-        """
-        has_new_files = self._files is not None and not set(files).issubset(self._files)
+    def end(self, now: float) -> None:
+        """The probe's hooks are on."""
         if self._time[1] is not None:
             self._set_time(self.detached_seconds(now), None)
-        elif has_new_files or has_new_hooks:
-            self.count(Gap.LATE)
-        if self._files != (listed := sorted(files)):
-            self._files = listed
-            self._changes.set(DETACHED_TABLE, "files", listed)
-        self._journal.write(self._changes)
+            self._journal.write(self._changes)
 
     def _set_time(self, seconds: float, since: float | None) -> None:
         self._time = seconds, since

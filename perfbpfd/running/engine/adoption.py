@@ -14,6 +14,7 @@ from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.front_ends.builder import shapes_without_build, stored_parts
 from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.survey import KnownInodes
 from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.probes.config.spec import ProbeSpec
@@ -32,7 +33,7 @@ from perfbpfd.running.state.changes import Tables
 from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.identity import Identity, identity
 from perfbpfd.running.state.journal import Contents, Damaged, Journal
-from perfbpfd.running.state.names import StoredName
+from perfbpfd.running.state.names import HookName, StoredName
 from perfbpfd.running.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -123,6 +124,15 @@ def adopt_totals(spec: ProbeSpec, switch: Switch, context: Context) -> Deploymen
     return _restore(spec, shapes, None, stored, switch, context) if shapes and stored else None
 
 
+def stored_inodes(spec: ProbeSpec, store: Store) -> KnownInodes:
+    """The files that the last daemon had found for a probe. There are none if its journal cannot be read."""
+    with contextlib.suppress(Damaged, OSError):
+        for stored in _journals_of(spec, store):
+            with contextlib.closing(stored.journal):
+                return Gaps(stored.journal, stored.tables).inodes
+    return {}
+
+
 def detach_stored_hooks(spec: ProbeSpec, gap: Gap, context: Context) -> None:
     """Detach the last daemon's hooks, if they are those of this very probe. Raises Damaged or OSError.
 
@@ -194,7 +204,7 @@ def _borrow_hooks(probe: str, name: str, generations: list[Generation], switch: 
                 if handle is None:
                     return None
                 handles.append(undo.enter_context(handle))
-            attachments[hook] = Attachment(*handles)
+            attachments[HookName.parse(hook)] = Attachment(*handles)
         if not all(_is_program(each.program) for each in attachments.values()):
             return None
         used = {map_id for each in attachments.values() for map_id in program_info(each.program).map_ids}

@@ -23,7 +23,7 @@ from perfbpfd.running.state.changes import Tables
 from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.identity import identity
 from perfbpfd.running.state.journal import Contents, Journal
-from perfbpfd.running.state.names import StoredName
+from perfbpfd.running.state.names import HookName, StoredName
 from perfbpfd.running.state.store import Holdings
 
 T = TypeVar("T")
@@ -162,7 +162,7 @@ class Deployment:
         generation.tell_hooks_gone()
         return False
 
-    def detach(self, hooks: HookSet, leaving: Collection[str]) -> None:
+    def detach(self, hooks: HookSet, leaving: Collection[HookName]) -> None:
         """Detach some of the hooks that are on."""
         remaining = hooks.miss_readers(self._context, without=leaving)
         self.with_totals(lambda: self.misses.follow(remaining))

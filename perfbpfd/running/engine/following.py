@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from perfbpfd.base.errors import HostError, ProbeError, ProbeState
 from perfbpfd.base.text import is_glob
 from perfbpfd.base.watcher import StopSignal, Watcher
 from perfbpfd.base.worker import Worker
-from perfbpfd.host import netlink, privileges, processes
+from perfbpfd.host import netlink
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.files import FileWatch, paths_to_watch
-from perfbpfd.host.processes import Process
+from perfbpfd.host.survey import Files
 from perfbpfd.kernel.syscalls import describe
-from perfbpfd.probes.config.spec import Only
+from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.language.syntax import Global, walk
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.files import FileSource
 from perfbpfd.running.context import Context
-from perfbpfd.running.engine import scope
+from perfbpfd.running.engine.binary_following import BinaryFollower
 from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.live_inventory import Inventory
 from perfbpfd.running.engine.probe import LiveProbe
@@ -35,7 +32,6 @@ _Watch = tuple[Callable[[StopSignal], Iterable[Any]], Callable[[Any], object]]
 # How long to wait for a thread that may hang in the host.
 THREAD_PATIENCE = 5.0
 _TOPICS_OF_UEVENTS = {Topic.CPUS, Topic.SYMBOLS, Topic.DEVICES, Topic.USER_CODE}
-_NO_PTRACE = "without CAP_SYS_PTRACE, uprobes do not reach other mount namespaces or replaced binaries"
 _MOST_INTERFACES = 16384
 # The seconds after which a change that could not be followed is looked at again.
 _RETRY = 10
@@ -77,17 +73,17 @@ class HostFollower:
         self._supervisor = supervisor
         self._inventory = inventory
         self._worker = worker
-        self._file_watch = FileWatch(context.loop.clock)
-        self._members: dict[Only, list[Process]] = {}
-        self._process_hooks: list[frozenset[str]] = []
+        self._binaries = BinaryFollower(context, supervisor, self._on_worker)
         self._new_cgroups: deque[dict[int, bytes]] = deque()
         self._watchers: dict[str, Watcher[Any]] = {}
+        supervisor.on_files_found = self._listen_ahead
         context.names.unwinder.on_death = lambda: self._on_worker("user code", self._revive_unwinder)
         context.names.unwinder.on_renaming = lambda: context.loop.post(self._forget_user_symbols)
         context.names.pods.on_late_name = lambda: context.loop.post(lambda: self._board.forget_labels(Topic.PODS))
 
     def adjust_watchers(self) -> None:
         """On the worker, whenever probes have changed. A watcher has a cost, so it runs only while needed."""
+        self._binaries.aim()
         needed = dict(self._needed_watchers())
         for subject in self._watchers.keys() - needed.keys():
             self._watchers.pop(subject).close(THREAD_PATIENCE)
@@ -96,24 +92,26 @@ class HostFollower:
                 self._context.loop.post(self._context.names.interfaces.clear)
             elif subject == "uevents":
                 self._context.loop.post(self._context.names.devices.clear)
-        for subject, (changes, act) in needed.items():
-            if subject not in self._watchers and not self._context.closing.is_set():
-                if subject == "files" and "CAP_SYS_PTRACE" not in privileges.capabilities():
-                    log.warning(_NO_PTRACE)
-                self._watchers[subject] = Watcher(subject, changes, act)
+        for subject, watch in needed.items():
+            self._start(subject, watch)
+
+    def _start(self, subject: str, watch: _Watch) -> None:
+        if subject not in self._watchers and not self._context.closing.is_set():
+            self._watchers[subject] = Watcher(subject, *watch)
+
+    def _listen_ahead(self, files: Iterable[Files], specs: Sequence[ProbeSpec]) -> None:
+        """Listen before probes go into binaries, so that nothing can run unheard once they count."""
+        if specs:
+            self._binaries.aim(files, specs)
+            self._start("programs", (self._binaries.listener.news, self._binaries.hear))
+            self._binaries.listener.wait_until_aimed(THREAD_PATIENCE)
 
     def _needed_watchers(self) -> Iterator[tuple[str, _Watch]]:
         """The watchers that the probes need now, each with its subject."""
         probes, names = [each.probe for each in self._supervisor.probes.values()], self._context.names
         topics = {topic for probe in probes for topic in probe.view.topics()}
-        if self._watched_paths():
-            changes = functools.partial(self._file_watch.possible_changes, self._watched_paths)
-            yield "files", (changes, lambda _: self._on_worker("files", self._follow_files))
-        kinds = {only.kind for only in self._scopes()}
-        if "pid" in kinds:
-            yield "process", (processes.every_second, self._look_at_processes)
-        if kinds - {"pid"}:
-            yield "processes", (processes.task_changes, self._look_at_processes)
+        if self._binaries.is_needed:
+            yield "programs", (self._binaries.listener.news, self._binaries.hear)
         if Topic.PODS in topics:
             yield "pods", (names.pods.folders.changes, names.pods.learn)
         if Topic.CGROUPS in topics:
@@ -141,36 +139,6 @@ class HostFollower:
                 self.adjust_watchers()
 
         self._worker.ensure(name, run)
-
-    def _watched_paths(self) -> set[str]:
-        return {path for each in self._supervisor.probes.values() for path in paths_to_watch(each.files)}
-
-    def _follow_files(self) -> None:
-        outdated = self._file_watch.outdated({name: each.files for name, each in self._supervisor.probes.items()})
-        self._supervisor.refresh(lambda each: each.probe.spec.name in outdated)
-
-    def _scopes(self) -> set[Only]:
-        plans = (each.probe.plan for each in self._supervisor.probes.values())
-        return {plan.spec.only for plan in plans if plan and plan.spec.only and scope.follows_processes(plan)}
-
-    def _look_at_processes(self, _: None) -> None:
-        """On a watcher's thread, so that the worker hears only of changes.
-
-        A change of the hooks is one too: the worker may have hooked a process that came and went between two looks.
-        """
-        hooks = [each.probe.process_hooks() for each in self._supervisor.probes.values()]
-        members = {only: processes.members(only.kind, only.value) for only in self._scopes()}
-        if members != self._members or hooks != self._process_hooks:
-            self._members, self._process_hooks = members, hooks
-            self._on_worker("processes", self._follow_processes)
-
-    def _follow_processes(self) -> None:
-        """Each detach waits for the kernel, so the processes that have come meanwhile are hooked after each."""
-        probes = [each.probe for each in self._supervisor.probes.values()]
-        detaches = (step for probe in probes for step in probe.release_processes())
-        for _ in itertools.chain([None], detaches):
-            for probe in probes:
-                probe.follow_processes()
 
     def _revive_unwinder(self) -> None:
         try:

@@ -26,10 +26,7 @@ from perfbpfd.running.engine.generation import Generation
 from perfbpfd.running.engine.switch import Switch, new_token
 from perfbpfd.running.state import names
 from perfbpfd.running.state.digest import digest
-from perfbpfd.running.state.names import StoredName
-
-# The length of each half of a hook's name: the hash of its place, and that of its code.
-_HALF = 16
+from perfbpfd.running.state.names import HASH_LENGTH, HookName, StoredName
 
 
 class Refused(ProbeError):
@@ -42,7 +39,12 @@ class Refused(ProbeError):
 
 
 class _TooManyProcesses(ProbeError):
-    """A probe with `only` has as many hooks as it may."""
+    """A probe that hooks each process by itself has as many hooks as it may."""
+
+
+def is_stale(name: HookName, identities: Mapping[str, str]) -> bool:
+    """Whether a hook was made for another content of its file, given the identity that some inodes have now."""
+    return identities.get(name.inode, name.file) != name.file
 
 
 def _choice(build: Build) -> str:
@@ -62,7 +64,9 @@ class HookSet:
     The worker owns it. In the store, `name` is the generation of its descriptors.
     """
 
-    def __init__(self, probe: str, name: str, generation: Generation, attachments: Mapping[str, Attachment]) -> None:
+    def __init__(
+        self, probe: str, name: str, generation: Generation, attachments: Mapping[HookName, Attachment]
+    ) -> None:
         self.name = name
         self.token = names.token_of(name)
         self.generation = generation
@@ -78,28 +82,38 @@ class HookSet:
         return bool(self._attachments)
 
     @property
-    def attached(self) -> frozenset[str]:
-        """The names of its hooks. Any thread may ask."""
-        return frozenset(self._attachments)
+    def names(self) -> list[HookName]:
+        return list(self._attachments)
 
-    def miss_readers(self, context: Context, without: Collection[str] = ()) -> list[Callable[[], int]]:
+    @property
+    def inodes(self) -> set[str]:
+        """The files in which it has hooks."""
+        return {name.inode for name in self._attachments if name.file}
+
+    @property
+    def threads(self) -> dict[int, int]:
+        """The process of each thread to which some of its hooks are tied."""
+        return {name.thread: name.pid for name in self._attachments if name.pid}
+
+    def miss_readers(self, context: Context, without: Collection[HookName] = ()) -> list[Callable[[], int]]:
         """Functions that tell how many hits the kernel has skipped at these hooks, for as long as they are attached."""
         books_lost_returns = any(part.books_lost_returns for part in self.generation.parts.values())
         finder, readers = context.skip_counters, []
         for name, attachment in self._attachments.items():
-            if name not in without:
+            # The kernel counts none at a uprobe.
+            if name not in without and not name.file:
                 readers += miss_readers(attachment.program, attachment.event, finder, books_lost_returns)
         return readers
 
-    def handles(self, hooks: Iterable[str] | None = None) -> dict[StoredName, Handle]:
+    def handles(self, hooks: Iterable[HookName] | None = None) -> dict[StoredName, Handle]:
         """The descriptors of these hooks, or of all, by their names in the store."""
         found = {}
         for name in self._attachments if hooks is None else hooks:
-            found[StoredName(self.name, names.PROGRAM_ROLE + name)] = self._attachments[name].program
-            found[StoredName(self.name, names.EVENT_ROLE + name)] = self._attachments[name].event
+            found[StoredName(self.name, names.PROGRAM_ROLE + str(name))] = self._attachments[name].program
+            found[StoredName(self.name, names.EVENT_ROLE + str(name))] = self._attachments[name].event
         return found
 
-    def _name(self, hook: Hook, build: Build) -> str:
+    def _name(self, hook: Hook, build: Build) -> HookName:
         """A name that changes with the hook's place, with the module or file there, and with its code."""
         code = build.code[hook.body].code
         if hook.site_number is not None:
@@ -107,7 +121,12 @@ class HookSet:
         if hook.point.linked_places:
             code += str(hook.point.linked_places).encode()
         mark = "" if hook.point.sampled_cpu is None else names.SAMPLING_MARK
-        return (mark + digest([hook.point.identity, hook.site_id]))[:_HALF] + hashlib.sha256(code).hexdigest()[:_HALF]
+        place = (mark + digest([hook.point.identity, hook.site_id]))[:HASH_LENGTH]
+        file, pid, thread = hook.point.copy.identity if hook.point.copy else "", hook.point.pid, hook.point.thread
+        return HookName(place, hashlib.sha256(code).hexdigest()[:HASH_LENGTH], file, pid or 0, thread or 0)
+
+    def names_of(self, groups: Iterable[SiteHooks], build: Build) -> set[HookName]:
+        return {self._name(hook, build) for group in groups for hook in group.hooks}
 
     def _groups(self, build: Build) -> list[SiteHooks]:
         """The groups that it should have. Sites for which the kernel has once refused a multi-link stay apart."""
@@ -117,7 +136,7 @@ class HookSet:
             groups += group.members if self._attachments and any(map(self._attachments.get, of_members)) else [group]
         return groups
 
-    def _wanted(self, build: Build) -> dict[str, Hook]:
+    def _wanted(self, build: Build) -> dict[HookName, Hook]:
         return {self._name(hook, build): hook for group in self._groups(build) for hook in group.hooks}
 
     def paths(self, build: Build) -> tuple[str, ...]:
@@ -138,33 +157,51 @@ class HookSet:
         """Whether adding and removing hooks is enough for this build.
 
         It is not if a place needs other code, or `any` has chosen another target: a hit could then meet both
-        the old hook and the new one, or neither.
+        the old hook and the new one, or neither. The same goes for hooks that do not tell their file, as 0.1.0's.
         """
         wanted = self._wanted(build)
-        wanted_places = {name[:_HALF] for name in wanted}
-        needs_other_code = any(name[:_HALF] in wanted_places for name in self._attachments.keys() - wanted.keys())
-        return self.name == names.hooks_generation(self.token, _choice(build)) and not needs_other_code
+        wanted_places, leaving = {name.place for name in wanted}, self._attachments.keys() - wanted.keys()
+        if any(name.place in wanted_places for name in leaving):
+            return False
+        if any(not name.file for name in leaving) and any(
+            name.file for name in wanted.keys() - self._attachments.keys()
+        ):
+            return False
+        return self.name == names.hooks_generation(self.token, _choice(build))
 
-    def outdated(self, build: Build) -> set[str]:
-        """The hooks that the build does not have, or that have died."""
+    def outdated(self, build: Build, kept_inodes: Collection[str]) -> set[HookName]:
+        """The hooks that have died, or that the build does not have and that are in none of these files."""
         wanted = self._wanted(build)
+        members = scope.processes_now(build.plan) if kept_inodes and build.plan.spec.only else None
+
+        def is_kept(name: HookName) -> bool:
+            return name.inode in kept_inodes and (members is None or name.pid in members)
+
         return {
             name
             for name, attachment in self._attachments.items()
-            if name not in wanted or not attachment.works_at(wanted[name].point)
+            if not (attachment.works_at(wanted[name].point) if name in wanted else is_kept(name))
         }
 
     def attach_missing(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
         """Attach the build's hooks that are not attached. Returns why optional sites were skipped; raises Refused."""
+        return self.attach_groups(self._groups(build), build, switch, context)
+
+    def attach_groups(
+        self, groups: Iterable[SiteHooks], build: Build, switch: Switch, context: Context
+    ) -> list[ProbeError]:
+        """The same for some of its groups."""
         try:
-            return self._attach_sites(build, switch, context)
+            return self._attach_sites(deque(groups), build, switch, context)
         finally:
             for part in self.generation.parts.values():
                 part.follow_hooks(self._attached_sites(build))
 
-    def _attach_sites(self, build: Build, switch: Switch, context: Context) -> list[ProbeError]:
+    def _attach_sites(
+        self, waiting: deque[SiteHooks], build: Build, switch: Switch, context: Context
+    ) -> list[ProbeError]:
         skipped: list[ProbeError] = []
-        waiting, has_a_site = deque(self._groups(build)), False
+        has_a_site = False
         while waiting:
             group = waiting.popleft()
             if context.closing.is_set():
@@ -190,7 +227,7 @@ class HookSet:
 
     def _attach_site(self, group: SiteHooks, build: Build, switch: Switch) -> None:
         """Attach all the hooks of one site, or none. Raises ProcessLookupError if their process has ended."""
-        attached: dict[str, Attachment] = {}
+        attached: dict[HookName, Attachment] = {}
         descriptors = self.generation.around.descriptors
         with contextlib.ExitStack() as undo:
             for hook in group.hooks:
@@ -198,7 +235,9 @@ class HookSet:
                 if name in self._attachments:
                     continue
                 if hook.point.pid and not attached and len(self._attachments) + len(group.hooks) > scope.most_hooks():
-                    message = f"some processes, since `only` allows {scope.most_hooks()} hooks for all of them together"
+                    message = (
+                        f"some processes, since a probe may have {scope.most_hooks()} hooks for all of them together"
+                    )
                     raise _TooManyProcesses(Reason.LIMIT, message)
                 gate = None if hook.is_end else Gate(switch.handle.fd, self.token)
                 try:
@@ -213,7 +252,7 @@ class HookSet:
             undo.pop_all()
         self._attachments |= attached
 
-    def detach(self, context: Context, hooks: Collection[str] | None = None) -> None:
+    def detach(self, context: Context, hooks: Collection[HookName] | None = None) -> None:
         """Detach these hooks, or all. Entry hooks go first, so that no call is left without its return hook."""
         leaving = [name for name in reversed(self._attachments) if hooks is None or name in hooks]
         context.store.discard(self._probe, self.handles(leaving))

@@ -10,7 +10,7 @@ from perfbpfd.compiling.compiler.plan import Plan, Refusals, plan_all
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.files import Files
+from perfbpfd.host.survey import Files
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.config.variants import Choice
 from perfbpfd.probes.sources import sources
@@ -20,7 +20,7 @@ from perfbpfd.running.engine.memory_limit import MemoryLimit
 log = logging.getLogger(__name__)
 
 
-def _paths(spec: ProbeSpec) -> set[str]:
+def locations_of(spec: ProbeSpec) -> set[str]:
     """The paths, globs and short names of the binaries that a probe names."""
     targets = ((sources()[each.source], name) for each in spec.targets for name in each.names)
     return {source.split(name)[0] for source, name in targets if isinstance(source, FileSource)}
@@ -38,12 +38,13 @@ class Batch:
         refused: Mapping[str, Refusals],
         builder: Builder,
         progress: Callable[[str], None],
+        facts: Facts,
     ) -> None:
-        self.facts = Facts()
+        self.facts = facts
         # Read before the symbols, so that a module which loads in between counts as new.
         self.modules = self.facts.loaded_modules
         self.files: dict[str, Files] = {
-            spec.name: {path: self.facts.copies(path) for path in _paths(spec)} for spec in specs
+            spec.name: {path: self.facts.files(path) for path in locations_of(spec)} for spec in specs
         }
         self.refused = {spec.name: dict(refused.get(spec.name, {})) for spec in specs}
         self.results: dict[str, Build | ProbeError] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import Gap, ProbeError, ProbeState, Reason
@@ -13,20 +13,24 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.plan import Plan
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.program_news import News
+from perfbpfd.host.survey import Files
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.reading.readers.events import EventAccount
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine import scope
 from perfbpfd.running.engine.adoption import adopt, adopt_totals, detach_stored_hooks
+from perfbpfd.running.engine.binary_hooks import BinaryHooks, unreachable_inodes, unreachable_without_hooks
 from perfbpfd.running.engine.board import Board
+from perfbpfd.running.engine.coverage import FileRun
 from perfbpfd.running.engine.deployment import Deployment
 from perfbpfd.running.engine.generation import Generation, create_maps
-from perfbpfd.running.engine.hooks import HookSet, Refused
+from perfbpfd.running.engine.hooks import HookSet, Refused, is_stale
 from perfbpfd.running.engine.switch import OFF, Switch
 from perfbpfd.running.engine.view import ProbeView
 from perfbpfd.running.state.journal import Damaged
-from perfbpfd.running.state.names import HOOK_ROLES, MAP_ROLE, new_generation
+from perfbpfd.running.state.names import HOOK_ROLES, MAP_ROLE, HookName, new_generation
 from perfbpfd.running.state.store import MAX_STORED_HOOKS, Kept
 
 _MOST_SKIPS_SHOWN = 8
@@ -51,6 +55,7 @@ class Prepared:
     """All that a build needs in the kernel. What is new is attached but switched off, so nothing has changed yet."""
 
     build: Build
+    files: Files
     deployment: Deployment
     generation: Generation
     hooks: HookSet
@@ -90,6 +95,12 @@ class LiveProbe:
         self._store_warning = ""
         # None until it has attached with its present totals.
         self._has_skipped_sites: bool | None = None
+        # Why its last commit has left sites out.
+        self._skipped: Sequence[ProbeError] = ()
+        # None while its hooks are off.
+        self._binaries: BinaryHooks | None = None
+        # A file of its own was run while it had never had one to hook.
+        self._has_missed_a_run = False
 
     @property
     def state(self) -> ProbeState:
@@ -128,8 +139,8 @@ class LiveProbe:
     def _continued(self, build: Build) -> Deployment | None:
         return self._deployment if self._deployment and self._deployment.can_go_on_with(build) else None
 
-    def prepare(self, build: Build, facts: Facts) -> Prepared:
-        """Raises ProbeError or OSError."""
+    def prepare(self, build: Build, facts: Facts, files: Files) -> Prepared:
+        """`files` are those that the build was planned for. Raises ProbeError or OSError."""
         context, build = self._context, self._numbered(build)
         if any(hook.point.is_kprobe and hook.point.counts_misses for site in build.plan.groups for hook in site.hooks):
             context.skip_counters.learn(facts)
@@ -157,7 +168,7 @@ class LiveProbe:
                 undo.callback(hooks.close)
                 generation.tell_hooks_gone()
                 skipped = hooks.attach_missing(build, self._switch, context)
-            return Prepared(build, deployment, generation, hooks, skipped, undo.pop_all())
+            return Prepared(build, files, deployment, generation, hooks, skipped, undo.pop_all())
 
     def take_up_stored_totals(self, spec: ProbeSpec, reason: Reason) -> None:
         """For a probe that has no place on this host just now: detach what the last daemon left, and show its totals.
@@ -188,6 +199,9 @@ class LiveProbe:
         If this raises, the probe keeps its totals. Unless the error is SitesMissing, the caller must take it down.
         """
         deployment, replaced = prepared.deployment, self._deployment
+        before = None if deployment.hooks is None else deployment.hooks.names
+        if replaced is not deployment:
+            self._binaries = None
         with prepared.undo:
             deployment.add(prepared.generation)
             prepared.undo.pop_all()
@@ -198,33 +212,35 @@ class LiveProbe:
                 self._has_skipped_sites = None
                 afterwards.callback(replaced.dismantle)
             if prepared.hooks is deployment.hooks:
-                self._adjust_hooks(prepared)
+                self._adjust_hooks(prepared, before)
             else:
                 afterwards.callback(deployment.retire_hooks, deployment.hooks)
-                self._switch_over(prepared, replaced)
+                self._switch_over(prepared, replaced, before)
         self._retire_generations()
         self.store(is_last_try=False)
 
-    def _adjust_hooks(self, prepared: Prepared) -> None:
+    def _adjust_hooks(self, prepared: Prepared, before: Collection[HookName] | None) -> None:
         """Keep the hooks that still fit, detach the others, and attach what is missing."""
         hooks, deployment = prepared.hooks, prepared.deployment
         assert self._switch
-        if outdated := hooks.outdated(prepared.build):
+        if outdated := hooks.outdated(prepared.build, unreachable_inodes(prepared.files)):
             deployment.detach(hooks, outdated)
         if not hooks:
             prepared.generation.tell_hooks_gone()
         deployment.tune(prepared.generation, prepared.build)
-        kept = hooks.attached
+        kept = set(hooks.names)
         try:
             skipped = hooks.attach_missing(prepared.build, self._switch, self._context)
         except Refused as error:
             if not (hooks and error.reason.leaves_hooks_valid):
                 raise
-            self._publish_attached(prepared, hooks.attached != kept, lacks_sites=True)
+            self._publish_attached(prepared, before, kept, lacks_sites=True)
             raise SitesMissing(error.reason, error.message, *error.hints) from None
-        self._publish_attached(replace(prepared, skipped=skipped), hooks.attached != kept)
+        self._publish_attached(replace(prepared, skipped=skipped), before, kept)
 
-    def _switch_over(self, prepared: Prepared, replaced: Deployment | None) -> None:
+    def _switch_over(
+        self, prepared: Prepared, replaced: Deployment | None, before: Collection[HookName] | None
+    ) -> None:
         """Let new hooks take over from whichever are on."""
         deployment, switch = prepared.deployment, self._switch
         assert switch
@@ -233,23 +249,31 @@ class LiveProbe:
         # The maps are stored before the journal names them, and the hooks before they are switched on.
         self._context.store.keep(self.spec.name, deployment.holdings(switch, leaving))
         deployment.tune(prepared.generation, prepared.build)
-        self._publish_attached(prepared)
+        self._publish_attached(prepared, before)
         for part in prepared.generation.parts.values():
             part.hooks_turned_on()
 
-    def _publish_attached(self, prepared: Prepared, has_grown: bool = False, lacks_sites: bool = False) -> None:
+    def _publish_attached(
+        self,
+        prepared: Prepared,
+        before: Collection[HookName] | None,
+        kept: Collection[HookName] | None = None,
+        lacks_sites: bool = False,
+    ) -> None:
         """The one hand-off that switches the hooks on and shows the loop what they count into.
 
-        `has_grown` if hooks have joined a set that was on already, and `lacks_sites` if some could not.
+        `before` are the hooks that were on, if any were. `kept` are those that others have joined, unless the set is
+        new, and `lacks_sites` tells that some could not.
         """
         plan, deployment, hooks, switch = prepared.build.plan, prepared.deployment, prepared.hooks, self._switch
         assert switch
         miss_readers, earlier_parts = hooks.miss_readers(self._context), self.view.parts
-        files = {copy.identity for site in plan.groups if (copy := site.hooks[0].point.copy)}
+        self._skipped = [*prepared.skipped, *unreachable_without_hooks(prepared.files, hooks)]
+        has_waited = self.view.reason is Reason.BINARY and self.view.totals is None and before is None
 
         def switch_on() -> None:
             switch.turn_to(hooks.token)
-            deployment.totals.gaps.end(self._context.now(), files, has_grown)
+            deployment.totals.gaps.end(self._context.now())
             # The old hooks' events go out before any of the new ones'.
             for part in earlier_parts:
                 part.read()
@@ -257,15 +281,20 @@ class LiveProbe:
             deployment.totals.write_journal()
             deployment.misses.follow(miss_readers)
 
-        self._note_skipped_sites(deployment, lacks_sites or plan.skips_sites or bool(prepared.skipped))
+        self._note_skipped_sites(deployment, lacks_sites or plan.skips_sites or bool(self._skipped))
         view = ProbeView(
             self.spec,
             Reason.NONE,
-            warnings=self._warnings(plan, hooks, prepared.skipped),
+            warnings=self._warnings(plan, hooks, self._skipped),
             chosen=plan.chosen,
             paths=hooks.paths(prepared.build) if any(group.optional for group in plan.groups) else (),
         )
         self._publish(view, switch_on)
+        self._binaries = self._binaries or BinaryHooks(deployment, switch, self._context, has_waited)
+        self._binaries.committed(prepared.build, prepared.files, before, kept)
+        if self._has_missed_a_run:
+            self._has_missed_a_run = False
+            deployment.totals.gaps.count(Gap.LATE)
 
     def _note_skipped_sites(self, deployment: Deployment, has_skipped_sites: bool) -> None:
         """Count a gap when the probe begins to go without some of its sites. A restart is no such beginning."""
@@ -276,8 +305,9 @@ class LiveProbe:
         self._has_skipped_sites = has_skipped_sites
 
     def _warnings(self, plan: Plan, hooks: HookSet, skipped: Sequence[ProbeError]) -> tuple[str, ...]:
-        warnings = [*plan.warnings, *(f"skipped: {error.message}" for error in skipped[:_MOST_SKIPS_SHOWN])]
-        if not hooks and scope.follows_processes(plan):
+        causes = list(dict.fromkeys(error.message for error in skipped))
+        warnings = [*plan.warnings, *(f"skipped: {cause}" for cause in causes[:_MOST_SKIPS_SHOWN])]
+        if not hooks and plan.spec.only and scope.follows_processes(plan):
             warnings.append(f"no process is in its scope now ({plan.spec.only})")
         return (*warnings, *filter(None, [self._store_warning]))
 
@@ -335,7 +365,7 @@ class LiveProbe:
 
     def _note_attached(self, deployment: Deployment) -> None:
         """If its hooks will go with this process, the next daemon counts the gap from the last time that this ran."""
-        outlast_process = deployment.hooks is None or (self._kept is Kept.HOOKS and not self._is_scoped)
+        outlast_process = deployment.hooks is None or (self._kept is Kept.HOOKS and not self.has_process_hooks)
         deployment.totals.gaps.note_attached(None if outlast_process else self._context.now())
 
     def warn(self, warning: str) -> None:
@@ -345,7 +375,7 @@ class LiveProbe:
 
     def take_down(self, spec: ProbeSpec, reason: Reason, cause: str, resume_at: float = 0.0) -> None:
         """Detach its hooks, and show why. Its totals stay, and show for as long as `spec` means the same."""
-        deployment, self.spec = self._deployment, spec
+        deployment, self.spec, self._binaries = self._deployment, spec, None
         view = replace(self.view, spec=spec, reason=reason, cause=cause, chosen=(), paths=(), resume_at=resume_at)
         if deployment is None:
             self._publish(view)
@@ -375,7 +405,7 @@ class LiveProbe:
 
     def remove(self) -> None:
         """Take it out of the kernel and the store, totals and all. The loop must no longer show it."""
-        deployment, self._deployment, self.build = self._deployment, None, None
+        deployment, self._deployment, self.build, self._binaries = self._deployment, None, None, None
         self._switch_off()
         with contextlib.ExitStack() as each_of:
             each_of.callback(self._close_switch)
@@ -405,40 +435,58 @@ class LiveProbe:
         return sum(each.run_time_ns for each in of_each), sum(each.runs for each in of_each)
 
     @property
-    def _is_scoped(self) -> bool:
-        """Whether each process in the scope of its `only` gets hooks of its own."""
+    def has_process_hooks(self) -> bool:
+        """Whether each process gets hooks of its own."""
         return self.plan is not None and scope.follows_processes(self.plan)
 
-    def process_hooks(self) -> frozenset[str]:
-        """With `only`, the names of the hooks that processes have now. Any thread may ask."""
-        deployment = self._deployment
-        hooks = deployment.hooks if deployment and self._is_scoped else None
-        return hooks.attached if hooks else frozenset()
+    @property
+    def has_process_work(self) -> bool:
+        """Whether some processes are yet to be looked at, or to be let go."""
+        return self._binaries is not None and self._binaries.has_work
 
-    def follow_processes(self) -> None:
-        """With `only`, hook the processes that have come. Raises ProbeError."""
-        build, deployment, switch = self.build, self._deployment, self._switch
-        if not (build and deployment and switch and self._is_scoped) or deployment.hooks is None:
-            return
-        hooks, before = deployment.hooks, deployment.hooks.attached
-        try:
-            skipped = hooks.attach_missing(build, switch, self._context)
-        except Refused as error:
-            skipped = [error]
-        if hooks.attached != before:
-            deployment.totals.gaps.count(Gap.LATE)
+    def may_attach_to(self, inode: str) -> bool:
+        """Whether it lacks hooks in a file, or will need more there."""
+        hooks = self._deployment.hooks if self._deployment else None
+        return self.has_process_hooks or hooks is None or inode not in hooks.inodes
+
+    def follow_programs(self, news: News, runs: Sequence[FileRun]) -> None:
+        """Hook the processes that have come, and count what was run without hooks. Raises ProbeError."""
+        if self._binaries is None:
+            self._has_missed_a_run |= bool(runs) and self.view.reason is Reason.BINARY and self._deployment is None
+        elif self._binaries.follow(news, runs):
+            self._note_process_hooks()
+
+    def release_a_process(self) -> None:
+        """Let go of one that has gone. Raises ProbeError."""
+        if self._binaries and self._binaries.release_one():
+            self._note_process_hooks()
+
+    def _note_process_hooks(self) -> None:
+        build, deployment = self.build, self._deployment
+        assert build and deployment and deployment.hooks is not None and self._binaries
+        skipped = [*self._skipped, *self._binaries.refusals]
         self._note_skipped_sites(deployment, build.plan.skips_sites or bool(skipped))
-        if (warnings := self._warnings(build.plan, hooks, skipped)) != self.view.warnings:
+        if (warnings := self._warnings(build.plan, deployment.hooks, skipped)) != self.view.warnings:
             self._publish(replace(self.view, warnings=warnings))
         self.store()
 
-    def release_processes(self) -> Iterator[None]:
-        """With `only`, let go of the processes that have gone. It yields after each hook, which takes a while."""
-        build, deployment = self.build, self._deployment
-        if build and deployment and deployment.hooks is not None and self._is_scoped:
-            for name in deployment.hooks.outdated(build):
-                deployment.detach(deployment.hooks, [name])
-                yield
+    def count_moves(self, files: Files) -> None:
+        """Count a gap for each process that has moved probed code, and has not been counted."""
+        if self._binaries:
+            self._binaries.count_moves(files)
+
+    def detach_stale_hooks(self, identities: Mapping[str, str]) -> bool:
+        """Detach the hooks that were made for another content of these inodes. Returns whether it had any."""
+        return bool(self._binaries and self._binaries.detach_if(lambda name: is_stale(name, identities)))
+
+    def detach_lost_breakpoints(self, losers: Mapping[str, Collection[int]]) -> bool:
+        """The same for the hooks whose breakpoints some processes have lost, which are given by inode."""
+
+        def is_lost(name: HookName) -> bool:
+            pids = losers.get(name.inode, ())
+            return name.pid in pids if name.pid else bool(pids)
+
+        return bool(self._binaries and self._binaries.detach_if(is_lost))
 
     def sweep(self) -> None:
         """Do the housekeeping that is too slow for the loop."""
@@ -466,7 +514,7 @@ class LiveProbe:
         if deployment := self._deployment:
             EventAccount(deployment.journal).close(self._context.bus)
             deployment.close()
-        self._deployment = None
+        self._deployment = self._binaries = None
         self._close_switch()
 
     def _close_switch(self) -> None:

@@ -1,15 +1,20 @@
-"""`only`: a plan's hooks in binaries, once for each process that is in its scope at this moment."""
+"""The hooks in binaries that each process gets for itself: under `only`, and in programs that must start first.
+
+The kernel gives such a hook to whichever memory one thread has, so it lasts for as long as that thread does.
+"""
 
 from __future__ import annotations
 
 import resource
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
 from perfbpfd.compiling.compiler.plan import Hook, Plan, SiteHooks
-from perfbpfd.host import privileges, processes
-from perfbpfd.host.processes import Process
+from perfbpfd.host import binaries, inodes, privileges, processes
+from perfbpfd.host.binaries import Copy
+from perfbpfd.host.processes import Scope, Thread
+from perfbpfd.probes.config.spec import ProbeSpec
 
 _MOST_HOOKS = 4096
 
@@ -19,32 +24,77 @@ def most_hooks() -> int:
     return min(_MOST_HOOKS, privileges.limit(resource.RLIMIT_NOFILE) // 8)
 
 
+def scope_of(spec: ProbeSpec) -> Scope | None:
+    return Scope(spec.only.kind, spec.only.value) if spec.only else None
+
+
+def _waits_for_start(group: SiteHooks) -> bool:
+    return any(hook.point.waits_for_start for hook in group.hooks)
+
+
+def _is_per_process(group: SiteHooks, plan: Plan) -> bool:
+    return group.hooks[0].point.copy is not None and (plan.spec.only is not None or _waits_for_start(group))
+
+
 def follows_processes(plan: Plan) -> bool:
-    return plan.spec.only is not None and any(group.hooks[0].point.copy for group in plan.groups)
+    return any(_is_per_process(group, plan) for group in plan.groups)
 
 
-def _for_process(hook: Hook, process: Process) -> Hook:
+def any_waits_for_start(plan: Plan) -> bool:
+    return any(map(_waits_for_start, plan.groups))
+
+
+def inodes_per_process(plan: Plan) -> set[str]:
+    """The files in which it hooks each process by itself."""
+    return {copy.inode for it in plan.groups if (copy := it.hooks[0].point.copy) and _is_per_process(it, plan)}
+
+
+def processes_now(plan: Plan) -> set[int]:
+    """Those in its scope, or else those that run a file in which it waits for their start. Raises ProbeError."""
+    if not follows_processes(plan):
+        return set()
+    if scope := scope_of(plan.spec):
+        return processes.members(scope)
+    files = inodes_per_process(plan)
+    with inodes.held():
+        return {pid for pid in binaries.all_pids() if files.intersection(inodes.mapped_by(pid).values())}
+
+
+def _for_thread(hook: Hook, thread: Thread) -> Hook:
     point = hook.point
     assert point.open_for_process
-    identity, opener = f"{point.identity}/{process.pid}@{process.started}", partial(point.open_for_process, process.pid)
-    return replace(hook, point=replace(point, identity=identity, open_event=opener, pid=process.pid))
+    identity, opener = f"{point.identity}/{thread.id}@{thread.started}", partial(point.open_for_process, thread.id)
+    own = replace(point, identity=identity, open_event=opener, pid=thread.pid, thread=thread.id, multi_link=None)
+    return replace(hook, point=own)
+
+
+def _inodes_seen_by(thread: Thread, copies: Collection[Copy]) -> set[str]:
+    """The files that a process would get under the names of these. That is any, if it is closed to this one."""
+    if all(copy.own for copy in copies) or binaries.root_of(thread.id) is None:
+        return {copy.inode for copy in copies}
+    paths = (binaries.inside(f"/proc/{thread.id}/root", name) for name in {copy.real_name for copy in copies})
+    return {file.inode for file in map(inodes.file_at, paths) if file}
+
+
+def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
+    """The groups of hooks that one process should have now. Raises ProbeError."""
+    groups = [(copy, it) for it in plan.groups if (copy := it.hooks[0].point.copy) and _is_per_process(it, plan)]
+    copies, any_waits = {copy for copy, _ in groups}, any(_waits_for_start(group) for _, group in groups)
+    threads = processes.living_threads(pid)
+    if (oldest := next(threads, None)) is None:
+        return
+    # An exec by the first thread ends all others, and with them their hooks, before the new program is mapped.
+    later = (oldest if oldest.id != pid else next(threads, None)) if any_waits else None
+    mapped = set(inodes.mapped_by(pid).values()) if any_waits or not all(copy.own for copy in copies) else set()
+    may_run = mapped | _inodes_seen_by(oldest, copies) if plan.spec.only else mapped
+    for copy, group in groups:
+        thread, files = (later, mapped) if _waits_for_start(group) else (oldest, may_run)
+        if thread and copy.inode in files:
+            yield replace(group, hooks=tuple(_for_thread(hook, thread) for hook in group.hooks))
 
 
 def groups_now(plan: Plan) -> Iterator[SiteHooks]:
     """The groups of hooks that the probe should have. Raises ProbeError."""
-    only = plan.spec.only
-    members = processes.members(only.kind, only.value) if only and follows_processes(plan) else None
-    copies = {copy for group in plan.groups if (copy := group.hooks[0].point.copy)}
-    has_other_copies = not all(copy.own for copy in copies)
-    runners = {
-        copy: [each for each in members if not has_other_copies or copy.may_be_run_by(each.pid)]
-        for copy in copies
-        if members is not None
-    }
-    for group in plan.groups:
-        copy = group.hooks[0].point.copy
-        if copy is None or members is None:
-            yield group
-        else:
-            for process in runners[copy]:
-                yield replace(group, hooks=tuple(_for_process(hook, process) for hook in group.hooks))
+    yield from (group for group in plan.groups if not _is_per_process(group, plan))
+    for pid in sorted(processes_now(plan)):
+        yield from groups_of(plan, pid)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from perfbpfd.base.errors import FailedAfterChange, HostError, ProbeError, ProbeState, Reason
@@ -15,15 +16,16 @@ from perfbpfd.compiling.compiler.plan import Plan, Refusals
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.files import Files
+from perfbpfd.host.survey import Files, KnownInodes
 from perfbpfd.probes.config.spec import Config, ProbeSpec
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine import budget, scope
+from perfbpfd.running.engine.adoption import stored_inodes
 from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.diff import Action, Step, diff
-from perfbpfd.running.engine.hooks import Refused
+from perfbpfd.running.engine.hooks import Refused, is_stale
 from perfbpfd.running.engine.memory_limit import MemoryLimit, footprint_held, size_text
-from perfbpfd.running.engine.planning import Batch
+from perfbpfd.running.engine.planning import Batch, locations_of
 from perfbpfd.running.engine.probe import LiveProbe, Prepared, SitesMissing
 from perfbpfd.running.engine.throttle import Backoff
 from perfbpfd.running.parts.base import Cost
@@ -78,6 +80,37 @@ class Supervisor:
         # Probes that a reload removes. They go last, or sooner if their room is needed.
         self._leaving: list[LiveProbe] = []
         self._has_garbage = False
+        # It is told of the binaries that probes name, after they were found and before any is hooked.
+        self.on_files_found: Callable[[Iterable[Files], Sequence[ProbeSpec]], None] = lambda files, specs: None
+
+    def known_inodes(self, new_specs: Sequence[ProbeSpec] = ()) -> KnownInodes:
+        """The files that were found for the probes, and those that the last daemon had found for these."""
+        known: dict[str, set[str]] = defaultdict(set)
+        for each in self.probes.values():
+            for location, found in each.files.items():
+                known[location] |= found.inodes
+        for spec in filter(locations_of, new_specs):
+            for location, inodes in stored_inodes(spec, self._context.store).items():
+                known[location].update(inodes)
+        return known
+
+    def _batch(self, specs: Sequence[ProbeSpec], refused: Mapping[str, Refusals], facts: Facts | None = None) -> Batch:
+        facts = facts or Facts(known_inodes=self.known_inodes(specs))
+        batch = Batch(specs, refused, self._builder, self._progress, facts)
+        copies = (copy for files in batch.files.values() for found in files.values() for copy in found.copies)
+        self.detach_stale_hooks({copy.inode: copy.identity for copy in copies})
+        self.on_files_found(batch.files.values(), [spec for spec in specs if batch.files[spec.name]])
+        return batch
+
+    def detach_stale_hooks(self, identities: Mapping[str, str]) -> list[LiveProbe]:
+        """Detach all hooks that were made for another content of these inodes. Returns the probes that had any.
+
+        None may be left when a new one comes, since the kernel keeps the old instruction while a place has any hook.
+        """
+        if not identities:
+            return []
+        self._context.store.discard_hooks_if(lambda name: is_stale(name, identities))
+        return [probe for probe in self.all_probes() if probe.detach_stale_hooks(identities)]
 
     def release_planning_memory(self) -> None:
         """Planning reads megabytes of BTF and symbols. Give them back, if any probe has been planned or removed.
@@ -104,7 +137,7 @@ class Supervisor:
             for spec in specs
         }
         refused = {step.spec.name: probes[step.spec.name].refused for step in steps if step.action.keeps_totals}
-        batch = Batch(specs, refused, self._builder, self._progress)
+        batch = self._batch(specs, refused)
         settled = {step.spec.name: plan for step in steps if (plan := self._plan_that_stands(step, batch))}
         steps = [step for step in steps if step.spec.name not in settled]
         self._has_garbage |= bool(steps or removed)
@@ -258,7 +291,7 @@ class Supervisor:
                         self._remove_leaving()
                     if shortage := self._shortage(probe, build, batch.facts):
                         raise shortage
-                    return probe.prepare(build, batch.facts)
+                    return probe.prepare(build, batch.facts, batch.files[spec.name])
             except Refused as error:
                 if error.is_occupied and may_miss_hits and probe.vacate():
                     continue
@@ -306,13 +339,13 @@ class Supervisor:
             log.log(logging.ERROR if error.state is ProbeState.FAILED else logging.WARNING, "%s", error)
         probe.take_down(spec, error.reason, error.cause)
 
-    def refresh(self, concerns: Callable[[Supervised], bool]) -> None:
+    def refresh(self, concerns: Callable[[Supervised], bool], facts: Facts | None = None) -> None:
         """Plan some probes again, because the host has changed. Suspended ones are planned when they resume.
 
         It raises HostError or ProbeError if some must be tried again later, and those then run on as they were.
         """
         chosen = [each for each in self.probes.values() if each.probe.state is not ProbeState.SUSPENDED]
-        self._replan(list(filter(concerns, chosen)))
+        self._replan(list(filter(concerns, chosen)), facts)
 
     def resume(self) -> None:
         """Try again the suspended probes whose pause is over."""
@@ -322,16 +355,16 @@ class Supervisor:
         except (HostError, ProbeError) as error:
             log.error("cannot resume a suspended probe: %s", error)
 
-    def _replan(self, chosen: Sequence[Supervised]) -> None:
+    def _replan(self, chosen: Sequence[Supervised], facts: Facts | None = None) -> None:
         if not chosen:
             return
         specs = [each.probe.spec for each in chosen]
         refused = {each.probe.spec.name: each.refused for each in chosen}
         others = [each.probe.plan for name, each in self.probes.items() if name not in refused and each.probe.plan]
-        batch = Batch(specs, refused, self._builder, self._progress)
+        batch = self._batch(specs, refused, facts)
         batch.build(specs, others, _memory_limit(self._max_memory, self.probes, batch))
         failures = [self._bring_up(Step(Action.KEEP, spec), batch) for spec in specs]
-        del batch
+        del batch, facts
         self._has_garbage = True
         self.release_planning_memory()
         for each in chosen:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from perfbpfd.host.inodes import NAME_LENGTH
 from perfbpfd.running.state.journal import VERSION
 
 
@@ -19,6 +20,34 @@ class StoredName(NamedTuple):
     role: str
 
 
+class HookName(NamedTuple):
+    """What follows the role in the names of a hook's descriptors. It tells the next daemon what the hook is."""
+
+    # Hashes of its place, and of its code.
+    place: str
+    code: str
+    # In a binary: the identity of the file. For one process: that, and the thread that the hook is tied to.
+    file: str = ""
+    pid: int = 0
+    thread: int = 0
+
+    @property
+    def inode(self) -> str:
+        return self.file[:NAME_LENGTH]
+
+    def __str__(self) -> str:
+        further = (self.file, self.pid, self.thread) if self.pid else (self.file,) if self.file else ()
+        return "_".join((self.place + self.code, *map(str, further)))
+
+    @classmethod
+    def parse(cls, text: str) -> HookName:
+        hashes, _, rest = text.partition("_")
+        file, _, ids = rest.partition("_")
+        pid, _, thread = ids.partition("_")
+        return cls(hashes[:HASH_LENGTH], hashes[HASH_LENGTH:], file, int(pid or 0), int(thread or 0))
+
+
+HASH_LENGTH = 16
 JOURNAL_ROLE = "journal"
 SWITCH = StoredName(str(VERSION), "switch")
 MAP_ROLE, EVENT_ROLE, PROGRAM_ROLE, RING_ROLE = "map-", "event-", "program-", "ring-"
@@ -36,7 +65,7 @@ BOOKS_TABLE = "books"
 # By reason, the occasions on which hits may have passed unseen.
 GAPS_TABLE = "gaps"
 # The time without hooks so far, when the present gap began, when hooks that are not stored were last seen, and the
-# files that have hooks.
+# inodes behind each location.
 DETACHED_TABLE = "detached"
 # For the inventory: each program's run time and runs, as last read.
 RUN_TIMES_TABLE = "run_times"

@@ -6,13 +6,21 @@ import enum
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import field
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel.syscalls import Handle, describe
-from perfbpfd.running.state.names import EVENT_ROLE, HOOK_ROLES, JOURNAL_ROLE, RING_ROLE, SAMPLING_MARK, StoredName
+from perfbpfd.running.state.names import (
+    EVENT_ROLE,
+    HOOK_ROLES,
+    JOURNAL_ROLE,
+    RING_ROLE,
+    SAMPLING_MARK,
+    HookName,
+    StoredName,
+)
 
 # At `systemctl stop`, systemd before 254 closes stored events one by one in PID 1, at up to 0.2 s each.
 MAX_STORED_HOOKS = 64
@@ -190,6 +198,12 @@ class Store:
     def discard_hooks(self, owner: str) -> None:
         """Detach what an owner has inherited, and keep its totals for when it can run again."""
         self.discard(owner, _with_role(self.inherited(owner), *HOOK_ROLES))
+
+    def discard_hooks_if(self, is_unfit: Callable[[HookName], bool]) -> None:
+        """Detach some of the hooks that any owner has inherited."""
+        for owner in list(self._inherited):
+            hooks = _with_role(self.inherited(owner), *HOOK_ROLES)
+            self.discard(owner, [name for name in hooks if is_unfit(HookName.parse(name.role.partition("-")[2]))])
 
     def discard_all_but(self, owners: Collection[str]) -> None:
         """Remove what the last daemon left for owners that are no longer there."""

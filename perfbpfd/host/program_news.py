@@ -1,0 +1,216 @@
+"""Listening to the kernel for all that concerns probes in binaries: files, their runs, and processes."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from perfbpfd.base.frozen import frozen
+from perfbpfd.base.watcher import StopSignal
+from perfbpfd.host import inodes, task_records
+from perfbpfd.host.file_watch import FileWatch
+from perfbpfd.host.processes import Scope
+from perfbpfd.host.runs import Run, RunFinder
+from perfbpfd.host.scope_watch import ScopeWatch
+from perfbpfd.host.survey import Files
+from perfbpfd.host.task_records import Ended, Forked, NewCgroup, Record, TaskRings
+from perfbpfd.kernel.syscalls import Handle, describe
+
+# For tests on a shared machine: the folder of a cgroup, outside which no process is heard of.
+ONLY_CGROUP = "PERFBPFD_TEST_CGROUP"
+# A ring holds the records of some 150 programs, and is read within the pause.
+_RING_BYTES, _PAUSE = 128 << 10, 0.02
+_SECONDS_BETWEEN_CHECKS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+@frozen
+class Interests:
+    """What to listen for."""
+
+    files: Files = field(default_factory=dict)
+    scopes: frozenset[Scope] = frozenset()
+    # Some probe has hooks for single processes, and must know of their threads.
+    has_process_hooks: bool = False
+
+
+@dataclass
+class News:
+    """What has happened since the last news. It is false if nothing has."""
+
+    files_may_differ: bool = False
+    written_inodes: set[str] = field(default_factory=set)
+    runs: list[Run] = field(default_factory=list)
+    # Records are missing, so anything may have been run.
+    has_lost_records: bool = False
+    tasks: list[Forked | Ended] = field(default_factory=list)
+    # For each scope whose processes may be others now, those that have ended in it, with the time.
+    ended_in: dict[Scope, dict[int, int]] = field(default_factory=dict)
+    # The scopes in which others have ended as well.
+    missed_in: set[Scope] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def add(self, later: News) -> None:
+        self.files_may_differ |= later.files_may_differ
+        self.written_inodes |= later.written_inodes
+        self.runs += later.runs
+        self.has_lost_records |= later.has_lost_records
+        self.tasks += later.tasks
+        for scope, ended in later.ended_in.items():
+            self.ended_in.setdefault(scope, {}).update(ended)
+        self.missed_in |= later.missed_in
+
+
+class _Ears:
+    """All that is open while the listener runs."""
+
+    def __init__(self, opened: contextlib.ExitStack) -> None:
+        self.interests = Interests()
+        self.rings: TaskRings | None = None
+        self._files: FileWatch | None = None
+        self._runs = RunFinder()
+        self._scopes: dict[Scope, ScopeWatch] = {}
+        # The processes through which files are reached, or for whose sake they are kept.
+        self._witnesses: set[int] = set()
+        self._news = News()
+        opened.callback(self._close)
+        try:
+            self._files = FileWatch()
+        except OSError as error:
+            log.warning("cannot watch probed files: %s; raise fs.inotify.max_user_instances", describe(error))
+        if failure := self._open_rings():
+            log.warning("cannot hear of new processes: %s; that counts as gaps", describe(failure))
+
+    def _open_rings(self) -> OSError | None:
+        if self.rings:
+            self.rings.close()
+        try:
+            self.rings = TaskRings(task_records.EVERYTHING, _RING_BYTES, os.environ.get(ONLY_CGROUP))
+        except OSError as error:
+            self.rings = None
+            return error
+        return None
+
+    @property
+    def fds(self) -> list[int]:
+        of_scopes = (fd for watch in self._scopes.values() for fd in watch.fds)
+        return [*([self._files.fd] if self._files else ()), *(self.rings.fds if self.rings else ()), *of_scopes]
+
+    def aim(self, interests: Interests) -> None:
+        self.interests = interests
+        for scope in self._scopes.keys() - interests.scopes:
+            self._scopes.pop(scope).close()
+        for scope in interests.scopes.difference(self._scopes):
+            self._scopes[scope] = ScopeWatch(scope)
+        self._runs.aim(interests.files)
+        self._witnesses = {pid for found in interests.files.values() for pid in found.witnesses}
+        if self._files:
+            self._news.files_may_differ |= self._files.aim(interests.files)
+
+    def check(self) -> None:
+        """Look for what no record tells of."""
+        if not (self.rings and self.rings.covers_each_cpu):
+            self._open_rings()
+            self._news.has_lost_records = True
+        for watch in self._scopes.values():
+            watch.follow_cgroups()
+        self._news.files_may_differ |= self._runs.suspects_have_moved_code()
+
+    def _take_in(self, records: list[Record]) -> None:
+        news = self._news
+        news.runs += self._runs.runs_in(records)
+        news.files_may_differ |= self._runs.newcomers_see_new_files()
+        tasks = [each for each in records if isinstance(each, Forked | Ended)]
+        news.files_may_differ |= any(isinstance(each, Ended) and each.thread in self._witnesses for each in tasks)
+        if self.interests.has_process_hooks:
+            news.tasks += tasks
+        for watch in self._scopes.values():
+            watch.cgroups_created(each.path for each in records if isinstance(each, NewCgroup))
+
+    def read(self) -> News:
+        news = self._news
+        records, has_lost_any = self.rings.read() if self.rings else ([], False)
+        news.has_lost_records |= has_lost_any
+        self._take_in(records)
+        # After the records, so that a run never comes before the news of a write that it followed.
+        if self._files:
+            has_changed, written = self._files.read()
+            news.files_may_differ |= has_changed
+            news.written_inodes.update(written)
+        for scope, watch in self._scopes.items():
+            watch.read()
+            if watch.may_have_changed:
+                news.ended_in[scope] = watch.ended
+            if watch.has_missed_any:
+                news.missed_in.add(scope)
+            watch.clear()
+        self._news = News()
+        return news
+
+    def _close(self) -> None:
+        for each in (self.rings, self._files, *self._scopes.values()):
+            if each:
+                each.close()
+
+
+class Listener:
+    """`news` runs on a Watcher's thread, and one other thread may call `aim`."""
+
+    def __init__(self) -> None:
+        self._interests = Interests()
+        self._doorbell: Handle | None = None
+        self._lock = threading.Lock()
+        self._is_aimed = threading.Event()
+        self._has_failed = False
+
+    def aim(self, interests: Interests) -> None:
+        """Listen for these from now on."""
+        with self._lock:
+            self._interests = interests
+            self._is_aimed.clear()
+            if self._doorbell:
+                os.eventfd_write(self._doorbell.fd, 1)
+
+    def wait_until_aimed(self, seconds: float) -> None:
+        self._is_aimed.wait(seconds)
+
+    def _set_doorbell(self, doorbell: Handle | None) -> None:
+        with self._lock:
+            self._doorbell = doorbell
+
+    def news(self, stop: StopSignal) -> Iterator[News]:
+        """For a Watcher."""
+        if self._has_failed:
+            yield News(has_lost_records=True)
+        self._has_failed = True
+        with contextlib.ExitStack() as opened:
+            opened.callback(self._is_aimed.set)
+            opened.enter_context(inodes.held())
+            doorbell = opened.enter_context(Handle(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)))
+            self._set_doorbell(doorbell)
+            opened.callback(self._set_doorbell, None)
+            ears, next_check = _Ears(opened), time.monotonic() + _SECONDS_BETWEEN_CHECKS
+            while not stop.is_set:
+                with contextlib.suppress(BlockingIOError):
+                    os.eventfd_read(doorbell.fd)
+                while ears.interests is not self._interests:
+                    ears.aim(self._interests)
+                with self._lock:
+                    if ears.interests is self._interests:
+                        self._is_aimed.set()
+                if time.monotonic() >= next_check:
+                    ears.check()
+                    next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
+                if news := ears.read():
+                    yield news
+                stop.wait_for_any([doorbell.fd], _PAUSE)
+                stop.wait_for_any([doorbell.fd, *ears.fds], max(next_check - time.monotonic(), 0))
+        self._has_failed = False

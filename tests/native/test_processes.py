@@ -1,0 +1,115 @@
+"""Hooks for single processes: under `only`, and in programs that must have started before they get a breakpoint."""
+
+import contextlib
+import shutil
+from unittest import mock
+
+import pytest
+
+from perfbpfd.host.facts import Facts
+from perfbpfd.running.engine import scope
+from tests.support.daemon import wait_for
+from tests.support.following import catch_up, gaps, go_on, hits, hooks, wait_for_hooks
+from tests.support.workloads import build, paused, run
+
+CALLS = 'calls: {uprobe: "TARGET:call"}'
+
+
+@pytest.fixture
+def target(tmp_path):
+    return shutil.copy(build("lives"), tmp_path / "lives")
+
+
+@pytest.fixture
+def cgroup(own_cgroup):
+    """A folder that is not there yet."""
+    yield (folder := own_cgroup / "job.service")
+    with contextlib.suppress(FileNotFoundError):
+        folder.rmdir()
+
+
+@pytest.fixture
+def only_the_cgroup(cgroup, configure):
+    return configure(CALLS.replace("}", f", only: {{cgroup: {str(cgroup).removeprefix(Facts().cgroup_root)}}}}}"))
+
+
+@pytest.fixture
+def joined(cgroup, target):
+    """The command that runs the program in the cgroup."""
+    return lambda steps: ("sh", "-c", f"echo 0 > {cgroup}/cgroup.procs; exec {target} {steps}")
+
+
+def threads(engine):
+    return [name.thread for name in hooks(engine)]
+
+
+def test_each_process_that_came_and_went_unhooked_is_a_gap(engine, only_the_cgroup, cgroup, joined, target):
+    cgroup.mkdir()
+    with paused(*joined("wait children 5 wait")) as parent:
+        engine.apply(only_the_cgroup)
+        run(target, "children", 3)
+        catch_up(engine)
+        assert gaps(engine) == {}
+        engine._worker.submit(lambda: (go_on(parent), run(*joined("count 1")))).result()
+        catch_up(engine)
+        assert (hits(engine), gaps(engine)) == (0, {"late": 6})
+    wait_for_hooks(engine, 0)
+    assert gaps(engine) == {"late": 6}
+
+
+def test_so_is_a_cgroup_that_came_and_went(engine, only_the_cgroup, cgroup, joined):
+    engine.apply(only_the_cgroup)
+    cgroup.mkdir()
+    run(*joined("count 1"))
+    cgroup.rmdir()
+    wait_for(lambda: "late" in gaps(engine))
+
+
+def test_processes_past_the_limit_are_gaps_and_get_the_room_that_others_leave(engine, only_the_cgroup, cgroup, joined):
+    cgroup.mkdir()
+    with mock.patch.object(scope, "_MOST_HOOKS", 1), paused(*joined("wait")) as first:
+        engine.apply(only_the_cgroup)
+        with paused(*joined("wait count 5")) as second:
+            wait_for(lambda: gaps(engine) == {"late": 1, "skipped": 1})
+            first.stdin.write("\n")
+            first.stdin.flush()
+            wait_for(lambda: threads(engine) == [second.pid])
+    assert hits(engine) == 5
+
+
+@pytest.mark.parametrize("steps", ["hand_over wait wait", "wait hand_over wait", "thread wait hand_over exec wait"])
+def test_a_process_is_counted_after_the_end_of_its_first_thread(engine, configure, target, steps):
+    with paused(target, *steps.split(), "count", 100) as process:
+        engine.apply(configure(CALLS.replace("}", f", only: {{pid: {process.pid}}}}}")))
+        go_on(process)
+        catch_up(engine)
+        assert len(hooks(engine)) == 1
+        assert list(gaps(engine)) == ([] if steps.startswith("hand_over") else ["late"])
+    assert hits(engine) == 100
+
+
+def test_a_program_that_may_copy_its_code_is_hooked_once_it_has_a_thread(engine, configure, target):
+    shutil.copy(build("lives", options=["-DLPSTUB"]), target)
+    engine.apply(configure('calls: {uprobe: ["TARGET:call", "TARGET:cold"]}'))
+    assert hooks(engine) == []
+    # A copied breakpoint would kill it, in either of its runs.
+    steps = "wait move count 1 thread wait count 10 exec move count 1 wait thread wait count 100"
+    with paused(target, *steps.split()) as process:
+        for hooks_after_step in (0, 2, 0):
+            catch_up(engine)
+            wait_for_hooks(engine, hooks_after_step)
+            go_on(process)
+        wait_for_hooks(engine, 2)
+    wait_for_hooks(engine, 0)
+    assert (hits(engine), gaps(engine)) == (110, {"late": 2, "moved": 1})
+    run(target, "count", 1)
+    wait_for(lambda: gaps(engine)["late"] == 3)
+
+
+def test_a_process_that_a_reload_has_hooked_is_let_go_when_it_ends(engine, only_the_cgroup, cgroup, joined):
+    cgroup.mkdir()
+    engine.apply(only_the_cgroup)
+    with paused(*joined("wait")):
+        engine.apply(only_the_cgroup)
+        assert not engine.snapshot().probes[0].warnings
+    wait_for(lambda: any("no process" in warning for warning in engine.snapshot().probes[0].warnings))
