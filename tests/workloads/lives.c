@@ -22,8 +22,8 @@ __attribute__((noipa, used, section("lpstub"))) void stub(void) { asm volatile("
 
 static void *sleeps(void *unused)
 {
-    for (;;)
-        pause();
+    pause();
+    return NULL;
 }
 
 /* Puts a copy of call() in its place, as programs do to get huge pages for their code. */
