@@ -31,6 +31,11 @@ class Ring:
         self._start, self._size = self._words[DATA_OFFSET], self._words[DATA_SIZE]
         self._fence = fence or fence_for()
 
+    @property
+    def fill(self) -> float:
+        """The part of the ring that unread records take, from 0 to 1."""
+        return (self._words[HEAD] - self._words[TAIL]) % (1 << 64) / self._size
+
     def take(self) -> bytes:
         """Every record written so far, in one piece. At most one ring's worth, however fast the writer."""
         head, tail = self._words[HEAD], self._words[TAIL]
@@ -108,6 +113,14 @@ class PerfRing:
         # None for an event without PERF_FORMAT_LOST.
         self._lost_before = counts[2] if len(counts) > 2 else None
         self._reported_lost = 0
+
+    @property
+    def fill(self) -> float:
+        return self._ring.fill
+
+    def take(self) -> bytes:
+        """Its records, for a reader that walks them itself. `lost` then knows of no LOST record."""
+        return self._ring.take()
 
     def read(self) -> Records:
         records = split(self._ring.take())

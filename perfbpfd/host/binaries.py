@@ -18,6 +18,8 @@ from perfbpfd.host import inodes, maps
 from perfbpfd.host.reading import link_target, names_in, status_of
 from perfbpfd.kernel.syscalls import Handle
 
+# The way out of a sandbox or a container that has the host's process ids.
+HOST_ROOT = "/proc/1/root"
 # The kernel gives up on a path after as many symbolic links.
 _MOST_LINKS = 40
 _THROUGH_A_PROCESS = re.compile(r"(/proc/\d+)/(root|map_files)(/.*)", re.DOTALL)
@@ -90,6 +92,11 @@ def root_of(task: int | str) -> Root | None:
     """The root of a thread, or of "self". None if that has ended, or is closed to this process."""
     namespace, folder = link_target(f"/proc/{task}/ns/mnt"), link_target(f"/proc/{task}/root")
     return Root(int(namespace.strip("mnt:[]")), folder.rstrip("/")) if namespace and folder else None
+
+
+def home_roots() -> list[str]:
+    """This process's root, whose path is empty, and the host's if that is another."""
+    return [""] if root_of(1) in (None, root_of("self")) else ["", HOST_ROOT]
 
 
 def other_roots() -> list[str]:

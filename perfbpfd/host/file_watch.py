@@ -8,7 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-from perfbpfd.host import locations
+from perfbpfd.host import binaries, locations
 from perfbpfd.host.inodes import Stamp
 from perfbpfd.host.survey import Files, Found
 from perfbpfd.kernel.inotify import Change, Inotify
@@ -22,16 +22,20 @@ def changed_paths(found: Found) -> list[str]:
     return [path for path, view in found.views.items() if Stamp.at(path) != view.file.stamp]
 
 
-def has_new_file(location: str, found: Found, paths: Iterable[str] | None = None) -> bool:
-    """Whether any of these paths, or of this process's own for a location, leads to a file that was not found."""
+def has_new_file(location: str, found: Found, roots: Iterable[str]) -> bool:
+    """Whether a location leads to a file that was not found, under any of these roots."""
     known = {None, *(view.file.stamp for view in found.views.values())}
-    return any(
-        Stamp.at(path) not in known for path in (locations.paths_under("", location) if paths is None else paths)
-    )
+    return any(Stamp.at(path) not in known for path in locations.ways_under(roots, location))
+
+
+def have_changed(files: Files) -> bool:
+    """Whether a look at the known paths, and under this process's root and the host's, shows anything new."""
+    roots = binaries.home_roots()
+    return any(changed_paths(found) or has_new_file(location, found, roots) for location, found in files.items())
 
 
 class FileWatch:
-    """Watches each file that was found, and this process's own folders on the way to any that may come.
+    """Watches each file that was found, and the host's folders on the way to any that may come.
 
     What inotify cannot tell, such as a mount or a change by another host, is left to a look from time to time.
     """
@@ -48,7 +52,7 @@ class FileWatch:
         before = {*self._globs, *self._inodes}
         self._globs, self._inodes = defaultdict(set), defaultdict(set)
         for location, found in files.items():
-            for folder, glob in locations.steps(location):
+            for folder, glob in (step for root in binaries.home_roots() for step in locations.steps(root, location)):
                 with contextlib.suppress(OSError):
                     if os.path.isdir(folder):
                         self._globs[self._inotify.add(folder, _OF_FOLDERS)].add(glob)
@@ -59,7 +63,7 @@ class FileWatch:
                     self._inodes[self._inotify.add(path, changes)].add(file.inode)
         for watch in before.difference(self._globs, self._inodes):
             self._inotify.remove(watch)
-        return any(changed_paths(found) or has_new_file(location, found) for location, found in files.items())
+        return have_changed(files)
 
     def read(self) -> tuple[bool, Collection[str]]:
         """Whether anything may have changed since the last call, and the inodes that were written to."""

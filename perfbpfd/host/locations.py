@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from perfbpfd.base.text import is_glob
@@ -64,18 +65,23 @@ def covered(location: str, real_path: str) -> bool:
     return name == location and folder in _PROGRAM_FOLDERS
 
 
-def steps(location: str) -> set[tuple[str, str]]:
+def steps(root: str, location: str) -> set[tuple[str, str]]:
     """Each folder in which a change of names could change what a location stands for, with a glob for those names."""
     globs = [location]
     if not location.startswith("/"):
         names = [name for names in _file_names(location) for name in names]
-        globs = [f"{folder}/{name}" for folder in _library_folders("") for name in names]
+        globs = [f"{folder}/{name}" for folder in _library_folders(root) for name in names]
         globs += (f"{folder}/{location}" for folder in _PROGRAM_FOLDERS)
     found: set[tuple[str, str]] = set()
     for glob in globs:
         while glob.strip("/"):
             glob, name = os.path.split(glob.rstrip("/"))
-            found.update((folder or "/", name) for folder in binaries.matching("", glob))
-    for path in paths_under("", location):
-        binaries.inside("", path, lambda folder, name: found.add((folder, name)))
+            found.update((binaries.inside(root, folder) or "/", name) for folder in binaries.matching(root, glob))
+    for path in paths_under(root, location):
+        binaries.inside(root, path, lambda folder, name: found.add((folder, name)))
     return found
+
+
+def ways_under(roots: Iterable[str], location: str) -> list[str]:
+    """The paths by which this process can open what a location stands for under these roots."""
+    return [binaries.inside(root, path) for root in roots for path in paths_under(root, location)]

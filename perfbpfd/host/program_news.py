@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import select
 import threading
 import time
 from collections.abc import Iterator
@@ -23,8 +24,10 @@ from perfbpfd.kernel.syscalls import Handle, describe
 
 # For tests on a shared machine: the folder of a cgroup, outside which no process is heard of.
 ONLY_CGROUP = "PERFBPFD_TEST_CGROUP"
-# A ring holds the records of some 150 programs, and is read within the pause.
-_RING_BYTES, _PAUSE = 128 << 10, 0.02
+# A ring holds the records of some 300 programs. It is read early if it is fuller than this.
+_RING_BYTES, _MOST_FILL = 256 << 10, 0.25
+# On a busy host, records are read in fewer and larger batches: the pause grows with the CPU time of the last second.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_CPU_SECOND = 0.025, 0.25, 300
 _SECONDS_BETWEEN_CHECKS = 10.0
 
 log = logging.getLogger(__name__)
@@ -74,7 +77,7 @@ class _Ears:
 
     def __init__(self, opened: contextlib.ExitStack) -> None:
         self.interests = Interests()
-        self.rings: TaskRings | None = None
+        self._rings: TaskRings | None = None
         self._files: FileWatch | None = None
         self._runs = RunFinder()
         self._scopes: dict[Scope, ScopeWatch] = {}
@@ -90,21 +93,31 @@ class _Ears:
             log.warning("cannot hear of new processes: %s; that counts as gaps", describe(failure))
 
     def _open_rings(self) -> OSError | None:
-        if self.rings:
-            self.rings.close()
+        if self._rings:
+            self._rings.close()
         try:
-            self.rings = TaskRings(task_records.EVERYTHING, _RING_BYTES, os.environ.get(ONLY_CGROUP))
+            self._rings = TaskRings(task_records.EVERYTHING, _RING_BYTES, os.environ.get(ONLY_CGROUP))
         except OSError as error:
-            self.rings = None
+            self._rings = None
             return error
         return None
 
-    @property
-    def fds(self) -> list[int]:
-        of_scopes = (fd for watch in self._scopes.values() for fd in watch.fds)
-        return [*([self._files.fd] if self._files else ()), *(self.rings.fds if self.rings else ()), *of_scopes]
+    def wait(self, stop: StopSignal, doorbell: int, pause_until: float, deadline: float) -> None:
+        """Wait for news. That of files and scopes is urgent, but the host's other records are left during the pause."""
+        urgent = [doorbell, *([self._files.fd] if self._files else ())]
+        urgent += (fd for watch in self._scopes.values() for fd in watch.fds)
+        stop.wait_for_any([doorbell], _SHORTEST_PAUSE)
+        poller = select.poll()
+        for fd in urgent:
+            poller.register(fd, select.POLLIN)
+        while time.monotonic() < pause_until and not stop.is_set:
+            if (self._rings and self._rings.fill > _MOST_FILL) or poller.poll(_SHORTEST_PAUSE * 1000):
+                return
+        stop.wait_for_any(urgent + (self._rings.fds if self._rings else []), max(deadline - time.monotonic(), 0))
 
     def aim(self, interests: Interests) -> None:
+        # A process may have begun between the look that found a location's files and this moment.
+        self._news.files_may_differ |= not interests.files.keys() <= self.interests.files.keys()
         self.interests = interests
         for scope in self._scopes.keys() - interests.scopes:
             self._scopes.pop(scope).close()
@@ -117,7 +130,7 @@ class _Ears:
 
     def check(self) -> None:
         """Look for what no record tells of."""
-        if not (self.rings and self.rings.covers_each_cpu):
+        if not (self._rings and self._rings.covers_each_cpu):
             self._open_rings()
             self._news.has_lost_records = True
         for watch in self._scopes.values():
@@ -128,16 +141,16 @@ class _Ears:
         news = self._news
         news.runs += self._runs.runs_in(records)
         news.files_may_differ |= self._runs.newcomers_see_new_files()
-        tasks = [each for each in records if isinstance(each, Forked | Ended)]
-        news.files_may_differ |= any(isinstance(each, Ended) and each.thread in self._witnesses for each in tasks)
+        if self._witnesses:
+            news.files_may_differ |= any(isinstance(it, Ended) and it.thread in self._witnesses for it in records)
         if self.interests.has_process_hooks:
-            news.tasks += tasks
+            news.tasks += (each for each in records if isinstance(each, (Forked, Ended)))
         for watch in self._scopes.values():
             watch.cgroups_created(each.path for each in records if isinstance(each, NewCgroup))
 
     def read(self) -> News:
         news = self._news
-        records, has_lost_any = self.rings.read() if self.rings else ([], False)
+        records, has_lost_any = self._rings.read() if self._rings else ([], False)
         news.has_lost_records |= has_lost_any
         self._take_in(records)
         # After the records, so that a run never comes before the news of a write that it followed.
@@ -156,7 +169,7 @@ class _Ears:
         return news
 
     def _close(self) -> None:
-        for each in (self.rings, self._files, *self._scopes.values()):
+        for each in (self._rings, self._files, *self._scopes.values()):
             if each:
                 each.close()
 
@@ -198,6 +211,7 @@ class Listener:
             self._set_doorbell(doorbell)
             opened.callback(self._set_doorbell, None)
             ears, next_check = _Ears(opened), time.monotonic() + _SECONDS_BETWEEN_CHECKS
+            pause_until, used = 0.0, time.thread_time()
             while not stop.is_set:
                 with contextlib.suppress(BlockingIOError):
                     os.eventfd_read(doorbell.fd)
@@ -211,6 +225,8 @@ class Listener:
                     next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
                 if news := ears.read():
                     yield news
-                stop.wait_for_any([doorbell.fd], _PAUSE)
-                stop.wait_for_any([doorbell.fd, *ears.fds], max(next_check - time.monotonic(), 0))
+                now, used_before, used = time.monotonic(), used, time.thread_time()
+                pause_until = max(pause_until, now - 1) + _PAUSE_PER_CPU_SECOND * (used - used_before)
+                pause_until = min(pause_until, now + _LONGEST_PAUSE)
+                ears.wait(stop, doorbell.fd, pause_until, next_check)
         self._has_failed = False

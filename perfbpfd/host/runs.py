@@ -59,12 +59,13 @@ class RunFinder:
         self._namespaces: dict[int, int] = {}
         # For each process, its mappings of probed files.
         self._mappings: dict[int, list[tuple[Mapped, Sighting]]] = {}
-        self._seen: set[tuple[int | None, ...]] = set()
+        # The mappings of other files that it has seen, by their namespace and file.
+        self._others: set[tuple[object, ...]] = set()
         self._newcomers: set[int] = set()
         self._suspects: set[int] = set()
 
     def aim(self, files: Files) -> None:
-        self._files, self._locations = files, {}
+        self._files, self._locations, self._others = files, {}, set()
 
     def _locations_of(self, path: bytes) -> list[str]:
         if path not in self._locations:
@@ -77,7 +78,10 @@ class RunFinder:
     def runs_in(self, records: Iterable[Record]) -> Iterator[Run]:
         for record in records:
             if isinstance(record, Mapped):
-                yield from self._mapped(record)
+                _, pid, _, _, _, major, minor, number, path = record
+                key = self._namespaces.get(pid), major, minor, number, path
+                if key not in self._others:
+                    yield from self._mapped(record, key)
             elif isinstance(record, Entered):
                 self._namespaces[record.pid] = record.namespace
             elif isinstance(record, Executed):
@@ -86,11 +90,11 @@ class RunFinder:
                 self._mappings.pop(record.pid, None)
                 self._namespaces.pop(record.pid, None)
                 self._suspects.discard(record.pid)
-        for remembered in (self._locations, self._namespaces, self._mappings, self._seen):
+        for remembered in (self._locations, self._namespaces, self._mappings, self._others):
             if len(remembered) > _MOST_REMEMBERED:
                 remembered.clear()
 
-    def _mapped(self, record: Mapped) -> Iterator[Run]:
+    def _mapped(self, record: Mapped, key: tuple[object, ...]) -> Iterator[Run]:
         pid, namespace = record.pid, self._namespaces.get(record.pid)
         matches = self._locations_of(record.path) if record.number else ()
         for location in matches:
@@ -99,10 +103,12 @@ class RunFinder:
             self._mappings.setdefault(pid, []).append((record, file))
             self._suspects.add(pid)
             yield Run(file, pid, record.time)
-        if record.number and (key := (namespace, record.major, record.minor, record.number)) not in self._seen:
-            self._seen.add(key)
+        if matches:
+            return
+        if record.path != b"//anon" and not record.path.endswith(maps.DELETED.encode()):
+            self._others.add(key)
             self._newcomers.add(pid)
-        if record.path == b"//anon" or (not matches and record.path.endswith(maps.DELETED.encode())):
+        else:
             self._suspects.add(pid)
             for earlier, file in self._mappings.get(pid, ()):
                 start, end = (
@@ -114,20 +120,17 @@ class RunFinder:
                     yield Run(file, pid, record.time, range(start + shift, end + shift))
 
     def newcomers_see_new_files(self) -> bool:
-        """Whether a process that has run anything for the first time has a root with a file that was not found.
+        """Whether a process that has run another file for the first time has a root with a file that was not found.
 
         That is how a new container is heard of, mostly before it runs the probed file, and whatever its links are.
         """
         newcomers, self._newcomers = self._newcomers, set()
         roots = {binaries.root_of(pid): f"/proc/{pid}/root" for pid in newcomers}
-        if roots:
-            roots.pop(None, None)
-            roots.pop(binaries.root_of("self"), None)
-        return any(
-            has_new_file(location, found, (binaries.inside(root, it) for it in locations.paths_under(root, location)))
-            for root in roots.values()
-            for location, found in self._files.items()
-        )
+        for watched in (None, binaries.root_of("self"), binaries.root_of(1)) if roots else ():
+            roots.pop(watched, None)
+        if not roots:
+            return False
+        return any(has_new_file(location, found, roots.values()) for location, found in self._files.items())
 
     def suspects_have_moved_code(self) -> bool:
         """Whether a process that has mapped code since the last call has moved some, of which no record need tell."""

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import operator
 import os
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from perfbpfd.kernel import cpus, perf
 from perfbpfd.kernel.syscalls import Handle
-from perfbpfd.ringbuf import PerfRing
+from perfbpfd.ringbuf import HEADER, PerfRing
 
 # Each record ends in its time, and wakes the reader.
 _ATTR = perf.Attr(
@@ -27,11 +28,12 @@ _ATTR = perf.Attr(
 # The flags that ask for more than the beginnings and ends of tasks.
 EXECS = perf.COMM
 EVERYTHING = EXECS | perf.MMAP | perf.MMAP2 | perf.NAMESPACES | perf.CGROUP
-_HEADER, _TIME = struct.Struct("=4xHH"), struct.Struct("=Q")
+_TIME = struct.Struct("=Q")
 # What follows the header. A mapping and a cgroup then have their path.
 _TASK = struct.Struct("=8xIII")
 _MMAP2 = struct.Struct("=8xI4xQQQIIQ16x")
-_CGROUP = struct.Struct("=16x")
+_PID = struct.Struct("=8xI")
+_CGROUP_PATH = 16
 # The mount namespace is the seventh pair of a device and an inode.
 _NAMESPACES = struct.Struct("=8xI4x8x96x8xQ")
 # No record is larger than a mapping's with the longest path.
@@ -90,26 +92,37 @@ class NewCgroup(NamedTuple):
 Record = Forked | Ended | Executed | Mapped | Entered | NewCgroup
 
 
-def _text(data: bytes, start: int) -> bytes:
-    return data[start : data.index(b"\0", start)]
+def _mapped(data: bytes, start: int) -> tuple[object, ...]:
+    return (*_MMAP2.unpack_from(data, start), data[start + _MMAP2.size : data.index(0, start + _MMAP2.size)])
 
 
-def _parse(kind: int, data: bytes, starts: list[int]) -> Iterator[Record]:
-    for start in starts:
-        misc, size = _HEADER.unpack_from(data, start)
-        [when] = _TIME.unpack_from(data, start + size - _TIME.size)
-        if kind == perf.RECORD_MMAP2:
-            yield Mapped._make((when, *_MMAP2.unpack_from(data, start), _text(data, start + _MMAP2.size)))
-        elif kind == perf.RECORD_FORK:
-            yield Forked(when, *_TASK.unpack_from(data, start))
-        elif kind == perf.RECORD_EXIT:
-            yield Ended(when, *_TASK.unpack_from(data, start))
-        elif kind == perf.RECORD_NAMESPACES:
-            yield Entered(when, *_NAMESPACES.unpack_from(data, start))
-        elif kind == perf.RECORD_COMM and misc & perf.MISC_COMM_EXEC:
-            yield Executed(when, _TASK.unpack_from(data, start)[0])
-        elif kind == perf.RECORD_CGROUP:
-            yield NewCgroup(when, _text(data, start + _CGROUP.size))
+def _new_cgroup(data: bytes, start: int) -> tuple[object, ...]:
+    return (data[start + _CGROUP_PATH : data.index(0, start + _CGROUP_PATH)],)
+
+
+# By the type of a record: its class, and what reads its fields.
+_KINDS: dict[int, tuple[type[Record], Callable[[bytes, int], tuple[object, ...]]]] = {
+    perf.RECORD_FORK: (Forked, _TASK.unpack_from),
+    perf.RECORD_EXIT: (Ended, _TASK.unpack_from),
+    perf.RECORD_COMM: (Executed, _PID.unpack_from),
+    perf.RECORD_MMAP2: (Mapped, _mapped),
+    perf.RECORD_NAMESPACES: (Entered, _NAMESPACES.unpack_from),
+    perf.RECORD_CGROUP: (NewCgroup, _new_cgroup),
+}
+
+
+def _parse(data: bytes) -> list[Record]:
+    """The records in a ring's data, which begins and ends with whole ones."""
+    found, start = [], 0
+    while start < len(data):
+        kind, misc, size = HEADER.unpack_from(data, start)
+        if kind in _KINDS and (kind != perf.RECORD_COMM or misc & perf.MISC_COMM_EXEC):
+            record, read_fields = _KINDS[kind]
+            when = _TIME.unpack_from(data, start + size - _TIME.size)
+            # A busy host sends thousands each second, and this is the quickest way to make one.
+            found.append(tuple.__new__(record, when + read_fields(data, start)))
+        start += size or len(data)
+    return found
 
 
 class TaskRings:
@@ -132,6 +145,11 @@ class TaskRings:
         return [ring.event.fd for ring in self._rings.values()]
 
     @property
+    def fill(self) -> float:
+        """How full the fullest ring is, from 0 to 1."""
+        return max(ring.fill for ring in self._rings.values())
+
+    @property
     def covers_each_cpu(self) -> bool:
         """An event dies when its CPU goes offline. The clock by which that shows is no guide for a cgroup's."""
         if cpus.online() != list(self._rings):
@@ -143,12 +161,11 @@ class TaskRings:
         found: list[Record] = []
         has_lost_any = False
         for ring in self._rings.values():
-            records = ring.read()
-            # The kernel tells of a loss only with the next record.
-            has_lost_any |= len(records.data) > self._is_full_at or records.damaged
-            for kind, starts in records.starts.items():
-                found += _parse(kind, records.data, starts)
-        return sorted(found, key=lambda record: record.time), has_lost_any
+            data = ring.take()
+            # The kernel tells of a loss only with the next record, but a ring that has lost one is still full.
+            has_lost_any |= len(data) > self._is_full_at
+            found += _parse(data)
+        return sorted(found, key=operator.itemgetter(0)), has_lost_any
 
     def close(self) -> None:
         while self._rings:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -14,7 +15,7 @@ from perfbpfd.kernel import bpf
 from tests.support.daemon import fronts_of, sh, wait_for
 from tests.support.kernel import GETPPID, leaving_nothing, programs, tracing_programs
 from tests.support.service import NAME, Service, assert_none_falls, scraping
-from tests.support.workloads import paused, run
+from tests.support.workloads import build, paused, run
 
 pytestmark = pytest.mark.one_kernel(2)
 
@@ -158,3 +159,17 @@ def test_the_front_has_none_of_the_units_capabilities(service):
     assert set(re.findall(r"^Cap(?:Inh|Prm|Eff|Amb):\s*(\w+)", status, re.MULTILINE)) == {"0" * 16}
     daemons_filters = Path(f"/proc/{service.show('MainPID')}/status").read_text().partition("Seccomp_filters:")[2]
     assert f"Seccomp_filters:\t{int(daemons_filters.split()[0]) + 1}\n" in status
+
+
+def test_a_uprobe_reaches_the_hosts_tmp_a_container_and_a_replaced_program(service, tmp_path):
+    program, other = (shutil.copy(build("target"), tmp_path / name) for name in ("program", "other"))
+    with (
+        paused(program, "wait", "count", 100),
+        paused("unshare", "-m", "sh", "-c", f"mount --bind {other} {program} && exec {program} wait count 20"),
+    ):
+        os.replace(shutil.copy(other, f"{program}.new"), program)
+        service.write(CONFIG.replace("LIMIT", "1") + f"  mapped: {{uprobe: '{program}:call'}}")
+        service.systemctl("reload")
+        run(program, "count", 3)
+    metrics = service.wait()
+    assert (metrics.value("mapped_total"), metrics.value("probe_gaps_total", probe="mapped")) == (123, 0)

@@ -108,9 +108,9 @@ def test_the_daemon_is_told_the_true_size_of_the_descriptor_store(unit: Path) ->
     assert f"PERFBPFD_FDSTORE={size}" in setting(unit, "Environment")
 
 
-def test_the_unit_grants_three_capabilities_and_gives_a_reason_for_each(unit: Path) -> None:
+def test_the_unit_grants_four_capabilities_and_gives_a_reason_for_each(unit: Path) -> None:
     explained = re.findall(r"^# (CAP_\w+): ", unit.read_text(), re.MULTILINE)
-    assert explained == ["CAP_SYS_ADMIN", "CAP_DAC_READ_SEARCH", "CAP_SYSLOG"]
+    assert explained == ["CAP_SYS_ADMIN", "CAP_DAC_READ_SEARCH", "CAP_SYSLOG", "CAP_SYS_PTRACE"]
     assert setting(unit, "AmbientCapabilities") == setting(unit, "CapabilityBoundingSet") == explained
 
 

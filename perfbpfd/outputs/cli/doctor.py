@@ -168,6 +168,13 @@ def _permissions(facts: Facts) -> Iterator[Finding]:
         remedy="give CAP_SYSLOG, with kernel.kptr_restrict at 1 or 0",
     )
     yield _check(
+        "other processes",
+        "CAP_SYS_PTRACE" in privileges.capabilities(),
+        good="visible",
+        bad="hidden: uprobes and user stacks miss containers and replaced binaries",
+        remedy="give CAP_SYS_PTRACE, as the systemd unit does",
+    )
+    yield _check(
         "pid namespace",
         privileges.in_initial_namespace("pid"),
         good="the host's",

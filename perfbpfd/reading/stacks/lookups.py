@@ -84,7 +84,7 @@ def _open_perf_map(wanted: WantsPerfMap, fatal: FatalFiles, opened: contextlib.E
     inner_pid, user = re.search(rb"^NSpid:.*\t(\d+)$", process, re.M), re.search(rb"^Uid:\t\d+\t(\d+)", process, re.M)
     own_path = f"{binaries.inside(f'/proc/{pid}/root', '/tmp')}/perf-{int(inner_pid[1]) if inner_pid else pid}.map"
     file = None
-    for path in (own_path, f"/tmp/perf-{pid}.map"):
+    for path in (own_path, f"/tmp/perf-{pid}.map", f"{binaries.HOST_ROOT}/tmp/perf-{pid}.map"):
         with contextlib.suppress(OSError), Handle(os.open(path, os.O_PATH | os.O_NOFOLLOW)) as place:
             status = os.fstat(place.fd)
             copy = Copy(path, f"{status.st_dev}-{status.st_ino}", own=False)

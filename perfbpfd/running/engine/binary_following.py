@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from perfbpfd.base.errors import ProbeState
-from perfbpfd.host import inodes, locations, maps
+from perfbpfd.host import binaries, inodes, locations, maps
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.file_watch import changed_paths, has_new_file
+from perfbpfd.host.file_watch import changed_paths, have_changed
 from perfbpfd.host.inodes import Stamp
 from perfbpfd.host.program_news import Interests, Listener, News
 from perfbpfd.host.runs import Run
@@ -25,8 +25,9 @@ from perfbpfd.running.engine.supervisor import Supervised, Supervisor
 _PATHS_EVERY, _SCOPES_EVERY = 10.0, 1.0
 # A file that was written this recently may not be whole yet. A look waits for that, but no longer than the second.
 _SETTLING, _LONGEST_SETTLING = 0.1, 2.0
-# Looks at all processes may take one part in so many of a CPU, and may save up for this many seconds.
-_PAUSE_PER_CPU_SECOND, _MOST_SAVED = 50, 30.0
+# Looks at all processes may take one part in so many of a CPU, as far as the longest pause allows.
+# What they leave unused is saved up, for so many seconds.
+_PAUSE_PER_CPU_SECOND, _LONGEST_PAUSE, _MOST_SAVED = 50, 10.0, 30.0
 
 
 def _newest(all_files: Iterable[Files]) -> dict[str, Found]:
@@ -47,7 +48,7 @@ def _is_outdated(probe: LiveProbe, planned: Found, found: Found) -> bool:
 
 
 def _is_being_written(location: str, found: Found) -> bool:
-    stamps = map(Stamp.at, {*locations.paths_under("", location), *found.views})
+    stamps = map(Stamp.at, {*locations.ways_under(binaries.home_roots(), location), *found.views})
     return any(stamp and 0 <= time.time() - stamp.modified / 1e9 < _SETTLING for stamp in stamps)
 
 
@@ -124,9 +125,7 @@ class BinaryFollower:
     def _check_paths(self) -> None:
         if files := self._interests.files:
             self._later("paths", _PATHS_EVERY, self._check_paths)
-            if any(
-                changed_paths(it) or has_new_file(name, it) or it.unreachable_are_unused for name, it in files.items()
-            ):
+            if have_changed(files) or any(found.unreachable_are_unused for found in files.values()):
                 self.hear(News(files_may_differ=True))
 
     def _check_scopes(self) -> None:
@@ -188,8 +187,8 @@ class BinaryFollower:
         """Find the files anew, and plan again the probes for which they differ."""
         began, facts = time.thread_time(), Facts(known_inodes=self._supervisor.known_inodes())
         files = {location: facts.files(location) for location in self._interests.files}
-        spent = time.thread_time() - began
-        self._next_look = max(self._next_look, self._context.now() - _MOST_SAVED) + _PAUSE_PER_CPU_SECOND * spent
+        pause = min(_PAUSE_PER_CPU_SECOND * (time.thread_time() - began), _LONGEST_PAUSE)
+        self._next_look = max(self._next_look, self._context.now() - _MOST_SAVED) + pause
         self.aim([files])
         self._detach_where_breakpoints_are_lost(files)
 
