@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import is_glob
-from perfbpfd.host import inodes, maps
+from perfbpfd.host import maps
 from perfbpfd.host.reading import link_target, names_in, status_of
 from perfbpfd.kernel.syscalls import Handle
 
@@ -64,6 +64,9 @@ class Copy:
 
     def _is_behind(self, handle: Handle) -> bool:
         if self.inode:
+            # The child processes get a Copy but never open one, and start sooner without this.
+            from perfbpfd.host import inodes
+
             return inodes.identify(handle).identity == self.identity
         return _fingerprint(os.fstat(handle.fd)) == self.identity.rpartition("-")[0]
 

@@ -129,12 +129,12 @@ def test_an_empty_log_in_a_journal_is_damage(new_engine, keeper, configure, targ
 
 def test_a_watcher_ends_with_the_last_probe_that_needs_it(engine, configure, target):
     def watchers():
-        return {"process", "files", "interfaces"}.intersection(thread.name for thread in threading.enumerate())
+        return {"programs", "interfaces"}.intersection(thread.name for thread in threading.enumerate())
 
     with paused(target, "wait") as child:
         engine.apply(configure(f'calls: {{uprobe: "TARGET:call", labels: [ifname(arg0)], only: {{pid: {child.pid}}}}}'))
-        wait_for(lambda: len(watchers()) == 3)
+        wait_for(lambda: len(watchers()) == 2)
         engine.apply(configure(CALLS))
-        wait_for(lambda: watchers() == {"files"})
+        wait_for(lambda: watchers() == {"programs"})
         engine.apply(configure("{}"))
         wait_for(lambda: not watchers())

@@ -6,8 +6,10 @@ import fcntl
 import itertools
 import mmap
 import os
+import threading
 from unittest import mock
 
+from perfbpfd.host import inodes
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel import bpf, perf
 
@@ -31,11 +33,27 @@ def out_of_memory():
 @contextlib.contextmanager
 def failing_at(step, fail=out_of_memory):
     """Call `fail` in place of the step with this number. Yields a list, which then gets that step's name."""
-    numbers, failed = itertools.count(), []
+    numbers, failed, asking = itertools.count(), [], set()
+
+    def uncounted(real):
+        """The questions about inodes change nothing and come again and again, so their parts are no steps."""
+
+        def ask(*arguments):
+            asking.add(threading.get_ident())
+            try:
+                return real(*arguments)
+            finally:
+                asking.discard(threading.get_ident())
+
+        return ask
+
+    def is_counted():
+        # The listener's steps would come at other places in each run.
+        return threading.get_ident() not in asking and threading.current_thread().name != "programs"
 
     def counted(name, real):
         def take_step(*arguments, **options):
-            if next(numbers) == step:
+            if is_counted() and next(numbers) == step:
                 failed.append(name)
                 fail()
             return real(*arguments, **options)
@@ -45,4 +63,6 @@ def failing_at(step, fail=out_of_memory):
     with contextlib.ExitStack() as patches:
         for owner, name in STEPS:
             patches.enter_context(mock.patch.object(owner, name, counted(name, getattr(owner, name))))
+        patches.enter_context(mock.patch.object(inodes, "identify", counted("identify", uncounted(inodes.identify))))
+        patches.enter_context(mock.patch.object(inodes, "mapped_by", uncounted(inodes.mapped_by)))
         yield failed
