@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -58,7 +59,7 @@ def test_snapshots_are_separate_files(engine, configure, target, container, tmp_
         for each in running:
             go_on(each)
         assert (hits(engine), gaps(engine)) == (300, {})
-        run(*from_snapshot("d", "count 1"))
+        engine._worker.submit(lambda: run(*from_snapshot("d", "count 1"))).result()
         wait_for(lambda: gaps(engine) == {"late": 1})
 
 
@@ -204,7 +205,23 @@ def test_code_that_a_process_has_moved_is_a_gap(engine, configure, target):
     wait_for(lambda: gaps(engine) == {"moved": 2})
 
 
-def test_without_cap_sys_ptrace_what_cannot_be_seen_is_a_gap(start):
+def test_a_library_that_is_written_again_as_it_was_gets_its_breakpoints_back(engine, configure, tmp_path):
+    library, source = tmp_path / "leaf.so", "int call(int n) { return n + 1; }"
+    sh(f"echo '{source}' | gcc -O1 -shared -nostdlib -xc - -o {library}")
+    script = f"import ctypes; call = ctypes.CDLL('{library}').call; print('waiting', flush=True); "
+    with paused(sys.executable, "-c", script + "import os; os.read(0, 1); call(1); os._exit(0)"):
+        engine.apply(configure(f'calls: {{uprobe: "{library}:call"}}'))
+        engine._worker.submit(lambda: library.write_bytes(library.read_bytes())).result()
+        catch_up(engine)
+    assert (hits(engine), gaps(engine)) == (1, {"late": 1})
+
+
+def test_without_cap_sys_ptrace_there_is_a_gap_and_a_replaced_file_stays_hooked(start, target):
     daemon = start(CALLS, prefix=["setpriv", "--bounding-set", "-sys_ptrace"])
-    assert daemon.scrape().value("probe_gaps_total", reason="skipped") == 1
+    with paused(target, "wait", "count", 5):
+        replace(target)
+        daemon.cli("reload")
+        run(target, "count", 2)
+    metrics = daemon.scrape()
+    assert (metrics.value("calls_total"), metrics.value("probe_gaps_total", reason="skipped")) == (7, 1)
     assert "for lack of CAP_SYS_PTRACE" in daemon.log

@@ -113,3 +113,16 @@ def test_a_process_that_a_reload_has_hooked_is_let_go_when_it_ends(engine, only_
         engine.apply(only_the_cgroup)
         assert not engine.snapshot().probes[0].warnings
     wait_for(lambda: any("no process" in warning for warning in engine.snapshot().probes[0].warnings))
+
+
+def test_a_restart_keeps_the_hooks_and_is_a_gap_since_others_may_have_come(
+    new_engine, keeper, only_the_cgroup, cgroup, joined
+):
+    cgroup.mkdir()
+    with paused(*joined("wait count 5 wait")) as process:
+        with new_engine(store=keeper.store()) as engine:
+            engine.apply(only_the_cgroup)
+        go_on(process)
+        with new_engine(store=keeper.store()) as engine:
+            engine.apply(only_the_cgroup)
+            assert (hits(engine), gaps(engine)) == (5, {"restart": 1})

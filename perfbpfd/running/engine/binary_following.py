@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from perfbpfd.base.errors import ProbeState
+from perfbpfd.base.errors import HostError, ProbeError, ProbeState
 from perfbpfd.host import binaries, inodes, locations, maps
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.file_watch import changed_paths, have_changed
@@ -138,13 +138,11 @@ class BinaryFollower:
         news = News()
         while self._news:
             news.add(self._news.popleft())
-        self._written |= news.written_inodes
-        runs = [(run, self._resolved(run)) for run in news.runs]
-        self._unknown_runs += (run for run, resolved in runs if resolved.inode is None)
-        if news.files_may_differ or news.has_lost_records or self._unknown_runs:
-            self._look_wanted_at = self._look_wanted_at or self._context.now()
-            self._detach_from_rewritten_files()
-        self._tell_probes(news, [resolved for _, resolved in runs if resolved.inode])
+        try:
+            self._take_in(news)
+        except ProbeError:
+            self._news.append(News(has_lost_records=True))
+            raise
         if self._look_wanted_at is not None:
             if pause := self._pause_before_look(self._look_wanted_at):
                 self._later("look", pause, self._follow)
@@ -154,6 +152,16 @@ class BinaryFollower:
             each.probe.release_a_process()
             if each.probe.has_process_work:
                 self._on_worker("programs", self._follow)
+
+    def _take_in(self, news: News) -> None:
+        """Act on all that needs no look at the host."""
+        self._written |= news.written_inodes
+        runs = [(run, self._resolved(run)) for run in news.runs]
+        self._unknown_runs += (run for run, resolved in runs if resolved.inode is None)
+        if news.files_may_differ or news.has_lost_records or self._unknown_runs:
+            self._look_wanted_at = self._look_wanted_at or self._context.now()
+            self._detach_from_rewritten_files()
+        self._tell_probes(news, [resolved for _, resolved in runs if resolved.inode])
 
     def _resolved(self, run: Run) -> FileRun:
         location = run.file.location
@@ -201,8 +209,8 @@ class BinaryFollower:
         try:
             self._supervisor.refresh(is_outdated, facts)
             self._unhooked.clear()
-        except BaseException:
-            self._news.append(News(files_may_differ=True))
+        except (HostError, ProbeError):
+            self._later("retry", _PATHS_EVERY, lambda: self.hear(News(files_may_differ=True)))
             raise
         finally:
             runs, self._unknown_runs = self._unknown_runs, []

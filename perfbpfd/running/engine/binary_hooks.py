@@ -45,6 +45,7 @@ class BinaryHooks:
         self._has_waited = has_waited
         self._coverage = Coverage(began=0 if has_waited else time.monotonic_ns())
         self._is_new = True
+        self._has_read_members = False
         # Processes to look at, processes whose hooks are yet to be detached, and those with moved code.
         self._unhooked_runs: list[FileRun] = []
         self._leaving: set[int] = set()
@@ -86,8 +87,13 @@ class BinaryHooks:
                 self._offsets[point.copy.inode].add(point.offset)
         self._count(Gap.LATE, self._gaps_of_new_hooks(before, kept))
         self._deployment.totals.gaps.note_inodes({location: sorted(found.inodes) for location, found in files.items()})
-        hooked = {name.pid for name in self._hooks.names}
-        if self._per_process and (own_scope := scope.scope_of(build.plan.spec)):
+        hooked, own_scope = {name.pid for name in self._hooks.names}, scope.scope_of(build.plan.spec)
+        self._leaving.clear()
+        is_restart = self._is_new and before is not None
+        if is_restart and self._per_process and not (own_scope and own_scope.kind == "pid"):
+            # Processes may have come and gone while no daemon listened.
+            self._count(Gap.RESTART, 1)
+        if self._per_process and own_scope:
             for pid in self._coverage.processes.keys() - processes.members(own_scope):
                 self._let_go(pid)
         self._unhooked_runs = [

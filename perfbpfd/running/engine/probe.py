@@ -464,7 +464,8 @@ class LiveProbe:
     def _note_process_hooks(self) -> None:
         build, deployment = self.build, self._deployment
         assert build and deployment and deployment.hooks is not None and self._binaries
-        skipped = [*self._skipped, *self._binaries.refusals]
+        # Which processes find no room is decided anew as they come and go.
+        skipped = [*(error for error in self._skipped if error.reason is not Reason.LIMIT), *self._binaries.refusals]
         self._note_skipped_sites(deployment, build.plan.skips_sites or bool(skipped))
         if (warnings := self._warnings(build.plan, deployment.hooks, skipped)) != self.view.warnings:
             self._publish(replace(self.view, warnings=warnings))

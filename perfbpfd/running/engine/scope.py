@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
+from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiling.compiler.plan import Hook, Plan, SiteHooks
 from perfbpfd.host import binaries, inodes, privileges, processes
 from perfbpfd.host.binaries import Copy
@@ -55,6 +56,9 @@ def processes_now(plan: Plan) -> set[int]:
         return set()
     if scope := scope_of(plan.spec):
         return processes.members(scope)
+    if not privileges.in_initial_namespace("pid"):
+        message = "this program is hooked process by process, which needs the host's process ids"
+        raise ProbeError(Reason.UNSUPPORTED, message, "run in the host's PID namespace")
     files = inodes_per_process(plan)
     with inodes.held():
         return {pid for pid in binaries.all_pids() if files.intersection(inodes.mapped_by(pid).values())}
