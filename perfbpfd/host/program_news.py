@@ -19,7 +19,7 @@ from perfbpfd.host.processes import Scope
 from perfbpfd.host.runs import Run, RunFinder
 from perfbpfd.host.scope_watch import ScopeWatch
 from perfbpfd.host.survey import Files
-from perfbpfd.host.task_records import Ended, Forked, NewCgroup, Record, TaskRings
+from perfbpfd.host.task_records import Ended, Forked, Record, TaskRings
 from perfbpfd.kernel.syscalls import Handle, describe
 
 # For tests on a shared machine: the folder of a cgroup, outside which no process is heard of.
@@ -90,6 +90,7 @@ class _Ears:
         except OSError as error:
             log.warning("cannot watch probed files: %s; raise fs.inotify.max_user_instances", describe(error))
         if failure := self._open_rings():
+            self._news.has_lost_records = True
             log.warning("cannot hear of new processes: %s; that counts as gaps", describe(failure))
 
     def _open_rings(self) -> OSError | None:
@@ -146,7 +147,7 @@ class _Ears:
         if self.interests.has_process_hooks:
             news.tasks += (each for each in records if isinstance(each, (Forked, Ended)))
         for watch in self._scopes.values():
-            watch.cgroups_created(each.path for each in records if isinstance(each, NewCgroup))
+            watch.take_in(records)
 
     def read(self) -> News:
         news = self._news
@@ -159,7 +160,6 @@ class _Ears:
             news.files_may_differ |= has_changed
             news.written_inodes.update(written)
         for scope, watch in self._scopes.items():
-            watch.read()
             if watch.may_have_changed:
                 news.ended_in[scope] = watch.ended
             if watch.has_missed_any:

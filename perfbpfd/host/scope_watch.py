@@ -2,36 +2,84 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from perfbpfd.host import processes, task_records
 from perfbpfd.host.processes import Scope
 from perfbpfd.host.reading import read_if_allowed, status_of
-from perfbpfd.host.task_records import Ended, Forked, TaskRings
-from perfbpfd.kernel.syscalls import describe
+from perfbpfd.host.task_records import Ended, Executed, Forked, NewCgroup, Record, TaskRings
 
 _RING_BYTES = 32 << 10
 
-log = logging.getLogger(__name__)
+
+def _cpu_time(cgroup: Path) -> int:
+    """What its processes have used so far. It is 0 if the cgroup has gone."""
+    found = re.match(rb"usage_usec (\d+)", read_if_allowed(cgroup / "cpu.stat") or b"")
+    return int(found[1]) if found else 0
 
 
-def _has_been_used(cgroup: Path) -> bool:
-    return not re.match(rb"usage_usec 0\n", read_if_allowed(cgroup / "cpu.stat") or b"")
+def _of_processes(records: Iterable[Record]) -> list[Record]:
+    """Those of forks, execs and exits, without the ones of further threads."""
+    return [
+        it for it in records if isinstance(it, Executed) or (isinstance(it, (Forked, Ended)) and it.thread == it.pid)
+    ]
+
+
+class _Cgroup:
+    """One of a scope's topmost cgroups, with the records of the tasks in and below it.
+
+    The kernel gives a cgroup no rings if perf is bound to cgroup v1, or if no controller has ever been enabled. Its
+    records are then picked from the host's, by who has forked whom.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            self.rings: TaskRings | None = TaskRings(task_records.EXECS, _RING_BYTES, str(folder))
+        except OSError:
+            self.rings = None
+        self._pids = set(processes.pids_below(folder))
+        self._cpu_time = _cpu_time(folder)
+        self.was_used_and_left = self._cpu_time > 0 and not self._pids
+
+    def read(self, of_host: Sequence[Record]) -> tuple[list[Record], bool]:
+        """The records of its processes since the last call, and whether some have come and gone without any."""
+        if self.rings:
+            records, has_lost_any = self.rings.read()
+            return _of_processes(records), has_lost_any
+        if not (of_host := _of_processes(of_host)):
+            return [], False
+        cpu_time, present = _cpu_time(self._folder), set(processes.pids_below(self._folder))
+        own, pids = [], self._pids | present
+        for record in of_host:
+            if isinstance(record, Forked) and record.parent in pids:
+                pids.add(record.pid)
+            if record[1] in pids:
+                own.append(record)
+        has_missed_any = not pids and cpu_time > self._cpu_time
+        # One that has left may yet have its records in the next batch.
+        ended = {record.pid for record in own if isinstance(record, Ended)}
+        self._pids = present | {pid for pid in pids - ended - present if not os.path.exists(f"/proc/{pid}")}
+        self._cpu_time = cpu_time
+        return own, has_missed_any
+
+    def close(self) -> None:
+        if self.rings:
+            self.rings.close()
 
 
 class ScopeWatch:
-    """The records of one scope's tasks. One thread may use it, and takes what it has learnt from its attributes."""
+    """Follows one scope. One thread may use it, and takes what it has learnt from its attributes."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
-        # By the id of each of its topmost cgroups. None if the kernel gave no rings for that.
-        self._rings: dict[int, TaskRings | None] = {}
+        self._cgroups: dict[int, _Cgroup] = {}
         self.clear()
-        self.follow_cgroups(is_first=True)
+        self.follow_cgroups()
+        self.has_missed_any = False
 
     def clear(self) -> None:
         # The processes that have ended in it, each with the time.
@@ -42,51 +90,40 @@ class ScopeWatch:
 
     @property
     def fds(self) -> list[int]:
-        return [fd for rings in self._rings.values() if rings for fd in rings.fds]
+        return [fd for each in self._cgroups.values() if each.rings for fd in each.rings.fds]
 
-    def _open(self, cgroup: Path) -> TaskRings | None:
-        try:
-            return TaskRings(task_records.EXECS, _RING_BYTES, str(cgroup))
-        except OSError as error:
-            if cgroup.exists():
-                log.warning("cannot hear of the processes of %s: %s; that counts as gaps", cgroup, describe(error))
-            return None
-
-    def follow_cgroups(self, is_first: bool = False) -> None:
+    def follow_cgroups(self) -> None:
         """Listen to the cgroups that it has now, on the CPUs that there are now."""
-        self.read()
+        self._read(())
         present = {status.st_ino: each for each in processes.top_cgroups(self._scope) if (status := status_of(each))}
-        for cgroup_id, rings in list(self._rings.items()):
-            if cgroup_id not in present or (rings and not rings.covers_each_cpu):
-                self._close(cgroup_id)
-        for cgroup_id, cgroup in present.items():
-            if cgroup_id not in self._rings:
-                self._rings[cgroup_id] = self._open(cgroup)
-                self.may_have_changed = True
-                # One that still has a process counts as a gap when that is hooked.
-                self.has_missed_any |= not (is_first or any(processes.pids_below(cgroup))) and _has_been_used(cgroup)
-            self.has_missed_any |= self._rings[cgroup_id] is None
+        for cgroup_id, cgroup in list(self._cgroups.items()):
+            if cgroup_id not in present or (cgroup.rings and not cgroup.rings.covers_each_cpu):
+                self._cgroups.pop(cgroup_id).close()
+        for cgroup_id in present.keys() - self._cgroups.keys():
+            cgroup = self._cgroups[cgroup_id] = _Cgroup(present[cgroup_id])
+            self.may_have_changed = True
+            # One that still has a process counts as a gap when that is hooked.
+            self.has_missed_any |= cgroup.was_used_and_left
 
-    def cgroups_created(self, paths: Iterable[bytes]) -> None:
-        """Take in the host's new cgroups. One of its own may have had processes, and be gone again."""
-        own = [path for path in map(os.fsdecode, paths) if self._scope.has_cgroup(path)]
-        if any(not self._scope.has_cgroup(os.path.dirname(path)) for path in own):
-            before = set(self._rings)
+    def take_in(self, of_host: Sequence[Record]) -> None:
+        """Read its own records, and those of the host's that concern it."""
+        self._read(of_host)
+        created = (each for each in of_host if isinstance(each, NewCgroup))
+        if ids := {each.id for each in created if self._is_topmost(os.fsdecode(each.path))}:
             self.follow_cgroups()
-            self.has_missed_any |= self._rings.keys() <= before
+            # One may have had processes, and be gone again.
+            self.has_missed_any |= not ids.issubset(self._cgroups)
 
-    def read(self) -> None:
-        for rings in filter(None, self._rings.values()):
-            records, has_lost_any = rings.read()
-            self.has_missed_any |= has_lost_any
-            of_processes = [each for each in records if not isinstance(each, Forked | Ended) or each.thread == each.pid]
-            self.may_have_changed |= bool(of_processes)
-            self.ended |= {each.pid: each.time for each in of_processes if isinstance(each, Ended)}
+    def _is_topmost(self, path: str) -> bool:
+        return self._scope.has_cgroup(path) and not self._scope.has_cgroup(os.path.dirname(path))
 
-    def _close(self, cgroup_id: int) -> None:
-        if rings := self._rings.pop(cgroup_id):
-            rings.close()
+    def _read(self, of_host: Sequence[Record]) -> None:
+        for cgroup in self._cgroups.values():
+            records, has_missed_any = cgroup.read(of_host)
+            self.has_missed_any |= has_missed_any
+            self.may_have_changed |= bool(records)
+            self.ended |= {each.pid: each.time for each in records if isinstance(each, Ended)}
 
     def close(self) -> None:
-        for cgroup_id in list(self._rings):
-            self._close(cgroup_id)
+        while self._cgroups:
+            self._cgroups.popitem()[1].close()

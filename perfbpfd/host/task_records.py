@@ -33,7 +33,7 @@ _TIME = struct.Struct("=Q")
 _TASK = struct.Struct("=8xIII")
 _MMAP2 = struct.Struct("=8xI4xQQQIIQ16x")
 _PID = struct.Struct("=8xI")
-_CGROUP_PATH = 16
+_CGROUP = struct.Struct("=8xQ")
 # The mount namespace is the seventh pair of a device and an inode.
 _NAMESPACES = struct.Struct("=8xI4x8x96x8xQ")
 # No record is larger than a mapping's with the longest path.
@@ -86,6 +86,7 @@ class Entered(NamedTuple):
 
 class NewCgroup(NamedTuple):
     time: int
+    id: int
     path: bytes
 
 
@@ -97,7 +98,7 @@ def _mapped(data: bytes, start: int) -> tuple[object, ...]:
 
 
 def _new_cgroup(data: bytes, start: int) -> tuple[object, ...]:
-    return (data[start + _CGROUP_PATH : data.index(0, start + _CGROUP_PATH)],)
+    return (*_CGROUP.unpack_from(data, start), data[start + _CGROUP.size : data.index(0, start + _CGROUP.size)])
 
 
 # By the type of a record: its class, and what reads its fields.
