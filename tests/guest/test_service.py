@@ -163,11 +163,11 @@ def test_the_front_has_none_of_the_units_capabilities(service):
 
 def test_a_uprobe_reaches_the_hosts_tmp_a_container_and_a_replaced_program(service, tmp_path):
     program, other = (shutil.copy(build("target"), tmp_path / name) for name in ("program", "other"))
-    with (
-        paused(program, "wait", "count", 100),
-        paused("unshare", "-m", "sh", "-c", f"mount --bind {other} {program} && exec {program} wait count 20"),
-    ):
+    own_copy = f"mount --bind {other} {program} && exec {program} wait count 20"
+    with contextlib.ExitStack() as running:
+        running.enter_context(paused(program, "wait", "count", 100))
         os.replace(shutil.copy(other, f"{program}.new"), program)
+        running.enter_context(paused("unshare", "-m", "sh", "-c", own_copy))
         service.write(CONFIG.replace("LIMIT", "1") + f"  mapped: {{uprobe: '{program}:call'}}")
         service.systemctl("reload")
         run(program, "count", 3)
