@@ -177,7 +177,9 @@ def test_attach_overrides_sections_and_traffic_is_left_alone(start, make, target
     metrics = daemon.scrape()
     assert [metrics.value(f"own_{name}_total") for name in ("moved", "off", "bare", "returns")] == [6, 0, 0, 10]
     assert re.findall(r"(\w+) is not attached", daemon.cli("status").stdout) == ["on_bare", "on_packet", "on_open"]
-    assert len([each for each in daemon.descriptors() if "perf_event" in each or "link" in each]) == 3
+    # The ring of each CPU through which it hears of processes has two more.
+    events = [each for each in daemon.descriptors() if "perf_event" in each or "link" in each]
+    assert len(events) == 3 + 2 * os.cpu_count()
 
 
 def test_tail_calls_maps_of_maps_and_storage(start, make, target):

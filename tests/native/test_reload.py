@@ -15,7 +15,7 @@ from tests.support.workloads import paused, run
 
 def program_ids(daemon):
     infos = (path.read_text() for path in Path(f"/proc/{daemon.process.pid}/fdinfo").iterdir() if path.exists())
-    return sorted(line for info in infos for line in info.splitlines() if line.startswith("prog_id"))
+    return sorted({line for info in infos for line in info.splitlines() if line.startswith("prog_id")})
 
 
 def test_only_what_differs_changes(start, configure, target):

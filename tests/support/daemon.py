@@ -140,11 +140,12 @@ class Daemon:
         return self.cli("reload")
 
     def descriptors(self):
-        """What its descriptors point to, less sockets and files that come and go."""
+        """What its descriptors point to, less the sockets, files and BPF iterators that come and go."""
         links = []
         for fd in Path(f"/proc/{self.process.pid}/fd").iterdir():
             try:
-                links.append(os.readlink(fd))
+                link, info = os.readlink(fd), (fd.parent.parent / "fdinfo" / fd.name).read_text()
+                links += [link] * (link != "anon_inode:bpf_iter" and "link_type:\titer" not in info)
             except FileNotFoundError:
                 continue
         return sorted(link for link in links if re.search(r"bpf|perf_event", link) and ":" in link)
