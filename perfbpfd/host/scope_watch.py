@@ -42,6 +42,7 @@ class _Cgroup:
         except OSError:
             self.rings = None
         self._pids = set(processes.pids_below(folder))
+        self._just_left: set[int] = set()
         self._cpu_time = _cpu_time(folder)
         self.was_used_and_left = self._cpu_time > 0 and not self._pids
 
@@ -60,9 +61,9 @@ class _Cgroup:
             if record[1] in pids:
                 own.append(record)
         has_missed_any = not pids and cpu_time > self._cpu_time
-        # One that has left may yet have its records in the next batch.
-        ended = {record.pid for record in own if isinstance(record, Ended)}
-        self._pids = present | {pid for pid in pids - ended - present if not os.path.exists(f"/proc/{pid}")}
+        # One that has just left may have its last record in the next batch.
+        just_left = pids - present - self._just_left - {record.pid for record in own if isinstance(record, Ended)}
+        self._pids, self._just_left = present | just_left, just_left
         self._cpu_time = cpu_time
         return own, has_missed_any
 

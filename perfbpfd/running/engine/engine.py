@@ -125,6 +125,7 @@ class Engine:
             self._is_ready = True
             raise
         finally:
+            self._follower.stop_listening_if_idle()
             self._worker.ensure("settle", self._settle)
 
     def _settle(self) -> None:

@@ -95,6 +95,12 @@ class HostFollower:
         for subject, watch in needed.items():
             self._start(subject, watch)
 
+    def stop_listening_if_idle(self) -> None:
+        """On the worker: give back the listener's rings and program, if no probe names a binary any more."""
+        self._binaries.aim()
+        if not self._binaries.is_needed and "programs" in self._watchers:
+            self._watchers.pop("programs").close(THREAD_PATIENCE)
+
     def _start(self, subject: str, watch: _Watch) -> None:
         if subject not in self._watchers and not self._context.closing.is_set():
             self._watchers[subject] = Watcher(subject, *watch)

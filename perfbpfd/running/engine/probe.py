@@ -292,9 +292,9 @@ class LiveProbe:
         self._publish(view, switch_on)
         self._binaries = self._binaries or BinaryHooks(deployment, switch, self._context, has_waited)
         self._binaries.committed(prepared.build, prepared.files, before, kept)
-        if self._has_missed_a_run:
-            self._has_missed_a_run = False
+        if self._has_missed_a_run and Gap.LATE not in deployment.totals.gaps.counts:
             deployment.totals.gaps.count(Gap.LATE)
+        self._has_missed_a_run = False
 
     def _note_skipped_sites(self, deployment: Deployment, has_skipped_sites: bool) -> None:
         """Count a gap when the probe begins to go without some of its sites. A restart is no such beginning."""
