@@ -45,7 +45,7 @@ class BinaryHooks:
         self._has_waited = has_waited
         self._coverage = Coverage(began=0 if has_waited else time.monotonic_ns())
         self._is_new = True
-        self._has_read_members = False
+        self._has_read_members = self._has_attached = False
         # Processes to look at, processes whose hooks are yet to be detached, and those with moved code.
         self._unhooked_runs: list[FileRun] = []
         self._leaving: set[int] = set()
@@ -66,6 +66,11 @@ class BinaryHooks:
     def refusals(self) -> list[ProbeError]:
         """Why some processes lack hooks."""
         return [error for errors in self._refusals.values() for error in errors]
+
+    def take_has_attached(self) -> bool:
+        """Whether it has hooked a process since the last call."""
+        has_attached, self._has_attached = self._has_attached, False
+        return has_attached
 
     def _count(self, reason: Gap, gaps: int) -> None:
         if gaps:
@@ -126,9 +131,9 @@ class BinaryHooks:
         added = () if kept is None else set(now).difference(kept)
         return gaps + any(not name.file or (name.file, name.pid, name.thread) in places_before for name in added)
 
-    def detach_if(self, is_unfit: Callable[[HookName], bool]) -> bool:
-        """Detach all the hooks of some files or processes. Returns whether there were any."""
-        names = set(filter(is_unfit, self._hooks.names))
+    def detach_if(self, is_unfit: Callable[[HookName], bool], pid: int = 0) -> bool:
+        """Detach all the hooks of some files, for all processes or for one. Returns whether there were any."""
+        names = set(filter(is_unfit, self._hooks.of_process(pid) if pid else self._hooks.names))
         if names:
             self._deployment.detach(self._hooks, names)
             self._coverage.detached(names)
@@ -179,7 +184,7 @@ class BinaryHooks:
         else:
             changed |= self._follow_runners(forks, runs) | {task.pid for task in ends if task.thread == task.pid}
         if scope.any_waits_for_start(self._build.plan):
-            changed |= {task.pid for task in forks}.difference(anchors.values())
+            changed |= {task.pid for task in forks if not self._hooks.of_process(task.pid)}
         if news.has_lost_records:
             for pid in scope.processes_now(self._build.plan):
                 coverage.process_came(pid)
@@ -209,9 +214,9 @@ class BinaryHooks:
 
     def _follow_runners(self, forks: Iterable[Forked], runs: Iterable[FileRun]) -> set[int]:
         """Without `only`: take in who has begun to run a file that waits for their start, and return the children."""
-        coverage, hooked = self._coverage, set(self._hooks.threads.values())
+        coverage = self._coverage
         # A child has its parent's code without mapping it.
-        children = {task.pid for task in forks if task.thread == task.pid and task.parent in hooked}
+        children = {task.pid for task in forks if task.thread == task.pid and self._hooks.of_process(task.parent)}
         for pid in children.union(run.pid for run in runs):
             coverage.process_came(pid)
         self._count(Gap.LATE, sum(map(coverage.process_missed_hits, children)))
@@ -228,14 +233,15 @@ class BinaryHooks:
         groups = list(scope.groups_of(build.plan, pid))
         if not (groups or any(processes.living_threads(pid))):
             # Under `only`, one that has ended unhooked may have had hits that no run tells of, as a fork has.
-            has_had_hooks = pid in hooks.threads.values()
+            has_had_hooks = bool(hooks.of_process(pid))
             self._count(Gap.LATE, 0 if has_had_hooks or not build.plan.spec.only else coverage.process_missed_hits(pid))
             self._let_go(pid)
             return
         self._leaving.discard(pid)
         wanted, kept = hooks.names_of(groups, build), unreachable_inodes(self._files)
-        has_lost_hooks = self.detach_if(lambda name: name.pid == pid and name.thread in ended_threads)
-        self.detach_if(lambda name: name.pid == pid and name not in wanted and name.inode not in kept)
+        has_lost_hooks = self.detach_if(lambda name: name.thread in ended_threads, pid)
+        self.detach_if(lambda name: name not in wanted and name.inode not in kept, pid)
+        self._has_attached |= not wanted.issubset(hooks.of_process(pid))
         try:
             refusals = hooks.attach_groups(groups, build, self._switch, self._context)
         except Refused as error:
@@ -243,7 +249,7 @@ class BinaryHooks:
         self._refusals.pop(pid, None)
         if refusals:
             self._refusals[pid] = refusals
-        own = [name for name in hooks.names if name.pid == pid]
+        own = hooks.of_process(pid)
         # The process may have ended in the middle of that.
         lacks_hooks = has_lost_hooks or not wanted.issubset(own)
         self._count(Gap.LATE, coverage.attached(own) + (coverage.process_missed_hits(pid) if lacks_hooks else 0))
@@ -252,8 +258,8 @@ class BinaryHooks:
         """Detach the hooks of one process that has gone, if there is one. The kernel takes its time over that."""
         while self._leaving:
             pid = self._leaving.pop()
-            if names := {name for name in self._hooks.names if name.pid == pid}:
-                self._deployment.detach(self._hooks, names)
+            if self._hooks.of_process(pid):
+                self._hooks.detach_process(self._context, pid)
                 # One that found no room may fit now.
                 for waiting in list(self._refusals)[:1]:
                     self._update(waiting)

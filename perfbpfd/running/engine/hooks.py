@@ -71,7 +71,11 @@ class HookSet:
         self.token = names.token_of(name)
         self.generation = generation
         self._probe = probe
-        self._attachments = dict(attachments)
+        self._attachments: dict[HookName, Attachment] = {}
+        # The hooks of each process that has its own, and the process of each thread to which some are tied.
+        self._of_processes: dict[int, list[HookName]] = {}
+        self.threads: dict[int, int] = {}
+        self._add(attachments)
 
     @classmethod
     def create(cls, build: Build, generation: Generation) -> HookSet:
@@ -90,10 +94,22 @@ class HookSet:
         """The files in which it has hooks."""
         return {name.inode for name in self._attachments if name.file}
 
-    @property
-    def threads(self) -> dict[int, int]:
-        """The process of each thread to which some of its hooks are tied."""
-        return {name.thread: name.pid for name in self._attachments if name.pid}
+    def of_process(self, pid: int) -> list[HookName]:
+        return self._of_processes.get(pid, [])
+
+    def _add(self, attachments: Mapping[HookName, Attachment]) -> None:
+        self._attachments |= attachments
+        for name in attachments:
+            if name.pid:
+                self._of_processes[name.pid] = [*self.of_process(name.pid), name]
+                self.threads[name.thread] = name.pid
+
+    def _remove(self, name: HookName) -> Attachment:
+        if others := [each for each in self._of_processes.pop(name.pid, ()) if each != name]:
+            self._of_processes[name.pid] = others
+        if not any(each.thread == name.thread for each in others):
+            self.threads.pop(name.thread, None)
+        return self._attachments.pop(name)
 
     def miss_readers(self, context: Context, without: Collection[HookName] = ()) -> list[Callable[[], int]]:
         """Functions that tell how many hits the kernel has skipped at these hooks, for as long as they are attached."""
@@ -250,14 +266,20 @@ class HookSet:
                     raise sources()[group.source].explain(group.function, error) from None
                 undo.callback(attached[name].close)
             undo.pop_all()
-        self._attachments |= attached
+        self._add(attached)
 
     def detach(self, context: Context, hooks: Collection[HookName] | None = None) -> None:
         """Detach these hooks, or all. Entry hooks go first, so that no call is left without its return hook."""
-        leaving = [name for name in reversed(self._attachments) if hooks is None or name in hooks]
+        self._detach(context, [name for name in reversed(self._attachments) if hooks is None or name in hooks])
+
+    def detach_process(self, context: Context, pid: int) -> None:
+        """Detach the hooks of one process, at a cost that does not grow with the number of others."""
+        self._detach(context, self.of_process(pid)[::-1])
+
+    def _detach(self, context: Context, leaving: list[HookName]) -> None:
         context.store.discard(self._probe, self.handles(leaving))
         for name in leaving:
-            self._attachments.pop(name).close()
+            self._remove(name).close()
 
     def close(self) -> None:
         """Close this process's descriptors. Hooks that systemd holds stay attached."""

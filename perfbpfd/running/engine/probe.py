@@ -469,7 +469,8 @@ class LiveProbe:
         self._note_skipped_sites(deployment, build.plan.skips_sites or bool(skipped))
         if (warnings := self._warnings(build.plan, deployment.hooks, skipped)) != self.view.warnings:
             self._publish(replace(self.view, warnings=warnings))
-        self.store()
+        if self._context.store.is_active and self._binaries.take_has_attached():
+            self.store()
 
     def count_moves(self, files: Files) -> None:
         """Count a gap for each process that has moved probed code, and has not been counted."""
