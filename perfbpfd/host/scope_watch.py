@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from perfbpfd.host.reading import read_if_allowed, status_of
 from perfbpfd.host.task_records import Ended, Executed, Forked, NewCgroup, Record, TaskRings
 
 _RING_BYTES = 32 << 10
+# A kernel that gives a cgroup no rings does not tell of a new one either. So while tasks come and go,
+# there is a look this often.
+_SECONDS_BETWEEN_LOOKS = 1.0
 
 
 def _cpu_time(cgroup: Path) -> int:
@@ -95,6 +99,7 @@ class ScopeWatch:
 
     def follow_cgroups(self) -> None:
         """Listen to the cgroups that it has now, on the CPUs that there are now."""
+        self._looked_at = time.monotonic()
         self._read(())
         present = {status.st_ino: each for each in processes.top_cgroups(self._scope) if (status := status_of(each))}
         for cgroup_id, cgroup in list(self._cgroups.items()):
@@ -109,6 +114,8 @@ class ScopeWatch:
     def take_in(self, of_host: Sequence[Record]) -> None:
         """Read its own records, and those of the host's that concern it."""
         self._read(of_host)
+        if of_host and time.monotonic() > self._looked_at + _SECONDS_BETWEEN_LOOKS:
+            self.follow_cgroups()
         created = (each for each in of_host if isinstance(each, NewCgroup))
         if ids := {each.id for each in created if self._is_topmost(os.fsdecode(each.path))}:
             self.follow_cgroups()
