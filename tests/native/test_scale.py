@@ -144,7 +144,7 @@ def test_the_remedy_for_max_memory_names_options_only_if_lowering_them_helps(pro
 
 
 def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(new_engine, keeper, configure, target):
-    glob = f'uprobe: "{target}:[bcefgnrtv][aeio]*", labels: [function]'
+    glob = f'uprobe: "{target}:[bcefgnrtv][aeio]*[!s]", labels: [function]'
     config = configure(f"linked: {{{glob}, latency: }}\napart: {{{glob}, multi_links: false}}")
     steps = ("count", 7, "narrow", 1, "text", "x", "begin", 1, 2, "finish", 1, 2, "eight", "receive", "nest", 3)
     expected = {"call": 7, "narrow": 1, "text": 1, "begin": 1, "finish": 1, "eight": 1, "receive": 1, "nest": 3}

@@ -119,7 +119,7 @@ class FileSource(Source):
                 errors.append(error)
                 found.skipped.append(f"{copy.path} ({error.message})")
                 continue
-            check_site_count(target, len(matches.sites))
+            check_site_count(target, len({site.function for site in matches.sites}))
             if not (copy.own and has_one_own):
                 matches.sites = [replace(site, optional=True, other_copy=copy.path) for site in matches.sites]
             found.sites += matches.sites
