@@ -13,8 +13,8 @@ PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-prometheus packagi
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
 endif
-.PHONY: help run lint test test-unit test-native test-guest test-matrix test-kubernetes coverage soak bench deb \
-	image clean test-tools test-packages
+.PHONY: help run lint test test-unit test-native test-guest test-matrix test-programs test-kubernetes coverage soak \
+	bench deb image clean test-tools test-packages
 
 help:
 	@echo 'make run          start the daemon              CONFIG=path PORT=$(PORT)'
@@ -24,6 +24,7 @@ help:
 	@echo 'make test-native  as root, on this kernel       ARGS='
 	@echo 'make test-guest   in QEMU, on each kernel       ARGS= KERNEL=meta-package'
 	@echo 'make test-matrix  every supported platform      ARGS=--help'
+	@echo 'make test-programs     real programs, as root   ARGS=--help'
 	@echo 'make test-kubernetes   under a real kubelet     ARGS='
 	@echo 'make coverage     the lines that the unit and native tiers run'
 	@echo 'make soak         the long run, in QEMU         ARGS= KERNEL='
@@ -66,6 +67,10 @@ test-matrix: test-tools
 	$(if $(ARGS),,scripts/with-prometheus sid scripts/as-root scripts/kernel-tests native tests/native/test_prometheus.py)
 	$(if $(ARGS),,$(MAKE) --no-print-directory test-guest ARGS=tests/guest)
 	$(BIN)/python -m tests.matrix $(ARGS)
+
+test-programs: test-tools
+	@scripts/install-packages programs
+	scripts/as-root $(BIN)/python -m tests.programs $(ARGS)
 
 # The API server runs here, on loopback. The guest's kubelet then runs the pod template that it has accepted.
 test-kubernetes: test-tools image
