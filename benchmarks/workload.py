@@ -8,10 +8,11 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parent / "workloads"
 
 
-def build(name: str, folder: Path) -> Path:
+def build(name: str, folder: Path, *options: str) -> Path:
     """A copy for this measurement alone, so that a uprobe on it sees nobody else's calls."""
     program = folder / name
-    subprocess.run(["gcc", "-O1", "-Wall", "-Werror", "-pthread", "-o", program, SOURCES / f"{name}.c"], check=True)
+    compiler = ["gcc", "-O1", "-Wall", "-Werror", "-pthread", *options]
+    subprocess.run([*compiler, "-o", program, SOURCES / f"{name}.c"], check=True)
     return program
 
 
