@@ -33,18 +33,22 @@ def _llvm():
 
 
 _ALL = [
-    Program("node", "./node --predictable --no-lazy-feedback-allocation work.js", _installed("node"), waits=True),
+    Program(
+        "node", "./node --predictable --no-lazy-feedback-allocation work.js", _installed("node"), waits=True, races=True
+    ),
     # The launcher finds the JVM beside itself, so the two and their library are copied into a tree of links.
+    # The options keep it from work that depends on the time.
     Program(
         "jvm",
-        "jdk/bin/java -Xbatch -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData -Xmx32m Work",
+        "jdk/bin/java -Xbatch -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData -Xmx32m "
+        "-XX:+UnlockDiagnosticVMOptions -XX:GuaranteedSafepointInterval=0 Work",
         lambda: {"jdk/lib/server/libjvm.so": _JDK / "lib/server/libjvm.so"},
         setup=f"""
             cp --recursive --symbolic-link {_JDK}/ jdk
             for file in bin/java lib/libjli.so; do cp --remove-destination {_JDK}/$file jdk/$file; done
             {_JDK}/bin/javac Work.java
         """,
-        waits=True,
+        races=True,
     ),
     Program("llvm", "/usr/bin/llc -O2 -o - work.ll", _llvm, environment={"LD_LIBRARY_PATH": "."}),
     Program("ocaml", "./ocamlc.opt -nopervasives -dinstr -c work.ml", _installed("ocamlc.opt")),

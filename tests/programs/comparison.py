@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 # Runs that may be spent on finding which functions' probes harm a program.
 _MOST_SEARCH_RUNS = 30
+_RETRIES_OF_RACES = 3
 
 
 class Kind(enum.Enum):
     RIGHT = "right"
     # Its hits are right, and each call that was not recorded is in the books.
     BOOKED_LOSS = "booked loss"
+    # The same, but some of those calls did return, so perfbpfd has overlooked a way out of the function.
+    UNSEEN_RETURN = "unseen return"
     UNSTEADY = "unsteady"
     REFUSED = "refused"
     WRONG = "wrong"
@@ -33,17 +36,40 @@ class Comparison:
     functions run again in smaller groups, and at last alone.
     """
 
-    def __init__(self, reference, prober):
+    def __init__(self, reference, prober, races):
         self._reference, self._prober = reference, prober
         self._search_runs = 0
         self._recounted = set()
+        # For each function with a booked loss, how many of its calls were recorded.
+        self._recorded = {}
         self.verdicts = {function: Verdict(Kind.REFUSED, why) for function, why in prober.refusals.items()}
-        groups = prober.into_probes(each for each in prober.plans if reference.calls(each))
-        groups += prober.into_probes(each for each in prober.plans if not reference.calls(each))
+        self._settle(prober.plans)
+        for _ in range(_RETRIES_OF_RACES if races else 0):
+            self._retry_wrong()
+        self._look_for_unseen_returns()
+
+    def _settle(self, functions):
+        groups = self._prober.into_probes(each for each in functions if self._reference.calls(each))
+        groups += self._prober.into_probes(each for each in functions if not self._reference.calls(each))
         while groups:
-            readings = [pair for run in prober.into_runs(groups) for pair in self._harmless_readings(run)]
+            readings = [pair for run in self._prober.into_runs(groups) for pair in self._harmless_readings(run)]
             self._recount_disputed(readings)
             groups = [smaller for group, reading in readings for smaller in self._judge(group, reading) if smaller]
+
+    def _retry_wrong(self):
+        """Where threads race, a function is wrong only if it is so in every run. Otherwise it is not compared."""
+        wrong = {function: verdict for function, verdict in self.verdicts.items() if verdict.kind is Kind.WRONG}
+        self._settle(wrong)
+        for function, earlier in wrong.items():
+            if self.verdicts[function].kind in (Kind.RIGHT, Kind.BOOKED_LOSS):
+                self.verdicts[function] = Verdict(Kind.UNSTEADY, f"only under probes: {earlier.detail}")
+
+    def _look_for_unseen_returns(self):
+        lossy = [function for function, verdict in self.verdicts.items() if verdict.kind is Kind.BOOKED_LOSS]
+        for function, returned in (self._reference.returns(lossy) if lossy else {}).items():
+            if returned > self._recorded[function]:
+                detail = f"{self.verdicts[function].detail}; {returned} returned"
+                self.verdicts[function] = Verdict(Kind.UNSEEN_RETURN, detail)
 
     def _harmless_readings(self, groups):
         """Each group with its Reading. Functions whose probes harm the program get their verdict, and are left out."""
@@ -104,6 +130,7 @@ class Comparison:
             if len(group) == 1:
                 numbers += f", {reading.hits} hits, lost: {reading.lost}"
             if function in differing:
+                self._recorded[function] = reading.recorded[function]
                 self.verdicts[function] = Verdict(Kind.BOOKED_LOSS if adds_up else Kind.WRONG, numbers)
             else:
                 self.verdicts[function] = Verdict(Kind.RIGHT if adds_up or recorded_each_hit else Kind.WRONG, numbers)

@@ -2,13 +2,12 @@
  *
  *   count_calls PLACES RESULTS LIMIT start|input COMMAND...
  *
- * Each line of PLACES is "OFFSET LENGTH DISTANCE PATH": the instruction at that offset in that file. For each, RESULTS
- * gets a line "EXECUTED TAKEN": how often it ran, and how often it then led to the instruction DISTANCE bytes on.
- * A place loses its breakpoint once it has run LIMIT times. With `input`, counting begins only when the command first
- * reads its standard input. The exit status is the command's.
+ * PLACES has a line for each instruction, and RESULTS gets one, with the fields of `struct place`. A place loses its
+ * breakpoint once it has run LIMIT times. With `input`, counting begins only when the command first reads its standard
+ * input. The exit status is the command's.
  *
- * An instruction that works at any address has its LENGTH given, and runs from a copy, which is quick. For any other,
- * LENGTH is 0, and the breakpoint is lifted for a single step. Only one thread runs the command's code at a time, so
+ * An instruction that works at any address has its length given, and runs from a copy, which is quick. For any other,
+ * that is 0, and the breakpoint is lifted for a single step. Only one thread runs the command's code at a time, so
  * that no other can slip past meanwhile. The command may have threads, but no child processes. x86-64 only.
  */
 #define _GNU_SOURCE
@@ -28,17 +27,40 @@
 #include <unistd.h>
 
 enum { FAILED = 125, SYSCALL_STOP = SIGTRAP | 0x80, INT3 = 0xcc, SYSCALL_LENGTH = 2, COPY_SIZE = 32 };
-enum { MOST_PLACES = 1 << 19, TABLE_SIZE = 1 << 20, MOST_THREADS = 1024 };
+enum { MOST_PLACES = 1 << 19, TABLE_SIZE = 1 << 20, MOST_THREADS = 1024, MOST_CALLS = 1 << 16 };
+enum { HOLD_MICROSECONDS = 30000, POLL_MICROSECONDS = 100 };
+
+enum role {
+    PLAIN,
+    /* A function's first instruction, whose calls are watched until they return. */
+    WATCHED,
+    /* A call, and the instruction after it. They get their breakpoints only when a watched call is to return there. */
+    CALL,
+    AFTER_CALL,
+};
 
 struct place {
-    char *path;
+    /* From PLACES. */
     unsigned long offset, length;
+    /* How far on its target is, if it is a branch. For AFTER_CALL, it is the distance to that call. */
     long distance;
-    unsigned long executed, taken;
+    /* Before the execution with this number, its thread is held up, so that others overtake it. 0 is none. */
+    unsigned long hold_at;
+    enum role role;
+    char *path;
+    /* For RESULTS. */
+    unsigned long executed, taken, returned;
+};
+
+/* A watched call that has not returned yet. Its return address is at `stack`. */
+struct call {
+    struct place *place;
+    unsigned long stack, return_address;
 };
 
 struct breakpoint {
     unsigned long address;
+    bool is_armed;
     unsigned char original;
     /* The address of the instruction's copy, or 0 if it has none yet. */
     unsigned long copy;
@@ -65,6 +87,12 @@ static size_t queue_head, queue_tail;
 /* The thread that is running the command's code, if any; and the breakpoint that it is stepping over, if any. */
 static pid_t running;
 static struct breakpoint *lifted;
+/* The thread that is being held up, if any, and for how many more microseconds. */
+static pid_t held;
+static long hold_left;
+
+static struct call calls[MOST_CALLS];
+static size_t call_count;
 
 /* The table's entry for an address. Its `place` is NULL if there is no breakpoint. */
 static struct breakpoint *breakpoint_at(unsigned long address)
@@ -119,6 +147,13 @@ static void make_room_for_copies(pid_t thread)
     ptrace(PTRACE_SYSCALL, thread, 0, 0);
 }
 
+static void arm(pid_t thread, struct breakpoint *entry)
+{
+    if (!entry->is_armed)
+        entry->original = patch(thread, entry->address, INT3);
+    entry->is_armed = true;
+}
+
 /* Gives a breakpoint to each place that is mapped as code and has none yet. */
 static void plant_breakpoints(pid_t thread)
 {
@@ -132,10 +167,11 @@ static void plant_breakpoints(pid_t thread)
         for (struct place *place = places; place < places + place_count; place++) {
             if (place->offset - offset >= end - start || strcmp(place->path, path))
                 continue;
-            unsigned long address = start + place->offset - offset;
-            struct breakpoint *entry = breakpoint_at(address);
-            if (!entry->place)
-                *entry = (struct breakpoint){address, patch(thread, address, INT3), .place = place};
+            struct breakpoint *entry = breakpoint_at(start + place->offset - offset);
+            entry->address = start + place->offset - offset;
+            entry->place = place;
+            if (place->role == PLAIN || place->role == WATCHED)
+                arm(thread, entry);
         }
     }
     if (maps)
@@ -197,13 +233,54 @@ static void on_system_call(pid_t thread)
     ptrace(PTRACE_SYSCALL, thread, 0, 0);
 }
 
+/* At a function's entry: notes the call, and puts breakpoints on its caller's call and after that. */
+static void watch_call(pid_t thread, struct place *place, unsigned long stack)
+{
+    unsigned long address = ptrace(PTRACE_PEEKDATA, thread, stack, 0);
+    struct breakpoint *entry = breakpoint_at(address);
+    if (!entry->place || entry->place->role != AFTER_CALL)
+        return;
+    arm(thread, entry);
+    arm(thread, breakpoint_at(address + entry->place->distance));
+    /* An earlier call at this depth was unwound, or has jumped here and will share this one's return. */
+    size_t index = 0;
+    while (index < call_count && (calls[index].place != place || calls[index].stack != stack))
+        index++;
+    if (index == MOST_CALLS)
+        errx(FAILED, "too many calls have not returned");
+    calls[index] = (struct call){place, stack, address};
+    call_count += index == call_count;
+}
+
+/* Counts the calls that have just returned to a breakpoint, and watches the one that begins there. */
+static void follow_calls(pid_t thread, struct breakpoint *hit)
+{
+    unsigned long stack = ptrace(PTRACE_PEEKUSER, thread, offsetof(struct user, regs.rsp), 0);
+    for (size_t index = call_count; index--;) {
+        struct call *call = &calls[index];
+        if (call->stack + 8 == stack) {
+            /* The caller runs again. Unless it does so at the return address, the call was unwound. */
+            call->place->returned += call->return_address == hit->address;
+            *call = calls[--call_count];
+        }
+    }
+    if (hit->place->role == WATCHED)
+        watch_call(thread, hit->place, stack);
+}
+
 /* Gets a thread past the breakpoint that it has hit. Returns false if it has hit none of ours. */
 static bool on_trap(pid_t thread)
 {
     struct breakpoint *hit = breakpoint_at(next_instruction(thread) - 1);
     if (!hit->place)
         return false;
-    if (hit->place->length && next_copy && hit->place->executed + 1 < limit) {
+    if (call_count || hit->place->role == WATCHED)
+        follow_calls(thread, hit);
+    if (hit->place->executed + 1 == hit->place->hold_at && !held) {
+        hit->place->hold_at = 0;
+        go_on_at(thread, hit->address);
+        held = thread, hold_left = HOLD_MICROSECONDS, running = 0;
+    } else if (hit->place->length && next_copy && hit->place->executed + 1 < limit) {
         if (!hit->copy)
             make_copy(thread, hit);
         hit->place->executed++;
@@ -271,6 +348,23 @@ static void on_stop(pid_t thread, int signal, int event)
         on_signal(thread, signal);
 }
 
+/* Waits for any thread to stop or end. Meanwhile, one that is held up gets its turn when its time is over. */
+static pid_t next_event(int *status)
+{
+    while (held) {
+        pid_t thread = waitpid(-1, status, __WALL | WNOHANG);
+        if (thread)
+            return thread;
+        usleep(POLL_MICROSECONDS);
+        if ((hold_left -= POLL_MICROSECONDS) <= 0) {
+            wait_for_turn(held, 0);
+            held = 0;
+            start_next_turn();
+        }
+    }
+    return waitpid(-1, status, __WALL);
+}
+
 /* Returns the command's wait status. */
 static int trace(char **command)
 {
@@ -287,7 +381,7 @@ static int trace(char **command)
     if (ptrace(PTRACE_SETOPTIONS, child, 0, events | PTRACE_O_TRACESYSGOOD | PTRACE_O_EXITKILL))
         err(FAILED, "cannot trace the command");
     ptrace(PTRACE_SYSCALL, child, 0, 0);
-    for (pid_t thread; (thread = waitpid(-1, &status, __WALL)) > 0; start_next_turn()) {
+    for (pid_t thread; (thread = next_event(&status)) > 0; start_next_turn()) {
         if (WIFSTOPPED(status))
             on_stop(thread, WSTOPSIG(status), status >> 16);
         else if (thread == child)
@@ -308,13 +402,14 @@ int main(int count, char **arguments)
     limit = strtoul(arguments[3], NULL, 10);
     is_counting = !strcmp(arguments[4], "start");
     struct place next = {0};
-    while (fscanf(input, "%lu %lu %ld %ms", &next.offset, &next.length, &next.distance, &next.path) == 4) {
+    while (fscanf(input, "%lu %lu %ld %lu %u %ms", &next.offset, &next.length, &next.distance, &next.hold_at,
+                  &next.role, &next.path) == 6) {
         if (place_count == MOST_PLACES)
             errx(FAILED, "too many places");
         places[place_count++] = next;
     }
     int status = trace(arguments + 5);
     for (size_t index = 0; index < place_count; index++)
-        fprintf(output, "%lu %lu\n", places[index].executed, places[index].taken);
+        fprintf(output, "%lu %lu %lu\n", places[index].executed, places[index].taken, places[index].returned);
     return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }

@@ -9,6 +9,8 @@ from typing import NamedTuple
 _LINE = re.compile(r"^ *([0-9a-f]+):\t([0-9a-f ]+)\t(.*)$", re.MULTILINE)
 _DIRECT_BRANCH = re.compile(r"\b(?:j[a-z]+|call|loop[a-z]*) +0x([0-9a-f]+)$")
 _TIED_TO_ITS_ADDRESS = re.compile(r"%rip|\b(j[a-z]+|call|loop[a-z]*|syscall|xbegin|ud2|int3|hlt|bad)\b")
+_BRANCH = re.compile(r"\b(j[a-z]+|call|ret)\b")
+_SHRINKS_STACK = re.compile(r"pop |leave|add +\$0x[0-9a-f]{1,8},%rsp")
 _LONGEST_INSTRUCTION = 15
 # Whatever comes before them, objdump is in step again after these.
 _NOPS = b"\x90" * _LONGEST_INSTRUCTION
@@ -25,6 +27,14 @@ class Instruction(NamedTuple):
     @property
     def is_call(self):
         return "call" in self.text.split()
+
+    @property
+    def is_branch(self):
+        return bool(_BRANCH.search(self.text))
+
+    @property
+    def shrinks_stack(self):
+        return bool(_SHRINKS_STACK.match(self.text))
 
     @property
     def works_anywhere(self):

@@ -14,6 +14,5 @@ def examine(program, cache_dir):
     with tempfile.TemporaryDirectory(prefix="programs-") as folder:
         stage = Stage(program, Path(folder).resolve())
         reference = Reference(stage)
-        return {
-            mode: Comparison(reference, Prober(stage, reference.functions, mode, cache_dir)).verdicts for mode in Mode
-        }
+        probers = {mode: Prober(stage, reference.functions, mode, cache_dir) for mode in Mode}
+        return {mode: Comparison(reference, prober, program.races).verdicts for mode, prober in probers.items()}

@@ -96,7 +96,7 @@ class Prober:
                 raise
             resolved = resolve(Targets("uprobe", targets), facts, wanted)
         if resolved.skipped:
-            raise ProbeError(Reason.UNSUPPORTED, f"it would have a gap for {resolved.skipped[0].what}")
+            raise ProbeError(Reason.UNSUPPORTED, f"a gap for {resolved.skipped[0].what}")
         sites = [placement.site for placement in resolved.placements]
         return Plan(targets, frozenset(site.entry.offset for site in sites), frozenset(site.function for site in sites))
 

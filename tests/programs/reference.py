@@ -1,59 +1,53 @@
 """How often a program calls each function, by count_calls.c. perfbpfd has no part in this.
 
-A function's calls are the executions of its bodies' first instructions, less those that are no new call: a jump back
+A function's calls are the executions of its bodies' first instructions, less those that are no new call: a loop back
 to the start, and a wrapper's step into another body. A function is *steady* while all runs give the same number.
 """
 
 import functools
 import hashlib
+import itertools
 import json
-import subprocess
+import random
 import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.programs.counter import FOLDER, Place, Role, trace
 from tests.programs.disassembly import disassemble
 from tests.programs.functions import functions_of
 from tests.programs.running import INPUTS
-from tests.support.daemon import ROOT
 
-FOLDER = ROOT / "build" / "programs" / "counts"
 _HERE = Path(__file__).parent
-_COUNTING_CODE = ("count_calls.c", "disassembly.py", "functions.py", "reference.py", "running.py")
+_COUNTING_CODE = ("count_calls.c", "counter.py", "disassembly.py", "functions.py", "reference.py", "running.py")
 _FIRST_RUNS = 3
-_MOST_RECOUNTS, _MOST_RECOUNT_SECONDS = 60, 15
-_NO_LIMIT = 2**62
+# Past the least number of recounts, they go on only for some time.
+_LEAST_RECOUNTS, _MOST_RECOUNTS, _RECOUNT_SECONDS = 20, 200, 15
+_MOST_HOLDS = 3
 
 
-class Place(NamedTuple):
-    """An instruction, as count_calls.c takes it."""
+class _Places(NamedTuple):
+    """Of one function: its bodies' first instructions, and the branches that lead there within one call."""
 
-    offset: int
-    length: int
-    distance: int
-    path: Path
+    entries: list[Place]
+    branches: set[Place]
 
 
-@functools.cache
-def _counter():
-    source = _HERE / "count_calls.c"
-    program = FOLDER / f"count_calls-{hashlib.sha256(source.read_bytes()).hexdigest()[:12]}"
-    if not program.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            subprocess.run(["gcc", "-O2", "-Wall", "-Werror", "-o", f"{scratch}/new", source], check=True)
-            Path(scratch, "new").replace(program)
-    return program
+def _has_left_frame(earlier):
+    """Whether the instructions that lead straight to a jump take the stack frame down, as before a tail call."""
+    straight = itertools.takewhile(lambda instruction: not instruction.is_branch, reversed(earlier))
+    return any(instruction.shrinks_stack for instruction in straight)
 
 
-def _is_no_new_call(instruction, inside, function):
+def _is_no_new_call(instruction, inside, function, code):
     """Whether an instruction of one of a function's symbols leads to the start of a body, within the same call."""
     entered = next((body for body in function.bodies if body.offset == instruction.target), None)
     if entered is None:
         return False
     if inside in function.cold_parts or inside == entered:
-        return not instruction.is_call
+        # A loop keeps its frame. A function that ends by calling itself does not.
+        return not instruction.is_call and not _has_left_frame(code[inside][: code[inside].index(instruction)])
     if inside.name == entered.name:
         # These are namesakes from two source files.
         return False
@@ -90,14 +84,43 @@ class Reference:
         return counts[0] if len(counts) == 1 and counts[0] else None
 
     def recount(self, functions):
-        """Counts some functions many more times, which shows those that vary seldom, or with the program's speed."""
-        deadline = time.monotonic() + _MOST_RECOUNT_SECONDS
-        for _ in range(_MOST_RECOUNTS):
+        """Counts some functions many more times, which shows those that vary seldom, or with the program's speed.
+
+        In each run, threads are held up in a few of the calls, as the kernel or a probe might hold them up.
+        """
+        deadline = time.monotonic() + _RECOUNT_SECONDS
+        for run in range(_MOST_RECOUNTS):
             functions = [function for function in functions if self.calls(function)]
-            if not functions or time.monotonic() > deadline:
+            if not functions or (run >= _LEAST_RECOUNTS and time.monotonic() > deadline):
                 break
-            self._count(functions)
+            slowed = random.sample(functions, min(len(functions), run % (_MOST_HOLDS + 1)))
+            self._count(
+                functions, {self._places[each].entries[0]: random.randint(1, self.calls(each)) for each in slowed}
+            )
         self._save()
+
+    def returns(self, functions):
+        """At least how many calls of each function returned. Returns to other files and on moved stacks are missed."""
+        entries = {
+            function: [place._replace(role=Role.WATCHED) for place in self._places[function].entries]
+            for function in functions
+        }
+        # Of several places for one instruction, the last is taken.
+        places = [*self._calling_places(), *(place for places in entries.values() for place in places)]
+        results = self._trace({(place.path, place.offset): place for place in places}.values())
+        return {function: max(results[place].returned for place in places) for function, places in entries.items()}
+
+    def _calling_places(self):
+        """Calls, and then the instructions after them, unless a jump leads there too, as one may after a longjmp."""
+        for name, code in self._code.items():
+            path = self._stage.files[name]
+            targets = {instruction.target for instructions in code.values() for instruction in instructions}
+            pairs = [pair for instructions in code.values() for pair in itertools.pairwise(instructions)]
+            pairs = [(call, after) for call, after in pairs if call.is_call and after.offset not in targets]
+            yield from (Place(path, call.offset, role=Role.CALL) for call, _ in pairs)
+            yield from (
+                _place(after, path)._replace(distance=-call.length, role=Role.AFTER_CALL) for call, after in pairs
+            )
 
     def _fingerprint(self):
         program = self._stage.program
@@ -112,54 +135,53 @@ class Reference:
             json.dump(self._counts, file)
         Path(file.name).replace(self._cache)
 
-    def _trace(self, places, limit):
-        """Runs the program. Returns how often each place was executed, and how often its branch was taken."""
-        with tempfile.TemporaryDirectory() as scratch:
-            asked, answered = Path(scratch, "places"), Path(scratch, "results")
-            asked.write_text("".join(" ".join(map(str, place)) + "\n" for place in places))
-            begin = "input" if self._stage.program.waits else "start"
-            outcome = self._stage.run([_counter(), asked, answered, str(limit), begin])
-            if outcome != self.outcome:
-                raise RuntimeError(f"{self._stage.program.name} runs differently under ptrace: {outcome}")
-            results = [tuple(map(int, line.split())) for line in answered.read_text().splitlines()]
-        return dict(zip(places, results, strict=True))
+    def _trace(self, places, **options):
+        outcome, results = trace(self._stage, places, **options)
+        if outcome != self.outcome:
+            raise RuntimeError(f"{self._stage.program.name} runs differently under ptrace: {outcome}")
+        return results
 
     def _called(self, functions):
         entries = {
-            function: [Place(body.offset, 0, 0, self._stage.files[function.file]) for body in function.bodies]
+            function: [Place(self._stage.files[function.file], body.offset) for body in function.bodies]
             for function in functions
         }
         results = self._trace({place for places in entries.values() for place in places}, limit=1)
-        return [function for function in functions if any(results[place][0] for place in entries[function])]
+        return [function for function in functions if any(results[place].executed for place in entries[function])]
+
+    @functools.cached_property
+    def _code(self):
+        """The instructions of the functions that are called, by the name of their file and by symbol."""
+        symbols = {name: set() for name in self._stage.files}
+        for function in self.functions:
+            symbols[function.file].update(function.bodies + function.cold_parts)
+        return {name: disassemble(path, symbols[name]) for name, path in self._stage.files.items()}
 
     @functools.cached_property
     def _places(self):
-        """For each function, its bodies' first instructions, and the branches that lead there within one call."""
+        """By function."""
         found = {}
-        for name, path in self._stage.files.items():
-            functions = [function for function in self.functions if function.file == name]
-            code = disassemble(path, {symbol for each in functions for symbol in each.bodies + each.cold_parts})
-            for function in functions:
-                entries = [_place(code[body][0], path) for body in function.bodies]
-                branches = {
-                    _place(instruction, path)
-                    for symbol in function.bodies + function.cold_parts
-                    for instruction in code[symbol]
-                    if instruction.target is not None and _is_no_new_call(instruction, symbol, function)
-                }
-                found[function] = entries, branches
+        for function in self.functions:
+            code, path = self._code[function.file], self._stage.files[function.file]
+            branches = {
+                _place(instruction, path)
+                for symbol in function.bodies + function.cold_parts
+                for instruction in code[symbol]
+                if instruction.target is not None and _is_no_new_call(instruction, symbol, function, code)
+            }
+            found[function] = _Places([_place(code[body][0], path) for body in function.bodies], branches)
         return found
 
-    def _count(self, functions):
+    def _count(self, functions, holds=None):
         places = {place for function in functions for some in self._places[function] for place in some}
-        results = self._trace(places, _NO_LIMIT)
+        results = self._trace(places, holds=holds)
         for function in functions:
             entries, branches = self._places[function]
-            calls = sum(results[place][0] for place in entries) - sum(results[place][1] for place in branches)
+            calls = sum(results[place].executed for place in entries) - sum(results[place].taken for place in branches)
             if calls not in self._counts[str(function)]:
                 self._counts[str(function)].append(calls)
 
 
 def _place(instruction, path):
     distance = 0 if instruction.target is None else instruction.target - instruction.offset
-    return Place(instruction.offset, instruction.length * instruction.works_anywhere, distance, path)
+    return Place(path, instruction.offset, instruction.length if instruction.works_anywhere else 0, distance)

@@ -8,8 +8,8 @@ from tests.programs.probing import Mode
 
 MOST_REFUSED = {Mode.COUNTED: 0.02, Mode.TIMED: 0.10}
 LEAST_COMPARED = 10_000
-_COMPARED = (Kind.RIGHT, Kind.BOOKED_LOSS, Kind.WRONG)
-_LISTED = (Kind.HARMED, Kind.WRONG, Kind.REFUSED, Kind.BOOKED_LOSS, Kind.UNSTEADY)
+_COMPARED = (Kind.RIGHT, Kind.BOOKED_LOSS, Kind.UNSEEN_RETURN, Kind.WRONG)
+_LISTED = (Kind.HARMED, Kind.WRONG, Kind.UNSEEN_RETURN, Kind.REFUSED, Kind.BOOKED_LOSS, Kind.UNSTEADY)
 # Each column counts the functions that have one of these verdicts in one of these modes.
 COLUMNS = {
     "functions": (tuple(Kind), tuple(Mode)),
@@ -19,10 +19,11 @@ COLUMNS = {
     "wrong": ((Kind.WRONG,), tuple(Mode)),
     "refused counting": ((Kind.REFUSED,), (Mode.COUNTED,)),
     "refused timing": ((Kind.REFUSED,), (Mode.TIMED,)),
-    "booked losses": ((Kind.BOOKED_LOSS,), tuple(Mode)),
+    "booked losses": ((Kind.BOOKED_LOSS, Kind.UNSEEN_RETURN), tuple(Mode)),
+    "unseen returns": ((Kind.UNSEEN_RETURN,), tuple(Mode)),
     "harmed": ((Kind.HARMED,), tuple(Mode)),
 }
-_NAME_OR_NUMBER = re.compile(r"[^\s,;]*(?:[_/\d(<]|::|\w\.\w|[a-z][A-Z])[^\s,;]*(?<!:)")
+_NAME_OR_NUMBER = re.compile(r"[^\s,;]*(?:[_/\d<]|\w\(|::|\w\.\w|[a-z][A-Z])[^\s,;]*(?<!:)")
 
 
 def tally(verdicts):

@@ -31,6 +31,8 @@ class Program:
     environment: dict[str, str] = field(default_factory=dict)
     # It stops to read its standard input, and only what it does after that is counted.
     waits: bool = False
+    # Its threads race in more ways than the reference can bring about.
+    races: bool = False
 
 
 class Outcome(NamedTuple):

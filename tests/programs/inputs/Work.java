@@ -1,14 +1,12 @@
 import java.util.TreeMap;
-import java.util.concurrent.atomic.AtomicInteger;
 
-/** Waits for the end of its input. Then: classes to load, an exception, reflection, a thread and a hot loop. */
+/** Classes to load, an exception, reflection and a hot loop. */
 public class Work {
     static int step(int value) {
         return value % 2 == 0 ? value / 2 : 3 * value + 1;
     }
 
     public static void main(String[] arguments) throws Exception {
-        System.in.read();
         TreeMap<String, Integer> lengths = new TreeMap<>();
         for (String word : "the quick brown fox".split(" ")) lengths.put(word.intern(), word.length());
         System.out.println(lengths);
@@ -18,17 +16,8 @@ public class Work {
             System.out.println(error.getStackTrace().length);
         }
         System.out.println(Work.class.getDeclaredMethod("step", int.class).invoke(null, 7));
-        AtomicInteger total = new AtomicInteger();
-        Thread thread = new Thread() {
-            @Override
-            public void run() {
-                int sum = 0;
-                for (int value = 0; value < 1000; value++) sum += step(value);
-                total.set(sum);
-            }
-        };
-        thread.start();
-        thread.join();
+        int total = 0;
+        for (int value = 0; value < 1000; value++) total += step(value);
         System.out.println(total);
     }
 }
