@@ -71,7 +71,7 @@ test-matrix: test-tools
 test-programs: test-tools
 	@scripts/install-packages programs
 	scripts/as-root $(BIN)/python -m tests.programs $(ARGS)
-	$(if $(ARGS),,scripts/as-root scripts/kernel-tests native tests/programs/test_servers.py)
+	$(if $(ARGS),,scripts/as-root scripts/kernel-tests native tests/programs)
 
 # The API server runs here, on loopback. The guest's kubelet then runs the pod template that it has accepted.
 test-kubernetes: test-tools image

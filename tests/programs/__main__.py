@@ -1,6 +1,8 @@
 """Probe every function that real programs call, counted and then timed, and compare with an independent counter."""
 
 import argparse
+import dataclasses
+import functools
 import logging
 import multiprocessing
 import os
@@ -25,25 +27,27 @@ def _take_cpu(cpus):
     logging.getLogger("perfbpfd").setLevel(logging.CRITICAL)
 
 
-def _examine(name):
+def _examine(name, is_sampled):
     """The verdicts, or None after an error, which does not stop the other programs. Also the seconds taken."""
     began = time.monotonic()
+    program = PROGRAMS[name] if is_sampled else dataclasses.replace(PROGRAMS[name], sample_size=0)
     try:
-        verdicts = examine(PROGRAMS[name], FOLDER / "compiled")
+        verdicts = examine(program, FOLDER)
     except Exception:
         traceback.print_exc()
         verdicts = None
     return verdicts, time.monotonic() - began
 
 
-def _examine_all(names, jobs):
+def _examine_all(names, jobs, is_sampled):
     """Prints each program's row, and writes its list. Returns the verdicts by program."""
     results, cpus, own_cpus = {}, multiprocessing.SimpleQueue(), sorted(os.sched_getaffinity(0))
     for worker in range(jobs):
         cpus.put(own_cpus[worker % len(own_cpus)])
     (FOLDER / "verdicts").mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(jobs, initializer=_take_cpu, initargs=(cpus,)) as workers:
-        for name, (verdicts, seconds) in zip(names, workers.map(_examine, names), strict=True):
+        examined = workers.map(functools.partial(_examine, is_sampled=is_sampled), names)
+        for name, (verdicts, seconds) in zip(names, examined, strict=True):
             if verdicts is None:
                 print(f"{name} could not be examined", flush=True)
                 continue
@@ -57,6 +61,7 @@ def main():
     parser = argparse.ArgumentParser(prog="make test-programs ARGS=", description=__doc__)
     parser.add_argument("programs", nargs="*", help=f"by default all: {' '.join(PROGRAMS)}")
     parser.add_argument("--jobs", type=int, default=min(4, len(os.sched_getaffinity(0))), help="programs at once")
+    parser.add_argument("--no-sample", action="store_true", help="probe all of Node's functions, which is slow")
     options = parser.parse_args()
     if unknown := set(options.programs) - set(PROGRAMS):
         parser.error(f"no program named {', '.join(sorted(unknown))}")
@@ -67,7 +72,7 @@ def main():
 
     began = time.monotonic()
     print(report.heading(), flush=True)
-    results = _examine_all(names, options.jobs)
+    results = _examine_all(names, options.jobs, is_sampled=not options.no_sample)
     if not results:
         return 1
     total = sum(map(report.tally, results.values()), Counter())

@@ -33,9 +33,8 @@ def _llvm():
 
 
 _ALL = [
-    Program(
-        "node", "./node --predictable --no-lazy-feedback-allocation work.js", _installed("node"), waits=True, races=True
-    ),
+    # Each of Node's hooks is a perf event of its own, which takes the kernel a tenth of a second to close.
+    Program("node", "./node --predictable work.js", _installed("node"), waits=True, races=True, sample_size=300),
     # The launcher finds the JVM beside itself, so the two and their library are copied into a tree of links.
     # The options keep it from work that depends on the time.
     Program(

@@ -1,6 +1,7 @@
 """A verdict on each function of a program, from perfbpfd's numbers and the reference's."""
 
 import enum
+import zlib
 from typing import NamedTuple
 
 # Runs that may be spent on finding which functions' probes harm a program.
@@ -15,6 +16,8 @@ class Kind(enum.Enum):
     # The same, but some of those calls did return, so perfbpfd has overlooked a way out of the function.
     UNSEEN_RETURN = "unseen return"
     UNSTEADY = "unsteady"
+    # perfbpfd takes it, but it is outside the program's sample.
+    UNPROBED = "unprobed"
     REFUSED = "refused"
     WRONG = "wrong"
     HARMED = "harmed"
@@ -36,15 +39,19 @@ class Comparison:
     functions run again in smaller groups, and at last alone.
     """
 
-    def __init__(self, reference, prober, races):
+    def __init__(self, program, reference, prober):
         self._reference, self._prober = reference, prober
         self._search_runs = 0
         self._recounted = set()
         # For each function with a booked loss, how many of its calls were recorded.
         self._recorded = {}
         self.verdicts = {function: Verdict(Kind.REFUSED, why) for function, why in prober.refusals.items()}
-        self._settle(prober.plans)
-        for _ in range(_RETRIES_OF_RACES if races else 0):
+        # A hash of the name draws the same sample each time, from all over the program.
+        drawn = sorted(prober.plans, key=lambda function: zlib.crc32(function.name.encode()))
+        left_out = drawn[program.sample_size :] if program.sample_size else []
+        self.verdicts.update(dict.fromkeys(left_out, Verdict(Kind.UNPROBED)))
+        self._settle([function for function in prober.plans if function not in self.verdicts])
+        for _ in range(_RETRIES_OF_RACES if program.races else 0):
             self._retry_wrong()
         self._look_for_unseen_returns()
 

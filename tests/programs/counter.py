@@ -1,16 +1,10 @@
 """Runs a program under count_calls.c, which counts the executions of single instructions through ptrace."""
 
 import enum
-import functools
-import hashlib
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.daemon import ROOT
-
-FOLDER = ROOT / "build" / "programs" / "counts"
 _SOURCE = Path(__file__).parent / "count_calls.c"
 _NO_LIMIT = 2**62
 
@@ -40,27 +34,22 @@ class Result(NamedTuple):
     returned: int
 
 
-@functools.cache
-def _program():
-    program = FOLDER / f"count_calls-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]}"
-    if not program.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            subprocess.run(["gcc", "-O2", "-Wall", "-Werror", "-o", f"{scratch}/new", _SOURCE], check=True)
-            Path(scratch, "new").replace(program)
-    return program
+class Tracer:
+    """Traces the program of one Stage. count_calls.c is compiled into `folder`, which also takes its files."""
 
+    def __init__(self, stage, folder):
+        self._stage = stage
+        self._program, self._places, self._results = (folder / name for name in ("count_calls", "places", "results"))
+        subprocess.run(["gcc", "-O2", "-Wall", "-Werror", "-o", self._program, _SOURCE], check=True)
 
-def trace(stage, places, limit=_NO_LIMIT, holds=None):
-    """The Outcome of one run, and each place's Result. `holds` has the execution before which a place's thread waits."""
-    places, holds = list(places), holds or {}
-    lines = (
-        f"{place.offset} {place.length} {place.distance} {holds.get(place, 0)} {place.role:d} {place.path}\n"
-        for place in places
-    )
-    with tempfile.TemporaryDirectory() as scratch:
-        asked, answered = Path(scratch, "places"), Path(scratch, "results")
-        asked.write_text("".join(lines))
-        outcome = stage.run([_program(), asked, answered, str(limit), "input" if stage.program.waits else "start"])
-        results = [Result(*map(int, line.split())) for line in answered.read_text().splitlines()]
-    return outcome, dict(zip(places, results, strict=False))
+    def run(self, places, limit=_NO_LIMIT, holds=None):
+        """The Outcome of one run, and each place's Result. `holds` gives some places their `hold_at`."""
+        places, holds = list(places), holds or {}
+        with self._places.open("w") as file:
+            for place in places:
+                numbers = place.offset, place.length, place.distance, holds.get(place, 0), place.role.value
+                print(*numbers, place.path, file=file)
+        begin = "input" if self._stage.program.waits else "start"
+        outcome = self._stage.run([self._program, self._places, self._results, str(limit), begin])
+        results = [Result(*map(int, line.split())) for line in self._results.read_text().splitlines()]
+        return outcome, dict(zip(places, results, strict=False))

@@ -8,13 +8,13 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 import random
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.programs.counter import FOLDER, Place, Role, trace
+from tests.programs.counter import Place, Role
 from tests.programs.disassembly import disassemble
 from tests.programs.functions import functions_of
 from tests.programs.running import INPUTS
@@ -59,12 +59,12 @@ def _is_no_new_call(instruction, inside, function, code):
 class Reference:
     """The counts of one program. `functions` are those that it calls, and `outcome` is that of a plain run."""
 
-    def __init__(self, stage):
-        self._stage = stage
+    def __init__(self, stage, tracer, cache_folder):
+        self._stage, self._tracer = stage, tracer
         self.outcome = stage.run()
         if self.outcome.status != 0 or stage.run() != self.outcome:
             raise RuntimeError(f"{stage.program.name} fails or varies without probes: {self.outcome}")
-        self._cache = FOLDER / f"{stage.program.name}-{self._fingerprint()}.json"
+        self._cache = cache_folder / f"{stage.program.name}-{self._fingerprint()}.json"
         known = [function for path in stage.files.values() for function in functions_of(path)]
         # For each function, the different counts that runs have given.
         self._counts = json.loads(self._cache.read_text()) if self._cache.exists() else {}
@@ -119,7 +119,7 @@ class Reference:
             pairs = [(call, after) for call, after in pairs if call.is_call and after.offset not in targets]
             yield from (Place(path, call.offset, role=Role.CALL) for call, _ in pairs)
             yield from (
-                _place(after, path)._replace(distance=-call.length, role=Role.AFTER_CALL) for call, after in pairs
+                place_of(after, path)._replace(distance=-call.length, role=Role.AFTER_CALL) for call, after in pairs
             )
 
     def _fingerprint(self):
@@ -131,12 +131,13 @@ class Reference:
         return digest.hexdigest()[:12]
 
     def _save(self):
-        with tempfile.NamedTemporaryFile("w", dir=FOLDER, delete=False) as file:
-            json.dump(self._counts, file)
-        Path(file.name).replace(self._cache)
+        self._cache.parent.mkdir(parents=True, exist_ok=True)
+        partial = self._cache.with_suffix(f".{os.getpid()}")
+        partial.write_text(json.dumps(self._counts))
+        partial.replace(self._cache)
 
     def _trace(self, places, **options):
-        outcome, results = trace(self._stage, places, **options)
+        outcome, results = self._tracer.run(places, **options)
         if outcome != self.outcome:
             raise RuntimeError(f"{self._stage.program.name} runs differently under ptrace: {outcome}")
         return results
@@ -164,12 +165,12 @@ class Reference:
         for function in self.functions:
             code, path = self._code[function.file], self._stage.files[function.file]
             branches = {
-                _place(instruction, path)
+                place_of(instruction, path)
                 for symbol in function.bodies + function.cold_parts
                 for instruction in code[symbol]
                 if instruction.target is not None and _is_no_new_call(instruction, symbol, function, code)
             }
-            found[function] = _Places([_place(code[body][0], path) for body in function.bodies], branches)
+            found[function] = _Places([place_of(code[body][0], path) for body in function.bodies], branches)
         return found
 
     def _count(self, functions, holds=None):
@@ -182,6 +183,7 @@ class Reference:
                 self._counts[str(function)].append(calls)
 
 
-def _place(instruction, path):
+def place_of(instruction, path):
+    """An instruction, as the counter takes it."""
     distance = 0 if instruction.target is None else instruction.target - instruction.offset
     return Place(path, instruction.offset, instruction.length if instruction.works_anywhere else 0, distance)

@@ -14,6 +14,7 @@ _LISTED = (Kind.HARMED, Kind.WRONG, Kind.UNSEEN_RETURN, Kind.REFUSED, Kind.BOOKE
 COLUMNS = {
     "functions": (tuple(Kind), tuple(Mode)),
     "unsteady": ((Kind.UNSTEADY,), tuple(Mode)),
+    "unprobed": ((Kind.UNPROBED,), (Mode.COUNTED,)),
     "compared": (_COMPARED, (Mode.COUNTED,)),
     "also timed": (_COMPARED, (Mode.TIMED,)),
     "wrong": ((Kind.WRONG,), tuple(Mode)),

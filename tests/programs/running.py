@@ -33,6 +33,8 @@ class Program:
     waits: bool = False
     # Its threads race in more ways than the reference can bring about.
     races: bool = False
+    # Only so many of its functions are probed, though refusals are counted among all. 0 is no limit.
+    sample_size: int = 0
 
 
 class Outcome(NamedTuple):
@@ -43,9 +45,7 @@ class Outcome(NamedTuple):
 
 
 def _debug_file(path):
-    notes = subprocess.check_output(
-        ["eu-readelf", "--notes=.note.gnu.build-id", path], text=True, stderr=subprocess.DEVNULL
-    )
+    notes = subprocess.check_output(["readelf", "--notes", path], text=True, stderr=subprocess.DEVNULL)
     build_id = notes.partition("Build ID: ")[2].partition("\n")[0]
     return Path("/usr/lib/debug/.build-id", build_id[:2], f"{build_id[2:]}.debug")
 
