@@ -49,7 +49,7 @@ class FaultyProber(Prober):
 def test_the_oracle_names_the_function_that_is_miscounted_and_the_one_that_harms(bash, monkeypatch):
     monkeypatch.setattr(reference_module, "_RECOUNT_SECONDS", 0)
     stage, reference = bash
-    functions = [function for function in reference.functions if function.name.startswith("execute_")][:3]
+    functions = reference.functions[:3]
     prober = FaultyProber(stage, functions, Mode.COUNTED, os.environ["CACHE_DIRECTORY"])
     verdicts = Comparison(BASH, reference, prober).verdicts
     assert [verdicts[function].kind for function in functions] == [Kind.WRONG, Kind.RIGHT, Kind.HARMED]

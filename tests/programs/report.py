@@ -24,7 +24,9 @@ COLUMNS = {
     "unseen returns": ((Kind.UNSEEN_RETURN,), tuple(Mode)),
     "harmed": ((Kind.HARMED,), tuple(Mode)),
 }
-_NAME_OR_NUMBER = re.compile(r"[^\s,;]*(?:[_/\d<]|\w\(|::|\w\.\w|[a-z][A-Z])[^\s,;]*(?<!:)")
+_NAME_OR_NUMBER = re.compile(r"(?<!\S)(?!V8 )[^\s,;]*(?:[_/\d<]|\w\(|::|\w\.\w|[a-z][A-Z])[^\s,;]*(?<!:)")
+_PLAIN_NAME = re.compile(r"\w+(?= in another file)")
+_SEVERAL_NAMES = re.compile(r"X((,| as)? X)+")
 
 
 def tally(verdicts):
@@ -45,15 +47,20 @@ def row(name, numbers, seconds):
     return "  ".join([f"{name:12}", *(f"{numbers[column]:{len(column)},}" for column in COLUMNS), f"{seconds:7.0f}"])
 
 
+def _without_names(message, function):
+    general = _NAME_OR_NUMBER.sub("X", f"{message} ".replace(f" {function.name} ", " X "))
+    return _SEVERAL_NAMES.sub("X", _PLAIN_NAME.sub("X", general))[:160].strip()
+
+
 def reasons(results, mode):
-    """Lines that count a mode's refusals by their message, without the names and numbers in it."""
+    """Lines that count a mode's refusals by their message, with X for each name and number in it."""
     counts = Counter(
-        re.sub(r"X(,? X)+", "X", _NAME_OR_NUMBER.sub("X", f"{verdict.detail} ".replace(f" {function.name} ", " X ")))
+        _without_names(verdict.detail, function)
         for verdicts in results.values()
         for function, verdict in verdicts[mode].items()
         if verdict.kind is Kind.REFUSED
     )
-    return [f"{count:7,}  {reason[:160].strip()}" for reason, count in counts.most_common()]
+    return [f"{count:7,}  {reason}" for reason, count in counts.most_common()]
 
 
 def listing(verdicts):

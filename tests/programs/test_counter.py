@@ -30,7 +30,8 @@ def executions_by_callgrind(stage, path):
 def test_first_instructions_run_as_often_as_callgrind_says(tmp_path):
     stage = Stage(PROGRAMS["sqlite"], tmp_path / "stage")
     [path] = stage.files.values()
-    bodies = {body for function in functions_of(path) for body in function.bodies}
+    # callgrind does not know `_init` and `_fini`, which have no size, as parts of the file.
+    bodies = {body for function in functions_of(path) for body in function.bodies if body.size}
     places = {place_of(instructions[0], path) for instructions in disassemble(path, bodies).values()}
     _, results = Tracer(stage, tmp_path).run(places)
     expected = executions_by_callgrind(stage, path)
