@@ -29,6 +29,8 @@
 enum { FAILED = 125, SYSCALL_STOP = SIGTRAP | 0x80, INT3 = 0xcc, SYSCALL_LENGTH = 2, COPY_SIZE = 32 };
 enum { MOST_PLACES = 1 << 19, TABLE_SIZE = 1 << 20, MOST_THREADS = 1024, MOST_CALLS = 1 << 16 };
 enum { HOLD_MICROSECONDS = 30000, POLL_MICROSECONDS = 100 };
+/* Far from the command's own mappings. Among them, so large a one would be aligned, and make theirs less random. */
+#define COPIES_ADDRESS 0x100000000000ul
 
 enum role {
     PLAIN,
@@ -136,8 +138,8 @@ static void make_room_for_copies(pid_t thread)
     struct user_regs_struct own, call;
     ptrace(PTRACE_GETREGS, thread, 0, &own);
     call = own;
-    call.orig_rax = SYS_mmap, call.rdi = 0, call.rsi = TABLE_SIZE * COPY_SIZE, call.rdx = PROT_READ | PROT_EXEC;
-    call.r10 = MAP_PRIVATE | MAP_ANONYMOUS, call.r8 = -1, call.r9 = 0;
+    call.orig_rax = SYS_mmap, call.rdi = COPIES_ADDRESS, call.rsi = TABLE_SIZE * COPY_SIZE;
+    call.rdx = PROT_READ | PROT_EXEC, call.r10 = MAP_PRIVATE | MAP_ANONYMOUS, call.r8 = -1, call.r9 = 0;
     ptrace(PTRACE_SETREGS, thread, 0, &call);
     ptrace(PTRACE_SYSCALL, thread, 0, 0);
     waitpid(thread, NULL, __WALL);

@@ -125,7 +125,7 @@ class Reference:
     def _fingerprint(self):
         program = self._stage.program
         digest = hashlib.sha256(repr((program.command, program.setup, program.environment, program.waits)).encode())
-        inputs = (path for path in sorted(INPUTS.iterdir()) if path.stem in program.command + program.setup)
+        inputs = sorted(INPUTS.glob("*.*"))
         for path in (*self._stage.files.values(), *inputs, *(_HERE / name for name in _COUNTING_CODE)):
             digest.update(path.read_bytes())
         return digest.hexdigest()[:12]

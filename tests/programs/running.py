@@ -70,7 +70,7 @@ class Stage:
 
     def __init__(self, program, folder):
         self.program, self.folder, self.files = program, folder, {}
-        shutil.copytree(INPUTS, folder, dirs_exist_ok=True)
+        shutil.copytree(INPUTS, folder, ignore=shutil.ignore_patterns("__pycache__"))
         subprocess.run(["sh", "-ec", program.setup], cwd=folder, check=True)
         for path, original in program.probed().items():
             copy_without_dwarf(original, folder / path)
