@@ -28,7 +28,7 @@
 
 enum { FAILED = 125, SYSCALL_STOP = SIGTRAP | 0x80, INT3 = 0xcc, SYSCALL_LENGTH = 2, COPY_SIZE = 32 };
 enum { MOST_PLACES = 1 << 19, TABLE_SIZE = 1 << 20, MOST_THREADS = 1024, MOST_CALLS = 1 << 16 };
-enum { HOLD_MICROSECONDS = 30000, POLL_MICROSECONDS = 100 };
+enum { HOLD_MICROSECONDS = 30000, POLL_MICROSECONDS = 100, EARLY_SYSTEM_CALLS = 24 };
 /* Far from the command's own mappings. Among them, so large a one would be aligned, and make theirs less random. */
 #define COPIES_ADDRESS 0x100000000000ul
 
@@ -92,6 +92,8 @@ static struct breakpoint *lifted;
 /* The thread that is being held up, if any, and for how many more microseconds. */
 static pid_t held;
 static long hold_left;
+/* Some place has a `hold_at`. Then young threads are held up at random too. */
+static bool has_holds;
 
 static struct call calls[MOST_CALLS];
 static size_t call_count;
@@ -197,6 +199,20 @@ static void wait_for_turn(pid_t thread, int signal)
     queue[queue_tail++ % MOST_THREADS] = (struct turn){thread, signal};
 }
 
+static void hold(pid_t thread)
+{
+    if (running == thread)
+        running = 0;
+    held = thread, hold_left = HOLD_MICROSECONDS;
+}
+
+/* Whether to hold a thread up after a system call. That happens about once to each, among its first calls. */
+static bool starts_late(pid_t thread)
+{
+    static unsigned made[MOST_THREADS];
+    return has_holds && !held && made[thread % MOST_THREADS]++ < EARLY_SYSTEM_CALLS && rand() % EARLY_SYSTEM_CALLS == 0;
+}
+
 static void start_next_turn(void)
 {
     while (!running && queue_head != queue_tail) {
@@ -217,7 +233,10 @@ static void on_system_call(pid_t thread)
             plant_breakpoints(thread);
             mapping_code = 0;
         }
-        wait_for_turn(thread, 0);
+        if (starts_late(thread))
+            hold(thread);
+        else
+            wait_for_turn(thread, 0);
         return;
     }
     if (!next_copy && call.entry.nr != SYS_execve) {
@@ -281,7 +300,7 @@ static bool on_trap(pid_t thread)
     if (hit->place->executed + 1 == hit->place->hold_at && !held) {
         hit->place->hold_at = 0;
         go_on_at(thread, hit->address);
-        held = thread, hold_left = HOLD_MICROSECONDS, running = 0;
+        hold(thread);
     } else if (hit->place->length && next_copy && hit->place->executed + 1 < limit) {
         if (!hit->copy)
             make_copy(thread, hit);
@@ -409,7 +428,9 @@ int main(int count, char **arguments)
         if (place_count == MOST_PLACES)
             errx(FAILED, "too many places");
         places[place_count++] = next;
+        has_holds |= next.hold_at != 0;
     }
+    srand(getpid());
     int status = trace(arguments + 5);
     for (size_t index = 0; index < place_count; index++)
         fprintf(output, "%lu %lu %lu\n", places[index].executed, places[index].taken, places[index].returned);

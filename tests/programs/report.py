@@ -31,12 +31,14 @@ _SEVERAL_NAMES = re.compile(r"X((,| as)? X)+")
 
 def tally(verdicts):
     """The columns of one program, from its verdicts by mode and by function."""
-    return Counter(
-        {
-            column: len({each for mode in modes for each, verdict in verdicts[mode].items() if verdict.kind in kinds})
-            for column, (kinds, modes) in COLUMNS.items()
-        }
-    )
+    found = {
+        column: {function for mode in modes for function, verdict in verdicts[mode].items() if verdict.kind in kinds}
+        for column, (kinds, modes) in COLUMNS.items()
+    }
+    # A function may agree by chance in one mode, and prove unsteady in the other.
+    for column in ("compared", "also timed"):
+        found[column] -= found["unsteady"]
+    return Counter({column: len(functions) for column, functions in found.items()})
 
 
 def heading():
