@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.results import NoFigure, Row, table
+from tests.support.confinement import in_own_cgroup
 from tests.support.daemon import ROOT
 
 # Each is a module with a `measure`.
@@ -56,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
 def measure(name: str, result: Path) -> None:
     print(f"measuring {name}", file=sys.stderr)
     result.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory(prefix="perfbpfd-bench-") as folder:
+    with tempfile.TemporaryDirectory(prefix="perfbpfd-bench-") as folder, in_own_cgroup():
         rows = list(importlib.import_module(f"benchmarks.{name}").measure(Path(folder)))
     result.write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1))
 

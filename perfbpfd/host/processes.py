@@ -14,8 +14,9 @@ from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed
 from perfbpfd.probes.language import cgroups
 
 # The fields of a thread's `stat`, counted from the one after its name.
-_FLAGS, _STARTED, _MEMORY, _PENDING_SIGNALS = 6, 19, 20, 28
-_PF_EXITING, _SIGKILL = 0x4, 1 << (signal.SIGKILL - 1)
+_FLAGS, _STARTED, _MEMORY, _PENDING_SIGNALS, _BLOCKED_SIGNALS = 6, 19, 20, 28, 29
+_PF_EXITING, _PF_IO_WORKER = 0x4, 0x10
+_SIGKILL, _SIGTERM = 1 << (signal.SIGKILL - 1), 1 << (signal.SIGTERM - 1)
 
 
 class Scope(NamedTuple):
@@ -37,6 +38,8 @@ class Thread(NamedTuple):
     pid: int
     id: int
     started: int
+    # It is one of the program's own, and blocks SIGTERM.
+    blocks_signals: bool
 
 
 def _cgroups_of_unit(folder: Path, unit: str) -> Iterator[Path]:
@@ -75,4 +78,5 @@ def living_threads(pid: int) -> Iterator[Thread]:
             fields = status.rpartition(b")")[2].split()
             is_ending = int(fields[_FLAGS]) & _PF_EXITING or int(fields[_PENDING_SIGNALS]) & _SIGKILL
             if int(fields[_MEMORY]) and not is_ending:
-                yield Thread(pid, int(name), int(fields[_STARTED]))
+                blocks = int(fields[_BLOCKED_SIGNALS]) & _SIGTERM and not int(fields[_FLAGS]) & _PF_IO_WORKER
+                yield Thread(pid, int(name), int(fields[_STARTED]), bool(blocks))

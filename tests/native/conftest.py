@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import re
 import shutil
 import textwrap
 from pathlib import Path
@@ -12,11 +11,11 @@ import pytest
 
 from perfbpfd import Engine
 from perfbpfd.host.facts import Facts
-from perfbpfd.host.program_news import ONLY_CGROUP
 from perfbpfd.outputs.export.exposition import Exposition
 from perfbpfd.outputs.export.negotiation import ScrapeFormat
 from tests.support import workloads
 from tests.support.clock import JumpingClock
+from tests.support.confinement import in_own_cgroup
 from tests.support.daemon import Daemon, wait_for
 from tests.support.keeper import Keeper
 from tests.support.metrics import Metrics
@@ -37,19 +36,8 @@ def frozen_heap():
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cgroup():
-    """The tests run in a cgroup of their own, and their daemons hear of no process outside it."""
-    root = Facts().cgroup_root
-    before = root + re.search(r"(?m)^0::(.*)", Path("/proc/self/cgroup").read_text())[1]
-    folder = Path(before, f"tests_{os.getpid()}.slice")
-    folder.mkdir()
-    (folder / "cgroup.procs").write_text("0")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(ONLY_CGROUP, str(folder))
+    with in_own_cgroup() as folder:
         yield folder
-    for pid in (folder / "cgroup.procs").read_text().split():
-        with contextlib.suppress(ProcessLookupError):
-            Path(before, "cgroup.procs").write_text(pid)
-    folder.rmdir()
 
 
 @pytest.fixture

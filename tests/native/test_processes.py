@@ -106,6 +106,15 @@ def test_a_program_that_may_copy_its_code_is_hooked_once_it_has_a_thread(engine,
     wait_for(lambda: gaps(engine)["late"] == 3)
 
 
+@pytest.mark.parametrize(("more_threads", "expected"), [("thread", (110, {})), ("", (10, {"late": 1}))])
+def test_calls_after_its_workers_have_ended_are_counted_or_a_gap(engine, configure, target, more_threads, expected):
+    shutil.copy(build("lives", options=["-DLPSTUB"]), target)
+    with paused(target, *f"worker {more_threads} wait count 10 join count 100".split()):
+        engine.apply(configure(CALLS))
+    wait_for_hooks(engine, 0)
+    assert (hits(engine), gaps(engine)) == expected
+
+
 def test_a_process_that_a_reload_has_hooked_is_let_go_when_it_ends(engine, only_the_cgroup, cgroup, joined):
     cgroup.mkdir()
     engine.apply(only_the_cgroup)

@@ -16,6 +16,7 @@ from tests.programs import report
 from tests.programs.catalog import PROGRAMS
 from tests.programs.oracle import examine
 from tests.programs.probing import Mode
+from tests.support.confinement import in_own_cgroup
 from tests.support.daemon import ROOT
 
 FOLDER = ROOT / "build" / "programs"
@@ -72,7 +73,8 @@ def main():
 
     began = time.monotonic()
     print(report.heading(), flush=True)
-    results = _examine_all(names, options.jobs, is_sampled=not options.no_sample)
+    with in_own_cgroup():
+        results = _examine_all(names, options.jobs, is_sampled=not options.no_sample)
     if not results:
         return 1
     total = sum(map(report.tally, results.values()), Counter())

@@ -1,6 +1,7 @@
 /* A program whose threads, children and code come and go. Its arguments are steps, run in order; see run(). */
 #define _GNU_SOURCE
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,7 +39,7 @@ static void move(void)
 
 static void *run(void *steps)
 {
-    pthread_t thread;
+    pthread_t thread, worker = 0;
     for (char **word = steps; *word;) {
         const char *step = *word++;
 #define IS(name) !strcmp(step, name)
@@ -51,8 +52,17 @@ static void *run(void *steps)
             fflush(stdout);
             if (read(0, &byte, 1) < 0)
                 exit(3);
-        } else if (IS("thread")) {
+        } else if (IS("thread")) { /* that blocks all signals and is never joined, as one of Node's */
+            sigset_t all, before;
+            sigfillset(&all);
+            pthread_sigmask(SIG_SETMASK, &all, &before);
             pthread_create(&thread, NULL, sleeps, NULL);
+            pthread_sigmask(SIG_SETMASK, &before, NULL);
+        } else if (IS("worker")) {
+            pthread_create(&worker, NULL, sleeps, NULL);
+        } else if (IS("join")) { /* the worker */
+            pthread_cancel(worker);
+            pthread_join(worker, NULL);
         } else if (IS("hand_over")) { /* the other steps to a new thread, and end this one */
             pthread_create(&thread, NULL, run, word);
             pthread_exit(NULL);

@@ -52,6 +52,8 @@ class BinaryHooks:
         self._movers: set[int] = set()
         # By process, why some of its hooks are missing.
         self._refusals: dict[int, list[ProbeError]] = {}
+        # The processes whose hooks are tied to a thread that may end before their last hits.
+        self._may_outlive_hooks: set[int] = set()
 
     @property
     def _hooks(self) -> HookSet:
@@ -101,6 +103,8 @@ class BinaryHooks:
         if self._per_process and own_scope:
             for pid in self._coverage.processes.keys() - processes.members(own_scope):
                 self._let_go(pid)
+        for pid in hooked.intersection(self._coverage.processes):
+            self._note_threads(pid)
         self._unhooked_runs = [
             FileRun(location, inode, pid, time.monotonic_ns())
             for location, found in files.items()
@@ -222,7 +226,17 @@ class BinaryHooks:
         self._count(Gap.LATE, sum(map(coverage.process_missed_hits, children)))
         return children
 
+    def _note_threads(self, pid: int) -> None:
+        self._may_outlive_hooks.discard(pid)
+        if scope.any_waits_for_start(self._build.plan):
+            lasting = scope.lasting_thread(pid)
+            if {name.thread for name in self._hooks.of_process(pid)} - {pid, lasting.id if lasting else pid}:
+                self._may_outlive_hooks.add(pid)
+
     def _let_go(self, pid: int) -> None:
+        if pid in self._may_outlive_hooks:
+            self._may_outlive_hooks.remove(pid)
+            self._count(Gap.LATE, self._coverage.process_missed_hits(pid))
         self._coverage.process_left(pid)
         self._refusals.pop(pid, None)
         self._leaving.add(pid)
@@ -250,6 +264,7 @@ class BinaryHooks:
         if refusals:
             self._refusals[pid] = refusals
         own = hooks.of_process(pid)
+        self._note_threads(pid)
         # The process may have ended in the middle of that.
         lacks_hooks = has_lost_hooks or not wanted.issubset(own)
         self._count(Gap.LATE, coverage.attached(own) + (coverage.process_missed_hits(pid) if lacks_hooks else 0))

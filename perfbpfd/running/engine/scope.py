@@ -80,6 +80,11 @@ def _inodes_seen_by(thread: Thread, copies: Collection[Copy]) -> set[str]:
     return {file.inode for file in map(inodes.file_at, paths) if file}
 
 
+def lasting_thread(pid: int) -> Thread | None:
+    """The thread that waits for a debugger in Node. It alone blocks all signals, and it alone is not joined at exit."""
+    return next((it for it in processes.living_threads(pid) if it.id != pid and it.blocks_signals), None)
+
+
 def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
     """The groups of hooks that one process should have now. Raises ProbeError."""
     groups = [(copy, it) for it in plan.groups if (copy := it.hooks[0].point.copy) and _is_per_process(it, plan)]
@@ -88,7 +93,7 @@ def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
     if (oldest := next(threads, None)) is None:
         return
     # An exec by the first thread ends all others, and with them their hooks, before the new program is mapped.
-    later = (oldest if oldest.id != pid else next(threads, None)) if any_waits else None
+    later = (lasting_thread(pid) or (oldest if oldest.id != pid else next(threads, None))) if any_waits else None
     mapped = set(inodes.mapped_by(pid).values()) if any_waits or not all(copy.own for copy in copies) else set()
     may_run = mapped | _inodes_seen_by(oldest, copies) if plan.spec.only else mapped
     for copy, group in groups:
