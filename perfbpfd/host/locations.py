@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +18,8 @@ _LIBRARY_FOLDERS = tuple(
     for prefix in ("/usr", "", "/usr/local")
     for folder in (f"lib/{MACHINE}-linux-gnu", "lib64", "lib")
 )
+# Libraries there cannot be probed. They belong to a short name only while a process runs them, and are a gap then.
+_FOLDER_FOR_32_BITS = re.compile(r"(/usr(/local)?)?/(libx?32|lib/(i[3-6]86-linux-gnu|arm-linux-gnueabi(hf)?))/?")
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
 
 
@@ -30,6 +33,7 @@ def _library_folders(root: str) -> list[str]:
     for name in [] if root else binaries.matching("", "/etc/ld.so.conf.d/*.conf"):
         lines = os.fsdecode(read_if_allowed(Path(name)) or b"").splitlines()
         folders += (line.strip() for line in lines if line.startswith("/"))
+    folders = [folder for folder in folders if not _FOLDER_FOR_32_BITS.fullmatch(folder)]
     return list(dict.fromkeys(binaries.inside(root, folder).removeprefix(root) for folder in folders))
 
 
@@ -60,7 +64,7 @@ def covered(location: str, real_path: str) -> bool:
     if location.startswith("/"):
         return real_path == location or (is_glob(location) and PurePosixPath(real_path).match(location))
     folder, name = os.path.split(real_path)
-    if folder in _LIBRARY_FOLDERS:
+    if folder in _LIBRARY_FOLDERS or _FOLDER_FOR_32_BITS.fullmatch(folder):
         return any(fnmatch.fnmatchcase(name, glob) for globs in _file_names(location) for glob in globs)
     return name == location and folder in _PROGRAM_FOLDERS
 

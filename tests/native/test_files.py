@@ -162,6 +162,23 @@ def test_a_container_is_hooked_before_it_runs_the_file_or_else_is_a_gap(engine, 
     assert (hits(engine), gaps(engine)) == (7, {"late": 1})
 
 
+def test_a_32_bit_library_is_a_gap_once_a_process_runs_it(engine, configure, target, container, tmp_path):
+    (tmp_path / "narrow").write_bytes(b"\x7fELF\x01" + target.read_bytes()[5:])
+    usual, narrow = "/usr/local/lib/liblives.so.1", "/usr/local/lib32/liblives.so.1"
+    install = f"mount -t tmpfs none /usr/local; install -D {target} {usual}; install -D narrow {narrow}"
+    map_as_code = (
+        f"import mmap, os; code = mmap.mmap(os.open('{narrow}', 0), 0, mmap.MAP_PRIVATE, 5); input('waiting\\n')"
+    )
+    script = f'{install}; echo waiting; read line; {usual} count 5; {sys.executable} -c "{map_as_code}"; {usual} wait'
+    with paused(*container(script)) as shell:
+        engine.apply(configure('calls: {uprobe: "liblives:call"}'))
+        assert gaps(engine) == {}
+        go_on(shell)
+        wait_for(lambda: "skipped" in gaps(engine))
+        assert hits(engine) == 5
+        go_on(shell)
+
+
 def test_a_touch_or_a_chmod_changes_nothing(engine, configure, target):
     engine.apply(configure(CALLS))
     before = hooks(engine)
