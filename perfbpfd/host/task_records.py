@@ -34,8 +34,8 @@ _TASK = struct.Struct("=8xIII")
 _MMAP2 = struct.Struct("=8xI4xQQQIIQ16x")
 _PID = struct.Struct("=8xI")
 _CGROUP = struct.Struct("=8xQ")
-# The mount namespace is the seventh pair of a device and an inode.
-_NAMESPACES = struct.Struct("=8xI4x8x96x8xQ")
+# The mount namespace is the sixth pair of a device and an inode.
+_NAMESPACES = struct.Struct("=8xI4x8x80x8xQ")
 # No record is larger than a mapping's with the longest path.
 _LARGEST_RECORD = 4096 + 128
 

@@ -174,6 +174,10 @@ def fleet(daemon, stage, tmp_path_factory):
         yield prometheus, *(f"127.0.0.1:{port}" for port in ports)
 
 
+def gaps_and_log(daemon):
+    return f"{daemon.scrape().by('probe_gaps_total', 'probe', 'reason')}\n{daemon.log}"
+
+
 @pytest.mark.one_kernel(1)
 class TestMonitoring:
     def test_prometheus_answers_with_the_right_counts(self, fleet):
@@ -190,7 +194,7 @@ class TestMonitoring:
         prometheus.wait_for_data(names)
         assert {rule["name"]: rule["lastError"] for rule in prometheus.rules() if rule.get("lastError")} == {}
 
-    def test_every_alert_names_the_right_host(self, fleet):
+    def test_every_alert_names_the_right_host(self, fleet, daemon):
         prometheus, healthy, troubled, dead = fleet
         names = re.findall(r"- alert: (\w+)", (MONITORING / "alerts.yml").read_text())
         expected = dict.fromkeys(names, troubled) | {"PerfbpfdDown": dead}
@@ -199,7 +203,7 @@ class TestMonitoring:
         prometheus.wait_for_data(f'ALERTS{{alertname="{name}", instance="{host}"}}' for name, host in expected.items())
         # A scrape may time out on an emulated processor.
         on_healthy = f'ALERTS{{instance="{healthy}", alertname!="PerfbpfdDown"}}'
-        assert prometheus.query(on_healthy, "alertname").keys() <= {"PerfbpfdOomKill"}
+        assert prometheus.query(on_healthy, "alertname").keys() <= {"PerfbpfdOomKill"}, gaps_and_log(daemon)
 
     def test_every_query_of_the_dashboard_returns_data(self, fleet):
         prometheus, healthy, troubled, _ = fleet

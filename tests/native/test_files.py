@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from perfbpfd.host import binaries, task_records
 from tests.support.daemon import sh, wait_for
 from tests.support.following import catch_up, gaps, go_on, hits, hooks, wait_for_hooks
 from tests.support.workloads import build, paused, run
@@ -160,6 +161,15 @@ def test_a_container_is_hooked_before_it_runs_the_file_or_else_is_a_gap(engine, 
     engine._worker.submit(lambda: run(*container(f"{own_copy}; app/lives count 100"))).result()
     catch_up(engine)
     assert (hits(engine), gaps(engine)) == (7, {"late": 1})
+
+
+def test_the_records_tell_the_mount_namespace_that_proc_does(own_cgroup, target, container):
+    with (
+        contextlib.closing(task_records.TaskRings(task_records.EVERYTHING, 1 << 16, str(own_cgroup))) as rings,
+        paused(*container(f"exec {target} wait")) as process,
+    ):
+        entries = [it for it in rings.read()[0] if isinstance(it, task_records.Entered) and it.pid == process.pid]
+        assert [it.namespace for it in entries] == [binaries.root_of(task).namespace for task in ("self", process.pid)]
 
 
 def test_a_32_bit_library_is_a_gap_once_a_process_runs_it(engine, configure, target, container, tmp_path):
