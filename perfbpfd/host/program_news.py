@@ -175,25 +175,32 @@ class _Ears:
 
 
 class Listener:
-    """`news` runs on a Watcher's thread, and one other thread may call `aim`."""
+    """`news` runs on a Watcher's thread, and one other thread may call `aim` and `catch_up`."""
 
     def __init__(self) -> None:
         self._interests = Interests()
         self._doorbell: Handle | None = None
         self._lock = threading.Lock()
-        self._is_aimed = threading.Event()
+        self._has_caught_up = threading.Event()
+        self._requests = 0
         self._has_failed = False
 
     def aim(self, interests: Interests) -> None:
         """Listen for these from now on."""
+        self._interests = interests
+        self._ring()
+
+    def catch_up(self, seconds: float) -> None:
+        """Wait until it listens for the latest interests, and has told all that happened before this call."""
+        self._ring()
+        self._has_caught_up.wait(seconds)
+
+    def _ring(self) -> None:
         with self._lock:
-            self._interests = interests
-            self._is_aimed.clear()
+            self._requests += 1
+            self._has_caught_up.clear()
             if self._doorbell:
                 os.eventfd_write(self._doorbell.fd, 1)
-
-    def wait_until_aimed(self, seconds: float) -> None:
-        self._is_aimed.wait(seconds)
 
     def _set_doorbell(self, doorbell: Handle | None) -> None:
         with self._lock:
@@ -205,7 +212,7 @@ class Listener:
             yield News(has_lost_records=True)
         self._has_failed = True
         with contextlib.ExitStack() as opened:
-            opened.callback(self._is_aimed.set)
+            opened.callback(self._has_caught_up.set)
             opened.enter_context(inodes.held())
             doorbell = opened.enter_context(Handle(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)))
             self._set_doorbell(doorbell)
@@ -215,16 +222,17 @@ class Listener:
             while not stop.is_set:
                 with contextlib.suppress(BlockingIOError):
                     os.eventfd_read(doorbell.fd)
+                requests = self._requests
                 while ears.interests is not self._interests:
                     ears.aim(self._interests)
-                with self._lock:
-                    if ears.interests is self._interests:
-                        self._is_aimed.set()
                 if time.monotonic() >= next_check:
                     ears.check()
                     next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
                 if news := ears.read():
                     yield news
+                with self._lock:
+                    if requests == self._requests:
+                        self._has_caught_up.set()
                 now, used_before, used = time.monotonic(), used, time.thread_time()
                 pause_until = max(pause_until, now - 1) + _PAUSE_PER_CPU_SECOND * (used - used_before)
                 pause_until = min(pause_until, now + _LONGEST_PAUSE)

@@ -45,7 +45,7 @@ def replace(target):
 
 
 def test_snapshots_are_separate_files(engine, configure, target, container, tmp_path):
-    sh(f"truncate -s 120M {tmp_path}/pool.img; mkfs.btrfs -q {tmp_path}/pool.img; mkdir {tmp_path}/pool")
+    sh(f"cd {tmp_path} && truncate -s 120M pool.img && mkfs.btrfs -q pool.img && mkdir pool")
     prepare = "mount -o loop pool.img pool; btrfs -q subvolume create pool/image; cp app/lives pool/image"
     snapshots = "for each in a b c d; do btrfs -q subvolume snapshot pool/image pool/$each; done"
     with contextlib.ExitStack() as stack:
@@ -161,6 +161,22 @@ def test_a_container_is_hooked_before_it_runs_the_file_or_else_is_a_gap(engine, 
     engine._worker.submit(lambda: run(*container(f"{own_copy}; app/lives count 100"))).result()
     catch_up(engine)
     assert (hits(engine), gaps(engine)) == (7, {"late": 1})
+
+
+def test_the_last_run_in_a_container_is_no_gap_though_its_end_is_seen_first(engine, configure, container):
+    own_copy = "mkdir spare; mount -t tmpfs none spare; cp app/lives spare; mount --bind spare app"
+    with paused(*container(f"{own_copy}; echo waiting; read line; app/lives count 5")) as shell:
+        engine.apply(configure(CALLS))
+        catch_up(engine)
+
+        def look_when_the_container_has_ended():
+            shell.communicate("\n")
+            engine._follower._binaries._look()
+
+        engine._worker.submit(look_when_the_container_has_ended).result()
+    wait_for_hooks(engine, 1)
+    catch_up(engine)
+    assert (hits(engine), gaps(engine)) == (5, {})
 
 
 def test_the_records_tell_the_mount_namespace_that_proc_does(own_cgroup, target, container):

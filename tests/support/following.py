@@ -35,9 +35,8 @@ def catch_up(engine):
         return not follower._news and follower._look_wanted_at is None
 
     for _ in range(2):
-        # The listener reads what has come after each time that it is aimed.
-        engine._worker.submit(lambda: follower.listener.aim(follower._interests)).result()
-        follower.listener.wait_until_aimed(60)
+        # What the worker does about the first news may bring more.
+        engine._worker.submit(lambda: follower.listener.catch_up(60)).result()
     wait_for(lambda: engine._worker.submit(has_caught_up).result())
 
 

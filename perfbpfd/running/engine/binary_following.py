@@ -28,6 +28,7 @@ _SETTLING, _LONGEST_SETTLING = 0.1, 2.0
 # Looks at all processes may take one part in so many of a CPU, as far as the longest pause allows.
 # What they leave unused is saved up, for so many seconds.
 _PAUSE_PER_CPU_SECOND, _LONGEST_PAUSE, _MOST_SAVED = 50, 10.0, 30.0
+_LISTENER_PATIENCE = 2.0
 
 
 def _newest(all_files: Iterable[Files]) -> dict[str, Found]:
@@ -77,6 +78,7 @@ class BinaryFollower:
         self._written: set[str] = set()
         self._rewritten: set[str] = set()
         self._next_look = 0.0
+        self._has_given_up_look = False
         # The probes that have lost hooks to a write, and need new ones even if the file is as it was.
         self._unhooked: set[LiveProbe] = set()
 
@@ -197,6 +199,10 @@ class BinaryFollower:
         files = {location: facts.files(location) for location in self._interests.files}
         pause = min(_PAUSE_PER_CPU_SECOND * (time.thread_time() - began), _LONGEST_PAUSE)
         self._next_look = max(self._next_look, self._context.now() - _MOST_SAVED) + pause
+        # Such news brings on another look. That one holds, or new files might never be hooked.
+        self._has_given_up_look = not self._has_given_up_look and self._has_news_of_gone_files(files)
+        if self._has_given_up_look:
+            return
         self.aim([files])
         self._detach_where_breakpoints_are_lost(files)
 
@@ -217,6 +223,14 @@ class BinaryFollower:
             self._tell_probes(News(), list(map(self._resolved, runs)))
         for each in self._probes():
             each.probe.count_moves({location: files[location] for location in each.files if location in files})
+
+    def _has_news_of_gone_files(self, files: Files) -> bool:
+        """Whether a file that a look no longer finds has runs to take in. Once it is forgotten, those are gaps."""
+        gone = {inode for location, it in files.items() for inode in self._interests.files[location].inodes - it.inodes}
+        if not gone:
+            return False
+        self.listener.catch_up(_LISTENER_PATIENCE)
+        return any(self._resolved(run).inode in gone for news in tuple(self._news) for run in news.runs)
 
     def _detach_where_breakpoints_are_lost(self, files: Files) -> None:
         """A file may have been written again with the same content."""

@@ -110,7 +110,7 @@ class HostFollower:
         if specs:
             self._binaries.aim(files, specs)
             self._start("programs", (self._binaries.listener.news, self._binaries.hear))
-            self._binaries.listener.wait_until_aimed(THREAD_PATIENCE)
+            self._binaries.listener.catch_up(THREAD_PATIENCE)
 
     def _needed_watchers(self) -> Iterator[tuple[str, _Watch]]:
         """The watchers that the probes need now, each with its subject."""
