@@ -54,7 +54,7 @@ test-unit: test-tools
 test-native: test-tools
 	scripts/as-root scripts/kernel-tests native $(or $(ARGS),$(NATIVE_WORKERS))
 
-# The guests divide the tests that need only one kernel among them, unless ARGS might leave a guest with none.
+# The guests divide the tests among them and leave out the long ones, unless there are ARGS.
 test-guest: test-tools
 	@scripts/precompile tests/guest
 	@$(BIN)/python -m tests.support.packages

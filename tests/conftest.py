@@ -8,7 +8,6 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption(
         "--share",
-        default="1/1",
         metavar="N/COUNT",
         help="this is the Nth of COUNT guests, which divide the tests marked one_kernel among them",
     )
@@ -16,15 +15,18 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "one_kernel(n): any one kernel will do; of several guests, the nth runs it")
+    config.addinivalue_line("markers", "long: too long for `make test`; guests that share their tests leave it out")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Deselect the tests that another guest runs."""
+    """Deselect the tests that another guest runs, and the long ones."""
+    if not config.getoption("--share"):
+        return
     number, count = map(int, config.getoption("--share").split("/"))
 
     def is_ours(item):
         marker = item.get_closest_marker("one_kernel")
-        return marker is None or min(marker.args[0], count) == number
+        return not item.get_closest_marker("long") and (marker is None or min(marker.args[0], count) == number)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_ours(item)])
     items[:] = filter(is_ours, items)

@@ -19,6 +19,8 @@ from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.prometheus import MONITORING, Prometheus
 from tests.support.stage import Stage
 
+pytestmark = pytest.mark.one_kernel(1)
+
 
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
@@ -92,7 +94,6 @@ def test_a_module_load_tells_who_asked_for_it(daemon, tried):
     assert askers == ["modprobe"] * daemon.scrape().value("module_loads_total", module="dummy")
 
 
-@pytest.mark.one_kernel(1)
 def test_promtool_has_no_complaint(daemon, tmp_path):
     (tmp_path / "scrape").write_text(daemon.scrape().text)
     assert sh(f"promtool check metrics <{tmp_path}/scrape 2>&1") == ""
@@ -178,7 +179,6 @@ def gaps_and_log(daemon):
     return f"{daemon.scrape().by('probe_gaps_total', 'probe', 'reason')}\n{daemon.log}"
 
 
-@pytest.mark.one_kernel(1)
 class TestMonitoring:
     def test_prometheus_answers_with_the_right_counts(self, fleet):
         prometheus, healthy, troubled, _ = fleet

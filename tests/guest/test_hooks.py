@@ -18,6 +18,8 @@ from tests.support.pods import Pod
 from tests.support.random_probes import random_probes
 from tests.support.workloads import paused, run
 
+pytestmark = pytest.mark.one_kernel(2)
+
 COMPARED = {
     "syscalls:sys_enter_getppid": "kprobe: GETPPID",
     "syscalls:sys_enter_openat": "syscall: openat",
@@ -142,7 +144,6 @@ def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(daemon,
     assert paths == {"wide": ["kprobe_multi"] if Facts().has_kprobe_multi else by_events, "wide_apart": by_events}
 
 
-@pytest.mark.one_kernel(2)
 def test_top_has_the_programs_timed_on_request(daemon, work):
     with paused(work, "name", "pair_to_time", "steady", 20_000):
         shown = daemon.cli("top", "--cost", "-n", 1, "-i", 2, env={**os.environ, "COLUMNS": "200"}).stdout
@@ -309,7 +310,6 @@ def test_list_gives_signatures_fields_and_yaml():
     assert "struct sock *sk" in listed["rawtracepoint", "tcp_retransmit_skb"]["description"]
 
 
-@pytest.mark.one_kernel(1)
 def test_a_modules_function_has_its_own_prototype_beside_a_namesake():
     sh("modprobe ext4")
     facts = Facts()

@@ -177,7 +177,7 @@ def complaints(since):
     return re.findall(r"^(?:warning:|error:|Traceback).*", log, re.MULTILINE)
 
 
-@pytest.mark.one_kernel(2)
+@pytest.mark.long
 def test_the_early_release_upgrades_with_the_totals_of_every_bundled_probe(stage, work):
     """Its hooks are replaced, with a gap. So only the work before and after that must be counted exactly."""
     started = time.time()

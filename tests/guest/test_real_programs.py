@@ -11,7 +11,7 @@ from tests.support.prometheus import Prometheus
 from tests.support.stage import Stage
 from tests.support.workloads import build, has_breakpoint, paused
 
-pytestmark = pytest.mark.one_kernel(1)
+pytestmark = pytest.mark.one_kernel(2)
 # Prometheus wraps one of these two closures around each of its handlers, to time them.
 TIMED_HANDLER = "github.com/prometheus/client_golang/prometheus/promhttp.InstrumentHandlerDuration.func[23]"
 CONFIG = f"""

@@ -12,6 +12,7 @@ import pytest
 
 from perfbpfd import FailedAfterChange, HostError, ProbeError
 from perfbpfd.compiling.loaders.attachment import Attachment
+from perfbpfd.host.elf.client import Reader
 from perfbpfd.kernel import bpf
 from tests.support.faults import failing_at
 from tests.support.releases import release
@@ -69,6 +70,25 @@ def no_internal_error(caplog):
     assert [record.exc_text for record in caplog.get_records("call") if record.exc_info] == []
 
 
+@pytest.fixture
+def restart(new_engine, keeper):
+    """Gives the next Engine, in which nothing fails. These read the program once in all, which saves much time."""
+    replies, real_reply = {}, Reader._reply
+
+    def reply(reader, copy, *question):
+        key = copy.identity, *question
+        replies[key] = replies.get(key) or real_reply(reader, copy, *question)
+        return replies[key]
+
+    @contextlib.contextmanager
+    def with_config(config):
+        with mock.patch.object(Reader, "_reply", reply), new_engine(store=keeper.store()) as engine:
+            engine.apply(config)
+            yield engine
+
+    return with_config
+
+
 def apply_with_failure(engine, config, step):
     """The step that failed, for a message; None if there are not so many."""
     with failing_at(step) as failed, contextlib.suppress(ProbeError, HostError):
@@ -77,7 +97,7 @@ def apply_with_failure(engine, config, step):
     return f"after a failure at step {step}, {failed[0]}" if failed else None
 
 
-def test_start(new_engine, keeper, configs, calls):
+def test_start(new_engine, keeper, restart, configs, calls):
     for step in itertools.count():
         calls.rounds = 0
         with new_engine(store=keeper.store()) as engine:
@@ -86,14 +106,13 @@ def test_start(new_engine, keeper, configs, calls):
             engine.apply(configs[0])
             calls.check_that_it_counts(engine, where)
         calls.make()
-        with new_engine(store=keeper.store()) as engine:
-            engine.apply(configs[0])
+        with restart(configs[0]) as engine:
             calls.check(engine, where)
         keeper.empty()
 
 
 @pytest.mark.parametrize(("layouts", "retry"), [(1, "reload"), (2, "restart")])
-def test_adoption(new_engine, keeper, configs, calls, layouts, retry):
+def test_adoption(new_engine, keeper, restart, configs, calls, layouts, retry):
     with new_engine(store=keeper.store()) as engine:
         engine.apply(configs[-1 % layouts])
         calls.check_that_it_counts(engine, "at first")
@@ -107,12 +126,11 @@ def test_adoption(new_engine, keeper, configs, calls, layouts, retry):
             if retry == "reload":
                 engine.apply(config)
                 calls.check_that_it_counts(engine, where)
-        with new_engine(store=keeper.store()) as engine:
-            engine.apply(config)
+        with restart(config) as engine:
             calls.check_that_it_counts(engine, where)
 
 
-def test_adoption_from_the_first_release(new_engine, keeper, configs, calls):
+def test_adoption_from_the_first_release(new_engine, keeper, restart, configs, calls):
     def is_converted():
         keeper.catch_up()
         return any(".2-" in name for name in keeper.named("journal"))
@@ -130,8 +148,7 @@ def test_adoption_from_the_first_release(new_engine, keeper, configs, calls):
                 break
             calls.check_whole_or_absent(engine, where)
         if is_converted():
-            with new_engine(store=keeper.store()) as engine:
-                engine.apply(configs[0])
+            with restart(configs[0]) as engine:
                 calls.check_that_it_counts(engine, where)
 
 
@@ -151,7 +168,7 @@ def test_reload(new_engine, keeper, configs, calls):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_crash_while_totals_are_adopted_and_moved(new_engine, keeper, configs, calls):
+def test_a_crash_while_totals_are_adopted_and_moved(new_engine, keeper, restart, configs, calls):
     def crash(store, config, step):
         with failing_at(step, lambda: os._exit(CRASHED)):
             new_engine(store=store).apply(config)
@@ -168,8 +185,7 @@ def test_a_crash_while_totals_are_adopted_and_moved(new_engine, keeper, configs,
             break
         # One set of hooks or the other is switched on at every step, so these count too.
         calls.make()
-        with new_engine(store=keeper.store()) as engine:
-            engine.apply(configs[step % 2])
+        with restart(configs[step % 2]) as engine:
             calls.check_that_it_counts(engine, f"after a crash at step {step}")
     assert (child.exitcode, step > FEWEST_STEPS) == (0, True)
 
