@@ -6,7 +6,11 @@ from unittest import mock
 
 import pytest
 
+from perfbpfd.host import processes, scope_watch
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.processes import Scope
+from perfbpfd.host.scope_watch import ScopeWatch
+from perfbpfd.host.task_records import TaskRings
 from perfbpfd.running.engine import scope
 from tests.support.daemon import wait_for
 from tests.support.following import catch_up, gaps, go_on, hits, hooks, wait_for_hooks
@@ -63,6 +67,31 @@ def test_so_is_a_cgroup_that_came_and_went(engine, only_the_cgroup, cgroup, join
     run(*joined("count 1"))
     cgroup.rmdir()
     wait_for(lambda: "late" in gaps(engine))
+
+
+@pytest.mark.parametrize("has_rings", [True, False])
+@pytest.mark.parametrize("goes", ["as its rings open", "as a look begins"])
+def test_a_cgroup_never_takes_the_trace_of_a_process_with_it(cgroup, joined, goes, has_rings):
+    def use_and_remove():
+        run(*joined("count 1"))
+        cgroup.rmdir()
+
+    def open_rings(*arguments):
+        if goes == "as its rings open":
+            use_and_remove()
+        if not has_rings:
+            raise FileNotFoundError
+        return TaskRings(*arguments)
+
+    with contextlib.closing(ScopeWatch(Scope("cgroup", str(cgroup).removeprefix(Facts().cgroup_root)))) as watch:
+        cgroup.mkdir()
+        with mock.patch.object(scope_watch, "TaskRings", open_rings):
+            watch.follow_cgroups()
+        if goes == "as a look begins":
+            assert not watch.has_missed_any
+            with mock.patch.object(processes, "top_cgroups", lambda _: use_and_remove() or []):
+                watch.follow_cgroups()
+        assert watch.ended or watch.has_missed_any
 
 
 def test_processes_past_the_limit_are_gaps_and_get_the_room_that_others_leave(engine, only_the_cgroup, cgroup, joined):
