@@ -67,8 +67,13 @@ def members(scope: Scope) -> set[int]:
     if scope.kind == "pid":
         status = read_if_allowed(Path("/proc", scope.value, "status")) or b""
         is_process = re.search(rf"(?m)^Tgid:\s+{scope.value}$".encode(), status)
-        return {int(scope.value)} if is_process and any(living_threads(int(scope.value))) else set()
+        return {int(scope.value)} if is_process and is_alive(int(scope.value)) else set()
     return {pid for folder in top_cgroups(scope) for pid in pids_below(folder)}
+
+
+def is_alive(pid: int) -> bool:
+    """Whether a process has a thread that is not ending. /proc and its cgroup go on listing one that has none."""
+    return any(living_threads(pid))
 
 
 def living_threads(pid: int) -> Iterator[Thread]:

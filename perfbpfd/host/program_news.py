@@ -182,20 +182,21 @@ class Listener:
         self._doorbell: Handle | None = None
         self._lock = threading.Lock()
         self._has_caught_up = threading.Event()
+        # Calls of `aim` and `catch_up` so far. It has caught up after a round during which no new one came.
         self._requests = 0
         self._has_failed = False
 
     def aim(self, interests: Interests) -> None:
         """Listen for these from now on."""
         self._interests = interests
-        self._ring()
+        self._wake()
 
     def catch_up(self, seconds: float) -> None:
         """Wait until it listens for the latest interests, and has told all that happened before this call."""
-        self._ring()
+        self._wake()
         self._has_caught_up.wait(seconds)
 
-    def _ring(self) -> None:
+    def _wake(self) -> None:
         with self._lock:
             self._requests += 1
             self._has_caught_up.clear()

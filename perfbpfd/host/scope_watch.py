@@ -49,9 +49,9 @@ class _Cgroup:
         self._just_left: set[int] = set()
         self._cpu_time = _cpu_time(folder)
         # A process that is ending is still listed, though the record of its end may have passed.
-        has_living_process = any(any(processes.living_threads(pid)) for pid in self._pids)
+        has_living_process = any(map(processes.is_alive, self._pids))
         may_have_been_used = bool(self._cpu_time or self._pids) or not status_of(folder)
-        self.may_have_missed_all = may_have_been_used and not has_living_process
+        self.may_have_been_used_and_left = may_have_been_used and not has_living_process
 
     def read(self, of_host: Sequence[Record]) -> tuple[list[Record], bool]:
         """The records of its processes since the last call, and whether some have come and gone without any."""
@@ -104,10 +104,10 @@ class ScopeWatch:
         """Listen to the cgroups that it has now, on the CPUs that there are now."""
         self._looked_at = time.monotonic()
         present = {status.st_ino: each for each in processes.top_cgroups(self._scope) if (status := status_of(each))}
-        # After that, so that the rings of one that has gone have all of its records.
+        # Read after the listing: a cgroup that has gone by then can get no further records.
         self._read(())
         for cgroup_id, cgroup in list(self._cgroups.items()):
-            # Without rings, only its CPU time could tell of a process that was moved in, and that has gone with it.
+            # Without rings, only a cgroup's CPU time shows that a process was moved in, and its removal erases that.
             self.has_missed_any |= cgroup_id not in present and not cgroup.rings
             if cgroup_id not in present or (cgroup.rings and not cgroup.rings.covers_each_cpu):
                 self._cgroups.pop(cgroup_id).close()
@@ -115,7 +115,7 @@ class ScopeWatch:
             cgroup = self._cgroups[cgroup_id] = _Cgroup(present[cgroup_id])
             self.may_have_changed = True
             # One that still has a process counts as a gap when that is hooked.
-            self.has_missed_any |= cgroup.may_have_missed_all
+            self.has_missed_any |= cgroup.may_have_been_used_and_left
 
     def take_in(self, of_host: Sequence[Record]) -> None:
         """Read its own records, and those of the host's that concern it."""

@@ -72,7 +72,7 @@ def no_internal_error(caplog):
 
 @pytest.fixture
 def restart(new_engine, keeper):
-    """Gives the next Engine, in which nothing fails. These read the program once in all, which saves much time."""
+    """Starts an Engine with no fault on the stored state. All of these share the ELF reader's replies, to save time."""
     replies, real_reply = {}, Reader._reply
 
     def reply(reader, copy, *question):

@@ -14,6 +14,8 @@ from tests.support.workloads import build, paused, run
 
 CALLS = 'calls: {uprobe: "TARGET:call"}'
 OVERLAY = "mount -t overlay -o lowerdir=image,upperdir=upper{0},workdir=work{0},metacopy={1} overlay app"
+# Gives a container its own copy of the program, at the same path.
+OWN_COPY = "mkdir -p spare; mount -t tmpfs none spare; cp app/lives spare; mount --bind spare app"
 
 
 @pytest.fixture
@@ -150,22 +152,20 @@ def test_a_new_file_is_a_gap_only_if_it_ran_before_it_was_hooked(engine, configu
 
 
 def test_a_container_is_hooked_before_it_runs_the_file_or_else_is_a_gap(engine, configure, container):
-    own_copy = "mount -t tmpfs none spare; cp app/lives spare; mount --bind spare app"
     engine.apply(configure(CALLS))
-    with paused(*container(f"mkdir spare; {own_copy}; echo waiting; head -n 1; app/lives count 5")):
+    with paused(*container(f"{OWN_COPY}; echo waiting; head -n 1; app/lives count 5")):
         wait_for_hooks(engine, 2)
     wait_for_hooks(engine, 1)
     run(*container("app/lives count 2"))
     catch_up(engine)
     assert (hits(engine), gaps(engine)) == (7, {})
-    engine._worker.submit(lambda: run(*container(f"{own_copy}; app/lives count 100"))).result()
+    engine._worker.submit(lambda: run(*container(f"{OWN_COPY}; app/lives count 100"))).result()
     catch_up(engine)
     assert (hits(engine), gaps(engine)) == (7, {"late": 1})
 
 
 def test_the_last_run_in_a_container_is_no_gap_though_its_end_is_seen_first(engine, configure, container):
-    own_copy = "mkdir spare; mount -t tmpfs none spare; cp app/lives spare; mount --bind spare app"
-    with paused(*container(f"{own_copy}; echo waiting; read line; app/lives count 5")) as shell:
+    with paused(*container(f"{OWN_COPY}; echo waiting; read line; app/lives count 5")) as shell:
         engine.apply(configure(CALLS))
         catch_up(engine)
 

@@ -28,6 +28,7 @@ _SETTLING, _LONGEST_SETTLING = 0.1, 2.0
 # Looks at all processes may take one part in so many of a CPU, as far as the longest pause allows.
 # What they leave unused is saved up, for so many seconds.
 _PAUSE_PER_CPU_SECOND, _LONGEST_PAUSE, _MOST_SAVED = 50, 10.0, 30.0
+# How many seconds a look waits for the listener to catch up.
 _LISTENER_PATIENCE = 2.0
 
 
@@ -199,7 +200,8 @@ class BinaryFollower:
         files = {location: facts.files(location) for location in self._interests.files}
         pause = min(_PAUSE_PER_CPU_SECOND * (time.thread_time() - began), _LONGEST_PAUSE)
         self._next_look = max(self._next_look, self._context.now() - _MOST_SAVED) + pause
-        # Such news brings on another look. That one holds, or new files might never be hooked.
+        # Runs of a file that has gone must be taken in while it is still known, so give up; their news brings another
+        # look. Never give up twice in a row, or new files might never be hooked.
         self._has_given_up_look = not self._has_given_up_look and self._has_news_of_gone_files(files)
         if self._has_given_up_look:
             return
@@ -225,7 +227,7 @@ class BinaryFollower:
             each.probe.count_moves({location: files[location] for location in each.files if location in files})
 
     def _has_news_of_gone_files(self, files: Files) -> bool:
-        """Whether a file that a look no longer finds has runs to take in. Once it is forgotten, those are gaps."""
+        """Whether the waiting news has runs of a known file that is no longer among `files`."""
         gone = {inode for location, it in files.items() for inode in self._interests.files[location].inodes - it.inodes}
         if not gone:
             return False

@@ -148,7 +148,7 @@ class BinaryHooks:
         moves = [(location, move) for location, found in files.items() for move in found.moves]
         runs = [FileRun(location, move.inode, move.pid, 0, move.offsets) for location, move in moves]
         new_movers = self._movers_in(runs) - self._movers
-        self._movers = {pid for pid in self._movers if any(processes.living_threads(pid))} | new_movers
+        self._movers = {pid for pid in self._movers if processes.is_alive(pid)} | new_movers
         self._count(Gap.MOVED, 0 if is_counted else len(new_movers))
 
     def _movers_in(self, runs: Iterable[FileRun]) -> set[int]:
@@ -245,7 +245,7 @@ class BinaryHooks:
         """Give a process the hooks that it should have."""
         hooks, build, coverage = self._hooks, self._build, self._coverage
         groups = list(scope.groups_of(build.plan, pid))
-        if not (groups or any(processes.living_threads(pid))):
+        if not (groups or processes.is_alive(pid)):
             # Under `only`, one that has ended unhooked may have had hits that no run tells of, as a fork has.
             has_had_hooks = bool(hooks.of_process(pid))
             self._count(Gap.LATE, 0 if has_had_hooks or not build.plan.spec.only else coverage.process_missed_hits(pid))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perfbpfd.host.processes import living_threads
+from perfbpfd.host.processes import is_alive
 from perfbpfd.running.state.names import HookName
 
 # The records of a process may arrive this long after it was seen to have gone, in nanoseconds.
@@ -97,7 +97,7 @@ class Coverage:
 
     def process_came(self, pid: int) -> None:
         # A cgroup lists a process while it ends.
-        is_ending = pid in self._gone and not any(living_threads(pid))
+        is_ending = pid in self._gone and not is_alive(pid)
         self.processes.setdefault(pid, _Hooked(is_counted=is_ending))
 
     def process_missed_hits(self, pid: int) -> int:
