@@ -159,7 +159,7 @@ def test_a_slip_still_gets_its_line_and_remedy(web, line, words, tmp_path):
     said = named(tmp_path, web)
     assert said.startswith(f"{tmp_path}/web.yml:{line}: ")
     assert words in said
-    assert not LEAK.search(said)
+    assert not LEAK.search(said.replace(str(tmp_path), ""))
 
 
 def test_an_unusable_certificate_is_named_by_its_option(tmp_path):
