@@ -76,9 +76,16 @@ def is_alive(pid: int) -> bool:
     return any(living_threads(pid))
 
 
+def _thread_ids(pid: int) -> Iterator[str]:
+    """The ids of a process's threads. It lists them twice, since one may start another and end before it is read."""
+    listed = names_in(f"/proc/{pid}/task")
+    yield from listed
+    yield from sorted(set(names_in(f"/proc/{pid}/task")).difference(listed), key=int)
+
+
 def living_threads(pid: int) -> Iterator[Thread]:
     """Those threads of a process that have its memory and are not ending, the oldest first."""
-    for name in names_in(f"/proc/{pid}/task"):
+    for name in _thread_ids(pid):
         if status := read_if_allowed(Path(f"/proc/{pid}/task/{name}/stat")):
             fields = status.rpartition(b")")[2].split()
             is_ending = int(fields[_FLAGS]) & _PF_EXITING or int(fields[_PENDING_SIGNALS]) & _SIGKILL

@@ -4,11 +4,13 @@ import contextlib
 import shutil
 from unittest import mock
 
+import psutil
 import pytest
 
 from perfbpfd.host import processes, scope_watch
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.processes import Scope
+from perfbpfd.host.reading import names_in
 from perfbpfd.host.scope_watch import ScopeWatch
 from perfbpfd.host.task_records import TaskRings
 from perfbpfd.running.engine import scope
@@ -115,6 +117,20 @@ def test_a_process_is_counted_after_the_end_of_its_first_thread(engine, configur
         assert len(hooks(engine)) == 1
         assert list(gaps(engine)) == ([] if steps.startswith("hand_over") else ["late"])
     assert hits(engine) == 100
+
+
+def test_a_process_is_alive_though_its_only_listed_thread_hands_over_to_a_new_one(target):
+    with paused(target, "wait", "hand_over", "wait") as process:
+
+        def list_and_then_hand_over(folder):
+            names = names_in(folder)
+            if len(names) == 1:
+                go_on(process)
+                wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE)
+            return names
+
+        with mock.patch.object(processes, "names_in", list_and_then_hand_over):
+            assert processes.is_alive(process.pid)
 
 
 def test_a_program_that_may_copy_its_code_is_hooked_once_it_has_a_thread(engine, configure, target):
