@@ -73,6 +73,11 @@ TRACE_UPROBE_MULTI = 48
 
 # enum bpf_link_type
 LINK_TYPE_KPROBE_MULTI = 8
+LINK_TYPE_UPROBE_MULTI = 12
+
+# enum bpf_task_fd_type
+FD_TYPE_UPROBE = 4
+FD_TYPE_URETPROBE = 5
 
 # enum bpf_stats_type
 STATS_RUN_TIME = 0
@@ -93,6 +98,7 @@ CMD_OBJ_GET_INFO_BY_FD = 15
 CMD_RAW_TRACEPOINT_OPEN = 17
 CMD_BTF_LOAD = 18
 CMD_BTF_GET_FD_BY_ID = 19
+CMD_TASK_FD_QUERY = 20
 CMD_MAP_FREEZE = 22
 CMD_BTF_GET_NEXT_ID = 23
 CMD_MAP_LOOKUP_BATCH = 24
@@ -336,6 +342,13 @@ def open_raw_tracepoint(program: Handle, name: str | None) -> Handle:
 def create_link(attr: KernelStruct) -> Handle:
     """Attach a program, for as long as the link is open."""
     return Handle(_bpf(CMD_LINK_CREATE, attr))
+
+
+def query_event(event: Handle) -> structs.EventQueryAttr:
+    """What a perf event with a program is attached to."""
+    attr = structs.EventQueryAttr(pid=os.getpid(), fd=event.fd)
+    _bpf(CMD_TASK_FD_QUERY, attr)
+    return attr
 
 
 def link_to_interface(index: int, attach_type: int, program: Handle) -> Handle:

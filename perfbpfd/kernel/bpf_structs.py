@@ -285,6 +285,48 @@ class LinkInfo(KernelStruct):
     )
 
 
+class UprobeMultiInfo(KernelStruct):
+    """What the kernel reports about a uprobe_multi link."""
+
+    c_name = "struct bpf_link_info.uprobe_multi"
+    is_extensible = True
+    _fields_ = (
+        ("path", u64),
+        ("offsets", u64),
+        ("ref_ctr_offsets", u64),
+        ("cookies", u64),
+        ("path_size", u32),
+        ("count", u32),
+        ("flags", u32),
+    )
+
+
+class UprobeLinkInfo(KernelStruct):
+    """As LinkInfo, for a link that may be of that type."""
+
+    c_name = "struct bpf_link_info"
+    is_extensible = True
+    _fields_ = (*LinkInfo._fields_[:-1], ("uprobe_multi", UprobeMultiInfo))
+
+
+class EventQueryAttr(KernelStruct):
+    """The argument of BPF_TASK_FD_QUERY. The kernel fills in the last four fields."""
+
+    c_name = "union bpf_attr.task_fd_query"
+    is_extensible = True
+    _fields_ = (
+        ("pid", u32),
+        ("fd", u32),
+        ("flags", u32),
+        ("buf_len", u32),
+        ("buf", u64),
+        ("prog_id", u32),
+        ("fd_type", u32),
+        ("probe_offset", u64),
+        ("probe_addr", u64),
+    )
+
+
 class EnableStatsAttr(KernelStruct):
     """The argument of BPF_ENABLE_STATS."""
 

@@ -40,6 +40,8 @@ class Opcode(enum.IntEnum):
     ADD_REGISTER = 0x0F
     JUMP_IF_EQUAL = 0x15
     LOAD_64 = 0x18
+    # These two compare registers.
+    JUMP_IF_SAME, JUMP_IF_GREATER = 0x1D, 0x2D
     JUMP_IF_AT_LEAST = 0x35
     JUMP_UNLESS_EQUAL = 0x55
     LOAD_32 = 0x61

@@ -39,6 +39,11 @@ def link_uprobes(path: str, retprobe: bool, places: Places, program: Handle) -> 
     return bpf.create_link(attr)
 
 
+def is_for_returns(flags: int) -> bool:
+    """Whether a link with these flags has return probes."""
+    return bool(flags & _AT_RETURN)
+
+
 def is_link(attachment: Handle) -> bool:
     """Whether a descriptor that attaches a program is a link, and not a perf event."""
     # The kernel spells it in both ways: one for a link that was made here, and one for a link opened by its id or pin.

@@ -1,5 +1,6 @@
 """Reloading changes only what differs."""
 
+import contextlib
 import json
 import os
 import signal
@@ -79,7 +80,7 @@ def wrongly_logged(daemon, probe, made):
 
 
 def assert_only_hits_in_flight(wrong, switches):
-    """A call that is between the old program and the new at a switch is seen by both or neither. The next is not."""
+    """If a probe moves to another place, a call that is between the two is seen at both or neither. The next is not."""
     assert len(wrong) <= switches, wrong
     assert not any(n + 1 in wrong or times > 2 for n, times in wrong.items()), wrong
 
@@ -91,7 +92,7 @@ def test_a_changed_probe_sends_no_event_twice(start, configure, target, required
     with paused(target, "numbered", 200) as load:
         slow_to_attach = 'slow: {uretprobe: "TARGET:n[ae][ps]*"}\n'
         assert daemon.reload(configure(slow_to_attach + probe("comm", required))).returncode == 0
-    assert_only_hits_in_flight(wrongly_logged(daemon, "seen", int(load.output)), switches=1)
+    assert wrongly_logged(daemon, "seen", int(load.output)) == {}
 
 
 def test_fifty_reloads_under_load_leave_no_gap_in_the_event_log(start, configure, target):
@@ -114,21 +115,48 @@ def test_fifty_reloads_under_load_leave_no_gap_in_the_event_log(start, configure
     assert_only_hits_in_flight(wrongly_logged(daemon, "seen", int(load.output)), switches=50)
 
 
-def test_totals_move_to_maps_of_another_size_under_load(start, configure, target):
-    probes = """
-        counted: {{uprobe: "TARGET:call", labels: [arg1], max_series: {0}}}
-        timed: {{uprobe: "TARGET:call", latency: {{max_pending: {0}}}}}
-    """.format
-    daemon = start(probes(10))
-    with paused(target, "numbered", 500) as load:
-        for size in (100, 1000, 10):
-            before = daemon.scrape()
-            assert daemon.reload(configure(probes(size))).returncode == 0
-            assert falls(before, daemon.scrape()) == {}
-    metrics, made = daemon.scrape(), int(load.output)
-    # One call may be in flight at each of the three switches.
-    assert metrics.value("counted_total") == pytest.approx(made, abs=3)
-    assert metrics.value("timed_seconds_count") == pytest.approx(made, abs=3)
+# The third has enough sites for a link. The last reads from bad addresses, which is slow, and its old program runs
+# between the new and the old ones of the others.
+RESIZED = """
+    counted: {{uprobe: "TARGET:call", labels: [arg1], max_series: {0}}}
+    timed: {{uprobe: "TARGET:call", latency: {{max_pending: {0}}}}}
+    linked:
+      {{uprobe: ["TARGET:*a[lpt]*", "TARGET:[efntv]*"], filter: function == call, labels: [arg1], max_series: {0}}}
+    slow: {{uprobe: "TARGET:call", labels: {{a: str(arg1 + 1), b: str(arg1 + 2), c: str(arg1 + 3)}}, max_series: {0}}}
+""".format
+SIZES = (100, 1000, 10)
+
+
+def resize(daemon, configure):
+    for size in SIZES:
+        before = daemon.scrape()
+        assert daemon.reload(configure(RESIZED(size))).returncode == 0
+        assert falls(before, daemon.scrape()) == {}
+
+
+def totals_of_resized(metrics):
+    return [metrics.value(name) for name in ("counted_total", "timed_seconds_count", "linked_total")]
+
+
+def test_totals_move_whole_to_maps_of_another_size_under_a_thread_that_never_pauses(start, configure, target):
+    daemon = start(RESIZED(10))
+    with paused(target, "spin") as load:
+        resize(daemon, configure)
+    metrics = daemon.scrape()
+    assert totals_of_resized(metrics) == [int(load.output)] * 3
+    assert {gap: n for gap, n in metrics.by("probe_gaps_total", "probe", "reason").items() if n} == {}, daemon.log
+    assert "uprobe_multi" in daemon.cli("status").stdout
+
+
+def test_new_hooks_that_find_no_safe_moment_among_several_threads_count_a_gap(start, configure, target):
+    daemon = start(RESIZED(10))
+    with contextlib.ExitStack() as stack:
+        loads = [stack.enter_context(paused(target, "steady", 200)) for _ in range(3)]
+        resize(daemon, configure)
+    metrics, made = daemon.scrape(), sum(int(load.output) for load in loads)
+    for probe, total in zip(("counted", "timed", "linked"), totals_of_resized(metrics), strict=True):
+        assert metrics.value("probe_gaps_total", probe=probe, reason="reload") in range(1, len(SIZES) + 1)
+        assert 0 <= made - total <= len(loads) * len(SIZES)
 
 
 def test_reloads_leave_one_writer_on_a_blocked_log(start, configure, target):

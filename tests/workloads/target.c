@@ -184,6 +184,14 @@ int main(int argc, char **argv)
             for (; !input_ended(); usleep(pause))
                 call(made++ % 7, 0, 0, 0, 0, 0);
             printf("%ld\n", made);
+        } else if (IS("spin")) { /* as steady, with no pause */
+            long made = 0;
+            puts("waiting");
+            fflush(stdout);
+            fcntl(0, F_SETFL, O_NONBLOCK);
+            for (; !input_ended(); made += 1000)
+                calls((void *)1000);
+            printf("%ld\n", made);
         } else if (IS("numbered")) { /* as steady, but with call(0), call(1)... each followed by narrow() of the same */
             long pause = NUMBER, made = 0;
             puts("waiting");

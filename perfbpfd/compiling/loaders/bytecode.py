@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.loaders.handover_code import handover_code
 from perfbpfd.compiling.loaders.short_records import Sender
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.instructions import (
@@ -41,6 +42,8 @@ class Gate(NamedTuple):
 
     fd: int
     token: int
+    # The map in which a uprobe notes the hits that it turns away, if it is to take over from another.
+    handover_fd: int | None = None
 
 
 def _returning(verdict: int) -> bytes:
@@ -181,6 +184,8 @@ class Bytecode:
         if gate:
             before, ending = _gated(length if self.generated else None, gate, point.verdict or point.idle_verdict)
             opening = before + opening
+            if gate.handover_fd is not None and point.copy is not None:
+                opening = handover_code(gate.handover_fd, gate.fd, gate.token) + opening
         if point.pid is not None:
             opening = _only_for(point.pid) + opening
         if point.copy is not None:

@@ -16,6 +16,7 @@ from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.compiling.loaders.bytecode import Gate
 from perfbpfd.kernel.program_info import Statistics, statistics
 from perfbpfd.kernel.syscalls import Handle
+from perfbpfd.kernel.uprobe_places import uprobe_places
 from perfbpfd.probes.config.variants import Choice
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import AttachPoint, Occupied
@@ -23,6 +24,7 @@ from perfbpfd.reading.readers.misses import miss_readers
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine import scope
 from perfbpfd.running.engine.generation import Generation
+from perfbpfd.running.engine.handover import Handover
 from perfbpfd.running.engine.switch import Switch, new_token
 from perfbpfd.running.state import names
 from perfbpfd.running.state.digest import digest
@@ -70,6 +72,8 @@ class HookSet:
         self.name = name
         self.token = names.token_of(name)
         self.generation = generation
+        # While it is prepared to take over from uprobes that are on.
+        self.handover: Handover | None = None
         self._probe = probe
         self._attachments: dict[HookName, Attachment] = {}
         # The hooks of each process that has its own, and the process of each thread to which some are tied.
@@ -169,6 +173,23 @@ class HookSet:
     def statistics(self) -> list[Statistics]:
         return [statistics(each.program) for each in self._attachments.values()]
 
+    def runs_before(self, old: HookSet, build: Build) -> bool:
+        """Whether each hit at its uprobes is known to meet just one of its gated programs, and then the old set's."""
+        gated = [name for name, hook in self._wanted(build).items() if name.file and not hook.is_end]
+        try:
+            old_places = {place for each in old._attachments.values() for place in uprobe_places(each.event)}
+            places = {name: uprobe_places(self._attachments[name].event) for name in gated if name in self._attachments}
+        except OSError:
+            return False
+        whole_places = [(name.inode, name.pid, place) for name in places for place in places[name]]
+        is_each_alone = len(set(whole_places)) == len(whole_places)
+        return is_each_alone and all(each and old_places.issuperset(each) for each in places.values())
+
+    def end_handover(self) -> None:
+        if self.handover:
+            self.handover.close()
+        self.handover = None
+
     def can_follow(self, build: Build) -> bool:
         """Whether adding and removing hooks is enough for this build.
 
@@ -245,6 +266,7 @@ class HookSet:
         """Attach all the hooks of one site, or none. Raises ProcessLookupError if their process has ended."""
         attached: dict[HookName, Attachment] = {}
         descriptors = self.generation.around.descriptors
+        gate = Gate(switch.handle.fd, self.token, self.handover.handle.fd if self.handover else None)
         with contextlib.ExitStack() as undo:
             for hook in group.hooks:
                 name = self._name(hook, build)
@@ -255,10 +277,9 @@ class HookSet:
                         f"some processes, since a probe may have {scope.most_hooks()} hooks for all of them together"
                     )
                     raise _TooManyProcesses(Reason.LIMIT, message)
-                gate = None if hook.is_end else Gate(switch.handle.fd, self.token)
                 try:
-                    code = build.code[hook.body]
-                    program = code.load(hook.point, self._probe, descriptors, hook.site_id, hook.site_number or 0, gate)
+                    code, site = build.code[hook.body], (hook.site_id, hook.site_number or 0)
+                    program = code.load(hook.point, self._probe, descriptors, *site, None if hook.is_end else gate)
                     attached[name] = Attachment.open(hook.point, program)
                 except ProcessLookupError:
                     raise
@@ -283,5 +304,6 @@ class HookSet:
 
     def close(self) -> None:
         """Close this process's descriptors. Hooks that systemd holds stay attached."""
+        self.end_handover()
         while self._attachments:
             self._attachments.popitem()[1].close()

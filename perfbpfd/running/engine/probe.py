@@ -26,6 +26,7 @@ from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.coverage import FileRun
 from perfbpfd.running.engine.deployment import Deployment
 from perfbpfd.running.engine.generation import Generation, create_maps
+from perfbpfd.running.engine.handover import Handover
 from perfbpfd.running.engine.hooks import HookSet, Refused, is_stale
 from perfbpfd.running.engine.switch import OFF, Switch
 from perfbpfd.running.engine.view import ProbeView
@@ -167,8 +168,16 @@ class LiveProbe:
                 hooks = HookSet.create(build, generation)
                 undo.callback(hooks.close)
                 generation.tell_hooks_gone()
+                if self._needs_handover(build, deployment):
+                    hooks.handover = Handover()
                 skipped = hooks.attach_missing(build, self._switch, context)
             return Prepared(build, files, deployment, generation, hooks, skipped, undo.pop_all())
+
+    def _needs_handover(self, build: Build, deployment: Deployment) -> bool:
+        """Whether new uprobes are to carry on the totals or the events of hooks that are on."""
+        has_uprobes = any(hook.point.copy for group in build.plan.groups for hook in group.hooks)
+        sends_events = any(part.sends_events for part in build.parts)
+        return has_uprobes and bool(deployment.hooks or (self.has_hooks and sends_events))
 
     def take_up_stored_totals(self, spec: ProbeSpec, reason: Reason) -> None:
         """For a probe that has no place on this host just now: detach what the last daemon left, and show its totals.
@@ -215,6 +224,7 @@ class LiveProbe:
                 self._adjust_hooks(prepared, before)
             else:
                 afterwards.callback(deployment.retire_hooks, deployment.hooks)
+                afterwards.callback(prepared.hooks.end_handover)
                 self._switch_over(prepared, replaced, before)
         self._retire_generations()
         self.store(is_last_try=False)
@@ -245,13 +255,25 @@ class LiveProbe:
         deployment, switch = prepared.deployment, self._switch
         assert switch
         leaving = (replaced or deployment).stored_names(switch)
-        deployment.hooks = prepared.hooks
+        old_hooks, deployment.hooks = (replaced or deployment).hooks, prepared.hooks
         # The maps are stored before the journal names them, and the hooks before they are switched on.
         self._context.store.keep(self.spec.name, deployment.holdings(switch, leaving))
         deployment.tune(prepared.generation, prepared.build)
+        if not self._hand_over(prepared, old_hooks, has_same_meaning=before is not None):
+            deployment.totals.gaps.count(Gap.RELOAD)
         self._publish_attached(prepared, before)
         for part in prepared.generation.parts.values():
             part.hooks_turned_on()
+
+    def _hand_over(self, prepared: Prepared, old: HookSet | None, has_same_meaning: bool) -> bool:
+        """Turn the switch, if new uprobes take over the hits of old ones. False if a hit may have been miscounted."""
+        hooks = prepared.hooks
+        assert self._switch
+        if not (hooks.handover and old):
+            return True
+        run_first = hooks.runs_before(old, prepared.build)
+        # A probe that means something else, at other places, has other hits.
+        return not (run_first or has_same_meaning) or hooks.handover.turn(self._switch, hooks.token, run_first)
 
     def _publish_attached(
         self,
