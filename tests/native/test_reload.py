@@ -95,6 +95,20 @@ def test_a_changed_probe_sends_no_event_twice(start, configure, target, required
     assert wrongly_logged(daemon, "seen", int(load.output)) == {}
 
 
+def test_a_call_that_outlasts_a_change_of_meaning_is_a_gap_in_the_event_log(start, configure, target):
+    probes = """
+        logged: {{uretprobe: "TARGET:gather", labels: [{0}], events: [pid]}}
+        unlogged: {{uretprobe: "TARGET:gather", labels: [{0}]}}
+        idle: {{uretprobe: "TARGET:call", labels: [{0}], events: [pid]}}
+    """.format
+    daemon = start(probes("comm"))
+    with paused(target, "count", 3, "linger", 2, "wait"):
+        daemon.wait(lambda metrics: metrics.value("probe_pending_calls", probe="logged") == 2)
+        assert daemon.reload(configure(probes("uid"))).returncode == 0
+        gaps = daemon.scrape().by("probe_gaps_total", "probe", "reason")
+    assert {gap: n for gap, n in gaps.items() if n} == {("logged", "reload"): 1}
+
+
 def test_fifty_reloads_under_load_leave_no_gap_in_the_event_log(start, configure, target):
     hooks = ('uprobe: "TARGET:call"', 'uprobe: "TARGET:narrow"', 'uretprobe: "TARGET:call"')
     labels = ("[]", "[comm]")

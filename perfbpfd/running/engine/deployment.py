@@ -10,6 +10,7 @@ from typing import TypeVar
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.config.spec import ProbeSpec
+from perfbpfd.reading.readers.books import pending_calls
 from perfbpfd.reading.readers.misses import MissCounter
 from perfbpfd.reading.readers.shapes import MetricShape
 from perfbpfd.reading.readers.totals import ProbeTotals
@@ -177,11 +178,18 @@ class Deployment:
             finally:
                 hooks.detach(self._context)
 
-    def dismantle(self) -> None:
-        """Take it out of the kernel, totals and all. The loop must no longer show it."""
+    def dismantle(self) -> bool:
+        """Take it out of the kernel, totals and all. The loop must no longer show it.
+
+        Returns whether calls were still under way whose ends it would have sent as events.
+        """
         with contextlib.closing(self):
             self.retire_hooks(self.hooks)
             self.stop_reading(self.generations)
+            if not any(part.sends_events for part in self.parts):
+                return False
+            self.with_totals(self.read_totals)
+            return pending_calls(self.with_totals(self.totals.books)) > 0
 
     def close(self) -> None:
         """Close this process's descriptors. The loop must no longer use any of it."""

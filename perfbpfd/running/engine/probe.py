@@ -219,7 +219,7 @@ class LiveProbe:
         with contextlib.ExitStack() as afterwards:
             if replaced and replaced is not deployment:
                 self._has_skipped_sites = None
-                afterwards.callback(replaced.dismantle)
+                afterwards.callback(self._dismantle, replaced, deployment)
             if prepared.hooks is deployment.hooks:
                 self._adjust_hooks(prepared, before)
             else:
@@ -228,6 +228,11 @@ class LiveProbe:
                 self._switch_over(prepared, replaced, before)
         self._retire_generations()
         self.store(is_last_try=False)
+
+    def _dismantle(self, replaced: Deployment, successor: Deployment) -> None:
+        """The books of a replaced version go with it, but the event log goes on, and lacks the calls that it drops."""
+        if replaced.dismantle() and any(part.sends_events for part in successor.parts):
+            successor.totals.gaps.count(Gap.RELOAD)
 
     def _adjust_hooks(self, prepared: Prepared, before: Collection[HookName] | None) -> None:
         """Keep the hooks that still fit, detach the others, and attach what is missing."""
