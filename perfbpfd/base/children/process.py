@@ -166,7 +166,8 @@ class Child(Connection):
                 return
             before, cpu_time = cpu_time, self._cpu_time()
             idle_seconds = idle_seconds + waited if cpu_time == before else 0
-            if idle_seconds >= self._most_idle_seconds and not self._waits_for_a_cpu():
+            # It may have had its turn and gone back to sleep while its threads were looked at.
+            if idle_seconds >= self._most_idle_seconds and not self._waits_for_a_cpu() and self._cpu_time() == cpu_time:
                 raise TimeoutError(f"did nothing for {self._most_idle_seconds:g} s")
         raise ConnectionAbortedError
 

@@ -16,7 +16,8 @@ MAX_REQUEST_BYTES = 16384
 # JSON may spell a character of a request with six.
 MAX_QUESTION_BYTES = 8 * MAX_REQUEST_BYTES
 # The front wakes this often, even with nothing to do. One that uses no CPU for the longer time has stalled.
-SECONDS_BETWEEN_TICKS, MOST_IDLE_SECONDS = 3, 4
+# A busy host may wake a sound front late by up to the difference. A stuck one must go within a scrape's usual 10 s.
+SECONDS_BETWEEN_TICKS, MOST_IDLE_SECONDS = 1, 5
 
 _PLAIN_TEXT = "text/plain; charset=utf-8"
 _NOTHING_MAY_LOAD = "default-src 'none'"
