@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -288,6 +289,12 @@ class Map:
     def mmap(self) -> mmap.mmap:
         """The values of an array with F_MMAPABLE, as memory that is shared with its programs."""
         return mmap.mmap(self.handle.fd, self.value_size * self.spec.entries)
+
+    @contextlib.contextmanager
+    def words(self) -> Iterator[memoryview]:
+        """The same memory as 64-bit words, until the context ends."""
+        with self.mmap() as memory, memoryview(memory).cast("Q") as words:
+            yield words
 
 
 def charged_memory(handle: Handle) -> int:

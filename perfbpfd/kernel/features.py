@@ -5,12 +5,11 @@ from __future__ import annotations
 import errno
 
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.instructions import Opcode, instruction
+from perfbpfd.kernel.instructions import Atomic, Opcode, instruction
 
 # What a JIT's refusal and a missing trampoline come back as. It is the kernel's own errno, so libc has no name for it.
 ENOTSUPP = 524
 
-_COMPARE_AND_SWAP = 0xF1
 _RESULT_REGISTER, _FRAME_POINTER = 0, 10
 
 
@@ -22,7 +21,7 @@ def has_atomics() -> bool:
     code = (
         instruction(Opcode.MOVE, _RESULT_REGISTER)
         + instruction(Opcode.STORE_WORD, _FRAME_POINTER, _RESULT_REGISTER, offset=-8)
-        + instruction(Opcode.ATOMIC, _FRAME_POINTER, _RESULT_REGISTER, offset=-8, constant=_COMPARE_AND_SWAP)
+        + instruction(Opcode.ATOMIC, _FRAME_POINTER, _RESULT_REGISTER, offset=-8, constant=Atomic.COMPARE_AND_SWAP)
         + instruction(Opcode.EXIT)
     )
     try:

@@ -58,6 +58,21 @@ class Opcode(enum.IntEnum):
     ATOMIC = 0xDB
 
 
+class Atomic(enum.IntEnum):
+    """What an instruction of the kind ATOMIC does. It is the instruction's constant."""
+
+    EXCHANGE = 0xE1
+    COMPARE_AND_SWAP = 0xF1
+
+
+class Helper(enum.IntEnum):
+    """The kernel's functions that the code before a program calls, by their numbers in enum bpf_func_id."""
+
+    TIME = 5
+    TAIL_CALL = 12
+    PID_AND_TID = 14
+
+
 def instruction(opcode: int, destination: int = 0, source: int = 0, offset: int = 0, constant: int = 0) -> bytes:
     return bytes(Instruction(code=opcode, dst_reg=destination, src_reg=source, off=offset, imm=constant))
 

@@ -18,6 +18,7 @@ from perfbpfd.kernel.instructions import (
     INSTRUCTION_SIZE,
     MAP_BY_DESCRIPTOR,
     MAP_VALUE,
+    Helper,
     Instruction,
     Opcode,
     instruction,
@@ -32,7 +33,6 @@ _FARTHEST_EXIT = 16384
 # The source registers by which a 64-bit load asks for the site's id and its number. They are ours, not the kernel's.
 _SITE_ID, _SITE_NUMBER = 7, 8
 _RESULT_REGISTER, _CONTEXT_REGISTER, _SPARE_REGISTER, _SAVED_REGISTER = 0, 1, 2, 6
-_TAIL_CALL_HELPER, _PID_AND_TID_HELPER = 12, 14
 _LOG_LINES = 4
 DAMAGE_REMEDY = "it may be damaged: copy or build it again"
 
@@ -79,7 +79,7 @@ def _only_for(pid: int) -> bytes:
     leave = _returning(0)
     return (
         instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
-        + instruction(Opcode.CALL, constant=_PID_AND_TID_HELPER)
+        + instruction(Opcode.CALL, constant=Helper.PID_AND_TID)
         + instruction(Opcode.MOVE, _SPARE_REGISTER, constant=32)
         + instruction(Opcode.SHIFT_RIGHT, _RESULT_REGISTER, _SPARE_REGISTER)
         + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=pid)
@@ -98,7 +98,7 @@ def _unreached_tail_call() -> bytes:
     return (
         instruction(Opcode.MOVE, _RESULT_REGISTER, constant=0)
         + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=1, constant=0)
-        + instruction(Opcode.CALL, constant=_TAIL_CALL_HELPER)
+        + instruction(Opcode.CALL, constant=Helper.TAIL_CALL)
     )
 
 

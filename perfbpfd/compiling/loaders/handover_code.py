@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import enum
 
-from perfbpfd.kernel.instructions import MAP_VALUE, Opcode, assemble
+from perfbpfd.kernel.instructions import MAP_VALUE, Atomic, Helper, Opcode, assemble
 
 # For so many nanoseconds after a thread has passed the new program, it may not yet have reached the old one.
 IN_BETWEEN = 20_000_000
-_TIME_HELPER, _PID_AND_TID_HELPER = 5, 14
-_EXCHANGE, _COMPARE_AND_EXCHANGE = 0xE1, 0xF1
 
 
 class Word(enum.IntEnum):
@@ -41,10 +39,10 @@ def handover_code(words_fd: int, switch_fd: int, token: int) -> bytes:
         (op.LOAD_64, 2, MAP_VALUE, 0, switch_fd), (0,), (op.LOAD_WORD, 3, 2),
         (op.JUMP_IF_EQUAL, 3, 0, "gate", token),
         (op.COPY, context, 1), (op.COPY, switch, 2), (op.LOAD_64, words, MAP_VALUE, 0, words_fd), (0,),
-        (op.CALL, 0, 0, 0, _TIME_HELPER), (op.COPY, now, 0), (op.CALL, 0, 0, 0, _PID_AND_TID_HELPER),
+        (op.CALL, 0, 0, 0, Helper.TIME), (op.COPY, now, 0), (op.CALL, 0, 0, 0, Helper.PID_AND_TID),
         # An exchange is also a barrier: whoever turns the switch after the gate has read it sees that this hit passed.
-        (op.COPY, 2, now), (op.ATOMIC, words, 2, Word.LAST_TIME.offset, _EXCHANGE),
-        (op.COPY, 3, 0), (op.ATOMIC, words, 3, Word.LAST_THREAD.offset, _EXCHANGE),
+        (op.COPY, 2, now), (op.ATOMIC, words, 2, Word.LAST_TIME.offset, Atomic.EXCHANGE),
+        (op.COPY, 3, 0), (op.ATOMIC, words, 3, Word.LAST_THREAD.offset, Atomic.EXCHANGE),
         (op.JUMP_IF_SAME, 3, 0, "noted"),
         (op.STORE_WORD, words, 2, Word.OTHERS_TIME.offset),
         "noted",
@@ -52,7 +50,7 @@ def handover_code(words_fd: int, switch_fd: int, token: int) -> bytes:
         (op.JUMP_IF_GREATER, 2, now, "done"),
         (op.LOAD_WORD, 2, words, Word.OLD_TOKEN.offset), (op.JUMP_IF_EQUAL, 2, 0, "done", 0),
         (op.STORE_WORD, words, 0, Word.TURNED_BY.offset),
-        (op.COPY, 0, 2), (op.MOVE, 3, 0, 0, token), (op.ATOMIC, switch, 3, 0, _COMPARE_AND_EXCHANGE),
+        (op.COPY, 0, 2), (op.MOVE, 3, 0, 0, token), (op.ATOMIC, switch, 3, 0, Atomic.COMPARE_AND_SWAP),
         "done",
         (op.COPY, 1, context),
         "gate",

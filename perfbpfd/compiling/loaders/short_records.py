@@ -14,7 +14,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from perfbpfd.kernel import bpf, cpus
-from perfbpfd.kernel.instructions import INSTRUCTION_SIZE, MAP_BY_DESCRIPTOR, Instruction, Opcode, assemble, instruction
+from perfbpfd.kernel.instructions import (
+    INSTRUCTION_SIZE,
+    MAP_BY_DESCRIPTOR,
+    Atomic,
+    Instruction,
+    Opcode,
+    assemble,
+    instruction,
+)
 from perfbpfd.kernel.syscalls import Handle
 
 if TYPE_CHECKING:
@@ -31,7 +39,7 @@ _HEADER, _MARK = struct.Struct("=II"), 0x5EC0F1B7
 # A CPU has one buffer of its own. If a preempted run of the program holds that, it tries so many of those that follow.
 _ATTEMPTS = 32
 _LOOKUP, _CPU_NUMBER, _PERF_EVENT_OUTPUT, _READ_KERNEL = 1, 8, 25, 113
-_SUBPROGRAM, _EXCHANGE = 1, 0xE1
+_SUBPROGRAM = 1
 _MAP_ARGUMENT, _SIZE_ARGUMENT = 2, 5
 
 
@@ -77,7 +85,7 @@ class Sender:
             (op.STORE_WORD, stack, index, -32), (op.COPY, 2, stack), (op.ADD, 2, 0, 0, -32),
             (op.LOAD_64, 1, MAP_BY_DESCRIPTOR, 0, buffers.fd), (0,), (op.CALL, 0, 0, 0, _LOOKUP),
             (op.JUMP_IF_EQUAL, 0, 0, "none is free", 0),
-            (op.MOVE, 1, 0, 0, 1), (op.ATOMIC, 0, 1, 0, _EXCHANGE), (op.JUMP_IF_EQUAL, 1, 0, "copy", 0),
+            (op.MOVE, 1, 0, 0, 1), (op.ATOMIC, 0, 1, 0, Atomic.EXCHANGE), (op.JUMP_IF_EQUAL, 1, 0, "copy", 0),
             (op.ADD, index, 0, 0, 1), (op.ADD, attempts, 0, 0, -1),
             (op.JUMP_UNLESS_EQUAL, attempts, 0, "take a buffer", 0),
             # The record is still counted: it goes as a header alone, so that all its fields are null.
@@ -94,7 +102,7 @@ class Sender:
             (op.STORE_WORD, buffer, 0, 8), (op.STORE_CONSTANT_32, buffer, 0, 12, _MARK),
             (op.COPY, 4, buffer), (op.ADD, 4, 0, 0, 8), (op.COPY, 5, size), (op.ADD, 5, 0, 0, _HEADER.size),
             send, (op.COPY, result, 0),
-            (op.MOVE, 1, 0, 0, 0), (op.ATOMIC, buffer, 1, 0, _EXCHANGE), (op.COPY, 0, result), (op.EXIT,),
+            (op.MOVE, 1, 0, 0, 0), (op.ATOMIC, buffer, 1, 0, Atomic.EXCHANGE), (op.COPY, 0, result), (op.EXIT,),
         )
         # fmt: on
 

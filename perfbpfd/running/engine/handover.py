@@ -27,8 +27,7 @@ class Handover:
         with contextlib.ExitStack() as undo:
             words_map = bpf.Map.create(_SPEC, cpus=1)
             self.handle = undo.enter_context(words_map.handle)
-            memory = undo.enter_context(words_map.mmap())
-            self._words = undo.enter_context(memoryview(memory).cast("Q"))
+            self._words = undo.enter_context(words_map.words())
             self.close = undo.pop_all().close
 
     def turn(self, switch: Switch, token: int, new_hooks_run_first: bool) -> bool:

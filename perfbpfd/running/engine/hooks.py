@@ -174,7 +174,10 @@ class HookSet:
         return [statistics(each.program) for each in self._attachments.values()]
 
     def runs_before(self, old: HookSet, build: Build) -> bool:
-        """Whether each hit at its uprobes is known to meet just one of its gated programs, and then the old set's."""
+        """Whether each of its uprobes is alone at the place of an old one, so that a hit meets it first.
+
+        End hooks do not count, since they never look at the switch. It is False if the kernel does not tell a place.
+        """
         gated = [name for name, hook in self._wanted(build).items() if name.file and not hook.is_end]
         try:
             old_places = {place for each in old._attachments.values() for place in uprobe_places(each.event)}
@@ -186,6 +189,7 @@ class HookSet:
         return is_each_alone and all(each and old_places.issuperset(each) for each in places.values())
 
     def end_handover(self) -> None:
+        """Close the handover's map, if it has one. Hooks that join it later are loaded without that."""
         if self.handover:
             self.handover.close()
         self.handover = None

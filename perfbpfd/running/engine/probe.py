@@ -277,8 +277,10 @@ class LiveProbe:
         if not (hooks.handover and old):
             return True
         run_first = hooks.runs_before(old, prepared.build)
-        # A probe that means something else, at other places, has other hits.
-        return not (run_first or has_same_meaning) or hooks.handover.turn(self._switch, hooks.token, run_first)
+        if not run_first and not has_same_meaning:
+            # A probe that means something else, at other places, has other hits.
+            return True
+        return hooks.handover.turn(self._switch, hooks.token, run_first)
 
     def _publish_attached(
         self,

@@ -28,8 +28,7 @@ class Switch:
         with contextlib.ExitStack() as undo:
             self.handle = undo.enter_context(handle)
             self.map = bpf.Map(_SPEC, handle, cpus=1)
-            memory = undo.enter_context(self.map.mmap())
-            self._word = undo.enter_context(memoryview(memory).cast("Q"))
+            self._word = undo.enter_context(self.map.words())
             self.close = undo.pop_all().close
 
     @classmethod

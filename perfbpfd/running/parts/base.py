@@ -77,8 +77,7 @@ class Surroundings:
     def words(self, placeholder: int) -> memoryview:
         """An array as 64-bit words. It is mapped once for all parts."""
         if placeholder not in self._words:
-            memory = self.resources.enter_context(self.maps[placeholder].mmap())
-            self._words[placeholder] = self.resources.enter_context(memoryview(memory).cast("Q"))
+            self._words[placeholder] = self.resources.enter_context(self.maps[placeholder].words())
         return self._words[placeholder]
 
 
