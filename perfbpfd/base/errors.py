@@ -159,6 +159,14 @@ class ProbeError(Problem):
         return self.reason.state
 
 
+class UnknownName(ProbeError):
+    """An expression has the name of a field, an argument or a constant that its site lacks."""
+
+    def __init__(self, name: str, message: str, *hints: str) -> None:
+        super().__init__(Reason.MISMATCH, message, *hints)
+        self.name = name
+
+
 class FailedAfterChange(ProbeError):
     """A probe that is required or was running failed when it was too late to refuse. Other probes have changed."""
 

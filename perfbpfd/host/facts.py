@@ -15,7 +15,7 @@ from perfbpfd.host.kallsyms import Kallsyms
 from perfbpfd.host.reading import names_in, read_if_allowed, read_public, status_of
 from perfbpfd.host.survey import Found, KnownInodes, Survey
 from perfbpfd.host.tracefs import Format, parse_format
-from perfbpfd.kernel import cpus
+from perfbpfd.kernel import cpus, features
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.language.types import BUILTIN_INTS, Struct, Type
 
@@ -168,6 +168,11 @@ class Facts:
         base = self.btf()
         return Btf.read(folder / module, base) if base else None
 
+    def has_name(self, name: str) -> bool:
+        """Whether any type, field, argument or constant of the kernel or of a loaded module has this name."""
+        folder, wanted = self.root / "sys/kernel/btf", b"\0" + name.encode() + b"\0"
+        return any(wanted in (read_public(folder / module) or b"") for module in ("vmlinux", *self.btf_modules))
+
     @cached_property
     def counts_skipped_hits(self) -> bool:
         """Whether the kernel counts the hits for which it skips a kprobe or tracepoint program.
@@ -205,6 +210,15 @@ class Facts:
     @cached_property
     def has_uprobe_multi(self) -> bool:
         return self._has_field("struct bpf_uprobe_multi_link")
+
+    @cached_property
+    def has_trampolines(self) -> bool:
+        """Whether ftrace can call a BPF trampoline directly, as fentry and fexit need."""
+        return self.symbols.first_named("register_ftrace_direct") is not None
+
+    def allows_fexit(self, btf_id: int, module: str, must_attach: bool) -> bool:
+        """Whether the kernel takes an fexit program for a function. For one who may not ask, it is taken to."""
+        return self.root != Path("/") or features.allows_fexit(btf_id, module, must_attach)
 
     @cached_property
     def preempts_kernel_code(self) -> bool:

@@ -11,12 +11,12 @@ import re
 from collections.abc import Iterator
 from ctypes import addressof, sizeof
 from dataclasses import field
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.kernel import bpf_structs as structs
 from perfbpfd.kernel.instructions import INSTRUCTION_SIZE
-from perfbpfd.kernel.structs import KernelStruct
+from perfbpfd.kernel.structs import KernelStruct, u32
 from perfbpfd.kernel.syscalls import Handle, syscall
 
 # enum bpf_map_type
@@ -118,7 +118,6 @@ _MODULE_NAME_SIZE = 64
 _BATCH_BYTES = 1 << 15
 # A batch must have room for all the keys of one bucket of a hash map.
 _LARGEST_BUCKET = 32
-_ONE_UNLESS_ZERO = bytes([0] + [1] * 255)
 
 Buffer = ctypes.Array[ctypes.c_char]
 Info = TypeVar("Info", bound=KernelStruct)
@@ -145,14 +144,6 @@ def fill_info(handle: Handle, info: Info) -> Info:
     return info
 
 
-def _nonzero_values(values: bytes, size: int) -> Iterator[int]:
-    """The positions of those that are not all zeros, among values of one size that lie end to end."""
-    flags, position = values.translate(_ONE_UNLESS_ZERO), -1
-    while (offset := flags.find(1, (position + 1) * size)) >= 0:
-        position = offset // size
-        yield position
-
-
 @frozen
 class MapSpec:
     """The shape of a map."""
@@ -170,7 +161,10 @@ class MapSpec:
 
 
 class Map:
-    """An open map. `value_size` is what a lookup returns: for a per-CPU map, a padded value for each possible CPU."""
+    """An open map. `value_size` is what a lookup returns: for a per-CPU map, a padded value for each possible CPU.
+
+    Its calls on entries make the kernel skip probes meanwhile, so a running probe's go through host/quiet_maps.py.
+    """
 
     def __init__(self, spec: MapSpec, handle: Handle, cpus: int) -> None:
         self.spec = spec
@@ -248,7 +242,7 @@ class Map:
         return True
 
     def is_empty(self) -> bool:
-        """Whether it has no key. Unlike a walk with `items`, this does not make the kernel skip probes meanwhile."""
+        """Whether it has no key."""
         # The kernel writes the first key to where other commands have their value.
         first_key = buffer(self.spec.key_size)
         try:
@@ -257,13 +251,9 @@ class Map:
             return True
         return False
 
-    def items(self, skip_unused: bool = False) -> Iterator[tuple[bytes, bytes]]:
-        """All keys with their values. Batches go bucket by bucket, so the walk ends even while keys come and go.
-
-        `skip_unused` leaves out the entries of an array that are all zeros, at next to no cost for each.
-        """
+    def items(self) -> Iterator[tuple[bytes, bytes]]:
+        """All keys with their values. Batches go bucket by bucket, so the walk ends even while keys come and go."""
         key_size, value_size = self.spec.key_size, self.value_size
-        skips_zeros = skip_unused and self.spec.type in ARRAYS
         batch_size = min(self.spec.entries, max(_BATCH_BYTES // (key_size + value_size), _LARGEST_BUCKET))
         keys, values = buffer(key_size * batch_size), buffer(value_size * batch_size)
         cursor = buffer(max(key_size, 8))
@@ -280,7 +270,7 @@ class Map:
             attr.in_batch = addressof(cursor)
             raw_keys = ctypes.string_at(keys, attr.count * key_size)
             raw_values = ctypes.string_at(values, attr.count * value_size)
-            for n in _nonzero_values(raw_values, value_size) if skips_zeros else range(attr.count):
+            for n in range(attr.count):
                 yield (
                     raw_keys[n * key_size : (n + 1) * key_size],
                     raw_values[n * value_size : (n + 1) * value_size],
@@ -363,13 +353,23 @@ def link_to_interface(index: int, attach_type: int, program: Handle) -> Handle:
     return create_link(structs.LinkCreateAttr(prog_fd=program.fd, target_ifindex=index, attach_type=attach_type))
 
 
+def link_iterator(program: Handle, over: Handle | structs.IteratedTasks) -> Handle:
+    """Tie an iterator's program to a map, or to some tasks."""
+    info = u32(over.fd) if isinstance(over, Handle) else over
+    attr = structs.IteratorLinkAttr(prog_fd=program.fd, attach_type=TRACE_ITER)
+    attr.iter_info, attr.iter_info_len = addressof(info), sizeof(info)
+    return create_link(attr)
+
+
+def open_iterator(link: Handle) -> BinaryIO:
+    """A file with what an iterator's program writes in one pass."""
+    return open(_bpf(CMD_ITER_CREATE, structs.IteratorAttr(link_fd=link.fd)), "rb", buffering=_BATCH_BYTES)
+
+
 def iterate(program: Handle, pid: int = 0) -> bytes:
     """What an iterator over tasks writes for one process, or for all. Before Linux 6.1, a `pid` gives E2BIG."""
-    tasks = structs.IteratedTasks(pid=pid)
-    attr = structs.IteratorLinkAttr(prog_fd=program.fd, attach_type=TRACE_ITER)
-    attr.iter_info, attr.iter_info_len = addressof(tasks), sizeof(tasks)
-    with create_link(attr) as link, Handle(_bpf(CMD_ITER_CREATE, structs.IteratorAttr(link_fd=link.fd))) as output:
-        return b"".join(iter(lambda: os.read(output.fd, _BATCH_BYTES), b""))
+    with link_iterator(program, structs.IteratedTasks(pid=pid)) as link, open_iterator(link) as output:
+        return output.read()
 
 
 def load_btf(raw: bytes) -> Handle:

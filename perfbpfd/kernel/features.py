@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 
 from perfbpfd.kernel import bpf
@@ -30,4 +31,22 @@ def has_atomics() -> bool:
         if error.errno in (errno.EINVAL, ENOTSUPP):
             return False
         raise
+    return True
+
+
+def allows_fexit(btf_id: int, module: str, must_attach: bool) -> bool:
+    """Whether a program may be loaded for the return of a function and, with `must_attach`, also be attached.
+
+    A failure that says nothing of the function, such as a lack of privilege, is left for the real program to meet.
+    """
+    code = instruction(Opcode.MOVE, _RESULT_REGISTER) + instruction(Opcode.EXIT)
+    try:
+        with contextlib.ExitStack() as stack:
+            target = {"expected_attach_type": bpf.TRACE_FEXIT, "attach_btf_id": btf_id}
+            target["attach_btf_obj_fd"] = stack.enter_context(bpf.module_btf(module)).fd if module else 0
+            program = stack.enter_context(bpf.load_program(bpf.PROG_TRACING, code, "pb_fexit", b"GPL", **target))
+            if must_attach:
+                bpf.open_raw_tracepoint(program, None).close()
+    except OSError as error:
+        return error.errno not in (errno.EINVAL, errno.ENOENT, errno.EOPNOTSUPP, ENOTSUPP)
     return True

@@ -43,6 +43,7 @@ class Opcode(enum.IntEnum):
     # These two compare registers.
     JUMP_IF_SAME, JUMP_IF_GREATER = 0x1D, 0x2D
     JUMP_IF_AT_LEAST = 0x35
+    JUMP_IF_ANY_BIT = 0x45
     JUMP_UNLESS_EQUAL = 0x55
     LOAD_32 = 0x61
     STORE_CONSTANT_32 = 0x62
@@ -66,11 +67,17 @@ class Atomic(enum.IntEnum):
 
 
 class Helper(enum.IntEnum):
-    """The kernel's functions that the code before a program calls, by their numbers in enum bpf_func_id."""
+    """The kernel's functions that perfbpfd's hand-written code calls, by their numbers in enum bpf_func_id."""
 
+    MAP_LOOKUP = 1
+    MAP_UPDATE = 2
+    MAP_DELETE = 3
     TIME = 5
     TAIL_CALL = 12
     PID_AND_TID = 14
+    READ_KERNEL = 113
+    SEQ_WRITE = 127
+    TYPED_TASK = 158
 
 
 def instruction(opcode: int, destination: int = 0, source: int = 0, offset: int = 0, constant: int = 0) -> bytes:

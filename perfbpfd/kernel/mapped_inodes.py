@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.instructions import Opcode, assemble
+from perfbpfd.kernel.instructions import Helper, Opcode, assemble
 from perfbpfd.kernel.syscalls import Handle
 
 # The function that stands for the iterator in BTF, and the fields whose offsets the program needs.
@@ -25,7 +25,6 @@ FIELDS = (
     "task_struct.tgid", "vm_area_struct.vm_start", "vm_area_struct.vm_file", "file.f_inode",
     "inode.i_ino", "inode.i_generation", "inode.i_sb", "super_block.s_dev",
 )  # fmt: skip
-_SEQ_WRITE = 127
 _RESULT, _FIRST, _SECOND, _THIRD, _CONTEXT, _STRUCT, _FRAME = 0, 1, 2, 3, 6, 7, 10
 # struct bpf_iter__task_vma
 _META, _TASK, _MAPPING = 0, 8, 16
@@ -81,7 +80,7 @@ def load(iterator_id: int, offsets: Mapping[str, int]) -> Handle:
         (Opcode.COPY, _SECOND, _FRAME),
         (Opcode.ADD, _SECOND, 0, 0, -_RECORD.size),
         (Opcode.MOVE, _THIRD, 0, 0, _RECORD.size),
-        (Opcode.CALL, 0, 0, 0, _SEQ_WRITE),
+        (Opcode.CALL, 0, 0, 0, Helper.SEQ_WRITE),
         "end",
         (Opcode.MOVE, _RESULT),
         (Opcode.EXIT,),

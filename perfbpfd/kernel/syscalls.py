@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+from collections.abc import Callable
 
 from perfbpfd.base.errors import HostError
 
@@ -25,11 +26,18 @@ class Handle:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._companions: list[Callable[[], object]] = []
+
+    def closes_with(self, close: Callable[[], object]) -> None:
+        """Have something else closed when this is."""
+        self._companions.append(close)
 
     def fileno(self) -> int:
         return self.fd
 
     def close(self) -> None:
+        while self._companions:
+            self._companions.pop()()
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)

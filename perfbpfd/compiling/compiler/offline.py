@@ -74,7 +74,7 @@ class _OfflineScope(Scope):
             return self._decoded(name, syntax.Term("task"))
         bare = self.on_trial()
         bare.types = _UnknownTypes(is_bare=True)
-        if name not in ("function", "ustack"):
+        if name not in ("function", "ustack", "in_interrupt"):
             with contextlib.suppress(Problem):
                 return Scope.term(bare, name)
         raise _NeedsKernel

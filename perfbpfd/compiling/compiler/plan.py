@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field, replace
 from types import MappingProxyType
+from typing import TypeGuard
 
-from perfbpfd.base.errors import HostError, ProbeError, ProbeState, Reason
+from perfbpfd.base.errors import HostError, ProbeError, ProbeState, Reason, UnknownName, mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.cautions import cautions
 from perfbpfd.compiling.compiler.description import ArenaDescription, MapId, RecordFormat, Run
@@ -84,8 +85,6 @@ class Plan:
     filter_table: tuple[int, ...] = ()
     # For a probe with two hooks, the C of the program that closes abandoned starts.
     sweeper: str | None = None
-    # The kernel may skip the return of a call whose entry it has shown.
-    loses_returns: bool = False
     watches: Watches | None = None
     # For each watch, where the addresses of its counters go in the arena.
     counter_addresses: tuple[Run, ...] = ()
@@ -127,8 +126,9 @@ class Plan:
 
     @property
     def sites(self) -> list[SiteHooks]:
-        """The groups that the probe's targets matched, which is all but a skip detector."""
-        return [group for group in self.groups if group.hooks[0].point is not SKIP_DETECTOR_POINT]
+        """The groups that the probe's targets matched, which is all but a skip detector and the twins of others."""
+        groups = (group for group in self.groups if group.hooks[0].point is not SKIP_DETECTOR_POINT)
+        return [group for group in groups if not group.hooks[0].point.is_twin]
 
     @property
     def chosen(self) -> tuple[str, ...]:
@@ -172,7 +172,6 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
         arena=compiled.layout.description,
         filter_table=compiled.layout.table.words,
         sweeper=compiled.sweeper,
-        loses_returns=sites[0][0].loses_returns,
         wall_clock_offset=compiled.layout.arena.word("wall_clock_offset"),
         watches=compiled.watches,
         counter_addresses=counter_addresses(compiled.layout.arena),
@@ -224,6 +223,14 @@ def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
     return ProbeError(reason, "none of the targets under `any` works here", *causes)
 
 
+def _is_misspelt(error: ProbeError, spec: ProbeSpec, facts: Facts) -> TypeGuard[UnknownName]:
+    """Whether an alternative of `any` was passed over for a name that no kernel is likely to have."""
+    if not isinstance(error, UnknownName) or any(sources()[each.source].is_in_user_code for each in spec.targets):
+        return False
+    is_declared = any(error.name in each.other_kernels for hook in spec.hooks for each in hook.alternatives)
+    return not is_declared and facts.btf() is not None and not facts.has_name(error.name)
+
+
 def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
     """Raise ProbeError if the processes that `only` names cannot be found on this host."""
     if spec.only is None or not any(sources()[targets.source].is_in_user_code for targets in spec.targets):
@@ -271,6 +278,9 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})
                 raise error.at(spec.place, spec.name) from None
             errors.append(error)
         else:
+            if misspelt := next((error for error in errors if _is_misspelt(error, spec, facts)), None):
+                hint = f"no type of this kernel has that name; if another's does, add other_kernels: [{misspelt.name}]"
+                raise mismatch(misspelt.message, *misspelt.hints, hint).at(misspelt.place or spec.place, spec.name)
             return replace(made, spec=spec, choices=variant.choices).skipping(_unnamed_code(made))
     raise _no_alternative_works(errors).at(spec.place, spec.name)
 

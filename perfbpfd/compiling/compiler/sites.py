@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.compiler.siblings import tells_sites_apart, with_each_others_arguments
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.config.hook_checks import HookUse, hook_uses
@@ -89,7 +90,7 @@ def count_sites(sites: Iterable[tuple[str, AttachPoint]]) -> int:
 
     An event that is sampled on every CPU is one. So is a function of a binary, with all its places in all copies.
     """
-    listed = list(sites)
+    listed = [(function, point) for function, point in sites if not point.is_twin]
     by_name = {function for function, point in listed if point.sampled_cpu is not None or point.copy}
     return len(by_name) + sum(point.sampled_cpu is None and not point.copy for _, point in listed)
 
@@ -112,8 +113,11 @@ def _one_for_all(alike: Sequence[Placement]) -> Placement:
     return replace(first, site=replace(site, function=function))
 
 
-def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
-    """Find the sites of all the targets, each once. Returns that are hooked alone give a placement for each exit."""
+def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bool = False) -> Resolved:
+    """Find the sites of all the targets, each once. Returns that are hooked alone give a placement for each exit.
+
+    With `shares_arguments`, an expression may name an argument that only some of the sites have.
+    """
     at_point: dict[str, list[Placement]] = defaultdict(list)
     placements: list[Placement] = []
     skipped: list[Skipped] = []
@@ -139,6 +143,9 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted) -> Resolved:
         raise error.at(targets.place) from None
     warnings = tuple(warning for each in placements for warning in each.site.warnings)
     skipped += (Skipped(each.target, what) for each in placements for what in each.site.unseen)
+    if shares_arguments:
+        sites = with_each_others_arguments([each.site for each in placements])
+        placements = [replace(each, site=site) for each, site in zip(placements, sites, strict=True)]
     if wanted.returns is Returns.ALONE:
         placements = [at_exit for entry in placements for at_exit in entry.at_exits()]
     return Resolved(tuple(placements), warnings, tuple(skipped))
@@ -159,7 +166,9 @@ def resolve_hooks(spec: ProbeSpec, facts: Facts) -> tuple[Resolved, ...]:
     def resolve_hook(use: HookUse) -> Resolved:
         returns = Returns.PAIRED if pairs_by_call(spec) else alone_if(use.at_return)
         may_link = spec.multi_links and not (spec.until or spec.only or spec.profile)
-        wanted = Wanted(returns, frozenset(use.terms), spec.unsafe_returns, may_link, is_scoped=spec.only is not None)
-        return resolve(use.hook.targets, facts, wanted)
+        terms, is_scoped = frozenset(use.terms), spec.only is not None
+        wanted = Wanted(returns, terms, spec.unsafe_returns, may_link, is_scoped=is_scoped, is_generated=True)
+        is_in_kernel = not sources()[use.hook.targets.source].is_in_user_code
+        return resolve(use.hook.targets, facts, wanted, shares_arguments=is_in_kernel and tells_sites_apart(spec))
 
     return tuple(map(resolve_hook, hook_uses(spec)))

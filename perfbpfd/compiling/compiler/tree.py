@@ -17,6 +17,7 @@ from perfbpfd.probes.language.nodes import (
     KernfsNode,
     LoadString,
     Node,
+    OfTask,
     PodText,
     SavedBytes,
     Unambiguous,
@@ -108,6 +109,8 @@ class Subject:
 
     node: Node
     tests: tuple[Test, ...]
+    # Whether it passes if it is about the running task, and there is none: only `!=` and `!~` hold for nothing.
+    passes_without_task: bool = False
 
 
 # A clause holds when any test on any of its subjects does.
@@ -298,6 +301,10 @@ class CheckedProbe:
     @property
     def may_be_untyped(self) -> bool:
         return any(isinstance(part, Unambiguous) for part in self.parts())
+
+    @property
+    def may_lack_task(self) -> bool:
+        return any(isinstance(part, OfTask) for part in self.parts())
 
     @property
     def compares_pods(self) -> bool:

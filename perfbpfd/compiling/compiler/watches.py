@@ -65,7 +65,7 @@ def _watches(spec: ProbeSpec, points: Sequence[AttachPoint], facts: Facts) -> Sk
         watches = Watches(1, programs * facts.cpu_count + of_kprobes, has_kprobe_counters)
     else:
         # A kprobe that is skipped at an entry never sees the return, so its own counters do not matter here.
-        watches = Watches(programs, 2 * facts.cpu_count)
+        watches = Watches(len(points) if programs else 0, 2 * facts.cpu_count)
     if watches.counters > MOST_COUNTERS:
         return SkipPlan(unseen=(f"{_UNWATCHED} (it has too many hooks on too many CPUs to notice them)",))
     return SkipPlan(watches if watches.count and watches.counters else None)

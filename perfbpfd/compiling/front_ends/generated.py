@@ -9,7 +9,6 @@ from perfbpfd.compiling.compiler.plan import Plan
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.loaders.bytecode import Bytecode
 from perfbpfd.kernel.bpf import MapSpec
-from perfbpfd.probes.measures import measures
 from perfbpfd.reading.readers.shapes import MetricShape, generated_shapes
 from perfbpfd.running.parts.arena import ArenaMetrics, FilterTable, WallClock
 from perfbpfd.running.parts.base import Part
@@ -24,9 +23,8 @@ DEFAULT_TIMEOUT = 600.0
 
 
 def _timeout(plan: Plan) -> float | None:
-    """How long a start may wait. A call that is only counted, by hooks that miss no return, may take any time."""
-    is_timed = any(measures()[metric.measure.kind].times_calls for metric in plan.spec.metrics)
-    return plan.spec.timeout or (DEFAULT_TIMEOUT if is_timed or plan.loses_returns else None)
+    """How long a start may wait. A call from entry to return may take any time: its thread tells when it is over."""
+    return plan.spec.timeout or (DEFAULT_TIMEOUT if plan.spec.until else None)
 
 
 def parts_that_read(arena: ArenaDescription, specs: Mapping[int, MapSpec], shapes: Sequence[MetricShape]) -> list[Part]:

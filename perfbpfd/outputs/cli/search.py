@@ -22,7 +22,7 @@ from perfbpfd.probes.sources.tracepoint import describe_fields, module_of
 
 BUNDLED = "bundled"
 # These sources hook the same functions as a kprobe, so they share its list.
-_LISTED_UNDER = {"kretprobe": "kprobe", "fentry": "kprobe", "fexit": "kprobe"}
+_LISTED_UNDER = {"kretprobe": "kprobe", "fentry": "kprobe", "fexit": "kprobe", "function": "kprobe"}
 # The kernel generates functions with these names for its tracepoints and static calls.
 _GENERATED_PREFIXES = ("__traceiter_", "__probestub_", "__bpf_trace_", "perf_trace_", "trace_", "__SCT__")
 

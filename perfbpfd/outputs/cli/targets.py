@@ -12,7 +12,7 @@ from perfbpfd.base.errors import ConfigError, Problem
 from perfbpfd.base.text import is_glob
 from perfbpfd.probes import catalog
 from perfbpfd.probes.config.hooks import SOURCE_OPTIONS
-from perfbpfd.probes.config.include import bundled_node
+from perfbpfd.probes.config.include import bundled_nodes
 from perfbpfd.probes.config.load import load, load_text
 from perfbpfd.probes.config.names import name_problem
 from perfbpfd.probes.config.spec import Config
@@ -84,8 +84,8 @@ def event_options(shown: Sequence[str]) -> dict[str, Any]:
 
 
 def _narrowed(bundled_probe: str, filter_: str) -> str:
-    """A bundled probe's own filter, followed by the user's. Without its own, failed_opens would count every open."""
-    own = bundled_node(bundled_probe, []).value
+    """A bundled probe's own filter, followed by the user's. Without its own, runqueue_wait would time tasks that run."""
+    own = bundled_nodes(bundled_probe, [])[bundled_probe].value
     return f"{own['filter'].value}, {filter_}" if isinstance(own, dict) and "filter" in own else filter_
 
 

@@ -16,7 +16,7 @@ probes:
       until:
         # In Linux 7 the queue may stay throttled if one of its tasks is running. The first field is newer.
         any:
-          - {fentry: unthrottle_cfs_rq, when: args.cfs_rq.h_curr == 0}
+          - {fentry: unthrottle_cfs_rq, when: args.cfs_rq.h_curr == 0, other_kernels: [h_curr]}
           - {fentry: unthrottle_cfs_rq, when: args.cfs_rq.curr == 0}
           - {kprobe: unthrottle_cfs_rq, when: args.cfs_rq.curr == 0}
         filter: args.cfs_rq.throttled_clock != 0

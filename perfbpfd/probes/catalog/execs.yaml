@@ -1,5 +1,5 @@
 probes:
   execs:
     help: Programs started, by unit
-    tracepoint: sched:sched_process_exec
+    rawtracepoint: sched_process_exec
     labels: [unit]

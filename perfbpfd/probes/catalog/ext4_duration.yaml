@@ -1,15 +1,20 @@
 probes:
   ext4_duration:
-    help: Time that reads, writes, opens and syncs spend in ext4, by operation and unit
+    help: Time that calls to read, write, open and sync spend in ext4, by operation and unit
     hot: true
+    # A call that must not wait, and would have to, is made again.
     any:
-      - fentry: [ext4_file_read_iter, ext4_file_write_iter, ext4_file_open, ext4_sync_file]
-      # Only without fentry: these calls sleep, and a kretprobe misses returns once many are under way.
-      - kprobe: [ext4_file_read_iter, ext4_file_write_iter, ext4_file_open, ext4_sync_file]
+      - function: [ext4_file_read_iter, ext4_file_write_iter, ext4_file_open, ext4_sync_file, ext4_file_splice_read]
+        filter: errno(retval) != EAGAIN
+      # Before Linux 6.5, splice reads through the first.
+      - function: [ext4_file_read_iter, ext4_file_write_iter, ext4_file_open, ext4_sync_file]
+        filter: errno(retval) != EAGAIN
     labels:
       operation:
-        value: function
-        map: {ext4_file_read_iter: read, ext4_file_write_iter: write, ext4_file_open: open, ext4_sync_file: sync}
+        # An asynchronous call returns once its I/O has been submitted, so its time is not that of a read or a write.
+        value: 0 if errno(retval) == EIOCBQUEUED else function
+        map: {0: submit, ext4_file_write_iter: write, ext4_file_open: open, ext4_sync_file: sync}
+        default: read
       unit: unit
     latency:
       buckets: [10us, 100us, 250us, 1ms, 2.5ms, 10ms, 25ms, 100ms, 250ms, 1s, 10s]

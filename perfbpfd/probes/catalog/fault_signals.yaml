@@ -1,15 +1,21 @@
 probes:
   fault_signals:
-    help: Signals that mean a crash, by the process that gets them
-    rawtracepoint: signal_generate
-    # SIGILL, SIGABRT, SIGBUS, SIGFPE and SIGSEGV.
-    filter: args.sig == 4 || args.sig == 6 || args.sig == 7 || args.sig == 8 || args.sig == 11
+    help: Processes that crashed, by the signal that killed them
+    # The last thread of a process calls this as it exits, so a signal that was handled does not count.
+    any:
+      - function: disassociate_ctty
+        # SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS.
+        filter: >-
+          args.on_exit != 0,
+          task.signal.group_exit_code & 0x7f >= 4,
+          task.signal.group_exit_code & 0x7f <= 8 || task.signal.group_exit_code & 0x7f == 11
+          || task.signal.group_exit_code & 0x7f == 31
     labels:
-      signal: signal(args.sig)
-      comm: args.task.group_leader.comm
-      unit: unit(args.task)
+      signal: signal(task.signal.group_exit_code & 0x7f)
+      comm: task.group_leader.comm
+      unit: unit
     events:
-      signal: signal(args.sig)
-      pid: args.task.tgid
-      comm: args.task.group_leader.comm
-      unit: unit(args.task)
+      signal: signal(task.signal.group_exit_code & 0x7f)
+      pid: pid
+      comm: task.group_leader.comm
+      unit: unit

@@ -1,5 +1,6 @@
 probes:
   forks:
     help: New processes and threads, by the unit of their parent
-    tracepoint: sched:sched_process_fork
+    # Unlike sched_process_fork, this also fires for the threads of io_uring and vhost.
+    rawtracepoint: task_newtask
     labels: [unit]

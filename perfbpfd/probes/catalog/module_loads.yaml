@@ -1,11 +1,12 @@
 probes:
   module_loads:
     help: Kernel modules loaded, by name
-    tracepoint: module:module_load
+    any:
+      - {function: do_init_module, filter: retval == 0}
     labels:
-      module: {value: args.name, size: 63}
+      module: {value: args.mod.name, size: 63}
     events:
-      module: args.name
+      module: args.mod.name
       pid: pid
       comm: comm
       unit: unit

@@ -1,6 +1,6 @@
 probes:
   off_cpu:
-    help: Time from when a thread blocks until it runs again, if that is 1 ms or more, by unit and with its stacks
+    help: Time from when a program's thread blocks until it runs again, if that is 1 ms or more, by unit and with its stacks
     hot: true
     rawtracepoint: sched_switch
     # State 0 is TASK_RUNNING. A task without memory is exiting, or is the kernel's and sleeps for want of work.

@@ -1,6 +1,6 @@
 probes:
   packet_drops:
-    help: Packets that the kernel dropped, by reason and protocol
+    help: Packets that the kernel's network stack dropped, by reason and protocol
     rawtracepoint: kfree_skb
     labels:
       reason: args.reason

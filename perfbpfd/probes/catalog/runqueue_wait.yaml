@@ -10,5 +10,6 @@ probes:
     latency:
       key: [args.p]
       until: {rawtracepoint: sched_switch, key: [args.next]}
+      timeout: 24h
       buckets: [10us, 25us, 100us, 250us, 1ms, 2.5ms, 10ms, 25ms, 100ms, 1s]
     expire: 1h

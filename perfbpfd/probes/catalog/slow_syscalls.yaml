@@ -2,14 +2,14 @@ probes:
   slow_syscalls:
     help: System calls that took more than 10 ms, by call and unit, with their callers
     hot: true
-    tracepoint: raw_syscalls:sys_enter
+    rawtracepoint: sys_enter
     # These two never return.
     filter: syscall(args.id) != exit, syscall(args.id) != exit_group, latency > 10ms
     labels:
       syscall: syscall(args.id)
       unit: unit
     latency:
-      until: {tracepoint: raw_syscalls:sys_exit}
+      until: {rawtracepoint: sys_exit}
       buckets: [25ms, 100ms, 1s, 10s, 1m]
       exemplar: [pid, comm]
       timeout: 2400h

@@ -1,16 +1,21 @@
 probes:
   tcp_accept_wait:
-    help: Time that established connections wait to be accepted, by port and by the unit that listens
-    kprobe: tcp_init_transfer
+    help: Time that established connections wait to be accepted, by port and by the unit that accepts them
+    function: tcp_init_transfer
     filter: args.bpf_op == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB
     labels:
       port: {value: args.sk.__sk_common.skc_num, map: {32768..65535: ephemeral}}
-      unit: unit(args.sk)
     latency:
       key: [args.sk]
       until:
         # The second hook closes the books on a connection that nobody accepts.
-        kprobe: [security_sock_graft, inet_csk_destroy_sock]
+        any:
+          # With Multipath TCP, what is accepted stands for the subflow that came first.
+          - function: [security_sock_graft, inet_csk_destroy_sock]
+            key: [args.sk.as(mptcp_sock).first if args.sk.sk_protocol == IPPROTO_MPTCP else args.sk]
+          - function: [security_sock_graft, inet_csk_destroy_sock]
         filter: function == security_sock_graft
+        labels: [unit]
+      timeout: 24h
       buckets: [100us, 1ms, 2.5ms, 10ms, 25ms, 100ms, 250ms, 1s, 2.5s, 10s]
     expire: 1h

@@ -13,9 +13,12 @@ probes:
         when: args.oldstate == TCP_SYN_SENT, args.newstate != TCP_SYN_SENT
         labels:
           result:
-            value: errno(args.sk.sk_err) if args.newstate == TCP_CLOSE else -1
-            # With no error, the program gave up first.
+            value: >-
+              -1 if args.newstate != TCP_CLOSE else -2 if args.sk.as(tcp_sock).segs_out == 0
+              else errno(args.sk.sk_err)
+            # With no error, the program gave up first. With no segment sent, there was no free port or no route.
             map: {-1: connected, OK: abandoned, ECONNREFUSED: refused, ETIMEDOUT: timeout}
             default: failed
+      timeout: 24h
       buckets: [100us, 250us, 1ms, 2.5ms, 10ms, 25ms, 100ms, 250ms, 1s, 2.5s, 10s, 60s]
     expire: 1h

@@ -1,6 +1,6 @@
 probes:
   tcp_resets_received:
-    help: TCP resets received, by the state of the connection and the unit that owns the socket
+    help: TCP connections and attempts that a reset from the peer ended, by their state and by the unit that owns the socket
     rawtracepoint: tcp_receive_reset
     labels:
       state:

@@ -13,8 +13,6 @@ def _about_part(part: syntax.Expr) -> Iterator[str]:
     match part:
         case syntax.Binary(operator="/" | "%", right=syntax.Constant(number=0)):
             yield f"{part} divides by zero, so it never has a value"
-        case syntax.Index(base=syntax.Argument(name="argv") | syntax.Member(name="argv")) if part.position:
-            yield f"{part} may lie past the last argument, and read the environment; use argv({part.base})"
 
 
 def _share_a_hook(start: HookSpec, end: HookSpec) -> bool:

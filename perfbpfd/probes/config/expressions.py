@@ -95,7 +95,8 @@ def _term(name: str) -> ast.Term:
 
 def _is_name_of_constant(name: str) -> bool:
     """The kernel writes its constants in capitals. PID is more likely a term in the wrong case."""
-    return name.isupper() and name.lower() not in KNOWN_TERMS
+    has_prefix_in_capitals = re.match(r"[A-Z]+_", name) is not None
+    return (name.isupper() or has_prefix_in_capitals) and name.lower() not in KNOWN_TERMS
 
 
 def _compared_with_word(left: ast.Expr, operator: str, word: ast.Constant) -> ast.Comparison:

@@ -57,6 +57,10 @@ _READING_OPTIONS = {
     "labels": Option(LABELS, "A list of terms, or a map of names to expressions"),
 }
 _WHEN = Option(_FILTER, "Which hits are ends; the others leave the start waiting")
+_OTHER_KERNELS = Option(
+    shapes.one_or_more(shapes.pattern("the name of a field or a constant", r"\w{1,200}"), MAX_ALTERNATIVES),
+    "Names that this alternative uses and that only some kernels have, so that they are not taken for misspelt",
+)
 ANY = "any"
 # A hook has exactly one of these keys.
 HOOK_KINDS = (*SOURCE_OPTIONS, ANY)
@@ -67,7 +71,7 @@ def _any_option(**further: Option) -> Option:
     targets = {
         name: Option(_listed_targets_shape(sources()[name]), option.help) for name, option in SOURCE_OPTIONS.items()
     }
-    alternative = shapes.record({**targets, **_READING_OPTIONS, "key": KEY, **further})
+    alternative = shapes.record({**targets, **_READING_OPTIONS, "key": KEY, "other_kernels": _OTHER_KERNELS, **further})
     help_ = "In place of a source: the first of these that works, each a source with its own filter, labels and key"
     return Option(shapes.list_of(alternative, MAX_ALTERNATIVES, least=1), help_)
 
@@ -127,6 +131,7 @@ def _alternative(settings: Settings, shared: Settings, shared_key: tuple[Expr, .
         filter_place=_place_of("filter", settings, shared),
         when=_joined_filter("when", settings, shared),
         when_place=_place_of("when", settings, shared),
+        **settings.pick("other_kernels"),
     )
 
 

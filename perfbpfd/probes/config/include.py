@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from perfbpfd.base import shapes
@@ -14,6 +14,8 @@ from perfbpfd.probes.config.metrics import RECORDING_OPTIONS
 from perfbpfd.probes.config.probe import KINDS
 from perfbpfd.probes.config.top_level import TOP_OPTIONS
 
+_SHARED_WITH_COMPANIONS = ("filter", "labels", "only", "max_series", "expire", "max_rate", "required")
+
 
 def expand_default(names: Iterable[str]) -> list[str]:
     """The probes that these names stand for, each once."""
@@ -23,12 +25,32 @@ def expand_default(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(expanded))
 
 
-def bundled_node(name: str, problems: list[Problem]) -> Node:
-    """A bundled probe's options, as its file in the catalog gives them."""
+def bundled_nodes(name: str, problems: list[Problem]) -> dict[str, Node]:
+    """The options of a bundled probe and then of its companions, as its file in the catalog gives them."""
     path = catalog.bundled()[name]
     root = yamlfile.parse(path.read_bytes(), str(path), problems)
-    node: Node = shapes.read_record(TOP_OPTIONS, root, problems).values["probes"][name]
-    return node
+    nodes: dict[str, Node] = shapes.read_record(TOP_OPTIONS, root, problems).values["probes"]
+    return nodes
+
+
+def _for_companion(of_leader: Node | None, own: Node | None) -> Node | None:
+    """The user's entry for a companion, with those options of its leader's entry that hold for both."""
+    if not (of_leader and isinstance(of_leader.value, dict)) or (own and not isinstance(own.value, dict | None)):
+        return own
+    shared = {name: node for name, node in of_leader.value.items() if name in _SHARED_WITH_COMPANIONS}
+    return replace(own or of_leader, value=shared | (own.value if own and isinstance(own.value, dict) else {}))
+
+
+def with_users_entries(bundled: Mapping[str, Node], own: Mapping[str, Node]) -> dict[str, tuple[Node, Node | None]]:
+    """Each probe of one file in the catalog, with the user's entry for it.
+
+    A user who gives the first another source or measure has made another probe of it, which has no companions.
+    """
+    leader, *companions = bundled
+    entries = {leader: own.get(leader)}
+    if overridden_options(own.get(leader)).isdisjoint((*KINDS, *RECORDING_OPTIONS)):
+        entries |= {name: _for_companion(own.get(leader), own.get(name)) for name in companions}
+    return {name: (bundled[name], entry) for name, entry in entries.items()}
 
 
 def override(bundled: Node, own: Node | None) -> Node:

@@ -120,11 +120,13 @@ def _merge(roots: list[Node], problems: list[Problem]) -> Settings:
 def _read_probes(settings: Settings, problems: list[Problem]) -> tuple[ProbeSpec, ...]:
     """The included probes, followed by the user's own."""
     own: dict[str, Node] = settings.values["probes"]
-    included = include.expand_default(settings.values["include"])
-    bundled = {name: include.bundled_node(name, problems) for name in included}
-    if (owners := settings.values.get("owner_labels")) is not None:
-        bundled = {name: with_owner_labels(node, owners) for name, node in bundled.items()}
-    nodes = {name: include.override(node, own.get(name)) for name, node in bundled.items()}
+    included: dict[str, tuple[Node, Node | None]] = {}
+    for name in include.expand_default(settings.values["include"]):
+        bundled = include.bundled_nodes(name, problems)
+        if (owners := settings.values.get("owner_labels")) is not None:
+            bundled = {each: with_owner_labels(node, owners) for each, node in bundled.items()}
+        included |= include.with_users_entries(bundled, own)
+    nodes = {name: include.override(node, entry) for name, (node, entry) in included.items()}
     nodes |= {name: node for name, node in own.items() if name not in nodes}
     if len(nodes) > MAX_PROBES:
         first_too_many = list(nodes.values())[MAX_PROBES]
@@ -138,7 +140,7 @@ def _read_probes(settings: Settings, problems: list[Problem]) -> tuple[ProbeSpec
             problems.append(problem)
         if spec := read_probe(name, node, problems):
             if name in included:
-                spec = replace(spec, overrides=include.overridden_options(own.get(name)))
+                spec = replace(spec, overrides=include.overridden_options(included[name][1]))
             specs.append(spec)
     problems += names.collisions(specs)
     return tuple(specs)

@@ -74,7 +74,7 @@ OPTIONS = {
     "after_skip": Option(
         shapes.choice("lose", "record"), "What becomes of a start that waited while the kernel skipped a hook"
     ),
-    "timeout": Option(shapes.DURATION, "How long a start may wait for its end; 10m by default"),
+    "timeout": Option(shapes.DURATION, "How long a start may wait for its end; with `until`, 10m by default"),
     "max_pending": Option(shapes.whole(1, 1 << 20), "How many starts may wait at once"),
 }
 

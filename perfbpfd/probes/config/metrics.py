@@ -49,7 +49,7 @@ def _named_metrics(entries: Iterable[tuple[str, Settings, Place]], place: Place)
 
 
 _METRIC = shapes.either(shapes.record(_METRIC_OPTIONS), shapes.then(shapes.NOTHING, lambda _, place: Settings(place)))
-_METRICS = shapes.map_of(shapes.pattern(f"a metric's name: {NAME_HINT}", NAME), _METRIC, MAX_METRICS)
+_METRICS = shapes.map_of(shapes.pattern(f"a metric's name: {NAME_HINT}", f"({NAME})?"), _METRIC, MAX_METRICS)
 # A probe has at most one of these keys.
 RECORDING_OPTIONS = {
     **MEASURE_OPTIONS,

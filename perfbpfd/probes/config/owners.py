@@ -9,19 +9,21 @@ from dataclasses import replace
 from perfbpfd.base.shapes import Node
 
 _UNIT = "unit"
+_WORD_UNIT = re.compile(rf"\b{_UNIT}\b")
 
 
 def _labels_with(labels: Node, owners: Sequence[str]) -> Node:
-    """The label is the term in a list, or in a map either that or the decoder of the same name."""
+    """The label is `unit`, or one such as `by_unit`. Its expression has the term or the decoder of that name."""
     if isinstance(labels.value, list):
         labels = replace(labels, value={str(term.value): term for term in labels.value})
     assert isinstance(labels.value, dict)
     changed: dict[str, Node] = {}
     for name, node in labels.value.items():
-        if name == _UNIT:
-            changed |= {owner: replace(node, value=owner + str(node.value).removeprefix(_UNIT)) for owner in owners}
-        else:
+        if name.rpartition("_")[2] != _UNIT:
             changed[name] = node
+            continue
+        for owner in owners:
+            changed[name.removesuffix(_UNIT) + owner] = replace(node, value=_WORD_UNIT.sub(owner, str(node.value)))
     return replace(labels, value=changed)
 
 
@@ -36,7 +38,7 @@ def with_owner_labels(node: Node, owners: Sequence[str]) -> Node:
         if name == "labels":
             options[name] = _labels_with(child, owners)
         elif name == "help":
-            options[name] = replace(child, value=re.sub(rf"\b{_UNIT}\b", "owner", str(child.value)))
+            options[name] = replace(child, value=_WORD_UNIT.sub("owner", str(child.value)))
         else:
             options[name] = with_owner_labels(child, owners)
     return replace(node, value=options)

@@ -79,6 +79,8 @@ class HookSpec:
     when: Filter = ()
     events: tuple[Column, ...] = ()
     when_place: Place = field(default=NOWHERE, compare=False)
+    # Only in an alternative: names that it uses, and that only some kernels have.
+    other_kernels: tuple[str, ...] = ()
 
     @property
     def all_targets(self) -> tuple[Targets, ...]:
@@ -95,7 +97,7 @@ class HookSpec:
 class MetricSpec:
     """One metric of a probe. Its labels are the probe's, followed by its own.
 
-    `name` is added to the probe's name in the metric's; it is empty for a probe's only metric.
+    `name` is added to the probe's name in the metric's; it may be empty, as for a probe's only metric.
     """
 
     measure: MeasureSpec = field(default_factory=MeasureSpec)

@@ -47,6 +47,8 @@ def _hook_choices(number: int, hook: HookSpec) -> list[tuple[HookSpec, Choice | 
     """The alternatives of either form of `any`, or else the hook as it is."""
     if not hook.alternatives:
         return [(replace(hook, targets=targets), choice) for targets, choice in _target_choices(number, hook.targets)]
+    if len(hook.alternatives) == 1:
+        return [(hook.alternatives[0], None)]
     sources_differ = len({each.targets.source for each in hook.alternatives}) > 1
     all_targets = hook.all_targets
     choices: list[tuple[HookSpec, Choice | None]] = []

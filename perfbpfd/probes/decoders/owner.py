@@ -1,4 +1,4 @@
-"""cgroup(), unit(), pod() and their like: who owns a task, a socket or a cgroup.
+"""cgroup(), unit(), pod() and their like: who owns a task, a socket, a page, a bio or a cgroup.
 
 The key holds the cgroup's id. The program writes down the path when it first meets an id,
 so the name is known even if the cgroup is gone before anybody looks.
@@ -13,10 +13,11 @@ from dataclasses import replace
 from perfbpfd.base.errors import mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.probes.decoders.base import Decoder
+from perfbpfd.probes.decoders.page import head_of
 from perfbpfd.probes.decoders.string import ANY_STRING, STRING_TYPE, Text
 from perfbpfd.probes.language import cgroups, nodes, pods
-from perfbpfd.probes.language.access import Types, member, offset_of
-from perfbpfd.probes.language.types import UINT64, Struct, pointed_to
+from perfbpfd.probes.language.access import Types, member, offset_of, struct_named
+from perfbpfd.probes.language.types import UINT64, Struct, pointed_to, pointer_to
 from perfbpfd.probes.language.values import Names, Printer, Shown, Topic, Value
 
 # The members that lead from each kind of struct to its cgroup.
@@ -24,9 +25,10 @@ _ROUTES = {
     "cgroup": (),
     "task_struct": ("cgroups", "dfl_cgrp"),
     "css_set": ("dfl_cgrp",),
-    "sock": ("sk_cgrp_data", "cgroup"),
 }
 _UNKNOWN = "[unknown]"
+# The lowest bits of a page's memcg_data, which are set if the kernel uses the page for itself.
+_MEMCG_FLAGS = 3
 _CONTAINER = re.compile(r"(?:^|/)(?![\w-]*conmon-)(?:[\w.:-]*[-:])?([0-9a-f]{64})(?:\.scope)?(?=/|$)")
 _POD = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12}|[0-9a-f]{32})")
 
@@ -134,22 +136,64 @@ class CgroupPath(Text):
         return super().encode(cgroups.from_root(word)).removesuffix(b"\0")
 
 
-def _cgroup_of(value: Value) -> Value:
-    """The `struct cgroup` that owns a task, a socket or a controller's state."""
+def _cgroup_of(types: Types, value: Value) -> Value:
+    """The `struct cgroup` that owns a task, a socket, a page, a bio or a controller's state."""
     holder = pointed_to(value.type)
     if isinstance(holder, Struct):
         if holder.name in _ROUTES:
             for name in _ROUTES[holder.name]:
                 value = member(value, name)
             return value
+        if holder.name == "sock":
+            return _cgroup_of_socket(holder, value)
+        if holder.name in ("page", "folio"):
+            return _cgroup_of(types, _memcg_of_page(types, value))
+        if holder.name == "bio":
+            return _cgroup_of(types, member(member(value, "bi_blkg"), "blkcg"))
         if holder.member("css"):
             return _cgroup_of_controller(member(value, "css"))
         if holder.name == "cgroup_subsys_state":
             return _cgroup_of_controller(value)
     raise mismatch(
         f"a value of type {value.type.spelling} has no owner",
-        "give a pointer to a task, a socket, a cgroup, or a controller's state such as a mem_cgroup",
+        "give a pointer to a task, a socket, a page, a bio, a cgroup, or a controller's state such as a mem_cgroup",
     )
+
+
+def _cgroup_of_socket(holder: Struct, value: Value) -> Value:
+    """The cgroup that opened a socket or its listener. For systemd's own, it is that of the task that accepted it.
+
+    A listener that systemd has opened for a service lies right below the root, in init.scope. The kernel charges a
+    connection's memory to whoever accepts it, which is then a deeper cgroup.
+    """
+    socket = Value(value.type, nodes.Bound())
+    opener = member(member(socket, "sk_cgrp_data"), "cgroup")
+    if not holder.member("sk_memcg"):
+        return Value(opener.type, nodes.Let(value.word, opener.word))
+    memcg = member(socket, "sk_memcg")
+    charged = member(member(memcg, "css"), "cgroup")
+    is_deeper = nodes.Operation(nodes.Operator.LESS, nodes.Literal(1), member(charged, "level").word)
+    owner = charged.word
+    for condition in (
+        nodes.equals(member(member(charged, "root"), "hierarchy_id").word, 0),
+        is_deeper,
+        memcg.word,
+        nodes.equals(member(opener, "level").word, 1),
+    ):
+        owner = nodes.Choice(condition, owner, opener.word)
+    return Value(opener.type, nodes.Let(value.word, owner))
+
+
+def _memcg_of_page(types: Types, value: Value) -> Value:
+    """The mem_cgroup to which a page of a file or of a process is charged. It fails for any other page."""
+    head = Value(pointer_to(struct_named(types, "page")), head_of(types, value.word))
+    owner = nodes.Let(
+        member(head, "memcg_data").word, nodes.FailUnlessZero(nodes.masked(nodes.Bound(), _MEMCG_FLAGS), nodes.Bound())
+    )
+    # Since each node has its own obj_cgroup, all pages point to one of those.
+    if struct_named(types, "mem_cgroup_per_node").member("objcg"):
+        return member(Value(pointer_to(struct_named(types, "obj_cgroup")), owner), "memcg")
+    return Value(pointer_to(struct_named(types, "mem_cgroup")), owner)
 
 
 def _cgroup_of_controller(state: Value) -> Value:
@@ -168,7 +212,7 @@ class _Capture:
 
     def __call__(self, types: Types, value: Value) -> Value:
         cgroup = nodes.KernfsNode(
-            member(_cgroup_of(value), "kn").word,
+            member(_cgroup_of(types, value), "kn").word,
             id_offset=offset_of(types, "kernfs_node", "id"),
             parent_offset=offset_of(types, "kernfs_node", "parent", "__parent"),
             name_offset=offset_of(types, "kernfs_node", "name"),

@@ -1,4 +1,7 @@
-"""peer(), local(), peer_port() and local_port(): the two ends of a socket of either family."""
+"""peer(), local(), peer_port() and local_port(): the two ends of a socket of either family.
+
+side() and service_port() say which end of a TCP connection has dialled the other.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +19,11 @@ from perfbpfd.probes.decoders.inet import (
     ipv4_at,
     ipv6_at,
 )
-from perfbpfd.probes.decoders.plain import Number
+from perfbpfd.probes.decoders.plain import Named, Number
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Types, member, offset_of, struct_named
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.probes.language.nodes import Bound, Load, Operation, Operator
+from perfbpfd.probes.language.nodes import Bound, Choice, Load, Operation, Operator
 from perfbpfd.probes.language.types import BUILTIN_INTS, Int, Opaque, Pointer, Struct, Type, pointed_to
 from perfbpfd.probes.language.values import Names, Shown, Value
 
@@ -99,6 +102,35 @@ class _Port:
         return Value(_PORT, nodes.Let(_sock_of(value), nodes.FailUnlessZero(is_other, port)))
 
 
+def _was_accepted(types: Types) -> nodes.Word:
+    """Other than 0 if the TCP socket that is bound came from a listener.
+
+    It then has its listener's backlog. That may be 0, but the kernel also notes the interface on which the connection
+    came, in a field that otherwise serves only for multicast.
+    """
+
+    def field(struct: str, name: str, size: int = 4, holder: nodes.Word | None = None) -> nodes.Word:
+        return Load(nodes.plus(holder or Bound(), offset_of(types, struct, name)), size)
+
+    interface = field("inet_sock", "mc_index")
+    if struct_named(types, "inet_sock").member("pinet6"):
+        of_ipv6 = field("inet_sock", "pinet6", WORD)
+        either = Operation(Operator.OR, interface, field("ipv6_pinfo", "mcast_oif", holder=of_ipv6))
+        interface = Choice(of_ipv6, either, interface)
+    return Choice(field("sock", "sk_max_ack_backlog"), nodes.Literal(1), interface)
+
+
+def _side(types: Types, value: Value) -> Value:
+    return Value(_PORT, nodes.Let(_sock_of(value), nodes.equals(_was_accepted(types), 0)))
+
+
+def _service_port(types: Types, value: Value) -> Value:
+    """Unlike skc_num, inet_sport stays when a connection closes."""
+    own = nodes.plus(Bound(), offset_of(types, "inet_sock", "inet_sport"))
+    port = Load(Choice(_was_accepted(types), own, _field(types, "skc_dport")), _PORT.size)
+    return Value(_PORT, nodes.Let(_sock_of(value), nodes.SwapBytes16(port)))
+
+
 _SHARED_BITS = 0xFFFF ^ socket.AF_INET ^ socket.AF_INET6
 _IPV4 = nodes.Literal(int(socket.AF_INET))
 _ANY_PORT = Value(_PORT, nodes.Literal(0))
@@ -127,4 +159,6 @@ DECODERS = [
         prints_names=False,
         any_result=_ANY_PORT,
     ),
+    Decoder("side", Named((("server", 0), ("client", 1))), _side, reads_memory=True, any_result=_ANY_PORT),
+    Decoder("service_port", Number(), _service_port, reads_memory=True, prints_names=False, any_result=_ANY_PORT),
 ]

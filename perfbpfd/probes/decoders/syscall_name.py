@@ -11,7 +11,7 @@ from perfbpfd.base.quantities import signed
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.decoders.base import Decoder
 from perfbpfd.probes.language import nodes
-from perfbpfd.probes.language.access import Types, need_number, offset_of
+from perfbpfd.probes.language.access import Types, need_number, offset_of, struct_named
 from perfbpfd.probes.language.types import INT64, UINT64, Struct
 from perfbpfd.probes.language.values import Names, Printer, Shown, Value
 
@@ -59,14 +59,20 @@ class Syscall(Printer):
         return next((number for number, name in self._of_32_bits().items() if name == word), None)
 
 
+def bit_of_32_bit_calls(types: Types) -> tuple[int, int]:
+    """Where a task says that it makes a 32-bit call: the offset of a word, and a bit in it. Raises ProbeError."""
+    # x86 has TS_COMPAT in `status`, and arm64 TIF_32BIT in `flags`.
+    field, bit = ("status", 1) if struct_named(types, "thread_info").member("status") else ("flags", 22)
+    return offset_of(types, "task_struct", "thread_info") + offset_of(types, "thread_info", field), bit
+
+
 def _capture(types: Types, value: Value) -> Value:
     """The number, with a bit that says whether the running task has made a 32-bit call."""
-    number, thread_info = need_number(value, "syscall()"), types.named("struct thread_info")
-    if not isinstance(thread_info, Struct):
+    number = need_number(value, "syscall()")
+    if not isinstance(types.named("struct thread_info"), Struct):
         return number
-    # x86 has TS_COMPAT in `status`, and arm64 TIF_32BIT in `flags`.
-    field, bit = ("status", 1) if thread_info.member("status") else ("flags", 22)
-    flags = nodes.TaskField(offset_of(types, "task_struct", "thread_info") + offset_of(types, "thread_info", field))
+    offset, bit = bit_of_32_bit_calls(types)
+    flags = nodes.TaskField(offset)
     mark = nodes.masked(nodes.shift_left(flags, 32 - bit), _OF_32_BITS)
     return Value(INT64 if number.signed else UINT64, nodes.Operation(nodes.Operator.OR, number.word, mark))
 

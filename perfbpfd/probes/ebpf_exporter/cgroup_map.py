@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping
 
 from perfbpfd.base.errors import ProbeError, Reason, mismatch
+from perfbpfd.host import quiet_maps
 from perfbpfd.host.cgroup_tree import CgroupTree
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle
@@ -37,7 +38,8 @@ class ChosenCgroups:
         self._wanted = wanted
         self._tree = tree
         # The last daemon's entries have no path here, so those whose cgroup has gone are the first to be removed.
-        self._paths = {int.from_bytes(key, "little"): b"" for key, _ in (self._map.items() if is_hash else ())}
+        stored = quiet_maps.items(self._map) if is_hash else ()
+        self._paths = {int.from_bytes(key, "little"): b"" for key, _ in stored}
         self.add(tree.walk())
 
     def _matches(self, path: bytes) -> bool:
@@ -61,7 +63,7 @@ class ChosenCgroups:
     def _entered(self, number: int) -> bool:
         """Try to put a cgroup into a hash, which may be full."""
         try:
-            self._map.update(number.to_bytes(WORD, "little"), _CHOSEN)
+            quiet_maps.editor(self._map).update(number.to_bytes(WORD, "little"), _CHOSEN)
         except OSError as error:
             if error.errno != errno.E2BIG:
                 raise
@@ -73,4 +75,4 @@ class ChosenCgroups:
         for number in [number for number, path in self._paths.items() if self._tree.id_of(path) != number]:
             del self._paths[number]
             if not self._wanted.is_storage:
-                self._map.delete(number.to_bytes(WORD, "little"))
+                quiet_maps.editor(self._map).delete(number.to_bytes(WORD, "little"))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from perfbpfd.base.errors import ProbeError, mismatch, suggest
+from perfbpfd.host import quiet_maps
 from perfbpfd.kernel import bpf
 from perfbpfd.outputs.export.metric_types import COUNTER, HISTOGRAM
 from perfbpfd.probes.ebpf_exporter.buckets import as_in_go
@@ -65,7 +66,7 @@ class MapSeries:
 
     def entries(self, table: bpf.Map, skip_unused: bool) -> Iterator[tuple[bytes, int]]:
         """Each key with its value: summed over CPUs, or once for each if the last label is `cpu`."""
-        for key, raw in table.items(skip_unused):
+        for key, raw in quiet_maps.items(table, skip_unused):
             values = memoryview(raw).cast("Q")
             for cpu, value in enumerate(values if self._is_by_cpu else [sum(values)]):
                 yield self._key_of(key, cpu), value

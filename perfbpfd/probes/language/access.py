@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from perfbpfd.base.errors import mismatch, suggest
+from perfbpfd.base.errors import UnknownName, mismatch, suggest
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.types import (
@@ -122,7 +122,7 @@ def member(base: Value, name: str) -> Value:
     found = holder.member(name)
     if found is None:
         names = (each.name for each in holder.members())
-        raise mismatch(f'{holder.spelling} has no field "{name}"', suggest(name, names))
+        raise UnknownName(name, f'{holder.spelling} has no field "{name}"', suggest(name, names))
     if isinstance(base.type, StructInPieces):
         return _member_in_pieces(base.type, found)
     if isinstance(base.type, StructInRegister):

@@ -73,6 +73,7 @@ class Fact(enum.Enum):
     SITE_ID = enum.auto()
     TASK_ADDRESS = enum.auto()
     TIME = enum.auto()
+    USER_REGISTERS = enum.auto()
     WALL_TIME = enum.auto()
 
 
@@ -109,6 +110,35 @@ class TaskField(Word):
 
     offset: int
     through: int | None = None
+
+
+@frozen
+class CpuField(Word):
+    """32 bits of this CPU's instance of one of the kernel's variables, which is given by its id in BTF."""
+
+    variable: int
+    offset: int
+
+
+class OwnInterrupt(enum.Enum):
+    """How a hook itself may interrupt the code that it is about."""
+
+    NONE = enum.auto()
+    # On x86-64, a kprobe's breakpoint passes for an NMI.
+    BREAKPOINT = enum.auto()
+    SAMPLE = enum.auto()
+
+
+@frozen
+class InInterrupt(Word):
+    """Other than 0 if the hooked code runs in a hardware interrupt or a softirq."""
+
+    # The kernel's preempt_count, and the first of its bits that count hardware interrupts.
+    count: TaskField | CpuField
+    hardirq_shift: int
+    # The count of softirqs, if the kernel keeps that apart.
+    softirqs: TaskField | None
+    own: OwnInterrupt
 
 
 @frozen
@@ -206,6 +236,30 @@ class FailUnlessZero(Word):
 
     guard: Word
     value: Word
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+@frozen
+class OfTask(Word):
+    """`value`, which is about the running task. It fails in an interrupt, where that task is a bystander."""
+
+    in_interrupt: InInterrupt
+    value: Word
+
+    @property
+    def can_fail_itself(self) -> bool:
+        return True
+
+
+@frozen
+class InVector(Word):
+    """The pointer at a position in a vector that ends in NULL. It is NULL if the vector ends before that."""
+
+    vector: Word
+    position: int
 
     @property
     def can_fail_itself(self) -> bool:
@@ -382,6 +436,8 @@ class UserStack(Word):
     pointers_at: tuple[int, ...]
     # In a return probe: the address of the function that has just returned, or 0 if that is not known.
     returned_from: Word | None
+    # Where this holds, the running task is a bystander, and the stack is sent empty.
+    in_interrupt: InInterrupt | None = None
 
     @property
     def can_fail_itself(self) -> bool:

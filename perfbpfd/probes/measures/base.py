@@ -22,7 +22,7 @@ class Measure:
     allows_negative = False
     # Whether the columns after the first are a value and its time, not totals.
     keeps_latest = False
-    # Whether it times how long a start waits for its end, so that a start that waits too long expires.
+    # Whether it times how long a start waits for its end.
     times_calls = False
 
     def columns(self, spec: MeasureSpec) -> int:

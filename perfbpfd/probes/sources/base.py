@@ -18,6 +18,7 @@ from perfbpfd.kernel import bpf
 from perfbpfd.kernel.multi_links import Places
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.probes.language.access import Operand, Types, TypesOfProgram, in_context
+from perfbpfd.probes.language.nodes import FailUnlessZero, Literal, Word
 from perfbpfd.probes.language.types import Type
 from perfbpfd.probes.language.values import Value
 
@@ -81,6 +82,10 @@ class AttachPoint:
     counts_misses: bool = False
     # It is a kprobe, for which the kernel counts further skips of its own.
     is_kprobe: bool = False
+    # It stands beside another point of the same function, for 32-bit callers. The two are one site in the limits.
+    is_twin: bool = False
+    # The program runs only if a bit is set in the running task: the offset of its 32-bit word, and its number.
+    task_bit: tuple[int, int] | None = None
     # What the program returns. On a shared event 0 would hide the hit from other perf users.
     verdict: int = 0
     # Where the program's own result counts: what it returns while it is switched off.
@@ -162,6 +167,10 @@ class Site:
     keeps_arguments: bool = False
     # Then its stack is the kernel's, and its result is an error only if it is negative.
     is_kernel_function: bool = False
+    # It may be hit in an interrupt, whose running task is a bystander.
+    may_interrupt: bool = False
+    # An interrupt of its own takes each sample, which is about the code that was interrupted.
+    is_sampled_by_interrupt: bool = False
     # In a binary: how far a variable lies from the site, or None if the binary has none of that name.
     distance_to: Callable[[str], int | None] | None = None
     program_types: TypesOfProgram | None = None
@@ -188,6 +197,8 @@ class Wanted:
     is_scoped: bool = False
     # A user's own program may read the registers of the arguments.
     reads_registers: bool = False
+    # The programs are generated, so they can be made to fit sites of other kinds than the source's own.
+    is_generated: bool = False
 
     @property
     def at_return(self) -> bool:
@@ -265,6 +276,16 @@ def unreadable(why: str) -> Operand:
         raise ProbeError(Reason.MISMATCH, why)
 
     return refuse
+
+
+def may_be_absent(value: Value, absent_as: int = 0) -> Value:
+    """A number that only some of a probe's sites have. At all of them it may fail, so that their layouts agree.
+
+    Where it is absent, `absent_as` is a number above 0 that tells it from the other values that are absent there.
+    """
+    if not isinstance(value.node, Word):
+        return value
+    return replace(value, node=FailUnlessZero(Literal(absent_as), Literal(0) if absent_as else value.node))
 
 
 def is_wide(pattern: str, sites: int, wanted: Wanted) -> bool:

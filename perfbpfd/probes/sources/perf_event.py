@@ -83,6 +83,11 @@ class _Event:
     def is_fault(self) -> bool:
         return self.name.endswith("-faults")
 
+    @property
+    def is_sampled_by_interrupt(self) -> bool:
+        """Whether it is a clock or the processor's. The kernel counts the other events where they happen."""
+        return self.name not in _SOFTWARE or self.name.endswith("-clock")
+
     def attr(self, sample_type: int) -> perf.Attr:
         if self.name in _SOFTWARE:
             type_, config = perf.TYPE_SOFTWARE, _SOFTWARE.index(self.name)
@@ -140,6 +145,10 @@ class PerfEvent(Source):
         # Other events leave a stale address in the sample, or none.
         if not (event.is_fault or event.precise) and (needy := [name for name in _OF_AN_ADDRESS if name in terms]):
             raise Problem(f"{event.name} has no {needy[0]}; only faults and precise events do", "sample minor-faults")
+        for name, term in event.asked_for(terms).items():
+            if event.name in _SOFTWARE and term.field in _FIELDS_OF_HARDWARE:
+                hint = "sample a precise event of the processor"
+                raise Problem(f"{event.name} has no {name}, which comes from hardware", hint)
         sample_types = {term.sample_type for term in event.asked_for(terms).values()}
         if {perf.SAMPLE_WEIGHT, perf.SAMPLE_WEIGHT_STRUCT} <= sample_types:
             raise Problem("a sample has either a weight or its three parts", "write weight1 in place of weight")
@@ -159,11 +168,6 @@ class PerfEvent(Source):
         sample_type = functools.reduce(operator.or_, (term.sample_type for term in asked.values()), 0)
         if not asked.keys().isdisjoint(_OF_AN_ADDRESS):
             sample_type |= perf.SAMPLE_ADDR
-        warnings = tuple(
-            f"{name} comes from hardware, so {event.name} always has the same"
-            for name, term in asked.items()
-            if event.name in _SOFTWARE and term.field in _FIELDS_OF_HARDWARE
-        )
         registers = CONVENTIONS[facts.machine]
         # The context is the registers, then the period, then the address.
         operands: dict[str, Operand] = {
@@ -177,7 +181,7 @@ class PerfEvent(Source):
             identity = f"{target}{cpu}" + (f" with {sample_type:#x}" if sample_type else "")
             opener = partial(perf.open_event, event.attr(sample_type), cpu)
             point = AttachPoint(identity, bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
-            return Site(event.name, point, terms=operands, warnings=warnings)
+            return Site(event.name, point, terms=operands, is_sampled_by_interrupt=event.is_sampled_by_interrupt)
 
         return Matches([site(cpu) for cpu in facts.online_cpus])
 

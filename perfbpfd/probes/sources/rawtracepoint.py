@@ -92,6 +92,7 @@ class RawTracepoint(Source):
             module=module,
             optional=optional,
             typed=signature is not None,
+            may_interrupt=True,
         )
 
 

@@ -1,9 +1,10 @@
-"""`syscall`: a system call, through its pair of tracepoints. They do not fire for 32-bit callers."""
+"""`syscall`: a system call, through its pair of tracepoints, and for 32-bit callers through its entry points."""
 
 from __future__ import annotations
 
 import fnmatch
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
@@ -13,10 +14,22 @@ from perfbpfd.base.text import is_glob
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.syscalls import MACHINE
+from perfbpfd.probes.language.access import Operand, Types
 from perfbpfd.probes.language.nodes import Literal
 from perfbpfd.probes.language.types import SYSCALL_RESULT
 from perfbpfd.probes.language.values import Value
-from perfbpfd.probes.sources.base import NAME, Exit, Matches, Site, Source, Wanted, check_site_count, word_at
+from perfbpfd.probes.sources.base import (
+    NAME,
+    Exit,
+    Matches,
+    Site,
+    Source,
+    Wanted,
+    check_site_count,
+    may_be_absent,
+    word_at,
+)
+from perfbpfd.probes.sources.calls_of_32_bits import EntryPoints
 from perfbpfd.probes.sources.tracepoint import (
     SYSCALL_TERMS,
     describe_fields,
@@ -59,6 +72,16 @@ def at_wrappers(source: str, targets: tuple[str, ...]) -> tuple[str, tuple[str, 
     return source, targets
 
 
+def _with_arguments_that_may_fail(site: Site) -> Site:
+    """The site, laid out like those for 32-bit callers, which read their arguments from memory."""
+
+    def read(operand: Operand, types: Types) -> Value:
+        return may_be_absent(operand(types))
+
+    arguments = {name: partial(read, operand) for name, operand in site.arguments.items()}
+    return replace(site, arguments=arguments, positional=tuple(arguments.values()))
+
+
 class Syscall(Source):
     name = "syscall"
     help = "A system call"
@@ -91,7 +114,18 @@ class Syscall(Source):
             for position, site in enumerate(sites):
                 if site.function == "execveat" and (execve := self._site("execve", "execve", facts, optional=False)):
                     sites[position] = replace(site, exits=site.exits + execve.exits)
-        return Matches(sites)
+        return self._with_twins(sites, calls, facts, wanted) if wanted.is_generated else Matches(sites)
+
+    def _with_twins(self, sites: list[Site], calls: Mapping[str, str], facts: Facts, wanted: Wanted) -> Matches:
+        """The sites, each followed by those of the same call for 32-bit callers."""
+        entry_points, found = EntryPoints(facts), Matches()
+        for site in sites:
+            found.sites.append(_with_arguments_that_may_fail(site))
+            try:
+                found.sites += entry_points.twins(site, calls[site.function], wanted.at_return)
+            except ProbeError as error:
+                found.skipped.append(f"the 32-bit callers of {site.function} ({error.message})")
+        return found
 
     def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:
         entry_name, exit_name = _ENTER + call, _EXIT + call

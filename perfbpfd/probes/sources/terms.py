@@ -60,6 +60,10 @@ def _owner(decoder: str, types: Types) -> Value:
     return decoders()[decoder].apply(types, _task(types))
 
 
+def _user_registers(types: Types) -> Value:
+    return Value(pointer_to(struct_named(types, "pt_regs")), Builtin(Fact.USER_REGISTERS))
+
+
 OWNERS = ("cgroup", "unit", "container_id", "pod_uid", "namespace", "pod", "container")
 TERMS: dict[str, Operand] = {
     "pid": partial(_process_id, "tgid", _UPPER_HALF),
@@ -72,6 +76,9 @@ TERMS: dict[str, Operand] = {
     "wall_time": fixed(Value(UINT64, Builtin(Fact.WALL_TIME))),
     "comm": _comm,
     "task": _task,
+    "registers": _user_registers,
+    # Only the check pass knows enough of the hook to make this one.
+    "in_interrupt": unreadable("this kernel does not tell whether a hook runs in an interrupt"),
     **{name: partial(_owner, name) for name in OWNERS},
 }
 # The terms that only events may use.
@@ -83,4 +90,15 @@ EVENT_TERMS: dict[str, Operand] = {
     "user": lambda types: replace(TERMS["uid"](types), printer=User()),
 }
 # The terms that describe whichever task is running.
-TASK_TERMS = frozenset({"pid", "tid", "ppid", "uid", "gid", "comm", "task", "cmdline", "user", *OWNERS})
+TASK_TERMS = frozenset({"pid", "tid", "ppid", "uid", "gid", "comm", "task", "registers", "cmdline", "user", *OWNERS})
+
+
+def outside_interrupts(name: str, in_interrupt: nodes.InInterrupt, types: Types) -> Value:
+    """One of those terms, which has no value in an interrupt."""
+    if name in OWNERS:
+        return decoders()[name].apply(types, outside_interrupts("task", in_interrupt, types))
+    value = (TERMS | EVENT_TERMS)[name](types)
+    if isinstance(value.node, nodes.Bytes):
+        test = nodes.OfTask(in_interrupt, nodes.Literal(0))
+        return replace(value, node=nodes.LetForBytes(value.node.size, test, value.node))
+    return replace(value, node=nodes.OfTask(in_interrupt, value.word))

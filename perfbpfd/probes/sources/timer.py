@@ -37,7 +37,7 @@ class Timer(Source):
         cpu = facts.online_cpus[0]
         opener = partial(perf.open_event, perf.Attr(perf.TYPE_SOFTWARE, perf.SW_CPU_CLOCK, _nanoseconds(target)), cpu)
         point = AttachPoint(f"timer:{target}:{cpu}", bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
-        return Matches([Site(self.name, point)])
+        return Matches([Site(self.name, point, may_interrupt=True)])
 
 
 SOURCES = [Timer()]

@@ -152,6 +152,7 @@ class Tracepoint(Source):
                         signature=describe_fields(match, format_.fields),
                         module=module,
                         optional=is_glob(target),
+                        may_interrupt=True,
                     )
                 )
         if not sites:

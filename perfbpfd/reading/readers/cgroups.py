@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from perfbpfd.base.text import from_c
+from perfbpfd.host import quiet_maps
 from perfbpfd.host.cgroup_tree import CgroupTree
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.language.cgroups import PATH_SIZE
@@ -77,9 +78,10 @@ class CgroupNames:
         remember(self._paths, cgroup_id, raw and raw[:PATH_SIZE].partition(b"\0")[0])
 
     def _raw_path(self, cgroup_id: int, may_wait: bool) -> bytes | None:
+        key = cgroup_id.to_bytes(8, "little")
         with self._lock:
             for paths in self._maps:
-                if not self._paths.get(cgroup_id) and (raw := paths.lookup(cgroup_id.to_bytes(8, "little"))):
+                if not self._paths.get(cgroup_id) and (raw := quiet_maps.editor(paths).lookup(key)):
                     self._remember(cgroup_id, raw)
             if cgroup_id in self._paths or not cgroup_id:
                 return self._paths.get(cgroup_id)
@@ -118,12 +120,12 @@ class CgroupNames:
         if not sweeps.is_wanted or now() < sweeps.ended_at + _SECONDS_BETWEEN_SWEEPS:
             return
         dead = set()
-        for key, raw in paths.items():
+        for key, raw in quiet_maps.most_items(paths):
             cgroup_id = int.from_bytes(key, "little")
             with self._lock:
                 self._remember(cgroup_id, raw)
             if cgroup_id in sweeps.dead:
-                paths.delete(key)
+                quiet_maps.editor(paths).delete(key)
             elif not self.exists(cgroup_id, may_wait=True):
                 dead.add(cgroup_id)
         sweeps.dead, sweeps.ended_at, sweeps.is_wanted = dead, now(), bool(dead)

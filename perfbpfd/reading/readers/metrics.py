@@ -51,9 +51,13 @@ class MetricTotals:
         ledger = self.ledger
         rows_before, row = len(ledger.labels), ledger.row(labels, now)
         if row == rows_before and self.complete_at and self.shape.shows_beginnings:
-            ledger.began[row] = self.complete_at
-            self.changes.set(self._began_table, ledger.labels[row], self.complete_at)
+            self.set_beginning(row, self.complete_at)
         return row
+
+    def set_beginning(self, row: int, unix_time: float) -> None:
+        """Say when a series began, or with 0 that this is not known."""
+        self.ledger.began[row] = unix_time
+        self.changes.set(self._began_table, self.ledger.labels[row], unix_time or None)
 
     def note_read(self, unix_time: float) -> None:
         """All readers have read what the kernel had at this time."""

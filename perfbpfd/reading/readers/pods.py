@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
+from perfbpfd.host import quiet_maps
 from perfbpfd.host.kubelet import Container, CutContainer, Entry, KubeletFolders, Pod
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.language import pods
@@ -116,7 +117,7 @@ class PodNames:
 
     def add_map(self, names: bpf.Map) -> None:
         """Keep the latest pods in a probe's map, from now on. It may have those of the last daemon."""
-        stored = dict(names.items())
+        stored = dict(quiet_maps.items(names))
         with self._writing_maps:
             self._maps[names] = set(stored)
         self._read_folders()
@@ -136,9 +137,9 @@ class PodNames:
                 spare = keys - wanted.keys()
                 for key in wanted.keys() - keys:
                     if len(keys) >= pods.MAP_ENTRIES:
-                        names.delete(old := spare.pop())
+                        quiet_maps.editor(names).delete(old := spare.pop())
                         keys.remove(old)
-                    names.update(key, pods.value_of(wanted[key].namespace, wanted[key].name))
+                    quiet_maps.editor(names).update(key, pods.value_of(wanted[key].namespace, wanted[key].name))
                     keys.add(key)
 
     def close(self, patience: float) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from perfbpfd.compiling.compiler.description import MetricDescription, Run, SlotsDescription, SlotState
+from perfbpfd.host import quiet_maps
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.probes.language.columns import LabelSet, label_set
@@ -110,7 +111,7 @@ class SlotReader:
         where, words = self.description, self._words
         assert where.shortcuts
         for slot, key in enumerate(keys[: self._keys.spec.entries], start=where.reserved):
-            self._keys.update(key, struct.pack("Q", slot))
+            quiet_maps.editor(self._keys).update(key, struct.pack("Q", slot))
             first = where.slots.at(slot) + where.key_offset
             words[first : first + len(key) // WORD] = memoryview(key).cast("Q")
             self._states[slot] = SlotState.LIVE
@@ -165,7 +166,7 @@ class SlotReader:
                 needs_room or self._quiet_sweeps > 2 or is_power_of_two(self._idle_sweeps[slot])
             )
             if self._is_spare(slot, names, fed_by_others, looks_for_owner):
-                self._keys.delete(self._raw_key(slot))
+                quiet_maps.editor(self._keys).delete(self._raw_key(slot))
                 self._states[slot] = SlotState.RETIRED
                 self._quiet_sweeps = 0
             else:

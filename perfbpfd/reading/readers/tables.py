@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from perfbpfd.base.quantities import signed
 from perfbpfd.compiling.loaders.tables import ExportedMap, TablePart
+from perfbpfd.host import quiet_maps
 from perfbpfd.kernel import bpf
 from perfbpfd.outputs.export.metric_types import METRIC_TYPES
 from perfbpfd.probes.language.columns import LabelSet, label_set
@@ -66,7 +67,7 @@ class TableReader(MetricReader):
 
     def _values(self, skip_unused: bool) -> Iterator[tuple[bytes, list[int]]]:
         """Each key's value on each CPU, or its only one."""
-        for key, raw in self._table.items(skip_unused):
+        for key, raw in quiet_maps.items(self._table, skip_unused):
             of_cpus = self._table.of_each_cpu(raw)
             for index, field in enumerate(self._part.values):
                 whole_key = key + index.to_bytes(_INDEX_SIZE, "little") if self._has_array else key

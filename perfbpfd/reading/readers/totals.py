@@ -96,12 +96,13 @@ class ProbeTotals:
         if generation != self._current:
             before, after = (self.books_of(each).get(Book.UNMATCHED, 0) for each in (self._current, generation))
             if before or after:
-                self._carry({Book.UNMATCHED: before - after})
+                self.carry({Book.UNMATCHED: before - after})
             self._current = generation
             self._put_current_last()
             self.changes.set(stored.PROBE_TABLE, "current", generation)
 
-    def _carry(self, amounts: Mapping[str, int]) -> None:
+    def carry(self, amounts: Mapping[str, int]) -> None:
+        """Add to the books what no maps of the probe's have."""
         for book, amount in amounts.items():
             self._carried[book] = self._carried.get(book, 0) + amount
             self.changes.set(stored.BOOKS_TABLE, str(book), self._carried[book])
@@ -119,9 +120,9 @@ class ProbeTotals:
         books = self.books_of(generation)
         for reader in self._readers.pop(generation, ()):
             reader.close()
-        self._carry({book: 0 if book == Book.UNMATCHED else count for book, count in books.items()})
+        self.carry({book: 0 if book == Book.UNMATCHED else count for book, count in books.items()})
         if stranded := pending_calls(books):
-            self._carry({Book.EXPIRED: stranded})
+            self.carry({Book.EXPIRED: stranded})
         self.changes.set(stored.MAPS_TABLE, generation, None)
         self.changes.drop(stored.rings_table(generation))
         self.write_journal()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from perfbpfd.base.errors import Gap
 from perfbpfd.base.frozen import frozen
@@ -15,13 +15,14 @@ from perfbpfd.compiling.front_ends.builder import shapes_without_build, stored_p
 from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.survey import KnownInodes
+from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.kernel.program_info import program_info
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.reading.readers.events import EventAccount
 from perfbpfd.reading.readers.gaps import Gaps
 from perfbpfd.reading.readers.misses import MissCounter
-from perfbpfd.reading.readers.shapes import MetricShape
+from perfbpfd.reading.readers.shapes import MetricShape, generated_shapes
 from perfbpfd.reading.readers.totals import ProbeTotals
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine.deployment import Deployment, probe_table
@@ -34,6 +35,7 @@ from perfbpfd.running.state.descriptions import MapsDescription
 from perfbpfd.running.state.identity import Identity, identity
 from perfbpfd.running.state.journal import Contents, Damaged, Journal
 from perfbpfd.running.state.names import HookName, StoredName
+from perfbpfd.running.state.reshaped import with_former_metrics
 from perfbpfd.running.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -80,13 +82,24 @@ def _journal_for(spec: ProbeSpec, shapes: Sequence[MetricShape], store: Store) -
     return None
 
 
-def _converted_journal(build: Build, facts: Facts, store: Store) -> _Stored | None:
+def _converted_journal(
+    spec: ProbeSpec, shapes: Sequence[MetricShape], maps: Mapping[int, MapSpec], facts: Facts, store: Store
+) -> _Stored | None:
     """A new journal with what version 1 left. The old one stays as it is until this has been stored."""
-    converted = v1.convert(store, build.plan.spec, build.description.specs, facts)
+    converted = v1.convert(store, spec, maps, facts)
     if converted is None:
         return None
-    converted.tables[names.PROBE_TABLE].update(probe_table(build.plan.spec, build.shapes))
+    converted.tables[names.PROBE_TABLE].update(probe_table(spec, shapes))
     return _Stored(names.new_generation(), Journal.create(converted), converted.tables)
+
+
+def _any_journal(
+    spec: ProbeSpec, shapes: Sequence[MetricShape], maps: Mapping[int, MapSpec], facts: Facts, store: Store
+) -> _Stored | None:
+    """The journal to go on from, of either version. One of version 1 beside a later one has been taken up already."""
+    if any(map(names.is_current, _journal_generations(spec.name, store))):
+        return _journal_for(spec, shapes, store)
+    return _converted_journal(spec, shapes, maps, facts, store)
 
 
 def converted_inventory(store: Store) -> Contents | None:
@@ -100,20 +113,27 @@ def adopt(build: Build, facts: Facts, switch: Switch, context: Context) -> Deplo
     Raises OSError if that cannot be opened just now.
     """
     spec, store = build.plan.spec, context.store
-    generations = _journal_generations(spec.name, store)
-    if not generations:
+    if not _journal_generations(spec.name, store):
         return None
     try:
-        # A journal of version 1 beside a later one has been taken up already.
-        if any(map(names.is_current, generations)):
-            stored = _journal_for(spec, build.shapes, store)
-        else:
-            stored = _converted_journal(build, facts, store)
-        if stored:
+        if stored := _any_journal(spec, build.shapes, build.description.specs, facts, store):
             return _restore(spec, build.shapes, build, stored, switch, context)
         log.info('probe "%s": it has changed since the last daemon ran it, so it starts afresh', spec.name)
     except Damaged:
         log.warning('probe "%s": what was stored is damaged, so it starts afresh', spec.name)
+    return None
+
+
+def adopt_former(build: Build, facts: Facts, switch: Switch, context: Context) -> Deployment | None:
+    """The same for a bundled probe whose metrics had other shapes. It serves only to be read and replaced."""
+    has_journal = _journal_generations(build.plan.spec.name, context.store)
+    former = with_former_metrics(build.plan.spec) if has_journal else None
+    if former is None:
+        return None
+    shapes = generated_shapes(former)
+    with contextlib.suppress(Damaged):
+        if stored := _any_journal(former, shapes, {}, facts, context.store):
+            return _restore(former, shapes, None, stored, switch, context)
     return None
 
 

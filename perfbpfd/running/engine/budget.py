@@ -8,8 +8,9 @@ import resource
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.compiling.compiler.links import with_links
 from perfbpfd.compiling.front_ends.build import Build
-from perfbpfd.host import privileges
+from perfbpfd.host import privileges, quiet_maps
 from perfbpfd.host.facts import Facts
+from perfbpfd.kernel import bpf
 from perfbpfd.running.parts.base import Cost
 
 # Kept free for the endpoint's 64 clients, the compiler's pipes and files being read.
@@ -24,7 +25,9 @@ def cost(build: Build, facts: Facts) -> Cost:
     hooks = sum(len(group.hooks) for group in with_links(build.plan.groups))
     switch, journal = 2, 1
     of_parts = [part.cost(facts) for part in build.parts]
-    descriptors = 2 * hooks + len(build.description.specs) + switch + journal
+    maps = build.description.specs.values()
+    of_maps = len(maps) + quiet_maps.DESCRIPTORS * sum(each.type in bpf.HASHES for each in maps)
+    descriptors = 2 * hooks + of_maps + switch + journal
     return Cost(descriptors + sum(each.descriptors for each in of_parts), sum(each.locked_bytes for each in of_parts))
 
 

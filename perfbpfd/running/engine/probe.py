@@ -19,8 +19,8 @@ from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.reading.readers.events import EventAccount
 from perfbpfd.running.context import Context
-from perfbpfd.running.engine import scope
-from perfbpfd.running.engine.adoption import adopt, adopt_totals, detach_stored_hooks
+from perfbpfd.running.engine import inheritance, scope
+from perfbpfd.running.engine.adoption import adopt, adopt_former, adopt_totals, detach_stored_hooks
 from perfbpfd.running.engine.binary_hooks import BinaryHooks, unreachable_inodes, unreachable_without_hooks
 from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.coverage import FileRun
@@ -102,6 +102,8 @@ class LiveProbe:
         self._binaries: BinaryHooks | None = None
         # A file of its own was run while it had never had one to hook.
         self._has_missed_a_run = False
+        # The deployment of an earlier release, whose totals go to the next one although its metrics have other shapes.
+        self._former: Deployment | None = None
 
     @property
     def state(self) -> ProbeState:
@@ -153,9 +155,13 @@ class LiveProbe:
             if self._switch is None:
                 self._switch = Switch.of(self.spec.name, context.store)
                 undo.callback(self._close_switch)
+            if self._deployment is None and (former := adopt_former(build, facts, self._switch, context)):
+                self._deployment = self._former = former
+                undo.callback(self._close_former)
             deployment = self._continued(build)
             if deployment is None:
-                deployment = adopt(build, facts, self._switch, context) or Deployment.create(build, context)
+                adopted = None if self._former else adopt(build, facts, self._switch, context)
+                deployment = adopted or Deployment.create(build, context)
                 undo.callback(deployment.close)
             generation, hooks = deployment.reusable(build)
             if generation is None:
@@ -172,6 +178,12 @@ class LiveProbe:
                     hooks.handover = Handover()
                 skipped = hooks.attach_missing(build, self._switch, context)
             return Prepared(build, files, deployment, generation, hooks, skipped, undo.pop_all())
+
+    def _close_former(self) -> None:
+        """The store still has it, for the next try."""
+        if self._former:
+            self._former.close()
+        self._deployment = self._former = None
 
     def _needs_handover(self, build: Build, deployment: Deployment) -> bool:
         """Whether new uprobes are to carry on the totals or the events of hooks that are on."""
@@ -220,6 +232,7 @@ class LiveProbe:
             if replaced and replaced is not deployment:
                 self._has_skipped_sites = None
                 afterwards.callback(self._dismantle, replaced, deployment)
+            self._inherit(deployment, afterwards)
             if prepared.hooks is deployment.hooks:
                 self._adjust_hooks(prepared, before)
             else:
@@ -228,6 +241,15 @@ class LiveProbe:
                 self._switch_over(prepared, replaced, before)
         self._retire_generations()
         self.store(is_last_try=False)
+
+    def _inherit(self, deployment: Deployment, afterwards: contextlib.ExitStack) -> None:
+        """Give a bundled probe the totals that an earlier release has counted under the names of its metrics."""
+        name, context, former, self._former = self.spec.name, self._context, self._former, None
+        if former:
+            inheritance.before_switch(name, former, deployment, context)
+            afterwards.callback(inheritance.after_switch, name, former, deployment, context)
+        elif self.spec.overrides is not None and not deployment.is_published:
+            context.loop.call(lambda: context.estate.pay_out(deployment.totals, context.now()))
 
     def _dismantle(self, replaced: Deployment, successor: Deployment) -> None:
         """The books of a replaced version go with it, but the event log goes on, and lacks the calls that it drops."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from perfbpfd.compiling.compiler.description import SWEPT, Book, CallsDescription, MapId
 from perfbpfd.compiling.loaders.bytecode import Bytecode
+from perfbpfd.host import quiet_maps
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.sources.base import ON_REQUEST
@@ -72,7 +73,7 @@ class PendingCalls(Part):
                 yield _Start(cell, words[first : first + 1].tobytes(), words[first + 1], words[first + 2])
         may_be_in_map = not cells or words[self._calls.spilled]
         if may_be_in_map and not pending.is_empty():
-            for key, saved in list(pending.items()):
+            for key, saved in list(quiet_maps.most_items(pending)):
                 since, thread = _SAVED_START.unpack_from(saved)
                 yield _Start(cells.count if cells else 0, key, since, thread)
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from perfbpfd.base.errors import ProbeError, mismatch, suggest
+from perfbpfd.base.errors import ProbeError, UnknownName, mismatch, suggest
 from perfbpfd.compiling.compiler.tree import Sign, size_of
 from perfbpfd.probes.decoders.plain import by_type
 from perfbpfd.probes.decoders.string import is_string
@@ -56,7 +56,8 @@ def number_of(constant: Constant, value: Value, types: Types) -> int:
     if found is None and not known and _C_NAME.fullmatch(constant.text):
         found = types.enumerator(constant.text)
     if found is None:
-        raise mismatch(
+        raise UnknownName(
+            constant.text,
             f'"{constant.text}" is no value of {value.type.spelling}',
             suggest(constant.text, known) or "write a number, or the name of a constant of one of the kernel's enums",
         )

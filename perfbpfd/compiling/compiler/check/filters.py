@@ -142,10 +142,13 @@ def check_condition(scope: Scope, comparison: syntax.Comparison) -> nodes.Word:
 def check_clause(scope: Scope, clause: Sequence[syntax.Comparison]) -> tree.Clause:
     """The clause, with its comparisons grouped by the value that they read."""
     tests: dict[Node, list[tree.Test]] = {}
+    negated_nodes: set[Node] = set()
     for comparison in map(_by_magnitude, clause):
         if _has_constant(scope, comparison):
             node, test = _with_constant(scope, comparison, tuple(clause))
         else:
             node, test = _two_values(scope, comparison), _IS_TRUE
         tests.setdefault(node, []).append(test)
-    return tuple(tree.Subject(node, tuple(each)) for node, each in tests.items())
+        if comparison.operator in ("!=", "!~"):
+            negated_nodes.add(node)
+    return tuple(tree.Subject(node, tuple(each), node in negated_nodes) for node, each in tests.items())

@@ -99,6 +99,7 @@ def _uncut(node: nodes.Bytes) -> nodes.Bytes:
 
 def _key(scope: Scope, hook: HookSpec, may_span_exec: bool, by_goroutine: bool) -> tuple[Node, ...]:
     """The key that joins a start to the end of `until`. By default it is the thread, goroutine or idle CPU."""
+    scope = scope.with_any_task()
     if hook.key:
         with _at(hook.targets.place):
             parts = [scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key]
@@ -155,7 +156,7 @@ def _two_hooks(
 
     # A start is tied to its thread, and ends with it, unless a key of the user's says otherwise.
     may_change_thread = _may_span_exec(spec) or start.site.is_go
-    thread = Literal(0) if body.key else start.term("pid" if may_change_thread else "tid").word
+    thread = Literal(0) if body.key else start.with_any_task().term("pid" if may_change_thread else "tid").word
     start_hook = tree.StartHook(
         start_key, start_filter, tuple(end.saved), thread, pairs_by_call=until is None, replaces=spec.restart != "keep"
     )

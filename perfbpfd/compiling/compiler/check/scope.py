@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 
-from perfbpfd.base.errors import mismatch, suggest
+from perfbpfd.base.errors import UnknownName, mismatch, suggest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.check.arithmetic import calculated
 from perfbpfd.compiling.compiler.check.conditional import check_conditional
@@ -39,8 +40,12 @@ from perfbpfd.probes.language.types import (
     pointer_to,
 )
 from perfbpfd.probes.language.values import Printer, Value
-from perfbpfd.probes.sources.terms import EVENT_TERMS, TERMS
+from perfbpfd.probes.sources.interrupts import bystander_test, in_interrupt
+from perfbpfd.probes.sources.terms import EVENT_TERMS, TASK_TERMS, TERMS, outside_interrupts
 from perfbpfd.probes.sources.variables import variable
+
+# A program looks at each element before the one that it wants.
+_LONGEST_VECTOR = 1024
 
 
 @frozen
@@ -88,6 +93,12 @@ class Scope:
     def on_trial(self) -> Scope:
         """A scope in which to find out what an expression is, without that having it read."""
         return self
+
+    def with_any_task(self) -> Scope:
+        """A scope whose terms are the running task's even in an interrupt. That is enough to pair two hits."""
+        scope = copy.copy(self)
+        scope.site = replace(self.site, may_interrupt=False)
+        return scope
 
     def read(self, expr: syntax.Expr, use: Use, string_size: int, constants: Sequence[syntax.Constant] = ()) -> Value:
         """A value that is ready to store or compare.
@@ -199,6 +210,10 @@ class Scope:
             return replace(self._of_call(site.retval(self.types)), is_kernel_result=site.is_kernel_function)
         if positional := re.fullmatch(r"arg(\d+)", name):
             return self._positional(int(positional[1]))
+        if name in TASK_TERMS and (test := bystander_test(site, self.context.facts)):
+            return outside_interrupts(name, test, self.types)
+        if name == "in_interrupt" and (test := in_interrupt(site, self.context.facts)):
+            return Value(UINT64, nodes.equals(nodes.equals(test, 0), 0))
         operands = {**TERMS, **EVENT_TERMS, **site.terms, **(self.exit.terms if self.exit else {})}
         if name not in operands:
             raise mismatch(f"{site.function} cannot supply {name}")
@@ -213,12 +228,13 @@ class Scope:
         return nodes.Literal(0) if self.has_returned and not self.site.is_kernel_function else None
 
     def user_stack(self) -> nodes.UserStack:
-        return user_stack(self.types, self.context.facts.machine, self._returned_from())
+        stack = user_stack(self.types, self.context.facts.machine, self._returned_from())
+        return replace(stack, in_interrupt=bystander_test(self.site, self.context.facts))
 
     def profile_stack(self, at_start: bool) -> tuple[Value, Value]:
         """For a profile: the kernel's function that the walk may miss, or empty text; and the kernel's stack."""
         stack = profile_stack(self.term("stack"), has_machinery=self.site.entry.sampled_cpu is None)
-        if self.site.entry.btf_id:
+        if self.site.is_kernel_function and self.site.entry.btf_id:
             # Whether a trampoline leaves its function on the stack depends on the kernel.
             return self.context.decoders["ksym"].apply(self.types, self.term("ip")), stack
         if self.site.is_kernel_function and self.has_returned:
@@ -246,7 +262,7 @@ class Scope:
             raise mismatch(f"the arguments of {site.function} have no names: {site.signature}", "use arg0 to arg5")
         if name not in site.arguments:
             hint = suggest(name, site.arguments, "args.")
-            raise mismatch(f'{site.function} has no argument "{name}"', f"it is: {site.signature}", hint)
+            raise UnknownName(name, f'{site.function} has no argument "{name}"', f"it is: {site.signature}", hint)
         return self._of_call(site.arguments[name](self.types))
 
     def _index(self, base: Value, position: int) -> Value:
@@ -263,6 +279,11 @@ class Scope:
             raise mismatch(
                 f"the size of {element.spelling} is not known here", "cast it to its type, as in .as(TYPE *)"
             )
+        if position and isinstance(type_, Pointer) and isinstance(element, Pointer) and is_string(element):
+            # What follows the NULL of a program's arguments is its environment.
+            if position > _LONGEST_VECTOR:
+                raise mismatch(f"[{position}] is too far into a vector of strings; the limit is {_LONGEST_VECTOR}")
+            return Value(element, nodes.InVector(address, position))
         return access.load(nodes.plus(address, position * element.size), element)
 
     def _cast(self, base: Value, name: str) -> Value:

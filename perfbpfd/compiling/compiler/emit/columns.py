@@ -66,6 +66,9 @@ def emit_columns(reader: Expressions, record: RecordLayout, columns: Sequence[tr
                     out.add(f"{place} = {value.code};")
                 else:
                     value = reader.store(column.node, place)
+                if reader.may_lack_task(column.node):
+                    # Otherwise each bystander would take a key of its own.
+                    out.add(f"KEEP_BITS(&{place}, sizeof({place}), ~SIGN_OF({value.fault}));")
                 if column.fold:
                     _fold(out, column.fold, place, f"{struct}.{fields.text}", fields.is_long_string)
                 if tree.may_be_cut(column.node) and record.struct.name != EVENT:

@@ -22,6 +22,7 @@ _FACTS = {
     Fact.SITE_ID: "SITE",
     Fact.TASK_ADDRESS: "task_address()",
     Fact.TIME: "now()",
+    Fact.USER_REGISTERS: "PLAIN(user_registers(typed_task()))",
     Fact.WALL_TIME: "now() + ONCE(A->wall_clock_offset)",
 }
 _OPERATORS = {
@@ -69,19 +70,27 @@ class Expressions:
         saved: Sequence[SavedFields],
         rooms: Mapping[nodes.Node, str],
         entries: Mapping[nodes.Node, int],
+        saves_task_terms: bool = False,
     ) -> None:
         """`saved` says where the values that the start saved are in `F->call`.
 
         For the nodes that have them, `rooms` are their fields in the frame and `entries` their places in the table.
+        With `saves_task_terms`, a saved value may be a term that has failed in an interrupt.
         """
         self._rooms = rooms
         self._entries = entries
         self.out = out
         self._saved = saved
+        self._saves_task_terms = saves_task_terms
         # The values of the enclosing Let nodes, the innermost last.
         self._bound: list[Result] = []
         # The texts of cgroups that every run of the program has found by now.
         self._cgroup_texts: dict[nodes.Node, Result] = {}
+
+    def may_lack_task(self, node: nodes.Node) -> bool:
+        """Whether a value may fail because it is about the running task, in an interrupt."""
+        saved = (nodes.SavedWord, nodes.SavedBytes) if self._saves_task_terms else ()
+        return any(isinstance(part, (nodes.OfTask, *saved)) and part.can_fail_itself for part in node.walk())
 
     def store(self, node: nodes.Node, place: str) -> Result:
         """Read a word or bytes into a field of the frame."""
@@ -97,7 +106,9 @@ class Expressions:
         offsets = f"((struct task_offsets){{{', '.join(map(str, stack.offsets))}}})"
         returned = f"1, {self.word(stack.returned_from).code}" if stack.returned_from else "0, 0"
         positions = ", ".join(map(str, stack.pointers_at))
-        return self.out.variable(f"SEND_USER_STACK({offsets}, {returned}, {key}, {ticket}, {weight}, {positions})")
+        is_bystander = self.word(stack.in_interrupt).code if stack.in_interrupt else "0"
+        arguments = (offsets, returned, key, ticket, weight, is_bystander, positions)
+        return self.out.variable(f"SEND_USER_STACK({', '.join(arguments)})")
 
     def store_for_tests(self, node: nodes.Node, place: str) -> Result:
         """Like `store`, but a string in memory gets no mark if it is cut: a test goes on where the copy ends."""
@@ -121,9 +132,18 @@ class Expressions:
                 return self._computed(f"CONTEXT_FIELD(u{8 * size}, {offset})")
             case nodes.ContextPointer(offset):
                 return self._computed(f"PLAIN_AT(ctx + {offset})")
-            case nodes.TaskField(offset, through):
-                holder = self._task() if through is None else f"*(volatile u64 *)({self._task()} + {through})"
-                return self._computed(f"*(volatile u32 *)({holder} + {offset})")
+            case nodes.TaskField() | nodes.CpuField():
+                return self._computed(self._field(node))
+            case nodes.InInterrupt():
+                return Result(self._in_interrupt(node))
+            case nodes.OfTask(in_interrupt, value):
+                status = self.out.hoisted("task_status", f"NO_TASK_UNLESS_ZERO({self._in_interrupt(in_interrupt)})")
+                of_task = self.word(value)
+                return Result(of_task.code, (*of_task.statuses, status))
+            case nodes.InVector(vector, position):
+                start = self.word(vector)
+                status = self.out.variable(f"PEEK_IN_VECTOR({start.code}, {position})")
+                return Result(self.out.variable("word"), (*start.statuses, status))
             case nodes.Load(address, size):
                 return self._load(self.word(address), size)
             case nodes.Narrow(operand, size, signed):
@@ -171,6 +191,18 @@ class Expressions:
 
     def _task(self) -> str:
         return self.out.hoisted("task", "typed_task()")
+
+    def _field(self, node: nodes.TaskField | nodes.CpuField) -> str:
+        if isinstance(node, nodes.CpuField):
+            holder = f"(char *)OF_THIS_CPU({node.variable})"
+        else:
+            holder = self._task() if node.through is None else f"*(volatile u64 *)({self._task()} + {node.through})"
+        return f"*(volatile u32 *)({holder} + {node.offset})"
+
+    def _in_interrupt(self, node: nodes.InInterrupt) -> str:
+        count, softirqs = self._field(node.count), self._field(node.softirqs) if node.softirqs else "0"
+        code = f"IN_INTERRUPT_BESIDE_{node.own.name}({count} | {softirqs}, {node.hardirq_shift})"
+        return self.out.hoisted("in_interrupt", code)
 
     def _load(self, address: Result, size: int) -> Result:
         status = self.out.variable(f"PEEK(&word, {size}, {address.code})")

@@ -27,7 +27,11 @@ def _subject(reader: Expressions, subject: tree.Subject, entries: Iterator[int],
             out.add(f"if ({outcome.holds}) goto {passed};")
             if outcome.status:
                 _add_fault(out, faults, outcome.status)
-    if value.statuses:
+    if reader.may_lack_task(node):
+        if subject.passes_without_task:
+            out.add(f"if (LACKS_TASK({value.fault})) goto {passed};")
+        _add_fault(out, faults, f"(LACKS_TASK({value.fault}) ? 0 : {value.fault})")
+    elif value.statuses:
         _add_fault(out, faults, value.fault)
 
 

@@ -95,7 +95,8 @@ class Programs:
         start, hook, shared = self._probe.start, self._probe.recording, self._shared
         out = Writer()
         saved = shared.calls.saved if shared.calls else ()
-        reader = Expressions(out, saved, self._layout.recording_frame.rooms, shared.table.node_entries)
+        rooms = self._layout.recording_frame.rooms
+        reader = Expressions(out, saved, rooms, shared.table.node_entries, self._probe.may_lack_task)
         if start and shared.calls:
             if hook.uses_latency:
                 out.hoisted("ended", "now()")

@@ -27,6 +27,7 @@ _HEADERS = (
     "helpers.h",
     "memory.h",
     "arithmetic.h",
+    "interrupts.h",
     "spelling.h",
     "books.h",
     "scratch.h",

@@ -79,4 +79,4 @@ enum { CALM_AFTER_NS = 1000000000, WHEN_CALM_EVERY_NS = 10000000 };
 
 /* The skip detector, at a switch of tasks: whether the next task runs with kprobe and tracepoint programs held off.
  * That is so while another task is preempted in a system call on a map. */
-#define ARE_PROGRAMS_HELD_OFF(variable) (*(int *)this_cpu_address((void *)bpf_pseudo_fd(3, variable)))
+#define ARE_PROGRAMS_HELD_OFF(variable) (*(int *)OF_THIS_CPU(variable))

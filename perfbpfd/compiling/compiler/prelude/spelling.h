@@ -146,3 +146,13 @@ static __always_inline long spell_counted(struct spelling *work, u64 at, u64 len
     *END_OF(work, length) = 0;
     return length ? PEEK(work->text, length, at) : 0;
 }
+
+/* Read into `word` the pointer at a position in a vector, and give the status. It is NULL past the vector's end. */
+#define PEEK_IN_VECTOR(vector, position) ({ \
+    u64 status_, place_ = 0; \
+    _Pragma("nounroll") do { \
+        status_ = PEEK(&word, 8, (vector) + 8 * place_); \
+    } while (word && place_++ < (position)); \
+    word = SETTLE(word); \
+    SETTLE(status_); \
+})

@@ -119,11 +119,11 @@ static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, 
 }
 
 /* Fill in a block's stack, once it has the registers. The arguments that end in `_at` are positions among those. */
-#define TAKE_STACK(block, offsets, ip_at, sp_at, fp_at, link_at) do { \
+#define TAKE_STACK(block, offsets, is_bystander, ip_at, sp_at, fp_at, link_at) do { \
     volatile struct stack_head *its_ = &(block)->head; \
     u64 mm_ = PLAIN_AT(task_address() + (offsets).mm); \
     its_->base = its_->size = 0; \
-    if (!mm_ || !its_->registers[ip_at]) \
+    if (!mm_ || (is_bystander) || !its_->registers[ip_at]) \
         break; \
     its_->base = (its_->registers[sp_at] - RED_ZONE) & ~7ULL; \
     its_->family = family_of(mm_, offsets); \

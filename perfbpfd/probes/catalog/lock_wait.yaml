@@ -1,0 +1,40 @@
+probes:
+  lock_wait:
+    help: Time that threads sleep for a mutex or an rwlock that another holds, by unit and with their stacks
+    hot: true
+    # A lock is told from an idle wait by what its futex holds. `args.val` is the value that the thread expects there.
+    any:
+      - syscall: futex
+        # 1. The operation is WAIT, WAIT_BITSET, LOCK_PI or LOCK_PI2, and the thread has slept.
+        # 2. A contended lock of glibc or Rust holds 2 or 3. One of musl, or a robust one, has its top bit set, which
+        #    musl's semaphores and Rust's parked threads have too, with all or none of the others.
+        # 3. A counter, as in a barrier or a condition variable, passes 2 and 3 too, but has grown when its waiter is
+        #    woken. Of locks, only an rwlock that a writer holds can go from 2 to 3.
+        # 4. A WAIT_BITSET that was not woken may be such a counter's timeout.
+        # 5. glibc's pthread_join waits for a thread's id, which can be 2 or 3 in a container, on a shared futex.
+        # 6. musl waits for 2 in pthread_join, inside a struct that begins with its own address, and for a condition
+        #    variable, on the waiter's own stack.
+        filter: >-
+          args.op & 0x7f == 0 || args.op & 0x7f == 9 || args.op & 0x7f == 6 || args.op & 0x7f == 13,
+          errno(retval) != EAGAIN,
+
+          args.op & 4 || args.val == 2 || args.val == 3 || args.val > 0x80000000,
+          args.op & 4 || args.val != 0xffffffff,
+
+          args.op & 4 || args.val > 3 || exit(args.uaddr[0]) <= args.val || exit(args.uaddr[0]) == 3,
+          args.op & 4 || args.val > 3 || exit(args.uaddr[0]) != args.val + 1
+          || args.uaddr[1] & 1 & ((args.uaddr - 8).as(u32 *)[0] >> 1) == 1,
+
+          retval == 0 || args.op & 0x7f != 9 || args.val > 3,
+
+          args.op != 0x109 || args.val > 3,
+
+          args.val != 2 || (args.uaddr - 56).as(u64 *)[0] != args.uaddr - 56,
+          args.val != 2 || (args.uaddr - 40).as(u64 *)[0] != args.uaddr - 40,
+          args.val != 2 || args.uaddr & 7 == 0 || (args.uaddr - registers.sp).as(u64) > 512
+    labels: [unit]
+    latency:
+      buckets: [10us, 100us, 1ms, 10ms, 100ms, 1s, 10s, 1m]
+      max_pending: 65536
+    profile: [user]
+    expire: 1h
