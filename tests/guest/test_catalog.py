@@ -71,7 +71,7 @@ def test_the_sender_of_a_signal_is_not_its_victim(daemon, tried):
     tried("fault_signals")
     assert daemon.scrape().value("fault_signals_total", unit="bystander.service") is None
     events = all_events(daemon, "fault_signals")
-    assert len({event["pid"] for event in events if event["unit"] == "crasher.service"}) == 11
+    assert len({event["pid"] for event in events if event["unit"] == "crasher.service"}) == 12
 
 
 def test_an_oom_kill_tells_of_its_victim(daemon, tried):
@@ -79,12 +79,13 @@ def test_an_oom_kill_tells_of_its_victim(daemon, tried):
     events = all_events(daemon, "oom_kills")
     told = [(event["comm"], event["cgroup"], event["constraint"]) for event in events if "hungry" in event["cgroup"]]
     assert told == [("victim", "/catalog.slice/hungry.service", "MEMCG")] * 3
+    assert [event["constraint"] for event in events if "doomed" in event["cgroup"]] == ["MEMCG"] * 4
 
 
 def test_connections_wait_for_as_long_as_nobody_accepts_them(daemon, tried):
     tried("tcp_accept_wait")
     metrics = daemon.scrape()
-    assert metrics.value("tcp_accept_wait_seconds_bucket", unit="server.service", le="0.025") == 0
+    assert metrics.value("tcp_accept_wait_seconds_bucket", unit="bystander.service", le="0.025") == 0
     assert "pending" not in metrics.books("tcp_accept_wait"), "the connection that nobody accepted must not linger"
 
 

@@ -16,7 +16,7 @@ from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
 from tests.support.kernel import GETPPID, leaving_nothing
 from tests.support.pods import Pod
 from tests.support.random_probes import random_probes
-from tests.support.workloads import paused, run
+from tests.support.workloads import build, paused, run
 
 pytestmark = pytest.mark.one_kernel(2)
 
@@ -60,7 +60,15 @@ written: {fentry: vfs_write, filter: comm == writer, sum: retval, labels: {file:
 narrow_result: {kretprobe: security_file_permission, filter: "comm == writer, retval == 0"}
 by_syscall: {syscall: nanosleep, filter: comm == sleeper, latency: , labels: {result: errno(retval)}}
 by_fentry: {fentry: hrtimer_nanosleep, filter: comm == sleeper, latency: }
-by_kprobe: {kprobe: hrtimer_nanosleep, filter: comm == sleeper, latency: , expire: 2s}
+by_kprobe: {kprobe: hrtimer_nanosleep, filter: comm == sleeper, latency: }
+nested: {kprobe: vfs_fsync_range, filter: comm == sync, latency: , labels: [retval]}
+widths: {syscall: [getppid, fsync], filter: comm == ways, labels: {call: function, failed: "1 if retval < 0 else 0"}}
+descriptors: {syscall: fsync, filter: comm == ways, labels: [args.fd]}
+in_softirq: {rawtracepoint: softirq_entry, labels: [pid, comm, unit, in_interrupt]}
+in_timer: {kprobe: hrtimer_wakeup, filter: comm != sleeper, labels: [pid, comm]}
+not_in_timer: {kprobe: hrtimer_wakeup, filter: pid >= 0 || comm ~ "*"}
+vector: {syscall: execve, filter: comm == env, events: {second: "args.argv[1]", fourth: "args.argv[3]"}}
+misspelt: {any: [{kprobe: vfs_write, filter: args.cuont > 5}, {kprobe: vfs_write}]}
 idle: {fentry: schedule_idle, latency: , labels: [cpu]}
 open_errors:
   syscall: __x64_sys_openat
@@ -220,14 +228,47 @@ def test_typed_arguments_and_histogram(daemon, work):
 
 def test_a_hundred_sleepers(daemon, work):
     run(work, "name", "sleeper", "sleepers", 100)
-    metrics = daemon.wait(lambda metrics: "missed_return" in metrics.books("by_kprobe"))
+    metrics = daemon.scrape()
     assert metrics.by("by_syscall_seconds_count", "result") == {"ERESTART_RESTARTBLOCK": 100}
     assert metrics.value("by_fentry_seconds_count") == 100
-    books = metrics.books("by_kprobe")
-    assert books["hits"] - books.get("filtered", 0) == 100
-    assert 0 < books["recorded"] < 100
-    assert books["recorded"] + books["missed_return"] + books.get("pending", 0) == 100
-    assert "use fentry or syscall" in daemon.log
+    assert metrics.value("by_kprobe_seconds_count") == 100
+    assert metrics.value("probe_lost_total", probe="by_kprobe") == 0
+
+
+def test_a_timed_kprobe_pairs_calls_that_nest(daemon, tmp_path):
+    """An overlay syncs its file by syncing the one beneath."""
+    sh(f"cd {tmp_path} && mkdir top && mount -t tmpfs none top && cd top && mkdir low up work all")
+    try:
+        sh(f"cd {tmp_path}/top && mount -t overlay none -o lowerdir=low,upperdir=up,workdir=work all")
+        sh(f"cd {tmp_path}/top && : >all/file && sync all/file")
+    finally:
+        sh(f"umount -R {tmp_path}/top")
+    books = daemon.scrape().books("nested")
+    assert books["recorded"] == books["hits"] >= 1 and "pending" not in books
+
+
+def test_a_system_call_is_seen_once_from_callers_of_both_widths(daemon):
+    widths = int(run(build("ways"), "/sys/fs/cgroup", "both_widths", 7))
+    metrics = daemon.scrape()
+    assert metrics.by("widths_total", "call", "failed") == {("getppid", "0"): 7 * widths, ("fsync", "1"): 7 * widths}
+    assert metrics.by("descriptors_total", "fd") == {"77": 7 * widths}
+
+
+def test_an_interrupt_has_no_task(daemon):
+    metrics = daemon.wait(lambda each: each.value("in_timer_total") and each.value("in_softirq_total"))
+    assert metrics.by("in_softirq_total", "pid", "comm", "unit", "in_interrupt").keys() == {("", "", "", "1")}
+    assert metrics.by("in_timer_total", "pid", "comm").keys() == {("", "")}
+    assert metrics.books("not_in_timer").keys() == {"hits", "filtered"}
+
+
+def test_a_vector_ends_at_its_null(daemon):
+    sh("env -i FIRST=1 SECRET=2 /bin/true one")
+    [event] = daemon.events("vector", 1)
+    assert (event["second"], event["fourth"]) == ("one", None)
+
+
+def test_a_misspelt_field_does_not_choose_the_next_alternative(daemon):
+    assert daemon.scrape().state("misspelt") == ("failed", "mismatch")
 
 
 def test_idle_tasks_are_timed_apart(daemon):

@@ -4,19 +4,22 @@ One daemon runs them all, unfiltered. Each trial acts in a unit of its own, so t
 """
 
 import json
+import socket
 import sys
 from collections import Counter
 from pathlib import Path
 
+from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.catalog import bundled
 from tests.support.counts import Between, Count
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.kernel import block_softirqs, device_interrupts
 from tests.support.profiles import among, folded
+from tests.support.stage import OLD_PORT
 from tests.support.workloads import SOURCES
 
 TRIALS = {}
-PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile")
+PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
 SIDES = ("client", "server")
 FILE_OPERATIONS = {"open": 1, "write": 20, "sync": 30, "read": 40}
 
@@ -64,8 +67,9 @@ def ext4_duration(daemon, stage):
 @trial
 def fsync_duration(daemon, stage):
     stage.act("syncer", "files", 10, stage.file_on("ext4"))
+    [other_syncs] = stage.vary("syncer", "syncs", 3, stage.file_on("ext4"))
     counts = daemon.scrape().by("fsync_duration_seconds_count", "syscall", unit="syncer.service")
-    return Count(counts, {"fsync": 20, "fdatasync": 10})
+    return Count(counts, {"fsync": 20 + other_syncs, "fdatasync": 13})
 
 
 @trial
@@ -82,33 +86,65 @@ def execs(daemon, stage):
 
 @trial
 def fault_signals(daemon, stage):
-    """One of them is sent from another unit, which is not the victim."""
+    """One of them is sent from another unit, which is not the victim. Handled signals are no crashes."""
     stage.act("crasher", "crashes", 10)
-    signals = daemon.scrape().by("fault_signals_total", "signal", comm="catalog", unit="crasher.service")
-    return Count(signals, {"SIGSEGV": 10, "SIGABRT": 1})
+    stage.vary("crasher", "faults", 20)
+    signals = daemon.scrape().by("fault_signals_total", "signal", "comm", unit="crasher.service")
+    return Count(signals, {("SIGSEGV", "catalog"): 10, ("SIGABRT", "catalog"): 1, ("SIGSEGV", "ways"): 1})
 
 
 @trial
 def failed_opens(daemon, stage):
     stage.act("opener", "missing_files", 100)
-    return Count(daemon.scrape().by("failed_opens_total", "error", unit="opener.service"), {"ENOENT": 100})
+    [ways] = stage.vary("opener", "opens", 3)
+    errors = daemon.scrape().by("failed_opens_total", "error", unit="opener.service")
+    return Count(errors, {"ENOENT": 100, "ENOTDIR": 3 * ways, "EMFILE": 1})
 
 
 @trial
 def syscall_errors(daemon, stage):
     stage.act("closer", "bad_closes", 100)
-    errors = daemon.scrape().by("syscall_errors_total", "syscall", "error", unit="closer.service")
-    return Count(errors, {("close", "EBADF"): 100})
+    [widths] = stage.vary("closer", "both_widths", 5)
+    true = {("close", "EBADF"): 100, ("fsync", "EBADF"): 5 * widths}
+    if MACHINE == "x86_64":
+        stage.vary("closer", "interruptions", 3)
+        true["read", "EINTR"] = 3
+    return Count(daemon.scrape().by("syscall_errors_total", "syscall", "error", unit="closer.service"), true)
 
 
 @trial
 def block_io_duration(daemon, stage):
-    def counts():
-        return daemon.scrape().by("block_io_duration_seconds_count", "operation", device=Path(stage.device).name)
+    """A RAM disk has no requests, and no cache to flush."""
+    loop = Path(stage.device).name
 
+    def counts():
+        counts = daemon.scrape().by("block_io_duration_seconds_count", "device", "operation")
+        return {key: count for key, count in counts.items() if key[0] in (loop, "ram0")}
+
+    sh("modprobe brd rd_nr=1 rd_size=1024")
     before = counts()
-    stage.act("disk", "direct_io", 100, stage.device)
-    return Count(_growth(before, counts()), {"read": 100, "write": 10, "flush": 10})
+    for device in (stage.device, "/dev/ram0"):
+        stage.act("disk", "direct_io", 100, device)
+    true = {(loop, "read"): 100, (loop, "write"): 10, (loop, "flush"): 10, ("ram0", "read"): 100, ("ram0", "write"): 10}
+    return Count(_growth(before, counts()), true)
+
+
+@trial
+def disk_traffic(daemon, stage):
+    """Another unit writes the pages out, and the io controller is off."""
+    stage.vary("dirtier", "writeback", 32, stage.device)
+    metrics, device = daemon.scrape(), Path(stage.device).name
+    counts = metrics.by("disk_traffic_bytes_total", "operation", device=device, unit="dirtier.service")
+    return Count(counts, {"read": 64 * 4096, "write": 32 * 4096})
+
+
+@trial
+def lock_wait(daemon, stage):
+    stage.vary("profiled", "locks", 3)
+    metrics = daemon.scrape()
+    true = {"wants_mutex": Between(60e6, 60e9), "wants_rwlock": Between(60e6, 60e9)}
+    count = _profile_count(daemon, "lock_wait", round(1e9 * metrics.value("lock_wait_seconds_sum")), true)
+    return Count(count.shown | {"waits": metrics.value("lock_wait_seconds_count")}, count.true | {"waits": 6})
 
 
 def _interrupts(of_kernel, of_probe, cause, at_least):
@@ -164,7 +200,10 @@ def reclaim_stall(daemon, stage):
 def oom_kills(daemon, stage):
     stage.act("hungry", "ooms", 3)
     assert stage.statistic("hungry", "memory.events", "oom_kill") == 3
-    return Count(daemon.scrape().by("oom_kills_total", "comm", unit="hungry.service"), {"victim": 3})
+    stage.vary("doomed", "group_oom", 4)
+    victims = daemon.scrape().by("oom_kills_total", "comm", "unit")
+    shown = {key: count for key, count in victims.items() if key[1] in ("hungry.service", "doomed.service")}
+    return Count(shown, {("victim", "hungry.service"): 3, ("ways", "doomed.service"): 4})
 
 
 @trial
@@ -192,8 +231,9 @@ def tcp_retransmits(daemon, stage):
     """Attempts that send nothing must not count."""
     stage.act("caller", "failed_retransmits", 2)
     sent_again = int(stage.act("caller", "retransmits", 10))
-    assert sent_again >= 10
-    return Count(daemon.scrape().value("tcp_retransmits_total", unit="caller.service"), sent_again)
+    [segments] = stage.vary("caller", "lost_segments", 4)
+    assert sent_again >= 10 and segments > 4
+    return Count(daemon.scrape().value("tcp_retransmits_total", unit="caller.service"), sent_again + segments)
 
 
 @trial
@@ -204,8 +244,19 @@ def tcp_resets_received(daemon, stage):
 
 @trial
 def tcp_accept_wait(daemon, stage):
+    """A listener for Multipath TCP takes one client of each kind."""
     stage.act("server", "late_accepts", 10)
-    return Count(daemon.scrape().by("tcp_accept_wait_seconds_count", "port", unit="server.service"), {"19436": 10})
+    with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_MPTCP) as listener:
+        listener.bind(("127.0.0.1", 19439))
+        listener.listen()
+        for protocol in (socket.IPPROTO_TCP, socket.IPPROTO_MPTCP):
+            with socket.socket(socket.AF_INET, socket.SOCK_STREAM, protocol) as client:
+                client.connect(listener.getsockname())
+                listener.accept()[0].close()
+    metrics = daemon.scrape()
+    shown = metrics.by("tcp_accept_wait_seconds_count", "port", unit="bystander.service")
+    shown["multipath"] = metrics.value("tcp_accept_wait_seconds_count", port=19439)
+    return Count(shown, {"19436": 10, "multipath": 2})
 
 
 @trial
@@ -222,8 +273,16 @@ def packet_drops(daemon, stage):
 def udp_receive_drops(daemon, stage):
     received = int(stage.act("flooded", "flood", 100))
     assert received < 100
-    drops = daemon.scrape().by("udp_receive_drops_total", "port", unit="flooded.service")
-    return Count(drops, {"ephemeral": 100 - received})
+    with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as own:
+        own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        own.bind(("::1", 19440))
+        for _ in range(20):
+            own.sendto(bytes(1000), ("::1", 19440))
+        metrics = daemon.scrape()
+        [row] = (row for row in Path("/proc/net/udp6").read_text().splitlines() if f":{19440:X} " in row)
+    drops = metrics.by("udp_receive_drops_total", "port", unit="flooded.service")
+    drops["over IPv6"] = metrics.value("udp_receive_drops_total", port=19440)
+    return Count(drops, {"ephemeral": 100 - received, "over IPv6": int(row.split()[-1])})
 
 
 @trial
@@ -247,6 +306,10 @@ def tcp_connect_duration(daemon, stage):
 def tcp_connections(daemon, stage):
     """Each client sends 1000 bytes and gets 300. The clients print their own round-trip times, in microseconds."""
     times = [time for family in ("4", "6", "mapped") for time in stage.ask("talker", "talks", 3, family)]
+    old_client, old_server = stage.old_connection
+    old_client.sendall(bytes(700))
+    old_server.sendall(old_server.recv(700, socket.MSG_WAITALL)[:50])
+    old_client.recv(50, socket.MSG_WAITALL)
     metrics = daemon.wait(lambda each: each.value("tcp_connections_life_seconds_count", unit="talker.service") == 18)
 
     def of(metric, side):
@@ -254,7 +317,12 @@ def tcp_connections(daemon, stage):
 
     shown = {(metric, side): of(f"{metric}_bytes_total", side) for metric in ("sent", "received") for side in SIDES}
     shown |= {"life": of("life_seconds_sum", "client"), "round trip": of("round_trip_seconds_sum", "client")}
+    for metric in ("sent", "received"):
+        of_old = metrics.by(f"tcp_connections_{metric}_bytes_total", "side", port=OLD_PORT)
+        shown |= {("old", metric, side): count for side, count in of_old.items()}
     true = {("sent", "client"): 9000, ("received", "client"): 2700, ("sent", "server"): 2700}
+    true |= {("old", "sent", "client"): 700, ("old", "received", "server"): 700}
+    true |= {("old", "sent", "server"): 50, ("old", "received", "client"): 50}
     true |= {("received", "server"): 9000, "life": Between(9 * 0.03, 60)}
     return Count(shown, true | {"round trip": Between(sum(times) / 1e6 - 1e-9, sum(times) / 1e6 + 1e-9)})
 
@@ -280,8 +348,9 @@ def page_cache_reads(daemon, stage):
 @trial
 def major_faults(daemon, stage):
     [faults] = stage.ask("faulter", "major_faults", 50, stage.device)
-    assert faults >= 50
-    return Count(daemon.scrape().value("major_faults_total", unit="faulter.service"), faults)
+    [of_mlock] = stage.vary("faulter", "locked_pages", 20, stage.device)
+    assert faults >= 50 and of_mlock >= 20
+    return Count(daemon.scrape().value("major_faults_total", unit="faulter.service"), faults + of_mlock)
 
 
 @trial
@@ -322,7 +391,9 @@ def preemption_wait(daemon, stage):
     waited = sum(
         metrics.value(f"{each}_wait_seconds_sum", unit="rivals.service") or 0 for each in ("preemption", "runqueue")
     )
-    return Count(waited, Between(0.9 * kernels, 1.1 * kernels))
+    taken = metrics.value("preemption_wait_taken_seconds_total", unit="rivals.service", by_unit="rivals.service")
+    true = {"waited": Between(0.9 * kernels, 1.1 * kernels), "taken": Between(0.5 * kernels, 1.1 * kernels)}
+    return Count({"waited": waited, "taken": taken}, true)
 
 
 @trial

@@ -1,7 +1,8 @@
-"""The units, devices and file systems on which the workloads catalog.c and questions.c act. For a guest only."""
+"""The units, devices and file systems on which the workloads catalog.c, questions.c and ways.c act. For a guest only."""
 
 import contextlib
 import re
+import socket
 from pathlib import Path
 
 from tests.support.daemon import sh, wait_for
@@ -9,6 +10,7 @@ from tests.support.workloads import build, run
 
 CGROUPS = Path("/sys/fs/cgroup")
 SLICE = CGROUPS / "catalog.slice"
+OLD_PORT = 19438
 
 
 def _modules():
@@ -42,8 +44,15 @@ class Stage(contextlib.ExitStack):
             self.unit("bystander")
             self.device = sh(f"modprobe loop && losetup --find --show {self._image('raw', 1)}").strip()
             self.callback(sh, f"losetup --detach {self.device}")
+            self.old_connection = self._connect()
             unless_ready.pop_all()
         return self
+
+    def _connect(self):
+        """The client's and the server's socket of a connection that is older than any daemon."""
+        with socket.create_server(("::1", OLD_PORT), family=socket.AF_INET6, backlog=0) as listener:
+            client = self.enter_context(socket.create_connection(("::1", OLD_PORT)))
+            return client, self.enter_context(listener.accept()[0])
 
     @staticmethod
     def _unload_all_but(kept):
@@ -92,6 +101,10 @@ class Stage(contextlib.ExitStack):
         """Runs steps of paths.c as profiled.service. They print numbers."""
         join = f'echo 0 > {self.unit("profiled")}/cgroup.procs && exec "$@"'
         return [int(word) for word in run("sh", "-c", join, "sh", build("paths"), *steps).split()]
+
+    def vary(self, unit, step, count, *path):
+        """The same for ways.c. It prints numbers."""
+        return [int(word) for word in run(build("ways"), self.unit(unit), step, count, *path).split()]
 
     def ask(self, unit, step, count, *path):
         """The same for questions.c. It prints numbers."""
