@@ -53,6 +53,27 @@ def test_the_dashboard_shows_every_bundled_probe_from_the_chosen_data_source():
     assert {each["datasource"]["uid"] for chart in charts for each in (chart, *chart["targets"])} == {"${datasource}"}
 
 
+def test_the_dashboard_names_each_line_by_its_owner_even_if_it_has_none(tmp_path):
+    panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
+    targets = [target for panel in panels for target in panel.get("targets", ()) if "by (unit" in target["expr"]]
+    # A kernel thread has none of the three labels. With owner_labels, nor has anything else outside a pod.
+    owners = {"[no unit or pod]": "", "u  ": 'unit="u",', " n p": 'namespace="n", pod="p",'}
+    tests = []
+    for target in targets:
+        assert target["legendFormat"].startswith("{{owner}}")
+        query = re.sub(r"\$\w+", ".*", target["expr"].replace("$__rate_interval", "2m"))
+        metric, wanted = re.search(r"perfbpfd_\w+", query)[0], "".join(re.findall(r'\w+="\w+"', query))
+        rests = [f'le="{le}", {wanted}' for le in ("1", "+Inf")] if metric.endswith("_bucket") else [wanted]
+        series = [f"{metric}{{{labels} {rest}}}" for labels in owners.values() for rest in rests]
+        lines = [{"labels": f'{{owner="{name}"}}', "value": 1} for name in owners]
+        case = {"expr": f"count by (owner) ({query})", "eval_time": "2m", "exp_samples": lines}
+        inputs = [{"series": each, "values": "0+60x2"} for each in series]
+        tests.append({"interval": "1m", "input_series": inputs, "promql_expr_test": [case]})
+    assert tests
+    (tmp_path / "tests.yml").write_text(json.dumps({"tests": tests}))
+    sh(f"promtool test rules {tmp_path}/tests.yml >&2")
+
+
 def test_the_manual_lists_every_bundled_probe_and_alert():
     rows = re.findall(r"^\| `(\w+)` \| `perfbpfd_\1_", (ROOT / "docs/catalog.md").read_text(), re.MULTILINE)
     assert sorted(rows) == list(bundled())
