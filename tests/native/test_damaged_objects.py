@@ -10,6 +10,7 @@ import pytest
 
 from perfbpfd.base.children.process import python_command
 from perfbpfd.base.errors import Reason
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.compiling.loaders.objects import relocation
 from perfbpfd.host.elf.libelf import ElfFile
 from tests.native.test_objects import COUNTER, LAYOUTS, USDT
@@ -48,7 +49,7 @@ COPIES_OF_EACH = 4
 def sections_of(content):
     """The places of each section's bytes and of their headers, without the debugging data that nothing reads."""
     with contextlib.ExitStack() as stack:
-        os.write(fd := os.memfd_create("object"), content)
+        os.write(fd := create_memfd("object"), content)
         file = ElfFile(fd)
         stack.callback(file.close_descriptor)
         headers = [each.header for each in file.sections() if "debug" not in each.name and each.name != ".bss"]

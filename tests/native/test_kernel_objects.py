@@ -1,11 +1,11 @@
 """Maps and programs as the kernel itself reports them, and commands on a host that hides its symbols."""
 
 import json
-import os
 from dataclasses import replace
 
 import pytest
 
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.instructions import Instruction
 from perfbpfd.kernel.program_info import program_info
@@ -38,7 +38,7 @@ def test_a_map_has_the_kernels_id_and_gives_back_what_was_put_in(table):
 def test_only_a_map_of_the_same_shape_fits(table):
     assert table.fits()
     assert not bpf.Map(replace(SPEC, entries=1), table.handle, cpus=1).fits()
-    with Handle(os.memfd_create("test")) as file:
+    with Handle(create_memfd("test")) as file:
         assert not bpf.Map(SPEC, file, cpus=1).fits()
     with bpf.load_program(bpf.PROG_RAW_TRACEPOINT, RETURN_SEVEN, "seven") as program:
         assert not bpf.Map(SPEC, program, cpus=1).fits()

@@ -9,6 +9,7 @@ import os
 import threading
 from unittest import mock
 
+from perfbpfd.base import memfd
 from perfbpfd.host import inodes
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel import bpf, perf
@@ -19,7 +20,7 @@ STEPS = (
     (fcntl, "ioctl"),
     (mmap, "mmap"),
     (os, "dup"),
-    (os, "memfd_create"),
+    (memfd._libc, "memfd_create"),
     (os, "pread"),
     (os, "pwrite"),
     (ServiceManager, "_send"),

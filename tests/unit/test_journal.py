@@ -7,6 +7,7 @@ import zlib
 
 import pytest
 
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.host.skip_counters import SkipCounterFinder
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.reading.readers.misses import MissCounter, miss_readers
@@ -20,7 +21,7 @@ CHANGES = b'[["add","t",["a"],[1,2]],["add","t",["a"],[1,2]],["set","u",5,"x"],[
 
 
 def stored(header, body, checksum=None):
-    handle = Handle(os.memfd_create("test"))
+    handle = Handle(create_memfd("test"))
     record = struct.pack("=QQ", len(body), zlib.crc32(body) if checksum is None else checksum) + body
     os.write(handle.fd, header.ljust(4096, b"\0") + record)
     return handle

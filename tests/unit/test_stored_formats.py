@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.probes.config.load import load_text
@@ -120,7 +121,7 @@ OWN_NAME = "c2dce31d644ef3c52082eeb7"
 def converted(spec, content, maps=None):
     """What today's daemon makes of an empty journal that is stored under this name."""
     body = b"{}"
-    with Handle(os.memfd_create("journal")) as journal:
+    with Handle(create_memfd("journal")) as journal:
         os.write(journal.fd, struct.pack("=8sQQ4072xQQ", b"perfbpfd", 1, 4096, len(body), zlib.crc32(body)) + body)
         store = Store(SimpleNamespace(store_size=0, passed=[(f"{spec.name}.{content}.journal", journal)]))
         return v1.convert(store, spec, maps or {}, facts(changes=UPROBES))

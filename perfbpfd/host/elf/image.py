@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.kernel import elf_structs as elf
 from perfbpfd.kernel.elf_structs import SegmentHeader
@@ -49,7 +50,7 @@ class Image:
 
     @classmethod
     def of_bytes(cls, content: bytes) -> Image:
-        fd = os.memfd_create("image")
+        fd = create_memfd("image")
         os.write(fd, content)
         return cls(fd)
 

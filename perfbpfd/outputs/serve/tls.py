@@ -10,6 +10,7 @@ import ssl
 from collections.abc import Iterator
 
 from perfbpfd.base.errors import ConfigError, Place, Problem
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.base.web_spec import CIPHER_SUITES, CURVES, TLS_13_SUITES, ClientAuth, Pem, TlsSpec
 
 _VERSIONS = {"TLS10": "TLSv1", "TLS11": "TLSv1_1", "TLS12": "TLSv1_2", "TLS13": "TLSv1_3"}
@@ -27,7 +28,7 @@ def _unusable(options: str, cause: str | None, hint: str, place: Place) -> Confi
 @contextlib.contextmanager
 def _as_file(pem: Pem) -> Iterator[str]:
     """A path with this content, since Python loads keys only from files. Nothing is written to a disk."""
-    with open(os.memfd_create("pem"), "wb") as file:
+    with open(create_memfd("pem"), "wb") as file:
         file.write(pem.content)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import HostError, Place, Problem, suggest
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.base.shapes import Node
 from perfbpfd.host.elf.libelf import ElfFile
 from perfbpfd.kernel import elf_structs as elf
@@ -61,7 +62,7 @@ def _sha256(content: bytes) -> str:
 def _parse(content: bytes) -> ObjectSpec:
     """Raises Problem, or ValueError if libelf finds it damaged."""
     _check_header(content)
-    fd = os.memfd_create("object")
+    fd = create_memfd("object")
     os.write(fd, content)
     file = ElfFile(fd)
     try:

@@ -16,6 +16,7 @@ from functools import partial
 from perfbpfd.base.children.codec import Descriptor
 from perfbpfd.base.children.process import Child, ChildEnded, Ending, python_command
 from perfbpfd.base.loop import run_and_report
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.base.text import printable
 from perfbpfd.base.threads import start_thread
 from perfbpfd.base.worker import Worker
@@ -70,7 +71,7 @@ class Run:
         self._ending = threading.Lock()
         self._batches: deque[Future[None]] = deque(maxlen=_MOST_BATCHES_WAITING)
         with contextlib.ExitStack() as undo:
-            self._note = undo.enter_context(Handle(os.memfd_create("reading")))
+            self._note = undo.enter_context(Handle(create_memfd("reading")))
             os.ftruncate(self._note.fd, NOTE_BYTES)
             self._consumer = Worker.started("profiles")
             undo.callback(self._consumer.close, 1)

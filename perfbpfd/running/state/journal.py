@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from perfbpfd.base.errors import Keyword
+from perfbpfd.base.memfd import create_memfd
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.running.state.changes import Changes, Tables, encode_tables, replay
 
@@ -132,7 +133,7 @@ class Journal:
         if not outlives_process:
             return cls(None, contents.tallies)
         with contextlib.ExitStack() as undo:
-            handle = undo.enter_context(Handle(os.memfd_create("perfbpfd-journal")))
+            handle = undo.enter_context(Handle(create_memfd("perfbpfd-journal")))
             os.ftruncate(handle.fd, _FIRST_RECORD_AT)
             journal = cls(handle, contents.tallies)
             journal._replace_log(handle, _FIRST_RECORD_AT, _records(encode_tables(contents.tables)))
