@@ -15,6 +15,8 @@ from perfbpfd.kernel.registers import whole_register
 _LOOK_BACK = 24
 # What arm64's adrp counts in.
 _PAGE = 4096
+# Capstone 6 has only the first name, and its earlier releases only the second.
+_CAPSTONE_ARM64 = getattr(capstone, "CS_ARCH_AARCH64", None) or capstone.CS_ARCH_ARM64
 
 
 class Kind(enum.Enum):
@@ -209,7 +211,7 @@ def _signed(number: int, bits: int) -> int:
 
 
 class _Arm(Machine):
-    _architecture = capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM
+    _architecture = _CAPSTONE_ARM64, capstone.CS_MODE_ARM
     _epilogue = re.compile(r"(add|mov) sp,|ld[pr] .*\[sp\], ")
     _load_from_table = re.compile(r"ldrs?[bhw]? \w+, \[\w+, [wx]")
     _kinds = {"bl": Kind.CALL, "blr": Kind.CALL, "b": Kind.JUMP, "br": Kind.JUMP, "ret": Kind.RETURN}  # noqa: RUF012
