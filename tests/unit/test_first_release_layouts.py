@@ -1,6 +1,7 @@
 """The frozen layout rules of version 1, against the released code itself."""
 
 import json
+import mmap
 import random
 import subprocess
 import sys
@@ -121,11 +122,14 @@ probes:
 
 
 @pytest.mark.parametrize("overrides", ["", OVERRIDES])
-def test_the_catalog(catalog_facts: Facts, overrides):
+def test_the_catalog(catalog_facts: Facts, overrides, monkeypatch):
     names = sorted(path.stem for path in (release() / "perfbpfd/catalog").glob("*.yaml"))
     text = f"include: {json.dumps(names)}\n{overrides}"
     stored = released(text, catalog_facts)
     assert len(stored) >= 15
+    assert_all_recognised(load_text(text).probes, catalog_facts, stored)
+    # Today's default for rings depends on the size of a page, and the stored names do not.
+    monkeypatch.setattr(mmap, "PAGESIZE", 64 << 10)
     assert_all_recognised(load_text(text).probes, catalog_facts, stored)
 
 

@@ -30,7 +30,7 @@ class Build:
     def description(self) -> MapsDescription:
         """Its maps, as the journal is told of them."""
         specs = {placeholder: spec for part in self.parts for placeholder, spec in part.maps.items()}
-        description = MapsDescription(specs, self.plan.spec.ring_pages)
+        description = MapsDescription(specs, self.plan.spec.pages_per_ring)
         for part in self.parts:
             description = part.describe(description)
         return description

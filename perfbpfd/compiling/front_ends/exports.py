@@ -40,7 +40,7 @@ def exported_parts(spec: ProbeSpec, exports: Exports, maps: Mapping[int, bpf.Map
         if maps[placeholder].type == bpf.MAP_RINGBUF:
             yield RingBuffer(placeholder, row_of)
         else:
-            yield ProgramOutput(placeholder, spec.ring_pages, output.record.whole_size, row_of)
+            yield ProgramOutput(placeholder, spec.pages_per_ring, output.record.whole_size, row_of)
 
 
 def record_sizes(parts: Iterable[Part]) -> dict[int, int]:

@@ -52,7 +52,7 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
         yield PodNames(maps[MapId.PODS])
     if arena.event:
         yield EventLines(MapId.EVENTS, {"probe": spec.name}, arena.event.columns)
-        yield GeneratedEvents(maps[MapId.EVENTS], spec.ring_pages, arena.event)
+        yield GeneratedEvents(maps[MapId.EVENTS], spec.pages_per_ring, arena.event)
     if plan.names_user_code:
         yield UserStacks(plan)
 

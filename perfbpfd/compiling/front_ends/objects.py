@@ -70,7 +70,7 @@ def build_object(plan: Plan, program: ProgramSpec, compiled: ObjectSpec, relocat
         # Imported here, so that a daemon without such a probe does without its memory.
         from perfbpfd.compiling.front_ends.exporter import exporter_parts
 
-        readers = list(exporter_parts(program.exporter, specs, plan.spec.ring_pages))
+        readers = list(exporter_parts(program.exporter, specs, plan.spec.pages_per_ring))
     else:
         exports = describe_exports(program, tables)
         readers = list(exported_parts(plan.spec, exports, specs))

@@ -17,8 +17,8 @@ from perfbpfd.probes.sources.perf_event import PerfEvent, numbered_event
 if TYPE_CHECKING:
     from perfbpfd.probes.ebpf_exporter.spec import ExporterSpec
 
-# That exporter has no limit on series, and loses no record of a short burst.
-EXPORTER_DEFAULTS: dict[str, Any] = {"max_series": 100_000, "ring_pages": 256}
+# That exporter has no limit on series.
+EXPORTER_DEFAULTS: dict[str, Any] = {"max_series": 100_000}
 _OPTIONS = {
     "file": Option(shapes.TEXT, "That exporter's YAML file, relative to this one", required=True),
     "attach": ATTACH,

@@ -36,7 +36,7 @@ OPTIONS = {
     "max_rate": Option(shapes.whole(1, 10**10), "Suspend the probe above this many hits per second"),
     "required": Option(shapes.BOOLEAN, "Exit at start, or refuse a reload, if it cannot attach"),
     "ring_pages": Option(
-        shapes.whole(1, 1 << 16), "Pages of each CPU's ring for events, a power of two; 64 by default"
+        shapes.whole(1, 1 << 16), "Pages of each CPU's ring for events, a power of two; 256 KiB by default"
     ),
     "hot": Option(shapes.BOOLEAN, "Marks a probe whose hook fires very often"),
     "only": ONLY,

@@ -7,6 +7,7 @@ may share their totals is another question, which state/identity.py answers.
 from __future__ import annotations
 
 import functools
+import mmap
 from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 MAX_PROBES = 512
 MAX_TOTAL_SITES = 4096
 DEFAULT_LISTEN = ("127.0.0.1", 19435)
+# Each CPU's ring, without `ring_pages`. ebpf_exporter loses no record of a short burst, so its files get more.
+_RING_BYTES, _EXPORTER_RING_BYTES = 256 << 10, 1 << 20
 
 _LONGEST_HOOK_TEXT = 200
 
@@ -219,7 +222,8 @@ class ProbeSpec:
     after_skip: str = "lose"
     max_series: int = 1024
     max_pending: int = 10240
-    ring_pages: int = 64
+    # None if the configuration gives none. `pages_per_ring` is the size in either case.
+    ring_pages: int | None = None
     timeout: float | None = None
     help: str = ""
     expire: float | None = None
@@ -243,6 +247,11 @@ class ProbeSpec:
     @property
     def exporter(self) -> ExporterSpec | None:
         return self.body.exporter if isinstance(self.body, ProgramSpec) else None
+
+    @property
+    def pages_per_ring(self) -> int:
+        """The pages of each CPU's ring for events. By default they make the same bytes with any size of page."""
+        return self.ring_pages or (_EXPORTER_RING_BYTES if self.exporter else _RING_BYTES) // mmap.PAGESIZE
 
     @property
     def labels(self) -> tuple[Column, ...]:

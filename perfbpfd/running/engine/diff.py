@@ -38,7 +38,7 @@ class Step(NamedTuple):
 
 def _layout_options(spec: ProbeSpec) -> tuple[object, ...]:
     exemplars = [metric.exemplar for metric in spec.metrics]
-    return spec.max_series, spec.max_pending, spec.ring_pages, spec.after_skip, spec.profile, spec.sample, exemplars
+    return spec.max_series, spec.max_pending, spec.pages_per_ring, spec.after_skip, spec.profile, spec.sample, exemplars
 
 
 def _action(old: ProbeSpec | None, new: ProbeSpec) -> Action:

@@ -36,7 +36,7 @@ class UserStacks(Part):
         self.maps = {each: plan.maps[each] for each in (MapId.RULES, MapId.STACKS) if each in plan.maps}
         self._key = plan.stack_key
         self.topics = {Topic.USER_CODE, *(column.printer.topic for column in (self._key.columns if self._key else ()))}
-        self._ring_pages = spec.ring_pages
+        self._ring_pages = spec.pages_per_ring
         self._max_stacks = spec.profile.max_stacks if spec.profile else 0
         # The process whose hits are the probe's only ones, if there is such a one.
         self._pid = int(spec.only.value) if spec.only and spec.only.kind == "pid" else None

@@ -79,9 +79,9 @@ def recognise(
         return None
     if not spec.hooks:
         name = generation_name(spec, maps)
-        return (name, MapsDescription(maps, spec.ring_pages)) if name in generations else None
+        return (name, MapsDescription(maps, spec.pages_per_ring)) if name in generations else None
     for arena in _possible_arenas(released, facts) if facts else ():
         name = generation_name(released, arena.maps, arena.layouts_text)
         if name in generations:
-            return name, MapsDescription(arena.maps, spec.ring_pages, arena.describe())
+            return name, MapsDescription(arena.maps, spec.pages_per_ring, arena.describe())
     return None

@@ -15,6 +15,9 @@ from perfbpfd.probes.config.spec import Column, HookSpec, MapExport, ProbeSpec, 
 from perfbpfd.probes.language import syntax
 from perfbpfd.probes.measures.spec import MeasureSpec
 
+# Version 1 had this default with any size of page.
+_DEFAULT_RING_PAGES = 64
+
 
 def hash_of(*parts: str) -> str:
     """The hash of a tuple, given the text of each of its items."""
@@ -139,7 +142,7 @@ def _probe(spec: ProbeSpec) -> str:
         restart=repr(spec.restart),
         max_series=spec.max_series,
         max_pending=spec.max_pending,
-        ring_pages=spec.ring_pages,
+        ring_pages=spec.ring_pages or _DEFAULT_RING_PAGES,
     )
 
 
