@@ -30,7 +30,7 @@ def test_each_bucket_has_its_latest_hit(start, target):
         ('a"\\b', "+Inf"): ({"pid": second, "arg1": "4"}, 500),
     }
     metrics = daemon.scrape()
-    cut = "x" * 116 + "…"
+    cut = "x" * 114 + "…"
     assert exemplars(daemon, "naps_seconds") == {
         ("1.0",): ({"long": cut, "who": 'a"\\b'}, metrics.value("naps_seconds_sum"))
     }
@@ -41,9 +41,11 @@ def test_each_bucket_has_its_latest_hit(start, target):
 
 def test_prometheus_returns_them(start, target, tmp_path):
     daemon = start(PROBES)
-    pid = run(target, "pid", "one", 42, "nap", 1).strip()
+    pid = run(target, "pid", "one", 42, "name", '"a"', "nap", 1).strip()
     with Prometheus(tmp_path / "prometheus").scraping(daemon.port) as prometheus:
         prometheus.wait_until_ready()
         [series] = wait_for(lambda: prometheus.api("query_exemplars", query="perfbpfd_sizes_bucket"))
+        [with_quotes] = wait_for(lambda: prometheus.api("query_exemplars", query="perfbpfd_naps_seconds_bucket"))
+    assert [each["labels"]["long"] for each in with_quotes["exemplars"]] == ["x" * 115 + "…"]
     assert series["seriesLabels"]["le"] == "100.0"
     assert [(each["labels"], each["value"]) for each in series["exemplars"]] == [({"pid": pid, "arg1": "0"}, "42")]

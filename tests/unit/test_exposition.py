@@ -14,7 +14,7 @@ from prometheus_client.openmetrics import parser as open_parser
 
 from perfbpfd.base.text import from_c
 from perfbpfd.outputs.export.exposition import Exposition
-from perfbpfd.outputs.export.family import Family
+from perfbpfd.outputs.export.family import Exemplar, Family
 from perfbpfd.outputs.export.negotiation import ScrapeFormat, negotiate
 from perfbpfd.outputs.export.protobuf_format import ProtobufFormat
 from perfbpfd.outputs.export.snapshot import Snapshot
@@ -73,6 +73,20 @@ def test_a_template_follows_series_that_come_go_and_move(format_, scrapes):
     kept = new_renderer()
     for values in scrapes:
         assert render(kept, values) == render(new_renderer(), values)
+
+
+@pytest.mark.parametrize(
+    ("value", "written"),
+    [
+        ('"' * 62 + "x", '\\"' * 62 + "x"),
+        ('"' * 63, '\\"' * 62 + "…"),
+        ("x" + "\\\n" * 100, "x" + "\\\\\\n" * 30 + "\\\\…"),
+    ],
+)
+def test_an_exemplar_has_at_most_128_characters_with_its_backslashes(value, written):
+    exemplars = {((), 0): Exemplar(1.0, 1, (("sql", value),))}
+    family = Family("m", "histogram", "h", (), ((),), [[1], [0], [1]], bounds=(Fraction(1),), exemplars=exemplars)
+    assert f' # {{sql="{written}"}} 1 1.000\n' in SHARED.families([family], True)
 
 
 def test_a_histogram_without_a_sum_is_valid_open_metrics():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from fractions import Fraction
 from typing import NamedTuple
@@ -23,15 +23,24 @@ class Exemplar(NamedTuple):
     value: int
     labels: tuple[tuple[str, str], ...]
 
-    def fitting_labels(self) -> list[tuple[str, str]]:
-        """Its labels, with the longest values cut until all fit what Prometheus takes."""
+    def fitting_labels(self, length: Callable[[str], int] = len) -> list[tuple[str, str]]:
+        """Its labels, with the longest values cut until all fit what Prometheus takes. `length` measures a value."""
         room = MOST_EXEMPLAR_CHARACTERS - sum(len(name) for name, _ in self.labels)
         values = {}
-        for done, (name, value) in enumerate(sorted(self.labels, key=lambda pair: len(pair[1]))):
-            share = room // (len(self.labels) - done)
-            values[name] = value if len(value) <= share else value[: share - 1] + "…"
-            room -= len(values[name])
+        for done, (name, value) in enumerate(sorted(self.labels, key=lambda pair: length(pair[1]))):
+            values[name] = _cut(value, room // (len(self.labels) - done), length)
+            room -= length(values[name])
         return [(name, values[name]) for name, _ in self.labels]
+
+
+def _cut(text: str, room: int, length: Callable[[str], int]) -> str:
+    """The text if it fits the room, or else as much of it as fits with an ellipsis."""
+    if length(text) <= room:
+        return text
+    kept = text[: room - 1]
+    while kept and length(kept) >= room:
+        kept = kept[:-1]
+    return kept + "…"
 
 
 class NativeBuckets(NamedTuple):

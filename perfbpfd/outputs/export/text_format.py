@@ -27,7 +27,9 @@ def _escaped(text: str, quotes: bool = True) -> str:
 
 def _exemplar_text(exemplar: Exemplar, family: Family) -> str:
     """What follows the count on a bucket's line."""
-    pairs = ",".join(f'{name}="{_escaped(value)}"' for name, value in exemplar.fitting_labels())
+    # Prometheus counts the backslashes too, and drops an exemplar that is too long.
+    labels = exemplar.fitting_labels(length=lambda value: len(_escaped(value)))
+    pairs = ",".join(f'{name}="{_escaped(value)}"' for name, value in labels)
     return f" # {{{pairs}}} {family.scaled([exemplar.value])[0]} {exemplar.time:.3f}"
 
 
