@@ -89,10 +89,16 @@ def test_an_exemplar_has_at_most_128_characters_with_its_backslashes(value, writ
     assert f' # {{sql="{written}"}} 1 1.000\n' in SHARED.families([family], True)
 
 
-def test_a_histogram_without_a_sum_is_valid_open_metrics():
-    family = Family("m", "histogram", "h", (), ((),), [[1], [2]], bounds=(Fraction(1),))
-    [parsed] = open_parser.text_string_to_metric_families(SHARED.families([family], True) + "# EOF\n")
-    assert [sample.value for sample in parsed.samples] == [1, 3]
+@pytest.mark.parametrize("open_metrics", [False, True])
+def test_a_histogram_without_a_sum_is_valid_and_has_its_count(open_metrics):
+    family = Family("m", "histogram", "h", ("a",), (("x",),), [[1], [2]], Fraction(1, 1000), (Fraction(1),))
+    text = SHARED.families([family], open_metrics) + "# EOF\n" * open_metrics
+    parsed = (open_parser if open_metrics else parser).text_string_to_metric_families(text)
+    assert [(sample.name, sample.labels, sample.value) for each in parsed for sample in each.samples] == [
+        ("m_bucket", {"a": "x", "le": "1.0"}, 1),
+        ("m_bucket", {"a": "x", "le": "+Inf"}, 3),
+        ("m_count", {"a": "x"}, 3),
+    ]
 
 
 OPEN_METRICS = "application/openmetrics-text"

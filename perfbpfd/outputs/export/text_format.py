@@ -16,7 +16,7 @@ from prometheus_client.registry import CollectorRegistry
 from prometheus_client.utils import floatToGoString
 
 from perfbpfd.outputs.export.family import Exemplar, Family
-from perfbpfd.outputs.export.metric_types import METRIC_TYPES, cumulative_columns
+from perfbpfd.outputs.export.metric_types import COUNTER, METRIC_TYPES, cumulative_columns
 from perfbpfd.probes.language.columns import LabelSet
 
 
@@ -47,11 +47,32 @@ class _Lines(NamedTuple):
     @classmethod
     def of(cls, family: Family, open_metrics: bool) -> _Lines:
         has_buckets = METRIC_TYPES[family.type].has_buckets
-        # OpenMetrics allows no count without a sum.
+        # Without a sum, OpenMetrics has the count in a family of its own.
         has_count = has_buckets and (family.has_sum or not open_metrics)
         return cls(
             family.name, family.labels, has_buckets, family.bounds, has_count, family.has_sum, family.bound_texts
         )
+
+
+def _count_of(histogram: Family) -> Family:
+    """A histogram's `_count` as a metric of its own."""
+    counts = cumulative_columns(histogram)[-1]
+    return Family(f"{histogram.name}_count", COUNTER.name, histogram.help, histogram.labels, histogram.series, [counts])
+
+
+def _open_metrics_families(family: Family) -> list[tuple[str, str, Family]]:
+    """The name, the type and the samples of each family that OpenMetrics makes of a metric.
+
+    What its rules forbid gets the type `unknown`, so that a scraper has the same series as in the other formats.
+    """
+    type_ = METRIC_TYPES[family.type]
+    # It allows no histogram that has a count but no sum.
+    if type_.has_buckets and not family.has_sum:
+        count = _count_of(family)
+        return [(f"{family.name}_bucket", "unknown", family), (count.name, "unknown", count)]
+    # It allows no counter whose name lacks _total, and ebpf_exporter's files have such.
+    has_usual_ending = family.name.endswith(type_.name_suffix)
+    return [(type_.family_name(family.name), family.type if has_usual_ending else "unknown", family)]
 
 
 class _Template:
@@ -130,21 +151,18 @@ class TextFormat:
         """The templates of all others are forgotten."""
         parts = []
         used: dict[str, _Template] = {}
-        for family in families:
-            if not family.series:
+        for metric in families:
+            if not metric.series:
                 continue
-            lines = _Lines.of(family, open_metrics)
-            template = self._templates.get(family.name)
-            if template is None or template.lines != lines:
-                template = _Template(lines)
-            used[family.name] = template
-            name = METRIC_TYPES[family.type].family_name(family.name) if open_metrics else family.name
-            help_text = _escaped(family.help, quotes=open_metrics)
-            # OpenMetrics allows no counter whose name lacks _total, and ebpf_exporter's files have such.
-            has_usual_ending = family.name.endswith(METRIC_TYPES[family.type].name_suffix)
-            type_ = family.type if has_usual_ending or not open_metrics else "unknown"
-            parts.append(f"# HELP {name} {help_text}\n# TYPE {name} {type_}\n")
-            parts.append(template.render(family, with_exemplars=open_metrics))
+            written = _open_metrics_families(metric) if open_metrics else [(metric.name, metric.type, metric)]
+            for name, type_, family in written:
+                lines = _Lines.of(family, open_metrics)
+                template = self._templates.get(family.name)
+                if template is None or template.lines != lines:
+                    template = _Template(lines)
+                used[family.name] = template
+                parts.append(f"# HELP {name} {_escaped(family.help, quotes=open_metrics)}\n# TYPE {name} {type_}\n")
+                parts.append(template.render(family, with_exemplars=open_metrics))
         self._templates = used
         return "".join(parts)
 
