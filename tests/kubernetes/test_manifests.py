@@ -51,3 +51,4 @@ def test_the_pod_monitor_selects_its_port(kubectl):
     assert monitor["selector"]["matchLabels"] == template["metadata"]["labels"]
     [endpoint], [port] = monitor["podMetricsEndpoints"], template["spec"]["containers"][0]["ports"]
     assert (endpoint["port"], endpoint["honorLabels"]) == (port["name"], True)
+    assert monitor["scrapeClassicHistograms"] is True

@@ -41,7 +41,7 @@ def test_it_reads_every_metric_and_the_true_quantiles(start, target, tmp_path):
         assert stored == {
             (f"perfbpfd_{name}", frozenset(pair for pair in pairs if pair[1])): value
             for name, series in text.samples.items()
-            if not name.startswith(("process_", "waits_seconds"))
+            if not name.startswith("process_")
             for pairs, value in series.items()
         }
         assert prometheus.query("process_resident_memory_bytes")
@@ -53,6 +53,14 @@ def test_it_reads_every_metric_and_the_true_quantiles(start, target, tmp_path):
             run(target, "name", "rare", "one", 5)
             lowest = 'min_over_time(perfbpfd_total_seconds_total{comm="rare"}[5m])'
             assert list(wait_for(lambda: prometheus.query(lowest)).values()) == [0]
+
+    if is_prometheus_3:
+        # This feature alone makes it ask for protobuf, though it takes no native buckets.
+        other = Prometheus(tmp_path / "other")
+        with other.scraping(daemon.port, features=["created-timestamp-zero-ingestion"]):
+            other.wait_until_ready()
+            wait_for(lambda: other.query("up == 1"))
+            assert other.query("perfbpfd_waits_seconds_count", "comm") == {'é"\\': len(values), "rare": 1}
 
 
 def test_series_keep_the_time_at_which_they_began_over_a_restart(keeper, configure, target):

@@ -32,7 +32,8 @@ class Prometheus:
         (self._folder / "targets.yml").write_text(json.dumps([{"targets": [f"127.0.0.1:{port}" for port in ports]}]))
         if "native-histograms" in features and version() >= (3, 8):
             config = self._folder / "prometheus.yml"
-            config.write_text(config.read_text().replace("global:\n", "global:\n  scrape_native_histograms: true\n"))
+            both_kinds = "global:\n  scrape_native_histograms: true\n  always_scrape_classic_histograms: true\n"
+            config.write_text(config.read_text().replace("global:\n", both_kinds))
         options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", "--web.listen-address=127.0.0.1:0"]
         options.append("--enable-feature=" + ",".join(("exemplar-storage", *features)))
         with self._log.open("w") as log, subprocess.Popen(["prometheus", *options], cwd=self._folder, stderr=log) as up:

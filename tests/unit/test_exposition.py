@@ -15,7 +15,7 @@ from prometheus_client.openmetrics import parser as open_parser
 from perfbpfd.base.text import from_c
 from perfbpfd.outputs.export.exposition import Exposition
 from perfbpfd.outputs.export.family import Exemplar, Family
-from perfbpfd.outputs.export.negotiation import ScrapeFormat, negotiate
+from perfbpfd.outputs.export.negotiation import NativeLayout, ScrapeFormat, native_layout, negotiate
 from perfbpfd.outputs.export.protobuf_format import ProtobufFormat
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.export.text_format import TextFormat, library_lines
@@ -148,6 +148,12 @@ PROTOBUF = "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFam
 )
 def test_the_highest_q_value_wins(accept, format_):
     assert negotiate(accept) is format_
+
+
+def test_only_a_prometheus_that_would_overlook_classic_buckets_gets_them_apart():
+    apart = ["Prometheus/2.42.0+ds", "Prometheus/2.53.3", "Prometheus/3.7.3"]
+    together = ["Prometheus/3.8.0", "Prometheus/3.14.0-rc.0", "Prometheus/4.0.0", "Alloy/v1.8.0", "Prometheus/", ""]
+    assert [each for each in apart + together if native_layout(each) is NativeLayout.APART] == apart
 
 
 def test_the_metrics_of_the_process_read_as_the_library_writes_them():

@@ -7,6 +7,8 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: perfbpfd}
+  # The rules and the dashboard use classic buckets, even where Prometheus takes native ones.
+  scrapeClassicHistograms: true
   podMetricsEndpoints:
     - port: metrics
       # namespace, pod and container are those of the pod that was measured, not of perfbpfd's own.

@@ -8,7 +8,7 @@ from prometheus_client.openmetrics import exposition as open_metrics_exposition
 from prometheus_client.process_collector import ProcessCollector
 from prometheus_client.registry import CollectorRegistry
 
-from perfbpfd.outputs.export.negotiation import ScrapeFormat
+from perfbpfd.outputs.export.negotiation import NativeLayout, ScrapeFormat
 from perfbpfd.outputs.export.protobuf_format import ProtobufFormat, library_families
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.export.text_format import TextFormat, library_lines
@@ -24,11 +24,12 @@ class Exposition:
         self._protobuf = ProtobufFormat()
         self._lock = threading.Lock()
 
-    def render(self, snapshot: Snapshot, format_: ScrapeFormat) -> bytes:
+    def render(self, snapshot: Snapshot, format_: ScrapeFormat, layout: NativeLayout = NativeLayout.TOGETHER) -> bytes:
         open_metrics = format_ is ScrapeFormat.OPEN_METRICS
         with self._lock:
             if format_ is ScrapeFormat.PROTOBUF:
-                return self._protobuf.families(snapshot.all_families()) + library_families(self._process_metrics)
+                body = self._protobuf.families(snapshot.all_families(), layout)
+                return body + library_families(self._process_metrics)
             body = self._text.families(snapshot.all_families(), open_metrics).encode(errors="replace")
         # The library's part goes last, because in OpenMetrics it ends with "# EOF".
         if open_metrics:

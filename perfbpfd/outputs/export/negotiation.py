@@ -1,8 +1,9 @@
-"""The formats of a scrape, and which of them a client's Accept header asks for."""
+"""The formats of a scrape, and which of them a client's headers ask for."""
 
 from __future__ import annotations
 
 import enum
+import re
 from email.message import Message
 
 
@@ -15,6 +16,25 @@ class ScrapeFormat(enum.Enum):
     PROTOBUF = "application/vnd.google.protobuf; proto=io.prometheus.client.MetricFamily; encoding=delimited"
     OPEN_METRICS = "application/openmetrics-text; version=1.0.0; charset=utf-8"
     TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class NativeLayout(enum.Enum):
+    """Where protobuf has the classic buckets of a native histogram."""
+
+    # In the same series, as the format intends. The scraper takes the kind that it wants.
+    TOGETHER = enum.auto()
+    # In a second family of the same name.
+    APART = enum.auto()
+
+
+def native_layout(user_agent: str) -> NativeLayout:
+    """The layout in which a scraper finds the classic buckets.
+
+    Before 3.8, Prometheus overlooks those of a native histogram, even if it then drops the native ones and so stores
+    nothing. Other scrapers would take a second family for a duplicate.
+    """
+    found = re.match(r"Prometheus/(\d{1,4})\.(\d{1,4})", user_agent)
+    return NativeLayout.APART if found and (int(found[1]), int(found[2])) < (3, 8) else NativeLayout.TOGETHER
 
 
 def _weights(header: str) -> list[tuple[str, Message, float]]:

@@ -10,12 +10,14 @@ import itertools
 import math
 import struct
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from enum import IntEnum
 
 from prometheus_client.registry import CollectorRegistry
 
 from perfbpfd.outputs.export.family import Exemplar, Family, NativeBuckets
 from perfbpfd.outputs.export.metric_types import COUNTER, GAUGE, HISTOGRAM, cumulative_columns
+from perfbpfd.outputs.export.negotiation import NativeLayout
 from perfbpfd.outputs.export.protobuf import delimited, double, nested, number, text, zigzag
 from perfbpfd.probes.language.columns import LabelSet
 from perfbpfd.probes.language.native_buckets import SCHEMA
@@ -29,6 +31,8 @@ _HistogramField = IntEnum(
     "_HistogramField",
     {"COUNT": 1, "SUM": 2, "BUCKET": 3, "SCHEMA": 5, "ZERO_COUNT": 7, "SPAN": 12, "DELTA": 13, "CREATED": 15},
 )
+# The field of a histogram for exemplars that are in no classic bucket.
+_NATIVE_EXEMPLAR_FIELD = 16
 _BucketField = IntEnum("_BucketField", {"CUMULATIVE_COUNT": 1, "UPPER_BOUND": 2, "EXEMPLAR": 3})
 _SpanField = IntEnum("_SpanField", {"OFFSET": 1, "LENGTH": 2})
 _ExemplarField = IntEnum("_ExemplarField", {"LABEL": 1, "VALUE": 2, "TIME": 3})
@@ -75,9 +79,9 @@ def _bucket(count: int, bound: float, exemplar: bytes = b"") -> bytes:
     return nested(_HistogramField.BUCKET, *parts)
 
 
-def _exemplar(exemplar: Exemplar, family: Family) -> bytes:
+def _exemplar(field: int, exemplar: Exemplar, family: Family) -> bytes:
     return nested(
-        _BucketField.EXEMPLAR,
+        field,
         _labels(_ExemplarField.LABEL, exemplar.fitting_labels()),
         double(_ExemplarField.VALUE, family.scaled([exemplar.value])[0]),
         _time(_ExemplarField.TIME, exemplar.time),
@@ -94,8 +98,17 @@ def _classic_buckets(family: Family, cumulative: Sequence[Sequence[int]]) -> lis
     rows = dict(zip(family.series, itertools.count())) if family.exemplars else {}
     for (labels, bucket), exemplar in family.exemplars.items():
         row = rows[labels]
-        columns[bucket][row] = _bucket(cumulative[bucket][row], bounds[bucket], _exemplar(exemplar, family))
+        field = _exemplar(_BucketField.EXEMPLAR, exemplar, family)
+        columns[bucket][row] = _bucket(cumulative[bucket][row], bounds[bucket], field)
     return columns
+
+
+def _native_exemplars(family: Family) -> list[bytes]:
+    """For each series, the fields with its exemplars when it has no classic buckets to hold them."""
+    fields = dict.fromkeys(family.series, b"")
+    for (labels, _), exemplar in family.exemplars.items():
+        fields[labels] += _exemplar(_NATIVE_EXEMPLAR_FIELD, exemplar, family)
+    return list(fields.values())
 
 
 def _span(offset: int, length: int) -> bytes:
@@ -118,16 +131,19 @@ def _native_buckets(native: NativeBuckets, row: int) -> bytes:
     return b"".join((heading, *itertools.starmap(_span, spans or [[0, 0]]), *deltas))
 
 
-def _histograms(family: Family, labels: Sequence[bytes], began: Sequence[float]) -> Iterator[bytes]:
+def _histograms(
+    family: Family, labels: Sequence[bytes], began: Sequence[float], with_classic: bool = True
+) -> Iterator[bytes]:
     cumulative = cumulative_columns(family)
     # Prometheus would show a sum that is left out as 0.
     sums = family.scaled(family.columns[-1]) if family.has_sum else [math.nan] * len(labels)
-    for row, buckets in enumerate(zip(*_classic_buckets(family, cumulative), strict=True)):
+    columns = _classic_buckets(family, cumulative) if with_classic else [_native_exemplars(family)]
+    for row, fields in enumerate(zip(*columns, strict=True)):
         histogram = nested(
             _MetricField.HISTOGRAM,
             number(_HistogramField.COUNT, cumulative[-1][row]),
             double(_HistogramField.SUM, sums[row]),
-            *buckets,
+            *fields,
             _native_buckets(family.native, row) if family.native else b"",
             _time(_HistogramField.CREATED, began[row]),
         )
@@ -143,7 +159,7 @@ class _Template:
         self._began: tuple[float, ...] = ()
         self._beginnings: list[bytes] = []
 
-    def render(self, family: Family) -> bytes:
+    def render(self, family: Family, layout: NativeLayout) -> bytes:
         began = family.began or (0.0,) * len(family.series)
         heading = family.type, family.labels
         if (heading, family.series, began) != (self._heading, self._series, self._began):
@@ -152,6 +168,10 @@ class _Template:
             keys = zip(family.series, began, strict=True)
             self._beginnings = [known.get(key) or self._beginning(family, *key) for key in keys]
         self._heading, self._series, self._began = heading, family.series, began
+        if family.native and layout is NativeLayout.APART:
+            native = _histograms(family, self._beginnings, began, with_classic=False)
+            classic = _histograms(replace(family, native=None), self._beginnings, began)
+            return b"".join(_family(family.name, family.type, family.help, each) for each in (native, classic))
         series: Iterable[bytes]
         if family.type == HISTOGRAM.name:
             series = _histograms(family, self._beginnings, began)
@@ -175,11 +195,11 @@ class ProtobufFormat:
     def __init__(self) -> None:
         self._templates: dict[str, _Template] = {}
 
-    def families(self, families: Iterable[Family]) -> bytes:
+    def families(self, families: Iterable[Family], layout: NativeLayout = NativeLayout.TOGETHER) -> bytes:
         """The templates of all others are forgotten."""
         shown = [family for family in families if family.series]
         self._templates = {family.name: self._templates.get(family.name) or _Template() for family in shown}
-        return b"".join(self._templates[family.name].render(family) for family in shown)
+        return b"".join(self._templates[family.name].render(family, layout) for family in shown)
 
 
 def library_families(registry: CollectorRegistry) -> bytes:

@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from perfbpfd.outputs.export import page
 from perfbpfd.outputs.export.exposition import Exposition
-from perfbpfd.outputs.export.negotiation import ScrapeFormat
+from perfbpfd.outputs.export.negotiation import NativeLayout, ScrapeFormat
 from perfbpfd.outputs.export.profile import Profile
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.serve.messages import NO_ANSWER, Question, Response, Subject, plain
@@ -38,7 +38,8 @@ class Answers:
                 return self._profiles.get(client_left, *question.arguments)
             case Subject.STATUS_PAGE, () if snapshot := self._snapshot():
                 return Response(HTTPStatus.OK, page.status_page(snapshot), "text/html; charset=utf-8", page.POLICY)
-            case Subject.METRICS, (name,) if name in ScrapeFormat.__members__ and (snapshot := self._snapshot()):
-                format_ = ScrapeFormat[name]
-                return Response(HTTPStatus.OK, self._exposition.render(snapshot, format_), format_.value)
+            case Subject.METRICS, (format_name, layout_name):
+                format_, layout = ScrapeFormat.__members__.get(format_name), NativeLayout.__members__.get(layout_name)
+                if format_ and layout and (snapshot := self._snapshot()):
+                    return Response(HTTPStatus.OK, self._exposition.render(snapshot, format_, layout), format_.value)
         return NO_ANSWER

@@ -30,7 +30,7 @@ class Subject(Keyword):
     SETTINGS = "settings"
     HEALTHY = "healthy"
     READY = "ready"
-    # Its argument is the name of a ScrapeFormat.
+    # Its arguments are the names of a ScrapeFormat and of a NativeLayout.
     METRICS = "metrics"
     STATUS_PAGE = "status_page"
     # Its arguments are the probe, the format and, if the client gave them, the seconds.

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote
 
 from tornado.httputil import HTTPHeaders
 
-from perfbpfd.outputs.export.negotiation import negotiate
+from perfbpfd.outputs.export.negotiation import native_layout, negotiate
 from perfbpfd.outputs.serve.front.access import Access
 from perfbpfd.outputs.serve.front.bodies import Answer
 from perfbpfd.outputs.serve.front.daemon_connection import DaemonConnection
@@ -44,7 +44,9 @@ async def answer_to(request: Request, access: Access, daemon: DaemonConnection) 
     if not accepted:
         return _refusal(HTTPStatus.UNAUTHORIZED, "Unauthorized")
     if request.path == "/metrics":
-        return await daemon.ask_together(Subject.METRICS, negotiate(request.headers.get("Accept", "")).name)
+        format_ = negotiate(request.headers.get("Accept", ""))
+        layout = native_layout(request.headers.get("User-Agent", ""))
+        return await daemon.ask_together(Subject.METRICS, format_.name, layout.name)
     if request.path in _SUBJECTS:
         return await daemon.ask_together(_SUBJECTS[request.path])
     if request.path.startswith(_PROFILES):
