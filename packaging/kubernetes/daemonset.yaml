@@ -49,7 +49,8 @@ spec:
             limits: {memory: 768Mi}
           # With TLS, add `scheme: HTTPS` to these. With passwords or client certificates, use tcpSocket.
           startupProbe:
-            httpGet: {path: /-/ready, port: metrics}
+            # Not /-/ready: a pod in which no probe can run must stay up, to say why.
+            httpGet: {path: /-/healthy, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 120

@@ -31,6 +31,13 @@ def test_routes_and_formats(start):
             assert (response.status, bool(response.read())) == (status, method != "HEAD")
 
 
+def test_it_is_ready_only_while_a_probe_can_run(start):
+    daemon = start('calls: {uprobe: "TARGET:no_such_function"}')
+    assert [get(daemon.port, path).status for path in ("/-/ready", "/-/healthy", "/metrics")] == [503, 200, 200]
+    assert daemon.reload(daemon.config.read_text().replace("no_such_function", "call")).returncode == 0
+    assert get(daemon.port, "/-/ready").status == 200
+
+
 def test_a_client_that_shuts_its_side_after_asking_is_answered(start):
     with socket.create_connection(("127.0.0.1", start('calls: {uprobe: "TARGET:call"}').port), 60) as client:
         client.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")

@@ -24,7 +24,7 @@ from perfbpfd.outputs.daemon.config_watch import SECONDS_BETWEEN_LOOKS, ConfigWa
 from perfbpfd.outputs.export.family import single
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.export.summary import summarize
-from perfbpfd.outputs.serve.answers import Answers
+from perfbpfd.outputs.serve.answers import Answers, Readiness
 from perfbpfd.outputs.serve.endpoint import Endpoint, check_web
 from perfbpfd.probes.config.load import PartlyRead
 from perfbpfd.probes.config.spec import DEFAULT_LISTEN, Config
@@ -80,7 +80,7 @@ class Daemon:
         self._closed: Future[None] | None = None
         self._endpoint: Endpoint | None = None
         self._address = DEFAULT_LISTEN
-        self._answers = Answers(self._snapshot_to_scrape, self._engine.profile, self._is_ready)
+        self._answers = Answers(self._snapshot_to_scrape, self._engine.profile, self._readiness)
         self._control: control.ControlServer | None = None
         self._failure: BaseException | None = None
         self._last_reload_succeeded = True
@@ -170,8 +170,13 @@ class Daemon:
         if self._options.watches_config:
             self.loop.post(self._keep_watching)
 
-    def _is_ready(self) -> bool:
+    def _runs_a_configuration(self) -> bool:
         return self._started.is_set() and not self._refusal
+
+    def _readiness(self) -> Readiness:
+        if not self._runs_a_configuration():
+            return Readiness.STARTING
+        return Readiness.of_probes([view.reason for view in self._engine.views()])
 
     def _keep_watching(self) -> None:
         def look() -> None:
@@ -198,7 +203,7 @@ class Daemon:
         succeeded = True
         try:
             self._load()
-            if self._is_ready():
+            if self._runs_a_configuration():
                 check_web(self._config.web)
             else:
                 self._serve(self._config.web, self._answers)
@@ -232,10 +237,10 @@ class Daemon:
     def _refuse(self, status: int, cause: str, *messages: str) -> dict[str, Any]:
         """Note a reload that has failed, and return its answer. Scrapes learn of it even if nothing runs yet."""
         self._last_reload_succeeded = False
-        if not self._is_ready():
+        if not self._runs_a_configuration():
             self._refusal = cause
             # This endpoint may lack the password, so no request to it can ever reach the probes.
-            without_probes = Answers(self._snapshot_without_probes, _no_profile, lambda: False)
+            without_probes = Answers(self._snapshot_without_probes, _no_profile, lambda: Readiness.STARTING)
             for web in (self._config.web, WebSpec()):
                 if not self._endpoint:
                     with contextlib.suppress(ConfigError, HostError):

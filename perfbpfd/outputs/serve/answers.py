@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from http import HTTPStatus
 
+from perfbpfd.base.errors import ProbeState, Reason
 from perfbpfd.outputs.export import page
 from perfbpfd.outputs.export.exposition import Exposition
 from perfbpfd.outputs.export.negotiation import NativeLayout, ScrapeFormat
@@ -15,25 +17,40 @@ from perfbpfd.outputs.serve.messages import NO_ANSWER, Question, Response, Subje
 from perfbpfd.outputs.serve.profiles import ProfileRoute
 
 
+class Readiness(enum.Enum):
+    """What /-/ready answers. It needs no password, so it names no probe."""
+
+    READY = plain(HTTPStatus.OK, "Ready")
+    STARTING = plain(HTTPStatus.SERVICE_UNAVAILABLE, "Starting")
+    NO_PROBE_RUNS = plain(HTTPStatus.SERVICE_UNAVAILABLE, "No probe can run; see perfbpfd status")
+
+    @classmethod
+    def of_probes(cls, reasons: Collection[Reason]) -> Readiness:
+        """That of a daemon that has tried each probe. One that waits for a module or a binary counts neither way."""
+        has_failed = [each.state is ProbeState.FAILED for each in reasons if each not in (Reason.MODULE, Reason.BINARY)]
+        return cls.NO_PROBE_RUNS if has_failed and all(has_failed) else cls.READY
+
+
 class Answers:
     """`snapshot` gives None if there is no whole one. Any thread may ask, and may have to wait."""
 
     def __init__(
-        self, snapshot: Callable[[], Snapshot | None], profile: Callable[[str], Profile], is_ready: Callable[[], bool]
+        self,
+        snapshot: Callable[[], Snapshot | None],
+        profile: Callable[[str], Profile],
+        readiness: Callable[[], Readiness],
     ) -> None:
         self._snapshot = snapshot
         self._profiles = ProfileRoute(profile)
-        self._is_ready = is_ready
+        self._readiness = readiness
         self._exposition = Exposition()
 
     def to(self, question: Question, client_left: threading.Event) -> Response:
         match question.subject, question.arguments:
             case Subject.HEALTHY, ():
                 return plain(HTTPStatus.OK, "Healthy")
-            case Subject.READY, () if self._is_ready():
-                return plain(HTTPStatus.OK, "Ready")
             case Subject.READY, ():
-                return plain(HTTPStatus.SERVICE_UNAVAILABLE, "Starting")
+                return self._readiness().value
             case Subject.PROFILE, (_, _) | (_, _, _):
                 return self._profiles.get(client_left, *question.arguments)
             case Subject.STATUS_PAGE, () if snapshot := self._snapshot():
