@@ -24,7 +24,13 @@ spec:
       containers:
         - name: perfbpfd
           image: perfbpfd
-          args: [run, --config, /etc/perfbpfd, --watch-config, --listen, ":19435", --cache-dir, /tmp/cache]
+          args:
+            - run
+            - --config=/etc/perfbpfd
+            - --web.config.file=/etc/perfbpfd-web/web.yml
+            - --watch-config
+            - --listen=:19435
+            - --cache-dir=/tmp/cache
           ports:
             - {name: metrics, containerPort: 19435}
           securityContext:
@@ -39,6 +45,7 @@ spec:
               drop: [ALL]
               add:
                 - SYS_ADMIN  # perf_event_open and bpf
+                - PERFMON  # CRI-O's seccomp profile allows perf_event_open only with this, from 1.31 to 1.35.0
                 - SYSLOG  # the addresses in /proc/kallsyms, for stacks and ksym()
                 - IPC_LOCK  # rings are locked memory, and a pod cannot raise its limit for that
                 - SYS_PTRACE  # /proc/PID/root and /proc/PID/maps, for uprobes and user stacks
@@ -47,7 +54,7 @@ spec:
             # The limit also covers the kernel's maps and rings, and the compiler while it runs.
             requests: {cpu: 20m, memory: 128Mi}
             limits: {memory: 768Mi}
-          # With TLS, add `scheme: HTTPS` to these. With passwords or client certificates, use tcpSocket.
+          # These need no password. With TLS, add `scheme: HTTPS`. With client certificates, use tcpSocket.
           startupProbe:
             # Not /-/ready: a pod in which no probe can run must stay up, to say why.
             httpGet: {path: /-/healthy, port: metrics}
@@ -65,6 +72,7 @@ spec:
             failureThreshold: 4
           volumeMounts:
             - {name: config, mountPath: /etc/perfbpfd, readOnly: true}
+            - {name: web, mountPath: /etc/perfbpfd-web, readOnly: true}
             - {name: run, mountPath: /run/perfbpfd}
             - {name: tmp, mountPath: /tmp}
             - {name: pod-logs, mountPath: /var/log/pods, readOnly: true}
@@ -75,6 +83,9 @@ spec:
       volumes:
         - name: config
           configMap: {name: perfbpfd}
+        # The password, since metrics name every pod. No pod starts until you make this: see docs/kubernetes.md.
+        - name: web
+          secret: {secretName: perfbpfd-web, defaultMode: 0400}
         # The control socket, for `kubectl exec POD -- perfbpfd status`.
         - name: run
           emptyDir: {}

@@ -40,10 +40,12 @@ def test_the_namespace_admits_the_daemon_sets_pod(kubectl):
     kubectl("create", "--namespace=perfbpfd", "--filename=-", manifest=pod)
     [container] = kubectl.get("pod")["spec"]["containers"]
     assert container["image"] == f"localhost/perfbpfd:{__version__}"
+    # With SYS_ADMIN alone, CRI-O's seccomp profile refuses perf_event_open.
+    assert "PERFMON" in container["securityContext"]["capabilities"]["add"]
     assert load_text(kubectl.get("configmap")["data"]["perfbpfd.yaml"]).probes
 
 
-def test_the_pod_monitor_selects_its_port(kubectl):
+def test_the_pod_monitor_selects_its_port_and_has_its_password(kubectl):
     kubectl("apply", "--filename=-", manifest=POD_MONITORS)
     kubectl("wait", "--for=condition=Established", "--filename=-", manifest=POD_MONITORS)
     kubectl("apply", "--validate=strict", "--kustomize", MANIFESTS / "podmonitor")
@@ -52,3 +54,13 @@ def test_the_pod_monitor_selects_its_port(kubectl):
     [endpoint], [port] = monitor["podMetricsEndpoints"], template["spec"]["containers"][0]["ports"]
     assert (endpoint["port"], endpoint["honorLabels"]) == (port["name"], True)
     assert monitor["scrapeClassicHistograms"] is True
+    [secret] = (each["secret"]["secretName"] for each in template["spec"]["volumes"] if "secret" in each)
+    assert endpoint["basicAuth"] == {key: {"name": secret, "key": key} for key in ("username", "password")}
+
+
+def test_no_pod_can_start_until_its_user_has_made_a_password(kubectl):
+    assert kubectl("get", "secrets", "--all-namespaces", "--output=name") == ""
+    volumes = kubectl.get("daemonset")["spec"]["template"]["spec"]["volumes"]
+    # Without `optional`, the kubelet waits for the Secret.
+    secrets = [each["secret"] for each in volumes if "secret" in each]
+    assert secrets == [{"secretName": "perfbpfd-web", "defaultMode": 0o400}]

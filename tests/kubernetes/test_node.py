@@ -1,10 +1,13 @@
 """The DaemonSet's own pod counts other pods' calls, under a real kubelet."""
 
+import base64
 import contextlib
 import json
 import os
+import secrets
 from pathlib import Path
 
+import bcrypt
 import psutil
 import pytest
 
@@ -16,6 +19,8 @@ from tests.support.metrics import Metrics
 from tests.support.workloads import has_breakpoint
 
 PORT = 19435
+PASSWORD = secrets.token_hex().encode()
+WITH_PASSWORD = {"Authorization": b"Basic " + base64.b64encode(b"prometheus:" + PASSWORD)}
 PROBES = """
 probes:
   renames: {syscall: prctl, filter: comm == target, labels: [namespace, pod, container]}
@@ -31,27 +36,30 @@ def machine():
     prepare_machine()
 
 
-class ConfigMap:
-    """A pod that is a file cannot name a ConfigMap, so this folder changes in the way that the kubelet's would."""
+class Volume:
+    """A pod that is a file cannot name a ConfigMap or a Secret, so this folder changes as the kubelet's would."""
 
-    def __init__(self, folder, text):
-        self.folder, self._versions = folder, 0
+    def __init__(self, folder, file, text):
+        self.folder, self._file, self._versions = folder, file, 0
         self.publish(text)
-        (folder / "perfbpfd.yaml").symlink_to("..data/perfbpfd.yaml")
+        (folder / file).symlink_to(f"..data/{file}")
 
     def publish(self, text):
         self._versions += 1
         version = self.folder / f"..{self._versions}"
         version.mkdir(parents=True)
-        (version / "perfbpfd.yaml").write_text(text)
+        (version / self._file).write_text(text)
         (self.folder / "..new").symlink_to(version.name)
         (self.folder / "..new").replace(self.folder / "..data")
 
 
-def daemon_pod(template, config_map):
-    [volume] = (each for each in template["volumes"] if "configMap" in each)
-    in_its_place = {"name": volume["name"], "hostPath": {"path": str(config_map.folder)}}
-    return template | {"volumes": [in_its_place if each is volume else each for each in template["volumes"]]}
+def daemon_pod(template, **stand_ins):
+    """`stand_ins` has a Volume for each kind of the template's volumes that it replaces."""
+    volumes = list(template["volumes"])
+    for kind, stand_in in stand_ins.items():
+        [index] = (n for n, each in enumerate(volumes) if kind in each)
+        volumes[index] = {"name": volumes[index]["name"], "hostPath": {"path": str(stand_in.folder)}}
+    return template | {"volumes": volumes}
 
 
 def workload_pod(container, gates, *steps):
@@ -73,7 +81,7 @@ def workload_pod(container, gates, *steps):
 
 
 def scrape():
-    return Metrics(get(PORT).body.decode())
+    return Metrics(get(PORT, headers=WITH_PASSWORD).body.decode())
 
 
 def process_with(word):
@@ -86,7 +94,9 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
     template, shipped = accepted["daemonset"]["spec"]["template"]["spec"], accepted["configmap"]["data"]
     [archive] = (ROOT / "dist").glob(f"perfbpfd_{__version__}_*.oci.tar")
     images = {template["containers"][0]["image"]: archive, WORKLOAD_IMAGE: WORKLOAD_ARCHIVE}
-    config_map = ConfigMap(tmp_path / "config", shipped["perfbpfd.yaml"])
+    config_map = Volume(tmp_path / "config", "perfbpfd.yaml", shipped["perfbpfd.yaml"])
+    hashed = bcrypt.hashpw(PASSWORD, bcrypt.gensalt(4)).decode()
+    secret = Volume(tmp_path / "secret", "web.yml", f"basic_auth_users: {{prometheus: '{hashed}'}}")
     # Logs are found by a pod's name, and those of the other driver's pods may still be there.
     agent, web, brief = f"perfbpfd-{driver}", f"web-{driver}", f"brief-{driver}"
     for gate in ("first", "second"):
@@ -98,8 +108,10 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
             with contextlib.suppress(ConnectionError):
                 return get(PORT, "/-/ready").status == 200
 
-        node.add_pod("perfbpfd", agent, daemon_pod(template, config_map))
+        node.add_pod("perfbpfd", agent, daemon_pod(template, configMap=config_map, secret=secret))
         node.wait_for("the daemon", is_ready)
+        paths = ("/-/healthy", "/metrics", "/", "/profile/calls")
+        assert [get(PORT, path).status for path in paths] == [200, 401, 401, 401]
         assert set(scrape().by("probe_up", "probe").values()) == {1}, node.output(agent)
         config_map.publish(shipped["perfbpfd.yaml"] + PROBES)
         node.wait_for("the reload", lambda: "reloaded: " in node.output(agent))
@@ -127,7 +139,7 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
         assert path.startswith("/kubepods.slice/kubepods-" if driver == "systemd" else "/kubepods/besteffort/pod")
         assert (in_jobs, metrics.books("in_jobs").get("unnamed")) == (70, None)
         assert metrics.by("calls_total", "pod") == {f"{web}-{NODE_NAME}": 900}
-        assert get(PORT, "/profile/calls?format=folded").body.endswith(b";main;calls;call 900\n")
+        assert get(PORT, "/profile/calls?format=folded", WITH_PASSWORD).body.endswith(b";main;calls;call 900\n")
         # runc starts a copy of itself, which it may already have moved into the container's cgroup.
         started = metrics.by("started_total", "file", container="task")
         assert started["/target"] == 1

@@ -46,16 +46,18 @@ def test_tls_with_client_certificates_and_passwords(start, certificates):
         assert daemon.cli("reload").returncode == 2, file
         file.write_bytes(content)
 
-    def status(client, credentials):
+    def status(client, credentials, path="/metrics"):
         context = ssl.create_default_context(cafile=certificates / "ca.pem")
         if client:
             context.load_cert_chain(certificates / f"{client}.pem", certificates / f"{client}.key")
         with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", port, context=context)) as connection:
-            connection.request("GET", "/metrics", headers={"Authorization": b"Basic " + base64.b64encode(credentials)})
+            connection.request("GET", path, headers={"Authorization": b"Basic " + base64.b64encode(credentials)})
             return connection.getresponse().status
 
     attempts = (b"prometheus:right", b"prometheus:wrong", b"nobody:right", b"", b"prometheus:right")
     assert [status("client", each) for each in attempts] == [200, 401, 401, 401, 200]
+    paths = ("/-/healthy", "/-/ready", "/", "/profile/x", "/-/ready/../../metrics")
+    assert [status("client", b"", path) for path in paths] == [200, 200, 401, 401, 401]
     for refused in (lambda: status(None, attempts[0]), lambda: status("stranger", attempts[0]), lambda: get(port)):
         with pytest.raises((OSError, http.client.HTTPException)):
             refused()

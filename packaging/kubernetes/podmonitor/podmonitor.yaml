@@ -11,6 +11,9 @@ spec:
   scrapeClassicHistograms: true
   podMetricsEndpoints:
     - port: metrics
+      basicAuth:
+        username: {name: perfbpfd-web, key: username}
+        password: {name: perfbpfd-web, key: password}
       # namespace, pod and container are those of the pod that was measured, not of perfbpfd's own.
       honorLabels: true
       relabelings:

@@ -15,7 +15,8 @@ from perfbpfd.outputs.serve.front.daemon_connection import DaemonConnection
 from perfbpfd.outputs.serve.messages import Subject, plain
 
 _PROFILES = "/profile/"
-_SUBJECTS = {"/-/healthy": Subject.HEALTHY, "/-/ready": Subject.READY, "/": Subject.STATUS_PAGE}
+# These need no password: they reveal nothing, and a kubelet cannot take one from a Secret.
+_HEALTH_CHECKS = {"/-/healthy": Subject.HEALTHY, "/-/ready": Subject.READY}
 
 
 class Request(NamedTuple):
@@ -38,6 +39,8 @@ async def answer_to(request: Request, access: Access, daemon: DaemonConnection) 
         return _refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many requests for this endpoint's rate_limit")
     if request.method not in ("GET", "HEAD"):
         return _refusal(HTTPStatus.METHOD_NOT_ALLOWED, "All routes are read-only")
+    if request.path in _HEALTH_CHECKS:
+        return await daemon.ask_together(_HEALTH_CHECKS[request.path])
     accepted = await access.accepts(request.headers.get("Authorization", ""))
     if accepted is None:
         return _refusal(HTTPStatus.TOO_MANY_REQUESTS, "Too many passwords to check")
@@ -47,8 +50,8 @@ async def answer_to(request: Request, access: Access, daemon: DaemonConnection) 
         format_ = negotiate(request.headers.get("Accept", ""))
         layout = native_layout(request.headers.get("User-Agent", ""))
         return await daemon.ask_together(Subject.METRICS, format_.name, layout.name)
-    if request.path in _SUBJECTS:
-        return await daemon.ask_together(_SUBJECTS[request.path])
+    if request.path == "/":
+        return await daemon.ask_together(Subject.STATUS_PAGE)
     if request.path.startswith(_PROFILES):
         given = dict(parse_qsl(request.query, keep_blank_values=True))
         probe, seconds = unquote(request.path.removeprefix(_PROFILES)), [given["seconds"]] if "seconds" in given else []
