@@ -14,8 +14,8 @@ from prometheus_client.openmetrics import parser as open_parser
 
 from perfbpfd.base.text import from_c
 from perfbpfd.outputs.export.exposition import Exposition
-from perfbpfd.outputs.export.family import Family
-from perfbpfd.outputs.export.negotiation import ScrapeFormat, negotiate
+from perfbpfd.outputs.export.family import Exemplar, Family
+from perfbpfd.outputs.export.negotiation import NativeLayout, ScrapeFormat, native_layout, negotiate
 from perfbpfd.outputs.export.protobuf_format import ProtobufFormat
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.export.text_format import TextFormat, library_lines
@@ -75,10 +75,30 @@ def test_a_template_follows_series_that_come_go_and_move(format_, scrapes):
         assert render(kept, values) == render(new_renderer(), values)
 
 
-def test_a_histogram_without_a_sum_is_valid_open_metrics():
-    family = Family("m", "histogram", "h", (), ((),), [[1], [2]], bounds=(Fraction(1),))
-    [parsed] = open_parser.text_string_to_metric_families(SHARED.families([family], True) + "# EOF\n")
-    assert [sample.value for sample in parsed.samples] == [1, 3]
+@pytest.mark.parametrize(
+    ("value", "written"),
+    [
+        ('"' * 62 + "x", '\\"' * 62 + "x"),
+        ('"' * 63, '\\"' * 62 + "…"),
+        ("x" + "\\\n" * 100, "x" + "\\\\\\n" * 30 + "\\\\…"),
+    ],
+)
+def test_an_exemplar_has_at_most_128_characters_with_its_backslashes(value, written):
+    exemplars = {((), 0): Exemplar(1.0, 1, (("sql", value),))}
+    family = Family("m", "histogram", "h", (), ((),), [[1], [0], [1]], bounds=(Fraction(1),), exemplars=exemplars)
+    assert f' # {{sql="{written}"}} 1 1.000\n' in SHARED.families([family], True)
+
+
+@pytest.mark.parametrize("open_metrics", [False, True])
+def test_a_histogram_without_a_sum_is_valid_and_has_its_count(open_metrics):
+    family = Family("m", "histogram", "h", ("a",), (("x",),), [[1], [2]], Fraction(1, 1000), (Fraction(1),))
+    text = SHARED.families([family], open_metrics) + "# EOF\n" * open_metrics
+    parsed = (open_parser if open_metrics else parser).text_string_to_metric_families(text)
+    assert [(sample.name, sample.labels, sample.value) for each in parsed for sample in each.samples] == [
+        ("m_bucket", {"a": "x", "le": "1.0"}, 1),
+        ("m_bucket", {"a": "x", "le": "+Inf"}, 3),
+        ("m_count", {"a": "x"}, 3),
+    ]
 
 
 OPEN_METRICS = "application/openmetrics-text"
@@ -128,6 +148,12 @@ PROTOBUF = "application/vnd.google.protobuf;proto=io.prometheus.client.MetricFam
 )
 def test_the_highest_q_value_wins(accept, format_):
     assert negotiate(accept) is format_
+
+
+def test_only_a_prometheus_that_would_overlook_classic_buckets_gets_them_apart():
+    apart = ["Prometheus/2.42.0+ds", "Prometheus/2.53.3", "Prometheus/3.7.3"]
+    together = ["Prometheus/3.8.0", "Prometheus/3.14.0-rc.0", "Prometheus/4.0.0", "Alloy/v1.8.0", "Prometheus/", ""]
+    assert [each for each in apart + together if native_layout(each) is NativeLayout.APART] == apart
 
 
 def test_the_metrics_of_the_process_read_as_the_library_writes_them():

@@ -7,8 +7,13 @@ metadata:
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: perfbpfd}
+  # The rules and the dashboard use classic buckets, even where Prometheus takes native ones.
+  scrapeClassicHistograms: true
   podMetricsEndpoints:
     - port: metrics
+      basicAuth:
+        username: {name: perfbpfd-web, key: username}
+        password: {name: perfbpfd-web, key: password}
       # namespace, pod and container are those of the pod that was measured, not of perfbpfd's own.
       honorLabels: true
       relabelings:
