@@ -134,6 +134,7 @@ def trigger_all_but_oom(stage):
         ("rivals", 20),
     ):
         stage.ask("busy", step, count, *argument)
+    stage.vary("profiled", "locks", 1)
 
 
 @pytest.fixture(scope="class")

@@ -1,4 +1,4 @@
-"""The units, devices and file systems on which the workloads catalog.c, questions.c and ways.c act. For a guest only."""
+"""The units, devices and file systems on which catalog.c, questions.c and ways.c act. For a guest only."""
 
 import contextlib
 import re

@@ -67,15 +67,31 @@ def test_alternatives_with_one_target_are_told_apart():
     assert plan.chosen == ("vfs_write (alternative 2)",)
 
 
+def test_a_name_that_no_type_has_is_misspelt_unless_it_is_declared():
+    first = {"kprobe": "vfs_write", "filter": "args.file.f_flgas == 0"}
+    with pytest.raises(ProbeError, match=r'(?s)no field "f_flgas".*other_kernels: \[f_flgas\]'):
+        plan_of(any=[first, {"kprobe": "vfs_read"}])
+    assert plan_of(any=[first | {"other_kernels": "f_flgas"}, {"kprobe": "vfs_read"}]).chosen == ("vfs_read",)
+
+
+def test_companions_share_the_users_filter_unless_the_probe_is_remade():
+    def filters(entry):
+        specs = load_text(f"include: [tcp_connections]\nprobes: {{tcp_connections: {entry}}}").probes
+        return [[str(clause[0].left) for clause in spec.body.filter] for spec in specs]
+
+    assert filters("{filter: cpu == 1}") == [["cpu"]] * 4
+    assert filters("{kprobe: f}") == [[]]
+
+
 def test_if_none_fits_each_gives_its_cause():
     with pytest.raises(ProbeError, match=r'(?s)no argument "err".*no function named nothing'):
         plan_of(any=[{"kprobe": "vfs_write", "filter": "args.err == 0"}, {"kprobe": "nothing"}])
 
 
 def test_a_users_filter_joins_those_of_a_bundled_probe():
-    spec = spec_of("tcp_retransmits: {filter: cpu == 1}", include="tcp_retransmits")
+    spec = spec_of("cpu_profile: {filter: cpu == 1}", include="cpu_profile")
     subjects = [[str(clause[0].left) for clause in each.spec.body.filter] for each in variants(spec)]
-    assert subjects == [["args.err", "cpu"], ["cpu"]]
+    assert subjects == [["pid", "cpu"], ["pid", "cpu"]]
     assert spec_of("cpu_throttle_duration: {filter: null}", include="cpu_throttle_duration").body.filter == ()
 
 

@@ -61,5 +61,5 @@ def test_but_not_when_the_user_does(override):
 
 
 def test_a_bundled_probe_that_is_copied_into_the_file_is_the_same_probe():
-    copied = probes(forks={"tracepoint": "sched:sched_process_fork", "labels": ["unit"]})
+    copied = probes(forks={"rawtracepoint": "task_newtask", "labels": ["unit"]})
     assert actions(probes(include=["forks"]), copied) == [(Action.RETUNE, "forks")]

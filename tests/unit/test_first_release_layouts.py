@@ -12,6 +12,7 @@ import yaml
 
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.config.load import load_text
+from perfbpfd.running.state.reshaped import with_former_metrics
 from perfbpfd.running.state.v1.layouts import recognise
 from tests.support.random_probes import random_probes
 from tests.support.recorded import facts
@@ -127,7 +128,7 @@ def test_the_catalog(catalog_facts: Facts, overrides, monkeypatch):
     text = f"include: {json.dumps(names)}\n{overrides}"
     stored = released(text, catalog_facts)
     assert len(stored) >= 15
-    assert_all_recognised(load_text(text).probes, catalog_facts, stored)
+    assert_all_recognised([with_former_metrics(spec) or spec for spec in load_text(text).probes], catalog_facts, stored)
     # Today's default for rings depends on the size of a page, and the stored names do not.
     monkeypatch.setattr(mmap, "PAGESIZE", 64 << 10)
     assert_all_recognised(load_text(text).probes, catalog_facts, stored)

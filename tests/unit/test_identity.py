@@ -7,6 +7,7 @@ import sys
 from perfbpfd.probes.config.load import load_text
 from perfbpfd.reading.readers.shapes import generated_shapes
 from perfbpfd.running.state.identity import Identity, identity
+from perfbpfd.running.state.reshaped import with_former_metrics
 from tests.support.releases import LATEST, release
 
 EVERY_PART = """
@@ -53,7 +54,10 @@ def test_each_probe_that_0_1_0_bundled_goes_on_with_its_totals():
     """
     stored = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=release(LATEST)))
     assert len(stored) == 36
-    for spec in load_text(json.dumps({"include": list(stored)})).probes:
-        old_identity, old_shapes = stored[spec.name]
-        assert identity(spec).continues(Identity(**old_identity)), spec.name
+    specs = {spec.name: spec for spec in load_text(json.dumps({"include": list(stored)})).probes}
+    heirs = {(shape.name, shape.labels) for spec in specs.values() for shape in generated_shapes(spec)}
+    for name, (old_identity, old_shapes) in stored.items():
+        spec = with_former_metrics(specs[name]) or specs[name]
+        assert identity(spec).continues(Identity(**old_identity)), name
         assert [shape.stored() for shape in generated_shapes(spec)] == old_shapes
+        assert heirs >= {(metric, tuple(labels)) for metric, labels, _ in old_shapes}

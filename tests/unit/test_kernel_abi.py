@@ -45,6 +45,9 @@ PREFIXES = {
 }
 # These are no enums in the kernel, so BTF does not have them.
 MACROS = {
+    "map_programs.LARGEST_ENTRY",
+    "map_programs.MAP_BY_DESCRIPTOR",
+    "map_programs.MAP_VALUE",
     "bpf.F_SLEEPABLE",
     "bpf.F_XDP_HAS_FRAGS",
     "bpf.INSTRUCTION_SIZE",

@@ -20,7 +20,7 @@ from perfbpfd.probes.language.nodes import (
     shift_right,
 )
 from perfbpfd.probes.sources.usdt_arguments import Argument
-from tests.support.recorded import facts, plan_of
+from tests.support.recorded import FILES, facts, plan_of
 
 X0, X1 = ContextField(0, 8), ContextField(8, 8)
 RAX_TIMES_4 = Operation(Operator.MULTIPLY, ContextField(80, 8), Literal(4))
@@ -103,10 +103,23 @@ def test_a_host_that_would_give_false_numbers_is_refused(path, text, remedy):
 
 
 def test_warnings():
-    assert "follows only 12 calls" in plan_of(kprobe="vfs_write", latency=None).warnings[0]
     assert "go straight to both.isra.0" in plan_of(kprobe="both").skipped[0].what
     assert "vfs_banned (blacklisted)" in plan_of(kprobe="vfs_*").warnings[0]
-    assert "bystander" in plan_of(tracepoint="tcp:tcp_retransmit_skb", labels=["unit"]).warnings[0]
+
+
+def test_a_kernel_that_does_not_tell_of_interrupts_refuses_a_bystanders_terms():
+    with pytest.raises(ProbeError, match="bystander"):
+        plan_of(tracepoint="tcp:tcp_retransmit_skb", labels=["unit"])
+
+
+def test_a_return_is_taken_from_fexit_only_where_the_kernel_has_trampolines():
+    def are_kprobes(function, changes):
+        [group] = plan_of(changes=changes, kprobe=function, latency=None).groups
+        return [hook.point.is_kprobe for hook in group.hooks]
+
+    with_trampolines = (("proc/kallsyms", FILES["proc/kallsyms"] + "ffffffff82000000 T register_ftrace_direct\n"),)
+    assert are_kprobes("vfs_write", with_trampolines) == [False, True]
+    assert are_kprobes("vfs_write", ()) == are_kprobes("both.isra.0", with_trampolines) == [True, True]
 
 
 def test_sampling_follows_sparse_cpus():

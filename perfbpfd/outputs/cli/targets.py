@@ -84,7 +84,7 @@ def event_options(shown: Sequence[str]) -> dict[str, Any]:
 
 
 def _narrowed(bundled_probe: str, filter_: str) -> str:
-    """A bundled probe's own filter, followed by the user's. Without its own, runqueue_wait would time tasks that run."""
+    """A bundled probe's own filter, followed by the user's. The user's alone would replace it."""
     own = bundled_nodes(bundled_probe, [])[bundled_probe].value
     return f"{own['filter'].value}, {filter_}" if isinstance(own, dict) and "filter" in own else filter_
 
