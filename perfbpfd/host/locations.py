@@ -10,16 +10,20 @@ from pathlib import Path, PurePosixPath
 
 from perfbpfd.base.text import is_glob
 from perfbpfd.host import binaries
-from perfbpfd.host.reading import read_if_allowed, status_of
+from perfbpfd.host.reading import first_bytes, read_if_allowed, status_of
 from perfbpfd.kernel.syscalls import MACHINE
 
 _LIBRARY_FOLDERS = tuple(
     f"{prefix}/{folder}"
     for prefix in ("/usr", "", "/usr/local")
-    for folder in (f"lib/{MACHINE}-linux-gnu", "lib64", "lib")
+    for folder in (f"lib/{MACHINE}-linux-gnu", f"lib/{MACHINE}-linux-musl", "lib64", "lib")
 )
 # Libraries there cannot be probed. They belong to a short name only while a process runs them, and are a gap then.
-_FOLDER_FOR_32_BITS = re.compile(r"(/usr(/local)?)?/(libx?32|lib/(i[3-6]86-linux-gnu|arm-linux-gnueabi(hf)?))/?")
+_FOLDER_FOR_32_BITS = re.compile(r"(/usr(/local)?)?/(libx?32|lib/((i[3-6]86|arm)-linux-\w+|x86_64-linux-gnux32))/?")
+# How a 32-bit ELF file begins.
+_ELF_32 = b"\x7fELF\x01"
+# musl's C library is its dynamic linker too, and only that name is the same in all distributions.
+_OTHER_NAMES = {"libc": (f"ld-musl-{MACHINE}.so.1", "ld-musl-i386.so.1", "ld-musl-arm*.so.1")}
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/sbin", "/bin", "/sbin", "/usr/local/bin", "/usr/local/sbin")
 
 
@@ -41,7 +45,19 @@ def _file_names(name: str) -> tuple[tuple[str, ...], ...]:
     """Globs for a library's file, the likelier first. `libc.so` beside `libc.so.6` is only a script for the linker."""
     if ".so" in name:
         return ((name,),)
-    return (f"{name}.so.[0-9]*", f"{name}.musl-*.so.1"), (f"{name}.so",)
+    return (f"{name}.so.[0-9]*", f"{name}.musl-*.so.1", *_OTHER_NAMES.get(name, ())), (f"{name}.so",)
+
+
+def _real_file_names(name: str) -> list[str]:
+    """Globs for the files to which those names may be links, as `libc.so.6` was to `libc-2.31.so`."""
+    with_version = f"{name}.[0-9]*" if ".so" in name else f"{name}-[0-9]*.so"
+    return [*(glob for globs in _file_names(name) for glob in globs), with_version]
+
+
+def _is_left_until_run(root: str, location: str, path: str) -> bool:
+    """Whether it is a 32-bit library, in a place where a process that runs it will be noticed."""
+    way = binaries.inside(root, path)
+    return covered(location, way.removeprefix(root)) and first_bytes(way, len(_ELF_32)) == _ELF_32
 
 
 def _existing(root: str, globs: list[str]) -> list[str]:
@@ -55,7 +71,7 @@ def paths_under(root: str, location: str) -> list[str]:
     folders = _library_folders(root)
     for names in _file_names(location):
         if paths := _existing(root, [f"{folder}/{name}" for folder in folders for name in names]):
-            return paths
+            return [path for path in paths if not _is_left_until_run(root, location, path)]
     return _existing(root, [f"{folder}/{location}" for folder in _PROGRAM_FOLDERS])
 
 
@@ -65,7 +81,7 @@ def covered(location: str, real_path: str) -> bool:
         return real_path == location or (is_glob(location) and PurePosixPath(real_path).match(location))
     folder, name = os.path.split(real_path)
     if folder in _LIBRARY_FOLDERS or _FOLDER_FOR_32_BITS.fullmatch(folder):
-        return any(fnmatch.fnmatchcase(name, glob) for globs in _file_names(location) for glob in globs)
+        return any(fnmatch.fnmatchcase(name, glob) for glob in _real_file_names(location))
     return name == location and folder in _PROGRAM_FOLDERS
 
 

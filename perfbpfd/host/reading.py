@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import errno
 import os
+import stat
 from pathlib import Path
 
 from perfbpfd.base.errors import ProbeError, Reason
-from perfbpfd.kernel.syscalls import describe
+from perfbpfd.kernel.syscalls import Handle, describe
 
 _MORE_FILES = "raise LimitNOFILE= or ulimit -n, then try again"
 _MORE_MEMORY = "free some memory or raise MemoryMax=, then try again"
@@ -67,6 +68,20 @@ def read_if_allowed(path: Path) -> bytes | None:
         return None
     except MemoryError:
         raise unreadable(path, os_error(errno.ENOMEM)) from None
+
+
+def first_bytes(path: str, count: int) -> bytes:
+    """The beginning of a regular file, or nothing if there is no such file within this process's reach."""
+    try:
+        # Opening anything else, such as a pipe or a device, may block or have an effect.
+        with Handle(os.open(path, os.O_PATH)) as handle:
+            if not stat.S_ISREG(os.fstat(handle.fd).st_mode):
+                return b""
+            with Handle(os.open(f"/proc/self/fd/{handle.fd}", os.O_RDONLY | os.O_NONBLOCK)) as file:
+                return os.read(file.fd, count)
+    except OSError as error:
+        raise_if_temporary(path, error)
+        return b""
 
 
 def status_of(path: str | Path) -> os.stat_result | None:

@@ -16,7 +16,7 @@ from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.kernel import block_softirqs, device_interrupts
 from tests.support.profiles import among, folded
 from tests.support.stage import OLD_PORT
-from tests.support.workloads import SOURCES
+from tests.support.workloads import SOURCES, build
 
 TRIALS = {}
 PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
@@ -399,8 +399,13 @@ def preemption_wait(daemon, stage):
 @trial
 def name_lookup_duration(daemon, stage):
     stage.ask("resolver", "lookups", 10)
+    true = Counter(found=10, not_found=10, failed=10)
+    # The matrix's guests of another architecture have no musl.
+    if any(Path("/lib").glob("ld-musl-*")):
+        sh(f"echo 0 > {stage.unit('resolver')}/cgroup.procs && exec {build('musl_lookups')}")
+        true.update(found=3, not_found=2)
     counts = daemon.scrape().by("name_lookup_duration_seconds_count", "result", unit="resolver.service")
-    return Count(counts, {"found": 10, "not_found": 10, "failed": 10})
+    return Count(counts, dict(true))
 
 
 @trial

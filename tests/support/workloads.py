@@ -25,6 +25,8 @@ def _compiler(source, machine):
         return ["env", f"GOARCH={GO_MACHINES[machine]}", f"GOCACHE={ROOT}/build/go-cache", "go", "build"]
     if source.suffix == ".rs":
         return ["rustc", "-Copt-level=1", "-Cstrip=debuginfo"]
+    if source.stem.startswith("musl_"):
+        return ["musl-gcc", "-O1", "-Wall", "-Werror"]
     # <sys/sdt.h> suits any machine, but lies among this one's headers.
     shared = ["-idirafter", f"/usr/include/{MACHINE}-linux-gnu", "-Wall", "-Werror", "-pthread"]
     if source.suffix == ".cc":
@@ -74,7 +76,8 @@ def has_breakpoint(child):
 def build_all(machine=MACHINE):
     """Those that guests run."""
     for path in sorted(SOURCES.iterdir()):
-        if path.suffix in (".c", ".cc", ".go") and path.stem not in _ONLY_NATIVE:
+        lacks_compiler = path.stem.startswith("musl_") and machine != MACHINE
+        if path.suffix in (".c", ".cc", ".go") and path.stem not in _ONLY_NATIVE and not lacks_compiler:
             build(path.stem, machine)
 
 

@@ -1,6 +1,6 @@
 probes:
   name_lookup_duration:
-    help: Time that programs wait for getaddrinfo, by result and unit
+    help: Time of each call of getaddrinfo in the system's shared glibc or musl, by result and unit
     uprobe: libc:getaddrinfo
     labels:
       result:
