@@ -15,6 +15,7 @@ from perfbpfd.host.elf.answers import Needs, Returns, TypeKind
 from perfbpfd.host.elf.breakpoints import TAKES_BREAKPOINT
 from perfbpfd.host.elf.spellings import spellings
 from perfbpfd.host.facts import Facts
+from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.config.load import load_text
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import Wanted
@@ -76,6 +77,44 @@ def test_a_short_name_is_a_library_or_else_a_program(tmp_path):
         "libcap.so.2": ["/usr/lib/libcap.so.2"],
         "no": [],
     }
+
+
+def test_libc_is_musl_too_and_no_32_bit_library_until_that_runs(tmp_path):
+    musl, narrow = f"/usr/lib/{MACHINE}-linux-musl/libc.so", "/usr/lib/libc-2.28.so"
+    for path, content in {musl: b"\x7fELF\x02", "/usr/lib64/libc.so.6": b"\x7fELF\x02", narrow: b"\x7fELF\x01"}.items():
+        (tmp_path / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path[1:]).write_bytes(content)
+    (tmp_path / f"usr/lib/ld-musl-{MACHINE}.so.1").symlink_to(musl)
+    (tmp_path / "usr/lib/libc.so.6").symlink_to(narrow)
+    assert locations.ways_under([str(tmp_path)], "libc") == [f"{tmp_path}/usr/lib64/libc.so.6", f"{tmp_path}{musl}"]
+    for path in (musl, narrow, f"/lib/ld-musl-{MACHINE}.so.1", "/usr/lib/i386-linux-musl/libc.so"):
+        assert locations.covered("libc", path), path
+
+
+TABLES = """
+static int first(void) { return 1; }
+int second(void) { return 2; }
+static const struct { long kind; const char *name; int (*steps[3])(void); } fixed = {7, "x", {first, 0, second}};
+static int (*changing[])(void) = {first};
+const void *methods(void) { return &fixed; }
+const void *plugins(void) { return changing; }
+const void *chooses(int which) { return which ? &fixed : 0; }
+int main(void) {}
+"""
+
+
+@pytest.mark.parametrize("options", ["-O2 -shared -fPIC -fuse-ld=lld", "-O0 -fno-pie -no-pie"])
+def test_a_function_is_found_through_a_table_only_if_the_file_proves_it(tmp_path, facts, options):
+    whole, stripped = tmp_path / "whole", tmp_path / "stripped"
+    subprocess.run(["gcc", "-xc", "-", "-rdynamic", *options.split(), "-o", whole], input=TABLES.encode(), check=True)
+    subprocess.run(["strip", whole, "-o", stripped], check=True)
+    for word, name in ((2, "first"), (4, "second")):
+        [found], [named] = functions(stripped, f"methods()[{word}]", facts), functions(whole, name, facts)
+        assert (found.name, found.address) == (f"methods()[{word}]", named.address)
+    problems = {"methods()[1]": "not point", "methods()[3]": "not point", "plugins()[0]": "may change"}
+    for pattern, problem in {**problems, "chooses()[2]": "does more"}.items():
+        with pytest.raises(ProbeError, match=problem):
+            functions(stripped, pattern, facts)
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,13 @@ def test_a_bundled_probe_with_an_override():
     assert identity(spec).bundled == "24862f5126bd2845e73a67f1"
 
 
+def test_outermost_is_part_of_the_meaning_only_where_it_is_on():
+    options = ("", "outermost: false", "outermost: true", "outermost: {per: arg0}")
+    plain, off, on, per = (identity(load_text(f"probes: {{p: {{kprobe: f, {it}}}}}").probes[0]) for it in options)
+    assert plain == off
+    assert len({plain, on, per}) == 3
+
+
 def test_a_program(tmp_path):
     (tmp_path / "own.c").write_text("int f() {}")
     text = "probes: {p: {program: {file: own.c, attach: {f: {kprobe: g}}, metrics: {m: {type: histogram, slots: 2}}}}}"

@@ -22,6 +22,7 @@ class MapId(enum.IntEnum):
     EVENTS = 3
     CGROUPS = 4
     # These lie beyond those of the metrics, which take the lowest that are free.
+    OUTER = 60
     PODS = 61
     RULES = 62
     STACKS = 63
@@ -71,6 +72,10 @@ PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTART
 ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, Book.UNNAMED, Book.LONG_KEY, Book.UNTYPED)
 # The books that the sweeper's program adds to. Its argument is a position here.
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
+# In seconds: how long a timed call may wait, or a call may hide those inside it, unless the probe has a `timeout`.
+DEFAULT_TIMEOUT = 600.0
+# In an arena, this stands for no timeout.
+NO_TIMEOUT_NS = (1 << 63) - 1
 
 
 @frozen

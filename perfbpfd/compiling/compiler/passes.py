@@ -83,7 +83,8 @@ class _Compiler:
         self._facts = facts
         self._hooks = [hook.placements for hook in hooks]
         self._pairs_by_call = pairs_by_call(spec)
-        self._functions = function_printer(itertools.chain(*self._hooks))
+        absent = (name for hook in hooks for name in hook.absent)
+        self._functions = function_printer(itertools.chain(*self._hooks), absent)
         self._skips = plan_for_skips(spec, self._hooks, facts)
         self._model = self._find_model()
         self._skipped = [Skipped(self._hooks[0][0].target, what) for what in self._skips.unseen]

@@ -56,6 +56,8 @@ class Resolved:
     placements: tuple[Placement, ...]
     warnings: tuple[str, ...]
     skipped: tuple[Skipped, ...] = ()
+    # As in Matches.
+    absent: tuple[str, ...] = ()
 
 
 def site_id(site: Site) -> int:
@@ -63,22 +65,27 @@ def site_id(site: Site) -> int:
 
     It lies in the keys of stored arenas, so this must never give another number for the same name.
     """
-    hashed = hashlib.sha256(f"({site.function!r},)".encode()).digest()
+    return _id_of_name(site.function)
+
+
+def _id_of_name(function: str) -> int:
+    hashed = hashlib.sha256(f"({function!r},)".encode()).digest()
     first_62_bits = int.from_bytes(hashed[:8], "big") >> 2
     return (1 << 62) | first_62_bits
 
 
-def function_printer(placements: Iterable[Placement]) -> Named:
-    """The printer of the `function` term."""
-    ids = {placement.site.function: site_id(placement.site) for placement in placements}
+def function_printer(placements: Iterable[Placement], absent: Iterable[str] = ()) -> Named:
+    """The printer of the `function` term. Expressions may also name the `absent` functions, which it never is."""
+    ids = {name: _id_of_name(name) for name in (*(placement.site.function for placement in placements), *absent)}
     return Named(tuple(ids.items()))
 
 
 def skip_warnings(skipped: Iterable[Skipped]) -> Iterator[str]:
-    """For each target, a line with the first few things that it leaves out."""
-    by_target = defaultdict(list)
+    """For each target, a line with the first few things that it leaves out. What several leave out is told once."""
+    by_target, first_target = defaultdict(list), dict[str, str]()
     for target, what in skipped:
-        by_target[target].append(what)
+        if first_target.setdefault(what, target) == target:
+            by_target[target].append(what)
     for target, things in by_target.items():
         listed, unlisted = ", ".join(things[:_MOST_SKIPS_LISTED]), len(things) - _MOST_SKIPS_LISTED
         more = f" and {unlisted} more, which `perfbpfd check` lists" if unlisted > 0 else ""
@@ -121,11 +128,13 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bo
     at_point: dict[str, list[Placement]] = defaultdict(list)
     placements: list[Placement] = []
     skipped: list[Skipped] = []
+    absent: list[str] = []
     refusals = []
     try:
         for target in targets.names:
             matches = sources()[targets.source].find(target, facts, replace(wanted, targets=len(targets.names)))
             skipped += (Skipped(target, what) for what in matches.skipped)
+            absent += matches.absent
             for site in matches.sites:
                 at_point[site.entry.identity].append(Placement(targets.source, target, site, at_return=False))
         for alike in at_point.values():
@@ -136,6 +145,8 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bo
                     raise
                 refusals.append(error)
                 skipped.append(Skipped(alike[0].target, f"a function ({error.message})"))
+        if not (placements or refusals):
+            raise ProbeError(Reason.ABSENT, "none of its functions is present", *(each.what for each in skipped[:1]))
         if not placements:
             raise refusals[0]
         check_site_count("the list", count_sites((each.site.function, each.point) for each in placements))
@@ -148,7 +159,7 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bo
         placements = [replace(each, site=site) for each, site in zip(placements, sites, strict=True)]
     if wanted.returns is Returns.ALONE:
         placements = [at_exit for entry in placements for at_exit in entry.at_exits()]
-    return Resolved(tuple(placements), warnings, tuple(skipped))
+    return Resolved(tuple(placements), warnings, tuple(skipped), tuple(absent))
 
 
 def alone_if(is_at_return: bool) -> Returns:

@@ -26,6 +26,7 @@ from perfbpfd.probes.language.nodes import (
 )
 from perfbpfd.probes.language.updates import Update
 from perfbpfd.probes.language.values import Pattern, Printer
+from perfbpfd.probes.sources.nesting import StackPlace
 
 # How much of a string is searched for a needle, with its NUL. No label or field can be longer either.
 SEARCHED_SIZE = 1024
@@ -202,6 +203,18 @@ class Saved:
 
 
 @frozen
+class Nesting:
+    """What a start reads to tell whether its call is inside another of the probe's."""
+
+    place: StackPlace
+    # Only calls for which this is equal are inside each other.
+    per: Word
+
+    def nodes(self) -> tuple[Word, ...]:
+        return self.place.stack, self.place.position, self.place.return_address, self.place.return_slot, self.per
+
+
+@frozen
 class StartHook:
     """The first of two hooks, which saves a start under `key` if its filter lets the hit pass."""
 
@@ -214,6 +227,8 @@ class StartHook:
     pairs_by_call: bool
     # Whether a start replaces an earlier one with the same key.
     replaces: bool
+    # With `outermost`.
+    nesting: Nesting | None = None
 
     @property
     def may_have_long_key(self) -> bool:
@@ -224,6 +239,7 @@ class StartHook:
         yield from self.key
         yield from (subject.node for clause in self.filter for subject in clause)
         yield from (saved.node for saved in self.saved)
+        yield from self.nesting.nodes() if self.nesting else ()
 
 
 @frozen

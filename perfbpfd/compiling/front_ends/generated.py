@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from perfbpfd.compiling.compiler.description import ArenaDescription, MapId
+from perfbpfd.compiling.compiler.description import DEFAULT_TIMEOUT, ArenaDescription, MapId
 from perfbpfd.compiling.compiler.plan import Plan
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.loaders.bytecode import Bytecode
@@ -18,8 +18,6 @@ from perfbpfd.running.parts.pending_calls import PendingCalls
 from perfbpfd.running.parts.skip_watches import SkipWatches
 from perfbpfd.running.parts.streams import GeneratedEvents
 from perfbpfd.running.parts.user_stacks import UserStacks
-
-DEFAULT_TIMEOUT = 600.0
 
 
 def _timeout(plan: Plan) -> float | None:
@@ -43,7 +41,7 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
     if plan.wall_clock_offset is not None:
         yield WallClock(plan.wall_clock_offset)
     if arena.calls and plan.sweeper:
-        yield PendingCalls(arena.calls, maps[MapId.PENDING], code.get(plan.sweeper), _timeout(plan))
+        yield PendingCalls(arena.calls, maps, code.get(plan.sweeper), _timeout(plan))
     if plan.watches:
         yield SkipWatches(plan.watches, plan.counter_addresses)
     if MapId.PODS in maps:

@@ -231,6 +231,7 @@ class Answer(NamedTuple):
         | list[str]
         | tuple[UsdtNote, ...]
         | Location
+        | bool
         | int
         | None
     )

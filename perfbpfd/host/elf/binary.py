@@ -98,6 +98,9 @@ class Binary:
     def functions(self, pattern: str, needs: Needs, most: int) -> Functions:
         return self._finder.find(pattern, needs, most)
 
+    def has_function(self, pattern: str) -> bool:
+        return self._finder.has(pattern)
+
     def function_names(self, glob: str) -> list[str]:
         """The names of the functions that can be probed, as people read them."""
         return sorted(self._matcher.listed(glob))

@@ -161,6 +161,10 @@ class Binary:
         self._reader.load_disassembler()
         return cast(Functions, self._reader.ask(self._copy, Functions, "functions", pattern, needs, most))
 
+    def has_function(self, pattern: str) -> bool:
+        self._reader.load_disassembler()
+        return cast(bool, self._reader.ask(self._copy, bool, "has_function", pattern))
+
     def function_names(self, glob: str) -> list[str]:
         return cast(list[str], self._reader.ask(self._copy, list, "function_names", glob))
 

@@ -13,6 +13,7 @@ from perfbpfd.host.elf.answers import Function, Functions, Needs
 from perfbpfd.host.elf.bodies import Bodies
 from perfbpfd.host.elf.code import Disassembly
 from perfbpfd.host.elf.dwarf.search import DebugInfo
+from perfbpfd.host.elf.function_tables import FunctionTables
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.elf.inlined_calls import InlinedCalls
 from perfbpfd.host.elf.matching import Match, Matcher
@@ -21,6 +22,7 @@ from perfbpfd.kernel.elf_structs import STT_FUNC, STT_GNU_IFUNC
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]{1,16}")
 _WITH_OFFSET = re.compile(r"(.+)\+(0x[0-9a-fA-F]{1,8}|\d{1,9})")
+_IN_TABLE = re.compile(r"(.+)\(\)\[(\d{1,4})\]")
 _MOST_SUGGESTIONS = 5000
 
 
@@ -32,6 +34,7 @@ class FunctionFinder:
         self._matcher = matcher
         self._path = path
         self.code = Disassembly(image, symbols)
+        self._tables = FunctionTables(image, symbols, self.code)
         aliases = Aliases(image, symbols, matcher)
         self._bodies = Bodies(image, symbols, matcher, self.code, aliases, debug)
         self._inlined = InlinedCalls(debug, self.code, symbols, aliases, self._bodies) if debug else None
@@ -43,6 +46,8 @@ class FunctionFinder:
         if with_offset := _WITH_OFFSET.fullmatch(pattern):
             distance = int(with_offset[2], 16 if "x" in with_offset[2] else 10)
             return self._at(pattern, self._only_address(with_offset[1]) + distance, needs)
+        if in_table := _IN_TABLE.fullmatch(pattern):
+            return self._in_table(pattern, in_table[1], int(in_table[2]), needs)
         matches, are_named = self._matches(pattern)
         groups = self._by_function(matches)
         if len(groups) > most:
@@ -71,6 +76,17 @@ class FunctionFinder:
             raise errors[0] if errors else self._absent(pattern, skipped)
         left_out = (*(f"a function ({error.message})" for error in errors), *(f"some calls ({why})" for why in skipped))
         return Functions(tuple(found), left_out, are_named)
+
+    def has(self, pattern: str) -> bool:
+        """Whether the file has the function that a pattern names, or on which its offset or its table depends."""
+        if _ADDRESS.fullmatch(pattern):
+            return True
+        name = found[1] if (found := _WITH_OFFSET.fullmatch(pattern) or _IN_TABLE.fullmatch(pattern)) else pattern
+        try:
+            return bool(self._matches(name)[0] or (self._inlined and self._inlined.of_path(name, Needs(), set()).found))
+        except ProbeError as error:
+            # Any other error is about a function that is there.
+            return error.reason is not Reason.ABSENT
 
     def _function(self, group: Sequence[Match], needs: Needs, is_named: bool) -> Functions:
         """The places of one function, in its bodies and in its inlined copies."""
@@ -131,6 +147,12 @@ class FunctionFinder:
         self._refuse_indirect([Match(shown, symbol.name, each) for each in symbols])
         body = Match(shown, symbol.name, symbol)
         return Functions(tuple(self._bodies.places_in(body, needs)), (), are_named=True)
+
+    def _in_table(self, shown: str, getter: str, position: int, needs: Needs) -> Functions:
+        """The function at a word of the table that another returns."""
+        address = self._tables.function_at(shown, self._only_address(getter), position)
+        [symbol, *_] = self._symbols.at_address.get(address) or [ElfSymbol(shown, address, 0, STT_FUNC)]
+        return Functions(tuple(self._bodies.of_function([Match(shown, symbol.name, symbol)], needs)), (), True)
 
     def _by_function(self, matches: Iterable[Match]) -> list[list[Match]]:
         """The symbols of each function: its versions, clones, pieces and wrappers."""

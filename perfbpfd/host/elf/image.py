@@ -94,6 +94,11 @@ class Image:
             return 0
         return int(address - segment.p_vaddr + segment.p_offset)
 
+    def is_constant(self, address: int) -> bool:
+        """Whether the file has the byte at an address, and nothing but the dynamic linker writes to it."""
+        is_read_only = bool(self.offset_of(address)) and not self.offset_of(address, elf.PF_W)
+        return is_read_only or self.is_in(address, ".data.rel.ro")
+
     def is_writable_twice(self, offset: int) -> bool:
         """Whether an earlier writable segment ends in the page of the file that has this offset, and so maps it too."""
         ends = (each.p_offset + each.p_filesz for each in self.loaded if each.p_flags & elf.PF_W)

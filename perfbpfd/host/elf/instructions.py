@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import capstone
@@ -143,6 +143,10 @@ class Machine:
         """The fixed address from which the last of these, a call or a jump, takes its target."""
         raise NotImplementedError
 
+    def constant_loaded(self, instruction: Instruction, known: Mapping[str, int]) -> dict[str, int]:
+        """The register in which it puts a fixed address, with that, or nothing. `known` has earlier such results."""
+        raise NotImplementedError
+
     def switches_stack(self, instruction: Instruction) -> bool:
         """Whether it loads the stack pointer from memory, or from an argument."""
         raise NotImplementedError
@@ -190,6 +194,13 @@ class _X86(Machine):
     def slot(self, instructions: Sequence[Instruction]) -> int | None:
         found = re.fullmatch(r"qword ptr \[rip ([+-]) (\w+)\]", instructions[-1].operands)
         return instructions[-1].end + int(found[1] + found[2], 0) if found else None
+
+    def constant_loaded(self, instruction: Instruction, known: Mapping[str, int]) -> dict[str, int]:
+        text = f"{instruction.mnemonic} {instruction.operands}"
+        if found := re.fullmatch(r"lea (r\w+), \[rip ([+-]) (\w+)\]", text):
+            return {whole_register(found[1]): instruction.end + int(found[2] + found[3], 0)}
+        found = re.fullmatch(r"mov(?:abs)? ([re][a-z]{2}), (0x\w+)", text)
+        return {whole_register(found[1]): int(found[2], 0)} if found else {}
 
     def switches_stack(self, instruction: Instruction) -> bool:
         is_move = instruction.mnemonic in ("mov", "xchg")
@@ -260,6 +271,13 @@ class _Arm(Machine):
             return None
         page = self._last_write(found[1], instructions[: instructions.index(load)])
         return page.target + int(found[2] or "0", 0) if page and page.mnemonic == "adrp" and page.target else None
+
+    def constant_loaded(self, instruction: Instruction, known: Mapping[str, int]) -> dict[str, int]:
+        text = f"{instruction.mnemonic} {instruction.operands}"
+        if found := re.fullmatch(r"adrp? (x\d+), #?(\w+)", text):
+            return {found[1]: int(found[2], 0)}
+        found = re.fullmatch(r"add (x\d+), (x\d+), #(\w+)", text)
+        return {found[1]: known[found[2]] + int(found[3], 0)} if found and found[2] in known else {}
 
     def switches_stack(self, instruction: Instruction) -> bool:
         return instruction.mnemonic == "mov" and bool(re.fullmatch(r"sp, x1?\d", instruction.operands))

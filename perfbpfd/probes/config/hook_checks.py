@@ -127,6 +127,20 @@ def _premature_keys(hook: HookSpec, unknown_terms: Set[str]) -> Iterator[Problem
             yield Problem(f"the key {expr} is not known yet when it is needed", place=hook.targets.place)
 
 
+def _outermost_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    if spec.outermost is None:
+        return
+    source, per, place = _source_of(spec.hooks[0]), spec.outermost.per, spec.outermost.place
+    if spec.until:
+        yield Problem("outermost does not go with `until`", "it follows calls from entry to return", place=place)
+    elif "retval" not in source.terms:
+        yield Problem(f"a {source.name} has no calls that could nest", "remove outermost", place=place)
+    elif per and ast.is_late(per):
+        yield Problem(f"{per} is not known yet at the entry", "give `per` an argument", place=place)
+    elif per:
+        yield from _missing_terms(_Use(per, place), source, set(), source)
+
+
 def _repeated_names(columns: tuple[Column, ...], what: str) -> Iterator[Problem]:
     seen = set()
     for column in columns:
@@ -181,6 +195,7 @@ def _variant_problems(spec: ProbeSpec) -> Iterator[Problem]:
     yield from _term_problems(spec)
     yield from _moment_problems(spec)
     yield from _key_problems(spec)
+    yield from _outermost_problems(spec)
     yield from _target_problems(spec)
 
 

@@ -13,6 +13,7 @@ from perfbpfd.probes.config.hook_checks import hook_problems
 from perfbpfd.probes.config.hooks import HOOK_KINDS, HOOK_OPTIONS, hook_spec, only_one
 from perfbpfd.probes.config.metrics import RECORDING_OPTIONS, metrics_of
 from perfbpfd.probes.config.only import ONLY, limited
+from perfbpfd.probes.config.outermost import OUTERMOST
 from perfbpfd.probes.config.profile import PROFILE, SAMPLE, stack_problems
 from perfbpfd.probes.config.program import PROGRAM
 from perfbpfd.probes.config.spec import HookSpec, ProbeSpec
@@ -40,6 +41,7 @@ OPTIONS = {
     ),
     "hot": Option(shapes.BOOLEAN, "Marks a probe whose hook fires very often"),
     "only": ONLY,
+    "outermost": OUTERMOST,
     "unsafe_returns": Option(shapes.BOOLEAN, "Use a return probe even where an exception would kill the program"),
     "multi_links": Option(shapes.BOOLEAN, "false gives each site of a wide glob a perf event of its own"),
 }
@@ -55,7 +57,7 @@ _COPIED_OPTIONS = (
     "unsafe_returns",
     "multi_links",
 )
-_NOT_FOR_PROGRAMS = ("filter", "labels", "events", "profile", "sample", "max_rate", *RECORDING_OPTIONS)
+_NOT_FOR_PROGRAMS = ("filter", "labels", "events", "profile", "sample", "max_rate", "outermost", *RECORDING_OPTIONS)
 
 
 def _program_probe(name: str, settings: Settings) -> ProbeSpec:
@@ -87,7 +89,7 @@ def _source_probe(name: str, settings: Settings) -> ProbeSpec:
         until,
         metrics,
         place=settings.place,
-        **settings.pick("events", "profile", "sample", *_COPIED_OPTIONS),
+        **settings.pick("events", "profile", "sample", "outermost", *_COPIED_OPTIONS),
         **measure_settings.pick("restart", "after_skip", "timeout", "max_pending"),
     )
 

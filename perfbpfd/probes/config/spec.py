@@ -211,6 +211,14 @@ class Only:
 
 
 @frozen
+class Outermost:
+    """Only the outermost of nested calls is recorded. With `per`, calls nest only if that value is the same in both."""
+
+    per: Expr | None = None
+    place: Place = field(default=NOWHERE, compare=False)
+
+
+@frozen
 class ProbeSpec:
     """One probe. docs/configuration.md describes each option."""
 
@@ -233,6 +241,7 @@ class ProbeSpec:
     required: bool = False
     hot: bool = False
     only: Only | None = None
+    outermost: Outermost | None = None
     unsafe_returns: bool = False
     multi_links: bool = True
     profile: ProfileSpec | None = None
@@ -284,6 +293,8 @@ class ProbeSpec:
     def expressions(self) -> Iterator[Expr]:
         for hook in self.hooks:
             yield from hook.expressions()
+        if self.outermost and self.outermost.per:
+            yield self.outermost.per
         yield from (column.value for column in self.events)
         for metric in self.metrics:
             yield from (column.value for column in (*metric.labels, *metric.exemplar))
@@ -309,7 +320,7 @@ class ProbeSpec:
     @property
     def needs_end(self) -> bool:
         """Whether a hit is recorded only at a second hook: that of `until`, or the return."""
-        return self.until is not None or any(map(is_late, self.expressions()))
+        return self.until is not None or self.outermost is not None or any(map(is_late, self.expressions()))
 
 
 @frozen

@@ -21,6 +21,7 @@ from perfbpfd.probes.language.access import Operand, Types, TypesOfProgram, in_c
 from perfbpfd.probes.language.nodes import FailUnlessZero, Literal, Word
 from perfbpfd.probes.language.types import Type
 from perfbpfd.probes.language.values import Value
+from perfbpfd.probes.sources.nesting import StackPlace
 
 # The pattern of a name or a glob in a target.
 NAME = r"[A-Za-z0-9_*?\[\]!-]{1,200}"
@@ -146,6 +147,8 @@ class Site:
     # A number that each exit gives too for the same call, and that differs in all other calls under way.
     # Without it, that is the address of the task.
     call_id: Operand | None = None
+    # In a binary, where a call lies on its stack. In the kernel, `call_id` is that position.
+    stack_place: Callable[[Types], StackPlace] | None = None
     # A string is two words, and a call may end in another thread than it began in.
     is_go: bool = False
     # The prototype or the fields; for a site without named arguments, why it has none.
@@ -211,6 +214,8 @@ class Matches:
 
     sites: list[Site] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    # The functions that the target asks for only if they are present, and that some file lacks.
+    absent: list[str] = field(default_factory=list)
 
 
 class Source:

@@ -124,6 +124,7 @@ class FileSource(Source):
                 matches.sites = [replace(site, optional=True, other_copy=copy.path) for site in matches.sites]
             found.sites += matches.sites
             found.skipped += matches.skipped
-        if not found.sites:
+            found.absent += matches.absent
+        if not (found.sites or found.absent):
             raise errors[0]
         return found

@@ -36,6 +36,8 @@ from perfbpfd.probes.sources.user_arguments import UserCall
 _FUNCTION = r"[^:\s](?:[^:\x00-\x1f]|::|(?<=\[abi):){0,999}"
 # The last colon that is of neither kind ends the file.
 _TARGET = re.compile(rf"(.*[^:])(?<!\[abi):({_FUNCTION})", re.DOTALL)
+# A function that only some files need to have. The second group is another, whose presence decides in its place.
+_IF_PRESENT = re.compile(r"(.+) if (?:(\S+) is )?present")
 # The kernel takes a tenth of a second to close each perf event, or a whole link.
 _MANY_EXITS = 16
 _MOST_SIGNATURES = 1000
@@ -73,6 +75,7 @@ def _site(function: Function, call: UserCall, copy: Copy, registers: Registers, 
         retval=call.result,
         result_words=call.result_words(),
         call_id=user_calls.call_id(function, registers, user_calls.ENTRY),
+        stack_place=partial(user_calls.stack_place, function, registers),
         is_go=function.is_go,
         program_types=call.types,
         own_name=function.identity,
@@ -113,12 +116,16 @@ class Uprobe(FileSource):
         return {name: signature(name, prototypes[name]) if name in prototypes else name for name in names}
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
-        _, pattern = self.split(target)
+        _, written = self.split(target)
+        condition = _IF_PRESENT.fullmatch(written)
+        pattern = condition[1] if condition else written
         registers = CONVENTIONS[facts.machine]
         reads_arguments = wanted.reads_registers or any(term.startswith("arg") for term in wanted.terms)
         needs = Needs(wanted.returns, reads_arguments, "retval" in wanted.terms, wanted.unsafe_returns)
 
         def find(copy: Copy, binary: Binary) -> Matches:
+            if condition and not binary.has_function(condition[2] or pattern):
+                return Matches(absent=[pattern])
             functions = binary.functions(pattern, needs, MAX_SITES)
             functions = _with_own_registers(functions) if wanted.reads_registers else functions
             is_linkable = _is_worth_links(functions.found, wanted) and facts.has_uprobe_multi

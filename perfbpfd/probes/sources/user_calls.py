@@ -14,6 +14,7 @@ from perfbpfd.probes.language.types import UINT64
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources import calls
 from perfbpfd.probes.sources.calls import register
+from perfbpfd.probes.sources.nesting import StackPlace
 from perfbpfd.probes.sources.terms import TERMS
 
 # In the id of a call, the thread has this many bits at the top, above the low bits of the stack's address.
@@ -59,6 +60,19 @@ def _call_id(function: Function, registers: Registers, at: ExitKind, types: Type
         # Otherwise a start that was left behind could pair with another caller's call of the function jumped to.
         call = _mixed(call, return_address(registers, at))
     return Value(UINT64, call)
+
+
+def stack_place(function: Function, registers: Registers, types: Types) -> StackPlace:
+    """Where a call lies on the stack of its thread, or of its goroutine."""
+    stack_pointer = register(registers, "sp")
+    stack, position = TERMS["tid"](types).word, stack_pointer
+    if function.is_go:
+        goroutine = register(registers, registers.goroutine)
+        stack = _mixed(TERMS["pid"](types).word, goroutine)
+        position = Operation(Operator.SUBTRACT, stack_pointer, Load(nodes.plus(goroutine, _TOP_OF_STACK), WORD))
+    # A return probe replaces the return address.
+    returns_to = Literal(0) if function.exit_kind is ExitKind.RETURN_PROBE else return_address(registers)
+    return StackPlace(stack, position, returns_to, stack_pointer if registers.return_address else Literal(0))
 
 
 def call_id(function: Function, registers: Registers, at: ExitKind) -> Operand:

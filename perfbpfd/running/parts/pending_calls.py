@@ -8,10 +8,10 @@ import itertools
 import struct
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from perfbpfd.compiling.compiler.description import SWEPT, Book, CallsDescription, MapId
+from perfbpfd.compiling.compiler.description import NO_TIMEOUT_NS, SWEPT, Book, CallsDescription, MapId
 from perfbpfd.compiling.loaders.bytecode import Bytecode
 from perfbpfd.host import quiet_maps
 from perfbpfd.host.facts import Facts
@@ -23,7 +23,6 @@ from perfbpfd.running.parts.base import Cost, Part, bytes_beyond_one_entry
 _SETTLED_NS = 100_000_000
 # How a saved start begins: its time and its thread.
 _SAVED_START = struct.Struct("=QQ")
-_NO_TIMEOUT_NS = (1 << 63) - 1
 
 
 class _Start(NamedTuple):
@@ -38,9 +37,9 @@ class PendingCalls(Part):
     """`sweeper` is the program that closes a start. A start may wait for `timeout` seconds, or for ever."""
 
     def __init__(
-        self, calls: CallsDescription, pending: bpf.MapSpec, sweeper: Bytecode | None, timeout: float | None
+        self, calls: CallsDescription, specs: Mapping[int, bpf.MapSpec], sweeper: Bytecode | None, timeout: float | None
     ) -> None:
-        self.maps = {MapId.PENDING: pending}
+        self.maps = {each: specs[each] for each in (MapId.PENDING, MapId.OUTER) if each in specs}
         self._calls = calls
         self._sweeper = sweeper
         self._timeout = timeout
@@ -49,7 +48,7 @@ class PendingCalls(Part):
         return Cost(descriptors=1)
 
     def savings(self, facts: Facts) -> Counter[str]:
-        return Counter(max_pending=bytes_beyond_one_entry(self.maps[MapId.PENDING], facts))
+        return Counter(max_pending=sum(bytes_beyond_one_entry(spec, facts) for spec in self.maps.values()))
 
     def open(self) -> None:
         assert self._sweeper
@@ -60,7 +59,7 @@ class PendingCalls(Part):
     def tune(self, newer: PendingCalls) -> None:
         self._timeout = timeout = newer._timeout
         if self._calls.timeout is not None:
-            self._words[self._calls.timeout] = _NO_TIMEOUT_NS if timeout is None else round(timeout * 1e9)
+            self._words[self._calls.timeout] = NO_TIMEOUT_NS if timeout is None else round(timeout * 1e9)
 
     def growth(self) -> object:
         return self._words[self._calls.spilled]

@@ -163,6 +163,8 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
     key = [_expression(part) for part in spec.body.key]
     # A profile adds up to its probe's total, so the two begin together.
     profile = {"profile": [spec.profile.has_user, spec.profile.has_kernel, spec.sample]} if spec.profile else {}
+    per = spec.outermost and spec.outermost.per
+    outermost = {"outermost": {"per": per and _expression(per)}} if spec.outermost else {}
     return {
         "source": _source(spec.body),
         "filter": _filter(spec.body.filter),
@@ -176,6 +178,7 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
         "events": _columns(spec.events),
         **only,
         **profile,
+        **outermost,
     }
 
 

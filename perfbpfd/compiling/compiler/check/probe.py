@@ -30,6 +30,7 @@ from perfbpfd.probes.measures import measures
 from perfbpfd.probes.measures.spec import MeasureSpec
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.calls import register
+from perfbpfd.probes.sources.nesting import place_in_kernel
 
 # The code that searches a string takes the verifier some milliseconds. Only so many patterns get it just in case.
 _FEW_PATTERNS = 4
@@ -80,6 +81,19 @@ def _call_id(scope: Scope) -> tuple[Node, ...]:
     call_id = scope.exit.call_id if scope.exit else scope.site.call_id
     call = call_id(scope.types).word if call_id else Builtin(Fact.TASK_ADDRESS)
     return (Operation(Operator.XOR, call, Builtin(Fact.SITE_ID)),)
+
+
+def _nesting(spec: ProbeSpec, start: Scope) -> tree.Nesting | None:
+    """What `outermost` reads at an entry. A site without an id for its calls, as a system call, has none that nest."""
+    site = start.site
+    if spec.outermost is None or site.call_id is None:
+        return None
+    with _at(spec.outermost.place):
+        per = spec.outermost.per
+        number = need_number(start.read(per, Use.NUMBER, WORD), "`per`").word if per else Literal(0)
+        if site.stack_place:
+            return tree.Nesting(site.stack_place(start.types), number)
+        return tree.Nesting(place_in_kernel(site.call_id(start.types).word, start.types), number)
 
 
 def _may_span_exec(spec: ProbeSpec) -> bool:
@@ -137,6 +151,9 @@ def _two_hooks(
     body, until = spec.hooks[0], spec.until
     with _at(body.filter_place):
         late_clauses = [clause for clause in body.filter if any(map(end.is_late, syntax.sides((clause,))))]
+    if nesting := _nesting(spec, start):
+        # A call that the filter rejects must still hide those inside it, so its start is saved too.
+        late_clauses = list(body.filter)
     early_clauses = [clause for clause in body.filter if clause not in late_clauses]
     start_filter = _filter(start, early_clauses, body.filter_place)
 
@@ -158,7 +175,13 @@ def _two_hooks(
     may_change_thread = _may_span_exec(spec) or start.site.is_go
     thread = Literal(0) if body.key else start.with_any_task().term("pid" if may_change_thread else "tid").word
     start_hook = tree.StartHook(
-        start_key, start_filter, tuple(end.saved), thread, pairs_by_call=until is None, replaces=spec.restart != "keep"
+        start_key,
+        start_filter,
+        tuple(end.saved),
+        thread,
+        pairs_by_call=until is None,
+        replaces=spec.restart != "keep",
+        nesting=nesting,
     )
     return start_hook, recording
 

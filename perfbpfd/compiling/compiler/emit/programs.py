@@ -39,6 +39,20 @@ def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout) 
     reader.store(start.thread, "F->call.thread")
 
 
+def _leave_if_inside(reader: Expressions, nesting: tree.Nesting) -> None:
+    place, out = nesting.place, reader.out
+    fields = {
+        "nest.stack": place.stack,
+        "nest.per": nesting.per,
+        "outer.position": place.position,
+        "outer.return_address": place.return_address,
+    }
+    for field, node in fields.items():
+        if (value := reader.store(node, f"F->{field}")).statuses:
+            out.add(f"LOSE_IF_FAILED({value.fault});")
+    out.add("F->outer.id = CALL_ID;", f"LEAVE_IF_INSIDE({reader.word(place.return_slot).code});")
+
+
 def _time_of_start(probe: tree.CheckedProbe, start: tree.StartHook) -> str:
     if probe.skip_check is None:
         return "now()"
@@ -74,7 +88,9 @@ class Programs:
         if start.pairs_by_call:
             # Even an entry that is filtered proves that an earlier call with its id is over.
             _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
-            out.add("FORGET_CALL();")
+            out.add("ABANDON_CALL(missed_return);" if start.nesting else "FORGET_CALL();")
+        if start.nesting:
+            _leave_if_inside(reader, start.nesting)
         emit_filter(reader, start.filter, self._shared.table.start_entries)
         if not start.pairs_by_call:
             lose = "LOSE_IF_LONG_OR_FAILED" if start.may_have_long_key else "LOSE_IF_FAILED"
@@ -83,7 +99,7 @@ class Programs:
         # The clock is read last, so that the latency leaves out as much of this program as it can.
         out.add(f"F->call.since = {_time_of_start(self._probe, start)};")
         if start.pairs_by_call:
-            out.add("SAVE_CALL();")
+            out.add("SAVE_OUTERMOST_CALL();" if start.nesting else "SAVE_CALL();")
         elif start.replaces:
             out.add("SAVE_IN_MAP(restarted, true);")
         else:
@@ -104,6 +120,8 @@ class Programs:
             _fill_match(reader, hook.key, shared.calls, "UNMATCHED_IF_FAILED")
             take = "TAKE_CALL()" if start.pairs_by_call else "TAKE_FROM_MAP()"
             out.add(f"if (!{take}) LEAVE(unmatched);")
+            if start.nesting:
+                out.add("FORGET_OUTER(&F->call);")
             if hook.uses_latency:
                 out.add("u64 latency = ended - F->call.since;", "CHECK_LATENCY(latency);")
         emit_filter(reader, hook.filter, shared.table.recording_entries)
@@ -129,7 +147,10 @@ class Programs:
             return None
         sweep = "SWEEP_CALL()" if start.pairs_by_call else "SWEEP_MAP()"
         lines = declarations(self._shared.arena, calls.call)
-        lines += ["struct arena *A = THE_ARENA;", f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
+        lines.append("struct arena *A = THE_ARENA;")
+        if start.nesting:
+            lines.append("FORGET_SWEPT_OUTER();")
+        lines += [f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
         return "\n".join(lines)
 
     def skip_detector(self) -> str | None:

@@ -171,6 +171,9 @@ def _maps(
         sizes, flags = (calls.match.size, calls.call.size), as_needed if contents.has_cells else 0
         entries = _pending_entries(spec, contents.cpus)
         maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, entries, flags)
+        if nesting := calls.nesting:
+            sizes = nesting.nest.size, nesting.outer.size
+            maps[MapId.OUTER.value] = bpf.MapSpec("pb_outer", bpf.MAP_HASH, *sizes, entries, flags)
     if spec.event_fields:
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
@@ -204,7 +207,8 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         record_structs.append(user_stacks.key.struct)
     if event:
         record_structs.append(event.struct)
-    start_frame = lay_out_frame(call_structs, start.filter, start.nodes()) if start else None
+    nesting_structs = [calls.nesting.nest, calls.nesting.outer] if calls and calls.nesting else []
+    start_frame = lay_out_frame(call_structs + nesting_structs, start.filter, start.nodes()) if start else None
     recording_frame = lay_out_frame(call_structs + record_structs, recording.when + recording.filter, recording.nodes())
 
     contents = Contents(

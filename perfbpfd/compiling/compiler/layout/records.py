@@ -67,12 +67,21 @@ class SavedFields:
 
 
 @frozen
+class NestingLayout:
+    """An entry in the map of outermost calls: its key, which names a stack, and the call that is pending there."""
+
+    nest: Layout
+    outer: Layout
+
+
+@frozen
 class CallLayout:
     """A start that waits for its end: the key that joins the two, and what the start saves."""
 
     match: Layout
     call: Layout
     saved: tuple[SavedFields, ...]
+    nesting: NestingLayout | None = None
 
 
 def _add_value(struct: Layout, name: str, node: Node) -> str:
@@ -122,6 +131,15 @@ def lay_out_exemplar(metric_number: int, fields: Sequence[tree.Column]) -> Recor
     return _record(struct, fields)
 
 
+def _lay_out_nesting() -> NestingLayout:
+    nest, outer = Layout("nest"), Layout("outer")
+    for name in ("stack", "per"):
+        nest.add(name)
+    for name in ("id", "since", "position", "return_address"):
+        outer.add(name)
+    return NestingLayout(nest, outer)
+
+
 def lay_out_call(start: tree.StartHook) -> CallLayout:
     match = Layout("match")
     for number, node in enumerate(start.key):
@@ -136,4 +154,7 @@ def lay_out_call(start: tree.StartHook) -> CallLayout:
         fault = call.add(f"fault_{number}") if saved.node.can_fail else None
         address = call.add(f"address_{number}") if saved.is_read_again else None
         fields.append(SavedFields(value, fault, address))
-    return CallLayout(match, call, tuple(fields))
+    nesting = _lay_out_nesting() if start.nesting else None
+    if nesting:
+        call.add("nest", inner=nesting.nest)
+    return CallLayout(match, call, tuple(fields), nesting)

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE
-from perfbpfd.compiling.compiler.description import MapId, SlotState
+from perfbpfd.compiling.compiler.description import DEFAULT_TIMEOUT, NO_TIMEOUT_NS, MapId, SlotState
 from perfbpfd.compiling.compiler.layout import filter_table
 from perfbpfd.compiling.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiling.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
@@ -34,6 +34,7 @@ _HEADERS = (
     "filters.h",
     "series.h",
     "calls.h",
+    "nesting.h",
     "skips.h",
     "cgroups.h",
     "pods.h",
@@ -62,6 +63,8 @@ def _constants() -> dict[str, int]:
         "MOST_PIECES": MOST_PIECES,
         "SPELLING_SIZE": SPELLING_SIZE,
         "CUT": CUT,
+        "NO_TIMEOUT": NO_TIMEOUT_NS,
+        "LONGEST_HIDING": round(DEFAULT_TIMEOUT * 1e9),
         "LONGEST_KEY": PRINTED_STRING_SIZE - 1,
         "PIECE_WORDS": STRING_PIECE // WORD,
         "SHARED_BLOCKS": SHARED_BLOCKS,

@@ -160,7 +160,7 @@ def needs_a_later_release(spec: ProbeSpec) -> bool:
     comparisons = (comparison for hook in spec.hooks for clause in hook.filter for comparison in clause)
     return (
         len(spec.metrics) != 1
-        or bool(spec.metrics[0].labels or spec.profile)
+        or bool(spec.metrics[0].labels or spec.profile or spec.outermost)
         or any(hook.alternatives or hook.when or hook.events for hook in spec.hooks)
         or any(export.sum or export.rounds_down for export in exports)
         or any(isinstance(part, syntax.Quoted | syntax.Global | syntax.Timed | syntax.Conditional) for part in parts)
