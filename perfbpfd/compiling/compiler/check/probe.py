@@ -84,9 +84,9 @@ def _call_id(scope: Scope) -> tuple[Node, ...]:
 
 
 def _nesting(spec: ProbeSpec, start: Scope) -> tree.Nesting | None:
-    """What `outermost` reads at an entry. A site without an id for its calls, as a system call, has none that nest."""
+    """What `outermost` reads at an entry. Only the calls of functions nest; system calls never do."""
     site = start.site
-    if spec.outermost is None or site.call_id is None:
+    if spec.outermost is None or not (site.call_id and (site.stack_place or site.is_kernel_function)):
         return None
     with _at(spec.outermost.place):
         per = spec.outermost.per
