@@ -85,7 +85,7 @@ def test_an_oom_kill_tells_of_its_victim(daemon, tried):
 def test_connections_wait_for_as_long_as_nobody_accepts_them(daemon, tried):
     tried("tcp_accept_wait")
     metrics = daemon.scrape()
-    assert metrics.value("tcp_accept_wait_seconds_bucket", unit="bystander.service", le="0.025") == 0
+    assert metrics.value("tcp_accept_wait_seconds_bucket", unit="server.service", le="0.025") == 0
     assert "pending" not in metrics.books("tcp_accept_wait"), "the connection that nobody accepted must not linger"
 
 

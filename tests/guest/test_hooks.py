@@ -187,6 +187,7 @@ def test_bad_targets_fail_alone_with_their_cause(daemon):
     reasons = {"absent": "absent", "blacklisted": "blacklisted", "ambiguous": "ambiguous", "piece": "absent"}
     reasons |= {
         "misnamed": "mismatch",
+        "misspelt": "mismatch",
         "mid_instruction": "untraceable",
         "clone_arguments": "mismatch",
         "unsafe": "untraceable",
@@ -265,10 +266,6 @@ def test_a_vector_ends_at_its_null(daemon):
     sh("env -i FIRST=1 SECRET=2 /bin/true one")
     [event] = daemon.events("vector", 1)
     assert (event["second"], event["fourth"]) == ("one", None)
-
-
-def test_a_misspelt_field_does_not_choose_the_next_alternative(daemon):
-    assert daemon.scrape().state("misspelt") == ("failed", "mismatch")
 
 
 def test_idle_tasks_are_timed_apart(daemon):

@@ -254,7 +254,7 @@ def tcp_accept_wait(daemon, stage):
                 client.connect(listener.getsockname())
                 listener.accept()[0].close()
     metrics = daemon.scrape()
-    shown = metrics.by("tcp_accept_wait_seconds_count", "port", unit="bystander.service")
+    shown = metrics.by("tcp_accept_wait_seconds_count", "port", unit="server.service")
     shown["multipath"] = metrics.value("tcp_accept_wait_seconds_count", port=19439)
     return Count(shown, {"19436": 10, "multipath": 2})
 

@@ -1,6 +1,6 @@
 probes:
   tcp_accept_wait:
-    help: Time that established connections wait to be accepted, by port and by the unit that accepts them
+    help: Time that established connections wait to be accepted, by port and by the unit that listens
     function: tcp_init_transfer
     filter: args.bpf_op == BPF_SOCK_OPS_PASSIVE_ESTABLISHED_CB
     labels:
@@ -15,7 +15,9 @@ probes:
             key: [args.sk.as(mptcp_sock).first if args.sk.sk_protocol == IPPROTO_MPTCP else args.sk]
           - function: [security_sock_graft, inet_csk_destroy_sock]
         filter: function == security_sock_graft
-        labels: [unit]
+        # By now, a connection to a socket that systemd opened has the unit that accepts it.
+        labels:
+          unit: unit(args.sk)
       timeout: 24h
       buckets: [100us, 1ms, 2.5ms, 10ms, 25ms, 100ms, 250ms, 1s, 2.5s, 10s]
     expire: 1h
