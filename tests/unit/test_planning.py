@@ -104,6 +104,7 @@ def test_a_host_that_would_give_false_numbers_is_refused(path, text, remedy):
 
 def test_warnings():
     assert "go straight to both.isra.0" in plan_of(kprobe="both").skipped[0].what
+    assert "go straight to vfs_read.part.0" in plan_of(kprobe="vfs_read").skipped[0].what
     assert "vfs_banned (blacklisted)" in plan_of(kprobe="vfs_*").warnings[0]
 
 

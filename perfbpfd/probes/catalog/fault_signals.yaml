@@ -1,13 +1,17 @@
 probes:
   fault_signals:
     help: Processes that crashed, by the signal that killed them
-    # The last thread of a process calls this as it exits, so a signal that was handled does not count.
+    # The last thread of a process calls these as it exits, so a signal that was handled does not count.
     any:
-      - function: disassociate_ctty
+      - function: acct_process
         # SIGILL, SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS.
         filter: >-
-          args.on_exit != 0,
           task.signal.group_exit_code & 0x7f >= 4,
+          task.signal.group_exit_code & 0x7f <= 8 || task.signal.group_exit_code & 0x7f == 11
+          || task.signal.group_exit_code & 0x7f == 31
+      - function: disassociate_ctty
+        filter: >-
+          args.on_exit != 0, task.signal.group_exit_code & 0x7f >= 4,
           task.signal.group_exit_code & 0x7f <= 8 || task.signal.group_exit_code & 0x7f == 11
           || task.signal.group_exit_code & 0x7f == 31
     labels:

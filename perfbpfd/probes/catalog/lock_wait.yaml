@@ -6,8 +6,9 @@ probes:
     any:
       - syscall: futex
         # 1. The operation is WAIT, WAIT_BITSET, LOCK_PI or LOCK_PI2, and the thread has slept.
-        # 2. A contended lock of glibc or Rust holds 2 or 3. One of musl, or a robust one, has its top bit set, which
-        #    musl's semaphores and Rust's parked threads have too, with all or none of the others.
+        # 2. A contended lock of glibc or Rust holds 2 or 3. One of musl, or a robust one, has its top bit set.
+        #    Rust's parked threads and musl's semaphores have that too, with all or none of the other bits. So has an
+        #    rwlock of musl under a writer, but its third word says "shared" where a semaphore's says "private".
         # 3. A counter, as in a barrier or a condition variable, passes 2 and 3 too, but has grown when its waiter is
         #    woken. Of locks, only an rwlock that a writer holds can go from 2 to 3.
         # 4. A WAIT_BITSET that was not woken may be such a counter's timeout.
@@ -19,7 +20,8 @@ probes:
           errno(retval) != EAGAIN,
 
           args.op & 4 || args.val == 2 || args.val == 3 || args.val > 0x80000000,
-          args.op & 4 || args.val != 0xffffffff,
+          args.op & 4 || args.val != 0xffffffff || args.op & 0x7f == 0,
+          args.op & 4 || args.val != 0xffffffff || (args.uaddr[2] ^ args.op) & 128,
 
           args.op & 4 || args.val > 3 || exit(args.uaddr[0]) <= args.val || exit(args.uaddr[0]) == 3,
           args.op & 4 || args.val > 3 || exit(args.uaddr[0]) != args.val + 1

@@ -64,12 +64,13 @@ probes:
   tcp_connections_received:
     help: Data that TCP connections have received in order, by side, service port and unit
     hot: true
-    # The kernel's own count grows in these: the last is for what came with a SYN, to a server with Fast Open.
+    # The kernel's own count grows in these. The last returns a new socket, with what Fast Open has sent with the SYN.
     any:
-      - function: [tcp_rcv_established, tcp_rcv_state_process, tcp_fastopen_add_skb]
+      - function: [tcp_rcv_established, tcp_rcv_state_process, tcp_try_fastopen]
         filter: >-
-          function != tcp_fastopen_add_skb || args.sk.__sk_common.skc_state == TCP_SYN_RECV,
-          exit(args.sk.as(tcp_sock).bytes_received - (args.sk.__sk_common.skc_flags >> SOCK_DONE & 1))
+          function != tcp_try_fastopen || retval != 0,
+          function == tcp_try_fastopen
+          || exit(args.sk.as(tcp_sock).bytes_received - (args.sk.__sk_common.skc_flags >> SOCK_DONE & 1))
           > args.sk.as(tcp_sock).bytes_received - (args.sk.__sk_common.skc_flags >> SOCK_DONE & 1)
     labels:
       side: side(exit(args.sk))
@@ -78,7 +79,8 @@ probes:
     sum:
       # The kernel counts the peer's FIN as a byte, and sets SOCK_DONE when it comes.
       value: >-
-        exit(args.sk.as(tcp_sock).bytes_received - (args.sk.__sk_common.skc_flags >> SOCK_DONE & 1))
+        retval.as(tcp_sock).bytes_received if function == tcp_try_fastopen
+        else exit(args.sk.as(tcp_sock).bytes_received - (args.sk.__sk_common.skc_flags >> SOCK_DONE & 1))
         - (args.sk.as(tcp_sock).bytes_received - (args.sk.__sk_common.skc_flags >> SOCK_DONE & 1))
       unit: bytes
     expire: 1h

@@ -1,14 +1,12 @@
 probes:
   tcp_retransmits:
     help: TCP segments sent again, by the unit that owns the socket
-    # The kernel's RetransSegs grows in these two. A buffer may hold many segments, and a SYN-ACK is one.
     any:
-      - function: [__tcp_retransmit_skb, tcp_rtx_synack]
-        filter: >-
-          function != tcp_rtx_synack || retval == 0,
-          function == tcp_rtx_synack || exit(args.sk.as(tcp_sock).total_retrans) != args.sk.as(tcp_sock).total_retrans
+      # Where the tracepoint has `err`, it also fires for attempts that sent nothing.
+      - rawtracepoint: [tcp_retransmit_skb, tcp_retransmit_synack]
+        filter: args.err == 0 || function == tcp_retransmit_synack
+      - rawtracepoint: [tcp_retransmit_skb, tcp_retransmit_synack]
     labels:
       unit: unit(args.sk)
-    sum: >-
-      1 if function == tcp_rtx_synack
-      else (exit(args.sk.as(tcp_sock).total_retrans) - args.sk.as(tcp_sock).total_retrans).as(u32)
+    # A buffer may hold many segments.
+    sum: args.skb.cb.as(tcp_skb_cb).tcp_gso_segs if function == tcp_retransmit_skb else 1

@@ -200,8 +200,8 @@ class Wanted:
     is_scoped: bool = False
     # A user's own program may read the registers of the arguments.
     reads_registers: bool = False
-    # The programs are generated, so they can be made to fit sites of other kinds than the source's own.
-    is_generated: bool = False
+    # It takes twins: sites for 32-bit callers, whose context only a generated program can be made to fit.
+    has_twins: bool = False
 
     @property
     def at_return(self) -> bool:

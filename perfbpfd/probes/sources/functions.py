@@ -17,6 +17,8 @@ from perfbpfd.probes.sources.base import MAX_SITES, check_site_count, missing_ta
 
 # A whole function under a compiler's new name. `.cold` and `.part` are pieces of one, and never do.
 _CLONE = re.compile(r"\w+(\.(isra|constprop|llvm|lto_priv)\.\d+)+")
+# The rest of a function whose beginning the compiler has split off.
+_REST = re.compile(r"\w+\.part\.\d+(\.(isra|constprop)\.\d+)*")
 _NEVER = re.compile(r"__pfx_|__cfi_|.*\.cold")
 # What runs under a BPF program, or so often that probing it wholesale can stall a host. By name they may be probed.
 _UNSAFE = (
@@ -152,6 +154,9 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
     if len(families) > 4 * MAX_SITES:
         check_site_count(name, len(families))
 
+    with_pieces = {
+        each.name.partition(".")[0]: each.name for each in facts.symbols.functions(name) if _REST.fullmatch(each.name)
+    }
     found, skipped = [], []
     for base, members in sorted(families.items()):
         unseen: tuple[str, ...] = ()
@@ -160,6 +165,9 @@ def find_functions(name: str, module: str, facts: Facts) -> tuple[list[Function]
             clones = sorted(members.keys() - {base})
             unseen = (f"the calls of {base} that go straight to {', '.join(clones)}",)
             members = {base: members[base]}
+        if base in members and base in with_pieces:
+            # A caller in the same file may have the function's beginning inlined, and go straight to the rest.
+            unseen += (f"the calls of {base} that go straight to {with_pieces[base]}",)
         for symbols in members.values():
             obstacle = _obstacle(symbols, facts)
             if obstacle and not is_glob(name):

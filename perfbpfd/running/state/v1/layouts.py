@@ -33,14 +33,17 @@ def _meaning_of_totals(spec: ProbeSpec) -> object:
 def _resolved_alternatives(spec: ProbeSpec, facts: Facts) -> Iterator[tuple[Resolved, ...]]:
     for variant in variants(spec):
         with contextlib.suppress(ProbeError):
-            yield resolve_hooks(variant.spec, facts)
+            yield resolve_hooks(variant.spec, facts, has_twins=False)
 
 
 def _one_per_file(placements: Sequence[Placement]) -> list[Placement]:
     """All sites had one layout then, so one site is enough. But a binary may have been replaced or copied since."""
     first: dict[str, Placement] = {}
     for placement in placements:
-        first.setdefault(placement.site.other_copy, placement)
+        # The running task's terms could not fail then, not even in an interrupt.
+        first.setdefault(
+            placement.site.other_copy, replace(placement, site=replace(placement.site, may_interrupt=False))
+        )
     return list(first.values())
 
 
