@@ -33,7 +33,7 @@ DROP_INS = Path("/run/systemd/system/perfbpfd.service.d")
 OTHER_CONFIG = Path("/run/test-package.yaml")
 # Only 0.1.0 takes this label without brackets.
 WRONG_NOW = f"""
-include: [forks, failed_opens, fsync_duration]
+include: [forks, failed_opens, fsync_duration, tcp_retransmits, tcp_connections]
 probes:
   parent_lookups: {{kprobe: {GETPPID}, filter: comm == steady, labels: {{one: pid & 0 + 1}}, events: [pid]}}
 """
@@ -235,8 +235,11 @@ def test_0_1_0_misses_no_hit_though_its_configuration_is_refused(stage, work):
     command = f"ExecStart=\nExecStart=/usr/bin/perfbpfd run --config {OTHER_CONFIG}"
     (DROP_INS / "other-config.conf").write_text(f"[Service]\n{command}\n")
     file, scrapes = stage.file_on("ext4"), []
+    sent_again = []
 
     def work_and_scrape():
+        sent_again.append(int(stage.act("caller", "retransmits", 1)))
+        stage.ask("talker", "talks", 1, "4")
         stage.act("forker", "forks", 5)
         stage.act("opener", "missing_files", 7)
         stage.act("writer", "files", 1, file)
@@ -270,6 +273,10 @@ def test_0_1_0_misses_no_hit_though_its_configuration_is_refused(stage, work):
     assert last.value("forks_total", unit="forker.service") == 4 * 5
     assert last.value("failed_opens_total", unit="opener.service", error="ENOENT") == 4 * 7
     assert last.value("fsync_duration_seconds_count", unit="writer.service") == 4 * 3
+    # The metrics of these two have other shapes now, or have gone to companions.
+    assert last.value("tcp_retransmits_total", unit="caller.service") == sum(sent_again)
+    assert last.value("tcp_connections_sent_bytes_total", unit="talker.service", side="client") == 4 * 1000
+    assert last.value("tcp_connections_life_seconds_count", unit="talker.service") == 4 * 2
     made, books = int(load.output), last.books("parent_lookups")
     assert last.value("parent_lookups_total", one=1) == made == books["events_delivered"] + books.get("events_lost", 0)
     assert not last.value("probe_gaps_total")

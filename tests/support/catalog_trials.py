@@ -348,9 +348,12 @@ def page_cache_reads(daemon, stage):
 @trial
 def major_faults(daemon, stage):
     [faults] = stage.ask("faulter", "major_faults", 50, stage.device)
-    [of_mlock] = stage.vary("faulter", "locked_pages", 20, stage.device)
-    assert faults >= 50 and of_mlock >= 20
-    return Count(daemon.scrape().value("major_faults_total", unit="faulter.service"), faults + of_mlock)
+    assert faults >= 50
+    stage.vary("locker", "locked_pages", 20, stage.device)
+    shown = {
+        unit: daemon.scrape().value("major_faults_total", unit=f"{unit}.service") for unit in ("faulter", "locker")
+    }
+    return Count(shown, {"faulter": faults, "locker": 20})
 
 
 @trial

@@ -128,10 +128,11 @@ def test_the_catalog(catalog_facts: Facts, overrides, monkeypatch):
     text = f"include: {json.dumps(names)}\n{overrides}"
     stored = released(text, catalog_facts)
     assert len(stored) >= 15
-    assert_all_recognised([with_former_metrics(spec) or spec for spec in load_text(text).probes], catalog_facts, stored)
+    specs = [with_former_metrics(spec) or spec for spec in load_text(text).probes]
+    assert_all_recognised(specs, catalog_facts, stored)
     # Today's default for rings depends on the size of a page, and the stored names do not.
     monkeypatch.setattr(mmap, "PAGESIZE", 64 << 10)
-    assert_all_recognised(load_text(text).probes, catalog_facts, stored)
+    assert_all_recognised(specs, catalog_facts, stored)
 
 
 def test_a_bundled_probe_may_change_its_hook_but_not_its_labels(catalog_facts):

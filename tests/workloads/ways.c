@@ -159,15 +159,7 @@ static void group_oom(void)
     REPEAT(count) NEED(reap(children[i]) == SIGKILL);
 }
 
-static long major_faults_so_far(void)
-{
-    struct rusage usage;
-
-    getrusage(RUSAGE_SELF, &usage);
-    return usage.ru_majflt;
-}
-
-/* Locks `count` pages of a device that are not cached. Prints the kernel's count of major faults. */
+/* Locks `count` pages of a device that are not cached. */
 static void locked_pages(void)
 {
     int fd = open(path, O_RDWR);
@@ -176,9 +168,7 @@ static void locked_pages(void)
     char *pages = memory(count * PAGE, MAP_SHARED, fd, 0);
     NEED(!madvise(pages, count * PAGE, MADV_RANDOM));
     join();
-    long before = major_faults_so_far();
     NEED(!mlock(pages, count * PAGE));
-    printf("%ld\n", major_faults_so_far() - before);
 }
 
 /* Dirties `count` pages of a device, which another unit writes out, and reads twice as many directly. */
