@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from perfbpfd.kernel.elf_structs import PF_W, PF_X, STT_FUNC, STT_GNU_IFUNC
 from perfbpfd.kernel.registers import CONVENTIONS
 
 _ADDRESS_TABLES = (".got", ".got.plt")
-_USUAL_STUB, _LONGEST_STUB = 16, 24
+_LONGEST_STUB = 24
 _LONGEST_PIECE = 1 << 20
 # How far into a Go function its check of the stack can reach.
 _LONGEST_STACK_CHECK = 48
@@ -191,16 +191,6 @@ class Disassembly:
         stub = self._decode(address, address + _LONGEST_STUB)
         length = next((n + 1 for n, each in enumerate(stub) if self.machine.kind(each) is Kind.JUMP), 0)
         return (length and self._in_slot(self.machine.slot(stub[:length]))) or Pointer.MEMORY
-
-    def stubs(self) -> Iterator[tuple[int, int, str]]:
-        """The address and the size of each stub, with the name of the function that it leads to."""
-        for name in (name for name in STUBS if name in self._image.sections):
-            size = self._image.sections[name].header.sh_entsize or _USUAL_STUB
-            for address in self._image.span(name)[::size]:
-                target = self._behind_stub(address)
-                named = self._symbols.at_address.get(target, [None])[0] if isinstance(target, int) else target
-                if isinstance(named, ElfSymbol) and named.name:
-                    yield address, size, named.name
 
     def _target(self, instructions: Sequence[Instruction], position: int, kind: Kind) -> Target:
         instruction = instructions[position]

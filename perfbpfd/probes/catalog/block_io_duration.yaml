@@ -34,4 +34,4 @@ probes:
         filter: function != block_rq_requeue
       timeout: 24h
       buckets: [25us, 100us, 250us, 500us, 1ms, 2.5ms, 5ms, 10ms, 25ms, 100ms, 250ms, 1s, 10s]
-      max_pending: 32768
+      max_pending: 16384

@@ -1,5 +1,6 @@
 probes:
   preemption_wait:
+    help: Time from a task losing its CPU while it can still run until it runs again, by the unit of that task
     hot: true
     rawtracepoint: sched_switch
     # State 0 is TASK_RUNNING. A task that is preempted on its way to sleep has another, and must still run to get
@@ -9,7 +10,6 @@ probes:
       unit: unit(args.prev)
     metrics:
       "":
-        help: Time from a task losing its CPU while it can still run until it runs again, by the unit of that task
         latency:
           key: [args.prev]
           until: {rawtracepoint: sched_switch, key: [args.next]}

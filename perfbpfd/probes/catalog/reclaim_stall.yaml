@@ -9,5 +9,6 @@ probes:
       until:
         rawtracepoint: [mm_vmscan_direct_reclaim_end, mm_vmscan_node_reclaim_end, mm_vmscan_memcg_reclaim_end]
       timeout: 24h
+      max_pending: 4096
       buckets: [100us, 1ms, 2.5ms, 10ms, 25ms, 100ms, 250ms, 1s, 10s]
     expire: 1h

@@ -1,5 +1,7 @@
 probes:
   tcp_connections:
+    help: The lives, round trips and data of TCP connections, by side, service port and unit
+    hot: true
     any:
       - rawtracepoint: inet_sock_set_state
         filter: args.newstate == TCP_ESTABLISHED, args.sk.sk_protocol == IPPROTO_TCP

@@ -77,6 +77,8 @@ class AttachPoint:
     module: str = ""
     # A sampling event must be enabled, and dies when its CPU goes offline.
     sampled_cpu: int | None = None
+    # For a clock, how often it fires.
+    samples_per_second: int = 0
     # The kernel runs no two such programs at once on a CPU.
     exclusive: bool = False
     # The kernel counts the hits for which it skipped the program.

@@ -7,6 +7,7 @@ import functools
 import operator
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
@@ -181,6 +182,7 @@ class PerfEvent(Source):
             identity = f"{target}{cpu}" + (f" with {sample_type:#x}" if sample_type else "")
             opener = partial(perf.open_event, event.attr(sample_type), cpu)
             point = AttachPoint(identity, bpf.PROG_PERF_EVENT, opener, sampled_cpu=cpu, exclusive=True)
+            point = replace(point, samples_per_second=event.freq if event.name.endswith("-clock") else 0)
             return Site(event.name, point, terms=operands, is_sampled_by_interrupt=event.is_sampled_by_interrupt)
 
         return Matches([site(cpu) for cpu in facts.online_cpus])

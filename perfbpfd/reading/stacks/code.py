@@ -8,18 +8,24 @@ import os
 
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf import golang
-from perfbpfd.host.elf.code import Disassembly
 from perfbpfd.host.elf.image import STUBS, Image
 from perfbpfd.host.elf.libdw import Rule, Rules
 from perfbpfd.host.elf.libelf import ElfFile
+from perfbpfd.host.elf.stubs import stub_names
 from perfbpfd.host.elf.symbols import ElfSymbol, Symbols
 from perfbpfd.kernel.elf_structs import PF_X, STT_OBJECT
+from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks import dwarf, rules
 from perfbpfd.reading.stacks.frames import packed
 from perfbpfd.reading.stacks.messages import PackedStack
+from perfbpfd.reading.stacks.name_table import NameTable
 from perfbpfd.reading.stacks.rules import NUMBERING, CompactRule, NamedRule
+
+if MACHINE == "aarch64":
+    # The disassembler takes 10 MB, and only that machine's vDSO needs it.
+    from perfbpfd.host.elf.code import Disassembly
 
 _LONGEST_NAME = 1024
 # Only the linker calls such a function by this name.
@@ -76,14 +82,9 @@ def _preference(symbol: ElfSymbol) -> tuple[bool, int, int, str]:
     return symbol.is_local, len(symbol.name) - len(symbol.name.lstrip("_")), len(symbol.name), symbol.name
 
 
-def _stub_names(image: Image, symbols: Symbols) -> dict[int, tuple[int, str]]:
-    """The size and the name of each stub through which the file calls a library, by its address."""
-    return {at: (size, f"{name}@plt") for at, size, name in Disassembly(image, symbols).stubs()}
-
-
 def _frameless_in_vdso(image: Image, symbols: Symbols) -> list[range]:
     """arm64's vDSO has no rules, but the functions that read the clock leave the stack alone."""
-    if image.machine != "aarch64" or all(each.name != _SIGNAL_RETURN for each in symbols.dynamic):
+    if MACHINE != "aarch64" or all(each.name != _SIGNAL_RETURN for each in symbols.dynamic):
         return []
     code = Disassembly(image, symbols)
     frameless = (each for each in symbols.functions if each.size and not code.makes_frame(each.address))
@@ -116,15 +117,14 @@ class ElfCode(MappedCode):
         for start, aliases in symbols.at_address.items():
             size = max(each.size for each in aliases) or image.described_code.get(start, 1)
             functions[start] = size, min(aliases, key=_preference).name.removesuffix(_GO_ASSEMBLY)
-        functions |= _stub_names(image, symbols)
+        functions |= {at: (size, f"{name}@plt") for at, size, name in stub_names(image, symbols)}
         self._signal_return = next((each.address for each in symbols.dynamic if each.name == _SIGNAL_RETURN), None)
         if self._signal_return is not None:
             functions[self._signal_return] = WORD, _SIGNAL_RETURN
-        self._starts = sorted(functions)
-        self._functions = [functions[start] for start in self._starts]
+        self._functions = NameTable(functions)
         variables = (each for each in symbols.all if each.type == STT_OBJECT and each.is_defined and each.size)
-        by_start = {each.address: each for each in sorted(variables, key=_preference, reverse=True)}
-        self._variables = sorted((start, each.size, each.name) for start, each in by_start.items())
+        preferred_last = sorted(variables, key=_preference, reverse=True)
+        self._variables = NameTable({each.address: (each.size, each.name) for each in preferred_last})
         self._go = golang.FrameSizes(image, symbols.go) if symbols.go else None
         self._rules = Rules(ElfFile(os.dup(image.file.fd)))
         # Where each known rule stops holding, in order; and by that, the lowest address at which it was seen to hold.
@@ -142,9 +142,8 @@ class ElfCode(MappedCode):
         # A mapping of code may begin with the end of another segment, in the same page of the file.
         shifts = [shift for first, size, shift in self._code_segments if first - mmap.PAGESIZE < offset < first + size]
         address = offset + shifts[0] + distance if shifts else -1
-        position = bisect.bisect(self._variables, address, key=lambda variable: variable[0]) - 1
-        start, size, name = self._variables[position] if position >= 0 else (0, 0, "")
-        return name[:_LONGEST_NAME] if 0 <= address - start < size else ""
+        _, name = self._variables.at(address) or (0, "")
+        return name[:_LONGEST_NAME]
 
     def _lookup(self, address: int, registers: tuple[int, ...]) -> tuple[Rule | None, int]:
         """The rule at an address, and the address up to which it holds."""
@@ -178,10 +177,9 @@ class ElfCode(MappedCode):
         if address < 0:
             return super().named_rule(offset)
         named = address + 1 if address + 1 == self._signal_return else address
-        position = bisect.bisect(self._starts, named) - 1
-        size, name = self._functions[position] if position >= 0 else (0, "")
-        if size and named - self._starts[position] < size:
-            return self._frame(offset - address + self._starts[position], name), *self._compact_rule(address)
+        if function := self._functions.at(named):
+            start, name = function
+            return self._frame(offset - address + start, name), *self._compact_rule(address)
         return self._frame(offset), *self._compact_rule(address)
 
     def rule(self, offset: int) -> Rule | None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from perfbpfd.base.errors import ProbeError
+from perfbpfd.base.heap import release_memory
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf import limits
 from perfbpfd.host.elf.debug_files import separate_debug_file, stripped_symbols
@@ -76,14 +77,18 @@ class Files:
         self._by_inode[inode] = _LastFound(code, range(since, asked_at) if is_only_one else range(0))
         return code
 
+    def _elf_code(self, file: OpenFile, path: str) -> ElfCode | None:
+        image = Image(os.dup(file.fd))
+        if image.machine != MACHINE:
+            return None
+        separate = functools.partial(separate_debug_file, image, file.copy, self.ask)
+        return ElfCode(path, image, stripped_symbols(image, separate))
+
     def _read(self, file: OpenFile, path: str) -> MappedCode:
         code = MappedCode(path)
         with self.reading(file.copy):
             try:
-                image = Image(os.dup(file.fd))
-                if image.machine == MACHINE:
-                    separate = functools.partial(separate_debug_file, image, file.copy, self.ask)
-                    code = ElfCode(path, image, stripped_symbols(image, separate))
+                code = self._elf_code(file, path) or code
             except (MemoryError, OSError, ProbeError) as error:
                 if not isinstance(error, MemoryError) and getattr(error, "errno", None) != errno.ENOMEM:
                     return code  # it may be readable at the next try
@@ -91,6 +96,8 @@ class Files:
                 print(f"it has too little memory to read {path}, whose frames get no names", file=sys.stderr)
             except Exception:  # a damaged file can raise anything
                 pass
+        # Reading has taken several times the memory that is kept.
+        release_memory()
         code.copy = file.copy
         self._by_identity[file.copy.identity] = code
         return code

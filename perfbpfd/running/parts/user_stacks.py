@@ -15,6 +15,7 @@ from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.probes.language.layout import power_of_two
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.reading.readers.profile import StackTable
+from perfbpfd.reading.stacks import record
 from perfbpfd.reading.stacks.messages import Counted
 from perfbpfd.reading.stacks.unwinder import Channel
 from perfbpfd.running.parts.base import Cost, Part, bytes_of_rings
@@ -23,9 +24,10 @@ from perfbpfd.running.parts.base import Cost, Part, bytes_of_rings
 _BYTES_FOR_ALL_CPUS, _LEAST_BYTES, _MOST_BYTES = 16 << 20, 512 << 10, 8 << 20
 
 
-def _least_pages(cpu_count: int) -> int:
-    """The pages of each CPU's ring, unless `ring_pages` asks for more."""
-    return min(max(_BYTES_FOR_ALL_CPUS // power_of_two(cpu_count), _LEAST_BYTES), _MOST_BYTES) // mmap.PAGESIZE
+def _most_bytes(plan: Plan) -> int:
+    """Samples at a steady rate have no bursts, so their rings need room only for a second of whole stacks."""
+    rates = [hook.point.samples_per_second for group in plan.groups for hook in group.hooks]
+    return min(power_of_two(max(rates) * record.MOST_BYTES), _MOST_BYTES) if all(rates) else _MOST_BYTES
 
 
 class UserStacks(Part):
@@ -37,12 +39,18 @@ class UserStacks(Part):
         self._key = plan.stack_key
         self.topics = {Topic.USER_CODE, *(column.printer.topic for column in (self._key.columns if self._key else ()))}
         self._ring_pages = spec.pages_per_ring
+        self._most_bytes = _most_bytes(plan)
         self._max_stacks = spec.profile.max_stacks if spec.profile else 0
         # The process whose hits are the probe's only ones, if there is such a one.
         self._pid = int(spec.only.value) if spec.only and spec.only.kind == "pid" else None
 
+    def _least_pages(self, cpu_count: int) -> int:
+        """The pages of each CPU's ring, unless `ring_pages` asks for more."""
+        share = min(_BYTES_FOR_ALL_CPUS // power_of_two(cpu_count), self._most_bytes)
+        return max(share, _LEAST_BYTES) // mmap.PAGESIZE
+
     def _pages(self, cpu_count: int) -> int:
-        return max(_least_pages(cpu_count), self._ring_pages)
+        return max(self._least_pages(cpu_count), self._ring_pages)
 
     def cost(self, facts: Facts) -> Cost:
         rings = len(facts.online_cpus) if self.maps else 0
@@ -50,7 +58,7 @@ class UserStacks(Part):
 
     def savings(self, facts: Facts) -> Counter[str]:
         rings = len(facts.online_cpus)
-        smallest = bytes_of_rings(rings, _least_pages(rings))
+        smallest = bytes_of_rings(rings, self._least_pages(rings))
         return Counter(ring_pages=max(self.cost(facts).locked_bytes - smallest, 0))
 
     def open(self) -> None:
