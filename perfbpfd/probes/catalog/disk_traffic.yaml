@@ -12,11 +12,10 @@ probes:
       operation: {value: args.bio.bi_opf & 1, map: {0: read, 1: write}}
       # A file's pages under writeback belong to the cgroup that is charged for them, whoever writes them out.
       # Otherwise a thread of the kernel's (PF_KTHREAD) works for the cgroup that the bio names, and any other task for
-      # itself. That holds whether or not the io controller is on.
+      # itself. That holds whether or not the io controller is on. The mask has the operation and REQ_META.
       unit: >-
         unit(page(args.bio)) if (
-          page(args.bio).as(u64 *)[0] >> PG_writeback & 1 if args.bio.bi_opf & (0xff | (1 << __REQ_META)) == REQ_OP_WRITE
-          else 0
+          page(args.bio).as(u64 *)[0] >> PG_writeback & 1 if args.bio.bi_opf & 0x10ff == REQ_OP_WRITE else 0
         ) == 1
         else unit(args.bio) if task.flags & 0x200000 else unit
     sum: {value: args.bio.bi_iter.bi_size, unit: bytes}
