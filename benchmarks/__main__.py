@@ -34,6 +34,7 @@ MEASUREMENTS = (
     "typed_check",
     "resting",
     "default_memory",
+    "defaults",
     "kernel_maps",
     "wide_globs",
     "many_series",
