@@ -51,8 +51,9 @@ def _in_guest() -> None:
         # Each page that several of them share counts once. Maps that are mapped count twice.
         memory = (sum(each.memory_full_info().pss for each in processes) + metrics.value("probe_map_bytes")) / 1e6
         resident = sum(tools.megabytes(each.pid) for each in processes)
-        for each in processes:
-        Path(os.environ["OUT"], "figures.json").write_text(json.dumps({"memory": memory, "resident": resident, "idle": idle}))
+        Path(os.environ["OUT"], "figures.json").write_text(
+            json.dumps({"memory": memory, "resident": resident, "idle": idle})
+        )
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ A map gets its programs when it first needs them. Where the kernel refuses one, 
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, MutableMapping
 from pathlib import Path
+from typing import TypeVar
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.host.btf import FUNC, Btf
@@ -19,10 +21,14 @@ from perfbpfd.kernel.map_programs import ITERATOR, LARGEST_ENTRY, Editor, Walker
 
 # The most descriptors that the programs of one map hold.
 DESCRIPTORS = 3
+_SHORTAGES = (errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+Program = TypeVar("Program", Editor, Walker)
 
 _lock = threading.Lock()
-_editors: weakref.WeakKeyDictionary[bpf.Map, Editor] = weakref.WeakKeyDictionary()
-_walkers: weakref.WeakKeyDictionary[bpf.Map, Walker] = weakref.WeakKeyDictionary()
+# None for a map whose program the kernel has refused.
+_editors: weakref.WeakKeyDictionary[bpf.Map, Editor | None] = weakref.WeakKeyDictionary()
+_walkers: weakref.WeakKeyDictionary[bpf.Map, Walker | None] = weakref.WeakKeyDictionary()
 # The keys that the last walk of each map found.
 _walked: weakref.WeakKeyDictionary[bpf.Map, set[bytes]] = weakref.WeakKeyDictionary()
 
@@ -33,21 +39,30 @@ def _iterator_id() -> int:
     return btf.find(ITERATOR, FUNC) if btf else 0
 
 
+def _program_of(
+    table: bpf.Map, known: MutableMapping[bpf.Map, Program | None], make: Callable[[], Program | None]
+) -> Program | None:
+    """A map's program of one kind. After a shortage, the next call tries again."""
+    with _lock, contextlib.suppress(ProbeError):
+        if table not in known:
+            try:
+                known[table] = made = make()
+                if made:
+                    table.handle.closes_with(made.close)
+            except OSError as error:
+                if error.errno not in _SHORTAGES:
+                    known[table] = None
+    return known.get(table)
+
+
 def editor(table: bpf.Map) -> Editor | bpf.Map:
     """What looks up, updates and deletes single keys of a hash map."""
-    with _lock, contextlib.suppress(OSError):
-        if table not in _editors:
-            _editors[table] = Editor(table)
-            table.handle.closes_with(_editors[table].close)
-    return _editors.get(table, table)
+    return _program_of(table, _editors, lambda: Editor(table)) or table
 
 
 def _walker(table: bpf.Map) -> Walker | None:
-    with _lock, contextlib.suppress(OSError, ProbeError):
-        if table not in _walkers and table.spec.key_size + table.value_size <= LARGEST_ENTRY and _iterator_id():
-            _walkers[table] = Walker(table, _iterator_id())
-            table.handle.closes_with(_walkers[table].close)
-    return _walkers.get(table)
+    fits = table.spec.key_size + table.value_size <= LARGEST_ENTRY
+    return _program_of(table, _walkers, lambda: Walker(table, _iterator_id()) if fits and _iterator_id() else None)
 
 
 def most_items(table: bpf.Map) -> Iterable[tuple[bytes, bytes]]:
@@ -58,10 +73,7 @@ def most_items(table: bpf.Map) -> Iterable[tuple[bytes, bytes]]:
 def items(table: bpf.Map, skip_unused: bool = False) -> Iterable[tuple[bytes, bytes]]:
     """All of them, each once. `skip_unused` leaves out the entries of an array that are all zeros."""
     if table.spec.type in bpf.ARRAYS:
-        if walker := _walker(table):
-            return walker.items(skip_unused)
-        unused = bytes(table.value_size) if skip_unused else None
-        return (entry for entry in table.items() if entry[1] != unused)
+        return (_walker(table) or table).items(skip_unused)
     found = dict(most_items(table))
     if not found.keys() >= _walked.get(table, set()):
         # A key that was only missed would later pass for a new one, and be counted from 0 again.

@@ -118,6 +118,7 @@ _MODULE_NAME_SIZE = 64
 _BATCH_BYTES = 1 << 15
 # A batch must have room for all the keys of one bucket of a hash map.
 _LARGEST_BUCKET = 32
+_ONE_UNLESS_ZERO = bytes([0] + [1] * 255)
 
 Buffer = ctypes.Array[ctypes.c_char]
 Info = TypeVar("Info", bound=KernelStruct)
@@ -142,6 +143,14 @@ def fill_info(handle: Handle, info: Info) -> Info:
     """Have the kernel fill in an object's info struct, and return it. Fields that this kernel lacks stay 0."""
     _bpf(CMD_OBJ_GET_INFO_BY_FD, structs.GetInfoAttr(bpf_fd=handle.fd, info_len=sizeof(info), info=addressof(info)))
     return info
+
+
+def nonzero_values(values: bytes, size: int) -> Iterator[int]:
+    """The positions of those that are not all zeros, among values of one size that lie end to end."""
+    flags, position = values.translate(_ONE_UNLESS_ZERO), -1
+    while (offset := flags.find(1, (position + 1) * size)) >= 0:
+        position = offset // size
+        yield position
 
 
 @frozen
@@ -251,8 +260,11 @@ class Map:
             return True
         return False
 
-    def items(self) -> Iterator[tuple[bytes, bytes]]:
-        """All keys with their values. Batches go bucket by bucket, so the walk ends even while keys come and go."""
+    def items(self, skip_unused: bool = False) -> Iterator[tuple[bytes, bytes]]:
+        """All keys with their values. Batches go bucket by bucket, so the walk ends even while keys come and go.
+
+        `skip_unused` leaves out the entries of an array that are all zeros, at next to no cost for each.
+        """
         key_size, value_size = self.spec.key_size, self.value_size
         batch_size = min(self.spec.entries, max(_BATCH_BYTES // (key_size + value_size), _LARGEST_BUCKET))
         keys, values = buffer(key_size * batch_size), buffer(value_size * batch_size)
@@ -270,7 +282,7 @@ class Map:
             attr.in_batch = addressof(cursor)
             raw_keys = ctypes.string_at(keys, attr.count * key_size)
             raw_values = ctypes.string_at(values, attr.count * value_size)
-            for n in range(attr.count):
+            for n in nonzero_values(raw_values, value_size) if skip_unused else range(attr.count):
                 yield (
                     raw_keys[n * key_size : (n + 1) * key_size],
                     raw_values[n * value_size : (n + 1) * value_size],

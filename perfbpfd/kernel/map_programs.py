@@ -23,7 +23,6 @@ ITERATOR = "bpf_iter_bpf_map_elem"
 # An iterator's buffer has eight pages, and each entry must fit it.
 LARGEST_ENTRY = 8 * 4096 - 1
 _BATCH_BYTES = 1 << 18
-_ONE_UNLESS_ZERO = bytes([0] + [1] * 255)
 _RESULT, _FIRST, _SECOND, _THIRD, _FOURTH, _KEPT, _ALSO_KEPT = 0, 1, 2, 3, 4, 6, 7
 # struct bpf_iter__bpf_map_elem
 _META, _KEY, _VALUE = 0, 16, 24
@@ -110,14 +109,6 @@ def _walking_code(key_size: int, value_size: int) -> bytes:
     return assemble((Opcode.COPY, _KEPT, _FIRST), *steps, "end", (Opcode.MOVE, _RESULT), (Opcode.EXIT,))
 
 
-def _nonzero_values(values: bytes, size: int) -> Iterator[int]:
-    """The positions of those that are not all zeros, among values of one size that lie end to end."""
-    flags, position = values.translate(_ONE_UNLESS_ZERO), -1
-    while (offset := flags.find(1, (position + 1) * size)) >= 0:
-        position = offset // size
-        yield position
-
-
 class Walker:
     """Reads all entries of a hash map or an array. A key may be missed if one beside it is deleted meanwhile."""
 
@@ -140,6 +131,6 @@ class Walker:
                 if self._key_size:
                     yield from struct.iter_unpack(f"{self._key_size}s{self._value_size}s", batch)
                     continue
-                for position in _nonzero_values(batch, size) if skip_unused else range(len(batch) // size):
+                for position in bpf.nonzero_values(batch, size) if skip_unused else range(len(batch) // size):
                     key = struct.pack("=I", number * per_batch + position)
                     yield key, batch[position * size : (position + 1) * size]

@@ -18,6 +18,7 @@ from perfbpfd.probes.config.spec import ProbeSpec, Targets
 from perfbpfd.probes.decoders.plain import Named
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import AttachPoint, Exit, Site, Wanted, check_site_count
+from perfbpfd.probes.sources.interrupts import only_in_tasks
 
 _MOST_SKIPS_LISTED, _MOST_NAMES_JOINED = 8, 4
 
@@ -154,6 +155,8 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bo
         raise error.at(targets.place) from None
     warnings = tuple(warning for each in placements for warning in each.site.warnings)
     skipped += (Skipped(each.target, what) for each in placements for what in each.site.unseen)
+    if all(only_in_tasks(each.site) for each in placements):
+        placements = [replace(each, site=replace(each.site, may_interrupt=False)) for each in placements]
     if shares_arguments:
         sites = with_each_others_arguments([each.site for each in placements])
         placements = [replace(each, site=site) for each, site in zip(placements, sites, strict=True)]

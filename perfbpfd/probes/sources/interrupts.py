@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.btf import VARIABLE
@@ -14,11 +15,18 @@ from perfbpfd.probes.sources.base import Site
 # Where the count of hardware interrupts begins in the kernel's preempt_count. It moved up in the change that gave
 # nested NMIs a variable of their own (include/linux/preempt.h).
 _HARDIRQ_SHIFT, _LATER_HARDIRQ_SHIFT = 16, 24
+# The entry points and tracepoints of system calls, and the switch of tasks.
+_ONLY_IN_TASKS = re.compile(r"__(x64|ia32|arm64)_(compat_)?sys_\w+|(\w+:)?(sys_(enter|exit)(_\w+)?|sched_switch)")
 # For a kernel that does not show its preempt_count: the hooks that are known to run in interrupts.
 _IN_INTERRUPTS = (
     "timer", "*irq*", "*timer_expire*", "tcp_retransmit*", "tcp_receive_reset", "tcp_probe", "kfree_skb", "netif_*",
     "napi_*", "udp_fail_*", "block_rq_complete", "block_rq_error", "sched_wak*", "inet_sock_set_state",
 )  # fmt: skip
+
+
+def only_in_tasks(site: Site) -> bool:
+    """Whether the site is known never to be hit in an interrupt, so that its programs need not ask."""
+    return _ONLY_IN_TASKS.fullmatch(site.function) is not None
 
 
 def _preempt_count(facts: Facts) -> nodes.CpuField | nodes.TaskField | None:
