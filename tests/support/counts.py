@@ -69,6 +69,20 @@ def _is_below_floor(count):
     return any(shown < floor * (true.low if isinstance(true, Between) else true) for shown, true in _pairs(count))
 
 
+def judge_by_books(count, lost, missed):
+    """The verdict, given the hits that are lost or pending, and those skipped: None if nothing counts them."""
+    short = 0 if count.true == count.shown else _shortfall(count)
+    if short is None or (count.is_alone and missed is not None and short != lost + missed):
+        return Verdict.WRONG
+    if short == 0:
+        return Verdict.EXACT
+    if _is_below_floor(count):
+        return Verdict.WRONG
+    if short <= lost + (missed or 0):
+        return Verdict.BOOKED
+    return Verdict.UNCOUNTED if missed is None and count.provokes_skips else Verdict.WRONG
+
+
 def judge(count, metrics, probe):
     """The verdict and a few words on it, by a scrape of the daemon that runs the probe."""
     state, reason = metrics.state(probe)
@@ -76,16 +90,8 @@ def judge(count, metrics, probe):
         return Verdict.REFUSED, reason
     missed = metrics.value("probe_missed_total", probe=probe)
     lost = metrics.value("probe_lost_total", probe=probe) + metrics.value("probe_pending_calls", probe=probe)
-    short = 0 if count.true == count.shown else _shortfall(count)
+    verdict = judge_by_books(count, lost, missed)
     told = (
         f"{count.shown} of {count.true}; {lost} lost or pending, {'no count of' if missed is None else missed} missed"
     )
-    if short is None or (count.is_alone and missed is not None and short != lost + missed):
-        return Verdict.WRONG, told
-    if short == 0:
-        return Verdict.EXACT, ""
-    if _is_below_floor(count):
-        return Verdict.WRONG, told
-    if short <= lost + (missed or 0):
-        return Verdict.BOOKED, told
-    return Verdict.UNCOUNTED if missed is None and count.provokes_skips else Verdict.WRONG, told
+    return verdict, "" if verdict is Verdict.EXACT else told

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.daemon import PATIENCE, ROOT, sh, wait_for
 
 PROGRAMS = "/usr/lib/postgresql/*/bin"
-_OWNER = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
+AS_OWNER = ["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"]
 
 
 def program(name):
@@ -27,7 +27,7 @@ def empty_cluster():
             if is_root:
                 shutil.chown(folder, "nobody")
             options = ["--no-sync", "--no-locale", "--auth=trust", "--username=tester", "--wal-segsize=1", folder]
-            subprocess.run([*_OWNER * is_root, program("initdb"), *options], check=True, capture_output=True, cwd="/")
+            subprocess.run([*AS_OWNER * is_root, program("initdb"), *options], check=True, capture_output=True, cwd="/")
             # Only template1 is needed.
             sh(f"tar -cf {archive}.new -C {folder} --exclude=./base/[2-9]* . && mv {archive}.new {archive}")
     return archive
@@ -41,7 +41,7 @@ def postgres(*prefix):
         log = Path(folder, "log")
         settings = ["-h", "", "-k", folder, "-c", "fsync=off", "-c", "autovacuum=off", "-c", "jit=off"]
         with log.open("w") as output:
-            command = [*prefix, *_OWNER, program("postgres"), "-D", folder, *settings]
+            command = [*prefix, *AS_OWNER, program("postgres"), "-D", folder, *settings]
             server = subprocess.Popen(command, stderr=output, cwd="/")
         try:
             wait_for(lambda: "ready to accept" in log.read_text(), log.read_text)

@@ -1,0 +1,105 @@
+"""Loads that use CPUs and wait for them."""
+
+import os
+import time
+
+from tests.matrix.load import counters
+from tests.matrix.load.registry import load
+from tests.matrix.load.rows import seconds
+from tests.matrix.load.tools import stress_ng
+from tests.support.daemon import wait_for
+
+SAMPLES_PER_SECOND = 19
+WAITS = ("runqueue_wait", "preemption_wait")
+SPIN = "--cpu-method loop --cpu"
+
+
+def _on_one_cpu(options):
+    return ["taskset", "--cpu-list", max(os.sched_getaffinity(0)), *stress_ng(options)]
+
+
+def _start(unit, command, threads):
+    unit.start(*command)
+    wait_for(lambda: len(unit.threads()) >= threads, f"{threads} threads in {unit.name}")
+
+
+def _wait_rows(ours, probe, unit):
+    """The kernel does not tell the two kinds of wait apart, so each row has the sum of both probes."""
+    delay, turns = counters.run_delay(unit)
+    count, total = (
+        sum(ours.value(f"{each}_seconds_{part}", unit=unit.name) for each in WAITS) for part in ("count", "sum")
+    )
+    [other] = set(WAITS) - {probe}
+    source = "/proc/PID/schedstat"
+    yield ours.row(probe, f"waits, with {other}", count, turns, source, also=[other])
+    yield ours.row(
+        probe, f"time, with {other}", total, seconds(delay), source, also=[other], most_per_hit=delay / turns
+    )
+
+
+@load(*WAITS, "softirq_duration")
+def wakeups(rig):
+    """Threads that mostly sleep and wake each other, on all CPUs."""
+    unit = rig.unit("stress")
+    _start(unit, stress_ng("--switch 3 --switch-method pipe"), threads=7)
+    time.sleep(3)
+    unit.freeze()
+    yield from _wait_rows(rig.growth(), "runqueue_wait", unit)
+
+
+@load(*WAITS)
+def rivals(rig):
+    """Two units that never sleep share one CPU."""
+    victim, rival = rig.unit("victim"), rig.unit("rival")
+    _start(rival, _on_one_cpu(f"{SPIN} 1"), threads=2)
+    _start(victim, _on_one_cpu(f"{SPIN} 1"), threads=2)
+    victim.freeze()
+    start, (delay_at_start, _) = rig.growth(), counters.run_delay(victim)
+    yield from _wait_rows(start, "preemption_wait", victim)
+    victim.thaw()
+    time.sleep(5)
+    victim.freeze()
+    rival.freeze()
+    ours, delay = rig.growth(), counters.run_delay(victim)[0] - delay_at_start
+    taken = ours.value("preemption_wait_taken_seconds_total", unit=victim.name, by_unit=rival.name)
+    yield ours.row(
+        "preemption_wait",
+        "time taken by the rival",
+        float(taken),
+        seconds(delay),
+        "/proc/PID/schedstat",
+        most_per_hit=0.01,
+    )
+
+
+@load("cpu_throttle_duration")
+def throttling(rig):
+    unit = rig.unit("stress")
+    _start(unit, stress_ng(f"{SPIN} 2"), threads=3)
+    unit.set("cpu.max", "30000 100000")
+    time.sleep(4)
+    unit.set("cpu.max", "max")
+    unit.kill()
+    ours, true = rig.growth(), seconds(unit.statistic("cpu.stat", "throttled_usec") / 1e6)
+    total = ours.value("cpu_throttle_duration_seconds_sum", unit=unit.name)
+    yield ours.row("cpu_throttle_duration", "time", total, true, "cpu.stat throttled_usec", most_per_hit=0.1)
+
+
+@load("cpu_profile")
+def spinning(rig):
+    """Only one CPU is busy: emulated CPUs take turns, and a timer that has missed several periods fires once."""
+    unit = rig.unit("stress", profiled=True)
+    _start(unit, _on_one_cpu(f"{SPIN} 1"), threads=2)
+    # Meanwhile the daemon reads the program's unwind rules, which keeps the other CPU busy.
+    time.sleep(2)
+    unit.freeze()
+    rig.growth()
+    before = unit.statistic("cpu.stat", "usage_usec")
+    unit.thaw()
+    time.sleep(10)
+    unit.freeze()
+    ours, true = rig.growth(), seconds((unit.statistic("cpu.stat", "usage_usec") - before) / 1e6)
+    sampled = ours.value("cpu_profile_total", unit=unit.name) / SAMPLES_PER_SECOND
+    yield ours.row(
+        "cpu_profile", "samples / 19", sampled, true, "cpu.stat usage_usec", most_per_hit=1 / SAMPLES_PER_SECOND
+    )

@@ -1,0 +1,93 @@
+"""In a guest: run the loads against one daemon, and leave their rows in $OUT/load.json."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import time
+import traceback
+from pathlib import Path
+
+from perfbpfd.probes.catalog import bundled
+from tests.matrix.load import disks, units, whole_run
+from tests.matrix.load.database import Database
+from tests.matrix.load.loads import LOADS
+from tests.matrix.load.rig import Rig, Scraper
+from tests.matrix.load.rows import Row
+from tests.support.counts import Verdict
+from tests.support.daemon import Daemon, sh
+
+PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
+_WORST_FIRST = (Verdict.WRONG, Verdict.REFUSED, Verdict.UNCOUNTED, Verdict.BOOKED, Verdict.EXACT)
+
+
+def prepare_host():
+    units.make_slices()
+    sh(f"modprobe -a {disks.MODULES} sch_netem tcp_diag")
+    for setting in ("sched_schedstats", "task_delayacct"):
+        Path("/proc/sys/kernel", setting).write_text("1")
+
+
+def configuration(probes):
+    only = {"only": {"cgroup": f"/{units.PROFILED_SLICE.relative_to(units.CGROUPS)}"}}
+    limited = {probe: only for probe in PROFILES if probe in probes}
+    return json.dumps({"event_log": "stdout", "inventory": False, "include": sorted(probes), "probes": limited})
+
+
+def _failure(probe, remark):
+    return Row(probe, "", "", "", "", Verdict.WRONG, remark)
+
+
+def _rows_of(name, rig):
+    """A load that fails makes its probes wrong, and does not stop the others."""
+    rows, began = [], time.monotonic()
+    try:
+        with rig:
+            for row in LOADS[name].run(rig):
+                rows.append(row)
+    except Exception as error:
+        traceback.print_exc()
+        rows += [_failure(probe, f"the load failed: {error!r}"[:300]) for probe in LOADS[name].probes]
+    print(f"load {name} took {time.monotonic() - began:.0f} s", flush=True)
+    return rows
+
+
+def run_loads(daemon, names, folder, database):
+    """Yields each row with the name of its load."""
+    scraper = Scraper(daemon)
+    first = scraper.read(whole_run.host_counters)
+    for name in names:
+        yield from ((name, row) for row in _rows_of(name, Rig(scraper, folder / name, database)))
+    yield from (("all", row) for row in whole_run.rows(first, scraper.read(whole_run.host_counters)))
+
+
+def trials(folder, loads=(), probes=()):
+    """Yields each probe's name, with its worst verdict and a few words. `loads` and `probes` narrow the run."""
+    names = [name for name in loads or LOADS if not probes or set(probes) & set(LOADS[name].probes)]
+    needed = {probe for name in names for probe in LOADS[name].probes}
+    shown = set(probes or (needed if loads else bundled()))
+    rows = []
+    prepare_host()
+    with contextlib.ExitStack() as stack:
+        database = stack.enter_context(Database(folder)) if any(LOADS[name].needs_database for name in names) else None
+        daemon = stack.enter_context(Daemon(folder, configuration((needed | shown) & set(bundled()))))
+        print(daemon.log, flush=True)
+        for name, row in run_loads(daemon, names, folder, database):
+            if row.probe in shown:
+                print(name, *dataclasses.astuple(row), sep=" | ", flush=True)
+                rows.append((name, row))
+        metrics = daemon.scrape()
+    for probe in sorted(shown):
+        if metrics.state(probe)[0] != "attached":
+            rows.append(("", _failure(probe, f"the probe is not attached: {metrics.state(probe)}")))
+        if not any(row.probe == probe for _, row in rows):
+            rows.append(("", _failure(probe, "no load has a row for this probe")))
+    table = [{"load": name, **dataclasses.asdict(row)} for name, row in rows]
+    Path(os.environ["OUT"], "load.json").write_text(json.dumps(table))
+    for probe in sorted(shown):
+        own = [row for _, row in rows if row.probe == probe]
+        worst = min(own, key=lambda row: _WORST_FIRST.index(row.verdict))
+        yield (
+            probe,
+            (worst.verdict, worst.remark and f"{worst.figure}: {worst.ours} of {worst.reference}; {worst.remark}"),
+        )
