@@ -9,6 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from perfbpfd.probes.catalog import bundled
+from tests.matrix.load.loads import LOADS
+from tests.matrix.load.table import print_load_table
 from tests.matrix.platforms import PLATFORMS
 from tests.matrix.runs import RUNNERS
 from tests.matrix.survey import GROUPS
@@ -39,7 +42,9 @@ def main():
     by_name = {platform.name: platform for platform in PLATFORMS}
     parser = argparse.ArgumentParser("python -m tests.matrix", description=__doc__)
     parser.add_argument("--on", nargs="+", choices=by_name, default=list(by_name), help="the platforms; default all")
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS), help="the trials; default all")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, help="the trials; default all")
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=[], help="in the group load, only these loads")
+    parser.add_argument("--probes", nargs="+", choices=bundled(), default=[], help="in it, only these probes' rows")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="how many platforms run at once")
     options = parser.parse_args()
 
@@ -51,6 +56,8 @@ def main():
     with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
         columns = dict(zip(options.on, pool.map(run, options.on), strict=True))
     print_table(columns)
+    if any(column.load_rows for column in columns.values()):
+        print_load_table({name: column.load_rows for name, column in columns.items()})
     return 0 if all(column.passed for column in columns.values()) else 1
 
 

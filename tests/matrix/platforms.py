@@ -19,13 +19,17 @@ _REFUSED_WITHOUT_FENTRY = (
 
 @dataclass(frozen=True)
 class Guest:
-    """A guest that runs all trials. Any refusal but those in `refusals` fails the matrix."""
+    """A guest that runs the trials. Any refusal but those in `refusals` fails the matrix.
+
+    The group `load` is slow, so unless it is asked for by name, it runs only where `runs_load` is set.
+    """
 
     name: str
     options: str
     bcc: str
     architecture: str = "amd64"
     refusals: tuple[str, ...] = ()
+    runs_load: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,13 @@ class TooOld:
 
 
 PLATFORMS = (
-    Guest("6.1", f"{_6_1} --append preempt=voluntary", "0.26", refusals=_REFUSED_BY_6_1),
+    Guest("6.1", f"{_6_1} --append preempt=voluntary", "0.26", refusals=_REFUSED_BY_6_1, runs_load=True),
     Guest("6.1-full", f"{_6_1} --append preempt=full", "newest", refusals=_REFUSED_BY_6_1),
+    Guest("6.12", f"{_6_12} --append preempt=voluntary", "0.31", runs_load=True),
     Guest("6.12-128cpu", f"{_6_12} --append preempt=voluntary --cpus 128 --online 70,127", "0.31"),
     Guest("6.12-full", f"{_6_12} --append preempt=full", "newest"),
     Guest("6.12-rt", f"{_6_12} --kernel linux-image-rt-amd64", "0.31"),
-    Guest("newest-lazy", f"{_NEWEST} --append preempt=lazy", "newest"),
+    Guest("newest-lazy", f"{_NEWEST} --append preempt=lazy", "newest", runs_load=True),
     Guest("newest-full", f"{_NEWEST} --append preempt=full", "0.26"),
     Guest("arm64-6.1", _6_1, "0.26", "arm64", refusals=_REFUSED_WITHOUT_FENTRY),
     Guest("arm64-6.12", _6_12, "newest", "arm64"),

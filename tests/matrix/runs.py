@@ -7,11 +7,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from perfbpfd.kernel.syscalls import MACHINE
+from tests.matrix.load import programs as load_programs
 from tests.matrix.platforms import BCC_SUITES, Guest, Native, TooOld
+from tests.matrix.survey import GROUPS
 from tests.support.counts import Verdict
 from tests.support.daemon import ROOT
 from tests.support.workloads import build_all
@@ -22,11 +24,15 @@ _INSTALLING = threading.Lock()
 
 @dataclass(frozen=True)
 class Column:
-    """What a platform turned out to be, a verdict and a few words for each of its rows, and whether all is well."""
+    """What a platform turned out to be, a verdict and a few words for each of its rows, and whether all is well.
+
+    `load_rows` is its share of the table of the group `load`.
+    """
 
     description: str
     cells: dict[str, tuple[Verdict, str]]
     passed: bool
+    load_rows: list[dict] = field(default_factory=list)
 
 
 def _with_bcc(platform, *command):
@@ -57,20 +63,32 @@ def _python_for(architecture):
     return sys.executable if MACHINES[architecture] == MACHINE else "python3"
 
 
+def _groups_for(platform, asked):
+    """The loads are this machine's own programs, and some are for x86-64 alone."""
+    can_load = MACHINES[platform.architecture] == MACHINE == "x86_64" and (asked or platform.runs_load)
+    return [group for group in asked or GROUPS if group != "load" or can_load]
+
+
 def run_guest(platform, options):
+    groups = _groups_for(platform, options.groups)
     build_all(MACHINES[platform.architecture])
+    if "load" in groups:
+        with _INSTALLING:
+            load_programs.prepare()
     with tempfile.TemporaryDirectory() as out:
-        survey = (_python_for(platform.architecture), "-m", "tests.matrix.survey", *options.groups)
+        survey = (_python_for(platform.architecture), "-m", "tests.matrix.survey", *groups)
+        survey += ("--loads", *options.loads, "--probes", *options.probes)
         status, printed = _run_logged(platform, _in_guest(platform, platform.architecture, out, *survey))
         if status:
             return Column("did not finish", {"ran to its end": (Verdict.WRONG, printed[-2000:])}, passed=False)
         found = json.loads(Path(out, "survey.json").read_text())
+        load_rows = json.loads(Path(out, "load.json").read_text()) if "load" in groups else []
     cells = {row: (Verdict(verdict), words) for row, (verdict, words) in found["cells"].items()}
     for row, (verdict, words) in cells.items():
         if verdict is Verdict.REFUSED and row not in platform.refusals:
             cells[row] = Verdict.WRONG, f"refused, as it should not be here: {words}"
     passed = all(verdict is not Verdict.WRONG for verdict, _ in cells.values())
-    return Column(f"{found['host']}, {_bcc_version(platform)}", cells, passed)
+    return Column(f"{found['host']}, {_bcc_version(platform)}", cells, passed, load_rows)
 
 
 def _environment_with(libraries, folder):

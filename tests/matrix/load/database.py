@@ -36,7 +36,6 @@ class Database(contextlib.ExitStack):
         with contextlib.ExitStack() as unless_ready:
             unless_ready.push(self)
             self._folder.mkdir()
-            self._folder.parent.chmod(0o755)
             self.disks = self.enter_context(Disks(self._folder))
             self.device, point = self.disks.file_system("ext4")
             self.network = Network()

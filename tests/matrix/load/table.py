@@ -16,5 +16,6 @@ def print_load_table(rows_by_platform):
     for row in sorted(rows, key=lambda row: (row["probe"], row["load"], row["figure"])):
         verdict = f"{row['verdict']}: {row['remark']}" if row["remark"] else row["verdict"]
         table.add_row(*(row[key] for key in ("probe", "load", "figure", "on", "ours", "reference", "source")), verdict)
+    print()
     Console(width=1000, markup=False).print(table)
     print(LEGEND)

@@ -68,6 +68,8 @@ def trials(folder, loads=(), probes=()):
     shown = set(probes or (needed if loads else bundled()))
     rows = []
     prepare_host()
+    # Some loads run as nobody.
+    folder.chmod(0o755)
     with contextlib.ExitStack() as stack:
         database = stack.enter_context(Database(folder)) if any(LOADS[name].needs_database for name in names) else None
         daemon = stack.enter_context(Daemon(folder, configuration((needed | shown) & set(bundled()))))
