@@ -21,7 +21,11 @@ class Growth:
         return difference(self._before.by(name, *keys, **labels), self._after.by(name, *keys, **labels))
 
     def books(self, *probes):
-        """How many more hits are lost or pending, and how many more were skipped: None if the kernel counts none."""
+        """How many more hits are lost or pending, and how many more were skipped: None if the kernel counts none.
+
+        A probe's companions are included. Their names begin with its own.
+        """
+        probes = [name for name in self._after.by("probe_state", "probe") if name.startswith(probes)]
         lost = sum(self.value("probe_lost_total", probe=probe) for probe in probes)
         pending = sum(max(self.value("probe_pending_calls", probe=probe), 0) for probe in probes)
         counted = [probe for probe in probes if self._after.value("probe_missed_total", probe=probe) is not None]

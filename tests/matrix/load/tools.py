@@ -25,7 +25,8 @@ def fio(folder, *jobs):
     command = ["fio", "--output-format=json", "--bs=4k", "--clocksource=clock_gettime", "--disk_util=0", "--stonewall"]
     for number, (unit, options) in enumerate(jobs):
         enter = f"--exec_prerun=echo $PPID > {unit.path}/cgroup.procs; true"
-        command += [f"--name=job{number}", enter, *(f"--{option}" for option in options.split())]
+        command += [f"--name=job{number}", enter, f"--cpus_allowed={unit.cpu_list}"]
+        command += [f"--{option}" for option in options.split()]
     printed = output_of(*command, cwd=folder)
     return json.loads(printed[printed.index("{") :])["jobs"]
 

@@ -1,9 +1,15 @@
-"""In a guest: run the loads against one daemon, and leave their rows in $OUT/load.json."""
+"""In a guest: run the loads against one daemon, and leave their rows in $OUT/load.json.
+
+With every probe attached, an emulated guest is several times slower. So the daemon is reloaded for each subject, with
+the probes that its loads name. Those of `whole_run` stay throughout.
+"""
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
+import signal
 import time
 import traceback
 from pathlib import Path
@@ -15,9 +21,11 @@ from tests.matrix.load.loads import LOADS
 from tests.matrix.load.rig import Rig, Scraper
 from tests.matrix.load.rows import Row
 from tests.support.counts import Verdict
-from tests.support.daemon import Daemon, sh
+from tests.support.daemon import Daemon, sh, wait_for
 
 PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
+# The daemon must not keep a program that times itself from its CPU.
+AT_IDLE_PRIORITY = ("chrt", "--idle", "0")
 _WORST_FIRST = (Verdict.WRONG, Verdict.REFUSED, Verdict.UNCOUNTED, Verdict.BOOKED, Verdict.EXACT)
 
 
@@ -26,6 +34,7 @@ def prepare_host():
     sh(f"modprobe -a {disks.MODULES} sch_netem tcp_diag")
     for setting in ("sched_schedstats", "task_delayacct"):
         Path("/proc/sys/kernel", setting).write_text("1")
+    os.sched_setaffinity(0, units.FIRST_CPU)
 
 
 def configuration(probes):
@@ -52,44 +61,54 @@ def _rows_of(name, rig):
     return rows
 
 
+def _reload(daemon, probes):
+    reloads, began = daemon.log.count("reloaded: "), time.monotonic()
+    daemon.write(configuration(probes))
+    daemon.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: daemon.log.count("reloaded: ") > reloads, lambda: f"a reload:\n{daemon.log}")
+    print(f"reload took {time.monotonic() - began:.0f} s", flush=True)
+
+
 def run_loads(daemon, names, folder, database):
     """Yields each row with the name of its load."""
     scraper = Scraper(daemon)
     first = scraper.read(whole_run.host_counters)
-    for name in names:
-        yield from ((name, row) for row in _rows_of(name, Rig(scraper, folder / name, database)))
+    for _, group in itertools.groupby(names, lambda name: LOADS[name].subject):
+        of_subject = list(group)
+        _reload(daemon, {*whole_run.PROBES, *(probe for name in of_subject for probe in LOADS[name].probes)})
+        for probe, state, reason in scraper.read().metrics.by("probe_state", "probe", "state", "reason"):
+            if state != "attached":
+                yield "", _failure(probe, f"the probe is {state}: {reason}")
+        for name in of_subject:
+            yield from ((name, row) for row in _rows_of(name, Rig(scraper, folder / name, database)))
     yield from (("all", row) for row in whole_run.rows(first, scraper.read(whole_run.host_counters)))
+
+
+def _summary(rows):
+    """The worst verdict among some rows, and a few words on it."""
+    worst = min(rows, key=lambda row: _WORST_FIRST.index(row.verdict))
+    return worst.verdict, worst.remark and f"{worst.figure}: {worst.ours} of {worst.reference}; {worst.remark}"
 
 
 def trials(folder, loads=(), probes=()):
     """Yields each probe's name, with its worst verdict and a few words. `loads` and `probes` narrow the run."""
     names = [name for name in loads or LOADS if not probes or set(probes) & set(LOADS[name].probes)]
-    needed = {probe for name in names for probe in LOADS[name].probes}
-    shown = set(probes or (needed if loads else bundled()))
+    shown = set(probes or ([probe for name in names for probe in LOADS[name].probes] if loads else bundled()))
     rows = []
     prepare_host()
     # Some loads run as nobody.
     folder.chmod(0o755)
     with contextlib.ExitStack() as stack:
         database = stack.enter_context(Database(folder)) if any(LOADS[name].needs_database for name in names) else None
-        daemon = stack.enter_context(Daemon(folder, configuration((needed | shown) & set(bundled()))))
-        print(daemon.log, flush=True)
+        daemon = stack.enter_context(Daemon(folder, configuration(whole_run.PROBES), prefix=AT_IDLE_PRIORITY))
         for name, row in run_loads(daemon, names, folder, database):
             if row.probe in shown:
                 print(name, *dataclasses.astuple(row), sep=" | ", flush=True)
                 rows.append((name, row))
-        metrics = daemon.scrape()
-    for probe in sorted(shown):
-        if metrics.state(probe)[0] != "attached":
-            rows.append(("", _failure(probe, f"the probe is not attached: {metrics.state(probe)}")))
-        if not any(row.probe == probe for _, row in rows):
-            rows.append(("", _failure(probe, "no load has a row for this probe")))
+        print(daemon.log)
+    unmatched = shown - {row.probe for _, row in rows}
+    rows += [("", _failure(probe, "no load has a row for this probe")) for probe in unmatched]
     table = [{"load": name, **dataclasses.asdict(row)} for name, row in rows]
     Path(os.environ["OUT"], "load.json").write_text(json.dumps(table))
     for probe in sorted(shown):
-        own = [row for _, row in rows if row.probe == probe]
-        worst = min(own, key=lambda row: _WORST_FIRST.index(row.verdict))
-        yield (
-            probe,
-            (worst.verdict, worst.remark and f"{worst.figure}: {worst.ours} of {worst.reference}; {worst.remark}"),
-        )
+        yield probe, _summary([row for _, row in rows if row.probe == probe])

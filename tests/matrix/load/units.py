@@ -1,6 +1,7 @@
 """A cgroup that is named as systemd names a unit's, and in which a load runs alone."""
 
 import contextlib
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -12,6 +13,10 @@ CGROUPS = Path("/sys/fs/cgroup")
 SLICE = CGROUPS / "load.slice"
 # An emulated processor is too slow to unwind every stack, so probes with a profile see only the units in here.
 PROFILED_SLICE = SLICE / "load-profiled.slice"
+# Emulated CPUs take turns, of up to 0.1 s each, and a program's clock runs on meanwhile. So the trials, the daemon and
+# the programs that time themselves share the first CPU, and the others stay idle unless a load wants them.
+ALL_CPUS = tuple(sorted(os.sched_getaffinity(0)))
+FIRST_CPU, LAST_CPU = ALL_CPUS[:1], ALL_CPUS[-1:]
 
 
 def make_slices():
@@ -33,13 +38,14 @@ def _number_in(file, name):
 
 
 class Unit:
-    """Its commands run in `folder`, and in the network namespace `network` if there is one."""
+    """Its commands run in `folder`, on `cpus`, and in the network namespace `network` if there is one."""
 
-    def __init__(self, name, folder, profiled=False, network=None):
+    def __init__(self, name, folder, profiled=False, network=None, cpus=ALL_CPUS):
         self.name = f"{name}.service"
         self.path = (PROFILED_SLICE if profiled else SLICE) / self.name
         self.folder = folder
-        self._prefix = network.prefix if network else ()
+        self.cpu_list = ",".join(map(str, cpus))
+        self._prefix = (*(network.prefix if network else ()), "taskset", "--cpu-list", self.cpu_list)
         self._report = folder / f"{name}.faults"
         self._started = []
         self.path.mkdir()

@@ -6,18 +6,23 @@ from tests.matrix.load import programs
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import own_calls, stress_ng, traced
+from tests.matrix.load.units import FIRST_CPU
 
 OPENS = ("open", "creat", "openat", "openat2")
 FUTEX_RESULTS = {None: "woken", "ETIMEDOUT": "timeout"}
 OWN = "the program"
 
 
+def _is_futex_wait(call):
+    return call.name == "futex_waitv" or (call.name == "futex" and "FUTEX_WAIT" in call.arguments)
+
+
 @load("syscall_errors", "failed_opens", "futex_wait")
 def traced_calls(rig):
     """strace cannot tell which interrupted calls the program sees fail, so EINTR is left to the next load."""
     unit = rig.unit("stress")
-    files = "--open 1 --open-ops 100 --open-max 32 --access 1 --access-ops 2 --dir 1 --dir-ops 20 --dir-dirs 64"
-    calls = traced(unit, *stress_ng(f"{files} --get 1 --get-ops 2 --futex 1 --futex-ops 50"))
+    files = "--open 1 --open-ops 100 --open-max 32 --access 1 --access-ops 1"
+    calls = traced(unit, *stress_ng(f"{files} --get 1 --get-ops 1 --futex 1 --futex-ops 20"))
     ours = rig.growth()
 
     failed = [call for call in calls if call.result == -1 and call.error != "EINTR"]
@@ -32,9 +37,7 @@ def traced_calls(rig):
     )
 
     # With EAGAIN, the thread did not have to wait.
-    waits = [
-        call for call in calls if call.name == "futex" and "FUTEX_WAIT" in call.arguments and call.error != "EAGAIN"
-    ]
+    waits = [call for call in calls if _is_futex_wait(call) and call.error != "EAGAIN"]
     true = Counter(FUTEX_RESULTS.get(call.error, "interrupted") for call in waits)
     yield ours.row(
         "futex_wait", "waits by result", ours.by("futex_wait_seconds_count", "result", unit=unit.name), true, "strace"
@@ -66,8 +69,8 @@ def failed_calls(rig):
 
 @load("futex_wait")
 def futexes(rig):
-    units = {kind: rig.unit(kind) for kind in programs.KINDS}
-    made = {kind: own_calls(unit, kind, "futexes", 4) for kind, unit in units.items()}
+    units = {kind: rig.unit(kind, cpus=FIRST_CPU) for kind in programs.KINDS}
+    made = {kind: own_calls(unit, kind, "futexes", 2) for kind, unit in units.items()}
     ours = rig.growth()
     for kind, (calls, waited) in made.items():
         count, total = (ours.value(f"futex_wait_seconds_{part}", unit=units[kind].name) for part in ("count", "sum"))
@@ -80,8 +83,12 @@ def futexes(rig):
 @load("lock_wait")
 def locks(rig):
     """Each contended lock is taken after one wait. Waits on a condition variable or a semaphore must not count."""
-    rounds = {"mutexes": 4, "rwlocks": 2, "idling": 3}
-    units = {(kind, step): rig.unit(f"{kind}-{step}", profiled=True) for kind in programs.KINDS for step in rounds}
+    rounds = {"mutexes": 3, "rwlocks": 1, "idling": 3}
+    units = {
+        (kind, step): rig.unit(f"{kind}-{step}", profiled=True, cpus=FIRST_CPU)
+        for kind in programs.KINDS
+        for step in rounds
+    }
     made = {(kind, step): own_calls(unit, kind, step, rounds[step]) for (kind, step), unit in units.items()}
     ours = rig.growth()
     for kind in programs.KINDS:

@@ -1,21 +1,17 @@
 """Loads that use CPUs and wait for them."""
 
-import os
 import time
 
 from tests.matrix.load import counters
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import stress_ng
+from tests.matrix.load.units import FIRST_CPU, LAST_CPU
 from tests.support.daemon import wait_for
 
 SAMPLES_PER_SECOND = 19
 WAITS = ("runqueue_wait", "preemption_wait")
 SPIN = "--cpu-method loop --cpu"
-
-
-def _on_one_cpu(options):
-    return ["taskset", "--cpu-list", max(os.sched_getaffinity(0)), *stress_ng(options)]
 
 
 def _start(unit, command, threads):
@@ -50,14 +46,16 @@ def wakeups(rig):
 @load(*WAITS)
 def rivals(rig):
     """Two units that never sleep share one CPU."""
-    victim, rival = rig.unit("victim"), rig.unit("rival")
-    _start(rival, _on_one_cpu(f"{SPIN} 1"), threads=2)
-    _start(victim, _on_one_cpu(f"{SPIN} 1"), threads=2)
+    victim, rival = rig.unit("victim", cpus=LAST_CPU), rig.unit("rival", cpus=LAST_CPU)
+    _start(rival, stress_ng(f"{SPIN} 1"), threads=2)
+    _start(victim, stress_ng(f"{SPIN} 1"), threads=2)
     victim.freeze()
+    rival.freeze()
     start, (delay_at_start, _) = rig.growth(), counters.run_delay(victim)
     yield from _wait_rows(start, "preemption_wait", victim)
+    rival.thaw()
     victim.thaw()
-    time.sleep(5)
+    time.sleep(4)
     victim.freeze()
     rival.freeze()
     ours, delay = rig.growth(), counters.run_delay(victim)[0] - delay_at_start
@@ -88,17 +86,11 @@ def throttling(rig):
 @load("cpu_profile")
 def spinning(rig):
     """Only one CPU is busy: emulated CPUs take turns, and a timer that has missed several periods fires once."""
-    unit = rig.unit("stress", profiled=True)
-    _start(unit, _on_one_cpu(f"{SPIN} 1"), threads=2)
-    # Meanwhile the daemon reads the program's unwind rules, which keeps the other CPU busy.
-    time.sleep(2)
-    unit.freeze()
-    rig.growth()
-    before = unit.statistic("cpu.stat", "usage_usec")
-    unit.thaw()
+    unit = rig.unit("stress", profiled=True, cpus=FIRST_CPU)
+    _start(unit, stress_ng(f"{SPIN} 1"), threads=2)
     time.sleep(10)
-    unit.freeze()
-    ours, true = rig.growth(), seconds((unit.statistic("cpu.stat", "usage_usec") - before) / 1e6)
+    unit.kill()
+    ours, true = rig.growth(), seconds(unit.statistic("cpu.stat", "usage_usec") / 1e6)
     sampled = ours.value("cpu_profile_total", unit=unit.name) / SAMPLES_PER_SECOND
     yield ours.row(
         "cpu_profile", "samples / 19", sampled, true, "cpu.stat usage_usec", most_per_hit=1 / SAMPLES_PER_SECOND

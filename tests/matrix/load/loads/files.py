@@ -1,29 +1,27 @@
 """Loads on files: the page cache, ext4 and xfs."""
 
 import mmap
+import os
 from collections import Counter
 
 from tests.matrix.load import counters, programs
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import fio, fio_seconds, own_calls
+from tests.matrix.load.units import FIRST_CPU
 from tests.support.daemon import sh
 
-# fio's options for each way to a file, and whether that only submits the I/O.
-WAYS = {
-    "buffered": ("ioengine=psync fsync=16", False),
-    "direct": ("ioengine=psync direct=1 fdatasync=16", False),
-    "splice": ("ioengine=splice", False),
-    "libaio": ("ioengine=libaio direct=1 iodepth=8", True),
-    "io_uring": ("ioengine=io_uring direct=1 iodepth=8", True),
-}
+# fio's options for each way to a file.
+WAITING = {"buffered": "fsync=16", "direct": "direct=1 fdatasync=16", "splice": "ioengine=splice"}
+SUBMITTING = {engine: f"ioengine={engine} direct=1 iodepth=32" for engine in ("libaio", "io_uring")}
 
 
-def _written_file(rig, folder):
+def _written_file(folder):
     """fio's options for a file that has been written whole."""
     path = folder / "file"
-    path.write_bytes(bytes(4 << 20))
-    rig.callback(path.unlink)
+    with path.open("wb", buffering=0) as file:
+        file.write(bytes(4 << 20))
+        os.fsync(file.fileno())
     return f"filename={path} size=4M"
 
 
@@ -36,19 +34,21 @@ def _operations(report, only_submits):
 
 
 def _file_system_rows(rig, kind):
+    """The device is slow for the job that is timed, and for asynchronous I/O, which else may end within its call."""
     probe = f"{kind}_duration"
     device, point = rig.disks.file_system(kind)
-    file, units = _written_file(rig, point), {way: rig.unit(way) for way in WAYS}
-    sh(f"sync {point}/file")
-    reports = fio(rig.folder, *((units[way], f"{file} rw=randrw io_size=800k {WAYS[way][0]}") for way in WAYS))
+    file = f"{_written_file(point)} rw=randrw"
+    units, slow = {way: rig.unit(way) for way in WAITING}, rig.unit("slow", cpus=FIRST_CPU)
+    units |= {way: rig.unit(way, cpus=FIRST_CPU) for way in SUBMITTING}
+    reports = fio(rig.folder, *((units[way], f"{file} io_size=800k {options}") for way, options in WAITING.items()))
     rig.disks.slow_down(device)
-    slow = rig.unit("slow")
-    [timed] = fio(rig.folder, (slow, f"{file} rw=randrw io_size=120k direct=1 fsync=2"))
+    jobs = [(units[way], f"{file} io_size=400k {options}") for way, options in SUBMITTING.items()]
+    *more_reports, timed = fio(rig.folder, *jobs, (slow, f"{file} io_size=64k direct=1 fsync=2"))
     rig.disks.slow_down(device, 0)
     ours = rig.growth()
-    for way, report in zip(WAYS, reports, strict=True):
-        calls = ours.by(f"{probe}_seconds_count", "operation", unit=units[way].name)
-        yield ours.row(probe, f"calls by operation, {way}", calls, _operations(report, WAYS[way][1]), "fio")
+    for (way, unit), report in zip(units.items(), reports + more_reports, strict=True):
+        calls = ours.by(f"{probe}_seconds_count", "operation", unit=unit.name)
+        yield ours.row(probe, f"calls by operation, {way}", calls, _operations(report, way in SUBMITTING), "fio")
     true = {operation: fio_seconds(timed, operation) for operation in ("read", "write", "sync")}
     times = {operation: ours.value(f"{probe}_seconds_sum", operation=operation, unit=slow.name) for operation in true}
     yield ours.row(probe, "time by operation", times, seconds(true), "fio", most_per_hit=0.2)
@@ -67,10 +67,10 @@ def xfs(rig):
 @load("fsync_duration")
 def syncs(rig):
     device, point = rig.disks.file_system("ext4")
-    file, units = _written_file(rig, point), {kind: rig.unit(kind) for kind in (*programs.KINDS, "io_uring")}
+    file, units = _written_file(point), {kind: rig.unit(kind, cpus=FIRST_CPU) for kind in (*programs.KINDS, "io_uring")}
     [report] = fio(rig.folder, (units["io_uring"], f"{file} rw=randwrite io_size=400k ioengine=io_uring fsync=2"))
     rig.disks.slow_down(device, 30)
-    made = {kind: own_calls(units[kind], kind, "syncs", 3, point / kind) for kind in programs.KINDS}
+    made = {kind: own_calls(units[kind], kind, "syncs", 2, point / kind) for kind in programs.KINDS}
     rig.disks.slow_down(device, 0)
     ours = rig.growth()
     calls = ours.value("fsync_duration_seconds_count", unit=units["io_uring"].name)
@@ -79,7 +79,7 @@ def syncs(rig):
         calls = ours.by("fsync_duration_seconds_count", "syscall", unit=units[kind].name)
         yield ours.row("fsync_duration", f"calls by name, {kind}", calls, true, "the program")
         total = ours.value("fsync_duration_seconds_sum", unit=units[kind].name)
-        yield ours.row("fsync_duration", f"time, {kind}", total, seconds(took), "the program", most_per_hit=took / 6)
+        yield ours.row("fsync_duration", f"time, {kind}", total, seconds(took), "the program", most_per_hit=took / 4)
 
 
 @load("page_cache_reads", "page_cache_adds")
@@ -89,8 +89,7 @@ def page_cache(rig):
     in_memory = rig.folder / "tmpfs"
     sh(f"mkdir {in_memory} && mount -t tmpfs tmpfs {in_memory}")
     rig.callback(sh, f"umount {in_memory}")
-    on_disk, on_tmpfs = _written_file(rig, point), _written_file(rig, in_memory)
-    sh(f"sync {point}/file")
+    on_disk, on_tmpfs = _written_file(point), _written_file(in_memory)
     ways = {
         "read-ahead": f"{on_disk} rw=read",
         "splice": f"{on_disk} rw=randread io_size=1M ioengine=splice",

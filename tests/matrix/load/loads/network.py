@@ -8,6 +8,7 @@ from tests.matrix.load import programs
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import own_sockets, stress_ng
+from tests.matrix.load.units import FIRST_CPU
 from tests.support.daemon import wait_for
 
 HOSTS = {"IPv4": "127.0.0.1", "IPv6": "::1", "MPTCP": "127.0.0.1"}
@@ -15,10 +16,12 @@ IPERF_PORT = 5201
 OWN = "the program"
 
 
-def _units_by_protocol(rig, protocols=HOSTS):
+def _units_by_protocol(rig, protocols=HOSTS, **options):
     """For each protocol, a network and a unit in it."""
     networks = {protocol: rig.network() for protocol in protocols}
-    return networks, {protocol: rig.unit(protocol, network=network) for protocol, network in networks.items()}
+    return networks, {
+        protocol: rig.unit(protocol, network=network, **options) for protocol, network in networks.items()
+    }
 
 
 def _iperf(protocol):
@@ -156,7 +159,7 @@ def full_queues(rig):
 @load("tcp_connect_duration", "tcp_accept_wait", "tcp_connections")
 def slow_link(rig):
     """Each packet takes 100 ms, so that the program's own clock is a fair reference."""
-    networks, units = _units_by_protocol(rig, ("IPv6", "MPTCP"))
+    networks, units = _units_by_protocol(rig, ("IPv6", "MPTCP"), cpus=FIRST_CPU)
     for network in networks.values():
         network.run("tc", "qdisc", "add", "dev", "lo", "root", "netem", "delay", "100ms")
     seen = {protocol: own_sockets(unit, "slow_talks", protocol) for protocol, unit in units.items()}
@@ -202,7 +205,7 @@ def datagrams(rig):
 
 @load("name_lookup_duration")
 def silent_name_server(rig):
-    unit, settings = rig.unit("resolver", network=rig.network()), rig.folder / "resolv.conf"
+    unit, settings = rig.unit("resolver", network=rig.network(), cpus=FIRST_CPU), rig.folder / "resolv.conf"
     settings.write_text("nameserver 127.0.0.1\noptions timeout:2 attempts:1\n")
     with_settings = ["unshare", "--mount", "sh", "-c", f'mount --bind {settings} /etc/resolv.conf && exec "$@"', "sh"]
     took = json.loads(unit.run(*with_settings, *programs.SOCKETS, "unanswered_lookups"))["seconds"]

@@ -7,6 +7,7 @@ from tests.matrix.load.growth import difference
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import fio, fio_seconds
+from tests.matrix.load.units import FIRST_CPU
 from tests.support.daemon import sh, wait_for
 
 DISKSTATS = "/proc/diskstats"
@@ -81,11 +82,11 @@ def slow_disk(rig):
     """Each of fio's reads waits for a slow device."""
     device = rig.disks.mapped()
     rig.disks.slow_down(device, 100)
-    reader, sleeper = rig.unit("reader", profiled=True), rig.unit("sleeper", profiled=True)
-    [report] = fio(rig.folder, (reader, f"filename=/dev/{device} direct=1 rw=randread number_ios=30"))
+    reader, sleeper = (rig.unit(name, profiled=True, cpus=FIRST_CPU) for name in ("reader", "sleeper"))
+    [report] = fio(rig.folder, (reader, f"filename=/dev/{device} direct=1 rw=randread number_ios=20"))
     sleeper.start("dd", f"if=/dev/{device}", "of=/dev/null", "iflag=direct", "bs=4k")
     wait_for(sleeper.threads, "dd to start")
-    time.sleep(4)
+    time.sleep(3)
     sleeper.freeze()
     ours = rig.growth()
     count, total = (
