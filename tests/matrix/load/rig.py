@@ -66,7 +66,7 @@ class Rig(contextlib.ExitStack):
         return Growth(before, self.read().metrics)
 
     def unit(self, name, **options):
-        unit = Unit(f"{self.folder.name}-{name}".replace(" ", "-"), self.folder, **options)
+        unit = Unit(re.sub(r"\W+", "-", f"{self.folder.name}-{name}"), self.folder, **options)
         self.callback(unit.remove)
         return unit
 

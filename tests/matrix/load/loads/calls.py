@@ -9,8 +9,14 @@ from tests.matrix.load.tools import own_calls, stress_ng, traced
 from tests.matrix.load.units import FIRST_CPU
 
 OPENS = ("open", "creat", "openat", "openat2")
+OPEN_HOW_SIZE = 24
 FUTEX_RESULTS = {None: "woken", "ETIMEDOUT": "timeout"}
 OWN = "the program"
+
+
+def _is_open(call):
+    """An openat2 whose struct open_how has a wrong size is outside the definition of failed_opens."""
+    return call.name in OPENS and (call.name != "openat2" or call.arguments.endswith(f", {OPEN_HOW_SIZE}"))
 
 
 def _is_futex_wait(call):
@@ -31,7 +37,7 @@ def traced_calls(rig):
     true = Counter((call.name, call.error) for call in failed)
     yield ours.row("syscall_errors", "errors by call and error", errors, true, "strace")
 
-    true = Counter(call.error for call in failed if call.name in OPENS)
+    true = Counter(call.error for call in failed if _is_open(call))
     yield ours.row(
         "failed_opens", "opens by error", ours.by("failed_opens_total", "error", unit=unit.name), true, "strace"
     )

@@ -12,8 +12,17 @@ from tests.matrix.load.units import FIRST_CPU
 from tests.support.daemon import sh
 
 # fio's options for each way to a file.
-WAITING = {"buffered": "fsync=16", "direct": "direct=1 fdatasync=16", "splice": "ioengine=splice"}
-SUBMITTING = {engine: f"ioengine={engine} direct=1 iodepth=32" for engine in ("libaio", "io_uring")}
+WAITING = {
+    "buffered": "fsync=16",
+    "direct": "direct=1 fdatasync=16",
+    "splice": "ioengine=splice",
+    "io_uring, buffered": "ioengine=io_uring rw=randwrite",
+}
+# Without force_async, Linux 7.3 submits io_uring's I/O twice here: the slow device refuses what must not wait.
+SUBMITTING = {
+    "libaio": "ioengine=libaio direct=1 iodepth=32",
+    "io_uring": "ioengine=io_uring direct=1 iodepth=32 force_async=1",
+}
 
 
 def _written_file(folder):

@@ -1,12 +1,11 @@
 """Loads that fault pages in, and run short of memory."""
 
-import time
-
 from tests.matrix.load import counters
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import fio, own_calls, stress_ng
-from tests.support.daemon import wait_for
+from tests.matrix.load.units import FIRST_CPU
+from tests.support.daemon import sh, wait_for
 
 
 @load("page_fault_profile")
@@ -38,15 +37,18 @@ def major_faults(rig):
         yield ours.row("major_faults", figure, faults, true, "memory.stat pgmajfault")
 
 
-@load("reclaim_stall")
-def reclaim(rig):
-    """fio reads more through the page cache than its unit has room for."""
-    unit, device = rig.unit("fio"), rig.disks.loop(256)
-    unit.set("memory.max", "64M")
-    unit.start("fio", "--name=reader", f"--filename=/dev/{device}", "--bs=1M", "--time_based", "--runtime=300")
-    wait_for(lambda: unit.statistic("memory.events", "max"), "fio to run short of memory")
-    time.sleep(3)
+@load("reclaim_stall", "major_faults")
+def swapping(rig):
+    """stress-ng uses more memory than its unit has, and the rest is swapped to zram."""
+    device = rig.disks.zram()
+    sh(f"mkswap /dev/{device} && swapon /dev/{device}")
+    rig.callback(sh, f"swapoff /dev/{device}")
+    unit = rig.unit("stress", cpus=FIRST_CPU)
+    unit.set("memory.max", "24M")
+    unit.start(*stress_ng("--vm 1 --vm-bytes 32M --vm-keep --vm-method rand-set --vm-madvise nohugepage"))
+    wait_for(lambda: unit.statistic("memory.stat", "pgmajfault") > 2000, "stress-ng to swap")
     unit.freeze()
+    counters.wait_for_memory_stat()
     ours, (stalls, stalled) = rig.growth(), counters.reclaim_delay(unit)
     count, total = (
         ours.value(f"reclaim_stall_seconds_{part}", unit=unit.name, shortage="cgroup") for part in ("count", "sum")
@@ -60,3 +62,5 @@ def reclaim(rig):
         "taskstats freepages_delay_total",
         most_per_hit=stalled / stalls,
     )
+    faults, true = ours.value("major_faults_total", unit=unit.name), unit.statistic("memory.stat", "pgmajfault")
+    yield ours.row("major_faults", "faults, swap", faults, true, "memory.stat pgmajfault")

@@ -42,18 +42,31 @@ def devices(rig):
     rig.growth()
     before = {kind: counters.diskstats(device) for kind, device in kinds.items()}
     mixed = "direct=1 rw=randrw iodepth=32 size=16M io_size=1M"
-    jobs = [
-        (units[kind], f"filename=/dev/{device} {mixed} ioengine=io_uring end_fsync=1") for kind, device in kinds.items()
-    ]
-    on_loop = f"filename=/dev/{kinds['loop']} direct=1 ioengine=libaio size=2M"
-    jobs += [
-        (units["loop"], f"{on_loop} rw=rw iodepth=32 iodepth_batch=16"),
-        (units["loop"], f"{on_loop} rw=randwrite fsync=2"),
-    ]
+    jobs = [(units[kind], f"filename=/dev/{device} {mixed} ioengine=io_uring") for kind, device in kinds.items()]
+    merging = "direct=1 rw=rw iodepth=32 iodepth_batch=16 size=8M ioengine=libaio"
+    jobs.append((units["loop"], f"filename=/dev/{kinds['loop']} {merging}"))
     fio(rig.folder, *jobs)
     ours = rig.growth()
     for kind, device in kinds.items():
         yield from _device_rows(ours, kind, device, before[kind], units[kind])
+
+
+@load("block_io_duration")
+def flushes(rig):
+    """For each sync, diskstats counts a write with no data as well as the flush. No driver sees that write."""
+    device, unit = rig.disks.loop(), rig.unit("fio")
+    rig.growth()
+    before = counters.diskstats(device)
+    [report] = fio(rig.folder, (unit, f"filename=/dev/{device} direct=1 rw=randwrite size=8M fsync=2"))
+    ours, after = rig.growth(), counters.diskstats(device)
+    requests, times = (difference(before[name], after[name]) for name in ("requests", "seconds"))
+    shown = ours.by("block_io_duration_seconds_count", "operation", device=device)
+    yield ours.row("block_io_duration", "flushes", shown.get("flush", 0), requests["flush"], DISKSTATS)
+    writes = requests["write"] - report["sync"]["lat_ns"]["N"]
+    yield ours.row("block_io_duration", "writes", shown.get("write", 0), writes, f"{DISKSTATS}, less fio's syncs")
+    total = ours.value("block_io_duration_seconds_sum", device=device, operation="flush")
+    mean = times["flush"] / requests["flush"]
+    yield ours.row("block_io_duration", "time of flushes", total, seconds(times["flush"]), DISKSTATS, most_per_hit=mean)
 
 
 @load("disk_traffic")
