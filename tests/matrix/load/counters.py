@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.matrix.load.disks import SECTOR, block
+from tests.matrix.load.units import number_in
 
 # The columns of /proc/diskstats, after the device's numbers and name.
 _DISK_REQUESTS = {"read": 0, "write": 4, "discard": 11, "flush": 15}
@@ -21,16 +22,12 @@ _DISK_SECTORS = {"read": 2, "write": 6}
 _ACCOUNTING_RECORD = struct.Struct("4xI56x")
 
 
-def _number_in(file, name):
-    return int(re.search(rf"^{name} (\d+)", Path(file).read_text(), re.MULTILINE)[1])
-
-
 def forks():
-    return _number_in("/proc/stat", "processes")
+    return number_in("/proc/stat", "processes")
 
 
 def vmstat(name):
-    return _number_in("/proc/vmstat", name)
+    return number_in("/proc/vmstat", name)
 
 
 def modules():
@@ -78,9 +75,13 @@ def wait_for_memory_stat():
 
 
 def run_delay(unit):
-    """The seconds for which a unit's present threads have waited for a CPU, and how often they got one."""
-    figures = [Path(f"/proc/{thread}/schedstat").read_text().split() for thread in unit.threads()]
-    return sum(int(delay) for _, delay, _ in figures) / 1e9, sum(int(turns) for _, _, turns in figures)
+    """The seconds for which a unit's present threads have waited for a CPU."""
+    return sum(int(Path(f"/proc/{thread}/schedstat").read_text().split()[1]) for thread in unit.threads()) / 1e9
+
+
+def context_switches(unit, kind):
+    """The `voluntary` or `nonvoluntary` switches of a unit's present threads."""
+    return sum(number_in(f"/proc/{thread}/status", f"{kind}_ctxt_switches:") for thread in unit.threads())
 
 
 def sleep_time(unit):

@@ -32,8 +32,9 @@ _WORST_FIRST = (Verdict.WRONG, Verdict.REFUSED, Verdict.UNCOUNTED, Verdict.BOOKE
 def prepare_host():
     units.make_slices()
     sh(f"modprobe -a {disks.MODULES} sch_netem tcp_diag")
-    for setting in ("sched_schedstats", "task_delayacct"):
-        Path("/proc/sys/kernel", setting).write_text("1")
+    # The first two turn counters on. The last would give the daemon its share of a CPU whatever its priority.
+    for setting, value in (("sched_schedstats", "1"), ("task_delayacct", "1"), ("sched_autogroup_enabled", "0")):
+        Path("/proc/sys/kernel", setting).write_text(value)
     os.sched_setaffinity(0, units.FIRST_CPU)
 
 

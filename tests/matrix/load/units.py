@@ -33,8 +33,9 @@ def output_of(*command, check=True, **options):
     return done.stdout
 
 
-def _number_in(file, name):
-    return int(re.search(rf"^{name} (\d+)", file.read_text(), re.MULTILINE)[1])
+def number_in(file, name):
+    """The number that follows a name at the start of a line."""
+    return int(re.search(rf"^{name}\s+(\d+)", Path(file).read_text(), re.MULTILINE)[1])
 
 
 class Unit:
@@ -68,11 +69,11 @@ class Unit:
 
     def statistic(self, file, name):
         """A number that the kernel keeps in a file of the cgroup."""
-        return _number_in(self.path / file, name)
+        return number_in(self.path / file, name)
 
     def faults(self, kind):
         """`min_flt` or `maj_flt` of the command that ended last, with its children."""
-        return _number_in(self._report, kind)
+        return number_in(self._report, kind)
 
     def threads(self):
         return [int(thread) for thread in (self.path / "cgroup.threads").read_text().split()]

@@ -6,7 +6,7 @@ from tests.matrix.load import programs
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import own_calls, stress_ng, traced
-from tests.matrix.load.units import FIRST_CPU
+from tests.matrix.load.units import FIRST_CPU, LAST_CPU
 
 OPENS = ("open", "creat", "openat", "openat2")
 OPEN_HOW_SIZE = 24
@@ -26,7 +26,7 @@ def _is_futex_wait(call):
 @load("syscall_errors", "failed_opens", "futex_wait")
 def traced_calls(rig):
     """strace cannot tell which interrupted calls the program sees fail, so EINTR is left to the next load."""
-    unit = rig.unit("stress")
+    unit = rig.unit("stress", cpus=LAST_CPU)
     files = "--open 1 --open-ops 100 --open-max 32 --access 1 --access-ops 1"
     calls = traced(unit, *stress_ng(f"{files} --get 1 --get-ops 1 --futex 1 --futex-ops 20"))
     ours = rig.growth()

@@ -20,16 +20,23 @@ def _start(unit, command, threads):
 
 
 def _wait_rows(ours, probe, unit):
-    """The kernel does not tell the two kinds of wait apart, so each row has the sum of both probes."""
-    delay, turns = counters.run_delay(unit)
-    count, total = (
-        sum(ours.value(f"{each}_seconds_{part}", unit=unit.name) for each in WAITS) for part in ("count", "sum")
-    )
-    [other] = set(WAITS) - {probe}
-    source = "/proc/PID/schedstat"
-    yield ours.row(probe, f"waits, with {other}", count, turns, source, also=[other])
+    """The rows for a frozen unit. The kernel has one time for both kinds of wait, so that is set beside their sum.
+
+    A thread is woken once at its birth, and once after each voluntary switch but the last.
+    """
+    [other], delay = set(WAITS) - {probe}, counters.run_delay(unit)
+    kind = "voluntary" if probe == "runqueue_wait" else "nonvoluntary"
+    count, switches = ours.value(f"{probe}_seconds_count", unit=unit.name), counters.context_switches(unit, kind)
+    yield ours.row(probe, "waits", count, switches, f"/proc/PID/status {kind}_ctxt_switches")
+    total = sum(ours.value(f"{each}_seconds_sum", unit=unit.name) for each in WAITS)
     yield ours.row(
-        probe, f"time, with {other}", total, seconds(delay), source, also=[other], most_per_hit=delay / turns
+        probe,
+        f"time, with {other}",
+        total,
+        seconds(delay),
+        "/proc/PID/schedstat",
+        also=[other],
+        most_per_hit=delay / switches,
     )
 
 
@@ -51,14 +58,14 @@ def rivals(rig):
     _start(victim, stress_ng(f"{SPIN} 1"), threads=2)
     victim.freeze()
     rival.freeze()
-    start, (delay_at_start, _) = rig.growth(), counters.run_delay(victim)
+    start, delay_at_start = rig.growth(), counters.run_delay(victim)
     yield from _wait_rows(start, "preemption_wait", victim)
     rival.thaw()
     victim.thaw()
     time.sleep(4)
     victim.freeze()
     rival.freeze()
-    ours, delay = rig.growth(), counters.run_delay(victim)[0] - delay_at_start
+    ours, delay = rig.growth(), counters.run_delay(victim) - delay_at_start
     taken = ours.value("preemption_wait_taken_seconds_total", unit=victim.name, by_unit=rival.name)
     yield ours.row(
         "preemption_wait",

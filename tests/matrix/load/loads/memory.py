@@ -4,14 +4,14 @@ from tests.matrix.load import counters
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import fio, own_calls, stress_ng
-from tests.matrix.load.units import FIRST_CPU
+from tests.matrix.load.units import FIRST_CPU, LAST_CPU
 from tests.support.daemon import sh, wait_for
 
 
 @load("page_fault_profile")
 def page_faults(rig):
     """Some pages are touched, and others are faulted in by the kernel, as for mlock and MAP_POPULATE."""
-    unit = rig.unit("stress", profiled=True)
+    unit = rig.unit("stress", profiled=True, cpus=LAST_CPU)
     touching = "--fault 1 --fault-ops 50 --mmap 1 --mmap-ops 2 --mmap-bytes 1M"
     unit.run(*stress_ng(f"{touching} --vm 1 --vm-ops 8 --vm-bytes 4M --vm-method write64 --vm-populate"))
     ours, true = rig.growth(), unit.faults("min_flt") + unit.faults("maj_flt")

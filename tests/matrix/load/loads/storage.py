@@ -107,6 +107,6 @@ def slow_disk(rig):
     )
     yield ours.row("slow_syscalls", "calls", count, report["read"]["total_ios"], "fio")
     yield ours.row("slow_syscalls", "time", total, seconds(fio_seconds(report, "read")), "fio", most_per_hit=0.11)
-    true = seconds(counters.sleep_time(sleeper) + counters.run_delay(sleeper)[0])
+    true = seconds(counters.sleep_time(sleeper) + counters.run_delay(sleeper))
     total = ours.value("off_cpu_seconds_sum", unit=sleeper.name)
     yield ours.row("off_cpu", "time", total, true, "/proc/PID/sched: sleep + run delay", most_per_hit=0.11)
