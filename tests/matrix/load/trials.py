@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import signal
+import sys
 import time
 import traceback
 from pathlib import Path
@@ -104,7 +105,8 @@ def trials(folder, loads=(), probes=()):
         daemon = stack.enter_context(Daemon(folder, configuration(whole_run.PROBES), prefix=AT_IDLE_PRIORITY))
         for name, row in run_loads(daemon, names, folder, database):
             if row.probe in shown:
-                print(name, *dataclasses.astuple(row), sep=" | ", flush=True)
+                print(row.verdict.value, name, row.probe, row.figure, row.ours, row.reference, row.remark, sep=" | ")
+                sys.stdout.flush()
                 rows.append((name, row))
         print(daemon.log)
     unmatched = shown - {row.probe for _, row in rows}

@@ -8,7 +8,7 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <linux/openat2.h>
-#include <poll.h>
+#include <netdb.h>
 #include <pthread.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -223,10 +223,20 @@ static void locked_pages(void)
     NEED(!munmap(pages, LOCKED_BYTES) && !close(file));
 }
 
+/* Neither asks a name server. */
+static void lookups(void)
+{
+    struct addrinfo numeric = {.ai_flags = AI_NUMERICHOST, .ai_family = AF_INET}, *found;
+
+    REPORT("found", !getaddrinfo("127.0.0.1", NULL, &numeric, &found));
+    freeaddrinfo(found);
+    REPORT("not_found", getaddrinfo("no address", NULL, &numeric, &found) == EAI_NONAME);
+}
+
 #define STEP(function) {#function, function}
 static const struct { const char *name; void (*run)(void); } STEPS[] = {
     STEP(opens), STEP(interruptions), STEP(futexes), STEP(mutexes), STEP(rwlocks), STEP(idling), STEP(syncs),
-    STEP(locked_pages), {},
+    STEP(locked_pages), STEP(lookups), {},
 };
 
 int main(int argc, char **argv)

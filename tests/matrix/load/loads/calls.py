@@ -4,7 +4,7 @@ from collections import Counter
 
 from tests.matrix.load import programs
 from tests.matrix.load.registry import load
-from tests.matrix.load.rows import seconds
+from tests.matrix.load.rows import between, seconds
 from tests.matrix.load.tools import own_calls, stress_ng, traced
 from tests.matrix.load.units import FIRST_CPU, LAST_CPU
 
@@ -23,12 +23,12 @@ def _is_futex_wait(call):
     return call.name == "futex_waitv" or (call.name == "futex" and "FUTEX_WAIT" in call.arguments)
 
 
-@load("syscall_errors", "failed_opens", "futex_wait")
+@load("syscall_errors", "failed_opens")
 def traced_calls(rig):
-    """strace cannot tell which interrupted calls the program sees fail, so EINTR is left to the next load."""
+    """strace cannot tell which interrupted calls the program sees fail, so EINTR is left to `failed_calls`."""
     unit = rig.unit("stress", cpus=LAST_CPU)
     files = "--open 1 --open-ops 100 --open-max 32 --access 1 --access-ops 1"
-    calls = traced(unit, *stress_ng(f"{files} --get 1 --get-ops 1 --futex 1 --futex-ops 20"))
+    calls = traced(unit, *stress_ng(f"{files} --get 1 --get-ops 1"))
     ours = rig.growth()
 
     failed = [call for call in calls if call.result == -1 and call.error != "EINTR"]
@@ -42,9 +42,18 @@ def traced_calls(rig):
         "failed_opens", "opens by error", ours.by("failed_opens_total", "error", unit=unit.name), true, "strace"
     )
 
+
+@load("futex_wait")
+def traced_futexes(rig):
+    """stress-ng kills its waiter in the end. strace cannot tell how far its last call got, hence the bounds."""
+    unit = rig.unit("stress", cpus=LAST_CPU)
+    calls = traced(unit, *stress_ng("--futex 1 --futex-ops 50"), only="futex,futex_waitv")
+    ours = rig.growth()
     # With EAGAIN, the thread did not have to wait.
     waits = [call for call in calls if _is_futex_wait(call) and call.error != "EAGAIN"]
-    true = Counter(FUTEX_RESULTS.get(call.error, "interrupted") for call in waits)
+    ended = Counter(FUTEX_RESULTS.get(call.error, "interrupted") for call in waits if call.result is not None)
+    cut_short = len(waits) - ended.total()
+    true = {result: between(ended[result], ended[result] + cut_short) for result in ("woken", "timeout", "interrupted")}
     yield ours.row(
         "futex_wait", "waits by result", ours.by("futex_wait_seconds_count", "result", unit=unit.name), true, "strace"
     )

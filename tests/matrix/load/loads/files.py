@@ -115,16 +115,18 @@ def page_cache(rig):
     def of(way, metric, **labels):
         return ours.value(f"page_cache_reads_{metric}_total", unit=units[way].name, **labels)
 
-    calls = {way: report["read"]["total_ios"] for way, report in reports.items()}
-    yield ours.row("page_cache_reads", "calls by way", {way: of(way, "calls") for way in ways}, calls, "fio")
+    # io_uring calls twice for a read that misses, unless the data comes at once, so fio cannot count its calls.
+    true = {way: report["read"]["total_ios"] for way, report in reports.items() if way != "io_uring"}
+    yield ours.row("page_cache_reads", "calls by way", {way: of(way, "calls") for way in true}, true, "fio")
     shown = {way: of(way, "returned_bytes") for way in ways}
     true = {way: report["read"]["io_bytes"] for way, report in reports.items()}
     yield ours.row("page_cache_reads", "returned bytes by way", shown, true, "fio", most_per_hit=4096)
     shown = {way: of(way, "fetched_bytes") for way in ways}
     true = {way: counters.io_stat(units[way], device).get("read", 0) for way in ways}
     yield ours.row("page_cache_reads", "fetched bytes by way", shown, true, "io.stat", most_per_hit=4096)
-    misses = true["random"] // mmap.PAGESIZE
-    yield ours.row("page_cache_reads", "misses", of("random", "calls", result="miss"), misses, "io.stat")
+    misses = {way: true[way] // mmap.PAGESIZE for way in ("random", "splice", "io_uring")}
+    shown = {way: of(way, "calls", result="miss") for way in misses}
+    yield ours.row("page_cache_reads", "misses by way", shown, misses, "io.stat")
     pages = units["random"].statistic("memory.stat", "file") // mmap.PAGESIZE
     adds = ours.value("page_cache_adds_total", unit=units["random"].name)
     yield ours.row("page_cache_adds", "folios", adds, pages, "memory.stat file")

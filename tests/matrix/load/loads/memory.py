@@ -37,6 +37,12 @@ def major_faults(rig):
         yield ours.row("major_faults", figure, faults, true, "memory.stat pgmajfault")
 
 
+def _swap_in_and_freeze(unit, faults):
+    wait_for(lambda: unit.statistic("memory.stat", "pgmajfault") >= faults, "stress-ng to swap")
+    unit.freeze()
+    counters.wait_for_memory_stat()
+
+
 @load("reclaim_stall", "major_faults")
 def swapping(rig):
     """stress-ng uses more memory than its unit has, and the rest is swapped to zram."""
@@ -46,10 +52,15 @@ def swapping(rig):
     unit = rig.unit("stress", cpus=FIRST_CPU)
     unit.set("memory.max", "24M")
     unit.start(*stress_ng("--vm 1 --vm-bytes 32M --vm-keep --vm-method rand-set --vm-madvise nohugepage"))
-    wait_for(lambda: unit.statistic("memory.stat", "pgmajfault") > 2000, "stress-ng to swap")
-    unit.freeze()
-    counters.wait_for_memory_stat()
-    ours, (stalls, stalled) = rig.growth(), counters.reclaim_delay(unit)
+    _swap_in_and_freeze(unit, 1)
+    rig.growth()
+    before = counters.reclaim_delay(unit)
+    faults_before = unit.statistic("memory.stat", "pgmajfault")
+    unit.thaw()
+    _swap_in_and_freeze(unit, faults_before + 3000)
+    assert not unit.statistic("memory.events", "oom_kill"), "a thread has taken its figures with it"
+    ours = rig.growth()
+    stalls, stalled = (now - then for now, then in zip(counters.reclaim_delay(unit), before, strict=True))
     count, total = (
         ours.value(f"reclaim_stall_seconds_{part}", unit=unit.name, shortage="cgroup") for part in ("count", "sum")
     )
@@ -62,5 +73,6 @@ def swapping(rig):
         "taskstats freepages_delay_total",
         most_per_hit=stalled / stalls,
     )
-    faults, true = ours.value("major_faults_total", unit=unit.name), unit.statistic("memory.stat", "pgmajfault")
+    faults = ours.value("major_faults_total", unit=unit.name)
+    true = unit.statistic("memory.stat", "pgmajfault") - faults_before
     yield ours.row("major_faults", "faults, swap", faults, true, "memory.stat pgmajfault")

@@ -7,7 +7,7 @@ import time
 from tests.matrix.load import programs
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
-from tests.matrix.load.tools import own_sockets, stress_ng
+from tests.matrix.load.tools import own_calls, own_sockets, stress_ng
 from tests.matrix.load.units import FIRST_CPU
 from tests.support.daemon import wait_for
 
@@ -212,3 +212,13 @@ def silent_name_server(rig):
     ours = rig.growth()
     total = ours.value("name_lookup_duration_seconds_sum", unit=unit.name, result="try_again")
     yield ours.row("name_lookup_duration", "time", total, seconds(took), OWN, most_per_hit=took)
+
+
+@load("name_lookup_duration")
+def lookups(rig):
+    units = {kind: rig.unit(kind) for kind in programs.KINDS}
+    made = {kind: own_calls(unit, kind, "lookups", 20)[0] for kind, unit in units.items()}
+    ours = rig.growth()
+    for kind, unit in units.items():
+        shown = ours.by("name_lookup_duration_seconds_count", "result", unit=unit.name)
+        yield ours.row("name_lookup_duration", f"lookups by result, {kind}", shown, made[kind], OWN)
