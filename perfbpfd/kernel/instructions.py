@@ -47,6 +47,7 @@ class Opcode(enum.IntEnum):
     JUMP_UNLESS_EQUAL = 0x55
     LOAD_32 = 0x61
     STORE_CONSTANT_32 = 0x62
+    LOAD_16 = 0x69
     SHIFT_RIGHT_BY_CONSTANT = 0x77
     LOAD_WORD = 0x79
     STORE_WORD = 0x7B
@@ -78,6 +79,7 @@ class Helper(enum.IntEnum):
     READ_KERNEL = 113
     SEQ_WRITE = 127
     TYPED_TASK = 158
+    USER_REGISTERS = 175
 
 
 def instruction(opcode: int, destination: int = 0, source: int = 0, offset: int = 0, constant: int = 0) -> bytes:

@@ -63,7 +63,7 @@ by_fentry: {fentry: hrtimer_nanosleep, filter: comm == sleeper, latency: }
 by_kprobe: {kprobe: hrtimer_nanosleep, filter: comm == sleeper, latency: }
 nested: {kprobe: vfs_fsync_range, filter: comm == sync, latency: , labels: [retval]}
 widths: {syscall: [getppid, fsync], filter: comm == ways, labels: {call: function, failed: "1 if retval < 0 else 0"}}
-descriptors: {syscall: fsync, filter: comm == ways, labels: [args.fd]}
+descriptors: {syscall: [fsync, listen], filter: comm == ways, labels: [args.fd]}
 in_softirq: {rawtracepoint: softirq_entry, labels: [pid, comm, unit, in_interrupt]}
 in_timer: {kprobe: hrtimer_wakeup, filter: comm != sleeper, labels: [pid, comm]}
 not_in_timer: {kprobe: hrtimer_wakeup, filter: pid >= 0 || comm ~ "*"}
@@ -252,7 +252,7 @@ def test_a_system_call_is_seen_once_from_callers_of_both_widths(daemon):
     widths = int(run(build("ways"), "/sys/fs/cgroup", "both_widths", 7))
     metrics = daemon.scrape()
     assert metrics.by("widths_total", "call", "failed") == {("getppid", "0"): 7 * widths, ("fsync", "1"): 7 * widths}
-    assert metrics.by("descriptors_total", "fd") == {"77": 7 * widths}
+    assert metrics.by("descriptors_total", "fd") == {"77": 14 * widths}
 
 
 def test_an_interrupt_has_no_task(daemon):

@@ -105,8 +105,9 @@ def failed_opens(daemon, stage):
 def syscall_errors(daemon, stage):
     stage.act("closer", "bad_closes", 100)
     [widths] = stage.vary("closer", "both_widths", 5)
-    true = {("close", "EBADF"): 100, ("fsync", "EBADF"): 5 * widths}
+    true = {("close", "EBADF"): 100, ("fsync", "EBADF"): 5 * widths, ("listen", "EBADF"): 5}
     if MACHINE == "x86_64":
+        true["socketcall", "EBADF"] = 10
         stage.vary("closer", "interruptions", 3)
         true["read", "EINTR"] = 3
     return Count(daemon.scrape().by("syscall_errors_total", "syscall", "error", unit="closer.service"), true)
@@ -144,7 +145,7 @@ def lock_wait(daemon, stage):
     metrics = daemon.scrape()
     true = {"wants_mutex": Between(60e6, 60e9), "wants_rwlock": Between(60e6, 60e9)}
     count = _profile_count(daemon, "lock_wait", round(1e9 * metrics.value("lock_wait_seconds_sum")), true)
-    return Count(count.shown | {"waits": metrics.value("lock_wait_seconds_count")}, count.true | {"waits": 6})
+    return Count(count.shown | {"waits": metrics.value("lock_wait_seconds_count")}, count.true | {"waits": 7})
 
 
 def _interrupts(of_kernel, of_probe, cause, at_least):

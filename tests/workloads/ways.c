@@ -34,7 +34,7 @@ static int call_of_32_bits(long number, long first, long second)
 enum { HAS_32_BITS = 0, LOW_ADDRESS = 0 };
 static int call_of_32_bits(long number, long first, long second) { abort(); }
 #endif
-enum { OPEN_32 = 5, GETPPID_32 = 64, FSYNC_32 = 118 };
+enum { OPEN_32 = 5, GETPPID_32 = 64, SOCKETCALL_32 = 102, FSYNC_32 = 118, BIND_CALL = 2, LISTEN_CALL = 4 };
 
 static void *memory(size_t size, int flags, int fd, off_t offset)
 {
@@ -86,11 +86,16 @@ static void syncs(void)
     printf("%d\n", count * (1 + HAS_32_BITS));
 }
 
-/* `count` calls each of getppid, and of fsync on descriptor 77, in each width. Prints the number of widths. */
+/* `count` calls each of getppid, and of fsync and listen on descriptor 77, in each width. Prints the number of widths. */
 static void both_widths(void)
 {
+    int *arguments = memory(PAGE, MAP_PRIVATE | MAP_ANONYMOUS | LOW_ADDRESS, -1, 0);
+
+    arguments[0] = 77;
     REPEAT(count) {
-        NEED(syscall(SYS_getppid) > 0 && fsync(77) < 0);
+        NEED(syscall(SYS_getppid) > 0 && fsync(77) < 0 && listen(77, 0) < 0);
+        NEED(!HAS_32_BITS || call_of_32_bits(SOCKETCALL_32, LISTEN_CALL, (long)arguments) == -EBADF);
+        NEED(!HAS_32_BITS || call_of_32_bits(SOCKETCALL_32, BIND_CALL, (long)arguments) == -EBADF);
         NEED(!HAS_32_BITS || (call_of_32_bits(GETPPID_32, 0, 0) > 0 && call_of_32_bits(FSYNC_32, 77, 0) == -EBADF));
     }
     printf("%d\n", 1 + HAS_32_BITS);
@@ -203,6 +208,20 @@ static void *__attribute__((noipa)) wants_rwlock(void *unused)
     return NULL;
 }
 
+/* On a lock that processes could share, at the start of a mapping. */
+static void __attribute__((noipa)) gives_up(void)
+{
+    char *pages = memory(2 * PAGE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pthread_mutex_t *shared = (void *)(pages + PAGE);
+    pthread_mutexattr_t kind = {};
+    struct timespec until;
+
+    NEED(!munmap(pages, PAGE) && !pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED));
+    NEED(!pthread_mutex_init(shared, &kind) && !pthread_mutex_lock(shared) && !clock_gettime(CLOCK_REALTIME, &until));
+    until.tv_sec += 1;
+    NEED(pthread_mutex_timedlock(shared, &until) == ETIMEDOUT);
+}
+
 static void *is_idle(void *unused)
 {
     static pthread_mutex_t own = PTHREAD_MUTEX_INITIALIZER;
@@ -231,10 +250,12 @@ static pthread_t blocked(void *(*work)(void *))
     return thread;
 }
 
-/* `count` waits each for a mutex and for an rwlock, among idle waits: on a condition, a semaphore and a thread. */
+/* One wait for a mutex that times out. Then `count` waits each for a mutex and for an rwlock, among idle waits: on a
+ * condition, a semaphore and a thread. */
 static void locks(void)
 {
     NEED(!sem_init(&semaphore, 0, 0));
+    gives_up();
     REPEAT(count) {
         NEED(!pthread_mutex_lock(&mutex));
         pthread_t thread = blocked(wants_mutex);

@@ -41,7 +41,8 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
     if plan.wall_clock_offset is not None:
         yield WallClock(plan.wall_clock_offset)
     if arena.calls and plan.sweeper:
-        yield PendingCalls(arena.calls, maps, code.get(plan.sweeper), _timeout(plan))
+        are_keyed = all(each.key for each in spec.hooks[0].alternatives or spec.hooks[:1])
+        yield PendingCalls(arena.calls, maps, code.get(plan.sweeper), _timeout(plan), are_keyed)
     if plan.watches:
         yield SkipWatches(plan.watches, plan.counter_addresses)
     if MapId.PODS in maps:

@@ -101,6 +101,21 @@ def _only_with_task_bit(offset: int, bit: int) -> bytes:
     )
 
 
+def _only_with_selector(offset: int, number: int) -> bytes:
+    """What to put before a program so that it runs only if one of the task's registers has this 16-bit number."""
+    leave = _returning(0)
+    return (
+        instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
+        + instruction(Opcode.CALL, constant=Helper.TYPED_TASK)
+        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _RESULT_REGISTER)
+        + instruction(Opcode.CALL, constant=Helper.USER_REGISTERS)
+        + instruction(Opcode.LOAD_16, _RESULT_REGISTER, _RESULT_REGISTER, offset)
+        + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, 0, len(leave) // INSTRUCTION_SIZE, number)
+        + leave
+        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    )
+
+
 def _unreached_tail_call() -> bytes:
     """A tail call that is always jumped over. Before a uprobe's program, it keeps the variables on the task's stack.
 
@@ -201,6 +216,8 @@ class Bytecode:
                 opening = handover_code(gate.handover_fd, gate.fd, gate.token) + opening
         if point.pid is not None:
             opening = _only_for(point.pid) + opening
+        if point.selector:
+            opening = _only_with_selector(*point.selector) + opening
         if point.task_bit:
             opening = _only_with_task_bit(*point.task_bit) + opening
         if point.copy is not None:

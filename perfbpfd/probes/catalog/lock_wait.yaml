@@ -11,8 +11,10 @@ probes:
         #    rwlock of musl under a writer, but its third word says "shared" where a semaphore's says "private".
         # 3. A counter, as in a barrier or a condition variable, passes 2 and 3 too, but has grown when its waiter is
         #    woken. Of locks, only an rwlock that a writer holds can go from 2 to 3.
-        # 4. A WAIT_BITSET that was not woken may be such a counter's timeout.
-        # 5. glibc's pthread_join waits for a thread's id, which can be 2 or 3 in a container, on a shared futex.
+        # 4. A WAIT_BITSET that was not woken may be such a counter's timeout. A mutex then has an owner and a user
+        #    after the futex, and an rwlock has the bit of a writer before it.
+        # 5. glibc's pthread_join waits on a shared futex until a thread's id becomes 0. That id can be 2 or 3 only in
+        #    the first two processes of a PID namespace.
         # 6. musl waits for 2 in pthread_join, inside a struct that begins with its own address, and for a condition
         #    variable, on the waiter's own stack.
         filter: >-
@@ -20,19 +22,21 @@ probes:
           errno(retval) != EAGAIN,
 
           args.op & 4 || args.val == 2 || args.val == 3 || args.val > 0x80000000,
-          args.op & 4 || args.val != 0xffffffff || args.op & 0x7f == 0,
-          args.op & 4 || args.val != 0xffffffff || (args.uaddr[2] ^ args.op) & 128,
+          args.val != 0xffffffff || ((args.uaddr[2] ^ args.op) & 128 if args.op & 0x7f == 0 else 0) != 0,
 
-          args.op & 4 || args.val > 3 || exit(args.uaddr[0]) <= args.val || exit(args.uaddr[0]) == 3,
-          args.op & 4 || args.val > 3 || exit(args.uaddr[0]) != args.val + 1
-          || args.uaddr[1] & 1 & ((args.uaddr - 8).as(u32 *)[0] >> 1) == 1,
+          args.val >> 1 != 1 || exit(args.uaddr[0]) <= args.val
+          || (args.uaddr[1] & 1 & ((args.uaddr - 8).as(u32 *)[0] >> 1) if exit(args.uaddr[0]) == 3 else 0) == 1,
 
-          retval == 0 || args.op & 0x7f != 9 || args.val > 3,
+          args.val >> 1 != 1 || retval == 0 || args.op & 0x7f != 9
+          || (args.uaddr[3] if (args.uaddr[2] - 1).as(u32) < 0x400000 else 0) != 0
+          || (args.uaddr[1] & 1 & ((args.uaddr - 8).as(u32 *)[0] >> 1) if args.uaddr & 0xfff >= 8 else 0) == 1
+          || (args.val & 1 & ((args.uaddr - 12).as(u32 *)[0] >> 1) if args.uaddr & 0xfff >= 12 else 0) == 1,
 
-          args.op != 0x109 || args.val > 3,
+          args.val >> 1 != 1 || args.op != 0x109 || exit(args.uaddr[0]) != 0
+          || (task.group_leader.thread_pid.numbers.as(upid *) + task.thread_pid.level * 16).as(upid).nr > 2,
 
-          args.val != 2 || (args.uaddr - 56).as(u64 *)[0] != args.uaddr - 56,
-          args.val != 2 || (args.uaddr - 40).as(u64 *)[0] != args.uaddr - 40,
+          args.val != 2 || ((args.uaddr - 56).as(u64 *)[0] if args.uaddr & 0xfff >= 56 else 0) != args.uaddr - 56,
+          args.val != 2 || ((args.uaddr - 40).as(u64 *)[0] if args.uaddr & 0xfff >= 40 else 0) != args.uaddr - 40,
           args.val != 2 || args.uaddr & 7 == 0 || (args.uaddr - registers.sp).as(u64) > 512
     labels: [unit]
     latency:

@@ -89,6 +89,8 @@ class AttachPoint:
     is_twin: bool = False
     # The program runs only if a bit is set in the running task: the offset of its 32-bit word, and its number.
     task_bit: tuple[int, int] | None = None
+    # The same for a number in the lower 16 bits of one of the task's registers: its offset, and that number.
+    selector: tuple[int, int] | None = None
     # What the program returns. On a shared event 0 would hide the hit from other perf users.
     verdict: int = 0
     # Where the program's own result counts: what it returns while it is switched off.

@@ -73,13 +73,14 @@ def at_wrappers(source: str, targets: tuple[str, ...]) -> tuple[str, tuple[str, 
 
 
 def _with_arguments_that_may_fail(site: Site) -> Site:
-    """The site, laid out like those for 32-bit callers, which read their arguments from memory."""
+    """The site, laid out like those for 32-bit callers, which read their arguments and some results from memory."""
 
     def read(operand: Operand, types: Types) -> Value:
         return may_be_absent(operand(types))
 
     arguments = {name: partial(read, operand) for name, operand in site.arguments.items()}
-    return replace(site, arguments=arguments, positional=tuple(arguments.values()))
+    retval = partial(read, site.retval) if site.retval else None
+    return replace(site, arguments=arguments, positional=tuple(arguments.values()), retval=retval)
 
 
 class Syscall(Source):

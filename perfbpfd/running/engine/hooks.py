@@ -258,6 +258,9 @@ class HookSet:
                 if group.members:
                     # One site that the kernel refuses fails a whole link, so each gets a try of its own.
                     waiting += group.members
+                elif group.hooks[0].point.is_twin:
+                    # Many calls share a multiplexer, whose trampoline has room for only so many programs.
+                    skipped.append(error)
                 elif not group.optional or error.reason in (Reason.PERMISSION, Reason.RESOURCES):
                     raise Refused(error, group.choice) from None
                 else:

@@ -34,15 +34,26 @@ class _Start(NamedTuple):
 
 
 class PendingCalls(Part):
-    """`sweeper` is the program that closes a start. A start may wait for `timeout` seconds, or for ever."""
+    """`sweeper` is the program that closes a start. A start may wait for `timeout` seconds, or for ever.
+
+    If the starts `are_keyed`, they belong to no thread, and only the timeout closes them.
+    """
 
     def __init__(
-        self, calls: CallsDescription, specs: Mapping[int, bpf.MapSpec], sweeper: Bytecode | None, timeout: float | None
+        self,
+        calls: CallsDescription,
+        specs: Mapping[int, bpf.MapSpec],
+        sweeper: Bytecode | None,
+        timeout: float | None,
+        are_keyed: bool,
     ) -> None:
         self.maps = {each: specs[each] for each in (MapId.PENDING, MapId.OUTER) if each in specs}
         self._calls = calls
         self._sweeper = sweeper
         self._timeout = timeout
+        self._are_keyed = are_keyed
+        # No start that waits now is older than this.
+        self._oldest = 0
 
     def cost(self, facts: Facts) -> Cost:
         return Cost(descriptors=1)
@@ -58,6 +69,7 @@ class PendingCalls(Part):
 
     def tune(self, newer: PendingCalls) -> None:
         self._timeout = timeout = newer._timeout
+        self._are_keyed = newer._are_keyed
         if self._calls.timeout is not None:
             self._words[self._calls.timeout] = NO_TIMEOUT_NS if timeout is None else round(timeout * 1e9)
 
@@ -79,7 +91,11 @@ class PendingCalls(Part):
     def sweep(self) -> None:
         """Close the starts whose thread has ended, and those that have waited too long."""
         now = time.monotonic_ns()
-        for start in self._starts():
+        if self._are_keyed and self._timeout is not None and now - self._oldest < self._timeout * 1e9:
+            return
+        starts = list(self._starts())
+        self._oldest = min((start.since for start in starts), default=now - _SETTLED_NS)
+        for start in starts:
             age = now - start.since
             if not start.since or age < _SETTLED_NS:
                 continue
