@@ -89,6 +89,18 @@ def test_connections_wait_for_as_long_as_nobody_accepts_them(daemon, tried):
     assert "pending" not in metrics.books("tcp_accept_wait"), "the connection that nobody accepted must not linger"
 
 
+def test_a_connection_to_a_socket_unit_belongs_to_the_service_that_accepts_it(daemon, stage):
+    stage.act("activation.socket", "late_accepts", 2)
+    assert daemon.scrape().by("tcp_accept_wait_seconds_count", "port", unit="bystander.service") == {"19436": 2}
+
+
+def test_nobody_else_is_blamed_for_a_quota(daemon, stage):
+    stage.act("rationed", "spin", 10)
+    taken = daemon.scrape().by("preemption_wait_taken_seconds_total", "by_unit", unit="rationed.service")
+    throttled = stage.statistic("rationed", "cpu.stat", "throttled_usec") / 1e6
+    assert taken["rationed.service"] >= 0.8 * throttled > 0.1
+
+
 def test_a_module_load_tells_who_asked_for_it(daemon, tried):
     tried("module_loads")
     askers = [event["comm"] for event in all_events(daemon, "module_loads") if event["module"] == "dummy"]

@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import socket
 import textwrap
 from pathlib import Path
 
@@ -68,6 +69,12 @@ in_softirq: {rawtracepoint: softirq_entry, labels: [pid, comm, unit, in_interrup
 in_timer: {kprobe: hrtimer_wakeup, filter: comm != sleeper, labels: [pid, comm]}
 not_in_timer: {kprobe: hrtimer_wakeup, filter: pid >= 0 || comm ~ "*"}
 vector: {syscall: execve, filter: comm == env, events: {second: "args.argv[1]", fourth: "args.argv[3]"}}
+second_word: {syscall: execve, filter: 'comm == env, args.argv[1] == one'}
+no_third_word: {syscall: execve, filter: 'comm == env, args.argv[2] != two'}
+from_trampoline: {function: vfs_write, filter: "comm == writer, args.count == 5000", events: {stack: stack}}
+closing:
+  rawtracepoint: inet_sock_set_state
+  filter: args.newstate == TCP_CLOSE, args.oldstate != TCP_LISTEN, local_port(args.sk) == 19451
 misspelt: {any: [{kprobe: vfs_write, filter: args.cuont > 5}, {kprobe: vfs_write}]}
 idle: {fentry: schedule_idle, latency: , labels: [cpu]}
 open_errors:
@@ -225,6 +232,7 @@ def test_typed_arguments_and_histogram(daemon, work):
     [event] = daemon.events("stacks", 1)
     assert event["at"] == "vfs_write"
     assert event["stack"][:2] == ["vfs_write", "ksys_write"]
+    assert daemon.events("from_trampoline", 1)[0]["stack"][0] in ("vfs_write", "ksys_write")
 
 
 def test_a_hundred_sleepers(daemon, work):
@@ -266,6 +274,22 @@ def test_a_vector_ends_at_its_null(daemon):
     sh("env -i FIRST=1 SECRET=2 /bin/true one")
     [event] = daemon.events("vector", 1)
     assert (event["second"], event["fourth"]) == ("one", None)
+    sh("env -i one=1 /bin/true; env /bin/true one two")
+    metrics = daemon.scrape()
+    assert metrics.value("second_word_total") == metrics.value("no_third_word_total") == 2
+    assert metrics.value("probe_lost_total", probe="second_word") == 0
+
+
+def test_a_connection_keeps_its_local_port_when_it_closes(daemon):
+    with (
+        socket.create_server(("127.0.0.1", 19451)) as listener,
+        socket.create_connection(listener.getsockname()) as client,
+    ):
+        accepted, _ = listener.accept()
+        client.shutdown(socket.SHUT_WR)
+        assert accepted.recv(1) == b""
+        accepted.close()
+    daemon.wait(lambda metrics: metrics.value("closing_total") == 1)
 
 
 def test_idle_tasks_are_timed_apart(daemon):

@@ -34,9 +34,12 @@ def catalog_daemon(stage, folder):
     stage.file_on("ext4")
     # An emulated processor is too slow to unwind the stacks of the tests themselves.
     probes = {name: {"only": {"unit": "profiled.service"}} for name in PROFILES}
-    return Daemon(
-        folder, json.dumps({"event_log": "stdout", "inventory": False, "include": [*bundled()], "probes": probes})
-    )
+    config = {"event_log": "stdout", "inventory": False, "include": [*bundled()], "probes": probes}
+    daemon = Daemon(folder, json.dumps(config), wait=False)
+    # So many probes take minutes in a guest, so each gets its own share of patience.
+    for news in (*(f'probe "{name}"' for name in bundled()), "ready: "):
+        daemon.wait_for_log(news)
+    return daemon
 
 
 def xfs_file(daemon, stage):

@@ -72,8 +72,8 @@ class Stage(contextlib.ExitStack):
         return image
 
     def unit(self, name):
-        """The cgroup of NAME.service."""
-        path = SLICE / f"{name}.service"
+        """The cgroup of a unit. One with no suffix is a service."""
+        path = SLICE / (name if "." in name else f"{name}.service")
         if not path.exists():
             path.mkdir()
             self.callback(_remove_cgroup, path)

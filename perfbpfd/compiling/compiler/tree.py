@@ -20,6 +20,7 @@ from perfbpfd.probes.language.nodes import (
     OfTask,
     PodText,
     SavedBytes,
+    StringInVector,
     Unambiguous,
     UserStack,
     Word,
@@ -320,7 +321,7 @@ class CheckedProbe:
 
     @property
     def may_lack_task(self) -> bool:
-        return any(isinstance(part, OfTask) for part in self.parts())
+        return any(isinstance(part, OfTask | StringInVector) for part in self.parts())
 
     @property
     def compares_pods(self) -> bool:

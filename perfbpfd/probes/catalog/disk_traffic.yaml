@@ -2,8 +2,11 @@ probes:
   disk_traffic:
     help: Data read from and written to block devices, by device, operation and the unit that caused it
     any:
-      - rawtracepoint: block_bio_queue
+      # A bio that must not wait for a request is turned away, and queued again. So it counts when it has got a
+      # request or joined one, unless its device has none.
+      - rawtracepoint: [block_getrq, block_bio_backmerge, block_bio_frontmerge, block_bio_queue]
         filter: >-
+          function != block_bio_queue || args.bio.bi_bdev.bd_disk.fops.submit_bio != 0,
           args.bio.bi_opf & 0xff <= REQ_OP_WRITE || args.bio.bi_opf & 0xff == REQ_OP_ZONE_APPEND
           || args.bio.bi_opf & 0xff == REQ_OP_WRITE_ZEROES,
           args.bio.bi_iter.bi_size != 0

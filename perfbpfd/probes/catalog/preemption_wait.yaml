@@ -19,6 +19,7 @@ probes:
         help: The same time, by the unit that waited and by the unit that took the CPU from it
         sum: {value: latency, unit: ns}
         labels:
-          by_unit: unit(args.next)
+          # Whoever runs next is not to blame for a quota that is used up.
+          by_unit: unit(args.next) if args.prev.se.cfs_rq.throttle_count == 0 else unit(args.prev)
     max_series: 4096
     expire: 1h

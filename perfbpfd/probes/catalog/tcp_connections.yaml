@@ -8,7 +8,7 @@ probes:
     labels:
       side: side(args.sk)
       port: {value: service_port(args.sk), map: {32768..65535: ephemeral}}
-      unit: unit(args.sk)
+      unit: unit(exit(args.sk))
     metrics:
       life:
         help: How long TCP connections were open, by side, service port and unit

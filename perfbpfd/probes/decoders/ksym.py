@@ -67,6 +67,18 @@ class TaskStack(Stack):
 
 
 @frozen
+class TrampolineStack(Stack):
+    """A stack that was walked from a trampoline's program. The frames of those two are left out."""
+
+    kind = "trampoline_stack"
+
+    def show(self, raw: bytes, names: Names) -> Shown:
+        frames = super().show(raw, names)
+        assert isinstance(frames, list)
+        return list(itertools.dropwhile(_MACHINERY.fullmatch, frames))
+
+
+@frozen
 class ProfileStack(Printer):
     """A stack as one text, of which a ledger can make a label."""
 
@@ -109,6 +121,11 @@ def _capture(types: Types, value: Value) -> Value:
 def stack(types: Types) -> Value:
     """The `stack` term."""
     return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size), Stack())
+
+
+def stack_in_trampoline(types: Types) -> Value:
+    """The `stack` term at fentry and fexit."""
+    return Value(_STACK_TYPE, KernelStack(_STACK_TYPE.size), TrampolineStack())
 
 
 def stack_with_caller(caller: Word) -> Value:

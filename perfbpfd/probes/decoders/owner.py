@@ -17,6 +17,7 @@ from perfbpfd.probes.decoders.page import head_of
 from perfbpfd.probes.decoders.string import ANY_STRING, STRING_TYPE, Text
 from perfbpfd.probes.language import cgroups, nodes, pods
 from perfbpfd.probes.language.access import Types, member, offset_of, struct_named
+from perfbpfd.probes.language.nodes import Operation, Operator
 from perfbpfd.probes.language.types import UINT64, Struct, pointed_to, pointer_to
 from perfbpfd.probes.language.values import Names, Printer, Shown, Topic, Value
 
@@ -163,8 +164,8 @@ def _cgroup_of(types: Types, value: Value) -> Value:
 def _cgroup_of_socket(holder: Struct, value: Value) -> Value:
     """The cgroup that opened a socket or its listener. For systemd's own, it is that of the task that accepted it.
 
-    A listener that systemd has opened for a service lies right below the root, in init.scope. The kernel charges a
-    connection's memory to whoever accepts it, which is then a deeper cgroup.
+    A listener that systemd has opened for a service belongs to a socket unit, or to init.scope right below the root.
+    The kernel charges a connection's memory to whoever accepts it.
     """
     socket = Value(value.type, nodes.Bound())
     opener = member(member(socket, "sk_cgrp_data"), "cgroup")
@@ -172,14 +173,17 @@ def _cgroup_of_socket(holder: Struct, value: Value) -> Value:
         return Value(opener.type, nodes.Let(value.word, opener.word))
     memcg = member(socket, "sk_memcg")
     charged = member(member(memcg, "css"), "cgroup")
-    is_deeper = nodes.Operation(nodes.Operator.LESS, nodes.Literal(1), member(charged, "level").word)
-    owner = charged.word
-    for condition in (
-        nodes.equals(member(member(charged, "root"), "hierarchy_id").word, 0),
-        is_deeper,
+    suffix = nodes.shift_right(nodes.NameEnding(member(member(opener, "kn"), "name").word), 8)
+    is_socket_unit = nodes.equals(suffix, int.from_bytes(b".socket", "little"))
+    conditions = (
         memcg.word,
-        nodes.equals(member(opener, "level").word, 1),
-    ):
+        Operation(Operator.XOR, charged.word, opener.word),
+        Operation(Operator.LESS, nodes.Literal(1), member(charged, "level").word),
+        nodes.equals(member(member(charged, "root"), "hierarchy_id").word, 0),
+        Operation(Operator.OR, is_socket_unit, nodes.equals(member(opener, "level").word, 1)),
+    )
+    owner = charged.word
+    for condition in reversed(conditions):
         owner = nodes.Choice(condition, owner, opener.word)
     return Value(opener.type, nodes.Let(value.word, owner))
 

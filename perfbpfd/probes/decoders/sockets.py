@@ -86,20 +86,24 @@ class _SocketAddress(EitherFamily):
         return shown.removeprefix("::ffff:") if isinstance(shown, str) and "." in shown else shown
 
 
-@frozen
-class _Port:
-    """Captures one end's port. A socket of any other family has none, so that read fails."""
+def _port(types: Types, value: Value, port: nodes.Word) -> Value:
+    """One end's port. A socket of any other family has none, so that read fails."""
+    # The numbers of the two families differ in one bit.
+    is_other = Operation(Operator.XOR, nodes.masked(Load(_field(types, "skc_family"), 2), _SHARED_BITS), _IPV4)
+    return Value(_PORT, nodes.Let(_sock_of(value), nodes.FailUnlessZero(is_other, port)))
 
-    field: str
-    is_in_network_order: bool
 
-    def __call__(self, types: Types, value: Value) -> Value:
-        port: nodes.Word = Load(_field(types, self.field), _PORT.size)
-        if self.is_in_network_order:
-            port = nodes.SwapBytes16(port)
-        # The numbers of the two families differ in one bit.
-        is_other = Operation(Operator.XOR, nodes.masked(Load(_field(types, "skc_family"), 2), _SHARED_BITS), _IPV4)
-        return Value(_PORT, nodes.Let(_sock_of(value), nodes.FailUnlessZero(is_other, port)))
+def _peer_port(types: Types, value: Value) -> Value:
+    return _port(types, value, nodes.SwapBytes16(Load(_field(types, "skc_dport"), _PORT.size)))
+
+
+def _local_port(types: Types, value: Value) -> Value:
+    """A connection that closes gives up skc_num, and keeps inet_sport. Requests and sockets in TIME_WAIT lack that."""
+    port: nodes.Word = Load(_field(types, "skc_num"), _PORT.size)
+    if types.named("struct inet_sock"):
+        kept = Load(nodes.plus(Bound(), offset_of(types, "inet_sock", "inet_sport")), _PORT.size)
+        port = Choice(port, port, nodes.SwapBytes16(kept))
+    return _port(types, value, port)
 
 
 def _was_accepted(types: Types) -> nodes.Word:
@@ -143,22 +147,8 @@ DECODERS = [
         reads_memory=True,
         any_result=ANY_ADDRESS,
     ),
-    Decoder(
-        "peer_port",
-        Number(),
-        _Port("skc_dport", is_in_network_order=True),
-        reads_memory=True,
-        prints_names=False,
-        any_result=_ANY_PORT,
-    ),
-    Decoder(
-        "local_port",
-        Number(),
-        _Port("skc_num", is_in_network_order=False),
-        reads_memory=True,
-        prints_names=False,
-        any_result=_ANY_PORT,
-    ),
+    Decoder("peer_port", Number(), _peer_port, reads_memory=True, prints_names=False, any_result=_ANY_PORT),
+    Decoder("local_port", Number(), _local_port, reads_memory=True, prints_names=False, any_result=_ANY_PORT),
     Decoder("side", Named((("server", 0), ("client", 1))), _side, reads_memory=True, any_result=_ANY_PORT),
     Decoder("service_port", Number(), _service_port, reads_memory=True, prints_names=False, any_result=_ANY_PORT),
 ]

@@ -10,7 +10,7 @@ from perfbpfd.base.text import from_c
 from perfbpfd.probes.decoders.base import Decoder
 from perfbpfd.probes.language.access import Types, in_pieces, need_number
 from perfbpfd.probes.language.layout import WORD, round_up
-from perfbpfd.probes.language.nodes import CountedText, Literal, LoadString
+from perfbpfd.probes.language.nodes import CountedText, InVector, Literal, LoadString, StringInVector
 from perfbpfd.probes.language.types import (
     CHAR,
     UINT64,
@@ -92,6 +92,8 @@ def _capture(types: Types, value: Value) -> Value:
     if isinstance(type_, Array) and type_.length:
         # An array that is full to its end has no NUL, so the copy needs a byte more.
         return Value(STRING_TYPE, LoadString(round_up(type_.size + 1, WORD), value.word, longest=type_.size))
+    if isinstance(value.word, InVector):
+        return Value(STRING_TYPE, LoadString(0, StringInVector(value.word.vector, value.word.position)))
     return Value(STRING_TYPE, LoadString(0, value.word))
 
 

@@ -255,6 +255,13 @@ class OfTask(Word):
 
 
 @frozen
+class NameEnding(Word):
+    """The 8 bytes before the NUL of a name in the kernel's memory, which has at most 255."""
+
+    address: Word
+
+
+@frozen
 class InVector(Word):
     """The pointer at a position in a vector that ends in NULL. It is NULL if the vector ends before that."""
 
@@ -264,6 +271,11 @@ class InVector(Word):
     @property
     def can_fail_itself(self) -> bool:
         return True
+
+
+@frozen
+class StringInVector(InVector):
+    """The same pointer, to read its string. Past the vector's end it is absent, as a task is in an interrupt."""
 
 
 @frozen

@@ -18,10 +18,15 @@ from perfbpfd.probes.sources.forms_of_32_bits import Form, forms_of
 from perfbpfd.probes.sources.function import cheapest_site
 from perfbpfd.probes.sources.functions import Function, is_traceable
 
-# For each machine, how the entry points begin that a 32-bit call may take. Only such calls take the first kind.
+# For each machine, how the entry points begin that a 32-bit call may take. It takes the first kind if that exists.
 _PREFIXES = {"x86_64": ("__ia32_compat_sys_", "__ia32_sys_"), "aarch64": ("__arm64_compat_sys_", "__arm64_sys_")}
 _NATIVE_PREFIXES = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}
 _REGISTERS = {"x86_64": ("bx", "cx", "dx", "si", "di", "bp"), "aarch64": ("x0", "x1", "x2", "x3", "x4", "x5")}
+# The exceptions, in the kernel's tables of 32-bit calls.
+_UNUSED_COMPAT_FORMS = {
+    "x86_64": ("sendfile64", "epoll_pwait", "process_vm_readv", "process_vm_writev"),
+    "aarch64": ("sendfile64", "process_vm_readv", "process_vm_writev"),
+}
 _WORD_OF_32_BITS = 4
 _WIDE_TYPES = ("loff_t", "u64", "__u64", "s64")
 
@@ -38,16 +43,14 @@ class EntryPoints:
             self._symbols = {}
 
     def twins(self, native: Site, call: str, at_return: bool) -> list[Site]:
-        """The sites that offer for 32-bit callers what `native` does for the others. Raises ProbeError.
+        """The sites that offer for 32-bit callers what `native` does for the others. Raises ProbeError."""
+        found = ((form, self._entry_point(form)) for form in forms_of(call))
+        return [self._twin(native, form, function, at_return) for form, function in found if function]
 
-        Which of a form's two entry points the kernel uses does not show, so both get one.
-        """
-        return [
-            self._twin(native, form, Function(symbol), at_return)
-            for form in forms_of(call)
-            for prefix in self._prefixes
-            if (symbol := self._symbols.get(prefix + form.name)) and is_traceable(symbol, self._facts)
-        ]
+    def _entry_point(self, form: Form) -> Function | None:
+        prefixes = self._prefixes[1:] if form.name in _UNUSED_COMPAT_FORMS[self._facts.machine] else self._prefixes
+        symbol = next((self._symbols[each + form.name] for each in prefixes if each + form.name in self._symbols), None)
+        return Function(symbol) if symbol and is_traceable(symbol, self._facts) else None
 
     def _twin(self, native: Site, form: Form, function: Function, at_return: bool) -> Site:
         facts, machine = self._facts, self._facts.machine

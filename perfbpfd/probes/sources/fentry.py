@@ -11,6 +11,7 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.features import ENOTSUPP
 from perfbpfd.kernel.registers import CONVENTIONS
+from perfbpfd.probes.decoders.ksym import stack_in_trampoline
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Operand
 from perfbpfd.probes.language.layout import WORD
@@ -94,7 +95,7 @@ def _site(function: Function, facts: Facts) -> Site:
         (Exit(point(bpf.TRACE_FEXIT), _CALL_ID),),
         arguments=arguments,
         positional=tuple(arguments.values()),
-        terms={"ip": fixed(Value(UINT64, Builtin(Fact.FUNCTION_ADDRESS)))},
+        terms={"ip": fixed(Value(UINT64, Builtin(Fact.FUNCTION_ADDRESS))), "stack": stack_in_trampoline},
         retval=_context_word(position, result) if (result := in_one_register(signature.result)) else None,
         call_id=_CALL_ID,
         keeps_arguments=True,

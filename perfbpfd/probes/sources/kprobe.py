@@ -14,7 +14,7 @@ from perfbpfd.kernel import bpf
 from perfbpfd.kernel.multi_links import link_kprobes
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.kprobe_pmu import open_kprobe
-from perfbpfd.probes.decoders.ksym import stack
+from perfbpfd.probes.decoders.ksym import stack, stack_in_trampoline
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.nodes import Load, plus
 from perfbpfd.probes.language.types import UINT64, Signature
@@ -109,7 +109,7 @@ def _returning_by_fexit(site: Site, function: Function, signature: Signature, fa
     at_entry = stack_pointer_at_entry(signature, facts.machine)
     # Where the call returns to. On arm64, the trampoline has pushed that.
     returns_to = Load(plus(at_entry, 0 if CONVENTIONS[facts.machine].return_address else -WORD), WORD)
-    terms = {**_PAST_THE_ENTRY, "ip": fixed(Value(UINT64, returns_to))}
+    terms = {**_PAST_THE_ENTRY, "stack": stack_in_trampoline, "ip": fixed(Value(UINT64, returns_to))}
     exit_ = Exit(of_fexit.exits[0].point, fixed(Value(UINT64, at_entry)), terms, has_returned=True)
     return replace(site, exits=(exit_,), retval=of_fexit.retval, loses_returns=False)
 

@@ -88,9 +88,10 @@ class Expressions:
         self._cgroup_texts: dict[nodes.Node, Result] = {}
 
     def may_lack_task(self, node: nodes.Node) -> bool:
-        """Whether a value may fail because it is about the running task, in an interrupt."""
+        """Whether a value may fail because it is absent: the task in an interrupt, or a string past a vector's end."""
         saved = (nodes.SavedWord, nodes.SavedBytes) if self._saves_task_terms else ()
-        return any(isinstance(part, (nodes.OfTask, *saved)) and part.can_fail_itself for part in node.walk())
+        kinds = (nodes.OfTask, nodes.StringInVector, *saved)
+        return any(isinstance(part, kinds) and part.can_fail_itself for part in node.walk())
 
     def store(self, node: nodes.Node, place: str) -> Result:
         """Read a word or bytes into a field of the frame."""
@@ -140,6 +141,13 @@ class Expressions:
                 status = self.out.hoisted("task_status", f"NO_TASK_UNLESS_ZERO({self._in_interrupt(in_interrupt)})")
                 of_task = self.word(value)
                 return Result(of_task.code, (*of_task.statuses, status))
+            case nodes.NameEnding(address):
+                name = self.word(address)
+                return self._computed(f"NAME_ENDING({name.code})", name)
+            case nodes.StringInVector(vector, position):
+                start = self.word(vector)
+                status = self.out.variable(f"PEEK_STRING_IN_VECTOR({start.code}, {position})")
+                return Result(self.out.variable("word"), (*start.statuses, status))
             case nodes.InVector(vector, position):
                 start = self.word(vector)
                 status = self.out.variable(f"PEEK_IN_VECTOR({start.code}, {position})")

@@ -156,3 +156,26 @@ static __always_inline long spell_counted(struct spelling *work, u64 at, u64 len
     word = SETTLE(word); \
     SETTLE(status_); \
 })
+
+/* The same, but past the end the status says so. `word` can then still be read, so that no failed read hides that. */
+#define PEEK_STRING_IN_VECTOR(vector, position) ({ \
+    u64 outcome_ = PEEK_IN_VECTOR(vector, position), is_null_ = ~SIGN_OF(word | -word); \
+    OPAQUE(is_null_); \
+    word |= is_null_ & (vector); \
+    SETTLE(outcome_ | (is_null_ & NO_TASK)); \
+})
+
+/* The 8 bytes before the NUL of a name. In `nuls_`, the lowest bit that is set is the top bit of a word's first NUL,
+ * and the product has the position of that byte at its top. */
+#define NAME_ENDING(name) ({ \
+    u64 length_ = 0, nuls_; \
+    _Pragma("nounroll") for (;; length_ += 8) { \
+        read_kernel(&word, 8, (name) + length_); \
+        nuls_ = (word - 0x0101010101010101ULL) & ~word & 0x8080808080808080ULL; \
+        OPAQUE(length_); \
+        if (nuls_ || length_ >= 256) \
+            break; \
+    } \
+    length_ = SETTLE(length_) + (((nuls_ & -nuls_) >> 7) * 0x0001020304050607ULL >> 56); \
+    PLAIN_AT((name) + length_ - 8); \
+})
