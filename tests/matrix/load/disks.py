@@ -33,8 +33,15 @@ class Disks(contextlib.ExitStack):
     def loop(self, mebibytes=64):
         """A device with requests, a scheduler that merges them, and a write cache to flush."""
         image = self._folder / self._new_name()
-        device = Path(sh(f"truncate -s {mebibytes}M {image} && losetup --find --show {image}").strip())
-        self.callback(sh, f"losetup --detach {device} && rm {image}")
+        with image.open("wb") as file:
+            file.truncate(mebibytes << 20)
+        self.callback(image.unlink)
+        return self.loop_on(image)
+
+    def loop_on(self, path):
+        """The same, on top of a file or another device."""
+        device = Path(sh(f"losetup --find --show {path}").strip())
+        self.callback(sh, f"losetup --detach {device}")
         (block(device.name) / "queue/scheduler").write_text("mq-deadline")
         return device.name
 

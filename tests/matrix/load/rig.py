@@ -24,11 +24,14 @@ class Reading:
     metrics: Metrics
     high: dict
 
+    def growth_since(self, start):
+        return Growth(start.metrics, self.metrics)
+
     def since(self, start):
         """The daemon's growth, and the least and the most by which each counter can have grown meanwhile."""
         least = {name: max(count - start.high.get(name, 0), 0) for name, count in self.low.items()}
         most = {name: count - start.low.get(name, 0) for name, count in self.high.items()}
-        return Growth(start.metrics, self.metrics), {name: between(least.get(name, 0), most[name]) for name in most}
+        return self.growth_since(start), {name: between(least.get(name, 0), most[name]) for name in most}
 
 
 class Scraper:

@@ -52,20 +52,21 @@ def wakeups(rig):
 
 @load(*WAITS)
 def rivals(rig):
-    """Two units that never sleep share one CPU."""
+    """Two units that never sleep share one CPU. The rival's share is compared once both have started."""
     victim, rival = rig.unit("victim", cpus=LAST_CPU), rig.unit("rival", cpus=LAST_CPU)
-    _start(rival, stress_ng(f"{SPIN} 1"), threads=2)
-    _start(victim, stress_ng(f"{SPIN} 1"), threads=2)
+    unborn = rig.read()
+    for unit in (rival, victim):
+        _start(unit, stress_ng(f"{SPIN} 1"), threads=2)
+    time.sleep(1)
     victim.freeze()
-    rival.freeze()
-    start, delay_at_start = rig.growth(), counters.run_delay(victim)
-    yield from _wait_rows(start, "preemption_wait", victim)
-    rival.thaw()
+    started, delay_at_start = rig.read(), counters.run_delay(victim)
     victim.thaw()
-    time.sleep(4)
+    time.sleep(8)
     victim.freeze()
     rival.freeze()
-    ours, delay = rig.growth(), counters.run_delay(victim) - delay_at_start
+    ended = rig.read()
+    yield from _wait_rows(ended.growth_since(unborn), "preemption_wait", victim)
+    ours, delay = ended.growth_since(started), counters.run_delay(victim) - delay_at_start
     taken = ours.value("preemption_wait_taken_seconds_total", unit=victim.name, by_unit=rival.name)
     yield ours.row(
         "preemption_wait",

@@ -54,10 +54,12 @@ def devices(rig):
 @load("block_io_duration")
 def flushes(rig):
     """For each sync, diskstats counts a write with no data as well as the flush. No driver sees that write."""
-    device, unit = rig.disks.loop(), rig.unit("fio")
+    slow = rig.disks.mapped()
+    device, unit = rig.disks.loop_on(f"/dev/{slow}"), rig.unit("fio")
+    rig.disks.slow_down(slow, 5)
     rig.growth()
     before = counters.diskstats(device)
-    [report] = fio(rig.folder, (unit, f"filename=/dev/{device} direct=1 rw=randwrite size=8M fsync=2"))
+    [report] = fio(rig.folder, (unit, f"filename=/dev/{device} direct=1 rw=randwrite size=800k fsync=2"))
     ours, after = rig.growth(), counters.diskstats(device)
     requests, times = (difference(before[name], after[name]) for name in ("requests", "seconds"))
     shown = ours.by("block_io_duration_seconds_count", "operation", device=device)
