@@ -216,7 +216,8 @@ def silent_name_server(rig):
 
 @load("name_lookup_duration")
 def lookups(rig):
-    units = {kind: rig.unit(kind) for kind in programs.KINDS}
+    """A 32-bit library cannot be probed."""
+    units = {kind: rig.unit(kind) for kind in ("64-bit", "musl")}
     made = {kind: own_calls(unit, kind, "lookups", 20)[0] for kind, unit in units.items()}
     ours = rig.growth()
     for kind, unit in units.items():
