@@ -85,7 +85,7 @@ def failed_calls(rig):
 @load("futex_wait")
 def futexes(rig):
     units = {kind: rig.unit(kind, cpus=FIRST_CPU) for kind in programs.KINDS}
-    made = {kind: own_calls(unit, kind, "futexes", 2) for kind, unit in units.items()}
+    made = {kind: own_calls(unit, kind, "futexes", 4) for kind, unit in units.items()}
     ours = rig.growth()
     for kind, (calls, waited) in made.items():
         count, total = (ours.value(f"futex_wait_seconds_{part}", unit=units[kind].name) for part in ("count", "sum"))
@@ -98,7 +98,7 @@ def futexes(rig):
 @load("lock_wait")
 def locks(rig):
     """Each contended lock is taken after one wait. Waits on a condition variable or a semaphore must not count."""
-    rounds = {"mutexes": 3, "rwlocks": 1, "idling": 3}
+    rounds = {"mutexes": 6, "rwlocks": 2, "idling": 3}
     units = {
         (kind, step): rig.unit(f"{kind}-{step}", profiled=True, cpus=FIRST_CPU)
         for kind in programs.KINDS

@@ -21,7 +21,7 @@ WAITING = {
 # Without force_async, Linux 7.3 submits io_uring's I/O twice here: the slow device refuses what must not wait.
 SUBMITTING = {
     "libaio": "ioengine=libaio direct=1 iodepth=32",
-    "io_uring": "ioengine=io_uring direct=1 iodepth=32 force_async=1",
+    "io_uring": "ioengine=io_uring direct=1 iodepth=4 force_async=1",
 }
 
 
