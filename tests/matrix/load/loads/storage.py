@@ -7,7 +7,7 @@ from tests.matrix.load.growth import difference
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import fio, fio_seconds
-from tests.matrix.load.units import FIRST_CPU
+from tests.matrix.load.units import LAST_CPU
 from tests.support.daemon import sh, wait_for
 
 DISKSTATS = "/proc/diskstats"
@@ -94,11 +94,14 @@ def writeback(rig):
 
 @load("slow_syscalls", "off_cpu")
 def slow_disk(rig):
-    """Each of fio's reads waits for a slow device."""
+    """Each of fio's reads waits for a slow device.
+
+    On the daemon's CPU, fio would preempt the daemon inside the program for system calls, and so be skipped itself.
+    """
     device = rig.disks.mapped()
     rig.disks.slow_down(device, 100)
-    reader, sleeper = (rig.unit(name, profiled=True, cpus=FIRST_CPU) for name in ("reader", "sleeper"))
-    [report] = fio(rig.folder, (reader, f"filename=/dev/{device} direct=1 rw=randread number_ios=20"))
+    reader, sleeper = (rig.unit(name, profiled=True, cpus=LAST_CPU) for name in ("reader", "sleeper"))
+    [report] = fio(rig.folder, (reader, f"filename=/dev/{device} direct=1 rw=randread number_ios=40"))
     sleeper.start("dd", f"if=/dev/{device}", "of=/dev/null", "iflag=direct", "bs=4k")
     wait_for(sleeper.threads, "dd to start")
     time.sleep(3)
