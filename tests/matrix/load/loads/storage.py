@@ -7,7 +7,7 @@ from tests.matrix.load.growth import difference
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import fio, fio_seconds
-from tests.matrix.load.units import FIRST_CPU
+from tests.matrix.load.units import LAST_CPU
 from tests.support.daemon import sh, wait_for
 
 DISKSTATS = "/proc/diskstats"
@@ -54,10 +54,12 @@ def devices(rig):
 @load("block_io_duration")
 def flushes(rig):
     """For each sync, diskstats counts a write with no data as well as the flush. No driver sees that write."""
-    device, unit = rig.disks.loop(), rig.unit("fio")
+    slow = rig.disks.mapped()
+    device, unit = rig.disks.loop_on(f"/dev/{slow}"), rig.unit("fio")
+    rig.disks.slow_down(slow, 5)
     rig.growth()
     before = counters.diskstats(device)
-    [report] = fio(rig.folder, (unit, f"filename=/dev/{device} direct=1 rw=randwrite size=8M fsync=2"))
+    [report] = fio(rig.folder, (unit, f"filename=/dev/{device} direct=1 rw=randwrite size=800k fsync=2"))
     ours, after = rig.growth(), counters.diskstats(device)
     requests, times = (difference(before[name], after[name]) for name in ("requests", "seconds"))
     shown = ours.by("block_io_duration_seconds_count", "operation", device=device)
@@ -92,11 +94,14 @@ def writeback(rig):
 
 @load("slow_syscalls", "off_cpu")
 def slow_disk(rig):
-    """Each of fio's reads waits for a slow device."""
+    """Each of fio's reads waits for a slow device.
+
+    On the daemon's CPU, fio would preempt the daemon inside the program for system calls, and so be skipped itself.
+    """
     device = rig.disks.mapped()
     rig.disks.slow_down(device, 100)
-    reader, sleeper = (rig.unit(name, profiled=True, cpus=FIRST_CPU) for name in ("reader", "sleeper"))
-    [report] = fio(rig.folder, (reader, f"filename=/dev/{device} direct=1 rw=randread number_ios=20"))
+    reader, sleeper = (rig.unit(name, profiled=True, cpus=LAST_CPU) for name in ("reader", "sleeper"))
+    [report] = fio(rig.folder, (reader, f"filename=/dev/{device} direct=1 rw=randread number_ios=40"))
     sleeper.start("dd", f"if=/dev/{device}", "of=/dev/null", "iflag=direct", "bs=4k")
     wait_for(sleeper.threads, "dd to start")
     time.sleep(3)
