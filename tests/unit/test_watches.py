@@ -12,9 +12,9 @@ CPUS = 6
     ("probe", "watches"),
     [
         ({"fentry": "vfs_write"}, None),
-        ({"fentry": ["vfs_write", "vfs_read"], "latency": None}, Watches(2, 2 * CPUS)),
+        ({"fentry": ["vfs_write", "do_mmap"], "latency": None}, Watches(2, 2 * CPUS)),
         ({"fentry": "vfs_write", "filter": "retval > 0"}, Watches(1, 2 * CPUS)),
-        ({"fentry": "vfs_write", "latency": {"until": {"fentry": ["vfs_read", "do_mmap"]}}}, Watches(1, 3 * CPUS)),
+        ({"fentry": "vfs_write", "latency": {"until": {"fentry": ["ksys_dup3", "do_mmap"]}}}, Watches(1, 3 * CPUS)),
         ({"fentry": "vfs_write", "latency": {"after_skip": "record"}}, None),
     ],
 )
