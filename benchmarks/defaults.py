@@ -29,8 +29,8 @@ def measure(folder: Path) -> Iterator[Row]:
     options = ("--kernel", tools.NEWER_KERNEL, "--systemd", "--host-compiler", "--icount")
     tools.in_guest("defaults", folder / "figures.json", *options)
     figures = json.loads((folder / "figures.json").read_text())
-    yield Row("memory, the defaults with their maps, in a guest", "MB", {"perfbpfd": figures["memory"]}, "130", 130)
-    yield Row("memory, the defaults' resident sets, in a guest", "MB", {"perfbpfd": figures["resident"]})
+    yield Row("the defaults with their maps, in a guest", "MB", {"perfbpfd": figures["memory"]}, "130", 130)
+    yield Row("the defaults' resident sets, in a guest", "MB", {"perfbpfd": figures["resident"]})
     yield Row("idle, the defaults, in a guest", "% of a core", {"perfbpfd": figures["idle"]}, "0.5", 0.5)
 
 
