@@ -50,7 +50,7 @@ def _file_system_rows(rig, kind):
     units, slow = {way: rig.unit(way) for way in WAITING}, rig.unit("slow", cpus=FIRST_CPU)
     units |= {way: rig.unit(way, cpus=FIRST_CPU) for way in SUBMITTING}
     reports = fio(rig.folder, *((units[way], f"{file} io_size=800k {options}") for way, options in WAITING.items()))
-    rig.disks.slow_down(device)
+    rig.disks.slow_down(device, 150)
     jobs = [(units[way], f"{file} io_size=400k {options}") for way, options in SUBMITTING.items()]
     *more_reports, timed = fio(rig.folder, *jobs, (slow, f"{file} io_size=64k direct=1 fsync=2"))
     rig.disks.slow_down(device, 0)

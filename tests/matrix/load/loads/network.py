@@ -13,6 +13,8 @@ from tests.support.daemon import wait_for
 
 HOSTS = {"IPv4": "127.0.0.1", "IPv6": "::1", "MPTCP": "127.0.0.1"}
 IPERF_PORT = 5201
+# What each client of slow_talks sends.
+MESSAGE_BYTES = 5000
 OWN = "the program"
 
 
@@ -163,8 +165,7 @@ def slow_link(rig):
     for network in networks.values():
         network.run("tc", "qdisc", "add", "dev", "lo", "root", "netem", "delay", "100ms")
     seen = {protocol: own_sockets(unit, "slow_talks", protocol) for protocol, unit in units.items()}
-    _final_counters(networks)
-    ours = rig.growth()
+    counted, ours = _final_counters(networks), rig.growth()
 
     def time_row(probe, figure, metric, protocol, source=OWN, **labels):
         total, true = ours.value(f"{metric}_seconds_sum", unit=units[protocol].name, **labels), seen[protocol][figure]
@@ -174,8 +175,17 @@ def slow_link(rig):
         yield time_row("tcp_connect_duration", "connect", "tcp_connect_duration", protocol)
         yield time_row("tcp_accept_wait", "accept", "tcp_accept_wait", protocol)
         shown = {way: ours.value(f"tcp_connections_{way}_bytes_total", unit=unit.name) for way in ("sent", "received")}
-        true = dict.fromkeys(shown, seen[protocol]["bytes"])
-        yield ours.row("tcp_connections", f"bytes when closed, {protocol}", shown, true, OWN, most_per_hit=5000)
+        # Multipath TCP may send a message again by itself, and to its subflow that is new data.
+        again = counted[protocol]["MPTcpExtMPTCPRetrans"]
+        true = dict.fromkeys(shown, seen[protocol]["bytes"] + again * MESSAGE_BYTES)
+        yield ours.row(
+            "tcp_connections",
+            f"bytes when closed, {protocol}",
+            shown,
+            true,
+            f"{OWN}, and {again} MPTCPRetrans",
+            most_per_hit=MESSAGE_BYTES,
+        )
     # Multipath TCP closes its subflows some time after the program has seen the end.
     yield time_row("tcp_connections", "life", "tcp_connections_life", "IPv6", side="client")
     yield time_row("tcp_connections", "round trip", "tcp_connections_round_trip", "IPv6", "TCP_INFO", side="client")
