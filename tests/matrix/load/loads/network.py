@@ -54,7 +54,7 @@ def lossy_link(rig):
     rig.growth()
     for protocol, network in networks.items():
         server, client = _start_iperf_server(network, units[protocol], protocol)
-        network.run("sh", "-c", "ip link set lo mtu 1500 && tc qdisc add dev lo root netem loss 3%")
+        network.run("sh", "-c", "ip link set lo mtu 1500 gso_max_size 8000 && tc qdisc add dev lo root netem loss 3%")
         units[protocol].run(*client, "--bytes", "4M", "--parallel", 2)
         server.wait()
         network.wait_until_closed()

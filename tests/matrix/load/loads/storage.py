@@ -94,10 +94,7 @@ def writeback(rig):
 
 @load("slow_syscalls", "off_cpu")
 def slow_disk(rig):
-    """Each of fio's reads waits for a slow device.
-
-    On the daemon's CPU, fio would preempt the daemon inside the program for system calls, and so be skipped itself.
-    """
+    """Each of fio's reads waits for a slow device. It keeps off the daemon's CPU, where it would cause skips."""
     device = rig.disks.mapped()
     rig.disks.slow_down(device, 100)
     reader, sleeper = (rig.unit(name, profiled=True, cpus=LAST_CPU) for name in ("reader", "sleeper"))
