@@ -21,8 +21,12 @@ from tests.support.workloads import has_breakpoint
 PORT = 19435
 PASSWORD = secrets.token_hex().encode()
 WITH_PASSWORD = {"Authorization": b"Basic " + base64.b64encode(b"prometheus:" + PASSWORD)}
-PROBES = """
+# An emulated processor cannot read the kubelet's and the runtime's large binaries within the unwinder's time limit.
+ONLY_THE_WORKLOAD = """
 probes:
+  cpu_profile: {filter: comm == target}
+"""
+PROBES = """\
   renames: {syscall: prctl, filter: comm == target, labels: [namespace, pod, container]}
   in_jobs: {syscall: prctl, filter: 'comm == target, namespace == jobs', labels: [cgroup]}
   calls: {uprobe: "/target:call", labels: [pod], profile: [user]}
@@ -94,7 +98,7 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
     template, shipped = accepted["daemonset"]["spec"]["template"]["spec"], accepted["configmap"]["data"]
     [archive] = (ROOT / "dist").glob(f"perfbpfd_{__version__}_*.oci.tar")
     images = {template["containers"][0]["image"]: archive, WORKLOAD_IMAGE: WORKLOAD_ARCHIVE}
-    config_map = Volume(tmp_path / "config", "perfbpfd.yaml", shipped["perfbpfd.yaml"])
+    config_map = Volume(tmp_path / "config", "perfbpfd.yaml", shipped["perfbpfd.yaml"] + ONLY_THE_WORKLOAD)
     hashed = bcrypt.hashpw(PASSWORD, bcrypt.gensalt(4)).decode()
     secret = Volume(tmp_path / "secret", "web.yml", f"basic_auth_users: {{prometheus: '{hashed}'}}")
     # Logs are found by a pod's name, and those of the other driver's pods may still be there.
@@ -113,7 +117,7 @@ def test_two_pods_are_counted_exactly_under_their_names(driver, tmp_path):
         paths = ("/-/healthy", "/metrics", "/", "/profile/calls")
         assert [get(PORT, path).status for path in paths] == [200, 401, 401, 401]
         assert set(scrape().by("probe_up", "probe").values()) == {1}, node.output(agent)
-        config_map.publish(shipped["perfbpfd.yaml"] + PROBES)
+        config_map.publish(shipped["perfbpfd.yaml"] + ONLY_THE_WORKLOAD + PROBES)
         node.wait_for("the reload", lambda: "reloaded: " in node.output(agent))
 
         steps = ["join", "/gates/first", "count", 900, "join", "/gates/second", "nap", 4 * 10**9]
