@@ -17,10 +17,8 @@ from perfbpfd.probes.language.nodes import (
     KernfsNode,
     LoadString,
     Node,
-    OfTask,
     PodText,
     SavedBytes,
-    StringInVector,
     Unambiguous,
     UserStack,
     Word,
@@ -111,8 +109,8 @@ class Subject:
 
     node: Node
     tests: tuple[Test, ...]
-    # Whether it passes if it is about the running task, and there is none: only `!=` and `!~` hold for nothing.
-    passes_without_task: bool = False
+    # Only `!=` and `!~` hold for a value that is absent.
+    passes_if_absent: bool = False
 
 
 # A clause holds when any test on any of its subjects does.
@@ -320,8 +318,9 @@ class CheckedProbe:
         return any(isinstance(part, Unambiguous) for part in self.parts())
 
     @property
-    def may_lack_task(self) -> bool:
-        return any(isinstance(part, OfTask | StringInVector) for part in self.parts())
+    def saves_absent_values(self) -> bool:
+        """Whether its start may save a value that is absent."""
+        return self.start is not None and any(saved.node.may_be_absent for saved in self.start.saved)
 
     @property
     def compares_pods(self) -> bool:

@@ -70,49 +70,55 @@ def _gated(length: int | None, gate: Gate, verdict: int) -> tuple[bytes, bytes]:
     return load + skip + leave, b""
 
 
+def _only_if(jump: Opcode, constant: int, *steps: bytes) -> bytes:
+    """What to put before a program so that it runs only if `jump` is taken on the result of the steps and `constant`.
+
+    The steps may call helpers, which overwrite the register that holds the context.
+    """
+    leave = _returning(0)
+    return (
+        instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
+        + b"".join(steps)
+        + instruction(jump, _RESULT_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=constant)
+        + leave
+        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    )
+
+
 def _only_for(pid: int) -> bytes:
     """What to put before a program so that it runs in one process only.
 
     The kernel itself runs a return probe's program in any process that has the breakpoint, and tells
     processes apart by their memory, which a child of vfork shares.
     """
-    leave = _returning(0)
-    return (
-        instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
-        + instruction(Opcode.CALL, constant=Helper.PID_AND_TID)
-        + instruction(Opcode.MOVE, _SPARE_REGISTER, constant=32)
-        + instruction(Opcode.SHIFT_RIGHT, _RESULT_REGISTER, _SPARE_REGISTER)
-        + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, offset=len(leave) // INSTRUCTION_SIZE, constant=pid)
-        + leave
-        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    return _only_if(
+        Opcode.JUMP_IF_EQUAL,
+        pid,
+        instruction(Opcode.CALL, constant=Helper.PID_AND_TID),
+        instruction(Opcode.MOVE, _SPARE_REGISTER, constant=32),
+        instruction(Opcode.SHIFT_RIGHT, _RESULT_REGISTER, _SPARE_REGISTER),
     )
 
 
 def _only_with_task_bit(offset: int, bit: int) -> bytes:
     """What to put before a program so that it runs only if this bit is set in the running task."""
-    leave = _returning(0)
-    return (
-        instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
-        + instruction(Opcode.CALL, constant=Helper.TYPED_TASK)
-        + instruction(Opcode.LOAD_32, _RESULT_REGISTER, _RESULT_REGISTER, offset)
-        + instruction(Opcode.JUMP_IF_ANY_BIT, _RESULT_REGISTER, 0, len(leave) // INSTRUCTION_SIZE, 1 << bit)
-        + leave
-        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    return _only_if(
+        Opcode.JUMP_IF_ANY_BIT,
+        1 << bit,
+        instruction(Opcode.CALL, constant=Helper.TYPED_TASK),
+        instruction(Opcode.LOAD_32, _RESULT_REGISTER, _RESULT_REGISTER, offset),
     )
 
 
 def _only_with_selector(offset: int, number: int) -> bytes:
     """What to put before a program so that it runs only if one of the task's registers has this 16-bit number."""
-    leave = _returning(0)
-    return (
-        instruction(Opcode.COPY, _SAVED_REGISTER, _CONTEXT_REGISTER)
-        + instruction(Opcode.CALL, constant=Helper.TYPED_TASK)
-        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _RESULT_REGISTER)
-        + instruction(Opcode.CALL, constant=Helper.USER_REGISTERS)
-        + instruction(Opcode.LOAD_16, _RESULT_REGISTER, _RESULT_REGISTER, offset)
-        + instruction(Opcode.JUMP_IF_EQUAL, _RESULT_REGISTER, 0, len(leave) // INSTRUCTION_SIZE, number)
-        + leave
-        + instruction(Opcode.COPY, _CONTEXT_REGISTER, _SAVED_REGISTER)
+    return _only_if(
+        Opcode.JUMP_IF_EQUAL,
+        number,
+        instruction(Opcode.CALL, constant=Helper.TYPED_TASK),
+        instruction(Opcode.COPY, _CONTEXT_REGISTER, _RESULT_REGISTER),
+        instruction(Opcode.CALL, constant=Helper.USER_REGISTERS),
+        instruction(Opcode.LOAD_16, _RESULT_REGISTER, _RESULT_REGISTER, offset),
     )
 
 

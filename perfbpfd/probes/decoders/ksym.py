@@ -50,8 +50,12 @@ class Stack(Printer):
     topic = Topic.SYMBOLS
 
     def show(self, raw: bytes, names: Names) -> Shown:
-        frames = itertools.takewhile(lambda address: address != 0, memoryview(raw).cast("Q"))
-        return [_name(address, names) for address in frames]
+        addresses = itertools.takewhile(lambda address: address != 0, memoryview(raw).cast("Q"))
+        return self.without_machinery([_name(address, names) for address in addresses])
+
+    def without_machinery(self, frames: list[str]) -> list[str]:
+        """The frames from the hook on. A stack that was walked from the hook's registers has no others."""
+        return frames
 
 
 @frozen
@@ -60,9 +64,7 @@ class TaskStack(Stack):
 
     kind = "task_stack"
 
-    def show(self, raw: bytes, names: Names) -> Shown:
-        frames = super().show(raw, names)
-        assert isinstance(frames, list)
+    def without_machinery(self, frames: list[str]) -> list[str]:
         return frames[frames.index(_CALLER_OF_PROGRAMS) + 1 :] if _CALLER_OF_PROGRAMS in frames else frames
 
 
@@ -72,9 +74,7 @@ class TrampolineStack(Stack):
 
     kind = "trampoline_stack"
 
-    def show(self, raw: bytes, names: Names) -> Shown:
-        frames = super().show(raw, names)
-        assert isinstance(frames, list)
+    def without_machinery(self, frames: list[str]) -> list[str]:
         return list(itertools.dropwhile(_MACHINERY.fullmatch, frames))
 
 

@@ -175,12 +175,18 @@ def _cgroup_of_socket(holder: Struct, value: Value) -> Value:
     charged = member(member(memcg, "css"), "cgroup")
     suffix = nodes.shift_right(nodes.NameEnding(member(member(opener, "kn"), "name").word), 8)
     is_socket_unit = nodes.equals(suffix, int.from_bytes(b".socket", "little"))
+    is_charged = memcg.word
+    is_charged_to_another = Operation(Operator.XOR, charged.word, opener.word)
+    is_charged_below_a_slice = Operation(Operator.LESS, nodes.Literal(1), member(charged, "level").word)
+    is_in_unified_hierarchy = nodes.equals(member(member(charged, "root"), "hierarchy_id").word, 0)
+    is_opened_by_systemd = Operation(Operator.OR, is_socket_unit, nodes.equals(member(opener, "level").word, 1))
+    # Each is read only if those before it hold.
     conditions = (
-        memcg.word,
-        Operation(Operator.XOR, charged.word, opener.word),
-        Operation(Operator.LESS, nodes.Literal(1), member(charged, "level").word),
-        nodes.equals(member(member(charged, "root"), "hierarchy_id").word, 0),
-        Operation(Operator.OR, is_socket_unit, nodes.equals(member(opener, "level").word, 1)),
+        is_charged,
+        is_charged_to_another,
+        is_charged_below_a_slice,
+        is_in_unified_hierarchy,
+        is_opened_by_systemd,
     )
     owner = charged.word
     for condition in reversed(conditions):

@@ -28,6 +28,11 @@ class Node:
         return any(node.can_fail_itself for node in self.walk())
 
     @property
+    def may_be_absent(self) -> bool:
+        """Whether there may be nothing to read: no task in an interrupt, or no string past a vector's end."""
+        return any(isinstance(node, OfTask | StringInVector) for node in self.walk())
+
+    @property
     def names_cgroups(self) -> bool:
         """Whether it needs the probe's map of cgroup names."""
         return any(isinstance(node, KernfsNode) for node in self.walk())

@@ -66,7 +66,7 @@ def emit_columns(reader: Expressions, record: RecordLayout, columns: Sequence[tr
                     out.add(f"{place} = {value.code};")
                 else:
                     value = reader.store(column.node, place)
-                if reader.may_lack_task(column.node):
+                if reader.may_be_absent(column.node):
                     # Otherwise each bystander would take a key of its own.
                     out.add(f"KEEP_BITS(&{place}, sizeof({place}), ~SIGN_OF({value.fault}));")
                 if column.fold:

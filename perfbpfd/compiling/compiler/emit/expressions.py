@@ -70,28 +70,26 @@ class Expressions:
         saved: Sequence[SavedFields],
         rooms: Mapping[nodes.Node, str],
         entries: Mapping[nodes.Node, int],
-        saves_task_terms: bool = False,
+        saved_may_be_absent: bool = False,
     ) -> None:
         """`saved` says where the values that the start saved are in `F->call`.
 
         For the nodes that have them, `rooms` are their fields in the frame and `entries` their places in the table.
-        With `saves_task_terms`, a saved value may be a term that has failed in an interrupt.
         """
         self._rooms = rooms
         self._entries = entries
         self.out = out
         self._saved = saved
-        self._saves_task_terms = saves_task_terms
+        self._saved_may_be_absent = saved_may_be_absent
         # The values of the enclosing Let nodes, the innermost last.
         self._bound: list[Result] = []
         # The texts of cgroups that every run of the program has found by now.
         self._cgroup_texts: dict[nodes.Node, Result] = {}
 
-    def may_lack_task(self, node: nodes.Node) -> bool:
-        """Whether a value may fail because it is absent: the task in an interrupt, or a string past a vector's end."""
-        saved = (nodes.SavedWord, nodes.SavedBytes) if self._saves_task_terms else ()
-        kinds = (nodes.OfTask, nodes.StringInVector, *saved)
-        return any(isinstance(part, kinds) and part.can_fail_itself for part in node.walk())
+    def may_be_absent(self, node: nodes.Node) -> bool:
+        """Whether a value may be absent, here or when the start saved a part of it."""
+        saved_parts = (part for part in node.walk() if isinstance(part, nodes.SavedWord | nodes.SavedBytes))
+        return node.may_be_absent or (self._saved_may_be_absent and any(part.can_fail_itself for part in saved_parts))
 
     def store(self, node: nodes.Node, place: str) -> Result:
         """Read a word or bytes into a field of the frame."""
@@ -138,19 +136,16 @@ class Expressions:
             case nodes.InInterrupt():
                 return Result(self._in_interrupt(node))
             case nodes.OfTask(in_interrupt, value):
-                status = self.out.hoisted("task_status", f"NO_TASK_UNLESS_ZERO({self._in_interrupt(in_interrupt)})")
+                status = self.out.hoisted("task_status", f"ABSENT_UNLESS_ZERO({self._in_interrupt(in_interrupt)})")
                 of_task = self.word(value)
                 return Result(of_task.code, (*of_task.statuses, status))
             case nodes.NameEnding(address):
                 name = self.word(address)
                 return self._computed(f"NAME_ENDING({name.code})", name)
-            case nodes.StringInVector(vector, position):
-                start = self.word(vector)
-                status = self.out.variable(f"PEEK_STRING_IN_VECTOR({start.code}, {position})")
-                return Result(self.out.variable("word"), (*start.statuses, status))
             case nodes.InVector(vector, position):
                 start = self.word(vector)
-                status = self.out.variable(f"PEEK_IN_VECTOR({start.code}, {position})")
+                peek = "PEEK_STRING_IN_VECTOR" if isinstance(node, nodes.StringInVector) else "PEEK_IN_VECTOR"
+                status = self.out.variable(f"{peek}({start.code}, {position})")
                 return Result(self.out.variable("word"), (*start.statuses, status))
             case nodes.Load(address, size):
                 return self._load(self.word(address), size)

@@ -27,10 +27,10 @@ def _subject(reader: Expressions, subject: tree.Subject, entries: Iterator[int],
             out.add(f"if ({outcome.holds}) goto {passed};")
             if outcome.status:
                 _add_fault(out, faults, outcome.status)
-    if reader.may_lack_task(node):
-        if subject.passes_without_task:
-            out.add(f"if (LACKS_TASK({value.fault})) goto {passed};")
-        _add_fault(out, faults, f"(LACKS_TASK({value.fault}) ? 0 : {value.fault})")
+    if reader.may_be_absent(node):
+        if subject.passes_if_absent:
+            out.add(f"if (IS_ABSENT({value.fault})) goto {passed};")
+        _add_fault(out, faults, f"(IS_ABSENT({value.fault}) ? 0 : {value.fault})")
     elif value.statuses:
         _add_fault(out, faults, value.fault)
 

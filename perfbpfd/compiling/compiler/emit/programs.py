@@ -112,7 +112,7 @@ class Programs:
         out = Writer()
         saved = shared.calls.saved if shared.calls else ()
         rooms = self._layout.recording_frame.rooms
-        reader = Expressions(out, saved, rooms, shared.table.node_entries, self._probe.may_lack_task)
+        reader = Expressions(out, saved, rooms, shared.table.node_entries, self._probe.saves_absent_values)
         if start and shared.calls:
             if hook.uses_latency:
                 out.hoisted("ended", "now()")

@@ -12,7 +12,8 @@ enum { IN_SOFTIRQ = 0x100 };
     (count_ & IN_SOFTIRQ) | (HARDIRQS(count_, shift) - (count_ >> ((shift) + 4) & 1)); \
 })
 
-/* The status of a term of the running task, in an interrupt. A failed read beside it hides it. */
-#define NO_TASK (NO_RESULT | NO_RESULT >> 5)
-#define NO_TASK_UNLESS_ZERO(number) (SIGN_OF(-(number)) & NO_TASK)
-#define LACKS_TASK(status) ((u64)(status) >> 58 == NO_TASK >> 58)
+/* The status of a value that is absent, such as a term of the running task in an interrupt. A failed read beside it
+ * hides it. */
+#define ABSENT (NO_RESULT | NO_RESULT >> 5)
+#define ABSENT_UNLESS_ZERO(number) (SIGN_OF(-(number)) & ABSENT)
+#define IS_ABSENT(status) ((u64)(status) >> 58 == ABSENT >> 58)

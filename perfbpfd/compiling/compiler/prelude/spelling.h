@@ -162,7 +162,7 @@ static __always_inline long spell_counted(struct spelling *work, u64 at, u64 len
     u64 outcome_ = PEEK_IN_VECTOR(vector, position), is_null_ = ~SIGN_OF(word | -word); \
     OPAQUE(is_null_); \
     word |= is_null_ & (vector); \
-    SETTLE(outcome_ | (is_null_ & NO_TASK)); \
+    SETTLE(outcome_ | (is_null_ & ABSENT)); \
 })
 
 /* The 8 bytes before the NUL of a name. In `nuls_`, the lowest bit that is set is the top bit of a word's first NUL,
