@@ -7,9 +7,10 @@ import pytest
 
 from tests.support import postgres
 from tests.support.daemon import Daemon, get, sh, wait_for
+from tests.support.kernel import programs
 from tests.support.prometheus import Prometheus
 from tests.support.stage import Stage
-from tests.support.workloads import build, has_breakpoint, paused
+from tests.support.workloads import MACHINE, build, has_breakpoint, paused
 
 pytestmark = pytest.mark.one_kernel(2)
 # Prometheus wraps one of these two closures around each of its handlers, to time them.
@@ -33,6 +34,11 @@ probes:
 """
 
 
+def uprobe_programs():
+    """How many are loaded. Each process that `only` follows has its own."""
+    return sum(program["type"] == "kprobe" for program in programs().values())
+
+
 @pytest.fixture(scope="module")
 def stage(tmp_path_factory):
     with Stage(tmp_path_factory.mktemp("stage")) as stage:
@@ -43,7 +49,7 @@ def stage(tmp_path_factory):
 def daemon(stage, tmp_path_factory):
     with Daemon(tmp_path_factory.mktemp("real"), CONFIG) as running:
         assert "ready: 7 of 7" in running.log, running.log
-        running.programs_at_start = running.descriptors().count("anon_inode:bpf-prog")
+        running.programs_at_start = uprobe_programs()
         yield running
 
 
@@ -97,20 +103,21 @@ def test_only_follows_the_processes_of_a_unit(daemon, stage):
         return paused("sh", "-c", script)
 
     def has_hooks(count):
-        return lambda: daemon.descriptors().count("anon_inode:bpf-prog") == daemon.programs_at_start + count
+        return lambda: uprobe_programs() == daemon.programs_at_start + count
 
     with in_unit("chosen", "first"), in_unit("chosen", "second"), in_unit("beside", "third"):
-        wait_for(has_hooks(2 * 2 + 3 * 2), daemon.descriptors)
+        wait_for(has_hooks(2 * 2 + 3 * 2), programs)
         with paused(build("target"), "name", "outside", "wait", "count", 5) as outside:
             assert not has_breakpoint(outside)
     metrics = daemon.scrape()
     assert metrics.by("in_unit_seconds_count", "comm") == {"first": 5, "second": 5}
     assert metrics.by("in_cgroup_total", "comm") == {"first": 5, "second": 5, "third": 5}
     assert metrics.value("probe_unmatched_ends_total", probe="in_unit") == 0
-    wait_for(has_hooks(0), daemon.descriptors)
+    wait_for(has_hooks(0), programs)
 
 
 def test_only_limits_a_hook_in_the_kernel(daemon, stage):
     for unit in ("asker", "asker.service.other"):
         stage.ask(unit, "calls_of_32_bits", 1)
-    assert daemon.scrape().value("in_kernel_total") == 2
+    # Two calls of 64 bits, and one of 32 where a program can make that.
+    assert daemon.scrape().value("in_kernel_total") == 2 + (MACHINE == "x86_64")

@@ -133,8 +133,11 @@ def test_no_count_is_lost_over_restarts_crashes_and_reloads(service, work):
     assert missed == ([missed[0], missed[0] + 2] if Facts().counts_skipped_hits else [None, None])
     run(work, "name", "returned", "cpu", 0, "getppid", 10, "cpu", 1, "getppid", 10)
     assert service.wait().books("noted")["events_delivered"] == books["events_delivered"] + 20
-    # Only the sweeper and the reader of kprobes' skips are loaded anew; every attached program is the first daemon's.
-    assert len(set(attached) - set(tracing_programs())) == 1 + Facts().counts_skipped_hits
+    # Only the daemon's own helpers are loaded anew; every attached program is the first daemon's.
+    # Which maps have a program to walk or to edit them depends on what the daemon has had to do so far.
+    gone = sorted(attached[number] for number in attached.keys() - tracing_programs())
+    helpers = [name for name in gone if name not in ("pb_walker", "pb_editor")]
+    assert helpers == ["pb_reader"] * Facts().counts_skipped_hits + ["pb_sweeper"]
     # The probe that waited for its module all the while has kept its totals too.
     with dummy_interface(service):
         assert service.wait().value("frames_total") == first.value("frames_total") >= 10

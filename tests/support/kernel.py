@@ -22,8 +22,12 @@ def programs():
 
 
 def tracing_programs():
-    """Without those that systemd puts on cgroups."""
-    return sorted(number for number, program in programs().items() if not program["type"].startswith(("cgroup", "lsm")))
+    """Their names by their ids, without those that systemd puts on cgroups."""
+    return {
+        number: program.get("name", "")
+        for number, program in programs().items()
+        if not program["type"].startswith(("cgroup", "lsm"))
+    }
 
 
 @contextlib.contextmanager
