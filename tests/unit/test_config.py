@@ -205,7 +205,7 @@ def test_owner_labels_take_the_place_of_unit_in_every_bundled_probe():
     }
     [_, taken] = load_text("owner_labels: [pod]\ninclude: [preemption_wait]").probes[0].metrics
     assert [(label.name, str(label.value)) for label in taken.labels] == [
-        ("by_pod", "(pod(args.next) if args.prev.se.cfs_rq.throttle_count == 0 else pod(args.prev))")
+        ("by_pod", "(pod(args.next) if throttled(args.prev) == 0 else pod(args.prev))")
     ]
     assert ("pod", "pod(args.sk)") in labels("owner_labels: pod")["tcp_retransmits"]
     [own] = load_text("owner_labels: [pod]\ninclude: [forks]\nprobes: {forks: {labels: [unit]}}").probes

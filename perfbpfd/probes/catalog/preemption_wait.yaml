@@ -20,6 +20,6 @@ probes:
         sum: {value: latency, unit: ns}
         labels:
           # Whoever runs next is not to blame for a quota that is used up.
-          by_unit: unit(args.next) if args.prev.se.cfs_rq.throttle_count == 0 else unit(args.prev)
+          by_unit: unit(args.next) if throttled(args.prev) == 0 else unit(args.prev)
     max_series: 4096
     expire: 1h

@@ -1,0 +1,34 @@
+"""throttled(): whether a task is kept from its CPU by the quota of its cgroup."""
+
+from __future__ import annotations
+
+from perfbpfd.base.errors import mismatch
+from perfbpfd.probes.decoders.base import Decoder
+from perfbpfd.probes.decoders.plain import Number
+from perfbpfd.probes.language import nodes
+from perfbpfd.probes.language.access import Types, member, struct_named
+from perfbpfd.probes.language.nodes import Bound, Let, Literal, Operation, Operator
+from perfbpfd.probes.language.types import UINT64, Struct, pointed_to
+from perfbpfd.probes.language.values import Value
+
+# Up to this number, a priority is that of a real-time or deadline task, to which no such quota applies.
+_LAST_REAL_TIME_PRIORITY = 99
+
+
+def _capture(types: Types, value: Value) -> Value:
+    holder = pointed_to(value.type)
+    if not (isinstance(holder, Struct) and holder.name == "task_struct"):
+        raise mismatch(f"throttled() needs a task, and this is {value.type.spelling}")
+    # A kernel without CONFIG_CFS_BANDWIDTH has no quotas.
+    if not struct_named(types, "cfs_rq").member("throttle_count"):
+        return Value(UINT64, Literal(0))
+    task = Value(value.type, Bound())
+    # The queue counts the quotas that are used up, its own and those of the cgroups above it.
+    is_used_up = Operation(
+        Operator.LESS, Literal(0), member(member(member(task, "se"), "cfs_rq"), "throttle_count").word
+    )
+    applies = Operation(Operator.LESS, Literal(_LAST_REAL_TIME_PRIORITY), member(task, "prio").word, signed=True)
+    return Value(UINT64, Let(value.word, nodes.Choice(is_used_up, applies, Literal(0))))
+
+
+DECODERS = [Decoder("throttled", Number(False), _capture, reads_memory=True, prints_names=False)]
