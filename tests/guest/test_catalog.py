@@ -7,6 +7,7 @@ Their daemon is slow to start in a guest, so it also serves the tests of monitor
 import contextlib
 import functools
 import json
+import os
 import re
 import signal
 import socket
@@ -18,6 +19,7 @@ from tests.support.catalog_trials import TRIALS, catalog_daemon, xfs_file
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.prometheus import MONITORING, Prometheus
 from tests.support.stage import Stage
+from tests.support.workloads import build, run
 
 pytestmark = pytest.mark.one_kernel(1)
 
@@ -99,6 +101,13 @@ def test_nobody_else_is_blamed_for_a_quota(daemon, stage):
     taken = daemon.scrape().by("preemption_wait_taken_seconds_total", "by_unit", unit="rationed.service")
     throttled = stage.statistic("rationed", "cpu.stat", "throttled_usec") / 1e6
     assert taken["rationed.service"] >= 0.8 * throttled > 0.1
+
+
+def test_a_lock_of_openmp_is_a_lock_whatever_lies_beside_it(daemon, stage, tried):
+    tried("lock_wait")
+    before = daemon.scrape().value("lock_wait_seconds_count")
+    run(build("openmp"), stage.unit("profiled"), "locks", 8, env={**os.environ, "OMP_WAIT_POLICY": "passive"})
+    assert daemon.scrape().value("lock_wait_seconds_count") == before + 8
 
 
 def test_a_module_load_tells_who_asked_for_it(daemon, tried):

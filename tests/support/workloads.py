@@ -13,7 +13,7 @@ from tests.support.daemon import PATIENCE, ROOT
 SOURCES = ROOT / "tests" / "workloads"
 GO_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 # Further options that a source always gets.
-_OWN_OPTIONS = {"paths": ("-O2", "-fomit-frame-pointer")}
+_OWN_OPTIONS = {"paths": ("-O2", "-fomit-frame-pointer"), "openmp": ("-fopenmp", "-Wno-unused")}
 
 
 _ONLY_NATIVE = ("carts", "orders", "parcels", "shapes")

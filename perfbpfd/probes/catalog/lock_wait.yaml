@@ -6,9 +6,10 @@ probes:
     any:
       - syscall: futex
         # 1. The operation is WAIT, WAIT_BITSET, LOCK_PI or LOCK_PI2, and the thread has slept.
-        # 2. A contended lock of glibc or Rust holds 2 or 3. One of musl, or a robust one, has its top bit set.
-        #    Rust's parked threads and musl's semaphores have that too, with all or none of the other bits. So has an
-        #    rwlock of musl under a writer, but its third word says "shared" where a semaphore's says "private".
+        # 2. A contended lock of glibc or Rust holds 2 or 3. One of musl or OpenMP, or a robust one, has its top bit
+        #    set. Rust's parked threads and musl's semaphores have that too, with all or none of the other bits. Among
+        #    those with all, Rust waits with WAIT_BITSET, and a semaphore has a number of waiters and then the flags
+        #    of its operation. An rwlock of musl has the opposite flags there.
         # 3. A counter, as in a barrier or a condition variable, passes 2 and 3 too, but has grown when its waiter is
         #    woken. Of locks, only an rwlock that a writer holds can go from 2 to 3.
         # 4. A WAIT_BITSET that was not woken may be such a counter's timeout. A mutex then has an owner and a user
@@ -22,7 +23,8 @@ probes:
           errno(retval) != EAGAIN,
 
           args.op & 4 || args.val == 2 || args.val == 3 || args.val > 0x80000000,
-          args.val != 0xffffffff || ((args.uaddr[2] ^ args.op) & 128 if args.op & 0x7f == 0 else 0) != 0,
+          args.val != 0xffffffff || args.op & 0x7f == 0,
+          args.val != 0xffffffff || args.uaddr[2] != args.op || (args.uaddr[1] - 1).as(u32) >= 0x400000,
 
           args.val >> 1 != 1 || exit(args.uaddr[0]) <= args.val
           || (args.uaddr[1] & 1 & ((args.uaddr - 8).as(u32 *)[0] >> 1) if exit(args.uaddr[0]) == 3 else 0) == 1,
