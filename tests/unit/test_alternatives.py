@@ -65,6 +65,8 @@ def test_the_first_that_fits_this_kernel_is_chosen():
 def test_alternatives_with_one_target_are_told_apart():
     plan = plan_of(any=[{"kprobe": "vfs_write", "filter": "args.err == 0"}, {"kprobe": "vfs_write"}])
     assert plan.chosen == ("vfs_write (alternative 2)",)
+    [cause] = plan.passed_over
+    assert "err" in cause
 
 
 def test_a_name_that_no_type_has_is_misspelt_unless_it_is_declared():

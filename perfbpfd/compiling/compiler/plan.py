@@ -75,8 +75,9 @@ class Plan:
     warnings: tuple[str, ...] = ()
     # What its targets stand for and it leaves out. The warnings name the first few.
     skipped: tuple[Skipped, ...] = ()
-    # What `any` settled on.
+    # What `any` settled on, and why the alternatives before that do not work here.
     choices: tuple[Choice, ...] = ()
+    passed_over: tuple[str, ...] = ()
     # The rest is for the front end that makes the probe's parts. The maps go by placeholder.
     maps: Mapping[int, bpf.MapSpec] = field(default_factory=dict)
     # None for a user's program.
@@ -213,9 +214,13 @@ def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
     ).skipping(skipped)
 
 
+def _causes(errors: Sequence[ProbeError]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(error.message for error in errors))
+
+
 def _no_alternative_works(errors: Sequence[ProbeError]) -> ProbeError:
     """One error for those of all alternatives. If any of them may work later, the probe waits."""
-    causes = list(dict.fromkeys(error.message for error in errors))
+    causes = _causes(errors)
     if len(causes) == 1:
         return errors[0]
     waiting = [error for error in errors if error.state is ProbeState.WAITING]
@@ -281,7 +286,8 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})
             if misspelt := next((error for error in errors if _is_misspelt(error, spec, facts)), None):
                 hint = f"no type of this kernel has that name; if another's does, add other_kernels: [{misspelt.name}]"
                 raise mismatch(misspelt.message, *misspelt.hints, hint).at(misspelt.place or spec.place, spec.name)
-            return replace(made, spec=spec, choices=variant.choices).skipping(_unnamed_code(made))
+            made = replace(made, spec=spec, choices=variant.choices, passed_over=_causes(errors))
+            return made.skipping(_unnamed_code(made))
     raise _no_alternative_works(errors).at(spec.place, spec.name)
 
 

@@ -49,6 +49,7 @@ def _describe(spec: ProbeSpec, plan: Plan | ProbeError, memory: MemoryLimit, fac
         return {"name": spec.name, "state": plan.state, "reason": plan.reason, "cause": str(plan)}
     sites = [group.function for group in plan.sites]
     report = {"name": spec.name, "state": "ok", "sites": sites, "chosen": plan.chosen, "warnings": list(plan.warnings)}
+    report["passed_over"] = plan.passed_over
     report["skipped"] = [each.what for each in plan.skipped]
     if isinstance(build, Build):
         return report | {"memory_bytes": footprint_of_build(build, facts).own_bytes}
@@ -71,6 +72,8 @@ def _print_report(spec: ProbeSpec, report: Report, out: TextIO) -> None:
         print(f"    kernel memory: up to {size_text(report['memory_bytes'])}", file=out, flush=True)
     for choice in report["chosen"]:
         print(printable(f"    chose {choice}"), file=out, flush=True)
+    for cause in report["passed_over"]:
+        print(printable(f"    passed over: {cause}"), file=out, flush=True)
     for what in report["skipped"]:
         print(printable(f"    gap: skips {what}"), file=out, flush=True)
     _print_warnings(spec, report["warnings"])
