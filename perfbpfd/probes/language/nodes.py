@@ -9,6 +9,8 @@ Reading memory can fail. A node has failed if any node below it has, and its val
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
 from collections.abc import Iterator
 
 from perfbpfd.base.frozen import frozen
@@ -38,12 +40,14 @@ class Node:
         return any(isinstance(node, KernfsNode) for node in self.walk())
 
     def walk(self) -> Iterator[Node]:
-        """This node and every node below it."""
-        yield self
-        for field in vars(self).values():
-            for item in field if isinstance(field, tuple) else (field,):
-                if isinstance(item, Node):
-                    yield from item.walk()
+        """This node and every node below it, each before its operands."""
+        return itertools.chain((self,), self._below)
+
+    @functools.cached_property
+    def _below(self) -> tuple[Node, ...]:
+        """Kept, since each pass of the compiler walks the same trees many times."""
+        items = (item for field in vars(self).values() for item in (field if isinstance(field, tuple) else (field,)))
+        return tuple(part for item in items if isinstance(item, Node) for part in item.walk())
 
 
 @frozen

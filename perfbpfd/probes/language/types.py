@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import field, replace
 
@@ -73,7 +74,11 @@ class Struct:
                     yield replace(inner, bit_offset=member.bit_offset + inner.bit_offset)
 
     def member(self, name: str) -> StructMember | None:
-        return next((member for member in self.members() if member.name == name), None)
+        return self._by_name.get(name)
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, StructMember]:
+        return {member.name: member for member in reversed(list(self.members()))}
 
 
 @frozen

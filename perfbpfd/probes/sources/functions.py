@@ -116,15 +116,14 @@ def _similar_names(stem: str, facts: Facts) -> set[str]:
 
 def _missing(name: str, module: str, facts: Facts) -> ProbeError:
     stem = re.sub(r"[*?\[\]]", "", name)
+    message = f"no function {'matches' if is_glob(name) else 'named'} {name} in {module or 'this kernel'}"
+    error = missing_target(facts, stem, message, module=module)
+    if error.reason is Reason.MODULE:
+        return error
+    # Looking for similar names takes longer than planning most probes.
     hint = suggest(stem, _similar_names(stem, facts) - {name})
-    return missing_target(
-        facts,
-        stem,
-        f"no function {'matches' if is_glob(name) else 'named'} {name} in {module or 'this kernel'}",
-        hint if hint.startswith("did") else "",
-        "it may be inlined or renamed here; search for a part of its name with `perfbpfd list`",
-        module=module,
-    )
+    remedy = "it may be inlined or renamed here; search for a part of its name with `perfbpfd list`"
+    return ProbeError(error.reason, message, hint if hint.startswith("did") else "", remedy)
 
 
 def _families(name: str, module: str, facts: Facts) -> dict[str, dict[str, list[KernelSymbol]]]:

@@ -44,10 +44,11 @@ def _follows_modules(probe: LiveProbe) -> bool:
     targets = probe.spec.targets
     if all(isinstance(sources()[each.source], FileSource) for each in targets):
         return False
-    has_choice = probe.plan is not None and bool(probe.plan.choices)
+    may_choose_better = probe.plan is not None and bool(probe.plan.passed_over)
     has_variable = any(isinstance(part, Global) for expr in probe.spec.expressions() for part in walk(expr))
     has_glob = any(is_glob(name) for each in targets for name in each.names)
-    is_flexible = has_choice or has_variable or has_glob or (probe.build is not None and probe.build.depends_on_modules)
+    depends_on_modules = probe.build is not None and probe.build.depends_on_modules
+    is_flexible = may_choose_better or has_variable or has_glob or depends_on_modules
     hooks = (hook for group in probe.plan.groups for hook in group.hooks) if probe.plan else ()
     is_in_module = any(hook.point.module for hook in hooks)
     return is_flexible or is_in_module or probe.state in (ProbeState.WAITING, ProbeState.FAILED)
