@@ -299,11 +299,20 @@ class Map:
             yield words
 
 
+def _described(handle: Handle, field: str) -> str:
+    """One field of the kernel's description of a descriptor, or nothing if it has no such field."""
+    with open(f"/proc/self/fdinfo/{handle.fd}") as info:
+        found = re.search(rf"^{field}:\s*(\w+)", info.read(), re.MULTILINE)
+    return found[1] if found else ""
+
+
 def charged_memory(handle: Handle) -> int:
     """The bytes that the kernel says a map takes."""
-    with open(f"/proc/self/fdinfo/{handle.fd}") as info:
-        found = re.search(r"^memlock:\s*(\d+)", info.read(), re.MULTILINE)
-    return int(found[1]) if found else 0
+    return int(_described(handle, "memlock") or 0)
+
+
+def is_raw_tracepoint_link(handle: Handle) -> bool:
+    return _described(handle, "link_type") == "raw_tracepoint"
 
 
 class VerifierError(OSError):

@@ -1,5 +1,6 @@
 """The PMU and SET_BPF, against the kernel's real answers."""
 
+import contextlib
 import errno
 import os
 import struct
@@ -8,8 +9,12 @@ from pathlib import Path
 import pytest
 
 from perfbpfd.attach import attach, set_bpf
+from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.kernel import bpf, perf
 from perfbpfd.kprobe_pmu import open_kprobe
+from perfbpfd.running.state.names import EVENT_ROLE, StoredName
+from perfbpfd.running.state.store import MAX_STORED_HOOKS, Holdings, Kept
+from tests.support.keeper import Keeper
 from tests.support.kernel import GETPPID, kprobes
 from tests.support.workloads import run
 
@@ -32,6 +37,23 @@ def test_attaching_twice_meets_eexist_and_counts_once(counter, work):
         run(work, "getppid", 1000)
         assert int.from_bytes(total.lookup(bytes(4)), "little") - before == 1000
         assert Path("/sys/kernel/tracing/kprobe_events").read_text() == ""
+
+
+def test_raw_tracepoints_leave_an_older_systemds_room_to_the_hooks_that_close_slowly(counter, tmp_path, monkeypatch):
+    def holdings(handle, count):
+        return Holdings({}, {StoredName("2-1", f"{EVENT_ROLE}{number}"): handle for number in range(count)})
+
+    monkeypatch.setattr(ServiceManager, "closes_in_background", False)
+    with contextlib.ExitStack() as stack:
+        program = stack.enter_context(bpf.load_program(bpf.PROG_RAW_TRACEPOINT, counter[1], "quick"))
+        quick = stack.enter_context(bpf.open_raw_tracepoint(program, "sched_process_exec"))
+        slow = stack.enter_context(open_kprobe(GETPPID))
+        keeper = stack.enter_context(contextlib.closing(Keeper(tmp_path)))
+        assert keeper.store().keep("quick", holdings(quick, MAX_STORED_HOOKS + 1)) is Kept.HOOKS
+        # The next daemon tells them apart too.
+        store = stack.enter_context(contextlib.closing(keeper.store()))
+        assert store.keep("slow", holdings(slow, MAX_STORED_HOOKS)) is Kept.HOOKS
+        assert store.keep("one_more", holdings(slow, 1)) is Kept.TOTALS
 
 
 def test_any_other_errno_fails_and_leaks_nothing(counter):

@@ -22,6 +22,8 @@ from tests.support.workloads import paused, run
 
 PORT = 19435
 BUNDLED = sorted(path.stem for path in (release(EARLY) / "perfbpfd/catalog").glob("*.yaml"))
+# The package's own file includes these, which the early release lacks.
+NEW_DEFAULTS = ("cpu_profile", "disk_traffic", "tcp_connect_duration", "tcp_listen_overflows")
 OWN_CONFIG = Path("/etc/perfbpfd/test.yaml")
 CONFIG = f"""
 include: [{", ".join(BUNDLED)}]
@@ -208,12 +210,12 @@ def test_the_early_release_upgrades_with_the_totals_of_every_bundled_probe(stage
     scrapes = first, last_of_old, upgraded, last
     assert_none_falls(scrapes)
     assert [list(each.by("build_info", "version")) for each in scrapes] == 2 * [["0.1.0"]] + 2 * [[__version__]]
-    assert (
-        first.by("probe_up", "probe") == last.by("probe_up", "probe") == dict.fromkeys([*BUNDLED, "parent_lookups"], 1)
-    )
+    upgraded_probes = dict.fromkeys([*BUNDLED, "parent_lookups"], 1)
+    assert first.by("probe_up", "probe") == upgraded_probes
+    assert last.by("probe_up", "probe") == upgraded_probes | dict.fromkeys(NEW_DEFAULTS, 1)
     assert uncounted_at_first & uncounted_by_old and uncounted_after_gap & uncounted_at_last
     assert last.value("forks_total", unit="newcomer.service") == 3
-    assert last.by("probe_gaps_total", "probe", reason="restart") == last.by("probe_up", "probe")
+    assert last.by("probe_gaps_total", "probe", reason="restart") == upgraded_probes | dict.fromkeys(NEW_DEFAULTS, 0)
     lookups = [each.value("parent_lookups_total") for each in scrapes]
     # The load is all that can fall into the gap.
     assert lookups[:2] == [0, LOOKUPS] and 2 * LOOKUPS < lookups[2] <= 2 * LOOKUPS + int(load.output)

@@ -11,6 +11,7 @@ from dataclasses import field
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.host.systemd import ServiceManager
+from perfbpfd.kernel import bpf
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.running.state.names import (
     EVENT_ROLE,
@@ -22,7 +23,8 @@ from perfbpfd.running.state.names import (
     StoredName,
 )
 
-# At `systemctl stop`, systemd before 254 closes stored events one by one in PID 1, at up to 0.2 s each.
+# At `systemctl stop`, systemd before 254 closes stored events one by one in PID 1. The slow ones take about
+# 0.1 s each, and only so many of those are stored.
 MAX_STORED_HOOKS = 64
 # systemd passes all names in one variable, and the kernel starts no program with one above 128 KiB.
 _MOST_BYTES_OF_NAMES = 100_000
@@ -58,6 +60,12 @@ def _with_role(names: Iterable[StoredName], *prefixes: str) -> set[StoredName]:
     return {name for name in names if name.role.startswith(prefixes)}
 
 
+def _closes_slowly(name: StoredName, handle: Handle) -> bool:
+    """Whether it is a hook that makes whoever closes it wait for the kernel. Samples and raw tracepoints do not."""
+    is_hook = name.role.startswith(EVENT_ROLE) and not name.role.startswith(EVENT_ROLE + SAMPLING_MARK)
+    return is_hook and not bpf.is_raw_tracepoint_link(handle)
+
+
 class Store:
     """What systemd holds for this service. Without a `manager`, or outside systemd, nothing is stored.
 
@@ -70,13 +78,15 @@ class Store:
         self._size = manager.store_size if manager else 0
         self._inherited: dict[str, dict[StoredName, Handle]] = defaultdict(dict)
         self._stored: dict[str, set[StoredName]] = defaultdict(set)
+        # By owner, those of the stored that close slowly.
+        self._slow: dict[str, set[StoredName]] = defaultdict(set)
         for text, handle in manager.passed if manager else ():
             owner, _, rest = text.partition(".")
             generation, _, role = rest.partition(".")
             name = StoredName(generation, role)
+            self._note_stored(owner, name, _closes_slowly(name, handle))
             if self._inherited[owner].setdefault(name, handle) is not handle:
                 handle.close()
-            self._stored[owner].add(name)
         self.has_inherited_any = bool(self._inherited)
 
     @property
@@ -140,12 +150,12 @@ class Store:
     def _allows_hooks(self, owner: str, hooks: Handles) -> bool:
         if hooks.keys() <= self._stored[owner]:
             return True
-        others = [(each, name) for each, names in self._stored.items() if each != owner for name in names]
-        all_names = [*others, *((owner, name) for name in hooks)]
         if self._manager and self._manager.closes_in_background:
+            others = [(each, name) for each, names in self._stored.items() if each != owner for name in names]
+            all_names = [*others, *((owner, name) for name in hooks)]
             return sum(len(".".join((each, *name))) + 1 for each, name in all_names) <= _MOST_BYTES_OF_NAMES
-        events = [name.role for _, name in all_names if name.role.startswith(EVENT_ROLE)]
-        return sum(not role.startswith(EVENT_ROLE + SAMPLING_MARK) for role in events) <= MAX_STORED_HOOKS
+        of_others = sum(len(names) for each, names in self._slow.items() if each != owner)
+        return of_others + sum(_closes_slowly(name, handle) for name, handle in hooks.items()) <= MAX_STORED_HOOKS
 
     def _make_room(
         self, owner: str, wanted: Handles, spared: Collection[StoredName], before_hooks: bool = False
@@ -174,8 +184,14 @@ class Store:
     def _add(self, owner: str, handles: Handles) -> None:
         for name, handle in handles.items():
             if self._manager and name not in self._stored[owner]:
+                is_slow = _closes_slowly(name, handle)
                 self._manager.store(".".join((owner, *name)), handle)
-                self._stored[owner].add(name)
+                self._note_stored(owner, name, is_slow)
+
+    def _note_stored(self, owner: str, name: StoredName, is_slow: bool) -> None:
+        self._stored[owner].add(name)
+        if is_slow:
+            self._slow[owner].add(name)
 
     def _remove(self, owner: str, names: Iterable[StoredName]) -> None:
         leaving = self._stored[owner].intersection(names)
@@ -183,6 +199,7 @@ class Store:
             for name in leaving:
                 self._manager.unstore(".".join(filter(None, (owner, *name))))
                 self._stored[owner].remove(name)
+                self._slow[owner].discard(name)
             self._manager.barrier()
 
     def discard(self, owner: str, names: Iterable[StoredName] | None = None) -> None:
