@@ -107,6 +107,7 @@ def failed_opens(daemon, stage):
 @trial
 def syscall_errors(daemon, stage):
     stage.act("closer", "bad_closes", 100)
+    stage.vary("closer", "killed_callers", 2)
     [widths] = stage.vary("closer", "both_widths", 5)
     true = {("close", "EBADF"): 100, ("fsync", "EBADF"): 5 * widths, ("listen", "EBADF"): 5}
     if MACHINE == "x86_64":

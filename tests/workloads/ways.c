@@ -14,8 +14,10 @@
 #include <semaphore.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -137,6 +139,34 @@ static void interruptions(void)
         setitimer(ITIMER_REAL, &(struct itimerval){{0, 20000}, {0, 20000}}, NULL);
         NEED(read(ends[0], page, 1) < 0 && errno == EINTR);
         setitimer(ITIMER_REAL, &(struct itimerval){}, NULL);
+    }
+}
+
+static int is_asleep(pid_t process)
+{
+    char file[64], state;
+
+    snprintf(file, sizeof(file), "/proc/%d/stat", process);
+    FILE *stat = fopen(file, "r");
+    NEED(fscanf(stat, "%*d %*s %c", &state) == 1 && !fclose(stat));
+    return state == 'S';
+}
+
+/* Calls whose errors nobody sees, since their callers are killed: EINTR in a wait, and ENOSYS at a tracer's stop. */
+static void killed_callers(void)
+{
+    REPEAT(count) {
+        pid_t child = fork();
+
+        if (!child)
+            _exit(epoll_wait(epoll_create1(0), (void *)page, 1, -1));
+        while (!is_asleep(child))
+            usleep(1000);
+        NEED(!kill(child, SIGKILL) && reap(child) == SIGKILL);
+        if (!(child = fork()))
+            _exit(ptrace(PTRACE_TRACEME, 0, 0, 0) || kill(getpid(), SIGSTOP));
+        NEED(waitpid(child, NULL, 0) == child && !ptrace(PTRACE_SYSCALL, child, 0, 0));
+        NEED(waitpid(child, NULL, 0) == child && !kill(child, SIGKILL) && reap(child) == SIGKILL);
     }
 }
 
@@ -296,7 +326,8 @@ int main(int argc, char **argv)
 {
     const struct step steps[] = {
         STEP(opens), STEP(syncs), STEP(both_widths), STEP(faults), STEP(interruptions), STEP(writeback), STEP(locks),
-        STEP(group_oom, .joins_later = 1), STEP(locked_pages, .joins_later = 1), STEP(lost_segments), {},
+        STEP(group_oom, .joins_later = 1), STEP(locked_pages, .joins_later = 1), STEP(lost_segments),
+        STEP(killed_callers), {},
     };
     return run_step(steps, argc, argv);
 }
