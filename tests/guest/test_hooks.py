@@ -64,6 +64,8 @@ by_fentry: {fentry: hrtimer_nanosleep, filter: comm == sleeper, latency: }
 by_kprobe: {kprobe: hrtimer_nanosleep, filter: comm == sleeper, latency: }
 nested: {kprobe: vfs_fsync_range, filter: comm == sync, latency: , labels: [retval]}
 widths: {syscall: [getppid, fsync], filter: comm == ways, labels: {call: function, failed: "1 if retval < 0 else 0"}}
+call_stacks: {syscall: getppid, filter: comm == ways, events: [stack]}
+return_stacks: {syscall: getppid, filter: "comm == ways, retval > 0", events: [stack], profile: [kernel]}
 descriptors: {syscall: [fsync, listen], filter: comm == ways, labels: [args.fd]}
 in_softirq: {rawtracepoint: softirq_entry, labels: [pid, comm, unit, in_interrupt]}
 in_timer: {kprobe: hrtimer_wakeup, filter: comm != sleeper, labels: [pid, comm]}
@@ -261,6 +263,12 @@ def test_a_system_call_is_seen_once_from_callers_of_both_widths(daemon):
     metrics = daemon.scrape()
     assert metrics.by("widths_total", "call", "failed") == {("getppid", "0"): 7 * widths, ("fsync", "1"): 7 * widths}
     assert metrics.by("descriptors_total", "fd") == {"77": 14 * widths}
+    for probe in ("call_stacks", "return_stacks"):
+        stacks = [event["stack"] for event in daemon.events(probe, 7 * widths)]
+        assert len(stacks) == 7 * widths
+        for stack in stacks:
+            assert re.search("entry_SYSCALL|int80|el0", stack[-1], re.IGNORECASE), stack
+            assert not re.match(r"bpf_|\[unknown", stack[0]), stack
 
 
 def test_an_interrupt_has_no_task(daemon):

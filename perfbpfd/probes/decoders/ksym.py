@@ -25,6 +25,7 @@ _MACHINERY = re.compile(
     r"\[unknown\]|_*(bpf_(prog|trampoline|trace|get_stack|get_task_stack)|perf_(trace|syscall|call_bpf)|traceiter"
     r"|trace_call_bpf)[\w.]*"
 )
+_TRAMPOLINE = re.compile(r"\[unknown\]|bpf_(prog|trampoline)_\w*")
 
 
 def _name(address: int, names: Names) -> str:
@@ -65,7 +66,10 @@ class TaskStack(Stack):
     kind = "task_stack"
 
     def without_machinery(self, frames: list[str]) -> list[str]:
-        return frames[frames.index(_CALLER_OF_PROGRAMS) + 1 :] if _CALLER_OF_PROGRAMS in frames else frames
+        if _CALLER_OF_PROGRAMS in frames:
+            return frames[frames.index(_CALLER_OF_PROGRAMS) + 1 :]
+        # The hook for 32-bit callers is in a trampoline.
+        return list(itertools.dropwhile(_TRAMPOLINE.fullmatch, frames))
 
 
 @frozen

@@ -13,7 +13,7 @@ from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Operand, Types
 from perfbpfd.probes.language.types import SYSCALL_RESULT, VOID, Int, Pointer, Type
 from perfbpfd.probes.language.values import Value
-from perfbpfd.probes.sources.base import AttachPoint, Site, may_be_absent
+from perfbpfd.probes.sources.base import AttachPoint, Exit, Site, may_be_absent
 from perfbpfd.probes.sources.forms_of_32_bits import Form, forms_of
 from perfbpfd.probes.sources.function import cheapest_site
 from perfbpfd.probes.sources.functions import Function, is_traceable
@@ -74,10 +74,9 @@ class EntryPoints:
         return replace(
             native,
             entry=point(site.entry),
-            exits=tuple(replace(each, point=point(each.point), has_returned=False) for each in site.exits),
+            exits=tuple(Exit(point(each.point), each.call_id) for each in site.exits),
             arguments=arguments,
             positional=tuple(arguments.values()),
-            terms={},
             retval=functools.partial(_result, site.retval, form, machine),
             call_id=site.call_id,
             loses_returns=site.loses_returns,
