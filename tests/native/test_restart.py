@@ -175,9 +175,14 @@ def test_what_is_stored_is_capped(keeper, configure, tmp_path):
         assert daemon.scrape().value("probe_up") == 5
         assert "it will miss the hits during a restart" in daemon.log
     assert 0 < len(keeper.named("event-")) <= MAX_STORED_HOOKS
+    with_stored_hooks = {name.partition(".")[0] for name in keeper.named("event-")}
     # From systemd 254, only the size of the store limits them.
     with keeper.start(configure(probes), env=under_systemd(254)) as daemon:
         assert "it will miss the hits during a restart" not in daemon.log
+        # Each probe that had no room has a gap, and no other has.
+        gaps = daemon.scrape().by("probe_gaps_total", "probe", reason="restart")
+        assert gaps == {f"p{n}": int(f"p{n}" not in with_stored_hooks) for n in range(5)}
+        assert set(gaps.values()) == {0, 1}
     assert len(keeper.named("event-")) > MAX_STORED_HOOKS
 
 
