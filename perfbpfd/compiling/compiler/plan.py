@@ -215,6 +215,7 @@ def _plan_program(variant: Variant, program: ProgramSpec, facts: Facts) -> Plan:
 
 
 def _causes(errors: Sequence[ProbeError]) -> tuple[str, ...]:
+    """The errors' messages, each once."""
     return tuple(dict.fromkeys(error.message for error in errors))
 
 

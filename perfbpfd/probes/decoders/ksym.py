@@ -25,6 +25,7 @@ _MACHINERY = re.compile(
     r"\[unknown\]|_*(bpf_(prog|trampoline|trace|get_stack|get_task_stack)|perf_(trace|syscall|call_bpf)|traceiter"
     r"|trace_call_bpf)[\w.]*"
 )
+# Only the part of that which fentry adds. The stacks of system calls keep the frames of perf.
 _TRAMPOLINE = re.compile(r"\[unknown\]|bpf_(prog|trampoline)_\w*")
 
 

@@ -24,9 +24,8 @@ def _capture(types: Types, value: Value) -> Value:
         return Value(UINT64, Literal(0))
     task = Value(value.type, Bound())
     # The queue counts the quotas that are used up, its own and those of the cgroups above it.
-    is_used_up = Operation(
-        Operator.LESS, Literal(0), member(member(member(task, "se"), "cfs_rq"), "throttle_count").word
-    )
+    queue = member(member(task, "se"), "cfs_rq")
+    is_used_up = Operation(Operator.LESS, Literal(0), member(queue, "throttle_count").word)
     applies = Operation(Operator.LESS, Literal(_LAST_REAL_TIME_PRIORITY), member(task, "prio").word, signed=True)
     return Value(UINT64, Let(value.word, nodes.Choice(is_used_up, applies, Literal(0))))
 

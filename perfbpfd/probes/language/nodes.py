@@ -45,7 +45,7 @@ class Node:
 
     @functools.cached_property
     def _below(self) -> tuple[Node, ...]:
-        """Kept, since each pass of the compiler walks the same trees many times."""
+        """Every node below it. The result is cached, since each pass of the compiler walks a tree many times."""
         items = (item for field in vars(self).values() for item in (field if isinstance(field, tuple) else (field,)))
         return tuple(part for item in items if isinstance(item, Node) for part in item.walk())
 

@@ -78,6 +78,7 @@ class Struct:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, StructMember]:
+        """The members by name. Of several with one name, it has the first."""
         return {member.name: member for member in reversed(list(self.members()))}
 
 

@@ -62,8 +62,8 @@ def _with_role(names: Iterable[StoredName], *prefixes: str) -> set[StoredName]:
 
 def _closes_slowly(name: StoredName, handle: Handle) -> bool:
     """Whether it is a hook that makes whoever closes it wait for the kernel. Samples and raw tracepoints do not."""
-    is_hook = name.role.startswith(EVENT_ROLE) and not name.role.startswith(EVENT_ROLE + SAMPLING_MARK)
-    return is_hook and not bpf.is_raw_tracepoint_link(handle)
+    is_hook, is_sample = name.role.startswith(EVENT_ROLE), name.role.startswith(EVENT_ROLE + SAMPLING_MARK)
+    return is_hook and not is_sample and not bpf.is_raw_tracepoint_link(handle)
 
 
 class Store:
