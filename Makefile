@@ -7,7 +7,8 @@ BIN := .venv/bin
 PYTEST_UNIT := $(BIN)/python -m pytest -p no:cacheprovider -o testpaths=tests/unit
 # The native tests spend most of their time waiting for the kernel, so there may be more workers than CPUs.
 NATIVE_WORKERS := -p xdist --numprocesses 4 --maxschedchunk 1
-PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-prometheus packaging/build-deb packaging/build-image
+PYTHON_SCRIPTS := scripts/guest scripts/with-bcc scripts/with-bpftrace scripts/with-prometheus \
+	packaging/build-deb packaging/build-image
 
 # Targets compete for apt's lock and for .venv. Only `test` knows which of them can run side by side.
 ifndef SIDE_BY_SIDE
@@ -100,7 +101,7 @@ soak: test-tools
 bench: test-tools .venv/installed-bench
 	@scripts/install-packages guest bench
 	@$(BIN)/python -m tests.support.postgres
-	scripts/as-root $(BIN)/python -m benchmarks $(ARGS)
+	scripts/with-bpftrace sid scripts/as-root $(BIN)/python -m benchmarks $(ARGS)
 
 deb:
 	@scripts/install-packages deb

@@ -22,6 +22,7 @@ from tests.support.daemon import ROOT
 # Each is a module with a `measure`.
 MEASUREMENTS = (
     "hits",
+    "servers",
     "contention",
     "bystander",
     "timed_uprobe",

@@ -26,8 +26,7 @@ _WORK = f"{sys.executable} -c 'sum(range(10**8))'; head -c 30M /dev/zero | gzip 
 
 
 def measure(folder: Path) -> Iterator[Row]:
-    options = ("--kernel", tools.NEWER_KERNEL, "--systemd", "--host-compiler", "--icount")
-    tools.in_guest("defaults", folder / "figures.json", *options)
+    tools.in_guest("defaults", folder / "figures.json", *tools.COUNTING_GUEST, "--systemd")
     figures = json.loads((folder / "figures.json").read_text())
     yield Row("the defaults with their maps, in a guest", "MB", {"perfbpfd": figures["memory"]}, "130", 130)
     yield Row("the defaults' resident sets, in a guest", "MB", {"perfbpfd": figures["resident"]})

@@ -1,35 +1,45 @@
-"""What a hit costs, in guest instructions above an empty program."""
+"""The whole cost of each job of jobs.py: the guest instructions that it adds to a call, with those of its hooks."""
 
 from __future__ import annotations
 
 import json
+import platform
+import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import tools, workload
-from benchmarks.results import TOOLS, Row
+from benchmarks.jobs import JOBS
+from benchmarks.results import Row
 
 UNIT = "instructions"
+# Each group of tools gets a guest of its own. Counts of instructions do not depend on what else the host runs.
+_GUESTS = (("perfbpfd", "libbpf"), ("bpftrace",))
+
+
+def build(folder: Path) -> None:
+    """The workloads, and libbpf's side."""
+    workload.build("syscalls", folder)
+    workload.build("round_trips", folder)
+    machine = platform.machine()
+    for_bpf = ["-target", "bpf", f"-D__TARGET_ARCH_{'arm64' if machine == 'aarch64' else 'x86'}"]
+    options = ["-O2", "-g", "-Wall", "-Werror", f"-I/usr/include/{machine}-linux-gnu"]
+    jobs, loader = tools.PEERS / "libbpf_jobs.bpf.c", tools.PEERS / "libbpf_loader.c"
+    subprocess.run(["clang", *for_bpf, *options, "-c", jobs, "-o", folder / "libbpf_jobs.o"], check=True)
+    subprocess.run(["gcc", *options, loader, "-lbpf", "-o", folder / "libbpf_loader"], check=True)
 
 
 def measure(folder: Path) -> Iterator[Row]:
-    tools.in_guest("hits_in_guest", workload.build("syscalls", folder), "--icount")
-    costs = json.loads((folder / "hits.json").read_text())
+    def in_guest(names: tuple[str, ...]) -> None:
+        tools.in_guest("hits_in_guest", folder / "+".join(names), *tools.COUNTING_GUEST)
 
-    def above_floor(case: str, when: str = "settled") -> dict[str, float]:
-        return {tool: round(costs[tool][case][when] - costs["empty"][case][when]) for tool in TOOLS}
-
-    plain, timed = above_floor("plain"), above_floor("timed")
-    predicate = {tool: cost - plain[tool] for tool, cost in above_floor("filtered").items()}
-    yield Row("a hit, no labels", UNIT, plain, "16", 16)
-    yield Row("a hit, by pid", UNIT, above_floor("by_pid"), "55", 55)
-    yield Row("a hit, by comm", UNIT, above_floor("by_comm"), "70", 70)
-    yield Row("a hit, among 1,000 keys", UNIT, above_floor("by_key"))
-    first = above_floor("by_key", "first")
-    yield Row("the first hit of a new key", UNIT, first, "below bpftrace's", first["bpftrace"] - 1)
-    yield Row("a timed call into a histogram", UNIT, timed, "half of bpftrace's", timed["bpftrace"] / 2)
-    yield Row("what a three-term filter adds", UNIT, predicate, "bpftrace's", predicate["bpftrace"])
-    floor = costs["empty"]["by_comm"]["settled"]
-    shared, apart = (round(costs["three_measures"][form]["settled"] - floor) for form in ("one_probe", "three_probes"))
-    yield Row("three probes on one hook", UNIT, {"perfbpfd": apart})
-    yield Row("the same three measures in one probe", UNIT, {"perfbpfd": shared}, "less than three probes", apart - 1)
+    build(folder)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(in_guest, _GUESTS))
+    costs = {tool: json.loads((folder / f"{tool}.json").read_text()) for names in _GUESTS for tool in names}
+    for name, instructions in costs["perfbpfd"]["bare"].items():
+        yield Row(f"a bare {name}", UNIT, {"no probe": round(instructions)})
+    for name, job in JOBS.items():
+        figures = {tool: round(each["added"][name]) for tool, each in costs.items() if name in each["added"]}
+        yield Row(job.what, UNIT, figures, "" if job.limit is None else f"{job.limit:,}", job.limit)

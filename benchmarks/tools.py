@@ -26,10 +26,13 @@ from tests.support.daemon import ROOT, Daemon, fronts_of, wait_for
 
 # The meta-package of a kernel that has multi-links, and reports what a map really takes.
 NEWER_KERNEL = "linux-image-6.12-amd64"
+# The options for a guest in which a nanosecond is an instruction.
+COUNTING_GUEST = ("--kernel", NEWER_KERNEL, "--host-compiler", "--icount")
 PEERS = Path(__file__).resolve().parent / "peers"
 # r0 = 0; exit
 _EMPTY_PROGRAM = struct.pack("=B7xB7x", 0xB7, 0x95)
 _CPU_CLOCK_OF_SCHEDULER = 2
+_RESTING_SECONDS, _RESTING_SHARE = 3, 0.01
 _BPFTRACE = ("bpftrace", "-q")
 # Its own greeting comes before it attaches; what a probe prints comes after.
 _SAY_READY = 'interval:ms:10 /!@ready/ { @ready = 1; printf("ready\\n"); } '
@@ -79,12 +82,27 @@ def perfbpfd(folder: Path, probes: Probes, wait: bool = True, **top: object) -> 
     return Daemon(folder, _configuration(probes, **top), "--cache-dir", folder / "cache", wait=wait)
 
 
-def reload(daemon: Daemon, probes: Probes) -> None:
+def reload(daemon: Daemon, probes: Probes, **top: object) -> None:
     """By signal, as a guest takes seconds to start `perfbpfd reload`."""
     before = daemon.log.count("reloaded: ")
-    daemon.write(_configuration(probes))
+    daemon.write(_configuration(probes, **top))
     daemon.process.send_signal(signal.SIGHUP)
     wait_for(lambda: daemon.log.count("reloaded: ") > before, lambda: f"a reload:\n{daemon.log}")
+
+
+def wait_for_rest(daemon: Daemon) -> None:
+    """Wait until the daemon and its children have done what they do only once, such as reading a new program."""
+
+    def used() -> float:
+        family = [psutil.Process(daemon.process.pid), *psutil.Process(daemon.process.pid).children(recursive=True)]
+        return sum(cpu_seconds(each.pid) for each in family)
+
+    def is_at_rest() -> bool:
+        before = used()
+        time.sleep(_RESTING_SECONDS)
+        return used() - before < _RESTING_SHARE * _RESTING_SECONDS
+
+    wait_for(is_at_rest, "the daemon to come to rest")
 
 
 def expect_books(daemon: Daemon, probe: str, hits: int) -> None:
@@ -147,6 +165,13 @@ def bpftrace_maps(peer: Peer) -> dict[str, Any]:
     return {
         name: data for line in peer.finish() if line["type"] in ("map", "hist") for name, data in line["data"].items()
     }
+
+
+def total_of(printed: Any) -> int:
+    """How many hits a map of bpftrace's holds, be it a count or a histogram, with keys or without."""
+    if isinstance(printed, dict):
+        return sum(map(total_of, printed.values()))
+    return sum(bucket["count"] for bucket in printed) if isinstance(printed, list) else printed
 
 
 @contextlib.contextmanager

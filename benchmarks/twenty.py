@@ -40,10 +40,7 @@ def check_perfbpfd(daemon: Daemon) -> None:
 
 def check_bpftrace(peer: tools.Peer) -> None:
     maps = tools.bpftrace_maps(peer)
-    counts = [
-        sum(bucket["count"] for bucket in maps[f"@site{n}"]) if n % 2 else sum(maps[f"@site{n}"].values())
-        for n in range(PROBES)
-    ]
+    counts = [tools.total_of(maps[f"@site{n}"]) for n in range(PROBES)]
     expect("bpftrace's counts", counts, [KEYS] * PROBES)
 
 

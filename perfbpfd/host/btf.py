@@ -20,8 +20,8 @@ from perfbpfd.kernel.structs import KernelStruct, u32
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.probes.language.types import VOID, Array, Int, Opaque, Signature, Struct, StructMember, Type, pointer_to
 
-# The kinds that `Btf.find` takes for a function, a variable and a typedef.
-FUNC, VARIABLE, TYPEDEF = abi.KIND_FUNC, abi.KIND_VAR, abi.KIND_TYPEDEF
+# The kinds that `Btf.find` takes for a function, a variable, a typedef and a struct.
+FUNC, VARIABLE, TYPEDEF, STRUCT = abi.KIND_FUNC, abi.KIND_VAR, abi.KIND_TYPEDEF, abi.KIND_STRUCT
 
 _ENUM_KINDS = (abi.KIND_ENUM, abi.KIND_ENUM64)
 # The kinds that a name can have, by the keyword before it, in the order in which they are tried.

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from perfbpfd.host import binaries
-from perfbpfd.host.btf import Btf
+from perfbpfd.host.btf import FUNC, STRUCT, Btf
 from perfbpfd.host.elf.client import Binary, Reader
 from perfbpfd.host.kallsyms import Kallsyms
 from perfbpfd.host.reading import names_in, read_if_allowed, read_public, status_of
@@ -215,6 +215,33 @@ class Facts:
     def has_trampolines(self) -> bool:
         """Whether ftrace can call a BPF trampoline directly, as fentry and fexit need."""
         return self.symbols.first_named("register_ftrace_direct") is not None
+
+    @cached_property
+    def direct_loads(self) -> features.DirectLoads | None:
+        """What programs need to read the kernel's memory with no helper, if they can."""
+        btf = self.btf()
+        if btf is None:
+            return None
+        found = features.DirectLoads(btf.find("bpf_rdonly_cast", FUNC), btf.find("timespec64", STRUCT))
+        return found if all(found) and (self.root != Path("/") or features.allows_direct_loads(found)) else None
+
+    @cached_property
+    def has_faultable_tracepoints(self) -> bool:
+        """Whether the tracepoints of system calls may fire with preemption on. Without BTF, they are taken to.
+
+        That came together with struct tracepoint_ext.
+        """
+        btf = self.btf()
+        return btf is None or bool(btf.find("tracepoint_ext", STRUCT))
+
+    @cached_property
+    def may_inline_entry_points(self) -> bool:
+        """Whether the linker may have copied the entry points of system calls into the function that picks one.
+
+        Only LLVM's optimises across files, and only a kernel with x64_sys_call calls them by name.
+        """
+        is_linked_by_llvm = " LLD " in (self.read("proc/version") or "")
+        return is_linked_by_llvm and self.symbols.first_named("x64_sys_call") is not None
 
     def allows_fexit(self, btf_id: int, module: str, must_attach: bool) -> bool:
         """Whether the kernel takes an fexit program for a function. For one who may not ask, it is taken to."""

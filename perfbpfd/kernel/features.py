@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import errno
+from typing import NamedTuple
 
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.instructions import Atomic, Opcode, instruction
+from perfbpfd.kernel.instructions import KERNEL_FUNCTION, Atomic, Opcode, instruction
 
 # What a JIT's refusal and a missing trampoline come back as. It is the kernel's own errno, so libc has no name for it.
 ENOTSUPP = 524
 
-_RESULT_REGISTER, _FRAME_POINTER = 0, 10
+_RESULT_REGISTER, _FIRST_ARGUMENT, _SECOND_ARGUMENT, _FRAME_POINTER = 0, 1, 2, 10
+
+
+class DirectLoads(NamedTuple):
+    """The ids in BTF of bpf_rdonly_cast, and of a struct that begins with a 64-bit number."""
+
+    function: int
+    struct: int
 
 
 def has_atomics() -> bool:
@@ -31,6 +39,22 @@ def has_atomics() -> bool:
         if error.errno in (errno.EINVAL, ENOTSUPP):
             return False
         raise
+    return True
+
+
+def allows_direct_loads(ids: DirectLoads) -> bool:
+    """Whether a program may load through that cast, which takes a JIT. As below, other failures say nothing."""
+    code = (
+        instruction(Opcode.MOVE, _FIRST_ARGUMENT)
+        + instruction(Opcode.MOVE, _SECOND_ARGUMENT, constant=ids.struct)
+        + instruction(Opcode.CALL, source=KERNEL_FUNCTION, constant=ids.function)
+        + instruction(Opcode.LOAD_WORD, _RESULT_REGISTER, _RESULT_REGISTER)
+        + instruction(Opcode.EXIT)
+    )
+    try:
+        bpf.load_program(bpf.PROG_RAW_TRACEPOINT, code, "pb_cast", b"GPL").close()
+    except OSError as error:
+        return error.errno not in (errno.EINVAL, errno.EACCES, ENOTSUPP)
     return True
 
 

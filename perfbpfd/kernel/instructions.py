@@ -30,6 +30,8 @@ class Instruction(KernelStruct):
 INSTRUCTION_SIZE = ctypes.sizeof(Instruction)
 # What the source register of a 64-bit load says that its constant stands for: a map, or the address of its value.
 MAP_BY_DESCRIPTOR, MAP_VALUE = 1, 2
+# The source register of a call that names one of the kernel's functions by its id in BTF.
+KERNEL_FUNCTION = 2
 
 
 class Opcode(enum.IntEnum):
@@ -43,8 +45,8 @@ class Opcode(enum.IntEnum):
     # These two compare registers.
     JUMP_IF_SAME, JUMP_IF_GREATER = 0x1D, 0x2D
     JUMP_IF_AT_LEAST = 0x35
-    JUMP_IF_ANY_BIT = 0x45
     JUMP_UNLESS_EQUAL = 0x55
+    AND = 0x57
     LOAD_32 = 0x61
     STORE_CONSTANT_32 = 0x62
     LOAD_16 = 0x69

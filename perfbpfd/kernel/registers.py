@@ -27,6 +27,10 @@ class Registers:
     breakpoint: int
     # The size of the registers at the head of a perf_event program's context.
     size: int
+    # The registers that hold a system call's arguments.
+    syscall_arguments: tuple[str, ...]
+    # No address of the kernel's is below this, and no tagged address of a program's above it.
+    lowest_in_kernel: int
 
 
 def _offsets(names: str) -> dict[str, int]:
@@ -45,6 +49,8 @@ CONVENTIONS = {
         return_address=8,
         breakpoint=1,
         size=168,
+        syscall_arguments=("di", "si", "dx", "r10", "r8", "r9"),
+        lowest_in_kernel=0xFF00 << 48,
     ),
     "aarch64": Registers(
         offsets=_offsets(" ".join(f"x{n}" for n in range(31)) + " sp ip pstate"),
@@ -56,6 +62,8 @@ CONVENTIONS = {
         return_address=0,
         breakpoint=0,
         size=272,
+        syscall_arguments=tuple(f"x{n}" for n in range(6)),
+        lowest_in_kernel=0xFF80 << 48,
     ),
 }
 

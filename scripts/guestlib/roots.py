@@ -68,10 +68,18 @@ def fetch_root(architecture: Architecture) -> Path:
     return cached(archive.name_for(f"root-{contents}"), download) / "tree"
 
 
-def python_of(tree: Path) -> list[str | Path]:
-    """The command that runs the Python of a tree of this machine's architecture, on that tree's own libraries."""
+def on_own_libraries(tree: Path, program: str) -> list[str | Path]:
+    """The command that runs a program of a tree of this machine's architecture, on that tree's own libraries."""
     folder = tree / f"usr/lib/{native().machine}-linux-gnu"
-    return [next(folder.glob("ld-linux*")), "--library-path", folder, tree / "usr/bin/python3"]
+    return [next(folder.glob("ld-linux*")), "--library-path", folder, tree / program]
+
+
+def _write_launcher(launcher: Path, folder: Path, program: str) -> None:
+    """Write a script that runs a program of the tree in `folder`, once that has moved to its place in the cache."""
+    words = on_own_libraries(folder / "tree", program)
+    command = [str(word).replace(str(folder), str(CACHE / folder.name)) for word in words]
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    launcher.chmod(0o755)
 
 
 def fetch_bcc(suites: tuple[str, ...]) -> Path:
@@ -80,9 +88,7 @@ def fetch_bcc(suites: tuple[str, ...]) -> Path:
 
     def download(folder: Path) -> None:
         _unpack_whole(archive, ["python3-bpfcc"], folder / "tree")
-        command = [str(word).replace(str(folder), str(CACHE / folder.name)) for word in python_of(folder / "tree")]
-        (folder / "python").write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-        (folder / "python").chmod(0o755)
+        _write_launcher(folder / "python", folder, "usr/bin/python3")
 
     return cached(archive.name_for("bcc"), download) / "python"
 
@@ -96,3 +102,15 @@ def fetch_prometheus(suites: tuple[str, ...]) -> Path:
             apt.unpack(["prometheus"], folder / "tree")
 
     return cached(archive.name_for("prometheus"), download) / "tree/usr/bin"
+
+
+def fetch_bpftrace(suites: tuple[str, ...]) -> Path:
+    """A folder with the bpftrace of these suites, which runs on their own libraries."""
+    archive = Archive(suites, native())
+
+    def download(folder: Path) -> None:
+        _unpack_whole(archive, ["bpftrace"], folder / "tree")
+        (folder / "bin").mkdir()
+        _write_launcher(folder / "bin/bpftrace", folder, "usr/bin/bpftrace")
+
+    return cached(archive.name_for("bpftrace"), download) / "bin"

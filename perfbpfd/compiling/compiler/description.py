@@ -76,6 +76,8 @@ SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
 DEFAULT_TIMEOUT = 600.0
 # In an arena, this stands for no timeout.
 NO_TIMEOUT_NS = (1 << 63) - 1
+# The id of a cell that a program is filling or emptying.
+CELL_IN_WORK = 1
 
 
 @frozen
@@ -165,6 +167,8 @@ class CallsDescription:
     sweep_key: int
     # The longest that a start may wait, in nanoseconds. An end that comes later books it as expired.
     timeout: int | None
+    # Each start waits for the return of its own call, and not for the end that `until` gives.
+    pairs_by_call: bool
 
 
 @frozen

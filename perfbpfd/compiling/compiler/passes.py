@@ -151,7 +151,7 @@ class _Compiler:
 
     def _emitter(self, fitting: _Fitting) -> Programs:
         is_linkable = fitting.placements[0].site.entry.multi_link is not None
-        return Programs(fitting.probe, fitting.layout, self._facts.machine, is_linkable)
+        return Programs(fitting.probe, fitting.layout, self._facts, is_linkable)
 
     def _at_exits(self, fitting: _Fitting) -> list[Program]:
         """A program for each exit of a site, the first exit's last. Exits of one kind have the same code."""

@@ -12,7 +12,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.cautions import cautions
 from perfbpfd.compiling.compiler.description import ArenaDescription, MapId, RecordFormat, Run
 from perfbpfd.compiling.compiler.failures import failing_alone
-from perfbpfd.compiling.compiler.layout.arena import counter_addresses
+from perfbpfd.compiling.compiler.layout.arena import counter_addresses, named_cgroups
 from perfbpfd.compiling.compiler.passes import compile_probe
 from perfbpfd.compiling.compiler.program_sites import (
     check_architecture,
@@ -35,6 +35,8 @@ from perfbpfd.probes.sources.base import AttachPoint
 
 # The alternatives of `any` that the kernel would not attach to, each with its reason.
 Refusals = Mapping[Choice, ProbeError]
+# Stands for the hooks on the entry points of system calls. If the kernel refuses one, the tracepoints are next.
+_AT_ENTRY_POINTS = Choice(-1, 0, "the entry points of system calls")
 _NO_PTRACE = Skipped("naming user code", "containers and processes older than the daemon (give it CAP_SYS_PTRACE)")
 
 
@@ -57,7 +59,7 @@ class SiteHooks:
 
     function: str
     source: str
-    # The alternative of `any` that it belongs to.
+    # The alternative that it belongs to, mostly one of `any`.
     choice: Choice | None
     hooks: tuple[Hook, ...]
     # The user did not name the site, so if it will not attach, the probe goes on.
@@ -91,6 +93,8 @@ class Plan:
     counter_addresses: tuple[Run, ...] = ()
     # The word of the arena from which programs know how far Unix time is ahead of theirs.
     wall_clock_offset: int | None = None
+    # The words of the arena in which programs remember the cgroups that they have named.
+    named_cgroups: Run | None = None
     # The key in the records of its profile's user stacks.
     stack_key: RecordFormat | None = None
     # The constants through which an object learns where symbols of the kernel are.
@@ -136,6 +140,11 @@ class Plan:
         return tuple(choice.text for choice in self.choices)
 
     @property
+    def routes(self) -> tuple[str, ...]:
+        """The kinds of hooks that its sources have chosen, in words."""
+        return tuple(dict.fromkeys(filter(None, (hook.point.route for group in self.groups for hook in group.hooks))))
+
+    @property
     def bodies(self) -> list[str]:
         """The body of each of its programs, once."""
         bodies = [hook.body for group in self.groups for hook in group.hooks]
@@ -145,12 +154,14 @@ class Plan:
 
 
 def _site_hooks(placement: Placement, choice: Choice | None, *hooks: Hook) -> SiteHooks:
+    if placement.point.route and placement.point.program_type != bpf.PROG_TRACEPOINT:
+        choice = _AT_ENTRY_POINTS
     return SiteHooks(placement.site.function, placement.source, choice, hooks, placement.site.optional)
 
 
-def _plan_generated(variant: Variant, facts: Facts) -> Plan:
+def _plan_generated(variant: Variant, facts: Facts, needs_tracepoints: bool) -> Plan:
     spec = variant.spec
-    resolved = resolve_hooks(spec, facts)
+    resolved = resolve_hooks(spec, facts, needs_tracepoints=needs_tracepoints)
     compiled = compile_probe(spec, facts, resolved)
     groups: list[SiteHooks] = []
     for number, programs in compiled.programs:
@@ -174,6 +185,7 @@ def _plan_generated(variant: Variant, facts: Facts) -> Plan:
         filter_table=compiled.layout.table.words,
         sweeper=compiled.sweeper,
         wall_clock_offset=compiled.layout.arena.word("wall_clock_offset"),
+        named_cgroups=named_cgroups(compiled.layout.arena),
         watches=compiled.watches,
         counter_addresses=counter_addresses(compiled.layout.arena),
         warnings=tuple(warnings),
@@ -277,7 +289,7 @@ def plan(spec: ProbeSpec, facts: Facts, refused: Refusals = MappingProxyType({})
             if isinstance(variant.spec.body, ProgramSpec):
                 made = _plan_program(variant, variant.spec.body, facts)
             else:
-                made = _plan_generated(variant, facts)
+                made = _plan_generated(variant, facts, needs_tracepoints=_AT_ENTRY_POINTS in refused)
         except ProbeError as error:
             # A passing shortage says nothing of this kernel, and a later alternative may be wrong for it.
             if error.reason is Reason.RESOURCES:

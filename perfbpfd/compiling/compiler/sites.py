@@ -174,14 +174,24 @@ def pairs_by_call(spec: ProbeSpec) -> bool:
     return spec.until is None and (spec.needs_end or sources()[spec.targets[0].source].returns)
 
 
-def resolve_hooks(spec: ProbeSpec, facts: Facts, has_twins: bool = True) -> tuple[Resolved, ...]:
+def resolve_hooks(
+    spec: ProbeSpec, facts: Facts, has_twins: bool = True, needs_tracepoints: bool = False
+) -> tuple[Resolved, ...]:
     """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
 
     def resolve_hook(use: HookUse) -> Resolved:
         returns = Returns.PAIRED if pairs_by_call(spec) else alone_if(use.at_return)
         may_link = spec.multi_links and not (spec.until or spec.only or spec.profile)
         terms, is_scoped = frozenset(use.terms), spec.only is not None
-        wanted = Wanted(returns, terms, spec.unsafe_returns, may_link, is_scoped=is_scoped, has_twins=has_twins)
+        wanted = Wanted(
+            returns,
+            terms,
+            spec.unsafe_returns,
+            may_link,
+            is_scoped=is_scoped,
+            has_twins=has_twins,
+            needs_tracepoints=needs_tracepoints,
+        )
         is_in_kernel = not sources()[use.hook.targets.source].is_in_user_code
         return resolve(use.hook.targets, facts, wanted, shares_arguments=is_in_kernel and tells_sites_apart(spec))
 

@@ -55,7 +55,7 @@ class SkipPlan:
 
 
 def _watches(spec: ProbeSpec, points: Sequence[AttachPoint], facts: Facts) -> SkipPlan:
-    programs = sum(point.counts_misses for point in points)
+    programs = sum(point.counts_misses and not point.is_never_skipped for point in points)
     if programs and not can_find_for_programs(facts):
         return SkipPlan(unseen=(f"{_UNWATCHED} (to notice them takes Linux 5.19 with BTF)",))
     if spec.until:
@@ -80,6 +80,8 @@ def plan_for_skips(spec: ProbeSpec, hooks: Sequence[Sequence[Placement]], facts:
     if spec.after_skip == "record" or not (spec.until or pairs_by_call(spec)):
         return SkipPlan()
     points = [placement.point for placements in hooks for placement in placements]
+    if all(point.is_never_skipped for point in points):
+        return SkipPlan()
     plan = _watches(spec, points, facts)
     if not (any(map(_is_skipped_unseen, points)) and facts.preempts_kernel_code):
         return plan

@@ -13,7 +13,7 @@ from perfbpfd.reading.readers.shapes import MetricShape, generated_shapes
 from perfbpfd.running.parts.arena import ArenaMetrics, FilterTable, WallClock
 from perfbpfd.running.parts.base import Part
 from perfbpfd.running.parts.event_lines import EventLines
-from perfbpfd.running.parts.owners import CgroupPaths, PodNames
+from perfbpfd.running.parts.owners import CgroupPaths, NamedCgroups, PodNames
 from perfbpfd.running.parts.pending_calls import PendingCalls
 from perfbpfd.running.parts.skip_watches import SkipWatches
 from perfbpfd.running.parts.streams import GeneratedEvents
@@ -40,6 +40,8 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
     yield FilterTable(arena.filter, plan.filter_table)
     if plan.wall_clock_offset is not None:
         yield WallClock(plan.wall_clock_offset)
+    if plan.named_cgroups:
+        yield NamedCgroups(plan.named_cgroups)
     if arena.calls and plan.sweeper:
         are_keyed = all(each.key for each in spec.hooks[0].alternatives or spec.hooks[:1])
         yield PendingCalls(arena.calls, maps, code.get(plan.sweeper), _timeout(plan), are_keyed)

@@ -16,6 +16,7 @@ from perfbpfd.compiling.loaders.short_records import Sender
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.instructions import (
     INSTRUCTION_SIZE,
+    KERNEL_FUNCTION,
     MAP_BY_DESCRIPTOR,
     MAP_VALUE,
     Helper,
@@ -33,6 +34,8 @@ _FARTHEST_EXIT = 16384
 # The source registers by which a 64-bit load asks for the site's id and its number. They are ours, not the kernel's.
 _SITE_ID, _SITE_NUMBER = 7, 8
 _RESULT_REGISTER, _CONTEXT_REGISTER, _SPARE_REGISTER, _SAVED_REGISTER = 0, 1, 2, 6
+# Generated code calls a function of the kernel's as it would a helper, by its id in BTF, which is far above this.
+_LAST_HELPER = 255
 _LOG_LINES = 4
 DAMAGE_REMEDY = "it may be damaged: copy or build it again"
 
@@ -100,13 +103,14 @@ def _only_for(pid: int) -> bytes:
     )
 
 
-def _only_with_task_bit(offset: int, bit: int) -> bytes:
-    """What to put before a program so that it runs only if this bit is set in the running task."""
+def _only_with_task_bit(offset: int, bit: int, is_set: bool) -> bytes:
+    """What to put before a program so that it runs only if this bit of the running task is set, or only if clear."""
     return _only_if(
-        Opcode.JUMP_IF_ANY_BIT,
-        1 << bit,
+        Opcode.JUMP_IF_EQUAL,
+        is_set << bit,
         instruction(Opcode.CALL, constant=Helper.TYPED_TASK),
         instruction(Opcode.LOAD_32, _RESULT_REGISTER, _RESULT_REGISTER, offset),
+        instruction(Opcode.AND, _RESULT_REGISTER, constant=1 << bit),
     )
 
 
@@ -161,21 +165,21 @@ class Bytecode:
     # A further subprogram that the code calls, and that goes right behind it.
     sender: Sender | None = None
 
-    def _wide_loads(self, code: bytearray) -> Iterator[tuple[int, Instruction]]:
-        """Each load of a 64-bit constant, with its offset. A change to it is a change to `code`."""
-        for found in re.finditer(bytes([Opcode.LOAD_64]), self.code[::INSTRUCTION_SIZE]):
+    def _instructions(self, opcode: Opcode, code: bytearray) -> Iterator[tuple[int, Instruction]]:
+        """Each instruction of one kind, with its offset. A change to it is a change to `code`."""
+        for found in re.finditer(bytes([opcode]), self.code[::INSTRUCTION_SIZE]):
             yield INSTRUCTION_SIZE * found.start(), Instruction.from_buffer(code, INSTRUCTION_SIZE * found.start())
 
     def placeholders(self) -> set[int]:
         """Those of the maps that it uses."""
-        loads = self._wide_loads(bytearray(self.code))
+        loads = self._instructions(Opcode.LOAD_64, bytearray(self.code))
         return {load.imm for _, load in loads if load.src_reg in (MAP_BY_DESCRIPTOR, MAP_VALUE)}
 
     def patched(self, maps: Mapping[int, int], site_id: int = 0, site_number: int = 0) -> bytearray:
         """The code with the maps' descriptors and the site's id and number in the place of their placeholders."""
         constants = {_SITE_ID: site_id, _SITE_NUMBER: site_number}
         code, size = bytearray(self.code), INSTRUCTION_SIZE
-        for at, load in self._wide_loads(code):
+        for at, load in self._instructions(Opcode.LOAD_64, code):
             if load.src_reg in (MAP_BY_DESCRIPTOR, MAP_VALUE):
                 if load.imm not in maps:
                     raise ProbeError(Reason.COMPILE, "its code uses a map that it does not have", DAMAGE_REMEDY)
@@ -183,6 +187,9 @@ class Bytecode:
             elif self.generated and (constant := constants.get(load.src_reg)) is not None:
                 load.src_reg, load.imm = 0, constant & 0xFFFFFFFF
                 Instruction.from_buffer(code, at + size).imm = constant >> 32
+        for _, call in self._instructions(Opcode.CALL, code) if self.generated else ():
+            if call.src_reg == 0 and call.imm > _LAST_HELPER:
+                call.src_reg = KERNEL_FUNCTION
         return code
 
     def load(

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from perfbpfd.probes.ebpf_exporter.spec import ExporterSpec
 
 MAX_PROBES = 512
+DEFAULT_MAX_PENDING = 10240
 MAX_TOTAL_SITES = 4096
 DEFAULT_LISTEN = ("127.0.0.1", 19435)
 # Each CPU's ring, without `ring_pages`. ebpf_exporter loses no record of a short burst, so its files get more.
@@ -231,7 +232,7 @@ class ProbeSpec:
     restart: str = "replace"
     after_skip: str = "lose"
     max_series: int = 1024
-    max_pending: int = 10240
+    max_pending: int = DEFAULT_MAX_PENDING
     # None if the configuration gives none. `pages_per_ring` is the size in either case.
     ring_pages: int | None = None
     timeout: float | None = None

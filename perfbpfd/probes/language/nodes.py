@@ -114,6 +114,20 @@ class ContextPointer(Word):
 
 
 @frozen
+class UserRegister(Word):
+    """One of the registers with which the running task has entered the kernel, by its offset in struct pt_regs."""
+
+    offset: int
+
+
+@frozen
+class Mapped(Word):
+    """An address that is NULL, or else that of a struct whose memory the kernel never unmaps."""
+
+    address: Word
+
+
+@frozen
 class TaskField(Word):
     """A 32-bit member of the running task, loaded directly. With `through`, of the struct that the task points to."""
 

@@ -18,8 +18,8 @@ from perfbpfd.kernel import bpf
 from perfbpfd.kernel.multi_links import Places
 from perfbpfd.kernel.syscalls import Handle, describe
 from perfbpfd.probes.language.access import Operand, Types, TypesOfProgram, in_context
-from perfbpfd.probes.language.nodes import FailUnlessZero, Literal, Word
-from perfbpfd.probes.language.types import Type
+from perfbpfd.probes.language.nodes import FailUnlessZero, Literal, Mapped, Word
+from perfbpfd.probes.language.types import Pointer, Struct, Type, pointed_to
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.nesting import StackPlace
 
@@ -28,6 +28,8 @@ NAME = r"[A-Za-z0-9_*?\[\]!-]{1,200}"
 MAX_SITES = 512
 # A glob with so many sites attaches them through multi-links, where it can.
 WIDE_GLOB = 8
+# These lie in slabs, which stay mapped even when they are free. So a 0 that is read there is no fault.
+_ALWAYS_MAPPED = ("task_struct", "sock", "sk_buff", "bio", "request")
 
 
 class Occupied(ProbeError):
@@ -83,12 +85,17 @@ class AttachPoint:
     exclusive: bool = False
     # The kernel counts the hits for which it skipped the program.
     counts_misses: bool = False
+    # The kernel never skips the program, since nothing that interrupts it can pass the same hook.
+    is_never_skipped: bool = False
+    # For a source that chooses among kinds of hooks: the one that it has chosen, in words.
+    route: str = ""
     # It is a kprobe, for which the kernel counts further skips of its own.
     is_kprobe: bool = False
     # It stands beside another point of the same function, for 32-bit callers. The two are one site in the limits.
     is_twin: bool = False
-    # The program runs only if a bit is set in the running task: the offset of its 32-bit word, and its number.
-    task_bit: tuple[int, int] | None = None
+    # The program runs only if a bit of the running task is set, or clear: the offset of its 32-bit word, its number,
+    # and whether it must be set.
+    task_bit: tuple[int, int, bool] | None = None
     # The same for a number in the lower 16 bits of one of the task's registers: its offset, and that number.
     selector: tuple[int, int] | None = None
     # What the program returns. On a shared event 0 would hide the hit from other perf users.
@@ -206,6 +213,8 @@ class Wanted:
     reads_registers: bool = False
     # It takes twins: sites for 32-bit callers, whose context only a generated program can be made to fit.
     has_twins: bool = False
+    # The kernel has refused a hook on the entry point of one of its system calls.
+    needs_tracepoints: bool = False
 
     @property
     def at_return(self) -> bool:
@@ -276,6 +285,13 @@ def fixed(value: Value) -> Operand:
 def word_at(offset: int, type_: Type) -> Operand:
     """An operand for one 64-bit word of the program's context."""
     return fixed(in_context(offset, type_))
+
+
+def handed_over(value: Value) -> Operand:
+    """An operand for an argument that the kernel passes to a hook, with the type that the kernel declares."""
+    target = pointed_to(value.type)
+    is_mapped = isinstance(value.type, Pointer) and isinstance(target, Struct) and target.name in _ALWAYS_MAPPED
+    return fixed(replace(value, node=Mapped(value.word)) if is_mapped else value)
 
 
 def unreadable(why: str) -> Operand:

@@ -20,7 +20,7 @@ from perfbpfd.probes.sources.functions import Function, is_traceable
 
 # For each machine, how the entry points begin that a 32-bit call may take. It takes the first kind if that exists.
 _PREFIXES = {"x86_64": ("__ia32_compat_sys_", "__ia32_sys_"), "aarch64": ("__arm64_compat_sys_", "__arm64_sys_")}
-_NATIVE_PREFIXES = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}
+NATIVE_PREFIXES = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}
 _REGISTERS = {"x86_64": ("bx", "cx", "dx", "si", "di", "bp"), "aarch64": ("x0", "x1", "x2", "x3", "x4", "x5")}
 # The exceptions, in the kernel's tables of 32-bit calls.
 _UNUSED_COMPAT_FORMS = {
@@ -61,7 +61,7 @@ class EntryPoints:
                 of_function,
                 identity=f"{of_function.identity}:{form.selector}",
                 is_twin=True,
-                task_bit=bit_of_32_bit_calls(KernelTypes(facts)) if is_shared else None,
+                task_bit=(*bit_of_32_bit_calls(KernelTypes(facts)), True) if is_shared else None,
                 selector=None if form.selector is None else (_offset(machine, 0), form.selector),
                 counts_misses=native.entry.counts_misses,
             )
@@ -85,7 +85,7 @@ class EntryPoints:
 
     def _serves_both(self, function: Function) -> bool:
         """Whether 64-bit callers come through it too."""
-        native = _NATIVE_PREFIXES[self._facts.machine]
+        native = NATIVE_PREFIXES[self._facts.machine]
         return any(name.startswith(native) for name in self._facts.symbols.aliases(function.symbol))
 
 

@@ -27,6 +27,7 @@ from perfbpfd.probes.sources.base import (
     Source,
     Wanted,
     fixed,
+    handed_over,
     in_module,
     word_at,
 )
@@ -42,7 +43,7 @@ _LONGEST_PATCHED_START = 16
 def _context_word(position: int, type_: Type) -> Operand:
     """The context is an array of words: the arguments, and then the result."""
     if isinstance(type_, Pointer):
-        return fixed(Value(type_, ContextPointer(WORD * position)))
+        return handed_over(Value(type_, ContextPointer(WORD * position)))
     return word_at(WORD * position, type_)
 
 

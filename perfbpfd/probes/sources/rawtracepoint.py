@@ -9,8 +9,9 @@ from perfbpfd.base.text import is_glob
 from perfbpfd.host.btf import TYPEDEF
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
+from perfbpfd.probes.language.access import Operand, in_context
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.probes.language.types import REGISTER, Signature, in_one_register
+from perfbpfd.probes.language.types import REGISTER, Signature, Type, in_one_register
 from perfbpfd.probes.sources.base import (
     NAME,
     AttachPoint,
@@ -19,13 +20,17 @@ from perfbpfd.probes.sources.base import (
     Source,
     Wanted,
     check_site_count,
+    handed_over,
     in_module,
     missing_target,
-    word_at,
 )
 from perfbpfd.probes.sources.calls import by_value
 
 _PREFIX = "__traceiter_"
+# These fire with interrupts off, on real-time kernels too, and never in an NMI.
+_WITH_INTERRUPTS_OFF = (
+    "sched_switch", "sched_waking", "sched_wakeup", "sched_wakeup_new", "irq_handler_entry", "irq_handler_exit",
+)  # fmt: skip
 
 
 def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
@@ -52,6 +57,17 @@ def with_typed_arguments(point: AttachPoint, facts: Facts) -> AttachPoint:
     )
 
 
+def _argument(label: str, type_: Type, position: int) -> Operand:
+    in_register = in_one_register(type_)
+    return handed_over(in_context(WORD * position, in_register)) if in_register else by_value(label, type_)
+
+
+def _is_never_skipped(name: str, facts: Facts) -> bool:
+    """The kernel skips a raw tracepoint's program only while that same program is under way on the CPU."""
+    is_of_system_calls = name in ("sys_enter", "sys_exit")
+    return name in _WITH_INTERRUPTS_OFF or (is_of_system_calls and not facts.has_faultable_tracepoints)
+
+
 class RawTracepoint(Source):
     name = "rawtracepoint"
     help = "A tracepoint, with the arguments that the kernel passes to it"
@@ -74,15 +90,10 @@ class RawTracepoint(Source):
 
     def _site(self, name: str, module: str, facts: Facts, optional: bool) -> Site:
         point = AttachPoint(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
+        point = replace(point, is_never_skipped=_is_never_skipped(name, facts))
         signature = raw_signature(name, module, facts)
         parameters = signature.parameters if signature else (("", REGISTER),) * self.most_arguments
-        operands = [
-            (
-                label,
-                word_at(WORD * n, in_register) if (in_register := in_one_register(type_)) else by_value(label, type_),
-            )
-            for n, (label, type_) in enumerate(parameters)
-        ]
+        operands = [(label, _argument(label, type_, position)) for position, (label, type_) in enumerate(parameters)]
         return Site(
             name,
             in_module(point, facts, module),

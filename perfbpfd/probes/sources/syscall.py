@@ -1,7 +1,8 @@
-"""`syscall`: a system call, through its pair of tracepoints, and for 32-bit callers through its entry points."""
+"""`syscall`: a system call, through its entry points or its pair of tracepoints."""
 
 from __future__ import annotations
 
+import errno
 import fnmatch
 import re
 from collections.abc import Mapping
@@ -29,7 +30,8 @@ from perfbpfd.probes.sources.base import (
     may_be_absent,
     word_at,
 )
-from perfbpfd.probes.sources.calls_of_32_bits import EntryPoints
+from perfbpfd.probes.sources.calls_of_32_bits import NATIVE_PREFIXES, EntryPoints
+from perfbpfd.probes.sources.syscall_routes import routed
 from perfbpfd.probes.sources.tracepoint import (
     SYSCALL_TERMS,
     describe_fields,
@@ -58,7 +60,7 @@ ALIASES = {
 # Where the arguments begin in the entry's record, and where the result is in the exit's.
 _FIRST_ARGUMENT = 16
 # The beginning of the name of each system call's wrapper: the function that is given the caller's registers.
-WRAPPER_PREFIX = "__arm64_sys_" if MACHINE == "aarch64" else "__x64_sys_"
+WRAPPER_PREFIX = NATIVE_PREFIXES[MACHINE]
 
 
 def at_wrappers(source: str, targets: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
@@ -110,7 +112,7 @@ class Syscall(Source):
             raise ProbeError(
                 Reason.ABSENT, f"no system call {name} in this kernel", suggest(name, [*known(), *ALIASES])
             )
-        # On x86-64, an execveat that succeeds returns as an execve.
+        # On x86-64, an execveat that succeeds passes the exit tracepoint of execve.
         if wanted.returns is Returns.PAIRED and facts.machine == "x86_64":
             for position, site in enumerate(sites):
                 if site.function == "execveat" and (execve := self._site("execve", "execve", facts, optional=False)):
@@ -118,15 +120,24 @@ class Syscall(Source):
         return self._with_twins(sites, calls, facts, wanted) if wanted.has_twins else Matches(sites)
 
     def _with_twins(self, sites: list[Site], calls: Mapping[str, str], facts: Facts, wanted: Wanted) -> Matches:
-        """The sites, each followed by those of the same call for 32-bit callers."""
+        """The sites by the best route, each followed by those of the same call for 32-bit callers."""
         entry_points, found = EntryPoints(facts), Matches()
         for site in sites:
-            found.sites.append(_with_arguments_that_may_fail(site))
+            call, twins = calls[site.function], []
             try:
-                found.sites += entry_points.twins(site, calls[site.function], wanted.at_return)
+                twins = entry_points.twins(site, call, wanted.at_return)
             except ProbeError as error:
                 found.skipped.append(f"the 32-bit callers of {site.function} ({error.message})")
+            native, *twins = routed(site, twins, call, len(sites), facts, wanted)
+            found.sites += (_with_arguments_that_may_fail(native), *twins)
         return found
+
+    def explain(self, function: str, error: OSError) -> ProbeError:
+        """A trampoline that is full is no shortage of the host's, since the tracepoints may still have room."""
+        explained = super().explain(function, error)
+        return (
+            ProbeError(Reason.ATTACH, explained.message, *explained.hints) if error.errno == errno.E2BIG else explained
+        )
 
     def _site(self, shown: str, call: str, facts: Facts, optional: bool) -> Site | None:
         entry_name, exit_name = _ENTER + call, _EXIT + call

@@ -51,7 +51,8 @@ def is_stale(name: HookName, identities: Mapping[str, str]) -> bool:
 
 def _choice(build: Build) -> str:
     """A hash of the options that decide where hooks go, and how."""
-    return digest(build.plan.chosen if build.plan.spec.multi_links else [build.plan.chosen, "perf events"])[:8]
+    chosen = (*build.plan.chosen, *build.plan.routes)
+    return digest(chosen if build.plan.spec.multi_links else [chosen, "perf events"])[:8]
 
 
 def _path_of(point: AttachPoint) -> str:
@@ -160,9 +161,10 @@ class HookSet:
         return {self._name(hook, build): hook for group in self._groups(build) for hook in group.hooks}
 
     def paths(self, build: Build) -> tuple[str, ...]:
-        """How the kprobes and uprobes of its globs are attached, in words."""
+        """How its system calls, and the kprobes and uprobes of its globs, are attached, in words."""
         points = (hook.point for group in self._groups(build) if group.optional for hook in group.hooks)
-        return tuple(dict.fromkeys(filter(None, map(_path_of, points))))
+        of_globs = (_path_of(point) for point in points if not (point.route or point.is_twin))
+        return tuple(dict.fromkeys(filter(None, (*build.plan.routes, *of_globs))))
 
     def _attached_sites(self, build: Build) -> Iterator[list[tuple[Hook, Attachment]]]:
         """For each site, those of its hooks that are attached."""

@@ -38,7 +38,7 @@ class ArenaMetrics(Part):
         self._slots = [metric.slots for metric in arena.metrics if metric.slots]
         self.maps = {each: specs[each] for each in (MapId.ARENA, *(slots.keys_map for slots in self._slots))}
         self.shapes = shapes[: len(arena.metrics)]
-        self.books_lost_returns = arena.calls is not None and arena.calls.cells is not None
+        self.books_lost_returns = arena.calls is not None and arena.calls.pairs_by_call
         records = [slots.key for slots in self._slots]
         records += (metric.exemplars.record for metric in arena.metrics if metric.exemplars)
         self.topics = {column.printer.topic for record in records for column in record.columns}

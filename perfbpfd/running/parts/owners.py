@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 
-from perfbpfd.compiling.compiler.description import MapId
+from perfbpfd.compiling.compiler.description import MapId, Run
 from perfbpfd.kernel import bpf
+from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.running.context import Context
 from perfbpfd.running.parts.base import Part
@@ -41,6 +42,19 @@ class CgroupPaths(Part):
         look = around.words(MapId.ARENA)[self._cgroups_met], now() // _QUIET_CGROUPS
         around.context.names.cgroups.sweep(around.maps[MapId.CGROUPS], look != self._last_look, now)
         self._last_look = look
+
+
+class NamedCgroups(Part):
+    """The words of the arena in which programs remember the cgroups whose paths they have found in that map.
+
+    Each sweep clears them, so that a path is written down again if it is hit after it was taken out.
+    """
+
+    def __init__(self, place: Run) -> None:
+        self._place = place
+
+    def sweep(self) -> None:
+        self.around.words(MapId.ARENA)[self._place.words()] = memoryview(bytes(WORD * self._place.count)).cast("Q")
 
 
 class PodNames(Part):

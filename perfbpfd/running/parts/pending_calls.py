@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from perfbpfd.compiling.compiler.description import NO_TIMEOUT_NS, SWEPT, Book, CallsDescription, MapId
+from perfbpfd.compiling.compiler.description import CELL_IN_WORK, NO_TIMEOUT_NS, SWEPT, Book, CallsDescription, MapId
 from perfbpfd.compiling.loaders.bytecode import Bytecode
 from perfbpfd.host import quiet_maps
 from perfbpfd.host.facts import Facts
@@ -81,7 +81,9 @@ class PendingCalls(Part):
         if cells:
             for cell in itertools.compress(range(cells.count), words[cells.words()].tolist()):
                 first = cells.at(cell)
-                yield _Start(cell, words[first : first + 1].tobytes(), words[first + 1], words[first + 2])
+                cell_id, since, thread = words[first : first + 3].tolist()
+                if cell_id not in (0, CELL_IN_WORK):
+                    yield _Start(cell, struct.pack("=Q", cell_id), since, thread)
         may_be_in_map = not cells or words[self._calls.spilled]
         if may_be_in_map and not pending.is_empty():
             for key, saved in list(quiet_maps.most_items(pending)):
@@ -97,7 +99,7 @@ class PendingCalls(Part):
         self._oldest = min((start.since for start in starts), default=now - _SETTLED_NS)
         for start in starts:
             age = now - start.since
-            if not start.since or age < _SETTLED_NS:
+            if age < _SETTLED_NS:
                 continue
             if not self.around.context.names.has_task(start.thread):
                 self._close_start(start, Book.MISSED_RETURN)

@@ -34,7 +34,7 @@ class SkipWatches(Part):
             if hook.point.linked_places or hook.point.pid:
                 continue
             watch = addresses[hook.site_number or 0]
-            if hook.point.counts_misses:
+            if hook.point.counts_misses and not hook.point.is_never_skipped:
                 watch += finder.of_program(attachment.program)
             if self._watches.has_kprobe_counters:
                 watch += finder.of_kprobe(attachment.program, attachment.event) or ()

@@ -112,6 +112,7 @@ def _dump_calls(calls: CallsDescription) -> Json:
     return {
         "cells": calls.cells and _dump_run(calls.cells),
         "spilled": calls.spilled,
+        **({"has_cells_for_until": True} if calls.cells and not calls.pairs_by_call else {}),
         "sweep_request": [calls.sweep_cell, calls.sweep_since, calls.sweep_key],
         "timeout": calls.timeout,
     }
@@ -120,7 +121,8 @@ def _dump_calls(calls: CallsDescription) -> Json:
 def _load_calls(stored: Json) -> CallsDescription:
     cell, since, key = stored["sweep_request"]
     cells = stored["cells"] and Run(*stored["cells"])
-    return CallsDescription(cells, stored["spilled"], cell, since, key, stored["timeout"])
+    pairs_by_call = bool(cells) and "has_cells_for_until" not in stored
+    return CallsDescription(cells, stored["spilled"], cell, since, key, stored["timeout"], pairs_by_call)
 
 
 def _dump_arena(arena: ArenaDescription, with_printers: bool) -> Json:

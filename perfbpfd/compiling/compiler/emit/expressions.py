@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import tree
@@ -22,7 +23,6 @@ _FACTS = {
     Fact.SITE_ID: "SITE",
     Fact.TASK_ADDRESS: "task_address()",
     Fact.TIME: "now()",
-    Fact.USER_REGISTERS: "PLAIN(user_registers(typed_task()))",
     Fact.WALL_TIME: "now() + ONCE(A->wall_clock_offset)",
 }
 _OPERATORS = {
@@ -39,6 +39,14 @@ _OPERATORS = {
 }
 # For each division: its operator for unsigned numbers, and its macro for signed ones.
 _DIVISIONS = {Operator.DIVIDE: ("/", "SIGNED_QUOTIENT"), Operator.REMAINDER: ("%", "SIGNED_REMAINDER")}
+_SIZES_OF_NUMBERS = (1, 2, 4, 8)
+_OFFSETS_OF_MEMBERS = range(1 << 14)
+
+
+def _is_step_to_member(node: nodes.Operation) -> bool:
+    """Whether it leads from the address of a struct to another inside it."""
+    is_by_offset = isinstance(node.right, nodes.Literal) and node.right.number in _OFFSETS_OF_MEMBERS
+    return node.operator is Operator.ADD and is_by_offset
 
 
 @frozen
@@ -51,6 +59,8 @@ class Result:
 
     code: str
     statuses: tuple[str, ...] = ()
+    # It is NULL, or points to memory that is sure to be there.
+    is_mapped: bool = False
 
     @property
     def fault(self) -> str:
@@ -122,15 +132,23 @@ class Expressions:
                 return Result(literal(number))
             case nodes.Builtin(Fact.CONTEXT_ADDRESS):
                 return Result(self.out.hoisted("ctx_address", "PLAIN(ctx)"))
+            case nodes.Builtin(Fact.TASK_ADDRESS):
+                return Result(self.out.variable(_FACTS[Fact.TASK_ADDRESS]), is_mapped=True)
+            case nodes.Builtin(Fact.USER_REGISTERS):
+                return Result(self.out.variable(f"PLAIN({self._user_registers()})"), is_mapped=True)
             case nodes.Builtin(fact):
                 return self._computed(_FACTS[fact])
+            case nodes.UserRegister(offset):
+                return self._computed(f"*(volatile u64 *)({self._user_registers()} + {offset})")
+            case nodes.Mapped(address):
+                return replace(self.word(address), is_mapped=True)
             case nodes.Datum():
                 self.out.hoisted("table", "TABLE_IN_USE")
                 return self._computed(f"TABLE({self._entries[node]})")
             case nodes.ContextField(offset, size):
                 return self._computed(f"CONTEXT_FIELD(u{8 * size}, {offset})")
             case nodes.ContextPointer(offset):
-                return self._computed(f"PLAIN_AT(ctx + {offset})")
+                return self._computed(f"KERNEL_WORD(PLAIN(ctx) + {offset})")
             case nodes.TaskField() | nodes.CpuField():
                 return self._computed(self._field(node))
             case nodes.InInterrupt():
@@ -173,7 +191,8 @@ class Expressions:
                 status = self.out.variable(f"UNTYPED_IF_AMBIGUOUS({whole.code})" if is_untyped else "0")
                 return Result(whole.code, (*whole.statuses, status))
             case nodes.CgroupId(cgroup):
-                cgroup_id, _ = self._cgroup(cgroup)
+                cgroup_id, arguments = self._cgroup(cgroup)
+                self.out.add(f"NAME_CGROUP({arguments});")
                 return cgroup_id
             case nodes.CgroupNames() | nodes.PodText():
                 return self._cgroup_text(node)
@@ -195,6 +214,9 @@ class Expressions:
     def _task(self) -> str:
         return self.out.hoisted("task", "typed_task()")
 
+    def _user_registers(self) -> str:
+        return f"user_registers({self._task()})"
+
     def _field(self, node: nodes.TaskField | nodes.CpuField) -> str:
         if isinstance(node, nodes.CpuField):
             holder = f"(char *)OF_THIS_CPU({node.variable})"
@@ -208,8 +230,12 @@ class Expressions:
         return self.out.hoisted("in_interrupt", code)
 
     def _load(self, address: Result, size: int) -> Result:
+        if size in _SIZES_OF_NUMBERS:
+            value = self.out.variable("0")
+            status = self.out.variable(f"PEEK_NUMBER({value}, u{8 * size}, {address.code}, {address.is_mapped:d})")
+            return Result(value, (*address.statuses, status))
         status = self.out.variable(f"PEEK(&word, {size}, {address.code})")
-        value = self.out.variable("word" if size == WORD else f"word & {literal((1 << 8 * size) - 1)}")
+        value = self.out.variable(f"word & {literal((1 << 8 * size) - 1)}")
         return Result(value, (*address.statuses, status))
 
     def _operation(self, node: nodes.Operation) -> Result:
@@ -229,7 +255,7 @@ class Expressions:
             code = f"SETTLE({code})"
         if status and node.can_fail_itself:
             return self._computed(code, left, right, Result("", (self.out.variable(status),)))
-        return self._computed(code, left, right)
+        return replace(self._computed(code, left, right), is_mapped=left.is_mapped and _is_step_to_member(node))
 
     def _holds(self, node: tree.Holds) -> Result:
         subject, place = node.subject, f"F->{self._rooms.get(node)}"
@@ -294,15 +320,14 @@ class Expressions:
     def _fail_unless_zero(self, node: nodes.FailUnlessZero) -> Result:
         guard, value = self.word(node.guard), self.word(node.value)
         status = self.out.variable(f"SIGN_OF(NO_RESULT_UNLESS_ZERO({guard.code}))")
-        return Result(value.code, (*guard.statuses, *value.statuses, status))
+        return replace(value, statuses=(*guard.statuses, *value.statuses, status))
 
     def _cgroup(self, cgroup: nodes.KernfsNode) -> tuple[Result, str]:
-        """A cgroup's id, and a variable that points to its names."""
+        """A cgroup's id, and the arguments of the macros that name it."""
         node = self.word(cgroup.address)
         cgroup_id = self._load(Result(f"{node.code} + {cgroup.id_offset}", node.statuses), WORD)
         offsets = f"{cgroup.parent_offset}, {cgroup.name_offset}"
-        names = self.out.variable(f"CGROUP_NAMES({node.code}, {cgroup_id.code}, {cgroup_id.fault}, {offsets})")
-        return cgroup_id, names
+        return cgroup_id, f"{node.code}, {cgroup_id.code}, {cgroup_id.fault}, {offsets}"
 
     def _cgroup_text(self, node: nodes.CgroupNames | nodes.PodText) -> Result:
         """The address of a cgroup's or a pod's names.
@@ -311,7 +336,8 @@ class Expressions:
         """
         if node in self._cgroup_texts:
             return self._cgroup_texts[node]
-        cgroup_id, names = self._cgroup(node.cgroup)
+        cgroup_id, arguments = self._cgroup(node.cgroup)
+        names = self.out.variable(f"CGROUP_NAMES({arguments})")
         if isinstance(node, nodes.PodText):
             status = self.out.variable("0")
             text = self._computed(f"POD_TEXT({names}, {node.offset}, {status})", cgroup_id, Result("", (status,)))

@@ -11,10 +11,13 @@ from perfbpfd.compiling.compiler.emit.expressions import Expressions
 from perfbpfd.compiling.compiler.emit.filters import emit_filter, emit_when
 from perfbpfd.compiling.compiler.emit.metrics import emit_metrics
 from perfbpfd.compiling.compiler.emit.profile import emit_sampled
-from perfbpfd.compiling.compiler.emit.writer import Writer, declarations
+from perfbpfd.compiling.compiler.emit.writer import Writer, declarations, literal
 from perfbpfd.compiling.compiler.layout.frames import Frame
 from perfbpfd.compiling.compiler.layout.probe import ProbeLayout
 from perfbpfd.compiling.compiler.layout.records import CallLayout
+from perfbpfd.host.facts import Facts
+from perfbpfd.kernel.features import DirectLoads
+from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.probes.language.nodes import Node
 
 # The machines that never let a load pass an earlier load.
@@ -68,15 +71,16 @@ def _check_skips(reader: Expressions, check: tree.SkipCheck, time: str) -> None:
 
 
 class Programs:
-    """Emits the programs of one checked probe, for one machine. A `verdict` is what the program returns."""
+    """Emits the programs of one checked probe, for one kernel. A `verdict` is what the program returns."""
 
     def __init__(
-        self, probe: tree.CheckedProbe, layout: ProbeLayout, machine: str, may_serve_many_sites: bool = False
+        self, probe: tree.CheckedProbe, layout: ProbeLayout, facts: Facts, may_serve_many_sites: bool = False
     ) -> None:
         self._probe = probe
         self._layout = layout
         self._shared = layout.shared
-        self._machine = machine
+        self._machine = facts.machine
+        self._direct_loads = facts.direct_loads or DirectLoads(0, 0)
         self._may_serve_many_sites = may_serve_many_sites
 
     def start(self, verdict: int) -> str:
@@ -88,7 +92,7 @@ class Programs:
         if start.pairs_by_call:
             # Even an entry that is filtered proves that an earlier call with its id is over.
             _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
-            out.add("ABANDON_CALL(missed_return);" if start.nesting else "FORGET_CALL();")
+            out.add("ABANDON_CALL(missed_return);" if start.nesting else "FORGET_CALL(missed_return);")
         if start.nesting:
             _leave_if_inside(reader, start.nesting)
         emit_filter(reader, start.filter, self._shared.table.start_entries)
@@ -99,7 +103,9 @@ class Programs:
         # The clock is read last, so that the latency leaves out as much of this program as it can.
         out.add(f"F->call.since = {_time_of_start(self._probe, start)};")
         if start.pairs_by_call:
-            out.add("SAVE_OUTERMOST_CALL();" if start.nesting else "SAVE_CALL();")
+            out.add("SAVE_OUTERMOST_CALL();" if start.nesting else "SAVE_CALL(missed_return);")
+        elif self._shared.cells:
+            out.add("FORGET_CALL(restarted);", "SAVE_CALL(restarted);")
         elif start.replaces:
             out.add("SAVE_IN_MAP(restarted, true);")
         else:
@@ -114,12 +120,15 @@ class Programs:
         rooms = self._layout.recording_frame.rooms
         reader = Expressions(out, saved, rooms, shared.table.node_entries, self._probe.saves_absent_values)
         if start and shared.calls:
-            if hook.uses_latency:
+            # A cell is so quick that the clock can wait, and an end that finds no start then needs none.
+            if hook.uses_latency and not shared.cells:
                 out.hoisted("ended", "now()")
             emit_when(reader, hook.when, shared.table.when_entries)
             _fill_match(reader, hook.key, shared.calls, "UNMATCHED_IF_FAILED")
-            take = "TAKE_CALL()" if start.pairs_by_call else "TAKE_FROM_MAP()"
+            take = "TAKE_CALL()" if shared.cells else "TAKE_FROM_MAP()"
             out.add(f"if (!{take}) LEAVE(unmatched);")
+            if hook.uses_latency and shared.cells:
+                out.add("u64 ended = now();")
             if start.nesting:
                 out.add("FORGET_OUTER(&F->call);")
             if hook.uses_latency:
@@ -145,9 +154,9 @@ class Programs:
         start, calls = self._probe.start, self._shared.calls
         if start is None or calls is None:
             return None
-        sweep = "SWEEP_CALL()" if start.pairs_by_call else "SWEEP_MAP()"
+        sweep = "SWEEP_CALL()" if self._shared.cells else "SWEEP_MAP()"
         lines = declarations(self._shared.arena, calls.call)
-        lines.append("struct arena *A = THE_ARENA;")
+        lines += ["struct arena *A = THE_ARENA;", *self._constants()]
         if start.nesting:
             lines.append("FORGET_SWEPT_OUTER();")
         lines += [f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
@@ -164,15 +173,19 @@ class Programs:
         ]
         return "\n".join((*lines, "return 0;"))
 
+    def _constants(self) -> list[str]:
+        """What the prelude's macros need to know of the probe and the kernel."""
+        reorders_loads, cast = self._machine not in _KEEP_LOADS_IN_ORDER, self._direct_loads
+        return [
+            f"enum {{ EXCLUSIVE = {self._probe.exclusive:d}, REORDERS_LOADS = {reorders_loads:d} }};",
+            f"enum {{ CAST_FUNCTION = {cast.function}, CAST_STRUCT = {cast.struct} }};",
+            f"const u64 LOWEST_IN_KERNEL = {literal(CONVENTIONS[self._machine].lowest_in_kernel)};",
+        ]
+
     def _body(self, out: Writer, frame: Frame, verdict: int, counts_hits: bool, if_no_room: Book) -> str:
         """Surround a hook's statements with the names that the prelude expects, and with the way out."""
-        reorders_loads = self._machine not in _KEEP_LOADS_IN_ORDER
         lines = declarations(self._shared.arena, frame.struct)
-        lines += [
-            "struct arena *A = THE_ARENA;",
-            f"enum {{ EXCLUSIVE = {self._probe.exclusive:d}, REORDERS_LOADS = {reorders_loads:d} }};",
-            "u64 word;",
-        ]
+        lines += ["struct arena *A = THE_ARENA;", *self._constants(), "u64 word;"]
         leave = " if (FAILED((u64)(status) << 4)) LEAVE(untyped)" if self._probe.may_be_untyped else ""
         lines += ["#undef LEAVE_IF_UNTYPED", f"#define LEAVE_IF_UNTYPED(status){leave}"]
         if self._may_serve_many_sites:

@@ -14,8 +14,8 @@ from perfbpfd.compiling.compiler.layout.stacks import UserStacks
 from perfbpfd.compiling.compiler.watches import Watches
 from perfbpfd.probes.language.layout import Layout, power_of_two
 
-# How many calls in flight have a cell of their own. The rest go to the PENDING map.
-_CELLS = 256
+# Programs remember so many of the cgroups whose names are written down.
+_NAMED_CGROUPS = 256
 # For so many slots at a time, programs remember the CPU that was last seen counting there.
 _WATCHED_SLOTS = 256
 
@@ -78,7 +78,9 @@ class Contents:
     metrics: tuple[Series, ...]
     scratch: Scratch | None
     calls: CallLayout | None
-    has_cells: bool
+    # How many starts can have a cell of their own. The rest go to the PENDING map.
+    cells: int
+    pairs_by_call: bool
     watches: Watches | None
     names_cgroups: bool
     user_stacks: UserStacks | None = None
@@ -110,10 +112,11 @@ def _scratch_block(scratch: Scratch) -> Layout:
     return struct
 
 
-def _cell(calls: CallLayout) -> Layout:
+def lay_out_cell(calls: CallLayout) -> Layout:
     struct = Layout("cell")
     struct.add("id")
     struct.add("call", inner=calls.call)
+    struct.add("spilled")
     struct.align()
     return struct
 
@@ -174,6 +177,8 @@ def lay_out_arena(contents: Contents) -> Layout:
         arena.add("sweep_key", inner=contents.calls.match)
     arena.align()
 
+    if contents.names_cgroups:
+        arena.add("named_cgroups", _NAMED_CGROUPS)
     if contents.is_sampled:
         arena.add("sample_turn")
         arena.align()
@@ -185,8 +190,8 @@ def lay_out_arena(contents: Contents) -> Layout:
     arena.add("cpus", cpus, _per_cpu(contents))
     if contents.scratch:
         arena.add("scratch", contents.scratch.blocks, _scratch_block(contents.scratch))
-    if contents.calls and contents.has_cells:
-        arena.add("cells", _CELLS, _cell(contents.calls))
+    if contents.calls and contents.cells:
+        arena.add("cells", contents.cells, lay_out_cell(contents.calls))
     if contents.watches:
         arena.add("watches", contents.watches.count, _watch(contents.watches))
     for number, metric in enumerate(contents.metrics):
@@ -212,6 +217,11 @@ def counter_addresses(arena: Layout) -> tuple[Run, ...]:
     return tuple(Run(watches.at(number) + first, counters.count, counters.stride) for number in range(watches.count))
 
 
+def named_cgroups(arena: Layout) -> Run | None:
+    """The words in which programs remember cgroups, if they name any."""
+    return Run(arena.word("named_cgroups"), _NAMED_CGROUPS) if "named_cgroups" in arena.fields else None
+
+
 def _on_each_cpu(arena: Layout, name: str, cpus: int) -> Run:
     run, per_cpu = _array(arena, "cpus")
     return Run(run.first + per_cpu.word(name), cpus, run.stride)
@@ -234,14 +244,15 @@ def _describe_slots(arena: Layout, number: int, slots: Slots, cpus: int) -> desc
     )
 
 
-def _describe_calls(arena: Layout, has_cells: bool) -> description.CallsDescription:
+def _describe_calls(arena: Layout, contents: Contents) -> description.CallsDescription:
     return description.CallsDescription(
-        cells=_array(arena, "cells")[0] if has_cells else None,
+        cells=_array(arena, "cells")[0] if contents.cells else None,
         spilled=arena.word("spilled"),
         sweep_cell=arena.word("sweep_cell"),
         sweep_since=arena.word("sweep_since"),
         sweep_key=arena.word("sweep_key"),
         timeout=arena.word("timeout"),
+        pairs_by_call=contents.pairs_by_call,
     )
 
 
@@ -266,7 +277,7 @@ def describe_arena(arena: Layout, contents: Contents, event: RecordLayout | None
         books,
         metrics,
         description.FilterDescription(arena.word("bank"), arena.word("tables"), contents.table_words),
-        calls=_describe_calls(arena, contents.has_cells) if contents.calls else None,
+        calls=_describe_calls(arena, contents) if contents.calls else None,
         event=event.format if event else None,
         cgroups_met=arena.word("cgroups_met") if contents.names_cgroups else None,
     )

@@ -9,7 +9,15 @@ from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.description import ArenaDescription, MapId
-from perfbpfd.compiling.compiler.layout.arena import Contents, Scratch, Series, Slots, describe_arena, lay_out_arena
+from perfbpfd.compiling.compiler.layout.arena import (
+    Contents,
+    Scratch,
+    Series,
+    Slots,
+    describe_arena,
+    lay_out_arena,
+    lay_out_cell,
+)
 from perfbpfd.compiling.compiler.layout.filter_table import FilterTable, lay_out_filter
 from perfbpfd.compiling.compiler.layout.frames import Frame, lay_out_frame
 from perfbpfd.compiling.compiler.layout.records import (
@@ -23,7 +31,7 @@ from perfbpfd.compiling.compiler.layout.records import (
 from perfbpfd.compiling.compiler.layout.stacks import UserStacks, lay_out_user_stacks
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
-from perfbpfd.probes.config.spec import ProbeSpec
+from perfbpfd.probes.config.spec import DEFAULT_MAX_PENDING, ProbeSpec
 from perfbpfd.probes.language import cgroups, pods
 from perfbpfd.probes.language.layout import WORD, Layout, power_of_two
 from perfbpfd.probes.language.nodes import UserStack
@@ -42,6 +50,8 @@ _SPARE_SLOTS = 64
 _LARGEST_SMALL_METRIC = 1024
 # With the CPU as its key, a map holds one start per CPU. The further room keeps CPUs out of each other's buckets.
 _ENTRIES_PER_CPU = 128
+# A probe that makes room for more starts gets more cells, since those that wait for long keep theirs.
+_STARTS_PER_CELL, _FEWEST_CELLS, _BYTES_FOR_CELLS = 16, 256, 256 << 10
 # How many of a metric's busy series each CPU can count for itself. Large series get fewer, and long keys none.
 _LANES, _FEWEST_LANES = 8, 2
 _MOST_WORDS_FOR_ALL_LANES = 72
@@ -64,6 +74,8 @@ class SharedLayout:
     table: FilterTable
     metrics: tuple[Series, ...]
     calls: CallLayout | None
+    # As in Contents.
+    cells: int
     event: RecordLayout | None
     user_stacks: UserStacks | None
 
@@ -152,6 +164,19 @@ def _pending_entries(spec: ProbeSpec, cpus: int) -> int:
     return min(spec.max_pending, cpus * _ENTRIES_PER_CPU) if is_keyed_by_cpu else spec.max_pending
 
 
+def _cells(start: tree.StartHook, calls: CallLayout, spec: ProbeSpec, cpus: int) -> int:
+    """How many cells a probe has for its starts.
+
+    With `until`, two CPUs may save one key at once, in a cell and in the map. Only a start that replaces earlier ones
+    mends that. And a small `max_pending` is meant as a limit, which cells would loosen.
+    """
+    has_one_word = len(start.key) == 1 and tree.size_of(start.key[0]) is None
+    if not (start.pairs_by_call or (has_one_word and start.replaces and spec.max_pending >= DEFAULT_MAX_PENDING)):
+        return 0
+    that_fit = _BYTES_FOR_CELLS // power_of_two(lay_out_cell(calls).size)
+    return max(min(power_of_two(_pending_entries(spec, cpus) // _STARTS_PER_CELL), that_fit), _FEWEST_CELLS)
+
+
 def _maps(
     probe: tree.CheckedProbe, contents: Contents, arena_size: int, spec: ProbeSpec, as_needed: int
 ) -> dict[int, bpf.MapSpec]:
@@ -168,7 +193,7 @@ def _maps(
             sizes = slots.key.struct.size, WORD
             maps[slots.keys_map] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, *sizes, _key_entries(slots), as_needed)
     if calls := contents.calls:
-        sizes, flags = (calls.match.size, calls.call.size), as_needed if contents.has_cells else 0
+        sizes, flags = (calls.match.size, calls.call.size), as_needed if contents.pairs_by_call else 0
         entries = _pending_entries(spec, contents.cpus)
         maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, entries, flags)
         if nesting := calls.nesting:
@@ -217,7 +242,8 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         metrics=metrics,
         scratch=_scratch(probe, filter(None, (start_frame, recording_frame)), cpus),
         calls=calls,
-        has_cells=start is not None and start.pairs_by_call,
+        cells=_cells(start, calls, spec, cpus) if start and calls else 0,
+        pairs_by_call=start is not None and start.pairs_by_call,
         watches=probe.skip_check.watches if probe.skip_check else None,
         names_cgroups=probe.names_cgroups,
         user_stacks=user_stacks,
@@ -234,5 +260,5 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         )
     description = describe_arena(struct, contents, event)
     maps = _maps(probe, contents, struct.size, spec, bpf.F_NO_PREALLOC if facts.allocates_in_programs else 0)
-    shared = SharedLayout(struct, description, maps, table, metrics, calls, event, user_stacks)
+    shared = SharedLayout(struct, description, maps, table, metrics, calls, contents.cells, event, user_stacks)
     return ProbeLayout(shared, start_frame, recording_frame)

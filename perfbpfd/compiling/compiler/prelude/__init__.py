@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE
-from perfbpfd.compiling.compiler.description import DEFAULT_TIMEOUT, NO_TIMEOUT_NS, MapId, SlotState
+from perfbpfd.compiling.compiler.description import CELL_IN_WORK, DEFAULT_TIMEOUT, NO_TIMEOUT_NS, MapId, SlotState
 from perfbpfd.compiling.compiler.layout import filter_table
 from perfbpfd.compiling.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiling.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
@@ -40,6 +40,8 @@ _HEADERS = (
     "pods.h",
     "stacks.h",
 )
+# No key is likely to be this number, or the next.
+_CELL_SALT = 0xA5C3_96E1_7B2D_48F6
 _OF_RULE_TABLE = (
     *("INDEX_BITS", "TAG_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
     *("MULTIPLIER", "FROM_FRAME_POINTER", "OUTERMOST"),
@@ -63,6 +65,8 @@ def _constants() -> dict[str, int]:
         "MOST_PIECES": MOST_PIECES,
         "SPELLING_SIZE": SPELLING_SIZE,
         "CUT": CUT,
+        "CELL_IN_WORK": CELL_IN_WORK,
+        "CELL_SALT": _CELL_SALT,
         "NO_TIMEOUT": NO_TIMEOUT_NS,
         "LONGEST_HIDING": round(DEFAULT_TIMEOUT * 1e9),
         "LONGEST_KEY": PRINTED_STRING_SIZE - 1,

@@ -7,11 +7,10 @@
     COPY(&F->call.thread + 1, &(saved)->thread + 1, sizeof(F->call) - offsetof(struct call, thread) - 8); \
 } while (0)
 
-/* Leave unless the latency can be recorded. A negative one is above any timeout, so one test finds both.
- * A start without a time is one that the sweeper had begun to close. */
+/* Leave unless the latency can be recorded. A negative one is above any timeout, so one test finds both. */
 #define CHECK_LATENCY(latency) do { \
-    if (UNLIKELY((latency) > ONCE(A->timeout) || !F->call.since)) { \
-        if (FAILED(latency) || !F->call.since) \
+    if (UNLIKELY((latency) > ONCE(A->timeout))) { \
+        if (FAILED(latency)) \
             LEAVE(negative); \
         LEAVE(expired); \
     } \
@@ -61,7 +60,7 @@
     LOSE_IF_FAILED(status); \
 } while (0)
 
-/* Starts in the map. With `until`, all of them are there. */
+/* Starts in the map. A probe without cells has all of them there. */
 
 /* If an earlier start has the same key, one of the two goes to the book `again`: the earlier if this `replaces` it. */
 #define SAVE_IN_MAP(again, replaces) do { \
@@ -82,45 +81,71 @@
     call_ && !map_delete(MAP(PENDING_MAP), &F->match); \
 })
 
-/* Starts in cells. A call from entry to return takes the cell that its id points to, which is cheaper than the map.
- * Only if that cell is in use does it spill to the map. */
+/* Starts in cells. A start whose key is one word takes the cell that this points to, which is cheaper than the map.
+ * Only if that cell is in use does it spill to the map, and the cell counts how many of its own are there.
+ *
+ * A cell's id is 0 while it is free, and otherwise the key with a salt, since small keys are common.
+ * Whoever works on a cell first swaps its id for CELL_IN_WORK. */
 
+#define CELL_ID(key) ((key) ^ CELL_SALT)
 #define CALL_ID (F->match.part_0)
-#define CELL (&A->cells[INDEX_OF_HASH(CALL_ID, A->cells)])
+#define CELL_OF(key) (&A->cells[INDEX_OF_HASH(key, A->cells)])
 
-/* Free a cell. It gives false if somebody else was first. */
-#define FREE_CELL(cell, owner) (ONCE((cell)->call.since) = 0, SWAP_IF((cell)->id, owner, 0) == (owner))
+#define HOLD_CELL(cell, its_id) (ONCE((cell)->id) == (its_id) && SWAP_IF((cell)->id, its_id, CELL_IN_WORK) == (its_id))
+/* A machine that keeps its loads in order does so with its stores too. */
+#define RELEASE_CELL(cell, its_id) do { \
+    if (REORDERS_LOADS) \
+        SWAP_IF((cell)->id, CELL_IN_WORK, its_id); \
+    else \
+        ONCE((cell)->id) = (its_id); \
+} while (0)
 
-/* At an entry: an earlier start with the same id proves that its return was missed. */
-#define FORGET_CALL() do { \
-    struct cell *cell_ = CELL; \
-    if (UNLIKELY(ONCE(cell_->id) == CALL_ID) && FREE_CELL(cell_, CALL_ID)) \
-        BOOK(missed_return); \
-    if (UNLIKELY(ONCE(A->spilled)) && !map_delete(MAP(PENDING_MAP), &F->match)) { \
-        ATOMIC_ADD(A->spilled, -1); \
-        BOOK(missed_return); \
+#define COUNT_SPILLED(cell, n) (ATOMIC_ADD((cell)->spilled, n), ATOMIC_ADD(A->spilled, n))
+
+/* Remove an earlier start with the same key, if there is one, and count it in a book. */
+#define FORGET_CALL(book) do { \
+    struct cell *cell_ = CELL_OF(CALL_ID); \
+    u64 id_ = CELL_ID(CALL_ID); \
+    if (UNLIKELY(HOLD_CELL(cell_, id_))) { \
+        RELEASE_CELL(cell_, 0); \
+        BOOK(book); \
+    } \
+    if (UNLIKELY(ONCE(cell_->spilled)) && !map_delete(MAP(PENDING_MAP), &F->match)) { \
+        COUNT_SPILLED(cell_, -1); \
+        BOOK(book); \
     } \
 } while (0)
 
-#define SAVE_CALL() do { \
-    struct cell *cell_ = CELL; \
-    if (LIKELY(!SWAP_IF(cell_->id, 0, CALL_ID))) { \
+/* A spill is counted first, so that no end misses it. Another CPU may just have saved a start with the same key.
+ * Then this one goes to the book `again`. */
+#define SAVE_CALL(again) do { \
+    struct cell *cell_ = CELL_OF(CALL_ID); \
+    if (LIKELY(!SWAP_IF(cell_->id, 0, CELL_IN_WORK))) { \
         COPY(&cell_->call, &F->call, sizeof(F->call)); \
+        RELEASE_CELL(cell_, CELL_ID(CALL_ID)); \
     } else { \
-        SAVE_IN_MAP(missed_return, true); \
-        ATOMIC_ADD(A->spilled, 1); \
+        COUNT_SPILLED(cell_, 1); \
+        long status_ = (int)map_update(MAP(PENDING_MAP), &F->match, &F->call, IF_NEW); \
+        if (status_) { \
+            COUNT_SPILLED(cell_, -1); \
+            if (status_ == ALREADY_THERE) \
+                LEAVE(again); \
+            LEAVE(pending_full); \
+        } \
     } \
 } while (0)
 
 #define TAKE_CALL() ({ \
-    struct cell *cell_ = CELL; \
-    int taken_ = 0; \
-    if (LIKELY(ONCE(cell_->id) == CALL_ID)) { \
+    struct cell *cell_ = CELL_OF(CALL_ID); \
+    u64 id_ = CELL_ID(CALL_ID); \
+    int taken_ = 1; \
+    if (LIKELY(HOLD_CELL(cell_, id_))) { \
         RESTORE_CALL(&cell_->call); \
-        taken_ = FREE_CELL(cell_, CALL_ID); \
-    } else if (ONCE(A->spilled) && TAKE_FROM_MAP()) { \
-        ATOMIC_ADD(A->spilled, -1); \
-        taken_ = 1; \
+        RELEASE_CELL(cell_, 0); \
+    } else if (ONCE(cell_->spilled) && TAKE_FROM_MAP()) { \
+        COUNT_SPILLED(cell_, -1); \
+    } else { \
+        taken_ = 0; \
     } \
     taken_; \
 })
@@ -138,9 +163,13 @@
     int swept_ = 0; \
     if (number_ < COUNT(A->cells)) { \
         struct cell *cell_ = AT(A->cells, number_); \
-        swept_ = cell_->call.since == A->sweep_since && FREE_CELL(cell_, A->sweep_key.part_0); \
+        u64 id_ = ONCE(A->sweep_key.part_0); \
+        if (ONCE(cell_->call.since) == A->sweep_since && HOLD_CELL(cell_, id_)) { \
+            swept_ = ONCE(cell_->call.since) == A->sweep_since; \
+            RELEASE_CELL(cell_, swept_ ? 0 : id_); \
+        } \
     } else if (SWEEP_MAP()) { \
-        ATOMIC_ADD(A->spilled, -1); \
+        COUNT_SPILLED(CELL_OF(A->sweep_key.part_0), -1); \
         swept_ = 1; \
     } \
     swept_; \

@@ -87,3 +87,11 @@ static __always_inline int spell_cgroup(struct cgroup_work *work, u64 parent_off
     } \
     (u64)names_; \
 })
+
+/* The same for a program that needs only the id. It remembers the latest ids that it has found in the map. */
+#define NAME_CGROUP(kernfs_node, cgroup_id, status, parent_offset, name_offset) do { \
+    u64 *named_ = &A->named_cgroups[INDEX_OF_HASH(cgroup_id, A->named_cgroups)]; \
+    if (UNLIKELY(ONCE(*named_) != (cgroup_id))) \
+        if (CGROUP_NAMES(kernfs_node, cgroup_id, status, parent_offset, name_offset)) \
+            ONCE(*named_) = (cgroup_id); \
+} while (0)

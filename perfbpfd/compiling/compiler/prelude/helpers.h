@@ -8,6 +8,7 @@
  *   out             the label at its end
  *   EXCLUSIVE       the kernel never runs two of the probe's programs at once on a CPU
  *   REORDERS_LOADS  the machine may let a load pass an earlier one
+ *   CAST_FUNCTION, CAST_STRUCT and LOWEST_IN_KERNEL   for direct loads (memory.h); the first is 0 if there are none
  * A macro's own variables end in an underscore. */
 
 #if __clang_major__ < 12

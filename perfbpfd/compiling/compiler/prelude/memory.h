@@ -31,9 +31,42 @@
     size_; \
 })
 
-/* A pointer as a plain number, of which the verifier tracks nothing: one that lies at an address, or one at hand. */
+/* A pointer as a plain number, of which the verifier tracks nothing: one that lies at an address, or one at hand.
+ * Putting a register into the machine's own byte order takes no instruction, and the result is a number. */
 #define PLAIN_AT(address) ({ read_kernel(&word, 8, (u64)(address)); word; })
-#define PLAIN(pointer) ({ ONCE(word) = (u64)(pointer); PLAIN_AT(&word); })
+#define PLAIN(pointer) ({ \
+    u64 plain_ = (u64)(pointer); \
+    asm volatile("%0 = le64 %0" : "+r"(plain_)); \
+    plain_; \
+})
+
+/* Direct loads, which take a third of a helper's instructions. The kernel's bpf_rdonly_cast, whose id in BTF is
+ * CAST_FUNCTION, passes any number off as a pointer to a struct. CAST_STRUCT is one that begins with a 64-bit number.
+ * The loader tells it from a helper, and the verifier then removes the call. A load that faults gives 0.
+ * The load is spelled out, so that the compiler shares it with none from another kind of memory. */
+#define LOAD_DIRECTLY(type, address) ({ \
+    u64 loaded_ = ((u64 (*)(u64, u64))CAST_FUNCTION)(address, CAST_STRUCT); \
+    asm volatile("%0 = *(" #type " *)(%0 + 0)" : "+r"(loaded_) : : "memory"); \
+    loaded_; \
+})
+/* The last 16 MB have errors that are passed as pointers, and x86's vsyscall page, where a load crashes some kernels. */
+#define MAY_LOAD_DIRECTLY(address) (CAST_FUNCTION && (address) - LOWEST_IN_KERNEL < -(1ULL << 24) - LOWEST_IN_KERNEL)
+
+/* A word of the kernel's that is sure to be there. */
+#define KERNEL_WORD(address) (CAST_FUNCTION ? LOAD_DIRECTLY(u64, address) : PLAIN_AT(address))
+
+/* Read a number into a variable, and give the status. A direct load tells no 0 from a fault, so the helper has to
+ * confirm a 0, unless the memory `is_mapped` for sure. */
+#define PEEK_NUMBER(to, type, from, is_mapped) ({ \
+    u64 from_ = from, status_; \
+    if (LIKELY(MAY_LOAD_DIRECTLY(from_) && (((to) = LOAD_DIRECTLY(type, from_)) || (is_mapped)))) { \
+        status_ = SETTLE(0); \
+    } else { \
+        status_ = PEEK(&word, sizeof(type), from_); \
+        (to) = (type)word; \
+    } \
+    status_; \
+})
 
 #define EACH_WORD(i, bytes) _Pragma("unroll") for (u64 i = 0; i < (bytes) / 8; i++)
 

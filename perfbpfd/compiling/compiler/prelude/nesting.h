@@ -44,7 +44,7 @@
 #define SAVE_OUTERMOST_CALL() do { \
     F->call.nest = F->nest; \
     F->outer.since = now(); \
-    SAVE_CALL(); \
+    SAVE_CALL(missed_return); \
     if (UNLIKELY(map_update(MAP(OUTER_MAP), &F->nest, &F->outer, 0))) \
         ABANDON_CALL(pending_full); \
 } while (0)

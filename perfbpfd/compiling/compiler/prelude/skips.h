@@ -21,12 +21,12 @@ enum { CALM_AFTER_NS = 1000000000, WHEN_CALM_EVERY_NS = 10000000 };
     if (UNLIKELY(is_due_)) { \
         _Pragma("nounroll") for (u64 i_ = 0; i_ < COUNTERS(watch); i_++) { \
             struct counter *counter_ = AT((watch)->counters, i_); \
-            u64 seen_ = ONCE(counter_->seen); \
-            read_kernel(&word, 8, ONCE(counter_->address)); \
-            if (word == seen_) \
+            u64 seen_ = ONCE(counter_->seen), address_ = ONCE(counter_->address); \
+            u64 count_ = address_ ? KERNEL_WORD(address_) : 0; \
+            if (count_ == seen_) \
                 continue; \
             ONCE(*AT((watch)->noticed, i_ >= COUNTERS(watch) / 2)) = ONCE(counter_->noticed) = now(); \
-            SWAP_IF(counter_->seen, seen_, word); \
+            SWAP_IF(counter_->seen, seen_, count_); \
         } \
         s64 calm_since_ = (time) - CALM_AFTER_NS; \
         int is_calm_ = (s64)ONCE((watch)->noticed[0]) < calm_since_ && (s64)ONCE((watch)->noticed[1]) < calm_since_; \

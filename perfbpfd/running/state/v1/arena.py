@@ -194,6 +194,7 @@ class Arena:
             sweep_since=word("doomed_since"),
             sweep_key=word("doomed"),
             timeout=None,
+            pairs_by_call="cells" in self._struct.fields,
         )
 
     def describe(self) -> ArenaDescription:
