@@ -76,9 +76,9 @@ def _servers(folder: Path) -> Iterator[dict[str, Load]]:
         pgbench = postgres.program("pgbench")
         sh(f"{pgbench} --initialize {database}")
         yield {
-            "Redis": (lambda n: f"redis-benchmark -p {REDIS_PORT} -c {CLIENTS} -n {n} -t set -q", 30_000),
-            "nginx": (lambda n: f"ab -k -c {CLIENTS} -n {n} http://127.0.0.1:{NGINX_PORT}/", 20_000),
-            "PostgreSQL": (lambda n: f"{pgbench} --no-vacuum --select-only -c 4 -t {n // 4} {database}", 4_000),
+            "Redis": (lambda n: f"redis-benchmark -p {REDIS_PORT} -c {CLIENTS} -n {n} -t set -q", 20_000),
+            "nginx": (lambda n: f"ab -k -c {CLIENTS} -n {n} http://127.0.0.1:{NGINX_PORT}/", 8_000),
+            "PostgreSQL": (lambda n: f"{pgbench} --no-vacuum --select-only -c 4 -t {n // 4} {database}", 8_000),
         }
 
 

@@ -217,6 +217,11 @@ class Facts:
         return self.symbols.first_named("register_ftrace_direct") is not None
 
     @cached_property
+    def may_jump_to_trampolines(self) -> bool:
+        """Whether a function may jump to its trampoline, and not call it. That came together with BPF_MOD_NOP."""
+        return KernelTypes(self).enumerator("BPF_MOD_NOP") is not None
+
+    @cached_property
     def direct_loads(self) -> features.DirectLoads | None:
         """What programs need to read the kernel's memory with no helper, if they can."""
         btf = self.btf()

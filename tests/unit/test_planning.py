@@ -131,12 +131,12 @@ def test_sampling_follows_sparse_cpus():
 
 @pytest.mark.parametrize(
     ("machine", "third", "result", "seventh"),
-    [("x86_64", 96, 80, "+ (u64)8;"), ("aarch64", 16, 0, "CONTEXT_FIELD(u64, 48)")],
+    [("x86_64", 96, 80, "+ (u64)8;"), ("aarch64", 16, 0, "KNOWN_FIELD(u64, ctx, 48)")],
 )
 def test_calling_conventions(machine, third, result, seventh):
     at_return, at_entry = plan_of(machine, kprobe="vfs_write", sum="args.count", filter="retval > 0").groups[0].hooks
-    assert f"CONTEXT_FIELD(u64, {third})" in at_entry.body
-    assert f"CONTEXT_FIELD(u64, {result})" in at_return.body
+    assert f"KNOWN_FIELD(u64, ctx, {third})" in at_entry.body
+    assert f"KNOWN_FIELD(u64, ctx, {result})" in at_return.body
     name = list(facts().btf().signature("do_mmap").parameters)[6][0]
     assert seventh in plan_of(machine, kprobe="do_mmap", labels=[f"args.{name}"]).bodies[0]
 

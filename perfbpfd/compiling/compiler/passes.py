@@ -178,13 +178,29 @@ class _Compiler:
             programs.append(Program(first, emit.start(first.point.verdict), is_end=False))
         return tuple(programs)
 
+    def _end_at_same_hook(self, start: _Fitting, ends: Sequence[_Fitting]) -> _Fitting | None:
+        """The end of `until` that can share one program with a start, so that the kernel calls one less."""
+        first = start.placements[0]
+        for end in ends if first.source == "rawtracepoint" else ():
+            if end.placements[1].point == first.point and start.layout.fits_one_program and end.layout.fits_one_program:
+                return end
+        return None
+
     def compile(self) -> CompiledProbe:
-        programs = []
-        used: list[list[Placement]] = [[] for _ in self._hooks]
-        for hook in reversed(range(len(self._hooks))):
-            for fitting in self._fittings(hook):
-                programs.append((hook, self._programs(fitting, hook)))
-                used[hook].append(fitting.placements[hook])
+        ends = list(self._fittings(1)) if self._spec.until else []
+        starts = list(self._fittings(0))
+        lone_ends = list(ends)
+        of_starts: list[tuple[int, tuple[Program, ...]]] = []
+        for start in starts:
+            if end := self._end_at_same_hook(start, ends):
+                first = start.placements[0]
+                lone_ends = [other for other in lone_ends if other is not end]
+                body = self._emitter(start).after_end(self._emitter(end), first.point.verdict)
+                of_starts.append((0, (Program(first, body, is_end=False),)))
+            else:
+                of_starts.append((0, self._programs(start, 0)))
+        programs = [*((1, self._programs(end, 1)) for end in lone_ends), *of_starts]
+        used = [[each.placements[hook] for each in (starts, ends)[hook]] for hook in range(len(self._hooks))]
         model, emit = self._model, self._emitter(self._model)
         return CompiledProbe(
             model.layout.shared,

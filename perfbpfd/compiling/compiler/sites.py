@@ -175,7 +175,7 @@ def pairs_by_call(spec: ProbeSpec) -> bool:
 
 
 def resolve_hooks(
-    spec: ProbeSpec, facts: Facts, has_twins: bool = True, needs_tracepoints: bool = False
+    spec: ProbeSpec, facts: Facts, takes_any_hook: bool = True, needs_tracepoints: bool = False
 ) -> tuple[Resolved, ...]:
     """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
 
@@ -189,7 +189,7 @@ def resolve_hooks(
             spec.unsafe_returns,
             may_link,
             is_scoped=is_scoped,
-            has_twins=has_twins,
+            takes_any_hook=takes_any_hook,
             needs_tracepoints=needs_tracepoints,
         )
         is_in_kernel = not sources()[use.hook.targets.source].is_in_user_code

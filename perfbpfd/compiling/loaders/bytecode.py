@@ -33,6 +33,8 @@ _LONGEST_JUMP = 4096
 _FARTHEST_EXIT = 16384
 # The source registers by which a 64-bit load asks for the site's id and its number. They are ours, not the kernel's.
 _SITE_ID, _SITE_NUMBER = 7, 8
+# The same for the token of its hooks and the address of their switch, if the code looks at that by itself.
+_TOKEN, _SWITCH = 9, 10
 _RESULT_REGISTER, _CONTEXT_REGISTER, _SPARE_REGISTER, _SAVED_REGISTER = 0, 1, 2, 6
 # Generated code calls a function of the kernel's as it would a helper, by its id in BTF, which is far above this.
 _LAST_HELPER = 255
@@ -192,6 +194,13 @@ class Bytecode:
                 call.src_reg = KERNEL_FUNCTION
         return code
 
+    def _fill_in_gate(self, code: bytearray, gate: Gate) -> bool:
+        """Give the switch and the token to code that asks for them. Returns whether it does."""
+        asked = [load for _, load in self._instructions(Opcode.LOAD_64, code) if load.src_reg in (_TOKEN, _SWITCH)]
+        for load in asked:
+            load.src_reg, load.imm = (0, gate.token) if load.src_reg == _TOKEN else (MAP_VALUE, gate.fd)
+        return bool(asked)
+
     def load(
         self,
         point: AttachPoint,
@@ -222,7 +231,7 @@ class Bytecode:
         length = len(code) // INSTRUCTION_SIZE
         if point.verdict and not self.generated:
             opening = _force_verdict(code, self.subprograms_start or length, point.verdict)
-        if gate:
+        if gate and not (self.generated and self._fill_in_gate(code, gate)):
             before, ending = _gated(length if self.generated else None, gate, point.verdict or point.idle_verdict)
             opening = before + opening
             if gate.handover_fd is not None and point.copy is not None:

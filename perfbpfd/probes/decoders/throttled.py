@@ -22,12 +22,15 @@ def _capture(types: Types, value: Value) -> Value:
     # A kernel without CONFIG_CFS_BANDWIDTH has no quotas.
     if not struct_named(types, "cfs_rq").member("throttle_count"):
         return Value(UINT64, Literal(0))
-    task = Value(value.type, Bound())
+    # What the verifier knows of an address would be lost in a Let.
+    is_known = isinstance(value.node, nodes.KnownAddress)
+    task = value if is_known else Value(value.type, Bound())
     # The queue counts the quotas that are used up, its own and those of the cgroups above it.
     queue = member(member(task, "se"), "cfs_rq")
     is_used_up = Operation(Operator.LESS, Literal(0), member(queue, "throttle_count").word)
     applies = Operation(Operator.LESS, Literal(_LAST_REAL_TIME_PRIORITY), member(task, "prio").word, signed=True)
-    return Value(UINT64, Let(value.word, nodes.Choice(is_used_up, applies, Literal(0))))
+    is_throttled = nodes.Choice(is_used_up, applies, Literal(0))
+    return Value(UINT64, is_throttled if is_known else Let(value.word, is_throttled))
 
 
 DECODERS = [Decoder("throttled", Number(False), _capture, reads_memory=True, prints_names=False)]

@@ -27,6 +27,11 @@ from perfbpfd.probes.language.types import (
 from perfbpfd.probes.language.values import Value
 
 _WORD_BITS = 8 * WORD
+# The pointers that lead on from any task, by their struct and their name. The verifier too takes them for such.
+_NEVER_NULL = frozenset({
+    ("task_struct", "cgroups"), ("css_set", "dfl_cgrp"), ("cgroup", "kn"), ("sched_entity", "cfs_rq"),
+    ("task_struct", "signal"), ("task_struct", "group_leader"),
+})  # fmt: skip
 
 
 class Types(Protocol):
@@ -129,7 +134,26 @@ def member(base: Value, name: str) -> Value:
         return _member_in_register(base.word, found)
     if found.bits:
         return _bit_field(base.word, found)
+    if known := _known_member(base.word, holder, found):
+        return known
     return load(nodes.plus(base.word, found.bit_offset // 8), found.type)
+
+
+def _known_member(base: nodes.Word, holder: Struct, field: StructMember) -> Value | None:
+    """A member that needs no check, because the verifier knows its struct. None for any other."""
+    if isinstance(base, nodes.OfTask) and (of_task := _known_member(base.value, holder, field)):
+        return replace(of_task, node=replace(base, value=of_task.word))
+    # In a union, the verifier may take another member for the one that is meant.
+    if not isinstance(base, nodes.KnownAddress) or holder.is_overlaid(field):
+        return None
+    address = replace(base, offset=base.offset + field.bit_offset // 8)
+    if isinstance(field.type, Struct):
+        return Value(field.type, address)
+    if (holder.name, field.name) in _NEVER_NULL:
+        return Value(field.type, nodes.KnownAddress(base.argument, (*base.hops, address.offset)))
+    if isinstance(field.type, Int | Pointer) and field.type.size in (1, 2, 4, WORD):
+        return typed(nodes.KnownField(address, field.type.size), field.type)
+    return None
 
 
 def _member_in_register(word: nodes.Word, field: StructMember) -> Value:

@@ -136,6 +136,37 @@ class TaskField(Word):
 
 
 @frozen
+class KnownAddress(Word):
+    """An address in a task, or in a struct that the task leads to, whose type the verifier knows.
+
+    The task is the running one, or else the hook's argument at the offset `argument` of its context. From there, it
+    follows the pointers at the offsets `hops`, none of which is ever NULL, and adds `offset`.
+    """
+
+    argument: int | None = None
+    hops: tuple[int, ...] = ()
+    offset: int = 0
+
+    @property
+    def can_fail_itself(self) -> bool:
+        """As in KnownField."""
+        return bool(self.hops)
+
+
+@frozen
+class KnownField(Word):
+    """The unsigned number at such an address, which takes one plain load."""
+
+    address: KnownAddress
+    size: int
+
+    @property
+    def can_fail_itself(self) -> bool:
+        """It never does. But another site of the probe may need a Load for the same, and their layouts must agree."""
+        return True
+
+
+@frozen
 class CpuField(Word):
     """32 bits of this CPU's instance of one of the kernel's variables, which is given by its id in BTF."""
 

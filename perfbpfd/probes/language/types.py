@@ -52,6 +52,11 @@ class StructMember:
     bit_offset: int
     bits: int = 0
 
+    @property
+    def span(self) -> range:
+        """The bits of the struct that it takes."""
+        return range(self.bit_offset, self.bit_offset + (self.bits or 8 * self.type.size))
+
 
 @frozen
 class Struct:
@@ -75,6 +80,15 @@ class Struct:
 
     def member(self, name: str) -> StructMember | None:
         return self._by_name.get(name)
+
+    def is_overlaid(self, member: StructMember) -> bool:
+        """Whether a member shares some of its bits with another, as in a union."""
+        own = member.span
+        return sum(other.start < own.stop and own.start < other.stop for other in self._spans) > 1
+
+    @functools.cached_property
+    def _spans(self) -> list[range]:
+        return [member.span for member in self.members() if member.span]
 
     @functools.cached_property
     def _by_name(self) -> dict[str, StructMember]:

@@ -211,8 +211,8 @@ class Wanted:
     is_scoped: bool = False
     # A user's own program may read the registers of the arguments.
     reads_registers: bool = False
-    # It takes twins: sites for 32-bit callers, whose context only a generated program can be made to fit.
-    has_twins: bool = False
+    # Its programs are generated, so they can be made to fit any kind of hook: one for 32-bit callers, or a cheaper one.
+    takes_any_hook: bool = False
     # The kernel has refused a hook on the entry point of one of its system calls.
     needs_tracepoints: bool = False
 

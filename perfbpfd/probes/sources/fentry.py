@@ -123,7 +123,7 @@ def site_if_allowed(function: Function, facts: Facts) -> Site | None:
     return site if facts.allows_fexit(site.entry.btf_id, site.module, must_attach) else None
 
 
-def stack_pointer_at_entry(signature: Signature, machine: str) -> nodes.Word:
+def stack_pointer_at_entry(signature: Signature, facts: Facts) -> nodes.Word:
     """In an fexit program, the stack pointer that a kprobe saw at the entry of the same call.
 
     It follows from the trampoline's frame, which has the arguments and then the result at the context's address.
@@ -131,11 +131,13 @@ def stack_pointer_at_entry(signature: Signature, machine: str) -> nodes.Word:
     """
     words = sum(words_of(type_) for _, type_ in signature.parameters) + 1
     above_result = nodes.plus(Builtin(Fact.CONTEXT_ADDRESS), WORD * words)
-    if machine == "aarch64":
+    if facts.machine == "aarch64":
         # Two saved registers, padding to 16 bytes, and two frame records.
         return nodes.plus(nodes.masked(nodes.plus(above_result, 2 * WORD + 15), -16), 4 * WORD)
     # A saved frame pointer. Then a return address into the function, unless that has jumped to the trampoline.
     first = nodes.plus(above_result, WORD)
+    if not facts.may_jump_to_trampolines:
+        return nodes.plus(first, WORD)
     into_function = Operation(Operator.SUBTRACT, nodes.Load(Bound(), WORD), Builtin(Fact.FUNCTION_ADDRESS))
     was_called = Operation(Operator.LESS, into_function, nodes.Literal(_LONGEST_PATCHED_START))
     return nodes.Let(first, Operation(Operator.ADD, Bound(), nodes.shift_left(was_called, 3)))

@@ -106,7 +106,7 @@ def _returning_by_fexit(site: Site, function: Function, signature: Signature, fa
     of_fexit = site_if_allowed(function, facts)
     if of_fexit is None:
         return site
-    at_entry = stack_pointer_at_entry(signature, facts.machine)
+    at_entry = stack_pointer_at_entry(signature, facts)
     # Where the call returns to. On arm64, the trampoline has pushed that.
     returns_to = Load(plus(at_entry, 0 if CONVENTIONS[facts.machine].return_address else -WORD), WORD)
     terms = {**_PAST_THE_ENTRY, "stack": stack_in_trampoline, "ip": fixed(Value(UINT64, returns_to))}

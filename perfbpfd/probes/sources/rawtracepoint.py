@@ -11,7 +11,9 @@ from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.language.access import Operand, in_context
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.probes.language.types import REGISTER, Signature, Type, in_one_register
+from perfbpfd.probes.language.nodes import KnownAddress
+from perfbpfd.probes.language.types import REGISTER, Pointer, Signature, Type, in_one_register
+from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.base import (
     NAME,
     AttachPoint,
@@ -20,6 +22,7 @@ from perfbpfd.probes.sources.base import (
     Source,
     Wanted,
     check_site_count,
+    fixed,
     handed_over,
     in_module,
     missing_target,
@@ -27,10 +30,10 @@ from perfbpfd.probes.sources.base import (
 from perfbpfd.probes.sources.calls import by_value
 
 _PREFIX = "__traceiter_"
+# These fire all the time, and their only pointers are to tasks. So it pays to let the verifier know their types.
+_OF_SCHEDULER = ("sched_switch", "sched_waking", "sched_wakeup", "sched_wakeup_new")
 # These fire with interrupts off, on real-time kernels too, and never in an NMI.
-_WITH_INTERRUPTS_OFF = (
-    "sched_switch", "sched_waking", "sched_wakeup", "sched_wakeup_new", "irq_handler_entry", "irq_handler_exit",
-)  # fmt: skip
+_WITH_INTERRUPTS_OFF = (*_OF_SCHEDULER, "irq_handler_entry", "irq_handler_exit")
 
 
 def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
@@ -57,9 +60,13 @@ def with_typed_arguments(point: AttachPoint, facts: Facts) -> AttachPoint:
     )
 
 
-def _argument(label: str, type_: Type, position: int) -> Operand:
+def _argument(label: str, type_: Type, position: int, knows_tasks: bool) -> Operand:
     in_register = in_one_register(type_)
-    return handed_over(in_context(WORD * position, in_register)) if in_register else by_value(label, type_)
+    if in_register is None:
+        return by_value(label, type_)
+    if knows_tasks and isinstance(type_, Pointer):
+        return fixed(Value(type_, KnownAddress(argument=WORD * position)))
+    return handed_over(in_context(WORD * position, in_register))
 
 
 def _is_never_skipped(name: str, facts: Facts) -> bool:
@@ -86,14 +93,19 @@ class RawTracepoint(Source):
             names = (symbol.name.removeprefix(_PREFIX) for symbol in facts.symbols.functions(_PREFIX + "*"))
             raise missing_target(facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names))
         check_site_count(target, len(modules))
-        return Matches([self._site(name, module, facts, is_glob(pattern)) for name, module in modules.items()])
+        return Matches([self._site(name, module, facts, wanted, is_glob(pattern)) for name, module in modules.items()])
 
-    def _site(self, name: str, module: str, facts: Facts, optional: bool) -> Site:
+    def _site(self, name: str, module: str, facts: Facts, wanted: Wanted, optional: bool) -> Site:
         point = AttachPoint(f"raw:{name}", bpf.PROG_RAW_TRACEPOINT, raw_tracepoint=name, counts_misses=True)
         point = replace(point, is_never_skipped=_is_never_skipped(name, facts))
         signature = raw_signature(name, module, facts)
         parameters = signature.parameters if signature else (("", REGISTER),) * self.most_arguments
-        operands = [(label, _argument(label, type_, position)) for position, (label, type_) in enumerate(parameters)]
+        if knows_tasks := bool(signature and wanted.takes_any_hook and name in _OF_SCHEDULER):
+            point = with_typed_arguments(point, facts)
+        operands = [
+            (label, _argument(label, type_, position, knows_tasks))
+            for position, (label, type_) in enumerate(parameters)
+        ]
         return Site(
             name,
             in_module(point, facts, module),

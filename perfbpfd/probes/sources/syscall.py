@@ -117,7 +117,7 @@ class Syscall(Source):
             for position, site in enumerate(sites):
                 if site.function == "execveat" and (execve := self._site("execve", "execve", facts, optional=False)):
                     sites[position] = replace(site, exits=site.exits + execve.exits)
-        return self._with_twins(sites, calls, facts, wanted) if wanted.has_twins else Matches(sites)
+        return self._with_twins(sites, calls, facts, wanted) if wanted.takes_any_hook else Matches(sites)
 
     def _with_twins(self, sites: list[Site], calls: Mapping[str, str], facts: Facts, wanted: Wanted) -> Matches:
         """The sites by the best route, each followed by those of the same call for 32-bit callers."""

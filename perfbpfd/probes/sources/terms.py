@@ -53,7 +53,7 @@ def _comm(types: Types) -> Value:
 
 
 def _task(types: Types) -> Value:
-    return Value(pointer_to(struct_named(types, "task_struct")), Builtin(Fact.TASK_ADDRESS))
+    return Value(pointer_to(struct_named(types, "task_struct")), nodes.KnownAddress())
 
 
 def _owner(decoder: str, types: Types) -> Value:

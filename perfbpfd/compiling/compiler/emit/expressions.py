@@ -132,8 +132,12 @@ class Expressions:
                 return Result(literal(number))
             case nodes.Builtin(Fact.CONTEXT_ADDRESS):
                 return Result(self.out.hoisted("ctx_address", "PLAIN(ctx)"))
-            case nodes.Builtin(Fact.TASK_ADDRESS):
-                return Result(self.out.variable(_FACTS[Fact.TASK_ADDRESS]), is_mapped=True)
+            case nodes.KnownAddress(offset=offset):
+                return Result(self.out.variable(f"PLAIN({self._known_struct(node)}) + {offset}"), is_mapped=True)
+            case nodes.KnownField(address, size):
+                return self._computed(
+                    f"PLAIN(KNOWN_FIELD(u{8 * size}, {self._known_struct(address)}, {address.offset}))"
+                )
             case nodes.Builtin(Fact.USER_REGISTERS):
                 return Result(self.out.variable(f"PLAIN({self._user_registers()})"), is_mapped=True)
             case nodes.Builtin(fact):
@@ -146,7 +150,7 @@ class Expressions:
                 self.out.hoisted("table", "TABLE_IN_USE")
                 return self._computed(f"TABLE({self._entries[node]})")
             case nodes.ContextField(offset, size):
-                return self._computed(f"CONTEXT_FIELD(u{8 * size}, {offset})")
+                return self._computed(f"KNOWN_FIELD(u{8 * size}, ctx, {offset})")
             case nodes.ContextPointer(offset):
                 return self._computed(f"KERNEL_WORD(PLAIN(ctx) + {offset})")
             case nodes.TaskField() | nodes.CpuField():
@@ -213,6 +217,14 @@ class Expressions:
 
     def _task(self) -> str:
         return self.out.hoisted("task", "typed_task()")
+
+    def _known_struct(self, address: nodes.KnownAddress) -> str:
+        """A variable that points to the struct, for the verifier too."""
+        is_running = address.argument is None
+        struct = self._task() if is_running else self.out.variable(f"KNOWN_FIELD(u64, ctx, {address.argument})")
+        for offset in address.hops:
+            struct = self.out.variable(f"KNOWN_FIELD(u64, {struct}, {offset})")
+        return struct
 
     def _user_registers(self) -> str:
         return f"user_registers({self._task()})"
@@ -324,8 +336,15 @@ class Expressions:
 
     def _cgroup(self, cgroup: nodes.KernfsNode) -> tuple[Result, str]:
         """A cgroup's id, and the arguments of the macros that name it."""
-        node = self.word(cgroup.address)
-        cgroup_id = self._load(Result(f"{node.code} + {cgroup.id_offset}", node.statuses), WORD)
+        if isinstance(cgroup.address, nodes.KnownAddress):
+            struct = self._known_struct(cgroup.address)
+            node, cgroup_id = (
+                Result(f"PLAIN({struct})"),
+                self._computed(f"KNOWN_FIELD(u64, {struct}, {cgroup.id_offset})"),
+            )
+        else:
+            node = self.word(cgroup.address)
+            cgroup_id = self._load(Result(f"{node.code} + {cgroup.id_offset}", node.statuses), WORD)
         offsets = f"{cgroup.parent_offset}, {cgroup.name_offset}"
         return cgroup_id, f"{node.code}, {cgroup_id.code}, {cgroup_id.fault}, {offsets}"
 

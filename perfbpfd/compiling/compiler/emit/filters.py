@@ -45,7 +45,7 @@ def _clauses(
     out = reader.out
     remaining_entries = iter(entries)
     for clause in clauses:
-        passed, faults = out.new_name("passed"), out.variable("0")
+        passed, faults = out.new_label("passed"), out.variable("0")
         # Only the first subject is sure to be read, so only its variables may be used again later.
         _subject(reader, clause[0], remaining_entries, passed, faults)
         for subject in clause[1:]:

@@ -112,8 +112,8 @@ class Programs:
             out.add("SAVE_IN_MAP(filtered, false);")
         return self._body(out, frame, verdict, counts_hits=True, if_no_room=Book.BUSY)
 
-    def recording(self, verdict: int) -> str:
-        """A probe's only hook, or the second of two."""
+    def recording(self, verdict: int | None) -> str:
+        """A probe's only hook, or the second of two. With no verdict, the program goes on after it."""
         start, hook, shared = self._probe.start, self._probe.recording, self._shared
         out = Writer()
         saved = shared.calls.saved if shared.calls else ()
@@ -149,6 +149,12 @@ class Programs:
         if_no_room = Book.UNMATCHED if start else Book.BUSY
         return self._body(out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room)
 
+    def after_end(self, end: Programs, verdict: int) -> str:
+        """The start, in one program with an end at the same hook. Only the start looks at the probe's switch."""
+        return "\n".join(
+            ("{", end.recording(None), "}", f"if (!IS_SWITCHED_ON) return {verdict};", "{", self.start(verdict), "}")
+        )
+
     def sweeper(self) -> str | None:
         """The program that the daemon runs to close an abandoned start. Its argument picks the book."""
         start, calls = self._probe.start, self._shared.calls
@@ -182,9 +188,9 @@ class Programs:
             f"const u64 LOWEST_IN_KERNEL = {literal(CONVENTIONS[self._machine].lowest_in_kernel)};",
         ]
 
-    def _body(self, out: Writer, frame: Frame, verdict: int, counts_hits: bool, if_no_room: Book) -> str:
+    def _body(self, out: Writer, frame: Frame, verdict: int | None, counts_hits: bool, if_no_room: Book) -> str:
         """Surround a hook's statements with the names that the prelude expects, and with the way out."""
-        lines = declarations(self._shared.arena, frame.struct)
+        lines = [f"__label__ {', '.join(('out', *out.labels))};", *declarations(self._shared.arena, frame.struct)]
         lines += ["struct arena *A = THE_ARENA;", *self._constants(), "u64 word;"]
         leave = " if (FAILED((u64)(status) << 4)) LEAVE(untyped)" if self._probe.may_be_untyped else ""
         lines += ["#undef LEAVE_IF_UNTYPED", f"#define LEAVE_IF_UNTYPED(status){leave}"]
@@ -194,7 +200,7 @@ class Programs:
             lines.append("BOOK(hits);")
         if frame.is_on_stack:
             lines.append("struct frame frame, *F = &frame;")
-            way_out = f"out: return {verdict};"
+            way_out = "out:;" if verdict is None else f"out: return {verdict};"
         else:
             note = "NOTE(crowded); " if self._probe.start else ""
             lines += [

@@ -41,6 +41,7 @@ class Writer:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._hoisted: dict[str, str] = {}
+        self.labels: list[str] = []
         self._depth = 0
         self._names = 0
 
@@ -63,6 +64,10 @@ class Writer:
     def new_name(self, stem: str = "v") -> str:
         self._names += 1
         return f"{stem}{self._names}"
+
+    def new_label(self, stem: str) -> str:
+        self.labels.append(self.new_name(stem))
+        return self.labels[-1]
 
     def variable(self, expression: str) -> str:
         """Evaluate an expression here, into a new variable. Returns its name."""

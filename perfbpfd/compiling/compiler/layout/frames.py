@@ -15,7 +15,7 @@ MOST_PIECES = 128
 # The size of the prelude's struct spelling: the text, an address for each piece, and three more words.
 SPELLING_SIZE = 2 * tree.SEARCHED_SIZE + 16 + (MOST_PIECES + 3) * WORD
 # Of a program's 512 bytes of stack, the rest is left to the compiler.
-_LARGEST_FRAME_ON_STACK = 256
+LARGEST_FRAME_ON_STACK = 256
 # A program that reads few values needs less of that rest, which leaves room for a key with one long string.
 _FEW_PARTS, _LARGEST_SIMPLE_FRAME_ON_STACK = 32, 304
 
@@ -58,5 +58,5 @@ def lay_out_frame(structs: Iterable[Layout], clauses: Sequence[tree.Clause], val
     for part in parts:
         if size := _room_for(part):
             rooms[part] = frame.add(f"room_{len(rooms)}", size // WORD)
-    largest = _LARGEST_SIMPLE_FRAME_ON_STACK if len(parts) <= _FEW_PARTS else _LARGEST_FRAME_ON_STACK
+    largest = _LARGEST_SIMPLE_FRAME_ON_STACK if len(parts) <= _FEW_PARTS else LARGEST_FRAME_ON_STACK
     return Frame(frame, rooms, is_on_stack=frame.size <= largest)

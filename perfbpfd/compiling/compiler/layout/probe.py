@@ -19,7 +19,7 @@ from perfbpfd.compiling.compiler.layout.arena import (
     lay_out_cell,
 )
 from perfbpfd.compiling.compiler.layout.filter_table import FilterTable, lay_out_filter
-from perfbpfd.compiling.compiler.layout.frames import Frame, lay_out_frame
+from perfbpfd.compiling.compiler.layout.frames import LARGEST_FRAME_ON_STACK, Frame, lay_out_frame
 from perfbpfd.compiling.compiler.layout.records import (
     CallLayout,
     RecordLayout,
@@ -91,6 +91,12 @@ class ProbeLayout:
     @property
     def has_frame_in_scratch(self) -> bool:
         return any(not frame.is_on_stack for frame in (self.start_frame, self.recording_frame) if frame)
+
+    @property
+    def fits_one_program(self) -> bool:
+        """Whether the frames of a start and an end leave the compiler room enough on one stack."""
+        frames = (self.start_frame, self.recording_frame)
+        return sum(frame.struct.size for frame in frames if frame) <= LARGEST_FRAME_ON_STACK
 
 
 def _series(hook: tree.RecordingHook, spec: ProbeSpec) -> tuple[Series, ...]:

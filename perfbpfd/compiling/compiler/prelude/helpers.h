@@ -48,6 +48,8 @@ enum { IF_NEW = 1, IF_THERE = 2, ALREADY_THERE = -17, THIS_CPU = 0xffffffff };
 #define THE_ARENA ((void *)bpf_pseudo_fd(2, ARENA_MAP))
 #define SITE ((u64)bpf_pseudo_fd(7, 0) + site_cookie)
 #define SITE_NUMBER ((u64)bpf_pseudo_fd(8, 0))
+/* And these, for a program that looks at its probe's switch by itself: the address of that, and the program's token. */
+#define IS_SWITCHED_ON (*(volatile u64 *)bpf_pseudo_fd(10, 0) == (u64)bpf_pseudo_fd(9, 0))
 /* The kernel patches this one: the address of a variable that each CPU has, by its id in BTF. */
 #define OF_THIS_CPU(variable) this_cpu_address((void *)bpf_pseudo_fd(3, variable))
 

@@ -2,11 +2,12 @@
 
 #define IS_IN_KERNEL(address) ((s64)(address) < 0)
 
-/* An unsigned field of the context. The verifier allows a load only from the context's own address, with the offset
- * in the instruction. Left to itself, the compiler may add the two once for several loads. */
-#define CONTEXT_FIELD(type, offset) ({ \
+/* An unsigned field of the context, or of another struct whose type the verifier knows. That allows a load only from
+ * the struct's own address, with the offset in the instruction. Left to itself, the compiler may add the two once for
+ * several loads. */
+#define KNOWN_FIELD(type, pointer, offset) ({ \
     u64 field_; \
-    asm volatile("%0 = *(" #type " *)(%1 + %2)" : "=r"(field_) : "r"(ctx), "i"(offset)); \
+    asm volatile("%0 = *(" #type " *)(%1 + %2)" : "=r"(field_) : "r"(pointer), "i"(offset)); \
     field_; \
 })
 

@@ -33,7 +33,7 @@ def _meaning_of_totals(spec: ProbeSpec) -> object:
 def _resolved_alternatives(spec: ProbeSpec, facts: Facts) -> Iterator[tuple[Resolved, ...]]:
     for variant in variants(spec):
         with contextlib.suppress(ProbeError):
-            yield resolve_hooks(variant.spec, facts, has_twins=False)
+            yield resolve_hooks(variant.spec, facts, takes_any_hook=False)
 
 
 def _one_per_file(placements: Sequence[Placement]) -> list[Placement]:
