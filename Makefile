@@ -101,7 +101,7 @@ soak: test-tools
 bench: test-tools .venv/installed-bench
 	@scripts/install-packages guest bench
 	@$(BIN)/python -m tests.support.postgres
-	scripts/with-bpftrace sid scripts/as-root $(BIN)/python -m benchmarks $(ARGS)
+	scripts/with-bpftrace sid scripts/as-root scripts/with-tracefs $(BIN)/python -m benchmarks $(ARGS)
 
 deb:
 	@scripts/install-packages deb

@@ -32,6 +32,8 @@ MEASUREMENTS = (
     "scrape",
     "journal",
     "startup",
+    "commands",
+    "kernel_commands",
     "typed_check",
     "resting",
     "default_memory",

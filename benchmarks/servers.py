@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from perfbpfd.probes import catalog
 from tests.support import postgres
 from tests.support.daemon import sh, wait_for
 
-CLIENTS, ROUNDS = 50, 3
+ROUNDS = 3
 REDIS_PORT, NGINX_PORT = 6379, 8080
 # These two hook libraries. All others hook the kernel.
 _OF_LIBRARIES = ("name_lookup_duration", "tls_traffic")
@@ -36,7 +35,7 @@ SETTINGS = {
 _NGINX = f"""
 daemon off; pid nginx.pid; error_log stderr;
 events {{}}
-http {{ access_log off; server {{ listen 127.0.0.1:{NGINX_PORT}; root /usr/share/nginx/html; }} }}
+http {{ access_log off; server {{ listen 127.0.0.1:{NGINX_PORT}; root .; }} }}
 """
 
 # The command that makes so many requests, and how many make a round.
@@ -67,7 +66,9 @@ def _serving(command: list[str], port: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _servers(folder: Path) -> Iterator[dict[str, Load]]:
+    folder.chmod(0o755)
     (folder / "nginx.conf").write_text(_NGINX)
+    (folder / "page.html").write_text("x" * 600)
     with (
         _serving(["redis-server", "--bind", "127.0.0.1", "--port", str(REDIS_PORT), "--save", ""], REDIS_PORT),
         _serving(["nginx", "-p", str(folder), "-c", "nginx.conf"], NGINX_PORT),
@@ -76,22 +77,16 @@ def _servers(folder: Path) -> Iterator[dict[str, Load]]:
         pgbench = postgres.program("pgbench")
         sh(f"{pgbench} --initialize {database}")
         yield {
-            "Redis": (lambda n: f"redis-benchmark -p {REDIS_PORT} -c {CLIENTS} -n {n} -t set -q", 20_000),
-            "nginx": (lambda n: f"ab -k -c {CLIENTS} -n {n} http://127.0.0.1:{NGINX_PORT}/", 8_000),
-            "PostgreSQL": (lambda n: f"{pgbench} --no-vacuum --select-only -c 4 -t {n // 4} {database}", 8_000),
+            "Redis": (lambda n: f"redis-benchmark -p {REDIS_PORT} -n {n} -t set -q", 20_000),
+            "nginx": (lambda n: f"ab -k -n {n} http://127.0.0.1:{NGINX_PORT}/page.html", 8_000),
+            "PostgreSQL": (lambda n: f"{pgbench} --no-vacuum --select-only -t {n} {database}", 8_000),
         }
 
 
 def _busy_nanoseconds(command: str) -> float:
-    began, idle = time.monotonic_ns(), _idle_nanoseconds()
+    began = tools.busy_seconds()
     sh(command)
-    return time.monotonic_ns() - began - (_idle_nanoseconds() - idle)
-
-
-def _idle_nanoseconds() -> float:
-    """From the scheduler's own account of the one CPU, which is finer than the ticks of /proc/stat."""
-    listed = dict(line.split(":") for line in Path("/proc/timer_list").read_text().splitlines() if "sleeptime" in line)
-    return sum(int(value.split()[0]) for value in listed.values())
+    return 1e9 * (tools.busy_seconds() - began)
 
 
 def _per_request(load: Load) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -43,6 +44,12 @@ Probes = dict[str, dict[str, Any]]
 def cpu_seconds(pid: int) -> float:
     """Of all of a process's threads, living and dead. /proc has this only in ticks."""
     return time.clock_gettime(~pid << 3 | _CPU_CLOCK_OF_SCHEDULER)
+
+
+def busy_seconds() -> float:
+    """A clock that stands still while the one CPU of a guest is idle. The guest's own leaps ahead then."""
+    idle = re.findall(r"_sleeptime *: (\d+)", Path("/proc/timer_list").read_text())
+    return time.monotonic() - sum(map(int, idle)) / 1e9
 
 
 def megabytes(pid: int) -> float:

@@ -1,7 +1,7 @@
 """`@frozen`: a dataclass whose fields never change, and which is quick to define.
 
 `@dataclass(frozen=True)` compiles six methods for each class, which took over a third of the daemon's imports.
-This compiles only `__init__`.
+This compiles only `__init__`, and that only when the first instance is made.
 """
 
 from __future__ import annotations
@@ -43,6 +43,8 @@ def _compile_init(fields: tuple[dataclasses.Field[Any], ...]) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def frozen(cls: type[T]) -> type[T]:
     """Make a dataclass whose instances compare, hash and print by their fields, and refuse any change."""
+    # Without a docstring, dataclass would take long to make one up.
+    cls.__doc__ = cls.__doc__ or cls.__name__
     made: Any = dataclasses.dataclass(cls, init=False, repr=False, eq=False)
     fields = dataclasses.fields(made)
     compared = operator.attrgetter("__class__", *(field.name for field in fields if field.compare))
@@ -54,7 +56,11 @@ def frozen(cls: type[T]) -> type[T]:
         shown = (f"{field.name}={getattr(self, field.name)!r}" for field in fields if field.repr)
         return f"{type(self).__qualname__}({', '.join(shown)})"
 
-    made.__init__ = _compile_init(fields)
+    def init_first(self: T, *arguments: object, **named: object) -> None:
+        made.__init__ = _compile_init(fields)
+        made.__init__(self, *arguments, **named)
+
+    made.__init__ = init_first
     made.__setattr__ = made.__delattr__ = _refuse_change
     made.__eq__ = is_equal
     made.__hash__ = lambda self: hash(compared(self))

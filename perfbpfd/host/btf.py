@@ -73,6 +73,7 @@ class Btf:
         self._base = base  # libbpf reads it for as long as this one lives
         self._types: dict[int, Type] = {0: VOID}
         self._ids: dict[tuple[str, int], int] = {}
+        self._enumerators_by_name: dict[str, int | None] = {}
         weakref.finalize(self, self._lib.btf__free, pointer)
 
     @classmethod
@@ -180,16 +181,20 @@ class Btf:
         return self._prototype(typedef, self._record(pointer_id).type)
 
     def enumerator(self, name: str) -> int | None:
-        """The value of a constant of any of the kernel's enums, anonymous ones too.
+        """The value of a constant of any of the kernel's enums, anonymous ones too."""
+        if name not in self._enumerators_by_name:
+            self._enumerators_by_name[name] = self._find_enumerator(name)
+        return self._enumerators_by_name[name]
 
-        Walking 100,000 types from Python is slow, so this looks in the raw bytes for uses of the name.
-        """
+    @functools.cached_property
+    def _raw(self) -> bytes | None:
         assert self._path
-        raw = read_public(self._path)
-        if raw is None:
-            return None
+        return read_public(self._path)
+
+    def _find_enumerator(self, name: str) -> int | None:
+        """Walking 100,000 types from Python is slow, so this looks in the raw bytes for uses of the name."""
         types_address = self._address(1)
-        for offset in _uses_of_name(raw, name):
+        for offset in _uses_of_name(self._raw, name) if self._raw else ():
             # The records lie in the order of their ids, so this is the one that the offset falls into.
             type_id = bisect.bisect(_POSSIBLE_TYPE_IDS, types_address + offset, key=self._address)
             if self._record(type_id).kind in _ENUM_KINDS:

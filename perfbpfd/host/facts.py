@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from perfbpfd.host import binaries
-from perfbpfd.host.btf import FUNC, STRUCT, Btf
+from perfbpfd.host.btf import FUNC, STRUCT, VARIABLE, Btf
 from perfbpfd.host.elf.client import Binary, Reader
 from perfbpfd.host.kallsyms import Kallsyms
 from perfbpfd.host.reading import names_in, read_if_allowed, read_public, status_of
@@ -47,6 +47,7 @@ class Facts:
         self.root = root
         self.machine = machine
         self._btf: dict[str, Btf | None] = {}
+        self._found_variables: dict[str, bool] = {}
         self._reader = Reader(machine)
         self._survey = Survey(known_inodes or {})
 
@@ -216,6 +217,19 @@ class Facts:
         """Whether ftrace can call a BPF trampoline directly, as fentry and fexit need."""
         return self.symbols.first_named("register_ftrace_direct") is not None
 
+    def variable(self, name: str) -> int:
+        """The id in BTF of a variable that programs can ask the kernel for, or 0.
+
+        The kernel finds its address in kallsyms, which need not have variables. Trying is quicker than reading that.
+        """
+        btf = self.btf()
+        if not (btf and (btf_id := btf.find(name, VARIABLE))):
+            return 0
+        if name not in self._found_variables:
+            is_found = self.root == Path("/") and features.finds_variable(btf_id)
+            self._found_variables[name] = is_found or self.symbols.first_named(name) is not None
+        return btf_id if self._found_variables[name] else 0
+
     @cached_property
     def may_jump_to_trampolines(self) -> bool:
         """Whether a function may jump to its trampoline, and not call it. That came together with BPF_MOD_NOP."""
@@ -232,9 +246,9 @@ class Facts:
 
     @cached_property
     def has_faultable_tracepoints(self) -> bool:
-        """Whether the tracepoints of system calls may fire with preemption on. Without BTF, they are taken to.
+        """Whether any tracepoint may fire with preemption on. Without BTF, some are taken to.
 
-        That came together with struct tracepoint_ext.
+        That began with those of system calls, together with struct tracepoint_ext.
         """
         btf = self.btf()
         return btf is None or bool(btf.find("tracepoint_ext", STRUCT))

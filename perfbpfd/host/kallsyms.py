@@ -23,6 +23,8 @@ _ADDRESS_DIGITS = 16
 _LONGEST_FUNCTION = 1 << 17
 _MOST_REMEMBERED = 1 << 14
 _MOST_GONE_MODULES = 32
+# More than the longest line.
+_BLOCK_BYTES = 2048
 
 
 @frozen
@@ -87,6 +89,29 @@ class Kallsyms:
         return list(dict.fromkeys([symbol.name, *(other.name for other in others)]))
 
 
+class _SortedLines:
+    """Lines of kallsyms in the order of their addresses. An index leads to the block in which to look for one."""
+
+    def __init__(self, text: bytes) -> None:
+        self.text = text
+        self._starts = [_line_start(text, position) for position in range(0, len(text), _BLOCK_BYTES)]
+        self._first_addresses = [text[start : start + _ADDRESS_DIGITS] for start in self._starts]
+        self._starts.append(len(text))
+
+    def at_or_below(self, address: int) -> KernelSymbol | None:
+        """The last symbol that is not above an address. Of several names for one, the kernel prints the first."""
+        wanted = b"%016x" % address
+        block = bisect.bisect_right(self._first_addresses, wanted) - 1
+        if block < 0:
+            return None
+        lines = self.text[self._starts[block] : self._starts[block + 1]].splitlines()
+        # In a line, a space follows the address.
+        found = lines[bisect.bisect(lines, wanted + b"!") - 1][:_ADDRESS_DIGITS]
+        earlier_block = max(bisect.bisect_left(self._first_addresses, found) - 1, 0)
+        start = self.text.find(found + b" ", self._starts[earlier_block])
+        return KernelSymbol.parse(self.text[start : self.text.find(b"\n", start)])
+
+
 class AddressTable:
     """Finds the kernel or module function that holds an address, by bisecting the sorted text."""
 
@@ -97,13 +122,12 @@ class AddressTable:
         modules_start = _line_start(text, first_tab) if first_tab >= 0 else len(text)
         module_lines, init_lines = _split_off_init_functions(text[modules_start:].splitlines(keepends=True))
         if earlier:
-            module_lines += _lines_of_gone_modules(earlier._sorted_parts[1].splitlines(keepends=True), module_lines)
+            module_lines += _lines_of_gone_modules(
+                earlier._sorted_parts[1].text.splitlines(keepends=True), module_lines
+            )
         init_lines = _outside_modules(init_lines, module_lines)
-        self._sorted_parts: tuple[bytes, ...] = (
-            text[:modules_start],
-            b"".join(sorted(module_lines)),
-            b"".join(sorted(init_lines)),
-        )
+        parts = (text[:modules_start], b"".join(sorted(module_lines)), b"".join(sorted(init_lines)))
+        self._sorted_parts: tuple[_SortedLines, ...] = tuple(map(_SortedLines, parts))
         self.function = functools.lru_cache(_MOST_REMEMBERED)(functools.partial(_function, self._sorted_parts))
 
     def nearest(self, address: int) -> KernelSymbol | None:
@@ -161,29 +185,14 @@ def _outside_modules(lines: list[bytes], module_lines: list[bytes]) -> list[byte
     return [line for line in lines if not any(low <= line[:_ADDRESS_DIGITS] <= high for low, high in taken)]
 
 
-def _nearest(sorted_parts: Iterable[bytes], address: int) -> KernelSymbol | None:
-    candidates = filter(None, (_symbol_at_or_below(part, address) for part in sorted_parts))
+def _nearest(sorted_parts: Iterable[_SortedLines], address: int) -> KernelSymbol | None:
+    candidates = filter(None, (part.at_or_below(address) for part in sorted_parts))
     nearest = max(candidates, key=lambda symbol: symbol.address, default=None)
     return nearest if nearest and nearest.address else None
 
 
-def _function(sorted_parts: Iterable[bytes], address: int) -> KernelSymbol | None:
+def _function(sorted_parts: Iterable[_SortedLines], address: int) -> KernelSymbol | None:
     nearest = _nearest(sorted_parts, address)
     if nearest is None or not nearest.is_function:
         return None
     return nearest if address - nearest.address < _LONGEST_FUNCTION else None
-
-
-def _symbol_at_or_below(text: bytes, address: int) -> KernelSymbol | None:
-    """The last symbol of a sorted text that is not above an address."""
-
-    def address_of_line(position: int) -> bytes:
-        start = _line_start(text, position)
-        return text[start : start + _ADDRESS_DIGITS]
-
-    end = bisect.bisect_right(range(len(text)), b"%016x" % address, key=address_of_line)
-    if not end:
-        return None
-    # Of several names for one address, the kernel prints the first.
-    start = bisect.bisect_left(range(end), address_of_line(end - 1), key=address_of_line)
-    return KernelSymbol.parse(text[start : text.find(b"\n", start)])

@@ -13,6 +13,8 @@ from perfbpfd.kernel.instructions import KERNEL_FUNCTION, Atomic, Opcode, instru
 ENOTSUPP = 524
 
 _RESULT_REGISTER, _FIRST_ARGUMENT, _SECOND_ARGUMENT, _FRAME_POINTER = 0, 1, 2, 10
+# The source register of a 64-bit load that names one of the kernel's variables by its id in BTF.
+_KERNEL_VARIABLE = 3
 
 
 class DirectLoads(NamedTuple):
@@ -55,6 +57,21 @@ def allows_direct_loads(ids: DirectLoads) -> bool:
         bpf.load_program(bpf.PROG_RAW_TRACEPOINT, code, "pb_cast", b"GPL").close()
     except OSError as error:
         return error.errno not in (errno.EINVAL, errno.EACCES, ENOTSUPP)
+    return True
+
+
+def finds_variable(btf_id: int) -> bool:
+    """Whether a program that asks for the address of one of the kernel's variables can be loaded just now."""
+    code = (
+        instruction(Opcode.LOAD_64, _FIRST_ARGUMENT, _KERNEL_VARIABLE, constant=btf_id)
+        + instruction(0)
+        + instruction(Opcode.MOVE, _RESULT_REGISTER)
+        + instruction(Opcode.EXIT)
+    )
+    try:
+        bpf.load_program(bpf.PROG_RAW_TRACEPOINT, code, "pb_variable", b"GPL").close()
+    except OSError:
+        return False
     return True
 
 

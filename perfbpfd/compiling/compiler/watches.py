@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.sites import Placement, pairs_by_call
-from perfbpfd.host.btf import VARIABLE
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.skip_counters import KprobeCounters, can_find_for_kprobes, can_find_for_programs
 from perfbpfd.kernel import bpf
@@ -85,8 +84,6 @@ def plan_for_skips(spec: ProbeSpec, hooks: Sequence[Sequence[Placement]], facts:
     plan = _watches(spec, points, facts)
     if not (any(map(_is_skipped_unseen, points)) and facts.preempts_kernel_code):
         return plan
-    btf = facts.btf()
-    # The kernel finds the variable's address in kallsyms, which need not have variables.
-    if btf and (variable := btf.find(_HOLDING_OFF, VARIABLE)) and facts.symbols.first_named(_HOLDING_OFF):
+    if variable := facts.variable(_HOLDING_OFF):
         return replace(plan, holding_off_id=variable)
     return replace(plan, unseen=(*plan.unseen, f"{_UNWATCHED} (use fentry or rawtracepoint on this kernel)"))

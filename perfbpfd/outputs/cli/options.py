@@ -9,6 +9,9 @@ from pathlib import Path
 
 from perfbpfd.outputs.daemon.control import default_path
 
+# The daemon's own cache belongs to its user, so root must not load what is in it.
+_CACHE_OF_COMMANDS = "/var/cache/perfbpfd-commands"
+
 
 def seconds(text: str) -> float:
     """The type of an argument that is a time."""
@@ -37,10 +40,11 @@ def add_control(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--control", metavar="PATH", default=default_path(), help=help_text)
 
 
-def add_cache(parser: argparse.ArgumentParser) -> None:
+def add_cache(parser: argparse.ArgumentParser, for_root: str | None = _CACHE_OF_COMMANDS) -> None:
     # systemd sets this variable, and separates several folders with colons.
-    default = os.environ.get("CACHE_DIRECTORY", "").partition(":")[0] or None
-    help_text = "keep compiled programs here (default: $CACHE_DIRECTORY, if set)"
+    default = os.environ.get("CACHE_DIRECTORY", "").partition(":")[0] or (None if os.geteuid() else for_root)
+    otherwise = f"; else for root {for_root}" if for_root else ""
+    help_text = f"keep compiled programs here (default: $CACHE_DIRECTORY, if set{otherwise})"
     parser.add_argument("--cache-dir", metavar="DIR", type=Path, default=default, help=help_text)
 
 

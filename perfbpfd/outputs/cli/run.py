@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--listen", metavar="HOST:PORT", type=_address, help="overrides `listen` (default: 127.0.0.1:19435)"
     )
-    options.add_cache(parser)
+    options.add_cache(parser, for_root=None)
     parser.add_argument("--control", metavar="PATH", help="the control socket (default: /run/perfbpfd/control.sock)")
     options.add_web_config(parser)
     parser.add_argument("--watch-config", action="store_true", help="reload when a file of the configuration changes")

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError, Problem
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import is_glob
+from perfbpfd.host import binaries, locations
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes import catalog
-from perfbpfd.probes.config.load import load
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import Wanted
 from perfbpfd.probes.sources.files import FileSource
@@ -37,6 +37,9 @@ class Entry:
 
 
 def _bundled(pattern: str, facts: Facts) -> Iterator[Entry]:
+    # Listing anything else needs none of the configuration's modules.
+    from perfbpfd.probes.config.load import load
+
     files = catalog.bundled()
     for name in fnmatch.filter(files, pattern):
         spec = load(files[name]).probes[0]
@@ -102,7 +105,7 @@ _FINDERS = {
 }
 
 
-def _in_file(source: FileSource, target: str, facts: Facts) -> list[Entry]:
+def _in_file(source: FileSource, target: str, most: int | None, facts: Facts) -> list[Entry]:
     """The matching functions or markers of a user's binary."""
     if not re.fullmatch(source.pattern, target):
         raise ConfigError([Problem(f"write {source.name}:{source.form}")])
@@ -110,13 +113,14 @@ def _in_file(source: FileSource, target: str, facts: Facts) -> list[Entry]:
     descriptions: dict[str, str] = {}
     errors = []
     try:
-        copies = source.copies(target, facts)
+        # Only if this process sees no such file is it worth looking at all others.
+        copies = binaries.distinct(locations.paths_under("", location), ()) or source.copies(target, facts)
     except ProbeError as error:
         copies, errors = [], [error]
-    for copy in [copy for copy in copies if copy.own] or copies:
+    for copy in copies:
         binary = facts.binary(copy)
         try:
-            descriptions |= source.listed(binary, pattern) or source.listed(binary, f"*{pattern}*")
+            descriptions |= source.listed(binary, pattern, most) or source.listed(binary, f"*{pattern}*", most)
         except ProbeError as error:  # such as the 32-bit library of the same name
             errors.append(error)
     if errors and not descriptions:
@@ -138,7 +142,7 @@ def search(pattern: str | None, most: int | None, facts: Facts) -> list[list[Ent
         return [list(_bundled("*", facts))]
     kind, _, rest = pattern.partition(":")
     if isinstance(source := sources().get(kind), FileSource):
-        return [_in_file(source, rest, facts)]
+        return [_in_file(source, rest, most, facts)]
     kind = _LISTED_UNDER.get(kind, kind)
     finders = list(_FINDERS.values())
     if kind in _FINDERS and rest:

@@ -517,6 +517,8 @@ class UserStack(Word):
 class SavedWord(Word):
     position: int
     may_have_failed: bool
+    # The start has saved a Mapped address.
+    is_mapped: bool = False
 
     @property
     def can_fail_itself(self) -> bool:

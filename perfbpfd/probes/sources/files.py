@@ -88,8 +88,11 @@ class FileSource(Source):
         """The path, glob or short name at the start of a target, and the rest."""
         raise NotImplementedError
 
-    def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
-        """For `perfbpfd list`: a description of each thing that a pattern matches, by its name in a target."""
+    def listed(self, binary: Binary, pattern: str, most: int | None) -> dict[str, str]:
+        """For `perfbpfd list`: a description of each thing that a pattern matches, by its name in a target.
+
+        Only the first `most` names will be shown.
+        """
         raise NotImplementedError
 
     def explain(self, function: str, error: OSError) -> ProbeError:

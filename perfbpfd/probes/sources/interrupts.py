@@ -38,8 +38,7 @@ def _preempt_count(facts: Facts) -> nodes.CpuField | nodes.TaskField | None:
         in_task = offset_of(types, "task_struct", "thread_info")
         return nodes.TaskField(in_task + offset_of(types, "thread_info", "preempt_count"))
     for name in ("__preempt_count", "pcpu_hot"):
-        # The kernel finds the variable's address in kallsyms, which need not have variables.
-        if (variable := btf.find(name, VARIABLE)) and facts.symbols.first_named(name):
+        if variable := facts.variable(name):
             return nodes.CpuField(variable, offset_of(types, name, "preempt_count") if name == "pcpu_hot" else 0)
     return None
 

@@ -34,6 +34,8 @@ _PREFIX = "__traceiter_"
 _OF_SCHEDULER = ("sched_switch", "sched_waking", "sched_wakeup", "sched_wakeup_new")
 # These fire with interrupts off, on real-time kernels too, and never in an NMI.
 _WITH_INTERRUPTS_OFF = (*_OF_SCHEDULER, "irq_handler_entry", "irq_handler_exit")
+# Nothing that interrupts one of these passes it again. Another task can, if the program may be preempted.
+_NEVER_NESTED = ("sys_enter", "sys_exit", "softirq_entry", "softirq_exit")
 
 
 def raw_signature(name: str, module: str, facts: Facts) -> Signature | None:
@@ -60,6 +62,14 @@ def with_typed_arguments(point: AttachPoint, facts: Facts) -> AttachPoint:
     )
 
 
+def _modules_of(pattern: str, facts: Facts) -> dict[str, str]:
+    """The tracepoints that a name or a glob matches, each with its module. Asking BTF spares reading kallsyms."""
+    if (btf := facts.btf()) and btf.find(f"btf_trace_{pattern}", TYPEDEF):
+        return {pattern: ""}
+    iterators = (symbol for symbol in facts.symbols.functions(_PREFIX + pattern) if "." not in symbol.name)
+    return {symbol.name.removeprefix(_PREFIX): symbol.module for symbol in iterators}
+
+
 def _argument(label: str, type_: Type, position: int, knows_tasks: bool) -> Operand:
     in_register = in_one_register(type_)
     if in_register is None:
@@ -71,8 +81,7 @@ def _argument(label: str, type_: Type, position: int, knows_tasks: bool) -> Oper
 
 def _is_never_skipped(name: str, facts: Facts) -> bool:
     """The kernel skips a raw tracepoint's program only while that same program is under way on the CPU."""
-    is_of_system_calls = name in ("sys_enter", "sys_exit")
-    return name in _WITH_INTERRUPTS_OFF or (is_of_system_calls and not facts.has_faultable_tracepoints)
+    return name in _WITH_INTERRUPTS_OFF or (name in _NEVER_NESTED and not facts.has_faultable_tracepoints)
 
 
 class RawTracepoint(Source):
@@ -84,11 +93,7 @@ class RawTracepoint(Source):
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
         pattern = target.rpartition(":")[2]
-        modules = {
-            symbol.name.removeprefix(_PREFIX): symbol.module
-            for symbol in facts.symbols.functions(_PREFIX + pattern)
-            if "." not in symbol.name
-        }
+        modules = _modules_of(pattern, facts)
         if not modules:
             names = (symbol.name.removeprefix(_PREFIX) for symbol in facts.symbols.functions(_PREFIX + "*"))
             raise missing_target(facts, pattern, f"no raw tracepoint {pattern} in this kernel", suggest(pattern, names))

@@ -111,8 +111,9 @@ class Uprobe(FileSource):
         assert found
         return found[1], found[2]
 
-    def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
-        names, prototypes = binary.function_names(pattern), binary.prototypes(pattern, _MOST_SIGNATURES)
+    def listed(self, binary: Binary, pattern: str, most: int | None) -> dict[str, str]:
+        names = binary.function_names(pattern)
+        prototypes = binary.prototypes(pattern, min(most or _MOST_SIGNATURES, _MOST_SIGNATURES))
         return {name: signature(name, prototypes[name]) if name in prototypes else name for name in names}
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:

@@ -59,7 +59,7 @@ class Usdt(FileSource):
         location, *names = target.rsplit(":", min(target.count(":"), 2))
         return location, ":".join(names)
 
-    def listed(self, binary: Binary, pattern: str) -> dict[str, str]:
+    def listed(self, binary: Binary, pattern: str, most: int | None) -> dict[str, str]:
         return {_name(note): _signature(note) for note in _notes_like(binary, pattern)}
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:

@@ -37,9 +37,10 @@ from perfbpfd.ringbuf import PerfRing, Records
 
 # Copies of stacks wait here up to this size. Then the rings fill, and the kernel drops what comes.
 _MOST_BYTES_WAITING = 64 << 20
-# In seconds: between looks at the rings while anything happens, and while nothing does.
-_SHORT_PAUSE, _LONG_PAUSE = 0.1, 1.0
+# In seconds, between looks at the rings: while much happens, while only a few samples come, and while nothing does.
+_SHORT_PAUSE, _MEDIUM_PAUSE, _LONG_PAUSE = 0.1, 0.4, 1.0
 _QUIET_LOOKS = 10
+_BYTES_OF_A_FEW_SAMPLES = 64 << 10
 
 
 @dataclass(eq=False)
@@ -101,13 +102,15 @@ class Collector:
 
     def run(self) -> None:
         """Raises ConnectionError when the daemon has gone."""
-        quiet_looks = 0
+        calm_looks = quiet_looks = 0
         while True:
-            self._wait(is_quiet=quiet_looks >= _QUIET_LOOKS)
+            is_calm, is_quiet = calm_looks >= _QUIET_LOOKS, quiet_looks >= _QUIET_LOOKS
+            self._wait(_LONG_PAUSE if is_quiet else _MEDIUM_PAUSE if is_calm else _SHORT_PAUSE)
             request = self._requests.popleft() if self._requests else None
             found = self._look(takes_all=request is not None)
             if request is not None:
                 self._serve(request, found)
+            calm_looks = 0 if found.changes or found.size > _BYTES_OF_A_FEW_SAMPLES else calm_looks + 1
             quiet_looks = 0 if found.samples or found.changes else quiet_looks + 1
             self.rounds.put(found)
 
@@ -115,8 +118,8 @@ class Collector:
     def _has_room(self) -> bool:
         return self._bytes_taken - self.bytes_done < _MOST_BYTES_WAITING
 
-    def _wait(self, is_quiet: bool) -> None:
-        """Wait for a request, a ring that is filling or the end of a pause; after a quiet time, for a new process too.
+    def _wait(self, pause: float) -> None:
+        """Wait for a request, a ring that is filling or the end of a pause; in a longer one, for a new process too.
 
         The answer to a lookup does not end the wait. One lookup serves all earlier mappings of a file, so small rounds
         would take many more.
@@ -124,9 +127,9 @@ class Collector:
         poller = select.poll()
         poller.register(self._daemon.socket, select.POLLIN)
         for key, ring in self._rings.items():
-            if (is_quiet and key.pid is None) if key.channel is None else self._has_room:
+            if (pause > _SHORT_PAUSE and key.pid is None) if key.channel is None else self._has_room:
                 poller.register(ring.event, select.POLLIN)
-        until = time.monotonic() + (_LONG_PAUSE if is_quiet else _SHORT_PAUSE)
+        until = time.monotonic() + pause
         while not self._requests and (left := until - time.monotonic()) > 0:
             ready = [fd for fd, _ in poller.poll(1000 * left)]
             if self._daemon.socket.fileno() in ready:

@@ -132,8 +132,14 @@ class EndScope(Scope):
         if isinstance(node, nodes.Bytes):
             node = nodes.SavedBytes(node.size, position, node.can_fail, is_read_again, tree.may_be_cut(node))
         else:
-            node = nodes.SavedWord(position, node.can_fail)
+            # With `until`, the end must be the same for all starts, of which only some may know this.
+            is_mapped = self._is_return and _is_mapped(node)
+            node = nodes.SavedWord(position, node.can_fail, is_mapped)
         return replace(value, node=node, as_text=None)
+
+
+def _is_mapped(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Mapped) or (isinstance(node, nodes.FailUnlessZero) and _is_mapped(node.value))
 
 
 def _leaves(expr: syntax.Expr) -> list[syntax.Expr]:

@@ -206,8 +206,8 @@ class Expressions:
                 return self._holds(node)
             case tree.SameBytes():
                 return self._same_bytes(node)
-            case nodes.SavedWord(position):
-                return self._saved_value(position)
+            case nodes.SavedWord(position, is_mapped=is_mapped):
+                return replace(self._saved_value(position), is_mapped=is_mapped)
         raise NotImplementedError(node)
 
     def _computed(self, expression: str, *operands: Result) -> Result:
