@@ -254,6 +254,12 @@ class Facts:
         return btf is None or bool(btf.find("tracepoint_ext", STRUCT))
 
     @cached_property
+    def has_preemptible_syscall_tracepoints(self) -> bool:
+        """Whether a task can lose its CPU inside a program on one of the tracepoints `syscalls:*`."""
+        btf = self.btf()
+        return bool(btf and btf.find("trace_call_bpf_faultable", FUNC))
+
+    @cached_property
     def may_inline_entry_points(self) -> bool:
         """Whether the linker may have copied the entry points of system calls into the function that picks one.
 

@@ -14,7 +14,7 @@ import pytest
 from perfbpfd.host.facts import Facts
 from perfbpfd.outputs.daemon.client import ask_once
 from tests.support.daemon import ROOT, Daemon, cli, sh, wait_for
-from tests.support.kernel import GETPPID, leaving_nothing
+from tests.support.kernel import GETPPID, full_trampoline, leaving_nothing
 from tests.support.pods import Pod
 from tests.support.random_probes import random_probes
 from tests.support.workloads import build, paused, run
@@ -64,6 +64,8 @@ by_fentry: {fentry: hrtimer_nanosleep, filter: comm == sleeper, latency: }
 by_kprobe: {kprobe: hrtimer_nanosleep, filter: comm == sleeper, latency: }
 nested: {kprobe: vfs_fsync_range, filter: comm == sync, latency: , labels: [retval]}
 widths: {syscall: [getppid, fsync], filter: comm == ways, labels: {call: function, failed: "1 if retval < 0 else 0"}}
+exits: {syscall: exit_group, filter: comm == leaving, latency: }
+crowded_out: {syscall: getpid, filter: comm == wide}
 call_stacks: {syscall: getppid, filter: comm == ways, events: [stack]}
 return_stacks: {syscall: getppid, filter: "comm == ways, retval > 0", events: [stack], profile: [kernel]}
 descriptors: {syscall: [fsync, listen], filter: comm == ways, labels: [args.fd]}
@@ -132,7 +134,11 @@ def daemon(tmp_path_factory):
         .replace("OFFSET", offset)
     )
     config = "inventory: false\nevent_log: stdout\nprobes:\n" + textwrap.indent(probes, "  ")
-    with leaving_nothing() as added, Daemon(tmp_path_factory.mktemp("hooks"), config) as running:
+    with (
+        full_trampoline("getpid"),
+        leaving_nothing() as added,
+        Daemon(tmp_path_factory.mktemp("hooks"), config) as running,
+    ):
         yield running
         assert added()
         assert running.stop() == 0
@@ -269,6 +275,22 @@ def test_a_system_call_is_seen_once_from_callers_of_both_widths(daemon):
         for stack in stacks:
             assert re.search("entry_SYSCALL|int80|el0", stack[-1], re.IGNORECASE), stack
             assert not re.match(r"bpf_|\[unknown", stack[0]), stack
+
+
+def test_status_tells_how_each_system_call_is_hooked(daemon, work):
+    before = daemon.scrape().value("crowded_out_total")
+    run(work, "name", "wide", "pid")
+    assert daemon.scrape().value("crowded_out_total") == before + 1
+    paths = {each["name"]: each["paths"] for each in ask_once(str(daemon.control), "status")["probes"]}
+    assert paths["flood"] == paths["by_syscall"] == paths["exits"] == ["fentry"]
+    assert paths["crowded_out"] == [
+        "tracepoints, which slow all system calls, since the kernel has refused a hook on an entry point"
+    ]
+
+
+def test_a_system_call_that_never_returns_is_booked(daemon, work):
+    run(work, "name", "leaving", "forks", 3)
+    daemon.wait(lambda metrics: metrics.books("exits") == {"hits": 4, "missed_return": 4})
 
 
 def test_an_interrupt_has_no_task(daemon):

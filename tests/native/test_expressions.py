@@ -12,6 +12,23 @@ def fields(event):
     return {name: value for name, value in event.items() if name not in ("timestamp", "probe")}
 
 
+def test_a_zero_in_the_kernels_memory_is_told_from_a_fault(start, target):
+    daemon = start("""
+        known: {uprobe: "TARGET:call", events: {own: task.group_leader.pid, pid: pid, zero: task.ptrace}}
+        further: {uprobe: "TARGET:call", events: {users: task.mm.mm_users.counter, zero: task.mm.locked_vm}}
+        through_null: {uprobe: "TARGET:call", sum: task.vfork_done.done}
+        anywhere: {uprobe: "TARGET:call", sum: "arg0.as(u64 *)[0]"}
+    """)
+    # No mapping, x86's vsyscall page, an error as a pointer, a list's poison, and a tagged address of a program.
+    unmapped = (0xFFFF800000000000, 0xFFFFFFFFFF600000, 2**64 - 16, 0xDEAD000000000100, 0xB400000000001000)
+    run(target, *(word for address in unmapped for word in ("one", address)))
+    known, further = (daemon.events(probe, len(unmapped))[0] for probe in ("known", "further"))
+    assert (known["own"], known["zero"], further["zero"]) == (known["pid"], 0, 0)
+    assert further["users"] > 0
+    metrics = daemon.scrape()
+    assert metrics.books("through_null") == metrics.books("anywhere") == {"hits": 5, "read_fault": 5}
+
+
 def test_arguments_casts_and_operators(start, target):
     daemon = start("""
         all: {uprobe: "TARGET:call", events: [arg0, arg1, arg2, arg3, arg4, arg5]}

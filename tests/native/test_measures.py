@@ -1,6 +1,8 @@
 """sum, gauge, histogram and latency."""
 
 import itertools
+import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -101,6 +103,25 @@ def test_latency_between_two_hooks(start, target):
     assert metrics.books("tight") == {"hits": 4, "recorded": 1, "restarted": 1, "pending_full": 2}
     swept = daemon.wait(lambda metrics: "pending" not in metrics.books("picky"))
     assert swept.books("picky") == {"hits": 4, "recorded": 1, "filtered": 1, "restarted": 1, "expired": 1}
+
+
+def test_each_end_finds_its_own_start_when_many_more_wait_than_have_cells(start, target):
+    ends = 'until: {uprobe: "TARGET:finish"}'
+    daemon = start(f'p: {{uprobe: "TARGET:begin", labels: {{tag: arg1}}, latency: {{key: [arg0], {ends}}}}}')
+    rng, steps, waiting, recorded, books = random.Random(3), [], {}, Counter(), Counter()
+    keys = [0, 1, *(rng.getrandbits(63) for _ in range(4000))]
+    for _ in range(20_000):
+        step, key, tag = rng.choice(("begin", "finish")), rng.choice(keys), rng.randrange(50)
+        steps += (step, key, tag)
+        if step == "begin":
+            books.update(hits=1, restarted=key in waiting)
+            waiting[key] = tag
+        elif key in waiting:
+            recorded[str(waiting.pop(key))] += 1
+    run(target, *steps)
+    metrics = daemon.scrape()
+    assert metrics.by("p_seconds_count", "tag") == recorded
+    assert metrics.books("p") == {**books, "recorded": recorded.total(), "pending": len(waiting)}
 
 
 def test_a_result_can_be_the_key_of_a_later_end(start, target):

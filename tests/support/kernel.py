@@ -1,11 +1,17 @@
 """Looking at a disposable host's kernel with tools other than the product."""
 
 import contextlib
+import errno
 import json
 import platform
 import re
 from pathlib import Path
 
+from perfbpfd.host.facts import Facts
+from perfbpfd.kernel import bpf
+from perfbpfd.kernel.instructions import Opcode, instruction
+from perfbpfd.probes.sources.base import Wanted
+from perfbpfd.probes.sources.fentry import Fentry
 from tests.support.daemon import sh, wait_for
 
 SYSTEM_CALL_PREFIX = {"x86_64": "__x64_sys_", "aarch64": "__arm64_sys_"}[platform.machine()]
@@ -28,6 +34,22 @@ def tracing_programs():
         for number, program in programs().items()
         if not program["type"].startswith(("cgroup", "lsm"))
     }
+
+
+@contextlib.contextmanager
+def full_trampoline(call):
+    """Puts empty fentry programs on a system call's entry point until the kernel takes no more."""
+    [site] = Fentry().find(SYSTEM_CALL_PREFIX + call, Facts(), Wanted()).sites
+    code = instruction(Opcode.MOVE) + instruction(Opcode.EXIT)
+    target = {"expected_attach_type": bpf.TRACE_FENTRY, "attach_btf_id": site.entry.btf_id}
+    with contextlib.ExitStack() as stack:
+        try:
+            while True:
+                program = stack.enter_context(bpf.load_program(bpf.PROG_TRACING, code, "filler", b"GPL", **target))
+                stack.enter_context(bpf.open_raw_tracepoint(program, None))
+        except OSError as error:
+            assert error.errno == errno.E2BIG
+        yield
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """How captured values print. tests/native/test_expressions.py has each decoder on a real kernel."""
 
+import itertools
+import random
+
 import pytest
 
 from perfbpfd.host.kallsyms import AddressTable
@@ -57,6 +60,18 @@ ffffffffc0003000 t bpf_prog_x\t[bpf]
     offsets = (0x80FFFFFF, 0x810000FF, 0x81000100, 0x81000201, 0xC0001FFF, 0xC0002000, 0xC0003001)
     found = (AddressTable(text).function(0xFFFFFFFF00000000 + offset) for offset in offsets)
     assert [each and each.name for each in found] == [None, "first", "second", None, "early", "late", None]
+
+
+def test_in_a_long_table_each_address_gets_the_first_name_of_the_last_symbol_below_it():
+    rng, base = random.Random(5), 0xFFFFFFFF81000000
+    addresses = list(itertools.accumulate(rng.choice((0, 0, 0, 1, 16, 300)) for _ in range(3000)))
+    names = [f"f{n}" + "x" * rng.choice((0, 5, 400)) for n in range(len(addresses))]
+    table = AddressTable(
+        "".join(f"{base + at:x} t {name}\n" for at, name in zip(addresses, names, strict=True)).encode()
+    )
+    for wanted in (*addresses, *(rng.randint(addresses[0], addresses[-1]) for _ in range(300))):
+        below = max(at for at in addresses if at <= wanted)
+        assert table.function(base + wanted).name == names[addresses.index(below)]
 
 
 def test_top_names_labels_after_what_they_read():

@@ -27,3 +27,9 @@ def test_a_probe_with_too_many_counters_says_so():
     plan = plan_of(changes=(("sys/devices/system/cpu/possible", "0-2047"),), fentry="vfs_write", latency=None)
     assert plan.watches is None
     assert "too many hooks on too many CPUs" in plan.warnings[0]
+
+
+def test_the_schedulers_tracepoints_are_never_skipped_and_share_a_program():
+    until = {"rawtracepoint": "sched_switch", "key": ["args.next"]}
+    plan = plan_of(rawtracepoint="sched_switch", latency={"key": ["args.prev"], "until": until})
+    assert (plan.watches, [len(group.hooks) for group in plan.groups]) == (None, [1])

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from perfbpfd.base.errors import ProbeError
-from perfbpfd.host.btf import FUNC
 from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS
@@ -36,12 +35,11 @@ class _KeepsTracepoints(Exception):
 
 def _check_entry_point(call: str, calls_in_target: int, facts: Facts, wanted: Wanted) -> None:
     """Raise _KeepsTracepoints for what can be told without looking at the function."""
-    btf = facts.btf()
     if wanted.needs_tracepoints:
         raise _KeepsTracepoints("the kernel has refused a hook on an entry point")
     if calls_in_target > MOST_ENTRY_POINTS:
         raise _KeepsTracepoints(f"its glob matches more than {MOST_ENTRY_POINTS} calls")
-    if btf is None:
+    if facts.btf() is None:
         raise _KeepsTracepoints("this kernel has no BTF")
     if facts.may_inline_entry_points:
         raise _KeepsTracepoints("this kernel's linker may have inlined the entry points")
@@ -53,15 +51,14 @@ def _site_of_entry_point(call: str, facts: Facts, at_return: bool) -> Site:
     """The site of the function through which 64-bit programs make a call. Raises _KeepsTracepoints.
 
     Where a task can lose its CPU inside an fentry or fexit program, the other tasks' hits there are skipped meanwhile.
-    A kprobe's program cannot be preempted, and neither can a tracepoint's before trace_call_bpf_faultable came.
+    A kprobe's program cannot be preempted, and on most kernels neither can a tracepoint's.
     """
     try:
         [function], _ = find_functions(NATIVE_PREFIXES[facts.machine] + call, "", facts)
     except (ProbeError, ValueError):
         raise _KeepsTracepoints(f"{call} has no entry point that can be hooked") from None
-    btf, has_kprobes = facts.btf(), facts.has_pmu("kprobe")
-    assert btf
-    if facts.preempts_kernel_code and at_return and not btf.find("trace_call_bpf_faultable", FUNC):
+    has_kprobes = facts.has_pmu("kprobe")
+    if facts.preempts_kernel_code and at_return and not facts.has_preemptible_syscall_tracepoints:
         raise _KeepsTracepoints("this kernel would skip an fexit whenever it preempts one")
     prefers_kprobe = facts.preempts_kernel_code and has_kprobes and not at_return
     if not prefers_kprobe and (site := site_if_allowed(function, facts)):
