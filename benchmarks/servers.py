@@ -23,7 +23,7 @@ from perfbpfd.probes import catalog
 from tests.support import postgres
 from tests.support.daemon import sh, wait_for
 
-ROUNDS = 3
+WARMING_ROUNDS, ROUNDS = 3, 3
 REDIS_PORT, NGINX_PORT = 6379, 8080
 # These two hook libraries. All others hook the kernel.
 _OF_LIBRARIES = ("name_lookup_duration", "tls_traffic")
@@ -77,7 +77,7 @@ def _servers(folder: Path) -> Iterator[dict[str, Load]]:
         pgbench = postgres.program("pgbench")
         sh(f"{pgbench} --initialize {database}")
         yield {
-            "Redis": (lambda n: f"redis-benchmark -p {REDIS_PORT} -n {n} -t set -q", 20_000),
+            "Redis": (lambda n: f"redis-benchmark -p {REDIS_PORT} -c 1 -n {n} -t set -q", 20_000),
             "nginx": (lambda n: f"ab -k -n {n} http://127.0.0.1:{NGINX_PORT}/page.html", 8_000),
             "PostgreSQL": (lambda n: f"{pgbench} --no-vacuum --select-only -t {n} {database}", 8_000),
         }
@@ -98,18 +98,19 @@ def _per_request(load: Load) -> float:
 
 
 def _in_guest(folder: Path) -> dict[str, dict[str, float]]:
-    figures = {}
+    figures: dict[str, dict[str, float]] = {}
     with _servers(folder) as loads:
 
         def run(setting: str) -> None:
-            figures[setting] = {server: _per_request(load) for server, load in loads.items()}
+            for server, (command, requests) in loads.items():
+                # Meanwhile the daemon reads the programs, and learns their commonest addresses.
+                sh(command(WARMING_ROUNDS * requests))
+                figures.setdefault(setting, {})[server] = _per_request((command, requests))
             print(f"guest: {setting}: {figures[setting]}", flush=True)
 
         run("bare")
         for setting, (names, _) in SETTINGS.items():
             with tools.perfbpfd(folder, {}, include=names) as daemon:
-                for command, requests in loads.values():
-                    sh(command(requests))
                 tools.wait_for_rest(daemon)
                 run(setting)
                 down = {name for name, is_up in daemon.scrape().by("probe_up", "probe").items() if not is_up}

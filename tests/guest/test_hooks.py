@@ -290,7 +290,8 @@ def test_status_tells_how_each_system_call_is_hooked(daemon, work):
 
 def test_a_system_call_that_never_returns_is_booked(daemon, work):
     run(work, "name", "leaving", "forks", 3)
-    daemon.wait(lambda metrics: metrics.books("exits") == {"hits": 4, "missed_return": 4})
+    books = daemon.wait(lambda metrics: "pending" not in metrics.books("exits")).books("exits")
+    assert books["missed_return"] == books["hits"] - books.get("filtered", 0) == 4
 
 
 def test_an_interrupt_has_no_task(daemon):

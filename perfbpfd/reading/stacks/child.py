@@ -43,7 +43,9 @@ from perfbpfd.ringbuf import RAW_PAYLOAD, Records
 
 _TIME, _PID, _TICKET, _WEIGHT, _SIZE = map(HEAD.word, ("time", "pid", "ticket", "weight", "size"))
 _KEY = HEAD.words
-_SECONDS_BETWEEN_BATCHES = 1.0
+# A batch has each of its frames once, so a few samples cost less in a later one. Whoever needs them sooner asks.
+_SECONDS_BETWEEN_BATCHES, _SECONDS_BETWEEN_SMALL_BATCHES = 1.0, 5.0
+_MOST_IN_SMALL_BATCH = 128
 # Above this, all that was read of files is forgotten. If it is still needed it is read again.
 _BYTES_KEPT = 384 << 20
 _LEAST_SECONDS_KEPT = 30
@@ -115,7 +117,9 @@ class _Unwinder:
     def _answer(self, found: Round, changed: set[int]) -> None:
         """`changed` are the processes whose mappings have just changed."""
         number, order = found.request or (0, None)
-        is_batch_due = isinstance(order, Flush) or time.monotonic() > self._sent_at + _SECONDS_BETWEEN_BATCHES
+        is_small = len(self._counted) + len(self._tickets) <= _MOST_IN_SMALL_BATCH
+        pause = _SECONDS_BETWEEN_SMALL_BATCHES if is_small else _SECONDS_BETWEEN_BATCHES
+        is_batch_due = isinstance(order, Flush) or time.monotonic() > self._sent_at + pause
         if is_batch_due:
             changed.update(self._addresses.with_new_generated_code())
         if new_names := self._addresses.changed_names(changed):
