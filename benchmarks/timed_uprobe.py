@@ -30,7 +30,8 @@ def _perfbpfd(program: Path, function: str) -> float:
 
 def _bpftrace(program: Path, function: str) -> float:
     entry = f"uprobe:{program}:{function} {{ @since[tid] = nsecs; }}"
-    end = f"uretprobe:{program}:{function} /@since[tid]/ {{ @took = hist(nsecs - @since[tid]); $_ = delete(@since, tid); }}"
+    record = "@took = hist(nsecs - @since[tid]); $_ = delete(@since, tid);"
+    end = f"uretprobe:{program}:{function} /@since[tid]/ {{ {record} }}"
     with tools.bpftrace(f"{entry} {end}") as peer:
         taken = _nanoseconds(program, function)
         buckets = tools.bpftrace_maps(peer)["@took"]

@@ -34,18 +34,18 @@ def empty_cluster():
 
 
 @contextlib.contextmanager
-def postgres(*prefix):
-    """A server on a socket of its own. Yields the options with which a client reaches it."""
+def postgres(*prefix, host=""):
+    """A server on a socket of its own, and on TCP at `host`. Yields the options with which a client reaches it."""
     with tempfile.TemporaryDirectory() as folder:
         sh(f"tar -xf {empty_cluster()} -C {folder} && chown -R nobody {folder}")
         log = Path(folder, "log")
-        settings = ["-h", "", "-k", folder, "-c", "fsync=off", "-c", "autovacuum=off", "-c", "jit=off"]
+        settings = ["-h", host, "-k", folder, "-c", "fsync=off", "-c", "autovacuum=off", "-c", "jit=off"]
         with log.open("w") as output:
             command = [*prefix, *AS_OWNER, program("postgres"), "-D", folder, *settings]
             server = subprocess.Popen(command, stderr=output, cwd="/")
         try:
             wait_for(lambda: "ready to accept" in log.read_text(), log.read_text)
-            yield f"-h {folder} -U tester template1"
+            yield f"-h {host or folder} -U tester template1"
         finally:
             server.send_signal(signal.SIGQUIT)
             server.wait(PATIENCE)

@@ -144,8 +144,12 @@ class HostNames:
         returns = list(itertools.takewhile(bool, memoryview(addresses).cast("Q")))
         # A return address may lie just past its function, if that ends in a call.
         places = returns[:1] + [address - 1 for address in returns[1:]]
-        of_programs = [self.bpf_symbol(place, when) for place in places]
         table = self.kernel_symbols or self.read_symbols()
+        # Nearly all stacks lie in the kernel proper, whose names never change.
+        of_kernel = [symbol.name for symbol in map(table.function, places) if symbol and not symbol.module]
+        if len(of_kernel) == len(places):
+            return of_kernel
+        of_programs = [self.bpf_symbol(place, when) for place in places]
         others = [table.function(place) for place, known in zip(places, of_programs, strict=True) if not known]
         if not all(symbol and not symbol.module for symbol in others):
             # News of a module may still be on its way.
