@@ -1,4 +1,4 @@
-"""python -m benchmarks [MEASUREMENT]...: as root, measure perfbpfd beside bpftrace and bcc.
+"""python -m benchmarks [MEASUREMENT]...: as root, measure perfbpfd beside its peers.
 
 The exit status is 1 if a target is missed or a measurement gives no figure.
 """
@@ -82,8 +82,12 @@ def main() -> int:
             print(f"{name}: {error}", file=sys.stderr)
             incomplete = True
         if result.exists():
-            rows += [Row(**row) for row in json.loads(result.read_text())]
-    print(table(rows))
+            own_rows = [Row(**row) for row in json.loads(result.read_text())]
+            print(f"{name}\n\n{table(own_rows)}\n", flush=True)
+            rows += own_rows
+    for row in rows:
+        if row.is_missed:
+            print(f"MISSED {row.shortfall}")
     if rows and not options.names:
         from benchmarks.plot import draw
 

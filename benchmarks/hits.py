@@ -42,4 +42,4 @@ def measure(folder: Path) -> Iterator[Row]:
         yield Row(f"a bare {name}", UNIT, {"no probe": round(instructions)})
     for name, job in JOBS.items():
         figures = {tool: round(each["added"][name]) for tool, each in costs.items() if name in each["added"]}
-        yield Row(job.what, UNIT, figures, "" if job.limit is None else f"{job.limit:,}", job.limit)
+        yield Row(job.what, UNIT, figures, "the target", job.limit)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from benchmarks.results import Row, rounded
 
 COLUMNS, TITLE_WIDTH = 3, 36
-OURS, THEIRS, TARGET = "#1f6fb2", "#b4b9bf", "#c0392b"
+OURS, THEIRS = "#1f6fb2", "#b4b9bf"
 
 
 def _panel(axes: Axes, row: Row) -> None:
@@ -21,11 +21,9 @@ def _panel(axes: Axes, row: Row) -> None:
     bars = axes.barh(list(row.figures), [max(value, 0) for value in values], color=colours, height=0.7)
     backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
     axes.bar_label(bars, list(map(rounded, values)), padding=3, fontsize=9, bbox=backing)
-    if row.limit is not None:
-        axes.axvline(row.limit, color=TARGET, linestyle="--", linewidth=1)
     note = "; longer is better" if row.more_is_better else ""
     axes.set_title(textwrap.fill(f"{row.what} ({row.unit}{note})", TITLE_WIDTH), fontsize=9.5, loc="left")
-    axes.set_xlim(0, 1.25 * max(*values, row.limit or 0))
+    axes.set_xlim(0, 1.25 * max(values))
     axes.set_xticks([])
     axes.invert_yaxis()
     axes.tick_params(length=0, labelsize=9)
@@ -36,7 +34,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
     compared = [row for row in rows if len(row.figures) > 1 and not row.should_agree]
     lines = -(-len(compared) // COLUMNS)
     figure = Figure(figsize=(11.5, 0.5 + 1.3 * lines), layout="constrained")
-    figure.suptitle("perfbpfd beside its peers. Shorter is better; a dashed line is perfbpfd's target.", fontsize=11)
+    figure.suptitle("perfbpfd beside its peers. Shorter is better.", fontsize=11)
     for n, row in enumerate(compared, start=1):
         _panel(figure.add_subplot(lines, COLUMNS, n), row)
     figure.savefig(path, dpi=100)

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-TOOLS = ("perfbpfd", "bpftrace", "bcc")
-
 
 class NoFigure(Exception):
     """A probe miscounted, a guest failed or the machine was too busy, so the measurement means nothing."""
@@ -30,14 +28,18 @@ class Row:
     more_is_better: bool = False
     # The tools should show the same, so neither figure is the better one.
     should_agree: bool = False
+    remark: str = ""
 
     @property
     def is_missed(self) -> bool:
         return self.limit is not None and self.figures["perfbpfd"] > self.limit
 
     @property
-    def verdict(self) -> str:
-        return "" if self.limit is None else "MISSED" if self.is_missed else "met"
+    def shortfall(self) -> str:
+        assert self.limit is not None
+        return (
+            f"{self.what}: {rounded(self.figures['perfbpfd'])} {self.unit}, above {rounded(self.limit)} ({self.target})"
+        )
 
 
 def rounded(number: float) -> str:
@@ -49,11 +51,12 @@ def rounded(number: float) -> str:
 
 def table(rows: Sequence[Row]) -> str:
     """In Markdown, aligned for a terminal."""
-    tools = list(dict.fromkeys((*TOOLS, *(tool for row in rows for tool in row.figures))))
-    lines = [["what", "unit", *tools, "target", "verdict"]]
+    tools = sorted(dict.fromkeys(tool for row in rows for tool in row.figures), key=lambda tool: tool != "perfbpfd")
+    has_remarks = any(row.remark for row in rows)
+    lines = [["what", "unit", *tools, *[""] * has_remarks]]
     for row in rows:
         figures = (rounded(row.figures[tool]) if tool in row.figures else "" for tool in tools)
-        lines.append([row.what, row.unit, *figures, row.target, row.verdict])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        lines.append([row.what, row.unit, *figures, *[row.remark] * has_remarks])
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

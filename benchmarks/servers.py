@@ -58,13 +58,9 @@ def measure(folder: Path) -> Iterator[Row]:
         for setting, (words, _, limit) in SETTINGS.items():
             bare, probed = figures[setting][server]
             costs = {"perfbpfd": round(probed), "no probe": round(bare)}
-            yield Row(
-                f"{server}, under {words}",
-                "instructions per request",
-                costs,
-                f"{limit}% more",
-                bare * (1 + limit / 100),
-            )
+            target, most = f"{limit}% more", bare * (1 + limit / 100)
+            what, remark = f"{server}, under {words}", f"{probed / bare - 1:.1%} more"
+            yield Row(what, "instructions per request", costs, target, most, remark=remark)
 
 
 @contextlib.contextmanager

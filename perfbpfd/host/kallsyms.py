@@ -42,6 +42,10 @@ class KernelSymbol:
         return cls(int(address, 16), kind, name, "".join(module).strip("[]"))
 
     @property
+    def is_weak(self) -> bool:
+        return self.kind in "wW"
+
+    @property
     def is_function(self) -> bool:
         return self.kind in _CODE_KINDS and not self.module.startswith(_PSEUDO_MODULES)
 

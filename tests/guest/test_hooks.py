@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import random
 import re
 import signal
@@ -66,6 +67,7 @@ nested: {kprobe: vfs_fsync_range, filter: comm == sync, latency: , labels: [retv
 widths: {syscall: [getppid, fsync], filter: comm == ways, labels: {call: function, failed: "1 if retval < 0 else 0"}}
 exits: {syscall: exit_group, filter: comm == leaving, latency: }
 crowded_out: {syscall: getpid, filter: comm == wide}
+old_forms: {syscall: [getuid, getsockopt, timerfd_settime, "uname*"], filter: comm == old, labels: [function]}
 call_stacks: {syscall: getppid, filter: comm == ways, events: [stack]}
 return_stacks: {syscall: getppid, filter: "comm == ways, retval > 0", events: [stack], profile: [kernel]}
 descriptors: {syscall: [fsync, listen], filter: comm == ways, labels: [args.fd]}
@@ -275,6 +277,13 @@ def test_a_system_call_is_seen_once_from_callers_of_both_widths(daemon):
         for stack in stacks:
             assert re.search("entry_SYSCALL|int80|el0", stack[-1], re.IGNORECASE), stack
             assert not re.match(r"bpf_|\[unknown", stack[0]), stack
+
+
+def test_a_call_is_seen_in_each_of_its_32_bit_forms(daemon, work):
+    if platform.machine() == "x86_64":
+        forms = {"getuid": (24, 199), "getsockopt": (365,), "timerfd_settime": (325, 411), "uname": (59, 109, 122)}
+        run(work, "name", "old", *(word for numbers in forms.values() for each in numbers for word in ("int80", each)))
+        assert daemon.scrape().by("old_forms_total", "function") == {call: len(each) for call, each in forms.items()}
 
 
 def test_status_tells_how_each_system_call_is_hooked(daemon, work):

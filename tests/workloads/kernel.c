@@ -213,6 +213,11 @@ int main(int argc, char **argv)
         } else if (IS("forks")) {
             REPEAT if (!fork()) _exit(0);
             reap();
+#ifdef __x86_64__
+        } else if (IS("int80")) { /* the 32-bit call of this number, with -1 as its first two arguments */
+            long number = NUMBER;
+            asm volatile("int $0x80" : "+a"(number) : "b"(-1), "c"(-1) : "r8", "r9", "r10", "r11", "memory");
+#endif
         } else if (IS("winch")) {
             REPEAT kill(getpid(), SIGWINCH);
         } else if (IS("udp")) {

@@ -155,7 +155,7 @@ class Plan:
 
 def _site_hooks(placement: Placement, choice: Choice | None, *hooks: Hook) -> SiteHooks:
     if placement.point.route and placement.point.program_type != bpf.PROG_TRACEPOINT:
-        choice = _AT_ENTRY_POINTS
+        return SiteHooks(placement.site.function, placement.source, _AT_ENTRY_POINTS, hooks, optional=False)
     return SiteHooks(placement.site.function, placement.source, choice, hooks, placement.site.optional)
 
 

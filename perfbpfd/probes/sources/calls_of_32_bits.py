@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from perfbpfd.host.facts import Facts, KernelTypes
 from perfbpfd.kernel.registers import CONVENTIONS
@@ -31,6 +32,13 @@ _WORD_OF_32_BITS = 4
 _WIDE_TYPES = ("loff_t", "u64", "__u64", "s64")
 
 
+class Twin(NamedTuple):
+    """A site for 32-bit callers, and whether it is on the very function through which the others come."""
+
+    site: Site
+    shares_entry_point: bool
+
+
 class EntryPoints:
     """The functions through which this kernel takes the system calls of 32-bit programs."""
 
@@ -38,14 +46,20 @@ class EntryPoints:
         self._facts = facts
         self._prefixes = _PREFIXES[facts.machine]
         symbols = (each for prefix in self._prefixes for each in facts.symbols.functions(prefix + "*"))
-        self._symbols = {symbol.name: symbol for symbol in symbols}
+        # A weak symbol is the stub for an entry point that this kernel lacks.
+        self._symbols = {symbol.name: symbol for symbol in symbols if not symbol.is_weak}
         if not any(name.startswith(self._prefixes[0]) for name in self._symbols):
             self._symbols = {}
 
-    def twins(self, native: Site, call: str, at_return: bool) -> list[Site]:
+    def twins(self, native: Site, call: str, at_return: bool) -> list[Twin]:
         """The sites that offer for 32-bit callers what `native` does for the others. Raises ProbeError."""
         found = ((form, self._entry_point(form)) for form in forms_of(call))
-        return [self._twin(native, form, function, at_return) for form, function in found if function]
+        twins = []
+        for form, function in found:
+            if function:
+                shared = self._shared_with_64_bits(function, native, call)
+                twins.append(Twin(self._twin(native, form, shared or function, at_return), shared is not None))
+        return twins
 
     def _entry_point(self, form: Form) -> Function | None:
         prefixes = self._prefixes[1:] if form.name in _UNUSED_COMPAT_FORMS[self._facts.machine] else self._prefixes
@@ -54,14 +68,15 @@ class EntryPoints:
 
     def _twin(self, native: Site, form: Form, function: Function, at_return: bool) -> Site:
         facts, machine = self._facts, self._facts.machine
-        site, is_shared = cheapest_site(function, facts, at_return), self._serves_both(function)
+        site = cheapest_site(function, facts, at_return)
+        may_serve_both = function.symbol.name.startswith(NATIVE_PREFIXES[machine])
 
         def point(of_function: AttachPoint) -> AttachPoint:
             return replace(
                 of_function,
                 identity=f"{of_function.identity}:{form.selector}",
                 is_twin=True,
-                task_bit=(*bit_of_32_bit_calls(KernelTypes(facts)), True) if is_shared else None,
+                task_bit=(*bit_of_32_bit_calls(KernelTypes(facts)), True) if may_serve_both else None,
                 selector=None if form.selector is None else (_offset(machine, 0), form.selector),
                 counts_misses=native.entry.counts_misses,
             )
@@ -83,10 +98,15 @@ class EntryPoints:
             optional=True,
         )
 
-    def _serves_both(self, function: Function) -> bool:
-        """Whether 64-bit callers come through it too."""
-        native = NATIVE_PREFIXES[self._facts.machine]
-        return any(name.startswith(native) for name in self._facts.symbols.aliases(function.symbol))
+    def _shared_with_64_bits(self, function: Function, native: Site, call: str) -> Function | None:
+        """The entry point of 64-bit callers, if that is the same function. The kernel takes hooks under one name only.
+
+        On x86-64, a call with no arguments has one function with two names. Its address may be hidden.
+        """
+        name = NATIVE_PREFIXES[self._facts.machine] + call
+        is_alias = function.symbol.name == self._prefixes[1] + call and not native.arguments
+        symbol = self._facts.symbols.first_named(name) if is_alias or function.symbol.name == name else None
+        return Function(symbol) if symbol else None
 
 
 def _offset(machine: str, position: int) -> int:

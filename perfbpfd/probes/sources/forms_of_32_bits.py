@@ -6,7 +6,7 @@ from perfbpfd.base.frozen import frozen
 
 MOST_ARGUMENTS = 6
 # The names that one call may have. The last three are for forms that split or reorder their arguments.
-_SPELLINGS = ("{}", "{}_time32", "{}_time64", "{}16", "{}64", "ia32_{}", "ia32_{}64", "aarch32_{}")
+_SPELLINGS = ("{}", "{}_time32", "{}_time64", "{}16", "{}32", "{}64", "ia32_{}", "ia32_{}64", "aarch32_{}")
 # include/uapi/linux/net.h and ipc.h. On a 64-bit machine, send and recv are sendto and recvfrom.
 _SOCKET_CALLS = (
     "socket bind connect listen accept getsockname getpeername socketpair sendto recvfrom sendto recvfrom shutdown "
@@ -47,8 +47,16 @@ _OTHER_FORMS = {
     "getrlimit": (Form("old_getrlimit"),),
     "lseek": (Form("llseek", 1, result_at=(3, 8)),),
     "mmap": (Form("mmap_pgoff", 5), Form("aarch32_mmap2", 5), Form("ia32_mmap", 0)),
+    "newuname": (Form("olduname", 0),),
+    "rt_sigaction": (Form("sigaction", 1),),
+    "rt_sigpending": (Form("sigpending", 0),),
+    "rt_sigprocmask": (Form("sigprocmask", 1),),
+    "rt_sigreturn": (Form("sigreturn", 0),),
+    "rt_sigsuspend": (Form("sigsuspend", 0),),
     "select": (Form("old_select", 0),),
     "sendfile64": (Form("sendfile"),),
+    "umount": (Form("oldumount", 1),),
+    "wait4": (Form("waitpid", 3),),
 }
 
 

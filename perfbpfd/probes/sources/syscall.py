@@ -104,6 +104,7 @@ class Syscall(Source):
         # For each call: the name to show, and the name of its tracepoints.
         if is_glob(name):
             calls = {call: call for call in fnmatch.filter(known(), name)}
+            calls |= {usual: ALIASES[usual] for usual in fnmatch.filter(ALIASES, name) if ALIASES[usual] not in calls}
         else:
             calls = {name: ALIASES.get(name, name)}
         check_site_count(target, len(calls))
@@ -128,8 +129,8 @@ class Syscall(Source):
                 twins = entry_points.twins(site, call, wanted.at_return)
             except ProbeError as error:
                 found.skipped.append(f"the 32-bit callers of {site.function} ({error.message})")
-            native, *twins = routed(site, twins, call, len(sites), facts, wanted)
-            found.sites += (_with_arguments_that_may_fail(native), *twins)
+            native, *others = routed(site, twins, call, len(sites), facts, wanted)
+            found.sites += (_with_arguments_that_may_fail(native), *others)
         return found
 
     def explain(self, function: str, error: OSError) -> ProbeError:

@@ -19,7 +19,7 @@ from perfbpfd.probes.language.access import Operand, Types, typed
 from perfbpfd.probes.language.types import SYSCALL_RESULT
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.base import Exit, Site, Wanted
-from perfbpfd.probes.sources.calls_of_32_bits import NATIVE_PREFIXES
+from perfbpfd.probes.sources.calls_of_32_bits import NATIVE_PREFIXES, Twin
 from perfbpfd.probes.sources.fentry import site_if_allowed
 from perfbpfd.probes.sources.functions import find_functions
 from perfbpfd.probes.sources.kprobe import typed_site
@@ -100,7 +100,7 @@ def _moved_to(function: Site, traced: Site, machine: str) -> Site:
 
 
 def routed(
-    traced: Site, twins: Sequence[Site], call: str, calls_in_target: int, facts: Facts, wanted: Wanted
+    traced: Site, twins: Sequence[Twin], call: str, calls_in_target: int, facts: Facts, wanted: Wanted
 ) -> list[Site]:
     """The site of a call for 64-bit programs by the best route, followed by those twins that are needed beside it.
 
@@ -112,17 +112,14 @@ def routed(
         site = _moved_to(_site_of_entry_point(call, facts, has_return), traced, facts.machine)
     except _KeepsTracepoints as why:
         route = f"tracepoints, which slow all system calls, since {why}"
-        return [replace(traced, entry=replace(traced.entry, route=route)), *twins]
-    if call in _NEVER_RETURN:
-        # A call that never comes back would keep the trampoline of an fexit alive for ever.
-        site, *twins = (replace(each, exits=()) for each in (site, *twins))
-    # 32-bit programs may come through the very same function. Only their arguments need a program of their own.
-    task_bit = next((twin.entry.task_bit for twin in twins if twin.entry.task_bit), None)
-    if task_bit and not site.arguments:
-        return [site, *(twin for twin in twins if not twin.entry.task_bit)]
-    if task_bit:
+        return [replace(traced, entry=replace(traced.entry, route=route)), *(twin.site for twin in twins)]
+    # Where 32-bit programs come through the very same function, only their arguments need a program of their own.
+    needed = [twin for twin in twins if site.arguments or not twin.shares_entry_point]
+    if task_bit := next((twin.site.entry.task_bit for twin in needed if twin.shares_entry_point), None):
         offset, bit, _ = task_bit
         only_64_bits = functools.partial(replace, task_bit=(offset, bit, False))
         exits = tuple(replace(each, point=only_64_bits(each.point)) for each in site.exits)
         site = replace(site, entry=only_64_bits(site.entry), exits=exits)
-    return [site, *twins]
+    sites = [site, *(twin.site for twin in needed)]
+    # A call that never comes back would keep the trampoline of an fexit alive for ever.
+    return [replace(each, exits=()) for each in sites] if call in _NEVER_RETURN else sites

@@ -262,7 +262,7 @@ class HookSet:
                     waiting += group.members
                 elif group.hooks[0].point.is_twin:
                     # Many calls share a multiplexer, whose trampoline has room for only so many programs.
-                    skipped.append(error)
+                    skipped.append(ProbeError(error.reason, f"for 32-bit callers, {error.message}", *error.hints))
                 elif not group.optional or error.reason in (Reason.PERMISSION, Reason.RESOURCES):
                     raise Refused(error, group.choice) from None
                 else:
