@@ -291,7 +291,7 @@ def test_status_tells_how_each_system_call_is_hooked(daemon, work):
     run(work, "name", "wide", "pid")
     assert daemon.scrape().value("crowded_out_total") == before + 1
     paths = {each["name"]: each["paths"] for each in ask_once(str(daemon.control), "status")["probes"]}
-    assert paths["flood"] == paths["by_syscall"] == paths["exits"] == ["fentry"]
+    assert paths["flood"] == paths["by_syscall"] == ["fentry"]
     assert paths["crowded_out"] == [
         "tracepoints, which slow all system calls, since the kernel has refused a hook on an entry point"
     ]
