@@ -305,6 +305,10 @@ class Facts:
     def binary(self, copy: binaries.Copy) -> Binary:
         return Binary(self._reader, copy)
 
+    def expect_binaries(self) -> None:
+        """Start the process that reads binaries now, since that takes a while."""
+        self._reader.start_ahead()
+
     def close_binaries(self) -> None:
         """End the process that reads binaries. It starts again if it is needed."""
         self._reader.close()

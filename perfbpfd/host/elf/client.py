@@ -52,31 +52,39 @@ class Reader:
         self._machine = machine
         self._with_disassembler = False
         self._child: Child | None = None
+        self._is_ready = False
         self._close_child: Callable[[], object] = lambda: None
         self._replies: dict[tuple[Any, ...], Answer | Failure] = {}
 
+    def _start(self) -> Child:
+        """Raises OSError."""
+        arguments = self._machine, self._with_disassembler
+        command = python_command(f"from perfbpfd.host.elf.server import serve; serve{arguments}")
+        child = Child(command, patience=_PATIENCE, most_idle_seconds=_MOST_IDLE_SECONDS, most_bytes=_MOST_REPLY_BYTES)
+        self._child, self._close_child, self._is_ready = child, weakref.finalize(self, child.close), False
+        return child
+
+    def start_ahead(self) -> None:
+        """Let the child get ready while this process does other things. If that fails, the first question will too."""
+        with contextlib.suppress(OSError):
+            self._child = self._child or self._start()
+
     def _running_child(self, path: str) -> Child:
         """Raises ProbeError, or ChildEnded if the child was killed as it started."""
-        if self._child is None:
-            arguments = self._machine, self._with_disassembler
-            command = python_command(f"from perfbpfd.host.elf.server import serve; serve{arguments}")
-            try:
-                child = Child(
-                    command, patience=_PATIENCE, most_idle_seconds=_MOST_IDLE_SECONDS, most_bytes=_MOST_REPLY_BYTES
-                )
-            except OSError as error:
-                raise unreadable(path, error) from None
-            self._child, self._close_child = child, weakref.finalize(self, child.close)
-            try:
+        try:
+            child = self._child or self._start()
+        except OSError as error:
+            raise unreadable(path, error) from None
+        try:
+            if not self._is_ready:
                 child.receive(Ready)
-            except ChildEnded as ended:
-                if ended.how in (Ending.KILLED, Ending.STALLED):
-                    raise
-                said = child.stderr.decode(errors="replace").splitlines()[-1:]
-                raise ProbeError(
-                    Reason.RESOURCES, f"cannot read {path}: {_NAME} {ended} as it started", *said
-                ) from None
-        return self._child
+        except ChildEnded as ended:
+            if ended.how in (Ending.KILLED, Ending.STALLED):
+                raise
+            said = child.stderr.decode(errors="replace").splitlines()[-1:]
+            raise ProbeError(Reason.RESOURCES, f"cannot read {path}: {_NAME} {ended} as it started", *said) from None
+        self._is_ready = True
+        return child
 
     def load_disassembler(self) -> None:
         """A confined child can load nothing, so one that lacks it is replaced."""

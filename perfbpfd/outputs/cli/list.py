@@ -13,9 +13,8 @@ from perfbpfd.base.errors import HostError
 from perfbpfd.base.text import printable
 from perfbpfd.host.facts import Facts
 from perfbpfd.outputs.cli import options
-from perfbpfd.outputs.cli.search import BUNDLED, Entry, search
-from perfbpfd.outputs.cli.terminal import progress, show, text
-from perfbpfd.probes.config.names import name_problem
+from perfbpfd.outputs.cli.entries import BUNDLED, Entry
+from perfbpfd.outputs.cli.terminal import print_styled, progress
 
 EXAMPLES = (
     "perfbpfd list                       # the bundled probes",
@@ -53,6 +52,8 @@ def _last_part(target: str) -> str:
 
 def _starter_yaml(entry: Entry) -> str:
     """A small configuration that probes this entry."""
+    from perfbpfd.probes.config.names import name_problem
+
     if entry.kind == BUNDLED:
         return f"include: [{entry.name}]"
     name = re.sub(r"\W+", "_", _last_part(entry.name), flags=re.ASCII).strip("_")[:_LONGEST_SUGGESTED_NAME]
@@ -65,7 +66,7 @@ def _starter_yaml(entry: Entry) -> str:
 
 def _print_group(group: list[Entry]) -> None:
     kind = group[0].kind
-    show(text(_HEADINGS.get(kind, kind), "bold"))
+    print_styled(_HEADINGS.get(kind, kind), "bold")
     for entry in group:
         print(f"  {printable(entry.description)}")
     print()
@@ -75,12 +76,18 @@ def _print_next_steps(entries: list[Entry], pattern: str) -> None:
     """Show how to probe the entry that the pattern names exactly, or else the first."""
     best = next((entry for entry in entries if _last_part(entry.name) == _last_part(pattern)), entries[0])
     target = best.name if best.kind == BUNDLED else f"{best.kind}:{best.name}"
-    show(text(f"# Watch it with: sudo perfbpfd top {shlex.quote(target)}", "dim"))
+    print_styled(f"# Watch it with: sudo perfbpfd top {shlex.quote(target)}", "dim")
     print(_starter_yaml(best))
 
 
 def main(arguments: argparse.Namespace) -> int:
     facts = Facts()
+    is_in_file = (arguments.pattern or "").startswith(("uprobe:", "uretprobe:", "usdt:"))
+    if is_in_file:
+        facts.expect_binaries()
+    # The reader of binaries starts while this is imported.
+    from perfbpfd.outputs.cli.search import search
+
     limit = arguments.limit if arguments.limit > 0 else None
     with progress("searching"):
         # One entry more than the limit shows that a list was cut short.
@@ -94,7 +101,6 @@ def main(arguments: argparse.Namespace) -> int:
             _print_group(group)
     if limit and any(len(group) > limit for group in found):
         print(f"only the first {limit} of each kind are listed; narrow the pattern, or use --limit 0", file=sys.stderr)
-    is_in_file = (arguments.pattern or "").startswith(("uprobe:", "uretprobe:", "usdt:"))
     if arguments.pattern and not is_in_file and not facts.tracefs:
         print("tracepoints and system calls are not listed: that needs root, and tracefs mounted", file=sys.stderr)
     if not entries:

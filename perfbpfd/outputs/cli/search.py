@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator
 
 from perfbpfd.base.errors import ConfigError, HostError, ProbeError, Problem
-from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import is_glob
 from perfbpfd.host import binaries, locations
 from perfbpfd.host.facts import Facts
+from perfbpfd.outputs.cli.entries import BUNDLED, Entry
 from perfbpfd.probes import catalog
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import Wanted
@@ -20,20 +20,10 @@ from perfbpfd.probes.sources.functions import Function, is_traceable, is_whole, 
 from perfbpfd.probes.sources.rawtracepoint import raw_signature
 from perfbpfd.probes.sources.tracepoint import describe_fields, module_of
 
-BUNDLED = "bundled"
 # These sources hook the same functions as a kprobe, so they share its list.
 _LISTED_UNDER = {"kretprobe": "kprobe", "fentry": "kprobe", "fexit": "kprobe", "function": "kprobe"}
 # The kernel generates functions with these names for its tracepoints and static calls.
 _GENERATED_PREFIXES = ("__traceiter_", "__probestub_", "__bpf_trace_", "perf_trace_", "trace_", "__SCT__")
-
-
-@frozen
-class Entry:
-    """One thing that was found. `kind` is a source's name, or BUNDLED."""
-
-    kind: str
-    name: str
-    description: str
 
 
 def _bundled(pattern: str, facts: Facts) -> Iterator[Entry]:

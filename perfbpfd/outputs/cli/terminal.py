@@ -63,6 +63,14 @@ def show(renderable: object) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
+def print_styled(line: str, style: str) -> None:
+    """Print one line, in a style if it goes to a terminal."""
+    if sys.stdout.isatty():
+        show(text(line, style))
+    else:
+        print(printable(line))
+
+
 @contextlib.contextmanager
 def progress(first: str) -> Iterator[Callable[[str], None]]:
     """Show a spinner while the block runs, if stderr is a terminal. Yields a function that changes its text."""
