@@ -49,6 +49,7 @@ def planned(files=None, symbols=("register_ftrace_direct",), has_preemptible_tra
         ({"symbols": (), "latency": None}, [TRACEPOINT, TRACEPOINT], "no fentry"),
         ({"files": PREEMPTING}, [KPROBE], "PMU"),
         ({"files": PREEMPTING, "latency": None}, [TRACEPOINT, TRACEPOINT], "preempts"),
+        ({"files": PREEMPTING, "has_preemptible_tracepoints": True}, [FENTRY], "fentry"),
         ({"files": PREEMPTING, "latency": None, "has_preemptible_tracepoints": True}, [FENTRY, FENTRY], "fentry"),
         ({"files": {"proc/version": "clang, LLD 18)"}, "symbols": ("x64_sys_call",)}, [TRACEPOINT], "inlined"),
     ],

@@ -51,17 +51,17 @@ def _site_of_entry_point(call: str, facts: Facts, at_return: bool) -> Site:
     """The site of the function through which 64-bit programs make a call. Raises _KeepsTracepoints.
 
     Where a task can lose its CPU inside an fentry or fexit program, the other tasks' hits there are skipped meanwhile.
-    A kprobe's program cannot be preempted, and on most kernels neither can a tracepoint's.
+    On most kernels a tracepoint's program cannot be preempted, and is skipped exactly when a kprobe's would be.
     """
     try:
         [function], _ = find_functions(NATIVE_PREFIXES[facts.machine] + call, "", facts)
     except (ProbeError, ValueError):
         raise _KeepsTracepoints(f"{call} has no entry point that can be hooked") from None
     has_kprobes = facts.has_pmu("kprobe")
-    if facts.preempts_kernel_code and at_return and not facts.has_preemptible_syscall_tracepoints:
+    is_fentry_less_exact = facts.preempts_kernel_code and not facts.has_preemptible_syscall_tracepoints
+    if is_fentry_less_exact and at_return:
         raise _KeepsTracepoints("this kernel would skip an fexit whenever it preempts one")
-    prefers_kprobe = facts.preempts_kernel_code and has_kprobes and not at_return
-    if not prefers_kprobe and (site := site_if_allowed(function, facts)):
+    if not (is_fentry_less_exact and has_kprobes) and (site := site_if_allowed(function, facts)):
         return replace(site, entry=replace(site.entry, route="fentry"))
     if at_return or not has_kprobes:
         # A kretprobe would lose the returns of all but a few calls that are under way at once.
