@@ -169,6 +169,7 @@ def test_a_wide_glob_counts_alike_through_a_link_and_through_perf_events(daemon,
     assert paths == {"wide": ["kprobe_multi"] if Facts().has_kprobe_multi else by_events, "wide_apart": by_events}
 
 
+@pytest.mark.long
 def test_top_has_the_programs_timed_on_request(daemon, work):
     with paused(work, "name", "pair_to_time", "steady", 20_000):
         shown = daemon.cli("top", "--cost", "-n", 1, "-i", 2, env={**os.environ, "COLUMNS": "200"}).stdout
