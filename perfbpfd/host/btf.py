@@ -7,6 +7,7 @@ import ctypes
 import functools
 import logging
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,6 +35,9 @@ _KINDS_BY_KEYWORD = {
 _IGNORED_QUALIFIERS = (abi.KIND_VOLATILE, abi.KIND_RESTRICT, abi.KIND_TYPE_TAG)
 _POSSIBLE_TYPE_IDS = range(1, 1 << 20)
 _BEYOND_EVERY_ADDRESS = 1 << 64
+# The second word of a function's record: one of three linkages, and the kind.
+_INFO_OF_FUNCTION = re.compile(b"[\0-\2]\0\0%c" % FUNC)
+_SEARCHES_WORTH_AN_INDEX = 40
 
 Item = TypeVar("Item", bound=KernelStruct)
 
@@ -52,6 +56,18 @@ def _uses_of_name(raw: bytes, name: str) -> Iterator[int]:
     position = types_start - 1
     while (position := raw.find(reference, position + 1, types_start + header.type_len)) >= 0:
         yield position - types_start
+
+
+def _possible_functions(raw: bytes) -> dict[bytes, int]:
+    """By name, the first offset in the type section of a BTF file whose bytes could be the record of a function."""
+    header = abi.BtfHeader.from_buffer_copy(raw)
+    strings_start, types_start = header.hdr_len + header.str_off, header.hdr_len + header.type_off
+    offsets: dict[bytes, int] = {}
+    for info in _INFO_OF_FUNCTION.finditer(raw, types_start, types_start + header.type_len):
+        record = info.start() - abi.BtfType.info.offset
+        name_start = strings_start + int.from_bytes(raw[record : info.start()], "little")
+        offsets.setdefault(raw[name_start : raw.find(b"\0", name_start)], record - types_start)
+    return offsets
 
 
 class Global(NamedTuple):
@@ -73,6 +89,7 @@ class Btf:
         self._base = base  # libbpf reads it for as long as this one lives
         self._types: dict[int, Type] = {0: VOID}
         self._ids: dict[tuple[str, int], int] = {}
+        self._functions_sought = 0
         self._enumerators_by_name: dict[str, int | None] = {}
         weakref.finalize(self, self._lib.btf__free, pointer)
 
@@ -109,12 +126,36 @@ class Btf:
         A module's own type goes before the kernel's. A function of the kernel's is never taken for the module's.
         """
         if (name, kind) not in self._ids:
-            # libbpf gives the first that it finds, and the kernel's types come first.
-            found = max(0, self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind))
+            found = self._find_function(name) if kind == FUNC else self._search(name, kind)
             if found and self._base and found < self._base._end_of_ids:
                 found = self._own_ids.get((name, kind), 0 if kind == FUNC else found)
             self._ids[name, kind] = found
         return self._ids[name, kind]
+
+    def _search(self, name: str, kind: int) -> int:
+        """libbpf goes through all types and gives the first that it finds. The kernel's come before a module's."""
+        return max(0, int(self._lib.btf__find_by_name_kind(self._pointer, name.encode(), kind)))
+
+    def _find_function(self, name: str) -> int:
+        """Like `_search`, but by an index once so many of the kernel's functions are wanted that making one pays."""
+        self._functions_sought += 1
+        if self._base or not self._path or self._functions_sought < _SEARCHES_WORTH_AN_INDEX or not self._raw:
+            return self._search(name, FUNC)
+        offset = self._function_offsets.get(name.encode())
+        if offset is None:
+            return 0
+        type_id = self._id_at(offset)
+        is_right = self._record(type_id).kind == FUNC and self.name_of(type_id) == name
+        return type_id if is_right else self._search(name, FUNC)
+
+    @functools.cached_property
+    def _function_offsets(self) -> dict[bytes, int]:
+        assert self._raw
+        return _possible_functions(self._raw)
+
+    def _id_at(self, offset: int) -> int:
+        """The type whose record holds an offset in the type section. The records lie in the order of their ids."""
+        return bisect.bisect(_POSSIBLE_TYPE_IDS, self._address(1) + offset, key=self._address)
 
     @functools.cached_property
     def _end_of_ids(self) -> int:
@@ -193,10 +234,8 @@ class Btf:
 
     def _find_enumerator(self, name: str) -> int | None:
         """Walking 100,000 types from Python is slow, so this looks in the raw bytes for uses of the name."""
-        types_address = self._address(1)
         for offset in _uses_of_name(self._raw, name) if self._raw else ():
-            # The records lie in the order of their ids, so this is the one that the offset falls into.
-            type_id = bisect.bisect(_POSSIBLE_TYPE_IDS, types_address + offset, key=self._address)
+            type_id = self._id_at(offset)
             if self._record(type_id).kind in _ENUM_KINDS:
                 enum = self.type(type_id)
                 if isinstance(enum, Int) and name in (values := dict(enum.enumerators)):

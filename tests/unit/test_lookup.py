@@ -102,3 +102,22 @@ def test_the_loop_gets_stacks_and_cgroups_at_its_second_try():
     assert names.without_waiting.kernel_stack(stack) == ["second", "first"]
     assert names.without_waiting.cgroup(gone_cgroup) is names.cgroup(gone_cgroup + 1) is None
     names.close(PATIENCE)
+
+
+def test_a_shared_reading_of_kallsyms_serves_only_while_the_modules_are_the_same(tmp_path, monkeypatch):
+    """The files change behind the reader's back here, which shows which reading it has used."""
+    monkeypatch.setattr(host_names, "Path", lambda path: tmp_path / path.removeprefix("/proc/"))
+
+    def load(module, function):
+        (tmp_path / "modules").write_text(f"{module} 4096 0 - Live 0xffffffffc0000000\n")
+        (tmp_path / "kallsyms").write_text(f"ffffffff81000000 T {function}\n")
+
+    def name_after(module):
+        names = host_names.HostNames(Clock())
+        load("first", "early")
+        with names.sharing_kallsyms():
+            names.read_kallsyms()
+            load(module, "late")
+            return names.read_symbols().function(0xFFFFFFFF81000000).name
+
+    assert (name_after("first"), name_after("second")) == ("early", "late")

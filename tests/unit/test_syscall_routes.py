@@ -57,15 +57,16 @@ def planned(files=None, symbols=("register_ftrace_direct",), has_preemptible_tra
 def test_a_call_gets_the_cheapest_hook_that_is_as_exact_as_its_tracepoints(options, kinds, words):
     made = planned(syscall="fsync", **options)
     assert [hook.point.program_type for hook in made.sites[0].hooks] == kinds
-    [route] = made.routes
+    [(_, route)] = made.routes
     assert words in route
 
 
 def test_a_wide_glob_keeps_the_tracepoints():
+    why = f"its glob matches more than {MOST_ENTRY_POINTS} calls"
     assert planned(syscall="many*").routes == (
-        f"tracepoints, which slow all system calls, since its glob matches more than {MOST_ENTRY_POINTS} calls",
+        ("tracepoint", f"tracepoints, which slow all system calls, since {why}"),
     )
-    assert planned(syscall="many?").routes == ("the perf_kprobe PMU",)
+    assert planned(syscall="many?").routes == (("kprobe", "the perf_kprobe PMU"),)
 
 
 def test_one_function_for_callers_of_both_widths_gets_one_hook():

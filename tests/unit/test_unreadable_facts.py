@@ -8,10 +8,11 @@ import sys
 
 import pytest
 
+from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.libbpf import libbpf
-from perfbpfd.reading.inventory.programs import images
+from perfbpfd.reading.readers.names import HostNames
 
 unprivileged = pytest.mark.skipif(os.geteuid() == 0, reason="root may read every file")
 
@@ -26,6 +27,7 @@ def no_free_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+NAMES = HostNames(Clock())
 INTERPRETER = Facts().copies(sys.executable)[0]
 QUESTIONS = {
     "symbols": lambda facts: any(facts.symbols.functions("vfs_read")),
@@ -35,7 +37,7 @@ QUESTIONS = {
     "btf_modules": lambda facts: facts.btf_modules is not None,
     "copies": lambda facts: facts.copies(sys.executable),
     "binary": lambda facts: facts.binary(INTERPRETER).function_names("*"),
-    "images": lambda _: images() is not None,
+    "kallsyms": lambda _: NAMES.read_kallsyms(),
 }
 
 

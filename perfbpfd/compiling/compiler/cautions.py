@@ -13,8 +13,8 @@ from perfbpfd.probes.sources.base import Site
 def cautions(spec: ProbeSpec, sites_by_hook: Sequence[Sequence[Site]]) -> Iterator[str]:
     """The warnings for a generated probe, given the sites of its own hook and then those of its `until`."""
     yield from spec_cautions(spec)
-    # The sites of system calls, such as sched_setaffinity, have a route or are twins.
-    others = (site for sites in sites_by_hook for site in sites if not (site.entry.route or site.entry.is_twin))
+    # A system call such as sched_setaffinity is not of the scheduler.
+    others = (site for sites in sites_by_hook for site in sites if not site.entry.is_system_call)
     is_in_scheduler = any("sched_" in site.function for site in others)
     if is_in_scheduler and syntax.Argument("pid") in spec.parts():
         yield "the scheduler's args.pid is a thread's id: it matches tid, not pid"

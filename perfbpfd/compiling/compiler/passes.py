@@ -181,10 +181,11 @@ class _Compiler:
     def _end_at_same_hook(self, start: _Fitting, ends: Sequence[_Fitting]) -> _Fitting | None:
         """The end of `until` that can share one program with a start, so that the kernel calls one less."""
         first = start.placements[0]
-        for end in ends if first.source == "rawtracepoint" else ():
-            if end.placements[1].point == first.point and start.layout.fits_one_program and end.layout.fits_one_program:
-                return end
-        return None
+        if first.source != "rawtracepoint" or not start.layout.fits_one_program:
+            return None
+        return next(
+            (end for end in ends if end.placements[1].point == first.point and end.layout.fits_one_program), None
+        )
 
     def compile(self) -> CompiledProbe:
         ends = list(self._fittings(1)) if self._spec.until else []
@@ -200,14 +201,16 @@ class _Compiler:
             else:
                 of_starts.append((0, self._programs(start, 0)))
         programs = [*((1, self._programs(end, 1)) for end in lone_ends), *of_starts]
-        used = [[each.placements[hook] for each in (starts, ends)[hook]] for hook in range(len(self._hooks))]
+        used = [tuple(start.placements[0] for start in starts)]
+        if self._spec.until:
+            used.append(tuple(end.placements[1] for end in ends))
         model, emit = self._model, self._emitter(self._model)
         return CompiledProbe(
             model.layout.shared,
             tuple(programs),
             emit.sweeper(),
             emit.skip_detector(),
-            tuple(map(tuple, used)),
+            tuple(used),
             self._skips.watches,
             tuple(self._skipped),
         )

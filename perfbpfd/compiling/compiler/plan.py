@@ -31,7 +31,7 @@ from perfbpfd.probes.config.spec import MAX_TOTAL_SITES, ObjectConstant, ProbeSp
 from perfbpfd.probes.config.variants import Choice, Variant, variants
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.probes.sources import sources
-from perfbpfd.probes.sources.base import AttachPoint
+from perfbpfd.probes.sources.base import AttachPoint, Route
 
 # The alternatives of `any` that the kernel would not attach to, each with its reason.
 Refusals = Mapping[Choice, ProbeError]
@@ -140,8 +140,8 @@ class Plan:
         return tuple(choice.text for choice in self.choices)
 
     @property
-    def routes(self) -> tuple[str, ...]:
-        """The kinds of hooks that its sources have chosen, in words."""
+    def routes(self) -> tuple[Route, ...]:
+        """The kinds of hooks that its sources have chosen."""
         return tuple(dict.fromkeys(filter(None, (hook.point.route for group in self.groups for hook in group.hooks))))
 
     @property

@@ -6,6 +6,7 @@ import errno
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
+from typing import NamedTuple
 
 from perfbpfd.base import shapes
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, ProbeError, Reason
@@ -62,6 +63,21 @@ class MultiLink:
     open: Callable[[Places, Handle], Handle] = field(compare=False)
 
 
+class Route(NamedTuple):
+    """The kind of hook that a source has chosen, and what `status` says of it. Only the kind goes into stored names."""
+
+    kind: str
+    text: str
+
+
+class TaskBit(NamedTuple):
+    """A state of one bit of the running task. `offset` is that of its 32-bit word."""
+
+    offset: int
+    number: int
+    is_set: bool
+
+
 @frozen
 class AttachPoint:
     """One place for one program: a perf event to open, or else a link to an interface, a raw tracepoint or a function.
@@ -87,15 +103,14 @@ class AttachPoint:
     counts_misses: bool = False
     # The kernel never skips the program, since nothing that interrupts it can pass the same hook.
     is_never_skipped: bool = False
-    # For a source that chooses among kinds of hooks: the one that it has chosen, in words.
-    route: str = ""
+    # For a source that chooses among kinds of hooks: the one that it has chosen.
+    route: Route | None = None
     # It is a kprobe, for which the kernel counts further skips of its own.
     is_kprobe: bool = False
     # It stands beside another point of the same function, for 32-bit callers. The two are one site in the limits.
     is_twin: bool = False
-    # The program runs only if a bit of the running task is set, or clear: the offset of its 32-bit word, its number,
-    # and whether it must be set.
-    task_bit: tuple[int, int, bool] | None = None
+    # The program runs only if a bit of the running task is in this state.
+    task_bit: TaskBit | None = None
     # The same for a number in the lower 16 bits of one of the task's registers: its offset, and that number.
     selector: tuple[int, int] | None = None
     # What the program returns. On a shared event 0 would hide the hit from other perf users.
@@ -120,6 +135,11 @@ class AttachPoint:
     linked_places: Places = ()
     # For an object's USDT program, which is told where the arguments are.
     usdt_arguments: tuple[ArgumentPlace, ...] | None = None
+
+    @property
+    def is_system_call(self) -> bool:
+        """Whether it is a hook of the source `syscall`, which alone has routes and twins."""
+        return self.route is not None or self.is_twin
 
 
 # For a program that is attached nowhere, and that the daemon runs itself.

@@ -14,7 +14,7 @@ from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Operand, Types
 from perfbpfd.probes.language.types import SYSCALL_RESULT, VOID, Int, Pointer, Type
 from perfbpfd.probes.language.values import Value
-from perfbpfd.probes.sources.base import AttachPoint, Exit, Site, may_be_absent
+from perfbpfd.probes.sources.base import AttachPoint, Exit, Site, TaskBit, may_be_absent
 from perfbpfd.probes.sources.forms_of_32_bits import Form, forms_of
 from perfbpfd.probes.sources.function import cheapest_site
 from perfbpfd.probes.sources.functions import Function, is_traceable
@@ -76,7 +76,7 @@ class EntryPoints:
                 of_function,
                 identity=f"{of_function.identity}:{form.selector}",
                 is_twin=True,
-                task_bit=(*bit_of_32_bit_calls(KernelTypes(facts)), True) if may_serve_both else None,
+                task_bit=TaskBit(*bit_of_32_bit_calls(KernelTypes(facts)), is_set=True) if may_serve_both else None,
                 selector=None if form.selector is None else (_offset(machine, 0), form.selector),
                 counts_misses=native.entry.counts_misses,
             )

@@ -18,7 +18,7 @@ from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Operand, Types, typed
 from perfbpfd.probes.language.types import SYSCALL_RESULT
 from perfbpfd.probes.language.values import Value
-from perfbpfd.probes.sources.base import Exit, Site, Wanted
+from perfbpfd.probes.sources.base import Exit, Route, Site, Wanted
 from perfbpfd.probes.sources.calls_of_32_bits import NATIVE_PREFIXES, Twin
 from perfbpfd.probes.sources.fentry import site_if_allowed
 from perfbpfd.probes.sources.functions import find_functions
@@ -62,13 +62,13 @@ def _site_of_entry_point(call: str, facts: Facts, at_return: bool) -> Site:
     if is_fentry_less_exact and at_return:
         raise _KeepsTracepoints("this kernel would skip an fexit whenever it preempts one")
     if not (is_fentry_less_exact and has_kprobes) and (site := site_if_allowed(function, facts)):
-        return replace(site, entry=replace(site.entry, route="fentry"))
+        return replace(site, entry=replace(site.entry, route=Route("fentry", "fentry")))
     if at_return or not has_kprobes:
         # A kretprobe would lose the returns of all but a few calls that are under way at once.
         raise _KeepsTracepoints("this kernel has no fentry for it")
     site = typed_site(function, facts, at_return=False)
     # The hooks for 32-bit callers may be in trampolines, whose programs can be interrupted.
-    return replace(site, entry=replace(site.entry, exclusive=False, route="the perf_kprobe PMU"))
+    return replace(site, entry=replace(site.entry, exclusive=False, route=Route("kprobe", "the perf_kprobe PMU")))
 
 
 def _argument(of_tracepoint: Operand, register: int, types: Types) -> Value:
@@ -111,13 +111,12 @@ def routed(
         _check_entry_point(call, calls_in_target, facts, wanted)
         site = _moved_to(_site_of_entry_point(call, facts, has_return), traced, facts.machine)
     except _KeepsTracepoints as why:
-        route = f"tracepoints, which slow all system calls, since {why}"
+        route = Route("tracepoint", f"tracepoints, which slow all system calls, since {why}")
         return [replace(traced, entry=replace(traced.entry, route=route)), *(twin.site for twin in twins)]
     # Where 32-bit programs come through the very same function, only their arguments need a program of their own.
     needed = [twin for twin in twins if site.arguments or not twin.shares_entry_point]
     if task_bit := next((twin.site.entry.task_bit for twin in needed if twin.shares_entry_point), None):
-        offset, bit, _ = task_bit
-        only_64_bits = functools.partial(replace, task_bit=(offset, bit, False))
+        only_64_bits = functools.partial(replace, task_bit=task_bit._replace(is_set=False))
         exits = tuple(replace(each, point=only_64_bits(each.point)) for each in site.exits)
         site = replace(site, entry=only_64_bits(site.entry), exits=exits)
     sites = [site, *(twin.site for twin in needed)]

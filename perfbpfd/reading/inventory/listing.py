@@ -9,7 +9,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from perfbpfd.host.reading import link_target, names_in, read_if_allowed
+from perfbpfd.host.kallsyms import Kallsyms
+from perfbpfd.host.reading import link_target, names_in, read_if_allowed, read_public
 from perfbpfd.kernel import bpf
 from perfbpfd.reading.inventory.programs import Program, images, loaded_programs
 
@@ -56,7 +57,8 @@ def listing() -> dict[str, Any]:
     """The programs and the trampolines, ready for JSON. Raises PermissionError without CAP_SYS_ADMIN."""
     programs = list(loaded_programs())
     holders = _holders()
+    kallsyms = Kallsyms(read_public(Path("/proc/kallsyms")) or b"")
     return {
         "programs": [_entry(program, holders.get(program.id, [])) for program in programs],
-        "trampolines": [{"name": image.name, "address": hex(image.address)} for image in images()],
+        "trampolines": [{"name": image.name, "address": hex(image.address)} for image in images(kallsyms)],
     }

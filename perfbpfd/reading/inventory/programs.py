@@ -5,13 +5,11 @@ from __future__ import annotations
 import logging
 import mmap
 from collections.abc import Iterator
-from pathlib import Path
 
 from perfbpfd.base.errors import HostError
 from perfbpfd.base.frozen import frozen
 from perfbpfd.host.btf import Btf
 from perfbpfd.host.kallsyms import Kallsyms
-from perfbpfd.host.reading import read_public
 from perfbpfd.kernel import bpf
 from perfbpfd.kernel.bpf_structs import OBJ_NAME_LEN
 from perfbpfd.kernel.program_info import ProgramInfo, program_info
@@ -89,12 +87,11 @@ def loaded_programs() -> Iterator[Program]:
         yield program
 
 
-def images() -> list[CodeSymbol]:
-    """The trampolines and dispatchers: BPF code that is no program. Raises ProbeError if kallsyms cannot be read.
+def images(kallsyms: Kallsyms) -> list[CodeSymbol]:
+    """The trampolines and dispatchers: BPF code that is no program.
 
     Only kallsyms lists them, and without their sizes; none is larger than a page.
     """
-    kallsyms = Kallsyms(read_public(Path("/proc/kallsyms")) or b"")
     return [
         CodeSymbol(symbol.name, symbol.address, mmap.PAGESIZE)
         for symbol in kallsyms.containing("\t[bpf]")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from perfbpfd.host.kallsyms import Kallsyms
 from perfbpfd.reading.inventory.programs import CodeSymbol, Program, describe, images, loaded_programs
 from perfbpfd.reading.inventory.records import Change
 from perfbpfd.reading.inventory.symbols import SymbolTable
@@ -20,11 +21,12 @@ class Survey(NamedTuple):
     symbols: SymbolTable
 
 
-def survey_host() -> Survey:
-    """Ask the kernel about every program. This is slow."""
+def survey_host(read_kallsyms: Callable[[], bytes]) -> Survey:
+    """Ask the kernel about every program. This is slow. Raises OSError or ProbeError."""
     programs = {program.id: program for program in loaded_programs()}
     symbols = SymbolTable()
-    for symbol in (*images(), *(each for program in programs.values() for each in program.subprograms)):
+    subprograms = (each for program in programs.values() for each in program.subprograms)
+    for symbol in (*images(Kallsyms(read_kallsyms())), *subprograms):
         symbols.add(symbol)
     return Survey(programs, symbols)
 

@@ -13,7 +13,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
@@ -47,8 +47,15 @@ def _modules() -> list[list[bytes]]:
     return [[fields[0], *fields[4:6]] for fields in lines]
 
 
-def _kallsyms_and_modules() -> tuple[bytes, list[list[bytes]]]:
-    """The text of /proc/kallsyms, and the modules that were loaded when its reading began.
+class _Reading(NamedTuple):
+    """The text of /proc/kallsyms, and the modules that were loaded when its reading began."""
+
+    text: bytes
+    modules: list[list[bytes]]
+
+
+def _read_kallsyms() -> _Reading:
+    """Raises ProbeError.
 
     The kernel serves that file page by page, and finds its place again by the number of a line. So the text may lack
     lines if a module comes or goes meanwhile, and is then read again.
@@ -58,7 +65,7 @@ def _kallsyms_and_modules() -> tuple[bytes, list[list[bytes]]]:
         text = read_public(Path("/proc/kallsyms")) or b""
         if _modules() == modules_before:
             break
-    return text, modules_before
+    return _Reading(text, modules_before)
 
 
 def _command_line(pid: int) -> str | None:
@@ -98,6 +105,8 @@ class HostNames:
         self.bpf_symbol: Callable[[int, int | None], str | None] = lambda address, when: None
         self._reading_symbols = threading.Lock()
         self._modules: list[list[bytes]] = []
+        # Within `sharing_kallsyms`, the readings that have been made. None at other times.
+        self._readings: list[_Reading] | None = None
         self.interfaces: dict[int, str] = {}
         self.devices: dict[tuple[int, int], str] = {}
         self._sees_host_pids = privileges.in_initial_namespace("pid")
@@ -116,11 +125,29 @@ class HostNames:
         self.unwinder = Unwinder(self._user_symbols.correct, self._user_symbols.forget)
         self.without_waiting = _WithoutWaiting(self)
 
+    @contextlib.contextmanager
+    def sharing_kallsyms(self) -> Iterator[None]:
+        """Meanwhile, `read_symbols` uses what `read_kallsyms` has read. The text is slow to read, and large to keep."""
+        self._readings = []
+        try:
+            yield
+        finally:
+            self._readings = None
+
+    def read_kallsyms(self) -> bytes:
+        """The text of /proc/kallsyms as it is now. Raises ProbeError."""
+        reading = _read_kallsyms()
+        if (readings := self._readings) is not None:
+            readings.append(reading)
+        return reading.text
+
     def read_symbols(self) -> AddressTable:
         """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
         with self._reading_symbols:
-            if self.kernel_symbols is None or _modules() != self._modules:
-                text, self._modules = _kallsyms_and_modules()
+            modules = _modules()
+            if self.kernel_symbols is None or modules != self._modules:
+                still_right = (each for each in self._readings or () if each.modules == modules)
+                text, self._modules = next(still_right, None) or _read_kallsyms()
                 self.kernel_symbols = AddressTable(text, self.kernel_symbols)
             return self.kernel_symbols
 

@@ -119,7 +119,8 @@ class Engine:
 
         check_event_log(config.event_log)
         try:
-            self._supervisor.apply(config, not self._is_ready, accepted)
+            with context.names.sharing_kallsyms():
+                self._supervisor.apply(config, not self._is_ready, accepted)
             self._is_ready = True
         except FailedAfterChange:
             self._is_ready = True

@@ -51,7 +51,7 @@ def is_stale(name: HookName, identities: Mapping[str, str]) -> bool:
 
 def _choice(build: Build) -> str:
     """A hash of the options that decide where hooks go, and how."""
-    chosen = (*build.plan.chosen, *build.plan.routes)
+    chosen = (*build.plan.chosen, *dict.fromkeys(route.kind for route in build.plan.routes))
     return digest(chosen if build.plan.spec.multi_links else [chosen, "perf events"])[:8]
 
 
@@ -162,9 +162,11 @@ class HookSet:
 
     def paths(self, build: Build) -> tuple[str, ...]:
         """How its system calls, and the kprobes and uprobes of its globs, are attached, in words."""
-        points = (hook.point for group in self._groups(build) if group.optional for hook in group.hooks)
-        of_globs = (_path_of(point) for point in points if not (point.route or point.is_twin))
-        return tuple(dict.fromkeys(filter(None, (*build.plan.routes, *of_globs))))
+        paths = [route.text for route in build.plan.routes]
+        if any(group.optional for group in build.plan.groups):
+            points = (hook.point for group in self._groups(build) if group.optional for hook in group.hooks)
+            paths += (_path_of(point) for point in points if not point.is_system_call)
+        return tuple(dict.fromkeys(filter(None, paths)))
 
     def _attached_sites(self, build: Build) -> Iterator[list[tuple[Hook, Attachment]]]:
         """For each site, those of its hooks that are attached."""

@@ -338,7 +338,7 @@ class LiveProbe:
             Reason.NONE,
             warnings=self._warnings(plan, hooks, self._skipped),
             chosen=plan.chosen,
-            paths=hooks.paths(prepared.build) if any(group.optional for group in plan.groups) else plan.routes,
+            paths=hooks.paths(prepared.build),
         )
         self._publish(view, switch_on)
         self._binaries = self._binaries or BinaryHooks(deployment, switch, self._context, has_waited)

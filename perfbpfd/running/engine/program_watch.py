@@ -66,7 +66,7 @@ class ProgramWatch:
         self.reader = RingReader(records.ATTR, _PAGES, self._consume)
         self.reader.install(self.reader.open_missing())
         try:
-            self.tracker = Tracker(self._report, survey_host())
+            self.tracker = Tracker(self._report, survey_host(context.names.read_kallsyms))
         except BaseException:
             self.reader.close()
             raise
@@ -103,7 +103,7 @@ class ProgramWatch:
         self._needs_survey = True
         if self._is_running and not self._is_surveying:
             self._is_surveying, self._needs_survey = True, False
-            survey = self._surveyor.submit(survey_host)
+            survey = self._surveyor.submit(lambda: survey_host(self._context.names.read_kallsyms))
             survey.add_done_callback(lambda _: self._context.loop.post(lambda: self._catch_up(survey)))
 
     def _catch_up(self, survey: Future[Survey]) -> None:

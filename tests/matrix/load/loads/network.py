@@ -111,10 +111,12 @@ def many_connections(rig):
             "tcp_connect_duration", f"attempts, {protocol}", attempts, kernels["TcpActiveOpens"], "ActiveOpens"
         )
         lives = ours.by("tcp_connections_life_seconds_count", "side", unit=unit.name)
-        true = {"client": kernels["TcpActiveOpens"] - kernels["TcpAttemptFails"], "server": kernels["TcpPassiveOpens"]}
-        yield ours.row(
-            "tcp_connections", f"lives by side, {protocol}", lives, true, "ActiveOpens - AttemptFails, PassiveOpens"
-        )
+        connected, source = kernels["TcpActiveOpens"] - kernels["TcpAttemptFails"], "ActiveOpens - AttemptFails"
+        if protocol == "MPTCP":
+            # AttemptFails lacks an attempt that its program gives up. Only MPTCP counts the handshakes that end well.
+            connected, source = kernels["MPTcpExtMPCapableSYNACKRX"], "MPCapableSYNACKRX"
+        true = {"client": connected, "server": kernels["TcpPassiveOpens"]}
+        yield ours.row("tcp_connections", f"lives by side, {protocol}", lives, true, f"{source}, PassiveOpens")
 
 
 @load("tcp_resets_received", "tcp_connect_duration", "tcp_accept_wait")
