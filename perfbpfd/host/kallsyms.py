@@ -10,7 +10,7 @@ import fnmatch
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from perfbpfd.base.frozen import frozen
 
@@ -102,17 +102,19 @@ class _SortedLines:
         self._first_addresses = [text[start : start + _ADDRESS_DIGITS] for start in self._starts]
         self._starts.append(len(text))
 
-    def at_or_below(self, address: int) -> KernelSymbol | None:
-        """The last symbol that is not above an address. Of several names for one, the kernel prints the first."""
-        wanted = b"%016x" % address
+    def at_or_below(self, wanted: bytes) -> bytes:
+        """The last address that is not above one, or nothing. Both are in the digits of the text."""
         block = bisect.bisect_right(self._first_addresses, wanted) - 1
         if block < 0:
-            return None
+            return b""
         lines = self.text[self._starts[block] : self._starts[block + 1]].splitlines()
         # In a line, a space follows the address.
-        found = lines[bisect.bisect(lines, wanted + b"!") - 1][:_ADDRESS_DIGITS]
-        earlier_block = max(bisect.bisect_left(self._first_addresses, found) - 1, 0)
-        start = self.text.find(found + b" ", self._starts[earlier_block])
+        return lines[bisect.bisect(lines, wanted + b"!") - 1][:_ADDRESS_DIGITS]
+
+    def first_at(self, address: bytes) -> KernelSymbol:
+        """Of several names for an address that is in the text, the kernel prints the first."""
+        earlier_block = max(bisect.bisect_left(self._first_addresses, address) - 1, 0)
+        start = self.text.find(address + b" ", self._starts[earlier_block])
         return KernelSymbol.parse(self.text[start : self.text.find(b"\n", start)])
 
 
@@ -189,13 +191,14 @@ def _outside_modules(lines: list[bytes], module_lines: list[bytes]) -> list[byte
     return [line for line in lines if not any(low <= line[:_ADDRESS_DIGITS] <= high for low, high in taken)]
 
 
-def _nearest(sorted_parts: Iterable[_SortedLines], address: int) -> KernelSymbol | None:
-    candidates = filter(None, (part.at_or_below(address) for part in sorted_parts))
-    nearest = max(candidates, key=lambda symbol: symbol.address, default=None)
-    return nearest if nearest and nearest.address else None
+def _nearest(sorted_parts: Sequence[_SortedLines], address: int) -> KernelSymbol | None:
+    wanted = b"%016x" % address
+    candidates = [part.at_or_below(wanted) for part in sorted_parts]
+    nearest = max(candidates)
+    return sorted_parts[candidates.index(nearest)].first_at(nearest) if nearest.strip(b"0") else None
 
 
-def _function(sorted_parts: Iterable[_SortedLines], address: int) -> KernelSymbol | None:
+def _function(sorted_parts: Sequence[_SortedLines], address: int) -> KernelSymbol | None:
     nearest = _nearest(sorted_parts, address)
     if nearest is None or not nearest.is_function:
         return None

@@ -46,6 +46,8 @@ def _read_bytes(size: Any, attached: Attachments) -> bytes:
     return content
 
 
+# JSON holds these as they are.
+_SCALARS = (bool, int, float, str)
 _SIMPLE_CODERS = {
     bytes: _Coder(lambda value, attached: attached.content.write(value), _read_bytes),
     Descriptor: _Coder(
@@ -64,8 +66,32 @@ def _collection(make: Callable[[Iterable[Any]], Any], item: _Coder) -> _Coder:
     )
 
 
-def _row(kinds: Iterable[Any]) -> _Coder:
+def _collection_of_scalars(make: Callable[[Iterable[Any]], Any], kind: type) -> _Coder:
+    """Like `_collection`, but with no call of a coder for each item."""
+
+    def decode(plain: Any, _: Attachments) -> Any:
+        if others := set(map(type, _checked(plain, list))) - {kind}:
+            raise ValueError(f"{others.pop().__name__} in place of {kind.__name__}")
+        return make(plain)
+
+    return _Coder(lambda values, _: list(map(kind, values)), decode)
+
+
+def _row_of_scalars(kinds: tuple[type, ...]) -> _Coder:
+    """Like `_row`, but with no call of a coder for each value."""
+
+    def decode(plain: Any, _: Attachments) -> Any:
+        if tuple(map(type, _checked(plain, list))) != kinds:
+            raise ValueError(f"other values in place of {', '.join(kind.__name__ for kind in kinds)}")
+        return tuple(plain)
+
+    return _Coder(lambda values, _: [kind(value) for kind, value in zip(kinds, values, strict=True)], decode)
+
+
+def _row(kinds: tuple[Any, ...]) -> _Coder:
     """The coder of a fixed number of values, each with a type of its own."""
+    if all(kind in _SCALARS for kind in kinds):
+        return _row_of_scalars(kinds)
     coders = [_coder(kind) for kind in kinds]
     return _Coder(
         lambda values, attached: [coder.encode(value, attached) for coder, value in zip(coders, values, strict=True)],
@@ -86,7 +112,7 @@ def _mapping(key: Any, value: Any) -> _Coder:
 def _record(kind: type) -> _Coder:
     annotations = typing.get_type_hints(kind)
     # Made on first use, since a record may hold another of its own type.
-    fields = functools.cache(lambda: _row(annotations.values()))
+    fields = functools.cache(lambda: _row(tuple(annotations.values())))
     return _Coder(
         lambda record, attached: fields().encode([getattr(record, name) for name in annotations], attached),
         lambda plain, attached: kind(*fields().decode(plain, attached)),
@@ -114,7 +140,7 @@ def _coder(kind: Any) -> _Coder:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind in _SIMPLE_CODERS:
         return _SIMPLE_CODERS[kind]
-    if kind in (bool, int, float, str):
+    if kind in _SCALARS:
         return _Coder(lambda value, _: kind(value), lambda plain, _: _checked(plain, kind))
     if origin in (types.UnionType, typing.Union):
         return _choice(*arguments)
@@ -123,7 +149,8 @@ def _coder(kind: Any) -> _Coder:
     if origin is tuple and ... not in arguments:
         return _row(arguments)
     if origin in (tuple, list, set, frozenset):
-        return _collection(origin, _coder(arguments[0]))
+        item = arguments[0]
+        return _collection_of_scalars(origin, item) if item in _SCALARS else _collection(origin, _coder(item))
     if issubclass(kind, enum.Enum):
         return _Coder(lambda member, _: member.name, lambda name, _: kind[name])
     return _record(kind)
