@@ -93,6 +93,8 @@ def qemu_command(kernel: Kernel, job: Path, options: argparse.Namespace) -> list
     if not options.icount:
         # Clearing memory is slow when it is emulated. A benchmark keeps the distribution's settings.
         boot += " init_on_alloc=0 transparent_hugepage=madvise nowatchdog"
+        # With several emulated CPUs the kernel would distrust their counters, and read a slow device for each time.
+        boot += " tsc=reliable"
     return [
         *("setpriv", "--pdeathsig", "KILL", f"qemu-system-{machine.machine}"),
         *f"-machine {machine.board} {processor} -m 3G {network}".split(),
