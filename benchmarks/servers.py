@@ -25,8 +25,10 @@ from perfbpfd.probes import catalog
 from tests.support import postgres
 from tests.support.daemon import sh, wait_for
 
-# In guest seconds: how long a client runs before it is measured, and then. With no probes, less will do.
-WITH_PROBES, BARE = (3, 4), (0.5, 1)
+# In guest seconds: the longest period of the daemon's own work, which is that of its sweeps.
+PERIOD = 10
+# How long a client runs before it is measured, and then. With no probes, less will do.
+WITH_PROBES, BARE = (3, PERIOD), (0.5, 1)
 REDIS_PORT, NGINX_PORT = 6379, 8080
 # A request and its answer take one TCP segment each. A short run of so many requests checks that.
 SEGMENTS_PER_REQUEST, FEW, ENDLESS = 2, 2000, 1_000_000
@@ -125,6 +127,8 @@ def _in_guest(folder: Path, probes: list[str]) -> dict[str, list[float]]:
             expect(f"the requests that {server} seems to have had", round(_requests() - before, -2), FEW)
         figures = {server: [_per_request(client, BARE, lambda: None)] for server, client in clients.items()}
         with tools.perfbpfd(folder, {}, include=probes) as daemon:
+            # The first sweep prepares what later ones use.
+            time.sleep(2 * PERIOD)
             for server, client in clients.items():
                 figures[server].append(_per_request(client, WITH_PROBES, lambda: tools.wait_for_rest(daemon)))
                 print(f"guest: {server}, bare and with the probes: {figures[server]}", flush=True)

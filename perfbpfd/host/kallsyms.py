@@ -101,13 +101,16 @@ class _SortedLines:
         self._starts = [_line_start(text, position) for position in range(0, len(text), _BLOCK_BYTES)]
         self._first_addresses = [text[start : start + _ADDRESS_DIGITS] for start in self._starts]
         self._starts.append(len(text))
+        self._last_address = text[_line_start(text, len(text) - 1) :][:_ADDRESS_DIGITS]
 
     def at_or_below(self, wanted: bytes) -> bytes:
         """The last address that is not above one, or nothing. Both are in the digits of the text."""
+        if wanted >= self._last_address:
+            return self._last_address
         block = bisect.bisect_right(self._first_addresses, wanted) - 1
         if block < 0:
             return b""
-        lines = self.text[self._starts[block] : self._starts[block + 1]].splitlines()
+        lines = self.text[self._starts[block] : self._starts[block + 1] - 1].split(b"\n")
         # In a line, a space follows the address.
         return lines[bisect.bisect(lines, wanted + b"!") - 1][:_ADDRESS_DIGITS]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 import threading
 import time
@@ -27,6 +28,12 @@ from perfbpfd.reading.stacks.messages import Counted, Frames, PackedStack, frame
 # What stands for the stack of a hit that has none of the kind that is wanted.
 _IN_USER_CODE, _IN_KERNEL_THREAD = Frame("[user]"), Frame("[kernel]")
 _SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 60
+_MOST_SHARED_FRAMES = 4096
+
+
+@functools.lru_cache(_MOST_SHARED_FRAMES)
+def _kernel_frame(name: str) -> Frame:
+    return TRUNCATED if name == TRUNCATED.name else Frame(name, KERNEL_FILE)
 
 
 def _kernel_frames(function: str, text: str) -> Frames | None:
@@ -36,7 +43,7 @@ def _kernel_frames(function: str, text: str) -> Frames | None:
         return None
     if function and names[:1] != [function]:
         names.insert(0, function)
-    return tuple(TRUNCATED if name == TRUNCATED.name else Frame(name, KERNEL_FILE) for name in reversed(names))
+    return tuple(map(_kernel_frame, reversed(names)))
 
 
 @dataclass(eq=False)
