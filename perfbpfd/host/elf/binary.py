@@ -107,11 +107,13 @@ class Binary:
 
     def prototypes(self, glob: str, most: int) -> Prototypes:
         """Those of the first of these functions."""
+        if not (self._debug and self._types):
+            return Prototypes({})
         found = {}
         for name, symbol in sorted(self._matcher.listed(glob).items())[:most]:
             if limits.seconds_left() < _SPARE_SECONDS:
                 break
-            if self._debug and self._types and (function := self._debug.source_function_at(symbol.address)):
+            if function := self._debug.source_function_at(symbol.address):
                 found[name] = self._types.prototype(function)
         return Prototypes(found)
 

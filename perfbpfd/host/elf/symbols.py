@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
@@ -69,20 +70,28 @@ def _version_names(image: Image, strings: bytes) -> dict[int, str]:
     return {number: name for number, name in names.items() if number >= _FIRST_NAMED_VERSION}
 
 
+def _dynamic_versions(image: Image, strings: bytes) -> list[str]:
+    """The version of each dynamic symbol, or nothing if the file has no versions."""
+    numbers = memoryview(image.content(".gnu.version")).cast("H")
+    names = _version_names(image, strings) if numbers else {}
+    return [names.get(number & _VERSION_BITS, "") for number in numbers]
+
+
 def _table(image: Image, section: str) -> list[ElfSymbol]:
     """The symbols of one table, in its order."""
     if section not in image.sections or image.sections[section].header.sh_type not in (elf.SHT_SYMTAB, elf.SHT_DYNSYM):
         return []
     strings, symbols = image.file.content(image.sections[section].header.sh_link), []
-    for name_at, info, in_section, value, size in _SYMBOL.iter_unpack(image.content(section)):
-        name, _, version = _string(strings, name_at).partition("@")
+    content = image.content(section)
+    versions = _dynamic_versions(image, strings) if section == ".dynsym" else []
+    unknown = itertools.repeat(None, len(content) // _SYMBOL.size)
+    for entry, version in zip(_SYMBOL.iter_unpack(content), versions or unknown, strict=True):
+        name_at, info, in_section, value, size = entry
+        name, _, in_name = _string(strings, name_at).partition("@")
+        version = in_name.lstrip("@") if version is None else version
         binding, type_ = divmod(info, 16)
         is_local, is_weak = binding == _LOCAL, binding == _WEAK
-        symbols.append(ElfSymbol(name, value, size, type_, version.lstrip("@"), is_local, in_section != 0, is_weak))
-    if section == ".dynsym" and (numbers := memoryview(image.content(".gnu.version")).cast("H")):
-        names = _version_names(image, strings)
-        versions = (names.get(number & _VERSION_BITS, "") for number in numbers)
-        return [symbol._replace(version=version) for symbol, version in zip(symbols, versions, strict=True)]
+        symbols.append(ElfSymbol(name, value, size, type_, version, is_local, in_section != 0, is_weak))
     return symbols
 
 

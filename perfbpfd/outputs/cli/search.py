@@ -115,7 +115,7 @@ def _in_file(source: FileSource, target: str, most: int | None, facts: Facts) ->
             errors.append(error)
     if errors and not descriptions:
         raise HostError(errors[0].message, "; ".join(errors[0].hints))
-    return [Entry(source.name, f"{location}:{name}", text) for name, text in sorted(descriptions.items())]
+    return [Entry(source.name, f"{location}:{name}", text) for name, text in sorted(descriptions.items())[:most]]
 
 
 def _as_glob(pattern: str) -> str:
