@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -66,10 +65,9 @@ def code_with_own_pages(pid: int) -> set[int]:
 def parse(lines: bytes, time: int = 0) -> list[Mapping]:
     """The mappings in lines that were read at this time."""
     found = []
-    for *numbers, inode, path in _FIELDS.findall(lines):
-        start, end, offset, major, minor = (int(number, 16) for number in numbers)
-        name = os.fsdecode(path).removesuffix(DELETED)
-        found.append(Mapping(start, end, offset, (major, minor), int(inode), name, time))
+    for start, end, offset, major, minor, inode, path in _FIELDS.findall(lines):
+        device, name = (int(major, 16), int(minor, 16)), os.fsdecode(path).removesuffix(DELETED)
+        found.append(Mapping(int(start, 16), int(end, 16), int(offset, 16), device, int(inode), name, time))
     return found
 
 
@@ -78,15 +76,18 @@ def moved_code(lines: bytes) -> Iterator[tuple[Mapping, list[range]]]:
 
     For each there is one of its mappings, and the offsets that the process does not run from the file.
     """
-    anonymous = {each.start for each in parse(b"\n".join(_ANONYMOUS_CODE.findall(lines)))}
-    if not anonymous:
-        return
-    code, files_before = parse(b"\n".join(code_in(lines))), set()
-    for before, mapping in itertools.pairwise(parse(lines)):
+    for anonymous in _ANONYMOUS_CODE.finditer(lines):
+        following = _FIELDS.match(lines, anonymous.end() + 1)
+        if following is None:
+            return
+        before, mapping = parse(lines[anonymous.start() : following.end()])
         file = mapping.device, mapping.inode
-        files_before.add((before.device, before.inode))
-        is_other_code = before.start in anonymous and (before.device, before.inode) != file
-        if is_other_code and mapping.inode and (mapping.offset or file in files_before):
+        if not mapping.inode or (before.device, before.inode) == file:
+            continue
+        # The same device and inode, as the lines spell them.
+        is_mapped_before = lines.find(b" %b:%b %b " % following.group(4, 5, 6), 0, anonymous.start()) >= 0
+        if mapping.offset or is_mapped_before:
+            code = parse(b"\n".join(code_in(lines)))
             own = sorted((each.offset, each.end - each.start) for each in code if (each.device, each.inode) == file)
             ends, starts = (offset + size for offset, size in own), (offset for offset, _ in own)
             yield mapping, list(map(range, (0, *ends), (*starts, _END_OF_ANY_FILE)))

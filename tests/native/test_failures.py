@@ -71,8 +71,11 @@ def no_internal_error(caplog):
 
 
 @pytest.fixture
-def restart(new_engine, keeper):
-    """Starts an Engine with no fault on the stored state. All of these share the ELF reader's replies, to save time."""
+def known_replies():
+    """Within this, the ELF reader gets each question only once in a test, since starting it takes long.
+
+    The tests that do without it have the failures of reading a binary: at a start, an adoption and a reload.
+    """
     replies, real_reply = {}, Reader._reply
 
     def reply(reader, copy, *question):
@@ -80,9 +83,16 @@ def restart(new_engine, keeper):
         replies[key] = replies.get(key) or real_reply(reader, copy, *question)
         return replies[key]
 
+    return lambda: mock.patch.object(Reader, "_reply", reply)
+
+
+@pytest.fixture
+def restart(new_engine, keeper, known_replies):
+    """Starts an Engine with no fault on the stored state."""
+
     @contextlib.contextmanager
     def with_config(config):
-        with mock.patch.object(Reader, "_reply", reply), new_engine(store=keeper.store()) as engine:
+        with known_replies(), new_engine(store=keeper.store()) as engine:
             engine.apply(config)
             yield engine
 
@@ -112,14 +122,15 @@ def test_start(new_engine, keeper, restart, configs, calls):
 
 
 @pytest.mark.parametrize(("layouts", "retry"), [(1, "reload"), (2, "restart")])
-def test_adoption(new_engine, keeper, restart, configs, calls, layouts, retry):
+def test_adoption(new_engine, keeper, restart, known_replies, configs, calls, layouts, retry):
+    reading = known_replies if retry == "restart" else contextlib.nullcontext
     with new_engine(store=keeper.store()) as engine:
         engine.apply(configs[-1 % layouts])
         calls.check_that_it_counts(engine, "at first")
     for step in itertools.count():
         config = configs[step % layouts]
         calls.make()
-        with new_engine(store=keeper.store()) as engine:
+        with reading(), new_engine(store=keeper.store()) as engine:
             if not (where := apply_with_failure(engine, config, step)):
                 break
             calls.check_whole_or_absent(engine, where)
@@ -130,7 +141,7 @@ def test_adoption(new_engine, keeper, restart, configs, calls, layouts, retry):
             calls.check_that_it_counts(engine, where)
 
 
-def test_adoption_from_the_first_release(new_engine, keeper, restart, configs, calls):
+def test_adoption_from_the_first_release(new_engine, keeper, restart, known_replies, configs, calls):
     def is_converted():
         keeper.catch_up()
         return any(".2-" in name for name in keeper.named("journal"))
@@ -143,7 +154,7 @@ def test_adoption_from_the_first_release(new_engine, keeper, restart, configs, c
             calls.rounds = 0
             with keeper.start(configs[0], tree=release()):
                 calls.make()
-        with new_engine(store=keeper.store()) as engine:
+        with known_replies(), new_engine(store=keeper.store()) as engine:
             if not (where := apply_with_failure(engine, configs[0], step)):
                 break
             calls.check_whole_or_absent(engine, where)
@@ -168,9 +179,9 @@ def test_reload(new_engine, keeper, configs, calls):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_crash_while_totals_are_adopted_and_moved(new_engine, keeper, restart, configs, calls):
+def test_a_crash_while_totals_are_adopted_and_moved(new_engine, keeper, restart, known_replies, configs, calls):
     def crash(store, config, step):
-        with failing_at(step, lambda: os._exit(CRASHED)):
+        with known_replies(), failing_at(step, lambda: os._exit(CRASHED)):
             new_engine(store=store).apply(config)
 
     with new_engine(store=keeper.store()) as engine:

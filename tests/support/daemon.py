@@ -31,7 +31,7 @@ def wait_for(condition, what="a condition", patience=PATIENCE):
         if result := condition():
             return result
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
-        time.sleep(min(max(0.02, 10 * (time.monotonic() - began)), 1))  # in a guest, even looking is dear
+        time.sleep(min(max(0.02, 10 * (time.monotonic() - began)), 3))  # in a guest, even looking is dear
 
 
 def cli(*arguments, prefix=(), **options):
