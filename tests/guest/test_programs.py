@@ -28,6 +28,7 @@ probes:
   stacks: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, profile: kernel}
   both_stacks: {perf_event: {event: cpu-clock, frequency: 99}, filter: comm == spinner, profile: [user, kernel]}
   in_module: {kprobe: register_netdevice, filter: comm == ip, profile: kernel}
+  callers: {kprobe: register_netdevice, labels: {at: ksym(caller)}, events: [stack]}
   contained:
     syscall: getppid
     filter: comm == contained
@@ -159,6 +160,31 @@ def test_a_stack_names_a_module_that_has_gone(daemon):
     sh("ip link add type veth && rmmod veth")
     stacks = folded(daemon, "in_module")
     assert among(stacks, "veth_newlink") == {"veth_newlink": 4}, json.dumps(list(stacks.items()))
+
+
+def test_a_module_in_the_place_of_another_never_gets_its_names(daemon):
+    """Both modules tend to get the same address, and so do the init functions of all."""
+    before, earlier = daemon.scrape().by("callers_total", "at"), len(daemon.events("callers"))
+    sh("modprobe dummy numdummies=1 && modprobe ifb numifbs=1 && ip link add link dummy0 first type macvlan")
+    daemon.scrape()
+    sh("ip link del first && rmmod macvlan && modprobe ipvlan && ip link add link dummy0 second type ipvlan")
+    true = ["dummy_init_module", "ifb_init_module", "macvlan_common_newlink", "ipvlan_link_new"]
+    for name, event in zip(true, daemon.events("callers", earlier + len(true))[earlier:], strict=True):
+        assert event["stack"][1] in (name, "[unknown]")
+
+    def growth():
+        return {name: count - before.get(name, 0) for name, count in daemon.scrape().by("callers_total", "at").items()}
+
+    assert {name for name, count in growth().items() if count} <= {*true, "[unknown]"}
+    assert sum(growth().values()) == len(true)
+
+    def is_named_again():
+        named = growth().get("ipvlan_link_new", 0)
+        sh("ip link add link dummy0 third type ipvlan && ip link del third")
+        return growth().get("ipvlan_link_new", 0) > named
+
+    wait_for(is_named_again)
+    sh("rmmod ipvlan ifb dummy")
 
 
 def test_short_processes_in_a_container_have_names(daemon):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from perfbpfd.base.errors import ConfigError, Problem
-from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.host.kernel_addresses import AddressTable
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.config.load import load_text
 from perfbpfd.probes.ebpf_exporter import patterns

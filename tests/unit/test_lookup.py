@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from perfbpfd.base.clock import Clock
-from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.host.kernel_addresses import AddressTable
 from perfbpfd.reading.readers import names as host_names
 from perfbpfd.reading.readers.base import NameNotReady
 from perfbpfd.reading.readers.lookup import Lookup

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.host.kernel_addresses import AddressTable
 from perfbpfd.outputs.cli.targets import config_of
 from perfbpfd.probes.decoders import decoders
 from perfbpfd.probes.decoders.plain import enum_printer

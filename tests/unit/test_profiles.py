@@ -3,13 +3,14 @@
 import json
 import random
 import shutil
+import time
 from fractions import Fraction
 
 import pytest
 
 from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ConfigError
-from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.host.kernel_addresses import AddressTable
 from perfbpfd.host.maps import Mapping
 from perfbpfd.outputs.export.profile import LOST, OVERFLOW, Frame, Profile
 from perfbpfd.probes.config.load import load_text
@@ -89,25 +90,39 @@ def test_wrong_options_are_refused(options, message):
         load_text(f"probes: {{p: {{{options}}}}}")
 
 
-def test_a_module_keeps_its_names_until_another_takes_its_place():
-    kernel = b"ffffffff81000000 T _stext\n"
-    first = AddressTable(kernel + b"ffffffffc0001000 t one\t[old]\nffffffffc0001100 t two\t[old]\n")
-    second = AddressTable(kernel, first)
-    assert second.function(0xFFFFFFFFC0001104).name == "two"
-    third = AddressTable(kernel + b"ffffffffc0001000 t other\t[new]\nffffffffc0001200 t last\t[new]\n", second)
-    assert third.function(0xFFFFFFFFC0001104).name == "other"
+KERNEL = b"ffffffff81000000 T _stext\n"
+IN_MODULE = 0xFFFFFFFFC0001104
 
 
-def test_an_init_function_that_ftrace_still_lists_gives_way_to_the_module_in_its_place():
-    kernel = b"ffffffff81000000 T _stext\n"
-    loop = b"ffffffffc0001000 t loop_open\t[loop]\nffffffffc0000000 t fuse_open\t[fuse]\n"
-    veth = b"ffffffffc0005000 t veth_newlink\t[veth]\nffffffffc0005200 t veth_exit\t[veth]\n"
-    init = b"ffffffffc0005010 T loop_init\t[loop]\n"
-    before = AddressTable(kernel + loop + init)
-    loaded = AddressTable(kernel + veth + loop + init, before)
-    gone = AddressTable(kernel + loop + init, loaded)
-    names = [table.function(0xFFFFFFFFC0005020).name for table in (before, loaded, gone)]
-    assert names == ["loop_init", "veth_newlink", "veth_newlink"]
+def names_in_turn(texts, address, **options):
+    """The name of an address for a hit just after the last of these readings, and for a much later one."""
+    table = None
+    for text in texts:
+        table = AddressTable(KERNEL + text, table)
+    found = (table.function(address, when, **options) for when in (None, time.monotonic_ns() + 60 * 10**9))
+    return [symbol and symbol.name for symbol in found]
+
+
+def test_an_address_that_two_modules_have_had_gets_no_name_until_that_doubt_is_over():
+    old = b"ffffffffc0001000 t one\t[old]\nffffffffc0001100 t two\t[old]\n"
+    new = b"ffffffffc0001000 t other\t[new]\nffffffffc0001200 t last\t[new]\n"
+    assert names_in_turn([old, old], IN_MODULE) == ["two", "two"]
+    assert names_in_turn([old, b""], IN_MODULE) == ["two", None]
+    assert names_in_turn([old, b"", old], IN_MODULE) == ["two", "two"]
+    assert names_in_turn([old, new], IN_MODULE) == names_in_turn([old, b"", new], IN_MODULE) == [None, "other"]
+    assert names_in_turn([old], IN_MODULE + 0x1000) == [None, None], "the next page is another's"
+
+
+def test_init_functions_have_names_only_while_a_hit_can_have_been_in_them():
+    others = b"ffffffffc0005000 t loop_open\t[loop]\nffffffffc0006000 t ifb_open\t[ifb]\nffffffffc0007000 t f\t[fuse]\n"
+    of_loop, of_ifb = b"ffffffffc0001010 T loop_init\t[loop]\n", b"ffffffffc0001000 T ifb_init\t[ifb]\n"
+    veth = b"ffffffffc0001000 t veth_newlink\t[veth]\n"
+    assert names_in_turn([b"", others + of_loop], IN_MODULE) == ["loop_init", None]
+    assert names_in_turn([others + of_loop, others + of_ifb + of_loop], IN_MODULE) == ["ifb_init", None]
+    assert names_in_turn([b"", others + of_ifb + of_loop], IN_MODULE) == [None, None]
+    in_its_place = [b"", veth + others + of_loop]
+    assert names_in_turn(in_its_place, IN_MODULE) == [None, "veth_newlink"]
+    assert names_in_turn(in_its_place, IN_MODULE, may_be_init=False) == ["veth_newlink", "veth_newlink"]
 
 
 def test_bpf_code_is_named_as_it_was_at_the_time():

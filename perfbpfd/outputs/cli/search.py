@@ -110,7 +110,9 @@ def _in_file(source: FileSource, target: str, most: int | None, facts: Facts) ->
     for copy in copies:
         binary = facts.binary(copy)
         try:
-            descriptions |= source.listed(binary, pattern, most) or source.listed(binary, f"*{pattern}*", most)
+            listed = source.listed(binary, pattern, most) or source.listed(binary, f"*{pattern}*", most)
+            # Of several files with one name, only some may have types.
+            descriptions |= {name: max(descriptions.get(name, ""), text, key=len) for name, text in listed.items()}
         except ProbeError as error:  # such as the 32-bit library of the same name
             errors.append(error)
     if errors and not descriptions:

@@ -39,6 +39,7 @@ def _name(address: int, names: Names) -> str:
 class SymbolName(Printer):
     kind = "symbol"
     topic = Topic.SYMBOLS
+    may_wait = True
     # Many addresses lie in one function.
     keys_per_label = 8
 
@@ -50,6 +51,7 @@ class SymbolName(Printer):
 class Stack(Printer):
     kind = "stack"
     topic = Topic.SYMBOLS
+    may_wait = True
 
     def show(self, raw: bytes, names: Names) -> Shown:
         addresses = itertools.takewhile(lambda address: address != 0, memoryview(raw).cast("Q"))

@@ -10,6 +10,7 @@ import os
 import pwd
 import socket
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -19,9 +20,10 @@ from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.text import from_c, printable
 from perfbpfd.host import privileges
-from perfbpfd.host.kallsyms import AddressTable
+from perfbpfd.host.kernel_addresses import AddressTable
 from perfbpfd.host.reading import read_public
 from perfbpfd.outputs.export.profile import UNKNOWN
+from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.readers.base import NameNotReady, remember
 from perfbpfd.reading.readers.cgroups import CgroupNames
 from perfbpfd.reading.readers.lookup import Lookup
@@ -37,6 +39,10 @@ _ADDRESSES_PER_REQUEST = 512
 _LONGEST_COMMAND_LINE = 4096
 _HIGHEST_TASK_ID = (1 << 31) - 1
 _MOST_READS_OF_SYMBOLS = 3
+# In nanoseconds. No module goes and leaves its place to another as quickly as this.
+_MODULES_STAY = 10**6
+# The function that calls each module's init function.
+_CALLER_OF_INITS = "do_one_initcall"
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +111,7 @@ class HostNames:
         self.bpf_symbol: Callable[[int, int | None], str | None] = lambda address, when: None
         self._reading_symbols = threading.Lock()
         self._modules: list[list[bytes]] = []
+        self._modules_seen_at = 0
         # Within `sharing_kallsyms`, the readings that have been made. None at other times.
         self._readings: list[_Reading] | None = None
         self.interfaces: dict[int, str] = {}
@@ -112,6 +119,9 @@ class HostNames:
         self._sees_host_pids = privileges.in_initial_namespace("pid")
         self._kernel_stacks: Lookup[bytes, list[str]] = Lookup(
             "kernel stacks", lambda asked: ((stack, self.kernel_stack(stack, when)) for stack, when in asked.items())
+        )
+        self._module_functions: Lookup[int, str | None] = Lookup(
+            "modules' functions", lambda asked: ((at, self._module_function(at, when)) for at, when in asked.items())
         )
         self._user_symbols = Lookup("user functions", self._find_user_symbols, _KEEP_NAMES)
         self._command_lines: Lookup[int, str | None] = Lookup(
@@ -151,11 +161,30 @@ class HostNames:
                 self.kernel_symbols = AddressTable(text, self.kernel_symbols)
             return self.kernel_symbols
 
+    def _fresh_symbols(self, table: AddressTable) -> AddressTable:
+        """The table for an address outside the kernel proper. News of a module may still be on its way."""
+        if time.monotonic_ns() - self._modules_seen_at < _MODULES_STAY:
+            return self.kernel_symbols or table
+        with contextlib.suppress(ProbeError):
+            table = self.read_symbols()
+            self._modules_seen_at = time.monotonic_ns()
+        return table
+
+    def _module_function(self, address: int, when: int) -> str | None:
+        assert self.kernel_symbols
+        symbol = self._fresh_symbols(self.kernel_symbols).function(address, when)
+        return symbol.name if symbol else None
+
     def symbol(self, address: int) -> str | None:
         if name := self.bpf_symbol(address, None):
             return name
-        symbol = self.kernel_symbols.function(address) if self.kernel_symbols else None
-        return symbol.name if symbol else None
+        if self.kernel_symbols is None:
+            return None
+        if (symbol := self.kernel_symbols.present(address)) and not symbol.module:
+            return symbol.name
+        if self._may_wait:
+            return self._module_function(address, time.monotonic_ns())
+        return self._module_functions.get(address)
 
     def nearest_symbol(self, address: int) -> tuple[int, str, str] | None:
         """The address, the name and the module of the last symbol of any kind that is not above an address."""
@@ -173,16 +202,14 @@ class HostNames:
         places = returns[:1] + [address - 1 for address in returns[1:]]
         table = self.kernel_symbols or self.read_symbols()
         # Nearly all stacks lie in the kernel proper, whose names never change.
-        of_kernel = [symbol.name for symbol in map(table.function, places) if symbol and not symbol.module]
+        of_kernel = [symbol.name for symbol in map(table.present, places) if symbol and not symbol.module]
         if len(of_kernel) == len(places):
             return of_kernel
         of_programs = [self.bpf_symbol(place, when) for place in places]
-        others = [table.function(place) for place, known in zip(places, of_programs, strict=True) if not known]
-        if not all(symbol and not symbol.module for symbol in others):
-            # News of a module may still be on its way.
-            with contextlib.suppress(ProbeError):
-                table = self.read_symbols()
-        symbols = zip(of_programs, map(table.function, places), strict=True)
+        if len(of_kernel) + sum(map(bool, of_programs)) < len(places):
+            table = self._fresh_symbols(table)
+        may_be_init = _CALLER_OF_INITS in of_kernel or len(returns) * WORD == len(addresses)
+        symbols = zip(of_programs, (table.function(place, when, may_be_init) for place in places), strict=True)
         return [known or (symbol.name if symbol else UNKNOWN.name) for known, symbol in symbols]
 
     def _find_user_symbols(self, asked: Iterable[NameAddress]) -> Iterator[tuple[NameAddress, str]]:
@@ -251,6 +278,7 @@ class HostNames:
             self.cgroups.lookup.search,
             self.pods.lookup.search,
             self._kernel_stacks.search,
+            self._module_functions.search,
             self._user_symbols.search,
         ]
 
@@ -259,6 +287,7 @@ class HostNames:
             self.cgroups,
             self.pods,
             self._kernel_stacks,
+            self._module_functions,
             self._user_symbols,
             self._command_lines,
             self._users,

@@ -13,6 +13,7 @@ from perfbpfd.base.watcher import StopSignal, Watcher
 from perfbpfd.base.worker import Worker
 from perfbpfd.host import netlink
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.kernel_addresses import SECONDS_OF_DOUBT
 from perfbpfd.host.survey import Files
 from perfbpfd.kernel.syscalls import describe
 from perfbpfd.probes.config.spec import ProbeSpec
@@ -157,6 +158,8 @@ class HostFollower:
         if subsystem in ("cpu", None):
             self._on_worker("cpus", self._follow_cpus)
         if subsystem in ("module", None):
+            # Until the symbols have been read again, no key may go on under the name that its address had.
+            self._context.loop.post(lambda: self._board.forget_labels(Topic.SYMBOLS))
             self._on_worker("modules", self._follow_modules)
         if subsystem in ("block", None):
             self._context.loop.post(self._forget_devices)
@@ -175,12 +178,18 @@ class HostFollower:
         if names.kernel_symbols:
             # The table goes in first: what has not been read yet may lie in a module that only it has.
             names.read_symbols()
-            self._context.loop.call(self._rename_symbols)
+            self._context.loop.call(self._outlast_doubt)
         self._supervisor.refresh(lambda each: each.modules != loaded and _follows_modules(each.probe))
 
     def _rename_symbols(self) -> None:
         with self._board.renaming(Topic.SYMBOLS):
             pass
+
+    def _outlast_doubt(self) -> None:
+        """Ask for the names of the hits that may lie in code that has gone, and take them. Later hits get their own."""
+        self._rename_symbols()
+        for delay in (SECONDS_OF_DOUBT, 2 * SECONDS_OF_DOUBT):
+            self._context.loop.later(delay, self._rename_symbols)
 
     def _forget_user_symbols(self) -> None:
         """Nothing is read first: the hits since the last read may be of the old code or of the new."""
