@@ -169,13 +169,15 @@ def test_a_module_in_the_place_of_another_never_gets_its_names(daemon):
     daemon.scrape()
     sh("ip link del first && rmmod macvlan && modprobe ipvlan && ip link add link dummy0 second type ipvlan")
     true = ["dummy_init_module", "ifb_init_module", "macvlan_common_newlink", "ipvlan_link_new"]
+    # While a module is being loaded, its init function has a second name.
+    harmless = {"init_module", "[unknown]"}
     for name, event in zip(true, daemon.events("callers", earlier + len(true))[earlier:], strict=True):
-        assert event["stack"][1] in (name, "[unknown]")
+        assert event["stack"][1] in {name, *harmless}
 
     def growth():
         return {name: count - before.get(name, 0) for name, count in daemon.scrape().by("callers_total", "at").items()}
 
-    assert {name for name, count in growth().items() if count} <= {*true, "[unknown]"}
+    assert {name for name, count in growth().items() if count} <= {*true, *harmless}
     assert sum(growth().values()) == len(true)
 
     def is_named_again():
