@@ -229,7 +229,7 @@ def test_the_early_release_upgrades_with_the_totals_of_every_bundled_probe(stage
     assert last.value("bpf_program_runs_total", name="parent_lookups") > 0
 
 
-@pytest.mark.one_kernel(1)
+@pytest.mark.long
 def test_0_1_0_misses_no_hit_though_its_configuration_is_refused(stage, work):
     """The package does not restart it. The administrator then does so too early, and only later mends the file."""
     started = time.time()
