@@ -14,7 +14,7 @@ from perfbpfd.base.frozen import frozen
 # Pseudo-modules: their symbols come and go with BPF programs, kprobes and ftrace.
 _PSEUDO_MODULES = ("bpf", "__builtin__")
 # The letters that mark code: text and weak symbols, local or global.
-_CODE_KINDS = "tTwW"
+CODE_KINDS = "tTwW"
 
 
 @frozen
@@ -37,7 +37,7 @@ class KernelSymbol:
 
     @property
     def is_function(self) -> bool:
-        return self.kind in _CODE_KINDS and not self.module.startswith(_PSEUDO_MODULES)
+        return self.kind in CODE_KINDS and not self.module.startswith(_PSEUDO_MODULES)
 
 
 def _longest_literal(pattern: str) -> str:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from perfbpfd.host.kallsyms import KernelSymbol, line_start
+from perfbpfd.host.kallsyms import CODE_KINDS, KernelSymbol, line_start
 
 # For so long after code is found to have gone, hits that are named may still be from before that.
 SECONDS_OF_DOUBT = 2
@@ -80,7 +80,8 @@ class AddressTable:
         self._spans = {module: _span(lines) for module, lines in modules.items()}
         self._inits = {module: hash(tuple(lines)) for module, lines in inits.items()}
         self._former: list[_Former] = earlier._former_after(modules, inits) if earlier else []
-        # Without a reference to this table, so that it is freed as soon as it is replaced.
+        # Gives the function at an address in this reading. It has no reference to this table, so
+        # that a table is freed as soon as it is replaced.
         self.present = functools.lru_cache(_MOST_REMEMBERED)(functools.partial(_present, self._parts, self._spans))
 
     def _former_after(self, modules: _Lines, inits: _Lines) -> list[_Former]:
@@ -95,7 +96,10 @@ class AddressTable:
         return [*self._former, *(each for each in former if each.span)][-_MOST_FORMER:]
 
     def function(self, address: int, when: int | None = None, may_be_init: bool = True) -> KernelSymbol | None:
-        """The only function that a hit can have met at an address. `when` is no later than the moment of naming it."""
+        """The only function that a hit can have met at an address. None if there are several, or none.
+
+        `when` is the hit's monotonic time in nanoseconds, or a moment soon after it; by default, now.
+        """
         found = self.present(address)
         if found and not found.module:
             return found
@@ -137,7 +141,7 @@ def _by_module(lines: Iterable[bytes]) -> tuple[_Lines, _Lines]:
 
 def _span(lines: Iterable[bytes]) -> range:
     """The addresses from the first function to the end of the page in which the last begins."""
-    functions = [line for line in lines if line[_ADDRESS_DIGITS + 1] in b"tTwW"]
+    functions = [line for line in lines if chr(line[_ADDRESS_DIGITS + 1]) in CODE_KINDS]
     if not functions:
         return range(0)
     first, last = KernelSymbol.parse(min(functions)), KernelSymbol.parse(max(functions))

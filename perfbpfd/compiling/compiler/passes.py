@@ -183,9 +183,8 @@ class _Compiler:
         first = start.placements[0]
         if first.source != "rawtracepoint" or not start.layout.fits_one_program:
             return None
-        return next(
-            (end for end in ends if end.placements[1].point == first.point and end.layout.fits_one_program), None
-        )
+        at_same_hook = (end for end in ends if end.placements[1].point == first.point)
+        return next((end for end in at_same_hook if end.layout.fits_one_program), None)
 
     def compile(self) -> CompiledProbe:
         ends = list(self._fittings(1)) if self._spec.until else []

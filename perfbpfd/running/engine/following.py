@@ -186,7 +186,11 @@ class HostFollower:
             pass
 
     def _outlast_doubt(self) -> None:
-        """Ask for the names of the hits that may lie in code that has gone, and take them. Later hits get their own."""
+        """Read the probes and have their labels named anew, three times, after modules have changed.
+
+        The first reading asks for the names of hits that may lie in code that has gone, and the second takes them.
+        The third drops the labels that were given an old answer meanwhile.
+        """
         self._rename_symbols()
         for delay in (SECONDS_OF_DOUBT, 2 * SECONDS_OF_DOUBT):
             self._context.loop.later(delay, self._rename_symbols)
