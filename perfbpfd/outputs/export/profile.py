@@ -21,6 +21,9 @@ class Frame(NamedTuple):
     offset: int = 0
     build_id: str = ""
     has_symbol: bool = True
+    # Where the function is in its source at this moment, if that is known.
+    source: str = ""
+    line: int = 0
 
 
 UNKNOWN, TRUNCATED = Frame("[unknown]"), Frame("[truncated]")
