@@ -67,7 +67,7 @@ def test_idle_stacks_make_room_in_a_full_table():
     for name, weight, now in ("old", 5, 100), ("early", 3, 200), ("late", 2, 800):
         packed = frames.packed(Frame(name))
         table.add(Counted(0, b"", 0, {packed: weight}), frames.frames_of([packed]), None, names, now)
-    assert table.counted(total=11) == {((), (Frame("late"),)): 2, OVERFLOW: 8, LOST: 1}
+    assert profile(table.counted(total=11)).weights() == {((), (Frame("late"),)): 2, OVERFLOW: 8, LOST: 1}
 
 
 @pytest.mark.parametrize(

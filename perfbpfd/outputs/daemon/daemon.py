@@ -26,6 +26,7 @@ from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.export.summary import summarize
 from perfbpfd.outputs.serve.answers import Answers, Readiness
 from perfbpfd.outputs.serve.endpoint import Endpoint, check_web
+from perfbpfd.outputs.serve.profile_source import ProfileSource
 from perfbpfd.probes.config.load import PartlyRead
 from perfbpfd.probes.config.spec import DEFAULT_LISTEN, Config
 from perfbpfd.reading.inventory.listing import listing
@@ -80,7 +81,8 @@ class Daemon:
         self._closed: Future[None] | None = None
         self._endpoint: Endpoint | None = None
         self._address = DEFAULT_LISTEN
-        self._answers = Answers(self._snapshot_to_scrape, self._engine.profile, self._readiness)
+        self._profiles = ProfileSource(self._engine.profile)
+        self._answers = Answers(self._snapshot_to_scrape, self._profiles, self._readiness)
         self._control: control.ControlServer | None = None
         self._failure: BaseException | None = None
         self._last_reload_succeeded = True
@@ -240,7 +242,9 @@ class Daemon:
         if not self._runs_a_configuration():
             self._refusal = cause
             # This endpoint may lack the password, so no request to it can ever reach the probes.
-            without_probes = Answers(self._snapshot_without_probes, _no_profile, lambda: Readiness.STARTING)
+            without_probes = Answers(
+                self._snapshot_without_probes, ProfileSource(_no_profile), lambda: Readiness.STARTING
+            )
             for web in (self._config.web, WebSpec()):
                 if not self._endpoint:
                     with contextlib.suppress(ConfigError, HostError):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.outputs.export.weight_index import WeightIndex
 from perfbpfd.probes.language.columns import LabelSet
 
 KERNEL_FILE = "[kernel]"
@@ -26,12 +28,69 @@ class Frame(NamedTuple):
     line: int = 0
 
 
+def is_note(frame: Frame) -> bool:
+    """Whether a frame is a remark, such as [truncated], and no function."""
+    return not frame.file and frame.name.startswith("[")
+
+
+def without_line(frame: Frame) -> Frame:
+    """The frame for any line of this one's function."""
+    return frame._replace(line=0) if frame.line else frame
+
+
+class FrameSequence(Protocol):
+    """Frames from the root to the leaf: a tuple, or an object that unpacks only the slice that is read."""
+
+    def __hash__(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> tuple[Frame, ...]: ...
+
+
 UNKNOWN, TRUNCATED = Frame("[unknown]"), Frame("[truncated]")
+# The leaf that stands for those callees of a frame which a trimmed profile has no room for.
+MERGED = Frame("[merged]")
 # A hit's labels, and its frames from the root to the leaf.
 Stack = tuple[LabelSet, tuple[Frame, ...]]
+# The same, with frames that may still be packed.
+HeldStack = tuple[LabelSet, FrameSequence]
 # These have no labels.
 LOST: Stack = ((), (Frame("[lost]"),))
 OVERFLOW: Stack = ((), (Frame("[overflow]"),))
+
+
+class Counts(Protocol):
+    """Stacks with their weights: a dict, or a view that makes each stack only when it is read."""
+
+    def items(self) -> Iterable[tuple[HeldStack, int]]: ...
+
+
+@frozen
+class Baseline:
+    """What a later profile needs of an earlier one, to tell what has been added. It keeps no stack in memory."""
+
+    counted: WeightIndex
+    total: int
+    start: float
+    end: float
+
+
+@frozen
+class _Growth:
+    """What each stack has gained over a baseline. What a stack gained before it made room is in the overflow."""
+
+    later: Counts
+    earlier: WeightIndex
+
+    def items(self) -> Iterator[tuple[HeldStack, int]]:
+        unplaced = -self.earlier.total
+        for stack, weight in self.later.items():
+            gain = 0 if stack == OVERFLOW else max(weight - self.earlier.weight_of(stack), 0)
+            unplaced += weight - gain
+            if gain:
+                yield stack, gain
+        yield OVERFLOW, max(unplaced, 0)
 
 
 @frozen
@@ -43,40 +102,62 @@ class Profile:
     unit: str
     factor: Fraction
     labels: tuple[str, ...]
-    counted: Mapping[Stack, int]
+    counted: Counts
     # With `sample`, the weight of all hits.
     total: int | None
     # The Unix times between which it was counted.
     start: float
     end: float
+    # If each unit of weight is a sample of a CPU clock, the nanoseconds between two samples. Otherwise 0.
+    cpu_period: int = 0
+    # It has been made to fit a format, and its stacks are in the order of their call tree.
+    is_trimmed: bool = False
 
-    def since(self, earlier: Profile) -> Profile:
+    def baseline(self) -> Baseline:
+        if self.is_trimmed:
+            raise ValueError("a trimmed profile cannot be subtracted, since another may have merged other stacks")
+        return Baseline(WeightIndex(self.counted.items()), self.total or 0, self.start, self.end)
+
+    def after(self, earlier: Baseline) -> Profile:
         """What has been added, or all if the probe has begun anew. A stack that made room is in the overflow now."""
         if earlier.start != self.start:
             return self
-        grown = {stack: weight - earlier.counted.get(stack, 0) for stack, weight in self.counted.items()}
-        counted = {stack: weight for stack, weight in grown.items() if weight > 0 and stack != OVERFLOW}
-        counted[OVERFLOW] = max(sum(self.counted.values()) - sum(earlier.counted.values()) - sum(counted.values()), 0)
-        total = None if self.total is None else self.total - (earlier.total or 0)
-        return replace(self, counted=counted, total=total, start=earlier.end)
+        total = None if self.total is None else self.total - earlier.total
+        return replace(self, counted=_Growth(self.counted, earlier.counted), total=total, start=earlier.end)
 
-    def weights(self) -> dict[Stack, int]:
-        """Each stack's weight in `unit`. They are rounded so that their sum stays that of the probe."""
-        counted = self.counted if any(self.counted.values()) else {LOST: self.total or 0}
-        scale = self.factor * (Fraction(self.total, sum(counted.values())) if self.total else 1)
-        weights, so_far, given = {}, 0, 0
+    def since(self, earlier: Profile) -> Profile:
+        """What has been added since an earlier profile of the same probe."""
+        return self.after(earlier.baseline())
+
+    def weighted(self) -> Iterator[tuple[HeldStack, int]]:
+        """The stacks that weigh anything, in `unit`. They are rounded so that their sum stays that of the probe."""
+        counted, scale = self.counted, self.factor
+        if self.total:
+            if sampled := sum(weight for _, weight in counted.items()):
+                scale *= Fraction(self.total, sampled)
+            else:
+                counted = {LOST: self.total}
+        numerator, denominator = scale.as_integer_ratio()
+        so_far = given = 0
         for stack, weight in counted.items():
             so_far += weight
-            due = (2 * so_far * scale.numerator + scale.denominator) // (2 * scale.denominator)
+            due = (2 * so_far * numerator + denominator) // (2 * denominator)
             if due > given:
-                weights[stack], given = due - given, due
-        return weights
+                yield stack, due - given
+                given = due
+
+    def weights(self) -> dict[Stack, int]:
+        """Each stack's weight in `unit`. This unpacks all the stacks at once, which `weighted` does not."""
+        weights: Counter[Stack] = Counter()
+        for (labels, frames), weight in self.weighted():
+            weights[labels, frames[:]] += weight
+        return dict(weights)
 
     def dump(self) -> dict[str, Any]:
         """As JSON, for the control socket."""
         numbers: dict[Frame, int] = {}
         counted = [
-            [labels, [numbers.setdefault(frame, len(numbers)) for frame in frames], weight]
+            [labels, [numbers.setdefault(frame, len(numbers)) for frame in frames[:]], weight]
             for (labels, frames), weight in self.counted.items()
         ]
         return {**vars(self), "factor": str(self.factor), "counted": counted, "frames": list(numbers)}
@@ -85,8 +166,7 @@ class Profile:
     def load(cls, dumped: Mapping[str, Any]) -> Profile:
         fields: dict[str, Any] = dict(dumped, factor=Fraction(dumped["factor"]), labels=tuple(dumped["labels"]))
         frames = [Frame(*each) for each in fields.pop("frames")]
-        fields["counted"] = {
-            (tuple(labels), tuple(frames[number] for number in numbers)): weight
-            for labels, numbers, weight in dumped["counted"]
-        }
+        fields["counted"] = Counter()
+        for labels, numbers, weight in dumped["counted"]:
+            fields["counted"][tuple(labels), tuple(frames[number] for number in numbers)] += weight
         return cls(**fields)

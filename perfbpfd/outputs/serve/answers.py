@@ -11,10 +11,10 @@ from perfbpfd.base.errors import ProbeState, Reason
 from perfbpfd.outputs.export import page
 from perfbpfd.outputs.export.exposition import Exposition
 from perfbpfd.outputs.export.negotiation import NativeLayout, ScrapeFormat
-from perfbpfd.outputs.export.profile import Profile
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.serve.messages import NO_ANSWER, Question, Response, Subject, plain
-from perfbpfd.outputs.serve.profiles import ProfileRoute
+from perfbpfd.outputs.serve.profile_source import ProfileSource
+from perfbpfd.outputs.serve.profiles import profile_response
 
 
 class Readiness(enum.Enum):
@@ -37,11 +37,11 @@ class Answers:
     def __init__(
         self,
         snapshot: Callable[[], Snapshot | None],
-        profile: Callable[[str], Profile],
+        profiles: ProfileSource,
         readiness: Callable[[], Readiness],
     ) -> None:
         self._snapshot = snapshot
-        self._profiles = ProfileRoute(profile)
+        self._profiles = profiles
         self._readiness = readiness
         self._exposition = Exposition()
 
@@ -52,7 +52,7 @@ class Answers:
             case Subject.READY, ():
                 return self._readiness().value
             case Subject.PROFILE, (_, _) | (_, _, _):
-                return self._profiles.get(client_left, *question.arguments)
+                return profile_response(self._profiles, client_left, *question.arguments)
             case Subject.STATUS_PAGE, () if snapshot := self._snapshot():
                 return Response(HTTPStatus.OK, page.status_page(snapshot), "text/html; charset=utf-8", page.POLICY)
             case Subject.METRICS, (format_name, layout_name):

@@ -57,6 +57,8 @@ class Response(NamedTuple):
     # Its Content-Security-Policy.
     policy: str = _NOTHING_MAY_LOAD
     is_compressed: bool = False
+    # If the body is in gzip only for its transfer: the size of what it holds.
+    plain_size: int | None = None
 
 
 class Heading(NamedTuple):
@@ -68,6 +70,7 @@ class Heading(NamedTuple):
     content_type: str = _PLAIN_TEXT
     policy: str = _NOTHING_MAY_LOAD
     is_compressed: bool = False
+    plain_size: int | None = None
 
 
 def plain(status: HTTPStatus, message: str) -> Response:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import zlib
+from collections.abc import Iterator
 
 from perfbpfd.outputs.serve.messages import Heading, Response
 
@@ -14,6 +15,16 @@ _GZIP_WINDOW_BITS = 31
 def _gzipped(pieces: list[bytes]) -> list[bytes]:
     compressor = zlib.compressobj(level=1, wbits=_GZIP_WINDOW_BITS)
     return [piece for piece in (*map(compressor.compress, pieces), compressor.flush()) if piece]
+
+
+def inflated(pieces: list[bytes]) -> Iterator[bytes]:
+    """What a body in gzip holds, of which only one piece is in memory at a time."""
+    decompressor = zlib.decompressobj(_GZIP_WINDOW_BITS)
+    for piece in pieces:
+        rest = piece
+        while plain := decompressor.decompress(rest, PIECE_BYTES):
+            yield plain
+            rest = decompressor.unconsumed_tail
 
 
 class Answer:
@@ -30,6 +41,8 @@ class Answer:
 
     async def gzipped(self) -> list[bytes]:
         """The body, compressed once for all who ask."""
+        if self.heading.plain_size is not None:
+            return self.pieces
         if self._gzipped is None:
             self._gzipped = asyncio.get_running_loop().run_in_executor(None, _gzipped, self.pieces)
         return await asyncio.shield(self._gzipped)

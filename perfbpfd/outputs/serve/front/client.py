@@ -15,7 +15,7 @@ from tornado.iostream import StreamClosedError
 
 from perfbpfd.outputs.export.negotiation import accepts_gzip
 from perfbpfd.outputs.serve.front.access import Access
-from perfbpfd.outputs.serve.front.bodies import Answer
+from perfbpfd.outputs.serve.front.bodies import Answer, inflated
 from perfbpfd.outputs.serve.front.daemon_connection import DaemonConnection
 from perfbpfd.outputs.serve.front.routes import Request, answer_to
 from perfbpfd.outputs.serve.front.streams import Stream, TlsStream
@@ -47,8 +47,9 @@ class Client(httputil.HTTPServerConnectionDelegate, httputil.HTTPMessageDelegate
         self._on_end = on_end
         # Since when we wait for the client to send or to read. None while it is the client that waits for us.
         self.awaited_since: float | None = None
-        # The body that it is being sent.
+        # The body that it is being sent, and whether that is in gzip, which the client does not take.
         self.body: list[bytes] = []
+        self._must_inflate = False
         self._deadline: asyncio.TimerHandle | None = None
         self._is_idle = self._is_retiring = False
         self._allow(REQUEST_TIME)
@@ -96,7 +97,7 @@ class Client(httputil.HTTPServerConnectionDelegate, httputil.HTTPMessageDelegate
             self._allow(RESPONSE_TIME)
             self._on_sending(self)
             await self._connection.write_headers(httputil.ResponseStartLine("", status, status.phrase), headers)
-            for piece in self.body:
+            for piece in inflated(self.body) if self._must_inflate else self.body:
                 await self._connection.write(piece)
                 self.awaited_since = time.monotonic()
         except StreamClosedError:
@@ -123,6 +124,7 @@ class Client(httputil.HTTPServerConnectionDelegate, httputil.HTTPMessageDelegate
         if accepts_gzip(request.headers.get("Accept-Encoding", "")) and not heading.is_compressed:
             pieces = await answer.gzipped()
             headers["Content-Encoding"] = "gzip"
+        self._must_inflate = heading.plain_size is not None and "Content-Encoding" not in headers
         if heading.status == HTTPStatus.UNAUTHORIZED:
             headers["WWW-Authenticate"] = 'Basic realm="perfbpfd"'
         if heading.status == HTTPStatus.METHOD_NOT_ALLOWED:
@@ -130,7 +132,7 @@ class Client(httputil.HTTPServerConnectionDelegate, httputil.HTTPMessageDelegate
         if self._is_retiring:
             headers["Connection"] = "close"
         headers.update(self._access.web.headers)
-        headers["Content-Length"] = str(sum(map(len, pieces)))
+        headers["Content-Length"] = str(heading.plain_size if self._must_inflate else sum(map(len, pieces)))
         self.body = [] if request.method == "HEAD" else pieces
         return HTTPStatus(heading.status), headers
 
