@@ -35,6 +35,7 @@ def _notes(probe: Summary) -> list[str]:
     if counts:
         notes.append(", ".join(counts))
     notes += [f"warning: {warning}" for warning in probe["warnings"]]
+    notes += [f"in the profile: {note}" for note in probe.get("profile_notes", ())]
     return notes
 
 

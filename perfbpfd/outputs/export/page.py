@@ -100,6 +100,7 @@ def _notes(probe: Summary) -> Iterator[str]:
     if probe["cause"]:
         yield probe["cause"]
     yield from (f"warning: {warning}" for warning in probe["warnings"])
+    yield from (f"in the profile: {note}" for note in probe["profile_notes"])
 
 
 def _section(probe: Summary) -> Iterator[str]:

@@ -40,6 +40,8 @@ class ProbeStatus:
     # until it has first attached.
     gaps: Mapping[str, int] = field(default_factory=dict)
     detached_seconds: float = 0.0
+    # Why frames of its profile have no names, each as "word: reason".
+    profile_notes: tuple[str, ...] = ()
 
     @property
     def verdict(self) -> str:

@@ -13,7 +13,7 @@ from perfbpfd.outputs.export.snapshot import ProbeStatus
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.language.values import Names, Topic
 from perfbpfd.reading.readers.misses import MissCounter
-from perfbpfd.reading.readers.profile import ProfileReading
+from perfbpfd.reading.readers.profile import ProfileReading, StackTable
 from perfbpfd.reading.readers.totals import ProbeTotals
 from perfbpfd.running.parts.base import Part
 
@@ -79,7 +79,8 @@ class ProbeView:
             return ProbeStatus(*heading, ProbeState.FAILED, Reason.INTERNAL, "it cannot be read; see the log")
         lost = {reason.value: counted[reason] for reason in ALL_LOSSES if reason in counted}
         gaps = (totals.gaps.counts, totals.gaps.detached_seconds(now))
-        return ProbeStatus(*state, books, lost, families, bool(spec.profile), totals.began, self.paths, *gaps)
+        notes = totals.kept(StackTable).notes if spec.profile else ()
+        return ProbeStatus(*state, books, lost, families, bool(spec.profile), totals.began, self.paths, *gaps, notes)
 
     def read_profile(self, names: Names, now: float) -> ProfileReading:
         """Raises NoProfile."""
