@@ -1,9 +1,9 @@
 """The arithmetic of profiles, the options for them, and what the unwinder makes of files."""
 
-import json
 import random
 import shutil
 import time
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
@@ -12,7 +12,9 @@ from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ConfigError
 from perfbpfd.host.kernel_addresses import AddressTable
 from perfbpfd.host.maps import Mapping
+from perfbpfd.outputs.export import profile_transfer
 from perfbpfd.outputs.export.profile import LOST, OVERFLOW, Frame, Profile
+from perfbpfd.outputs.export.profile_formats import FORMATS
 from perfbpfd.probes.config.load import load_text
 from perfbpfd.reading.inventory.programs import CodeSymbol
 from perfbpfd.reading.inventory.symbols import SymbolTable
@@ -57,8 +59,9 @@ def test_a_window_leaves_out_what_only_moved_to_the_overflow():
 
 
 def test_a_profile_survives_the_control_socket():
-    made = profile({stack("a"): 1, LOST: 2}, total=30, factor=Fraction(1, 3))
-    assert Profile.load(json.loads(json.dumps(made.dump()))) == made
+    made, pprof = profile({stack("a"): 1, LOST: 4}, total=30, factor=Fraction(1, 3)), FORMATS["pprof"]
+    loaded = profile_transfer.load(profile_transfer.dump(pprof.encode(pprof.tree(made), profile_transfer.lines)))
+    assert loaded == replace(made, counted={stack("a"): 2, LOST: 8}, total=None, factor=1, is_trimmed=True)
 
 
 def test_idle_stacks_make_room_in_a_full_table():

@@ -19,8 +19,9 @@ from perfbpfd.base.errors import ConfigError, HostError, NoProfile, Problem
 from perfbpfd.base.text import printable
 from perfbpfd.outputs.cli import options
 from perfbpfd.outputs.cli.terminal import progress
-from perfbpfd.outputs.daemon.client import ask_once
-from perfbpfd.outputs.export.profile import LOST, OVERFLOW, TRUNCATED, Profile
+from perfbpfd.outputs.daemon.client import ask_for_window, ask_once
+from perfbpfd.outputs.export import profile_transfer
+from perfbpfd.outputs.export.profile import LOST, MERGED, OVERFLOW, TRUNCATED, Profile
 from perfbpfd.outputs.export.profile_formats import FORMATS, Format
 from perfbpfd.probes import catalog
 
@@ -99,11 +100,25 @@ def _wait(seconds: float | None, command: list[str]) -> int:
     return 0
 
 
-def _record(look: Look, arguments: argparse.Namespace) -> Profile:
-    before = look()
+def _wait_and_warn(arguments: argparse.Namespace) -> None:
     if status := _wait(arguments.seconds, arguments.command):
         print(printable(f"warning: {arguments.command[0]} ended with status {status}"), file=sys.stderr)
+
+
+def _record(look: Look, arguments: argparse.Namespace) -> Profile:
+    before = look()
+    _wait_and_warn(arguments)
     return look().since(before)
+
+
+def _of_daemons_probe(arguments: argparse.Namespace, format_: Format) -> Profile:
+    """The daemon takes the difference itself, and then trims it to what the format has room for."""
+    request = {"probe": arguments.probe, "format": format_.name}
+    if arguments.seconds or arguments.command:
+        answer = ask_for_window(arguments.control, "profile", lambda: _wait_and_warn(arguments), **request)
+    else:
+        answer = ask_once(arguments.control, "profile", **request)
+    return profile_transfer.load(answer["profile"])
 
 
 def _probe_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -159,6 +174,7 @@ def _summary(profile: Profile) -> str:
         "lost": weights.get(LOST, 0),
         "in the overflow": weights.get(OVERFLOW, 0),
         "truncated": sum(weight for (_, frames), weight in weights.items() if frames[0] == TRUNCATED),
+        "merged": sum(weight for (_, frames), weight in weights.items() if frames[-1] == MERGED),
     }
     shares = (f"{weight / total:.1%} {what}" for what, weight in amiss.items() if weight)
     unit = "" if profile.unit == "count" else f" {profile.unit}"
@@ -171,18 +187,16 @@ def main(arguments: argparse.Namespace) -> int:
     if command and not shutil.which(command[0]):
         raise HostError(f"cannot run {command[0]}: there is no such program")
 
-    def look() -> Profile:
-        return Profile.load(ask_once(arguments.control, "profile", probe=arguments.probe))
-
     if not _is_the_daemons(arguments):
-        profile = _of_temporary_probe(arguments)
+        profile = format_.fitted(_of_temporary_probe(arguments))
     else:
-        profile = _record(look, arguments) if arguments.seconds or command else look()
+        profile = _of_daemons_probe(arguments, format_)
     if arguments.output is None:
-        sys.stdout.buffer.write(format_.render(profile))
+        sys.stdout.buffer.writelines(format_.pieces(profile))
     else:
         try:
-            arguments.output.write_bytes(format_.render(profile))
+            with arguments.output.open("wb") as file:
+                file.writelines(format_.pieces(profile))
         except OSError as error:
             raise HostError(f"cannot write {arguments.output}: {error.strerror}") from None
     print(printable(f"{arguments.output or profile.probe}: {_summary(profile)}"), file=sys.stderr)

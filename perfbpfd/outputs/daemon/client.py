@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Generator
 from typing import Any
 
 from perfbpfd.base.errors import HostError
@@ -45,22 +46,32 @@ def _wait_for_answer(connection: socket.socket, path: str, may_take_long: bool) 
                 raise
 
 
-def ask(path: str, command: str, **arguments: Any) -> Iterator[bytes]:
+def _checked(line: bytes) -> bytes:
+    """The first line of an answer, unless there is none or it tells of an error."""
+    if not line:
+        raise ConnectionResetError
+    if line.startswith(b'{"error"'):
+        raise HostError(json.loads(line)["error"])
+    return line
+
+
+def ask(path: str, command: str, **arguments: Any) -> Generator[bytes, None, None]:
     """The lines of the answer. Raises HostError."""
     with socket.socket(socket.AF_UNIX) as connection:
         try:
             connection.settimeout(PATIENCE)
             connection.connect(path)
             _request(connection, command, **arguments)
-            _wait_for_answer(connection, path, may_take_long=command == "reload")
+            _wait_for_answer(connection, path, may_take_long=command in ("reload", "profile"))
             connection.settimeout(None if command == "tail" else PATIENCE)
             with connection.makefile("rb") as reader:
-                first = reader.readline()
-                if not first:
-                    raise ConnectionResetError
-                if first.startswith(b'{"error"'):
-                    raise HostError(json.loads(first)["error"])
-                yield first
+                yield _checked(reader.readline())
+                if arguments.get("is_window"):
+                    # The caller has come back for more, which ends the window.
+                    connection.shutdown(socket.SHUT_WR)
+                    _wait_for_answer(connection, path, may_take_long=True)
+                    connection.settimeout(PATIENCE)
+                    yield _checked(reader.readline())
                 yield from reader
         except PermissionError:
             raise HostError(f"may not use {path}", "run as root or as the daemon's user") from None
@@ -78,3 +89,11 @@ def ask(path: str, command: str, **arguments: Any) -> Iterator[bytes]:
 def ask_once(path: str, command: str, **arguments: Any) -> Any:
     """The answer to a command that has only one."""
     return json.loads(b"".join(ask(path, command, **arguments)))
+
+
+def ask_for_window(path: str, command: str, wait: Callable[[], object], **arguments: Any) -> Any:
+    """The answer to a command about what happens while `wait` runs."""
+    with contextlib.closing(ask(path, command, is_window=True, **arguments)) as lines:
+        next(lines)
+        wait()
+        return json.loads(next(lines))

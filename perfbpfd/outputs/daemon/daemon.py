@@ -21,6 +21,7 @@ from perfbpfd.base.worker import Worker
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.outputs.daemon import control, tail
 from perfbpfd.outputs.daemon.config_watch import SECONDS_BETWEEN_LOOKS, ConfigWatch
+from perfbpfd.outputs.daemon.profiles import answer_profile
 from perfbpfd.outputs.export.family import single
 from perfbpfd.outputs.export.snapshot import Snapshot
 from perfbpfd.outputs.export.summary import summarize
@@ -136,7 +137,7 @@ class Daemon:
             "reload": lambda *_: self._configurer.submit(self._reload).result(),
             "programs": lambda *_: listing(),
             "tail": self._tail,
-            "profile": lambda request, _: self._engine.profile(str(request.get("probe"))).dump(),
+            "profile": lambda request, connection: answer_profile(self._profiles, request, connection),
         }
         try:
             self._control = control.ControlServer(self._options.control or control.default_path(), commands, self.loop)

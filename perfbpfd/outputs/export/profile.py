@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.outputs.export.weight_index import WeightIndex
@@ -152,21 +152,3 @@ class Profile:
         for (labels, frames), weight in self.weighted():
             weights[labels, frames[:]] += weight
         return dict(weights)
-
-    def dump(self) -> dict[str, Any]:
-        """As JSON, for the control socket."""
-        numbers: dict[Frame, int] = {}
-        counted = [
-            [labels, [numbers.setdefault(frame, len(numbers)) for frame in frames[:]], weight]
-            for (labels, frames), weight in self.counted.items()
-        ]
-        return {**vars(self), "factor": str(self.factor), "counted": counted, "frames": list(numbers)}
-
-    @classmethod
-    def load(cls, dumped: Mapping[str, Any]) -> Profile:
-        fields: dict[str, Any] = dict(dumped, factor=Fraction(dumped["factor"]), labels=tuple(dumped["labels"]))
-        frames = [Frame(*each) for each in fields.pop("frames")]
-        fields["counted"] = Counter()
-        for labels, numbers, weight in dumped["counted"]:
-            fields["counted"][tuple(labels), tuple(frames[number] for number in numbers)] += weight
-        return cls(**fields)

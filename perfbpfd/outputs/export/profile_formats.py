@@ -97,9 +97,6 @@ class Format(NamedTuple):
         pieces = self.write(self.fitted(profile))
         return _gzip(pieces) if self.is_gzip else pieces
 
-    def render(self, profile: Profile) -> bytes:
-        return b"".join(self.pieces(profile))
-
 
 _PPROF = Format(
     "pprof", pprof.write, pprof.DETAIL, "application/octet-stream", (".pprof", ".pb.gz", ".prof", ".pb"), is_gzip=True
