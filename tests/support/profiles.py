@@ -1,6 +1,7 @@
 """Reading profiles, and running a program under the probes of one process."""
 
 import contextlib
+import itertools
 import subprocess
 from collections import Counter
 
@@ -41,11 +42,15 @@ class Held:
         assert self._child.returncode == 0
         return output
 
-    def until_pause(self):
-        """Lets paths.c run up to its next pause, and returns the counts that it has printed meanwhile."""
+    def lines_until(self, last):
+        """Lets it run until it prints this line, and returns those before."""
         self._child.stdin.write("\n")
         self._child.stdin.flush()
-        return list(map(int, iter(self._child.stdout.readline, "paused\n")))
+        return list(itertools.takewhile(lambda line: line != f"{last}\n", self._child.stdout))
+
+    def until_pause(self):
+        """Lets paths.c run up to its next pause, and returns the counts that it has printed meanwhile."""
+        return list(map(int, self.lines_until("paused")))
 
     def counts(self):
         return list(map(int, self.run().split()))

@@ -22,9 +22,10 @@ from perfbpfd.host.elf import libdw, limits
 from perfbpfd.kernel import perf
 from perfbpfd.kernel.ordering import fence_for
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.reading.stacks import frames
+from perfbpfd.reading.stacks import frames, record
 from perfbpfd.reading.stacks.addresses import AddressNames
 from perfbpfd.reading.stacks.collector import ChannelLayout, Collector, Round
+from perfbpfd.reading.stacks.descriptions import Descriptions
 from perfbpfd.reading.stacks.files import VDSO, Files
 from perfbpfd.reading.stacks.mappings import Change
 from perfbpfd.reading.stacks.messages import (
@@ -37,11 +38,12 @@ from perfbpfd.reading.stacks.messages import (
     Renamed,
     Reply,
 )
+from perfbpfd.reading.stacks.sample import HEAD, PID, SIZE, TICKET, TIME, WEIGHT
 from perfbpfd.reading.stacks.spaces import Spaces
-from perfbpfd.reading.stacks.walk import HEAD, walk
+from perfbpfd.reading.stacks.walk import walk
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
 
-_TIME, _PID, _TICKET, _WEIGHT, _SIZE = map(HEAD.word, ("time", "pid", "ticket", "weight", "size"))
+_SIZE_OF_DESCRIPTION = record.DESCRIPTION.word("size")
 _KEY = HEAD.words
 # A batch has each of its frames once, so a few samples cost less in a later one. Whoever needs them sooner asks.
 _SECONDS_BETWEEN_BATCHES, _SECONDS_BETWEEN_SMALL_BATCHES = 1.0, 5.0
@@ -49,6 +51,8 @@ _MOST_IN_SMALL_BATCH = 128
 # Above this, all that was read of files is forgotten. If it is still needed it is read again.
 _BYTES_KEPT = 384 << 20
 _LEAST_SECONDS_KEPT = 30
+# In nanoseconds, after a runtime last had code that was new.
+_HURRIED_FOR = 500 * 10**6
 # In seconds. The thread that empties the rings must not wait long for the one that unwinds.
 _SWITCH_INTERVAL = 0.0005
 
@@ -57,20 +61,26 @@ _Sample = tuple[int, ChannelLayout, int, memoryview]
 _time_of = operator.itemgetter(0)
 
 
-def _samples(layout: ChannelLayout, records: Records) -> list[_Sample]:
-    """A payload begins in the middle of a word of the ring, and so does this view."""
+def _samples(layout: ChannelLayout, records: Records, descriptions: Descriptions) -> list[_Sample]:
+    """Descriptions are taken in at once. A payload begins in the middle of a word of the ring, as this view does."""
     words, stack_at = memoryview(records.data)[RAW_PAYLOAD : -WORD // 2].cast("Q"), HEAD.words + layout.key_size // WORD
-    firsts = (at // WORD for at in records.starts.get(perf.RECORD_SAMPLE, ()))
-    return [
-        (words[at + _TIME], layout, stack_at, words[at : at + stack_at + words[at + _SIZE] // WORD]) for at in firsts
-    ]
+    samples = []
+    for start in records.starts.get(perf.RECORD_SAMPLE, ()):
+        at = start // WORD
+        if when := words[at + TIME]:
+            samples.append((when, layout, stack_at, words[at : at + stack_at + words[at + SIZE] // WORD]))
+        else:
+            size = words[at + _SIZE_OF_DESCRIPTION]
+            descriptions.add(records.data[start + RAW_PAYLOAD : start + RAW_PAYLOAD + size], layout.table)
+    return samples
 
 
 class _Unwinder:
     def __init__(self, daemon: Connection, files: Files) -> None:
         self._daemon = daemon
-        self._spaces = Spaces(files)
-        self._addresses = AddressNames(self._spaces)
+        self.spaces = Spaces(files)
+        self._addresses = AddressNames(self.spaces)
+        self._descriptions = Descriptions()
         # What was too recent to be put in order.
         self._samples: list[_Sample] = []
         self._changes: list[Change] = []
@@ -80,25 +90,26 @@ class _Unwinder:
         self._sent_at = self._forgot_at = time.monotonic()
 
     def _unwind(self, samples: list[_Sample]) -> None:
-        spaces, counted = self._spaces, self._counted
-        for pid in {words[_PID] for _, _, _, words in samples}:
+        spaces, counted = self.spaces, self._counted
+        spaces.look_at_generated_code()
+        for pid in {words[PID] for _, _, _, words in samples}:
             spaces.of(pid).refresh_generated_names(_time_of(samples[-1]))
             spaces.note_alive(pid)
         for when, layout, stack_at, words in samples:
-            stack = walk(spaces.by_pid[words[_PID]], layout.table, words, stack_at)
+            stack = walk(spaces.by_pid[words[PID]], layout.table, self._descriptions, words, stack_at)
             if stack is None:
                 continue
-            if words[_TICKET]:
-                self._tickets[words[_TICKET]] = stack
+            if words[TICKET]:
+                self._tickets[words[TICKET]] = stack
                 continue
             key = layout.channel, words[_KEY:stack_at].tobytes()
             if key not in counted:
                 counted[key] = Counted(*key, when, {})
             weights = counted[key].weights
-            weights[stack] = weights.get(stack, 0) + words[_WEIGHT]
+            weights[stack] = weights.get(stack, 0) + words[WEIGHT]
 
     def take(self, found: Round) -> None:
-        samples = self._samples + [sample for each in found.samples for sample in _samples(*each)]
+        samples = self._samples + [sample for each in found.samples for sample in _samples(*each, self._descriptions)]
         samples.sort(key=_time_of)
         changes, done = sorted(self._changes + found.changes, key=_time_of), 0
         due = bisect.bisect(changes, found.until, key=_time_of)
@@ -107,11 +118,12 @@ class _Unwinder:
             if end > done:
                 self._unwind(samples[done:end])
             if change:
-                self._spaces.apply(change)
+                self.spaces.apply(change)
             done = end
         self._samples, self._changes = samples[done:], changes[due:]
         if found.survey is not None:
-            self._spaces.take_survey(*found.survey)
+            self.spaces.take_survey(*found.survey)
+        self.spaces.look_at_generated_code()
         self._answer(found, changed={change.pid for change in changes[:due]})
 
     def _answer(self, found: Round, changed: set[int]) -> None:
@@ -133,13 +145,15 @@ class _Unwinder:
     def _send_batch(self) -> None:
         counted, tickets = self._counted, self._tickets
         self._counted, self._tickets, self._sent_at = {}, {}, time.monotonic()
-        self._spaces.drop_ended()
+        self.spaces.drop_ended()
+        self._descriptions.make_room()
         if counted or tickets:
             stacks = itertools.chain(tickets.values(), *(each.weights for each in counted.values()))
             self._daemon.send(Batch(list(counted.values()), tickets, frames.frames_of(stacks)))
         if self._sent_at > self._forgot_at + _LEAST_SECONDS_KEPT and limits.bytes_in_use() > _BYTES_KEPT:
             self._forgot_at = self._sent_at
-            self._spaces.forget()
+            self.spaces.forget()
+            self._descriptions.forget_frames()
             frames.forget()
             gc.collect()
 
@@ -178,6 +192,7 @@ def serve(note: int) -> None:
             found = collector.rounds.get()
             unwinder.take(found)
             collector.bytes_done += found.size
+            collector.hurry_until = unwinder.spaces.learned_at + _HURRIED_FOR
 
     start_thread("rings", lambda: _run_then_exit(collector.run))
     _run_then_exit(unwind)

@@ -33,12 +33,15 @@ from perfbpfd.reading.stacks.messages import (
     WantsMaps,
 )
 from perfbpfd.reading.stacks.rule_table import RuleTable
+from perfbpfd.reading.stacks.runtimes import in_kernel
 from perfbpfd.ringbuf import PerfRing, Records
 
 # Copies of stacks wait here up to this size. Then the rings fill, and the kernel drops what comes.
 _MOST_BYTES_WAITING = 64 << 20
 # In seconds, between looks at the rings: while much happens, while only a few samples come, and while nothing does.
 _SHORT_PAUSE, _MEDIUM_PAUSE, _LONG_PAUSE = 0.1, 0.4, 1.0
+# The same, while a runtime generates code that must be read before its process ends.
+_HURRIED_PAUSE = 0.025
 _QUIET_LOOKS = 10
 _BYTES_OF_A_FEW_SAMPLES = 64 << 10
 
@@ -76,6 +79,8 @@ class Collector:
     def __init__(self, daemon: Connection) -> None:
         self.rounds: queue.SimpleQueue[Round] = queue.SimpleQueue()
         self.bytes_done = 0
+        # In monotonic nanoseconds. The thread that takes the rounds sets it.
+        self.hurry_until = 0
         self._bytes_taken = 0
         self._daemon = daemon
         self._requests: deque[Request] = deque()
@@ -105,7 +110,8 @@ class Collector:
         calm_looks = quiet_looks = 0
         while True:
             is_calm, is_quiet = calm_looks >= _QUIET_LOOKS, quiet_looks >= _QUIET_LOOKS
-            self._wait(_LONG_PAUSE if is_quiet else _MEDIUM_PAUSE if is_calm else _SHORT_PAUSE)
+            pause = _LONG_PAUSE if is_quiet else _MEDIUM_PAUSE if is_calm else _SHORT_PAUSE
+            self._wait(_HURRIED_PAUSE if time.monotonic_ns() < self.hurry_until else pause)
             request = self._requests.popleft() if self._requests else None
             found = self._look(takes_all=request is not None)
             if request is not None:
@@ -172,7 +178,8 @@ class Collector:
                 case Survey():
                     self._survey(found)
                 case OpenChannel(channel, key_size, table):
-                    self._channels[channel] = ChannelLayout(channel, key_size, RuleTable(Handle(table)))
+                    rules = RuleTable(Handle(table), in_kernel.constants())
+                    self._channels[channel] = ChannelLayout(channel, key_size, rules)
                 case OpenRing(key, pages, event):
                     self._close_ring(key)
                     self._rings[key] = PerfRing(mappings.ATTR, key.cpu, pages, Handle(event))

@@ -19,10 +19,13 @@ from perfbpfd.host.elf import limits
 from perfbpfd.host.elf.debug_files import separate_debug_file, stripped_symbols
 from perfbpfd.host.elf.handover import OpenFile
 from perfbpfd.host.elf.image import Image
+from perfbpfd.host.elf.symbols import Symbols
 from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.reading.stacks.code import ElfCode, MappedCode
 from perfbpfd.reading.stacks.messages import NOTE_BYTES, MappedFile, Wanted, WantsMappedFile
+from perfbpfd.reading.stacks.runtimes.base import Runtime
+from perfbpfd.reading.stacks.runtimes.known import runtime_in
 
 VDSO = "[vdso]"
 
@@ -43,6 +46,7 @@ class Files:
         self._note = note
         self._vdso_content = vdso
         self._vdso: MappedCode | None = None
+        self.runtimes: dict[MappedCode, Runtime] = {}
         self._by_identity: dict[str, MappedCode] = {}
         self._by_inode: dict[tuple[tuple[int, int], int, str], _LastFound] = {}
 
@@ -82,7 +86,12 @@ class Files:
         if image.machine != MACHINE:
             return None
         separate = functools.partial(separate_debug_file, image, file.copy, self.ask)
-        return ElfCode(path, image, stripped_symbols(image, separate))
+        debug = stripped_symbols(image, separate)
+        symbols = Symbols(image, debug)
+        code = ElfCode(path, image, debug)
+        if runtime := runtime_in(image, symbols):
+            self.runtimes[code] = runtime
+        return code
 
     def _read(self, file: OpenFile, path: str) -> MappedCode:
         code = MappedCode(path)
@@ -103,4 +112,4 @@ class Files:
         return code
 
     def forget(self) -> None:
-        self._by_identity, self._by_inode, self._vdso = {}, {}, None
+        self._by_identity, self._by_inode, self.runtimes, self._vdso = {}, {}, {}, None

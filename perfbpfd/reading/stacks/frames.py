@@ -32,6 +32,11 @@ def packed(frame: Frame) -> PackedStack:
     return stack
 
 
+def note(runtime: str, reason: str) -> PackedStack:
+    """A frame that stands for some that have no names, and says why."""
+    return packed(Frame(f"[{runtime}: {reason}]"))
+
+
 def frames_of(stacks: Iterable[PackedStack]) -> dict[int, Frame]:
     """The frames in these stacks, by their ids."""
     return {frame_id: _frames[frame_id] for frame_id in set(frame_ids(b"".join(stacks)))}

@@ -1,112 +1,159 @@
-"""Code that a process has generated. Its names are in the process's perf-PID.map, and it has frame pointers."""
+"""Generated code that has frame pointers, and whose names are in its process's perf map.
+
+A map has no times. A line is known to be older than a hit only if the map was seen to have it before the hit, or was
+last written before it. If the lines that may have held at a hit give an address several names, it gets none.
+"""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
-import itertools
 import os
-import re
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 
+from perfbpfd.base.clock import wall_clock_offset
 from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.profile import Frame
-from perfbpfd.reading.stacks import rules
+from perfbpfd.reading.stacks import messages, perf_map, rules
 from perfbpfd.reading.stacks.code import MappedCode
 from perfbpfd.reading.stacks.files import Files
-from perfbpfd.reading.stacks.frames import GENERATED, packed
-from perfbpfd.reading.stacks.messages import PerfMap, WantsPerfMap
+from perfbpfd.reading.stacks.frames import note, packed
+from perfbpfd.reading.stacks.messages import PackedStack, WantsPerfMap
+from perfbpfd.reading.stacks.perf_map import PerfMap
 from perfbpfd.reading.stacks.rules import NamedRule
 
-_LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,16}) ([^\n]{1,1024})", re.MULTILINE)
-_LARGEST_MAP = 64 << 20
-_MOST_REPLACED = 4096
 _COMPACT_RULE = rules.compact(rules.BY_FRAME_POINTER)
+# In nanoseconds. The time of a file may lag behind by a tick of the kernel's clock.
+_TICK = 10**7
+# A map that is written anew, again and again, gets no more than this share of the unwinder's time.
+_MOST_SHARE = 0.1
+# In nanoseconds. Reading for less than this never holds up the next reading.
+_NEGLIGIBLE = 50 * 10**6
+_MOST_MARKS = 4096
+_MOST_NAMES_COMPARED = 16
+_NEVER = 1 << 63
 
 
 class JitCode(MappedCode):
     """The generated code of one process. Offsets are addresses."""
 
-    def __init__(self, files: Files, pid: int, began: int) -> None:
-        """The process began no earlier than this Unix time, in nanoseconds. An older map is another's."""
+    def __init__(self, files: Files, pid: int, began: int, unnamed: Callable[[bool], PackedStack]) -> None:
+        """The process began no earlier than the Unix time `began`, in nanoseconds. An older map is another's.
+
+        `unnamed` gives the frame for code without a name, by whether there is a map.
+        """
         super().__init__("")
         self._files = files
         self._wanted = WantsPerfMap(pid, began)
+        self._unnamed = {has_map: unnamed(has_map) for has_map in (False, True)}
         self._user: int | None = None
-        self._map: Handle | None = None
-        self._refreshed_at = 0
-        self._bytes_read = 0
-        self._starts: list[int] = []
-        self._functions: list[tuple[int, str]] = []
-        # The latest functions that others have replaced: when that was seen, and their addresses and names.
-        self._replaced: deque[tuple[int, range, str]] = deque(maxlen=_MOST_REPLACED)
-        # The same by address, and for each the highest end so far. Some overlap, so their own ends do not rise.
-        self._by_address: list[tuple[int, range, str]] = []
-        self._highest_ends: list[int] = []
-        # Some function has been replaced since this was last cleared.
+        self._file: Handle | None = None
+        self._map: PerfMap | None = None
+        self._refreshed_at = self._rests_until = 0
+        # The file's time and size when it was last read.
+        self._version = 0, 0
+        # Times by which the map had been written up to a position, in order.
+        self._marks: deque[tuple[int, int]] = deque(maxlen=_MOST_MARKS)
+        # The lines before this time were others, since the map has been written anew.
+        self._holds_since = 0
+        # The lines before this position are older than the hit that is being named. None if no line is known to hold.
+        self._older: int | None = 0
+        # The map has changed since this was last cleared.
         self.is_reused = False
         self.refresh(time.monotonic_ns())
 
     def _find_map(self) -> None:
-        """Take the map that the process has now, if that is its own user's or root's."""
-        file, user = self._files.ask(self._wanted) or PerfMap(None, None)
+        """Take the map that the process has now, if that is its own user's or root's. Else keep the one it had."""
+        file, user = self._files.ask(self._wanted) or messages.PerfMap(None, None)
         self._user = user if self._user is None else self._user
-        if self._map:
-            self._map.close()
-        self._map = None
         if file and (self._user is None or os.fstat(file.fd).st_uid in (0, self._user)):
-            self._map, self.copy = Handle(file.fd), file.copy
-            weakref.finalize(self, self._map.close)
+            if self._file:
+                self._file.close()
+            self._file, self.copy, self._map, self._version = Handle(file.fd), file.copy, None, (0, 0)
+            weakref.finalize(self, self._file.close)
         elif file:
             os.close(file.fd)
 
     def refresh(self, needed_at: int) -> bool:
-        """Read the map's new lines, unless that was done after this time. Tells whether there were any."""
+        """Read what is new in the map, unless that was done after this time. Tells whether there was any."""
         if needed_at < self._refreshed_at:
             return False
         self._refreshed_at = time.monotonic_ns()
         with contextlib.suppress(OSError):  # its file system has gone with the process
-            if self._map is None or not os.fstat(self._map.fd).st_nlink:
+            if self._file is None or not os.fstat(self._file.fd).st_nlink:
                 self._find_map()
-            if self._map and (gained := min(os.fstat(self._map.fd).st_size, _LARGEST_MAP) - self._bytes_read) > 0:
+            if self._file and ((status := os.fstat(self._file.fd)).st_mtime_ns, status.st_size) != self._version:
                 with self._files.reading(self.copy):
-                    return self._take_in(os.pread(self._map.fd, gained, self._bytes_read))
+                    self._read(self._file, status)
+                self.is_reused = True
+                return True
         return False
 
-    def _take_in(self, text: bytes) -> bool:
-        """Add the whole lines of a text, and tell whether it has any. Later ones replace earlier ones."""
-        text = text[: text.rfind(b"\n") + 1]
-        self._bytes_read += len(text)
-        for found in _LINE.finditer(text):
-            start, size = int(found[1], 16), int(found[2], 16)
-            first, end = bisect.bisect_left(self._starts, start), bisect.bisect_left(self._starts, start + size)
-            overlaps_previous = first > 0 and self._starts[first - 1] + self._functions[first - 1][0] > start
-            if overlaps_previous:
-                first -= 1
-            for old_start, (old_size, name) in zip(self._starts[first:end], self._functions[first:end], strict=True):
-                self._replaced.append((time.monotonic_ns(), range(old_start, old_start + old_size), name))
-                self.is_reused = True
-            self._starts[first:end] = [start]
-            self._functions[first:end] = [(size, found[3].decode(errors="replace"))]
-        if text and self.is_reused:
-            self._by_address = sorted(self._replaced, key=lambda each: each[1].start)
-            self._highest_ends = list(itertools.accumulate((each[1].stop for each in self._by_address), max))
-        return bool(text)
+    def _read(self, file: Handle, status: os.stat_result) -> None:
+        size, began = status.st_size, time.monotonic_ns()
+        written_at = min(status.st_mtime_ns - wall_clock_offset() + _TICK, began)
+        if self._marks and (self._map is None or size <= self._version[1] or self._map.is_rewritten()):
+            self._map, self._holds_since = None, _NEVER
+            if began < self._rests_until:
+                return
+            self._holds_since = written_at
+            self._marks.clear()
+        kept = perf_map.MOST_BYTES
+        while self._map is None or not self._map.read_up_to(size):
+            kept = kept // 2 if self._map else kept
+            self._map = PerfMap(file.fd, max(size - kept, 0))
+        self._version = status.st_mtime_ns, size
+        self._marks.append((written_at, self._map.end))
+        if (spent := time.monotonic_ns() - began) > _NEGLIGIBLE:
+            self._rests_until = began + round(spent / _MOST_SHARE)
 
-    def replaced_at(self, address: int) -> list[tuple[int, str]]:
-        """When each function that was at an address was seen to be replaced, and its name."""
-        first = bisect.bisect(self._highest_ends, address)
-        end = bisect.bisect(self._by_address, address, key=lambda each: each[1].start)
-        return [(when, name) for when, addresses, name in self._by_address[first:end] if address in addresses]
+    def _older_than(self, when: int) -> int | None:
+        if when < self._holds_since:
+            return None
+        count = bisect.bisect(self._marks, (when, _NEVER))
+        return self._marks[count - 1][1] if count else 0
+
+    def move_to(self, when: int) -> bool:
+        """Name addresses as they were at this time. Tells whether that may change any name."""
+        before, self._older = self._older, self._older_than(when)
+        return before != self._older
+
+    def _functions(self, address: int, older: int | None) -> set[PackedStack]:
+        """All that may have been at an address since the map ended at the position `older`."""
+        in_doubt, unnamed = (
+            note("jit", "the code may have been replaced since the hit"),
+            self._unnamed[bool(self._marks)],
+        )
+        if older is None:
+            return {in_doubt}
+        if self._map is None or not (lines := self._map.lines_touching(address, address + 1)):
+            return {unnamed}
+        count = bisect.bisect(lines, (older,))
+        lines = lines[max(count - 1, 0) :]
+        if len(lines) > _MOST_NAMES_COMPARED:
+            return {in_doubt}
+        # A later function that takes any part of this one's place has ended all of it.
+        last = self._map.lines_touching(lines[-1].start, lines[-1].end)[-1]
+        if last != lines[-1] and last.position < older:
+            return {unnamed}
+        functions = {packed(Frame(name)) if name else in_doubt for name in map(self._map.name, lines)}
+        return functions if last == lines[-1] else functions | {unnamed}
+
+    def functions_since(self, when: int, address: int) -> set[PackedStack]:
+        """Those that may have been at an address since a time."""
+        with contextlib.suppress(OSError):
+            return self._functions(address, self._older_than(when))
+        return set()
 
     def named_rule(self, offset: int) -> NamedRule:
-        position = bisect.bisect(self._starts, offset) - 1
-        if position < 0 or offset - self._starts[position] >= self._functions[position][0]:
-            return GENERATED, *_COMPACT_RULE
-        return packed(Frame(self._functions[position][1])), *_COMPACT_RULE
+        functions = {self._unnamed[True]}
+        with contextlib.suppress(OSError):
+            functions = self._functions(offset, self._older)
+        return (functions if len(functions) == 1 else self._functions(offset, None)).pop(), *_COMPACT_RULE
 
     def rule(self, offset: int) -> Rule | None:
         return rules.BY_FRAME_POINTER

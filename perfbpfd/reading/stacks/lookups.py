@@ -33,8 +33,10 @@ from perfbpfd.reading.stacks.messages import (
     Wanted,
     WantsMappedFile,
     WantsMaps,
+    WantsMemory,
     WantsPerfMap,
 )
+from perfbpfd.reading.stacks.runtimes.libraries import open_memory
 
 # In seconds: for one lookup, and for the mappings of all processes.
 _PATIENCE, _SURVEY_PATIENCE = 10, 60
@@ -130,6 +132,8 @@ class Lookups:
                     return Found(_open_mapped_file(wanted, self._fatal, opened))
                 case WantsDebugFiles():
                     return Found(open_debug_files(wanted, opened))
+                case WantsMemory():
+                    return Found(open_memory(wanted, opened))
                 case WantsPerfMap():
                     return Found(_open_perf_map(wanted, self._fatal, opened))
         return Found(None)

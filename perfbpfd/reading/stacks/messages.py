@@ -130,13 +130,24 @@ class PerfMap(NamedTuple):
     user: int | None
 
 
-Wanted = WantsMaps | WantsMappedFile | WantsDebugFiles | WantsPerfMap
+class WantsMemory(NamedTuple):
+    """The unwinder asks to read the memory of a process in which a runtime's library has code at this address."""
+
+    pid: int
+    address: int
+
+
+class Memory(NamedTuple):
+    fd: Descriptor
+
+
+Wanted = WantsMaps | WantsMappedFile | WantsDebugFiles | WantsPerfMap | WantsMemory
 
 
 class Found(NamedTuple):
     """The daemon's answer to what the unwinder wants. It is None if the daemon cannot look just now."""
 
-    what: Maps | MappedFile | DebugFiles | PerfMap | None
+    what: Maps | MappedFile | DebugFiles | PerfMap | Memory | None
 
 
 class Renamed(NamedTuple):

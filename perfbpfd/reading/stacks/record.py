@@ -1,7 +1,8 @@
 """The record in which a program sends a user's stack: this head, then a key, and then the stack.
 
-If the program has walked the stack itself, that is the checksum of its rules and then the address after each frame's
-instruction. Otherwise it is a copy of the stack's bytes.
+If the program has walked the stack itself, that is the checksum of its rules and then a word for each frame: the
+address after its instruction, and above that its size in words. Otherwise it is a copy of the stack's bytes. Either may
+be followed by the words for an interpreter's frames.
 """
 
 from __future__ import annotations
@@ -17,6 +18,14 @@ RED_ZONE = 128
 MOST_RETURNS = 8
 # The most frames that a program walks itself.
 MOST_WALKED = 128
+ADDRESS_BITS = 48
+# The most words for an interpreter's frames, a power of two.
+MOST_INTERPRETED = 512
+
+# The head of the other kind of record, which describes an interpreted function. Its time is 0.
+DESCRIPTION = Layout("description_head")
+for _name in ("time", "size", "family", "identity"):
+    DESCRIPTION.add(_name)
 
 
 def head(registers: Registers) -> Layout:
@@ -29,6 +38,8 @@ def head(registers: Registers) -> Layout:
     # The address at which a copy begins, or 0 in a kernel thread. And the bytes that the stack has in the record.
     struct.add("base")
     struct.add("size")
+    # So many words at the end of those are for an interpreter's frames.
+    struct.add("interpreted")
     # The same number in a process and in its forks, until they exec. And where its walk stopped, or 0 if it did not.
     struct.add("family")
     struct.add("stopped_at")

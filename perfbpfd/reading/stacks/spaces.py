@@ -7,23 +7,27 @@ import mmap
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
 
 from perfbpfd.base.clock import wall_clock_offset
 from perfbpfd.host import maps
 from perfbpfd.host.elf.libdw import Rule
 from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel import perf
+from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.reading.stacks import rules
 from perfbpfd.reading.stacks.code import MappedCode
 from perfbpfd.reading.stacks.files import VDSO, Files
-from perfbpfd.reading.stacks.frames import NOWHERE, packed
+from perfbpfd.reading.stacks.frames import GENERATED, NOWHERE, packed
 from perfbpfd.reading.stacks.jit import JitCode
+from perfbpfd.reading.stacks.learned import Learned
 from perfbpfd.reading.stacks.mappings import Change
-from perfbpfd.reading.stacks.messages import Maps, PackedStack, WantsMaps
-from perfbpfd.reading.stacks.rule_table import RuleTable
+from perfbpfd.reading.stacks.messages import Maps, PackedStack, WantsMaps, WantsMemory
 from perfbpfd.reading.stacks.rules import NamedRule
+from perfbpfd.reading.stacks.runtimes.base import GeneratedCode, Runtime
+from perfbpfd.reading.stacks.runtimes.known import may_generate_code
+from perfbpfd.reading.stacks.runtimes.libraries import has_tables_in_memory
 
 _IN_NO_CODE: NamedRule = (NOWHERE, *rules.compact(None))
 # The kernel's page of single steps and of the address that a return probe returns to.
@@ -43,19 +47,6 @@ def _is_generated(mapping: Mapping) -> bool:
     return mapping.path.startswith(("/memfd:", "/dev/zero")) if mapping.inode else mapping.path != VDSO
 
 
-@dataclass
-class Learned:
-    """What walks have found out about the code in one space. A child shares it until either maps something."""
-
-    # By the next address, which for a call is the return address.
-    rules: dict[int, NamedRule] = field(default_factory=dict)
-    # By what a program has sent of its own walk.
-    walks: dict[bytes, PackedStack] = field(default_factory=dict)
-    # By table and family, the addresses whose rules were put there.
-    taught: dict[tuple[RuleTable, int], set[int]] = field(default_factory=dict)
-    is_shared: bool = False
-
-
 class Space:
     """The code of one process, from its fork or exec on."""
 
@@ -67,7 +58,11 @@ class Space:
         self.learned = Learned()
         self._files = files
         self._code: dict[Mapping, MappedCode] = {}
+        # What a runtime's own tables tell of the code that it generates. Any other is `_jit`.
+        self.generated: GeneratedCode | None = None
         self._jit: JitCode | None = None
+        # That of the hit whose addresses are being named.
+        self._time = 0
         self._looked_at = 0.0
         # The latest mappings that others have replaced: when, and with their code if that had been read.
         self._replaced: list[tuple[int, Mapping, MappedCode | None]] = []
@@ -82,6 +77,8 @@ class Space:
     def forget(self) -> None:
         """Let go of all that was read."""
         self._code, self._jit, self.learned = {}, None, Learned()
+        if self.generated:
+            self.generated.forget_frames()
         self._replaced = [(when, mapping, None) for when, mapping, _ in self._replaced]
 
     def add(self, new: Mapping) -> None:
@@ -112,11 +109,43 @@ class Space:
         if mapping is None or mapping.path == _OF_UPROBES:
             return None
         if _is_generated(mapping):
-            self._jit = self._jit or JitCode(self._files, self.pids[0], self.began + wall_clock_offset() - _SLACK)
+            if self._jit is None:
+                began = self.began + wall_clock_offset() - _SLACK
+                self._jit = JitCode(self._files, self.pids[0], began, self._unnamed_code)
+                self._jit.move_to(self._time)
             return self._jit, address
+        return self._code_of(mapping), address - mapping.start + mapping.offset
+
+    def _code_of(self, mapping: Mapping) -> MappedCode:
         if mapping not in self._code:
             self._code[mapping] = self._files.code(mapping, self.pids)
-        return self._code[mapping], address - mapping.start + mapping.offset
+        return self._code[mapping]
+
+    def _runtime_of(self, mapping: Mapping) -> Runtime | None:
+        return self._files.runtimes.get(self._code_of(mapping))
+
+    def _unnamed_code(self, has_perf_map: bool) -> PackedStack:
+        """The frame for generated code without a name. The first file is nearly always the program."""
+        if self.generated:
+            return self.generated.unnamed
+        files = [each for each in self.mappings if not _is_generated(each)]
+        runtimes = map(self._runtime_of, [*(each for each in files if may_generate_code(each.path)), *files[:1]])
+        return next((each.unnamed_code(has_perf_map) for each in runtimes if each), GENERATED)
+
+    def find_generated_code(self, mapping: Mapping) -> GeneratedCode | None:
+        """Begin to follow the tables of the runtime in a library, if it has any."""
+
+        def open_memory() -> Handle | None:
+            memory = self._files.ask(WantsMemory(self.pids[0], mapping.start))
+            return Handle(memory.fd) if memory else None
+
+        if self.generated is None and has_tables_in_memory(mapping.path) and (runtime := self._runtime_of(mapping)):
+            self.generated = runtime.generated_code(mapping, open_memory)
+        return self.generated
+
+    def reading_tables(self) -> AbstractContextManager[None]:
+        """A read of a process's memory may hang, like one of a file."""
+        return self._files.reading(None)
 
     def _named_rule_in(self, code: MappedCode, offset: int) -> NamedRule:
         with self._files.reading(code.copy):
@@ -129,9 +158,14 @@ class Space:
         if located is None:
             return _IN_NO_CODE
         if len(self.learned.rules) >= _MOST_RULES:
-            self.learned.rules.clear()
-            self.learned.taught.clear()
-        self.learned.rules[address + 1] = rule = self._named_rule_in(*located)
+            self.learned.clear()
+        (code, offset), rule = located, self._named_rule_in(*located)
+        if (runtime := self._files.runtimes.get(code)) and runtime.is_interpreter:
+            self.learned.interpreter = runtime
+            self.learned.in_interpreter[address + 1] = runtime.is_evaluator(offset)
+        # The walk must come to such code without a rule, and then leave it to the runtime.
+        if not (self.generated and address in self.generated.addresses):
+            self.learned.rules[address + 1] = rule
         return rule
 
     def rule(self, address: int) -> Rule | None:
@@ -153,6 +187,7 @@ class Space:
 
     def functions_lately_at(self, address: int) -> Iterator[PackedStack]:
         """The function or the variable that is there now, and the functions that it has replaced."""
+        self.move_to(time.monotonic_ns())
         is_data = self._mapping_at(address) is None
         yield (self._variable_at(address) if is_data else None) or self.named_rule(address)[0]
         too_old = time.monotonic_ns() - _KEPT
@@ -162,7 +197,7 @@ class Space:
                 yield self._named_rule_in(code or self._files.code(mapping, self.pids), offset)[0]
         if self._jit:
             with self._files.reading(self._jit.copy):
-                replaced = [packed(Frame(name)) for when, name in self._jit.replaced_at(address) if when > too_old]
+                replaced = self._jit.functions_since(too_old, address)
             yield from replaced
 
     def has_reused_generated_code(self) -> bool:
@@ -174,8 +209,14 @@ class Space:
         return is_reused
 
     def refresh_generated_names(self, needed_at: int) -> None:
-        """Make sure that the names which the process had written by this time are known."""
+        """Make sure that the names which generated code had at this time are known."""
         if self._jit and self._jit.refresh(needed_at):
+            self.learned = Learned()
+
+    def move_to(self, when: int) -> None:
+        """Name generated code as it was at this time."""
+        self._time = when
+        if self._jit and self._jit.move_to(when):
             self.learned = Learned()
 
     def look_for(self, address: int) -> bool:
@@ -205,6 +246,8 @@ class Spaces:
         self.ended: OrderedDict[int, int] = OrderedDict()
         # What each process ran before its latest execs.
         self._earlier: dict[int, deque[Space]] = {}
+        # The spaces whose runtimes have tables of their generated code.
+        self._with_tables: set[Space] = set()
 
     def of(self, pid: int) -> Space:
         if pid not in self.by_pid:
@@ -229,7 +272,26 @@ class Spaces:
         for pid in self.by_pid.keys() - survey.lines.keys():
             self.ended.setdefault(pid, now)
         for pid, lines in survey.lines.items():
-            self.by_pid[pid] = Space(self._files, (pid,), 0, maps.parse(lines, taken_at))
+            self.by_pid[pid] = space = Space(self._files, (pid,), 0, maps.parse(lines, taken_at))
+            for mapping in space.mappings:
+                self._note_mapping(space, mapping)
+
+    def _note_mapping(self, space: Space, mapping: Mapping) -> None:
+        if space.find_generated_code(mapping):
+            self._with_tables.add(space)
+
+    def look_at_generated_code(self) -> None:
+        """Runtimes free code whether or not there are hits, and only a look before a hit can tell when."""
+        self._with_tables = {each for each in self._with_tables if self.by_pid.get(each.pids[0]) is each}
+        for space in self._with_tables:
+            assert space.generated
+            with space.reading_tables():
+                space.generated.look()
+
+    @property
+    def learned_at(self) -> int:
+        """When any runtime last had generated code that was new."""
+        return max((each.generated.learned_at for each in self._with_tables if each.generated), default=0)
 
     def apply(self, change: Change) -> None:
         pid = change.pid
@@ -238,6 +300,7 @@ class Spaces:
             return
         if change.mapping:
             self.of(pid).add(change.mapping)
+            self._note_mapping(self.of(pid), change.mapping)
         elif change.kind == perf.RECORD_FORK:
             self.by_pid[pid] = self.of(change.parent).forked(pid, change.time)
             self.ended.pop(change.parent, None)

@@ -166,6 +166,10 @@ class Unwinder:
                 run.give_ring(key, rings[key], _PAGES_FOR_MAPPINGS)
             run.ask(Survey())
             run.followed |= new
+            # A runtime's hits have sure names only from the first look at its tables on.
+            if not run.knows_processes:
+                with contextlib.suppress(TimeoutError):
+                    run.ask(Flush(), _BRIEF_PATIENCE)
 
     def _open_ring(self, run: Run, number: int, cpu: int) -> None:
         channel = self._channels[number]

@@ -209,7 +209,7 @@ def _maps(
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
         maps[MapId.STACKS.value] = bpf.MapSpec("pb_stacks", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
-        maps[MapId.RULES.value] = bpf.MapSpec("pb_steps", bpf.MAP_ARRAY, 4, rule_table.SIZE, 1, bpf.F_MMAPABLE)
+        maps[MapId.RULES.value] = bpf.MapSpec("pb_steps", bpf.MAP_ARRAY, 4, rule_table.MAP_SIZE, 1, bpf.F_MMAPABLE)
     if contents.names_cgroups:
         sizes = WORD, cgroups.NAMES_SIZE
         maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, *sizes, _MOST_CGROUPS, as_needed)

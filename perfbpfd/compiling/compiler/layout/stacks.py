@@ -11,7 +11,7 @@ from perfbpfd.reading.stacks import record
 # A stack is copied in pieces that never cross a page. The last may begin just below the most bytes.
 PIECE = 4096
 # Of the prelude's struct stack_work.
-WORK_WORDS = 7
+WORK_WORDS = 8
 # Programs may be preempted while they hold a block.
 _LEAST_BLOCKS, _BLOCKS_PER_CPU = 32, 2
 
@@ -30,8 +30,9 @@ def lay_out_user_stacks(key: RecordLayout | None, machine: str, cpus: int) -> Us
     block = Layout("stack_block")
     block.add("busy")
     block.add("work", WORK_WORDS)
+    block.add("interpreted", record.MOST_INTERPRETED)
     block.add("head", inner=record.head(CONVENTIONS[machine]))
     block.add("key", key.struct.words if key else 0)
-    block.add("bytes", (record.MOST_BYTES + PIECE) // WORD)
+    block.add("bytes", (record.MOST_BYTES + max(PIECE, WORD * record.MOST_INTERPRETED)) // WORD)
     block.align()
     return UserStacks(key, block, max(_LEAST_BLOCKS, _BLOCKS_PER_CPU * power_of_two(cpus)))

@@ -21,6 +21,7 @@ from perfbpfd.probes.decoders.string import CUT
 from perfbpfd.probes.language import cgroups
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks import record, rule_table
+from perfbpfd.reading.stacks.runtimes import in_kernel
 
 # Each may use those before it.
 _HEADERS = (
@@ -38,13 +39,14 @@ _HEADERS = (
     "skips.h",
     "cgroups.h",
     "pods.h",
-    "stacks.h",
+    "native_stacks.h",
 )
 # No key is likely to be this number, or the next.
 _CELL_SALT = 0xA5C3_96E1_7B2D_48F6
 _OF_RULE_TABLE = (
     *("INDEX_BITS", "TAG_BITS", "KIND_BITS", "SIZE_BITS", "DISTANCE_BITS"),
-    *("MULTIPLIER", "FROM_FRAME_POINTER", "OUTERMOST"),
+    *("MULTIPLIER", "FROM_FRAME_POINTER", "OUTERMOST", "IN_INTERPRETER"),
+    *("DESCRIBED_AT", "DESCRIBED_WORDS", "RUNTIMES_AT"),
 )
 
 
@@ -76,6 +78,8 @@ def _constants() -> dict[str, int]:
         "RED_ZONE": record.RED_ZONE,
         "MOST_RETURNS": record.MOST_RETURNS,
         "MOST_WALKED": record.MOST_WALKED,
+        "ADDRESS_BITS": record.ADDRESS_BITS,
+        "MOST_INTERPRETED": record.MOST_INTERPRETED,
         "STACK_PIECE": PIECE,
         "STACK_WORK_WORDS": WORK_WORDS,
         "RULE_BITS": rule_table.RULE_BITS,
@@ -99,5 +103,6 @@ def prelude() -> str:
     lines += (f"#define {name} {value:#x}" for name, value in _constants().items())
     lines.append(_suffix_test("ENDS_AS_SLICE", [cgroups.SLICE_SUFFIX]))
     lines.append(_suffix_test("ENDS_AS_UNIT", cgroups.UNIT_SUFFIXES))
-    headers = (Path(__file__).with_name(name).read_text() for name in _HEADERS)
-    return "\n".join((*lines, "", *headers))
+    lines.append(f"struct {record.DESCRIPTION.name} {{ u64 {', '.join(record.DESCRIPTION.fields)}; }};")
+    *headers, sending = (Path(__file__).with_name(name).read_text() for name in (*_HEADERS, "stacks.h"))
+    return "\n".join((*lines, "", *headers, in_kernel.header(), sending))

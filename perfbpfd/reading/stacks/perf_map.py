@@ -1,0 +1,107 @@
+"""A process's perf-PID.map: a line for each function that it has generated, with its address, its size and its name.
+
+Lines are only indexed. Names stay in the file, since a map may be huge and few of them are ever needed.
+"""
+
+from __future__ import annotations
+
+import array
+import os
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+_LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,8}) ([^\r\n]{1,1024})", re.MULTILINE)
+_LONGEST_LINE = 1100
+_PIECE = 1 << 20
+# Of a longer map only the end is read, which has the latest functions.
+MOST_BYTES = 128 << 20
+# A line is listed in each bucket of addresses that its function touches, at the first level where those are few.
+_LEVELS = (10, 18, 26)
+_MOST_BUCKETS_PER_LINE = 16
+_MOST_BUCKETS, _MOST_ENTRIES = 1 << 18, 1 << 22
+_MOST_ENTRIES_PER_BUCKET = 4096
+_WORDS_PER_ENTRY = 2
+_SIZE_BITS = 32
+# So many bytes at each end of what was read tell whether the file has been written anew.
+_COMPARED = 4096
+
+
+class Line(NamedTuple):
+    """Lines sort as they are in the file."""
+
+    position: int
+    start: int
+    end: int
+
+
+class PerfMap:
+    """The index of a file from some position on. Its methods raise OSError."""
+
+    def __init__(self, fd: int, first: int) -> None:
+        self._fd = fd
+        self._first = first
+        # The end of the last whole line.
+        self.end = first
+        self._entries = 0
+        # For each level and bucket, pairs of a function's start, and its line's position above its size.
+        self._buckets: dict[int, defaultdict[int, array.array[int]]] = {
+            level: defaultdict(lambda: array.array("Q")) for level in _LEVELS
+        }
+        self._ends = b""
+
+    def _both_ends(self) -> bytes:
+        size = min(self.end - self._first, _COMPARED)
+        return os.pread(self._fd, size, self._first) + os.pread(self._fd, size, self.end - size)
+
+    def is_rewritten(self) -> bool:
+        return self._both_ends() != self._ends
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether it can go on to a file of this size."""
+        buckets = sum(map(len, self._buckets.values()))
+        return size - self._first <= MOST_BYTES and self._entries < _MOST_ENTRIES and buckets < _MOST_BUCKETS
+
+    def read_up_to(self, size: int) -> bool:
+        """Index the whole lines before this size. False if there was no room for all."""
+        while self.end < size and self.has_room_for(size):
+            text = os.pread(self._fd, min(size - self.end, _PIECE), self.end)
+            length = text.rfind(b"\n") + 1 or len(text) // _PIECE * _PIECE
+            if not length:
+                break
+            # What begins in the middle of a line could pass for a whole one.
+            is_in_line = self.end and os.pread(self._fd, 1, self.end - 1) != b"\n"
+            self._index(text, (text.find(b"\n") + 1 or length) if is_in_line else 0, length)
+            self.end += length
+        self._ends = self._both_ends()
+        return self.has_room_for(size)
+
+    def _index(self, text: bytes, first: int, end: int) -> None:
+        position = self.end - self._first
+        for found in _LINE.finditer(text, first, end):
+            start, size = int(found[1], 16), int(found[2], 16)
+            entry = start, (position + found.start()) << _SIZE_BITS | size
+            for level in _LEVELS if size else ():
+                numbers = range(start >> level, ((start + size - 1) >> level) + 1)
+                if len(numbers) <= _MOST_BUCKETS_PER_LINE or level == _LEVELS[-1]:
+                    self._entries += len(numbers)
+                    for number in numbers:
+                        self._buckets[level][number].extend(entry)
+                    break
+
+    def lines_touching(self, start: int, end: int) -> list[Line]:
+        """Those whose functions have any of these addresses, in order. Of thousands at one place, only the latest."""
+        lines = set()
+        for level, buckets in self._buckets.items():
+            for number in range(start >> level, ((end - 1) >> level) + 1)[:_MOST_BUCKETS_PER_LINE]:
+                entries = buckets.get(number, ())[-_WORDS_PER_ENTRY * _MOST_ENTRIES_PER_BUCKET :]
+                for begins, rest in zip(entries[::2], entries[1::2], strict=True):
+                    if begins < end and start < (ends := begins + rest % (1 << _SIZE_BITS)):
+                        lines.add(Line(self._first + (rest >> _SIZE_BITS), begins, ends))
+        return sorted(lines)
+
+    def name(self, line: Line) -> str | None:
+        """None if the file has another line there by now."""
+        found = _LINE.match(os.pread(self._fd, _LONGEST_LINE, line.position))
+        is_same = found and (int(found[1], 16), int(found[2], 16)) == (line.start, line.end - line.start)
+        return found[3].decode(errors="replace") if found and is_same else None

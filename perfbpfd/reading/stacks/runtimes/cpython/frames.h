@@ -1,0 +1,239 @@
+/* Walking the frames of CPython's running thread. layouts.py describes what is read and what is sent.
+ *
+ * It needs nothing from the unwinder about the process, so it works at the first hit. The thread's state is in one of
+ * the C library's slots for thread-specific data, also while the thread does not hold the GIL. It is known by having
+ * the thread's own id, and its layout by leading to a code object whose type has the right size. */
+
+enum { MUSL_SLOT_WORDS = 32, THREAD_LOCAL_WORDS = 64, OWN_WORDS = GLIBC_SLOT_WORDS + THREAD_LOCAL_WORDS };
+enum { LOWEST_POINTER = 1 << 16, STATE_BYTES = 184, OBJECT_ROOM = 256 + 8 };
+/* Past the head of any object: a type's size and flags, and the content of bytes. And the flag for immutable types. */
+enum { TYPE_SIZE = 16, TYPE_FLAGS = 152, BYTES_CONTENT = 16, IMMUTABLE_BIT = 8 };
+enum { TEXT_PIECE = 32 };
+
+struct python_description {
+    struct description_head head;
+    u64 layout;
+    char code[PYTHON_CODE_BYTES], name[PYTHON_NAME_BYTES], file[PYTHON_FILE_BYTES];
+    char lines[PYTHON_MOST_TABLE_BYTES];
+};
+
+/* As in struct stack_work, the verifier does not follow these values. Each loop hides the pointer to them from the
+ * compiler, which would otherwise work out every member's address beforehand and run out of stack. */
+struct python_work {
+    struct python_layout is;
+    volatile u64 family, thread, stack_pointer, layout, state, cframe, frame, code, sent, undescribed, hash, word;
+    volatile u64 slots[OWN_WORDS + MUSL_SLOT_WORDS], text[12];
+    char of_state[OBJECT_ROOM], of_frame[OBJECT_ROOM], of_code[OBJECT_ROOM];
+    struct { volatile u64 code, identity; } to_describe[PYTHON_MOST_FRAMES + 1];
+    struct python_description description;
+};
+_Static_assert(sizeof(struct python_work) <= ROOM_FOR_INTERPRETERS, "a block has too little room");
+_Static_assert(2 * PYTHON_MOST_FRAMES + 2 <= MOST_INTERPRETED, "a record has too little room");
+
+/* The word at an offset in a copy of an object. */
+#define MEMBER(copy, offset) (*(volatile u64 *)((copy) + ((offset) & 255)))
+/* All ones if a flag of the layout's is set. A read of `size & mask` bytes stands in for a branch. */
+#define MASK_IF(flag) ({ u64 all_ = ~ALL_ONES_IF_ZERO(flag); OPAQUE(all_); all_; })
+#define IS_OWN_ID(offset) (at->thread - MEMBER(at->of_state, offset) <= NEAR_THREAD)
+
+/* Leave a copy of the thread's state in `of_state`, and tell whether there is one. */
+static __always_inline int find_python_state(struct python_work *at)
+{
+    read_user((void *)at->slots, 8 * GLIBC_SLOT_WORDS, at->thread + GLIBC_SLOTS);
+    read_user((void *)&at->slots[GLIBC_SLOT_WORDS], 8 * THREAD_LOCAL_WORDS, at->thread + THREAD_LOCALS);
+    read_user((void *)&at->word, 8, at->thread + MUSL_SLOTS);
+    /* Reading nothing is much quicker than failing to read. The slots then hold what an earlier hit has left. */
+    u64 count = OWN_WORDS + (MUSL_SLOT_WORDS & MASK_IF(at->word >> 16));
+
+    read_user((void *)&at->slots[OWN_WORDS], 8 * (MUSL_SLOT_WORDS & MASK_IF(at->word >> 16)), at->word);
+    at->word = count;
+#pragma nounroll
+    for (u64 turn = 0; turn < COUNT(at->slots) && turn < at->word; turn++) {
+        OPAQUE(turn);
+        OPAQUE(at);
+        at->state = *AT(at->slots, turn);
+        if (at->state >= LOWEST_POINTER && !read_user(at->of_state, STATE_BYTES, at->state) &&
+            AT_ANY_THREAD_ID(IS_OWN_ID))
+            return 1;
+    }
+    return 0;
+}
+
+static __always_inline u64 entry_mask(struct python_work *at)
+{
+    u64 mask = (s64)(at->is.least_entry_mark - 1 - (u8)MEMBER(at->of_frame, at->is.entry_mark)) >> 63;
+
+    OPAQUE(mask);
+    return mask;
+}
+
+/* The two low bits may be a tag. */
+#define CODE_OF_FRAME (MEMBER(at->of_frame, at->is.code) & ~3ULL)
+
+/* Whether the layout in `is` fits. If it does, `frame` and `cframe` are the innermost. */
+static __always_inline int fits_python_layout(struct python_work *at)
+{
+    at->cframe = MEMBER(at->of_state, at->is.cframe);
+    at->frame = MEMBER(at->of_state, at->is.frame);
+    if (read_user((void *)&at->frame, 8 & MASK_IF(at->is.is_frame_in_cframe), at->cframe + at->is.frame) ||
+        at->frame < LOWEST_POINTER || read_user(at->of_frame, at->is.frame_size & 127, at->frame))
+        return 0;
+    u64 size = at->is.frame_size & 127 & entry_mask(at) & MASK_IF(at->is.has_entry_frames);
+
+    if (read_user(at->of_frame, size, MEMBER(at->of_frame, at->is.previous)) ||
+        read_user((void *)&at->word, 8, CODE_OF_FRAME + at->is.object_size - 8) ||
+        read_user(at->of_code, TYPE_FLAGS + 8, at->word + at->is.object_size))
+        return 0;
+    return MEMBER(at->of_code, TYPE_SIZE) == at->is.code_size &&
+           (MEMBER(at->of_code, TYPE_FLAGS) >> IMMUTABLE_BIT & 1) == at->is.is_immutable;
+}
+
+static __always_inline int find_python_layout(struct python_work *at)
+{
+    struct python_layout *layouts = (void *)((char *)bpf_pseudo_fd(2, RULES_MAP) + RULE_RUNTIMES_AT);
+
+#pragma nounroll
+    for (u64 turn = 0; turn < PYTHON_LAYOUTS; turn++) {
+        OPAQUE(turn);
+        OPAQUE(at);
+        struct python_layout *layout = ELEMENT(layouts, turn, PYTHON_LAYOUTS);
+
+        if (!IS_OWN_ID(layout->thread_id))
+            continue;
+        at->layout = turn;
+        read_kernel(&at->is, sizeof(at->is), (u64)layout);
+        if (fits_python_layout(at))
+            return 1;
+    }
+    return 0;
+}
+
+#define MIX(hash, number) (((hash) ^ (hash) >> 32 ^ (number)) * RULE_MULTIPLIER)
+
+/* A new function often gets the very memory of one that was freed, so its identity includes the start and the end of
+ * its name and of its file's. The piece that ends a short text begins in the string's own head, past its count of
+ * references. The piece that begins one would have its neighbour's bytes, and is left out. */
+static __always_inline void mix_python_text(struct python_work *at, u64 string, u64 is_wanted)
+{
+    OPAQUE(at);
+    read_user((void *)at->text, 64 & is_wanted, string + at->is.object_size);
+    read_user((void *)&at->text[8], TEXT_PIECE & is_wanted, string + at->is.ascii_size + at->text[0] - TEXT_PIECE);
+    u64 start = MIX(at->text[3] + 3 * at->text[4], at->text[5] + 5 * at->text[6] + 7 * at->text[7]);
+    u64 hash = MIX(at->hash + string, start & MASK_IF(at->text[0] / (TEXT_PIECE + 8)));
+
+    hash = MIX(hash + at->text[0], at->text[8]);
+    hash = MIX(hash, at->text[9]);
+    hash = MIX(hash, at->text[10]);
+    at->hash = MIX(hash, at->text[11]);
+}
+
+/* The word for the frame in `of_frame`. Its function is put down to be described, if that has not been done. */
+static __always_inline u64 python_frame_word(struct python_work *at, u64 is_function)
+{
+    at->code = CODE_OF_FRAME;
+    read_user(at->of_code, at->is.code_size & 255 & is_function, at->code);
+    at->hash = MIX(at->family + at->code, MEMBER(at->of_code, at->is.lines));
+    at->hash = MIX(at->hash, (u32)MEMBER(at->of_code, at->is.first_line));
+    mix_python_text(at, MEMBER(at->of_code, at->is.name), is_function);
+    mix_python_text(at, MEMBER(at->of_code, at->is.file), is_function);
+    OPAQUE(at);
+
+    u64 copy = MEMBER(at->of_code, at->is.copies) + 8 + 8ULL * (u32)MEMBER(at->of_frame, at->is.copy_index);
+
+    at->word = (at->code + at->is.code_size) & MASK_IF(at->is.is_instruction_pointer);
+    read_user((void *)&at->word, 8 & is_function & MASK_IF(at->is.copies), copy);
+
+    u64 identity = (at->hash | PYTHON_FIRST_IDENTITY) >> PYTHON_INSTRUCTION_BITS;
+    typeof(at->to_describe[0]) *next = &at->to_describe[at->undescribed & PYTHON_MOST_FRAMES];
+
+    next->code = at->code;
+    next->identity = identity;
+    at->undescribed += 1 & is_function & MASK_IF(DESCRIBED(identity) ^ identity);
+    return identity << PYTHON_INSTRUCTION_BITS |
+           LOW_BITS(MEMBER(at->of_frame, at->is.instruction) - at->word, PYTHON_INSTRUCTION_BITS);
+}
+
+static __always_inline void walk_python_frames(volatile u64 *to, struct python_work *at)
+{
+    at->sent = 1;
+    at->undescribed = 0;
+#pragma nounroll
+    for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && at->frame; turn++) {
+        OPAQUE(turn);
+        OPAQUE(at);
+        if (read_user(at->of_frame, at->is.frame_size & 127, at->frame))
+            break;
+        u64 is_function = ~(entry_mask(at) & MASK_IF(at->is.has_entry_frames));
+        u64 word = python_frame_word(at, is_function);
+
+        to[at->sent & (MOST_INTERPRETED - 1)] = word;
+        at->sent += 1 & is_function;
+        to[at->sent & (MOST_INTERPRETED - 1)] =
+            (IF_ZERO(at->is.has_entry_frames, at->cframe, at->frame) - at->stack_pointer) >> 3;
+        at->sent += 1 & entry_mask(at);
+        read_user((void *)&at->cframe, 8 & entry_mask(at) & MASK_IF(at->is.previous_cframe),
+                  at->cframe + at->is.previous_cframe);
+        at->frame = MEMBER(at->of_frame, at->is.previous);
+    }
+    to[0] = at->layout | (PYTHON_IS_CUT & MASK_IF(at->frame >> 1));
+}
+
+/* Copy the start of an object of any size. The page after the one that it begins in may not exist. */
+#define COPY_OBJECT(to, from) do { \
+    u64 object_ = (from), in_page_ = STACK_PIECE - (object_ & (STACK_PIECE - 1)); \
+    in_page_ = IF_ZERO(read_user(to, sizeof(to), object_) & 15, 0, in_page_); \
+    OPAQUE(in_page_); \
+    /* There is room past `to`, which is filled afterwards. */ \
+    read_user(to, in_page_ & (STACK_PIECE - 1) & ~MASK_IF(in_page_ / sizeof(to)), object_); \
+} while (0)
+
+static __always_inline void describe_python_functions(void *ctx, struct python_work *at)
+{
+    at->description.head.time = 0;
+    at->description.head.family = at->family;
+    at->description.layout = at->layout;
+#pragma nounroll
+    for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && turn < at->undescribed; turn++) {
+        OPAQUE(turn);
+        OPAQUE(at);
+        struct python_description *its = &at->description;
+        typeof(at->to_describe[0]) *next = AT(at->to_describe, turn);
+
+        read_user(its->code, at->is.code_size & 255, next->code);
+        COPY_OBJECT(its->name, MEMBER(its->code, at->is.name));
+        COPY_OBJECT(its->file, MEMBER(its->code, at->is.file));
+        read_user((void *)&at->word, 8, MEMBER(its->code, at->is.lines) + at->is.object_size);
+        /* A table that is too long is left out. */
+        at->word &= ~MASK_IF(at->word / PYTHON_MOST_TABLE_BYTES);
+        u64 lines = MEMBER(its->code, at->is.lines) + at->is.object_size + BYTES_CONTENT;
+        u64 has_failed = read_user(its->lines, at->word & (PYTHON_MOST_TABLE_BYTES - 1), lines) & 15;
+
+        its->head.identity = next->identity;
+        its->head.size = (sizeof(*its) - sizeof(its->lines) + (at->word & ~MASK_IF(has_failed)));
+        u64 size = ONCE(its->head.size);
+
+        /* With the ring's own head, a record then ends in the middle of a word, as all others do. */
+        size = (size + 7) & ~7ULL;
+        AT_MOST(size, sizeof(*its));
+        has_failed = (u64)ring_output(ctx, MAP(STACKS_MAP), THIS_CPU, its, size) >> 63;
+        DESCRIBED(next->identity) = next->identity & ~MASK_IF(has_failed);
+    }
+}
+
+/* Write the words for the thread's frames, and give their number. `room` is of ROOM_FOR_INTERPRETERS bytes. */
+static __always_inline u64 interpreted_frames(void *ctx, volatile u64 *to, void *room, u64 family, u64 thread,
+                                              u64 stack_pointer)
+{
+    struct python_work *at = room;
+
+    OPAQUE(at);
+    at->family = family;
+    at->thread = thread;
+    at->stack_pointer = stack_pointer;
+    at->sent = 0;
+    if (find_python_state(at) && find_python_layout(at)) {
+        walk_python_frames(to, at);
+        describe_python_functions(ctx, at);
+    }
+    return at->sent;
+}

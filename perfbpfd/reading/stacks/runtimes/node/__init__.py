@@ -1,0 +1,1 @@
+"""Node, whose code has frame pointers and gets its names from a perf map."""
