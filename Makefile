@@ -138,7 +138,7 @@ $(BIN)/pip:
 	@touch $@ .venv/installed-run
 
 .venv/installed-bench: | $(BIN)/pip
-	$(BIN)/pip install --quiet matplotlib
+	$(BIN)/pip install --quiet matplotlib flask gunicorn py-spy
 	@touch $@
 
 .venv/installed-coverage: | $(BIN)/pip

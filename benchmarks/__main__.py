@@ -29,6 +29,7 @@ MEASUREMENTS = (
     "events",
     "stacks",
     "real_stacks",
+    "runtimes",
     "scrape",
     "journal",
     "startup",

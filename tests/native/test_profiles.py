@@ -85,7 +85,7 @@ def test_two_paths_have_their_weights_after_the_program_has_exited(watch, paths)
 
 
 def test_signals_threads_wide_frames_and_stacks_that_are_too_deep(watch, paths):
-    steps = "wide", 40000, "signalled", 7, "threaded", 11, "wide", 20000, "deep", 3, "deep", 300
+    steps = "wide", 52000, "signalled", 7, "threaded", 11, "wide", 20000, "deep", 3, "deep", 300
     daemon, process = watch("hits: {uprobe: PROGRAM:leaf, profile: user, HERE}", paths, *steps)
     process.run()
     assert among(folded(daemon, "hits"), *OWN) == {

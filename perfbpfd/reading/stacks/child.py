@@ -91,7 +91,6 @@ class _Unwinder:
 
     def _unwind(self, samples: list[_Sample]) -> None:
         spaces, counted = self.spaces, self._counted
-        spaces.look_at_generated_code()
         for pid in {words[PID] for _, _, _, words in samples}:
             spaces.of(pid).refresh_generated_names(_time_of(samples[-1]))
             spaces.note_alive(pid)

@@ -10,8 +10,8 @@ from __future__ import annotations
 from perfbpfd.kernel.registers import Registers
 from perfbpfd.probes.language.layout import WORD, Layout
 
-# The most bytes of a stack that are copied, a power of two.
-MOST_BYTES = 32 << 10
+# The most bytes of a stack that are copied. A whole record must stay below 64 KiB.
+MOST_BYTES = 48 << 10
 # The copy begins this far below the stack pointer, where a function that calls nothing may keep registers.
 RED_ZONE = 128
 # For so many calls under a return probe, the record has the return address that the kernel has replaced.

@@ -212,6 +212,17 @@ class Space:
         """Make sure that the names which generated code had at this time are known."""
         if self._jit and self._jit.refresh(needed_at):
             self.learned = Learned()
+        if self.generated and not self.generated.addresses:
+            self.look_at_generated_code()
+
+    def look_at_generated_code(self) -> None:
+        """Until a runtime has started, its code was taken for any other."""
+        assert self.generated
+        before = self.generated.addresses
+        with self.reading_tables():
+            self.generated.look()
+        if self.generated.addresses != before:
+            self._jit, self.learned = None, Learned()
 
     def move_to(self, when: int) -> None:
         """Name generated code as it was at this time."""
@@ -284,9 +295,7 @@ class Spaces:
         """Runtimes free code whether or not there are hits, and only a look before a hit can tell when."""
         self._with_tables = {each for each in self._with_tables if self.by_pid.get(each.pids[0]) is each}
         for space in self._with_tables:
-            assert space.generated
-            with space.reading_tables():
-                space.generated.look()
+            space.look_at_generated_code()
 
     @property
     def learned_at(self) -> int:

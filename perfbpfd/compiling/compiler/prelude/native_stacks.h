@@ -37,7 +37,10 @@ static __always_inline void copy_stack(char *to, struct stack_work *work, u64 ba
 #pragma nounroll
     for (int turn = 0; turn <= MOST_STACK_BYTES / STACK_PIECE && work->done < work->wanted; turn++) {
         u64 from = base + work->done, piece = STACK_PIECE - (from & (STACK_PIECE - 1));
-        u64 has_failed = (u64)read_user(to + (work->done & (MOST_STACK_BYTES - 1)), piece, from) >> 63;
+        u64 done = work->done;
+
+        AT_MOST(done, MOST_STACK_BYTES);
+        u64 has_failed = (u64)read_user(to + done, piece, from) >> 63;
 
         OPAQUE(has_failed);
         work->done += piece;

@@ -5,6 +5,7 @@ No table tells that. The instructions around the address leave few possibilities
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 
@@ -16,6 +17,7 @@ from perfbpfd.reading.stacks.sample import Place, StackCopy
 Guess = Callable[[], Place]
 
 _ALIGNMENT = 16
+_SAVED_REGISTERS = range(5)
 _LARGEST_STUB_FRAME = 4096
 _COPY_STACK_POINTER = rb"\x48(?:\x8b\xec|\x89\xe5)"
 # With only the frame pointer pushed: its pop, its `mov rbp, rsp`, or the `sub rsp` that makes the rest of the frame.
@@ -60,6 +62,12 @@ def of_compiled_method(stack: StackCopy, place: Place, blob: Blob, code: bytes) 
         yield lambda: above_frame(stack, top + blob.frame_size)
 
 
+def _of_subtype_check(stack: StackCopy, place: Place, saved: int) -> Place:
+    """That stub pushes some registers, and its caller has pushed two arguments."""
+    caller = _without_frame_pointer(stack, place, WORD * (saved + 1))
+    return caller._replace(stack_pointer=caller.stack_pointer + 2 * WORD)
+
+
 def of_stub(stack: StackCopy, place: Place, blob: Blob, code: bytes, is_in_interpreted: bool) -> Iterator[Guess]:
     """A stub has no frame, one with a frame pointer, or one of a known size. An adapter moves the return address."""
     top, frame_pointer = place.stack_pointer, place.frame_pointer
@@ -69,11 +77,16 @@ def of_stub(stack: StackCopy, place: Place, blob: Blob, code: bytes, is_in_inter
         if "adapters" in blob.name:
             yield lambda: Place(stack.word(top), stack.register("r13"), frame_pointer)
             yield lambda: Place(stack.register("ax"), stack.register("r13"), frame_pointer)
+        if "slow_subtype_check" in blob.name:
+            yield from (functools.partial(_of_subtype_check, stack, place, saved) for saved in _SAVED_REGISTERS)
+            return
         yield lambda: _without_frame_pointer(stack, place)
     if blob.frame_size > 0:
         yield lambda: above_frame(stack, top + blob.frame_size)
     if 0 <= frame_pointer - top < _LARGEST_STUB_FRAME and not is_in_interpreted:
         yield lambda: above_frame(stack, frame_pointer + 2 * WORD)
+        # The barrier at a method's entry pushes a word before it makes its frame.
+        yield lambda: above_frame(stack, frame_pointer + 3 * WORD)._replace(frame_pointer=stack.word(frame_pointer))
 
 
 def is_before_frame(before: bytes, is_entry: bool) -> bool:

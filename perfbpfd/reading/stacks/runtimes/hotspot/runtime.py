@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,8 +26,7 @@ _EXPORTED = "gHotSpotVM"
 _HAS_ENDED = "the process ended before its code was read"
 _NOT_UNDERSTOOD = "the code at the hit was not understood"
 _WAS_REPLACED = "the code may have been replaced since the hit"
-# A JVM that has yet to start is looked at again after a tenth of the time that it has had so far.
-_SHARE_OF_WAIT = 10
+_LATE_IN_TABLE = "Abstract_VM_Version::_vm_major_version"
 # The JVM loads this class once it has generated its interpreter, and before it runs any Java.
 _FIRST_CLASS = re.compile(r"\bObject_klass_knum")
 
@@ -44,37 +42,41 @@ class _Started(NamedTuple):
 class Jvm(GeneratedCode):
     """One process. If its tables cannot be used, its code is like any other that is generated."""
 
-    def __init__(self, memory: Handle | None, variables: dict[str, int]) -> None:
+    def __init__(self, memory: Handle | None, variables: dict[str, int], library: range) -> None:
         self._memory = Memory(memory) if memory else None
+        self._library = library
         self._variables = variables
         self._started: _Started | None = None
         self._reason = "" if memory else "the process had ended, or its memory is closed to the daemon"
         if MACHINE != "x86_64":
             self._memory, self._reason = None, f"on {MACHINE}, names need -XX:+PreserveFramePointer and a perf map"
-        self._found_at = self._next_try = time.monotonic_ns()
+        # The address of the pointer to that class, once it is known.
+        self._first_class = 0
 
     @property
     def unnamed(self) -> PackedStack:
         return note("java", self._reason) if self._reason else GENERATED
 
     def _start(self, memory: Memory) -> None:
-        """Raises KeyError if its tables are not as they should be."""
-        structs = Structs(memory, self._variables)
-        first_class = next(filter(_FIRST_CLASS.search, structs.fields()), None)
-        # The tables themselves are filled in while the library is loaded.
-        if first_class is None or not structs.read(first_class):
+        """Begin to read it, if it has got far enough. Raises KeyError if its tables are not as they should be."""
+        if not self._first_class:
+            # The tables themselves are filled in while the library is loaded.
+            structs = Structs(memory, self._variables)
+            if not structs.has(_LATE_IN_TABLE):
+                return
+            self._first_class = structs.place(next(filter(_FIRST_CLASS.search, structs.fields()), ""))
+        if not memory.number(self._first_class):
             return
+        structs = Structs(memory, self._variables)
         if not structs.has("CodeCache::_heaps") or structs.version not in _VERSIONS:
             raise KeyError
         freeing = Freeing(structs, self._variables)
         cache = CodeCache(structs, freeing)
-        self._started, self.addresses = _Started(freeing, cache, Walker(structs, cache)), cache.addresses
+        self._started, self.addresses = _Started(freeing, cache, Walker(structs, cache, self._library)), cache.addresses
 
     def look(self) -> None:
-        now = time.monotonic_ns()
         try:
-            if self._memory and not self._started and now >= self._next_try:
-                self._next_try = now + (now - self._found_at) // _SHARE_OF_WAIT
+            if self._memory and not self._started:
                 self._start(self._memory)
             if self._started and self._started.freeing.has_freed():
                 self._started.cache.forget()
@@ -121,7 +123,8 @@ class HotSpot(Runtime):
 
     def generated_code(self, mapping: Mapping, open_memory: Callable[[], Handle | None]) -> Jvm:
         origin = mapping.start - mapping.offset
-        return Jvm(open_memory(), {name: origin + distance for name, distance in self._variables.items()})
+        variables = {name: origin + distance for name, distance in self._variables.items()}
+        return Jvm(open_memory(), variables, range(mapping.start, mapping.end))
 
 
 def recognise(image: Image, symbols: Symbols) -> HotSpot | None:

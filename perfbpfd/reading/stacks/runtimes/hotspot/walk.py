@@ -37,8 +37,9 @@ class InDoubt(Exception):
 class Walker:
     """Making one raises Unreadable or KeyError. A walk raises Ended or InDoubt."""
 
-    def __init__(self, structs: Structs, cache: CodeCache) -> None:
-        self._memory, self._cache = structs.memory, cache
+    def __init__(self, structs: Structs, cache: CodeCache, library: range) -> None:
+        """`library` are the addresses of the JVM's own code."""
+        self._memory, self._cache, self._library = structs.memory, cache, library
         self._interpreter = Interpreter(structs)
         self._from_native = structs.read("StubRoutines::_call_stub_return_address")
 
@@ -87,10 +88,10 @@ class Walker:
     def _is_return_address(self, address: int) -> bool:
         if address in self._interpreter.addresses or address == self._from_native:
             return True
-        if address not in self._cache.addresses:
-            return False
-        site = self._cache.site(address)
-        return site.is_described or leaves.ends_in_call(self._memory.read(address - _CODE_BYTES, _CODE_BYTES))
+        if address in self._cache.addresses and self._cache.site(address).is_described:
+            return True
+        is_code = address in self._cache.addresses or address in self._library
+        return is_code and leaves.ends_in_call(self._memory.read(address - _CODE_BYTES, _CODE_BYTES))
 
     def _first_that_leads_on(
         self, stack: StackCopy, own: PackedStack, guesses: Iterable[leaves.Guess], depth: int, has_called_java: bool
@@ -102,6 +103,8 @@ class Walker:
                 caller = guess()
                 if not self._is_return_address(caller.address):
                     continue
+                if caller.address in self._library and not has_called_java:
+                    return Stretch(own, caller)
                 above = self._of_callers(stack, caller) if has_called_java else self._walk(stack, caller, depth + 1)
             except (Unreadable, LookupError):
                 continue
