@@ -58,7 +58,7 @@ def of_python(engine, process):
 
 
 def compile_java(folder):
-    subprocess.run(["javac", "--release", "11", "-d", folder, FOLDER / "Tracebacks.java"], check=True, timeout=PATIENCE)
+    subprocess.run(["javac", "--release", "11", "-d", folder, *FOLDER.glob("*.java")], check=True, timeout=PATIENCE)
 
 
 def of_java(engine, process):

@@ -40,9 +40,10 @@ class Freeing:
         self._memory = structs.memory
         self._counts = _counts(structs, variables)
         # Nothing has been freed between these two times.
-        self._steady_since = self.looked_at = 0
-        # By address: what was there, and since when.
+        self.steady_since = self.looked_at = 0
+        # By address: what was there, and since when. What was read after the latest look may be of a later time.
         self._seen: dict[int, tuple[Hashable, int]] = {}
+        self._unconfirmed: dict[int, tuple[Hashable, int]] = {}
 
     def has_freed(self) -> bool:
         """Since the last call. If so, all that was read must be read again."""
@@ -50,13 +51,17 @@ class Freeing:
         self._counts = {place: self._memory.number(*place) for place in before}
         self.looked_at = began
         if self._counts != before:
-            self._steady_since = time.monotonic_ns()
+            self.steady_since = time.monotonic_ns()
+        elif len(self._seen) < _MOST_REMEMBERED:
+            self._seen.update(self._unconfirmed)
+        else:
+            self._seen = dict(self._unconfirmed)
+        self._unconfirmed.clear()
         return self._counts != before
 
     def holds_since(self, address: int, identity: Hashable) -> int:
-        """The time since which an address is known to have had what was just read there."""
-        if address not in self._seen or self._seen[address][0] != identity:
-            if len(self._seen) >= _MOST_REMEMBERED:
-                self._seen.clear()
-            self._seen[address] = identity, self._steady_since
-        return self._seen[address][1]
+        """The time since which an address has had what was just read there, if the next look finds nothing freed."""
+        known, since = self._seen.get(address, (None, 0))
+        if known != identity:
+            self._unconfirmed[address] = _, since = identity, self.steady_since
+        return since

@@ -98,13 +98,15 @@ class Jvm(GeneratedCode):
         reason = _WAS_REPLACED
         try:
             for _ in range(2):
-                if freeing.looked_at < stack.time and freeing.has_freed():
+                if freeing.looked_at < max(stack.time, cache.read_at) and freeing.has_freed():
                     cache.forget()
                 stretch = Stretch(note("java", _NOT_UNDERSTOOD), None)
                 with contextlib.suppress(IndexError, Unreadable):
                     stretch = walker.walk(stack, place)
                 self.learned_at = cache.learned_at
                 if cache.read_at < freeing.looked_at or not freeing.has_freed():
+                    if stretch.caller is None and stack.time < freeing.steady_since:
+                        return Stretch(stretch.functions + note("java", _WAS_REPLACED), None)
                     return stretch
                 cache.forget()
         except InDoubt:
