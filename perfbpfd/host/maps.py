@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from perfbpfd.host.reading import read_if_allowed
+from perfbpfd.host.reading import link_target, names_in, read_if_allowed
 
 # What the kernel adds to the path of a file that has lost its name.
 DELETED = " (deleted)"
 _CODE_LINE = re.compile(rb"^\w+-\w+ ..x. .*", re.MULTILINE)
 # Code in memory that no named file is behind. Huge pages and memfds show as deleted files.
 _ANONYMOUS_CODE = re.compile(rb"^\w+-\w+ ..x. \w+ \S+ (?:0 *(?:\[anon.*)?|.* \(deleted\))$", re.MULTILINE)
+_MOST_THREADS_TRIED = 4
 _END_OF_ANY_FILE = 1 << 63
 _FIELDS = re.compile(rb"^(\w+)-(\w+) .... (\w+) (\w+):(\w+) (\d+) *(.*)", re.MULTILINE)
 
@@ -35,6 +38,10 @@ class Mapping(NamedTuple):
     def has_device_of(self, status: os.stat_result) -> bool:
         return (os.major(status.st_dev), os.minor(status.st_dev)) == self.device
 
+    @property
+    def is_memfd(self) -> bool:
+        return self.path.startswith("/memfd:")
+
     def link_in(self, pid: int) -> str:
         """The link to its file, which works even if that has been deleted."""
         return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
@@ -50,9 +57,29 @@ def code_in(lines: bytes) -> list[bytes]:
     return _CODE_LINE.findall(lines)
 
 
+def living_thread(pid: int) -> int:
+    """A thread through which /proc shows a process's memory and root. The first shows neither once it has ended."""
+    if link_target(f"/proc/{pid}/root"):
+        return pid
+    threads = map(int, names_in(f"/proc/{pid}/task")[:_MOST_THREADS_TRIED])
+    return next((each for each in threads if link_target(f"/proc/{each}/root")), pid)
+
+
 def code_lines(pid: int) -> list[bytes]:
     """The lines of a process's executable mappings."""
-    return code_in(read(pid))
+    return code_in(read(pid) or read(living_thread(pid)))
+
+
+def identity_when_mapped(fd: int) -> tuple[tuple[int, int], int]:
+    """The device and the inode that a mapping of an open file shows. Raises OSError or ValueError.
+
+    On Linux 6.1 they may be those of the file beneath an overlay, which `stat` hides.
+    """
+    with mmap.mmap(fd, 1, access=mmap.ACCESS_COPY) as page:
+        address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        lines = read_if_allowed(Path("/proc/self/maps")) or b""
+    [own] = parse(b"".join(re.findall(rb"^0*%x-.*" % address, lines, re.MULTILINE)))
+    return own.device, own.inode
 
 
 def code_with_own_pages(pid: int) -> set[int]:

@@ -23,7 +23,7 @@ from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf.fatal_files import FatalFiles
 from perfbpfd.host.elf.handover import OpenFile, WantsDebugFiles, open_debug_files, open_if_binary
 from perfbpfd.host.maps import Mapping
-from perfbpfd.host.reading import read_if_allowed, status_of
+from perfbpfd.host.reading import link_target, names_in, read_if_allowed, status_of
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.reading.stacks.messages import (
     Found,
@@ -38,6 +38,8 @@ from perfbpfd.reading.stacks.messages import (
 
 # In seconds: for one lookup, and for the mappings of all processes.
 _PATIENCE, _SURVEY_PATIENCE = 10, 60
+_MOST_DESCRIPTORS = 256
+_MAJOR_OF_VIRTUAL_DEVICES = 0
 
 log = logging.getLogger(__name__)
 
@@ -50,23 +52,46 @@ def _other_roots(second: int) -> list[str]:
 
 def _ways_to_open(mapping: Mapping, pids: tuple[int, ...]) -> Iterator[str]:
     """`pids` are the process and its ancestors. One of those, or some other process, may share its root."""
-    pid, *ancestors = pids
     # This way stays open if the process ends meanwhile.
     if (status := status_of(mapping.path)) and mapping.has_device_of(status):
         yield mapping.path
-    yield binaries.inside(f"/proc/{pid}/root", mapping.path)
-    yield mapping.link_in(pid)
-    yield mapping.path
-    yield from (binaries.inside(f"/proc/{each}/root", mapping.path) for each in ancestors)
+    for position, thread in enumerate(map(maps.living_thread, pids)):
+        yield binaries.inside(f"/proc/{thread}/root", mapping.path)
+        if position == 0:
+            yield from (mapping.link_in(thread), mapping.path)
     yield from (binaries.inside(root, mapping.path) for root in _other_roots(int(time.monotonic())))
 
 
+def _ways_to_memfd(mapping: Mapping, pids: tuple[int, ...]) -> Iterator[str]:
+    """A memfd has no path. A process that runs it or holds it open leads to it, and that may be an ancestor."""
+    for thread in map(maps.living_thread, pids):
+        yield from (mapping.link_in(thread), f"/proc/{thread}/exe")
+        descriptors = (f"/proc/{thread}/fd/{name}" for name in names_in(f"/proc/{thread}/fd")[:_MOST_DESCRIPTORS])
+        yield from (each for each in descriptors if link_target(each) == mapping.path + maps.DELETED)
+
+
+def _is_behind(mapping: Mapping, path: str, status: os.stat_result) -> bool:
+    """Whether a path leads to the inode of a mapping. An overlay gives its files another device, so that is no guide.
+
+    It may give another number too, after a copy-up or with `xino`. Only a mapping of the file then tells.
+    """
+    if status.st_ino == mapping.inode:
+        return True
+    if os.major(status.st_dev) != _MAJOR_OF_VIRTUAL_DEVICES or mapping.is_memfd:
+        return False
+    with contextlib.suppress(OSError, ValueError), contextlib.ExitStack() as opened:
+        for copy in binaries.distinct((), [path]):
+            if file := open_if_binary(copy, opened):
+                return maps.identity_when_mapped(file.fd) == (mapping.device, mapping.inode)
+    return False
+
+
 def _open_mapped_file(wanted: WantsMappedFile, fatal: FatalFiles, opened: contextlib.ExitStack) -> MappedFile:
-    """An overlay gives its files another device, so that is no guide. A file written since is another file."""
+    """A file that has been written since is another file."""
     mapping, is_gone = wanted.mapping, True
-    for path in _ways_to_open(mapping, wanted.pids):
+    for path in (_ways_to_memfd if mapping.is_memfd else _ways_to_open)(mapping, wanted.pids):
         status = status_of(path)
-        if status is None or status.st_ino != mapping.inode:
+        if status is None or not _is_behind(mapping, path, status):
             continue
         if min(status.st_mtime_ns, status.st_ctime_ns) > mapping.time + wall_clock_offset():
             is_gone = False
@@ -82,7 +107,8 @@ def _open_perf_map(wanted: WantsPerfMap, fatal: FatalFiles, opened: contextlib.E
     pid, began = wanted
     process = read_if_allowed(Path(f"/proc/{pid}/status")) or b""
     inner_pid, user = re.search(rb"^NSpid:.*\t(\d+)$", process, re.M), re.search(rb"^Uid:\t\d+\t(\d+)", process, re.M)
-    own_path = f"{binaries.inside(f'/proc/{pid}/root', '/tmp')}/perf-{int(inner_pid[1]) if inner_pid else pid}.map"
+    root = f"/proc/{maps.living_thread(pid)}/root"
+    own_path = f"{binaries.inside(root, '/tmp')}/perf-{int(inner_pid[1]) if inner_pid else pid}.map"
     file = None
     for path in (own_path, f"/tmp/perf-{pid}.map", f"{binaries.HOST_ROOT}/tmp/perf-{pid}.map"):
         with contextlib.suppress(OSError), Handle(os.open(path, os.O_PATH | os.O_NOFOLLOW)) as place:
