@@ -17,6 +17,7 @@ from perfbpfd.kernel.elf_structs import SegmentHeader
 
 # The sections of the stubs through which a file calls functions of other files.
 STUBS = (".plt", ".plt.sec", ".plt.got", ".iplt")
+_SHF_EXECINSTR = 4
 # Offset, then type and symbol, then addend.
 _RELOCATION = struct.Struct("<QIIq")
 # For each machine, the type of relocation that only adds the address at which the file was loaded.
@@ -80,6 +81,11 @@ class Image:
         """The addresses of a section that the file has."""
         header = self.sections[section_name].header
         return range(header.sh_addr, header.sh_addr + header.sh_size)
+
+    @property
+    def code_sections(self) -> dict[str, range]:
+        """The addresses of each section that has code, by its name."""
+        return {name: self.span(name) for name, each in self.sections.items() if each.header.sh_flags & _SHF_EXECINSTR}
 
     def is_in(self, address: int, *section_names: str) -> bool:
         return any(address in self.span(name) for name in section_names if name in self.sections)
