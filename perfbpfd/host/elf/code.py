@@ -33,7 +33,6 @@ _LONGEST_EXCLUSIVE_SEQUENCE = 64
 _EXCLUSIVE_ACCESS = re.compile(r"(ld|st)[al]?x[rp][bh]?")
 # The rule for the caller's stack pointer where a function has no frame: DW_OP_bregx, the register, and a distance.
 _WITHOUT_FRAME = {"x86_64": ((0x92, 7, 8),), "aarch64": ((0x92, 31, 0),)}
-_MAKES_FRAME = re.compile(r"sp,.*|.*\[sp.*!")
 # The choice of an indirect function of the same file, which has no name left. Those are routines such as memcpy.
 CHOSEN_ROUTINE = ElfSymbol("", 0, 0, STT_GNU_IFUNC, is_defined=False)
 
@@ -158,10 +157,6 @@ class Disassembly:
         used = self.machine.registers_used(self._image.read(address, LONGEST_INSTRUCTION))
         return used[0] if used else set()
 
-    def makes_frame(self, address: int) -> bool:
-        """Whether the arm64 function at an address ever moves the stack pointer down."""
-        return any(_MAKES_FRAME.fullmatch(each.operands) for each in self._decode(*self._extent(address)))
-
     def after_stack_check(self, address: int) -> int:
         """Where a Go function goes on once its stack is large enough. If the stack must grow, it begins again."""
         is_checking = False
@@ -206,7 +201,7 @@ class Disassembly:
 
     @cached_property
     def _rules(self) -> Rules:
-        return Rules(ElfFile(os.dup(self._image.file.fd)))
+        return Rules.of_eh_frame(ElfFile(os.dup(self._image.file.fd)))
 
     def rule_at(self, address: int) -> Rule | None:
         """The rule for unwinding at an address, without its registers."""

@@ -25,6 +25,7 @@ _OPERATIONS = [POINTER(POINTER(Operation)), POINTER(c_size_t)]
 # Each function's result and arguments.
 _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "dwarf_getcfi_elf": (c_void_p, [c_void_p]),
+    "dwarf_getcfi": (c_void_p, [c_void_p]),
     "dwarf_cfi_end": (c_int, [c_void_p]),
     "dwarf_cfi_addrframe": (c_int, [c_void_p, c_uint64, POINTER(c_void_p)]),
     "dwarf_frame_info": (c_int, [c_void_p, POINTER(c_uint64), POINTER(c_uint64), POINTER(c_bool)]),
@@ -61,20 +62,27 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def _end(table: int, file: ElfFile) -> None:
+def _end(table: int | None, file: ElfFile) -> None:
     """The file is an argument so that it lives until now."""
     library().dwarf_cfi_end(table)
 
 
 class Rules:
-    """The rules in a file's .eh_frame. They are read at once, and the file is then closed."""
+    """A table of rules, in memory."""
 
-    def __init__(self, file: ElfFile) -> None:
-        self._table = library().dwarf_getcfi_elf(file.handle)
-        file.close_descriptor()
-        weakref.finalize(self, _end, self._table, file)
+    def __init__(self, table: int | None, owner: object) -> None:
+        """`table` is libdw's, and lives as long as `owner`."""
+        self._table, self._owner = table, owner
         self._room = (Operation * _SIMPLE_RULE)()
         self._operations, self._count = POINTER(Operation)(), c_size_t()
+
+    @classmethod
+    def of_eh_frame(cls, file: ElfFile) -> Rules:
+        """They are read at once, and the file is then closed."""
+        rules = cls(library().dwarf_getcfi_elf(file.handle), file)
+        file.close_descriptor()
+        weakref.finalize(rules, _end, rules._table, file)
+        return rules
 
     def _expression(self, function: Any, *arguments: object) -> Expression | None:
         """What a function of libdw's gives, or None for a value that is not defined. Raises ValueError."""

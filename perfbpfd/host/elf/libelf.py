@@ -16,6 +16,7 @@ from perfbpfd.kernel.libraries import declare, load_library
 
 _EV_CURRENT = _ELF_C_READ = 1
 _ELF_C_FDDONE = 6
+_SHT_NOBITS = 8
 # The magic, then ELFCLASS64 and ELFDATA2LSB.
 _64_BIT_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
 
@@ -95,6 +96,10 @@ class ElfFile:
         """Keep only what has been read."""
         libelf().elf_cntl(self.handle, _ELF_C_FDDONE)
         self._close()
+
+    def hide(self, section: int) -> None:
+        """Make a section seem empty to another library that is given `handle`. The file itself does not change."""
+        _pointer("elf64_getshdr", _pointer("elf_getscn", self.handle, section)).contents.sh_type = _SHT_NOBITS
 
     def header(self) -> FileHeader:
         return FileHeader.from_buffer_copy(_pointer("elf64_getehdr", self.handle).contents)

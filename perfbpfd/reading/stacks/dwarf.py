@@ -12,6 +12,8 @@ from perfbpfd.host.elf.libdw import Expression
 # The codes of operations, as DW_OP_NAME.
 DEREF, DUP, DROP, PLUS_UCONST, LIT0, REG0, BREG0 = 0x06, 0x12, 0x13, 0x23, 0x30, 0x50, 0x70
 REGX, BREGX, CALL_FRAME_CFA, STACK_VALUE = 0x90, 0x92, 0x9C, 0x9F
+# Where a register is that cannot be restored: in one that no machine has.
+LOST: Expression = ((REGX, U64, 0),)
 _CONSTANTS = range(0x08, 0x12)
 # There are so many each of LIT, REG and BREG.
 _NUMBERED = 32

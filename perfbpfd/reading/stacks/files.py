@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import mmap
 import os
 import sys
@@ -16,12 +15,12 @@ from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.heap import release_memory
 from perfbpfd.host.binaries import Copy
 from perfbpfd.host.elf import limits
-from perfbpfd.host.elf.debug_files import separate_debug_file, stripped_symbols
 from perfbpfd.host.elf.handover import OpenFile
 from perfbpfd.host.elf.image import Image
 from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.reading.stacks.code import ElfCode, MappedCode
+from perfbpfd.reading.stacks.debug_info import symbols_and_debug_info
 from perfbpfd.reading.stacks.messages import NOTE_BYTES, MappedFile, Wanted, WantsMappedFile
 
 VDSO = "[vdso]"
@@ -58,7 +57,7 @@ class Files:
     def code(self, mapping: Mapping, pids: tuple[int, ...]) -> MappedCode:
         """The code behind a mapping. `pids` are its process and the ancestors of that."""
         if mapping.path == VDSO:
-            self._vdso = self._vdso or ElfCode(VDSO, Image.of_bytes(self._vdso_content), None)
+            self._vdso = self._vdso or ElfCode(VDSO, Image.of_bytes(self._vdso_content))
             return self._vdso if mapping.start >> 32 else MappedCode(VDSO)
         inode, asked_at = (mapping.device, mapping.inode, mapping.path), time.monotonic_ns()
         last = self._by_inode.get(inode)
@@ -81,8 +80,8 @@ class Files:
         image = Image(os.dup(file.fd))
         if image.machine != MACHINE:
             return None
-        separate = functools.partial(separate_debug_file, image, file.copy, self.ask)
-        return ElfCode(path, image, stripped_symbols(image, separate))
+        symbols, debug_info = symbols_and_debug_info(image, file.copy, self.ask)
+        return ElfCode(path, image, symbols, debug_info)
 
     def _read(self, file: OpenFile, path: str) -> MappedCode:
         code = MappedCode(path)

@@ -122,6 +122,10 @@ class Space:
         with self._files.reading(code.copy):
             return code.named_rule(offset)
 
+    def _function_in(self, code: MappedCode, offset: int) -> PackedStack:
+        with self._files.reading(code.copy):
+            return code.function_at(offset)
+
     def named_rule(self, address: int) -> NamedRule:
         if known := self.learned.rules.get(address + 1):
             return known
@@ -154,12 +158,13 @@ class Space:
     def functions_lately_at(self, address: int) -> Iterator[PackedStack]:
         """The function or the variable that is there now, and the functions that it has replaced."""
         is_data = self._mapping_at(address) is None
-        yield (self._variable_at(address) if is_data else None) or self.named_rule(address)[0]
+        located = self._locate(address)
+        yield self._function_in(*located) if located else (is_data and self._variable_at(address)) or NOWHERE
         too_old = time.monotonic_ns() - _KEPT
         for when, mapping, code in self._replaced:
             if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):
                 offset = address - mapping.start + mapping.offset
-                yield self._named_rule_in(code or self._files.code(mapping, self.pids), offset)[0]
+                yield self._function_in(code or self._files.code(mapping, self.pids), offset)
         if self._jit:
             with self._files.reading(self._jit.copy):
                 replaced = [packed(Frame(name)) for when, name in self._jit.replaced_at(address) if when > too_old]

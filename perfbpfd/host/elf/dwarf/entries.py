@@ -22,6 +22,7 @@ class Tag(enum.IntEnum):
     CLASS = 0x02
     ENUM = 0x04
     PARAMETER = 0x05
+    BLOCK = 0x0B
     MEMBER = 0x0D
     POINTER = 0x0F
     REFERENCE = 0x10
@@ -54,6 +55,7 @@ class At(enum.IntEnum):
     BYTE_SIZE = 0x0B
     BIT_OFFSET = 0x0C
     BIT_SIZE = 0x0D
+    LINE_TABLE = 0x10
     LOW_PC = 0x11
     CONST_VALUE = 0x1C
     INLINE = 0x20
@@ -75,6 +77,7 @@ class At(enum.IntEnum):
     VARIABLE_PARAMETER = 0x4B
     ENTRY_PC = 0x52
     CALL_COLUMN = 0x57
+    CALL_FILE = 0x58
     CALL_LINE = 0x59
     SIGNATURE = 0x69
     DATA_BIT_OFFSET = 0x6B
@@ -102,6 +105,7 @@ _FunctionCallback = ctypes.CFUNCTYPE(c_int, POINTER(Die), c_void_p)
 # Each function's result and arguments.
 _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "dwarf_begin": (_P, [c_int, c_int]),
+    "dwarf_begin_elf": (_P, [_P, c_int, _P]),
     "dwarf_end": (c_int, [_P]),
     "dwarf_getelf": (_P, [_P]),
     "dwarf_setalt": (None, [_P, _P]),
@@ -120,6 +124,7 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "dwarf_formflag": (c_int, [_P, POINTER(c_bool)]),
     "dwarf_formref_die": (_P, [_P, _P]),
     "dwarf_entrypc": (c_int, [_P, _WORD]),
+    "dwarf_haspc": (c_int, [_P, c_uint64]),
     "dwarf_ranges": (c_ssize_t, [_P, c_ssize_t, _WORD, _WORD, _WORD]),
     "dwarf_getlocations": (c_ssize_t, [_P, c_ssize_t, _WORD, _WORD, _WORD, _P, POINTER(c_size_t)]),
     "dwarf_getlocation": (c_int, [_P, _P, POINTER(c_size_t)]),
@@ -129,6 +134,9 @@ _PROTOTYPES: dict[str, tuple[Any, list[Any]]] = {
     "dwarf_getfuncs": (c_ssize_t, [_P, _FunctionCallback, _P, c_ssize_t]),
     "dwarf_decl_file": (c_char_p, [_P]),
     "dwarf_getsrclines": (c_int, [_P, POINTER(_P), POINTER(c_size_t)]),
+    "dwarf_getsrc_die": (_P, [_P, c_uint64]),
+    "dwarf_getsrcfiles": (c_int, [_P, POINTER(_P), POINTER(c_size_t)]),
+    "dwarf_filesrc": (c_char_p, [_P, c_size_t, _P, _P]),
     "dwarf_onesrcline": (_P, [_P, c_size_t]),
     "dwarf_lineaddr": (c_int, [_P, _WORD]),
     "dwarf_lineno": (c_int, [_P, POINTER(c_int)]),
@@ -330,6 +338,9 @@ class Entry:
             found.append(range(start.value, end.value))
         return found
 
+    def has_address(self, address: int) -> bool:
+        return bool(library().dwarf_haspc(self.die, address) > 0)
+
     def locations(self, name: At = At.LOCATION) -> list[Location]:
         """In the order of the file. Those that hold for no instruction are among them."""
         attribute, found, position = self._location_attribute(name), [], 0
@@ -375,6 +386,19 @@ class Entry:
         _functions_found.clear()
         library().dwarf_getfuncs(self.die, _note_function, None, 0)
         return [Entry(die) for die in _functions_found]
+
+    def file_numbered(self, number: int) -> bytes:
+        """For a unit: the source file that its entries mean by a number."""
+        files, count = c_void_p(), c_size_t()
+        failed = library().dwarf_getsrcfiles(self.die, byref(files), byref(count))
+        return b"" if failed else bytes(library().dwarf_filesrc(files, number, None, None) or b"")
+
+    def line_at(self, address: int) -> tuple[bytes, int]:
+        """For a unit: the source file and the line of the code at an address. They are empty and 0 if unknown."""
+        row, line = library().dwarf_getsrc_die(self.die, address), c_int()
+        if not row or library().dwarf_lineno(row, byref(line)):
+            return b"", 0
+        return library().dwarf_linesrc(row, None, None) or b"", line.value
 
     def lines(self, addresses: range) -> Iterator[Line]:
         """For a unit: its rows at these addresses, in order."""
