@@ -43,12 +43,10 @@ class TracedRules:
 
     @property
     def is_out_of_time(self) -> bool:
-        """Whether there are no rules for the moment."""
+        """Whether only the functions that were traced before have rules, for the moment."""
         return self._time.is_used_up
 
     def at(self, address: int) -> Rule | None:
-        if self.is_out_of_time:
-            return None
         with self._time.spending():
-            layout = self.code.layout_at(address)
+            layout = self.code.layout_at(address, may_trace=not self.is_out_of_time)
         return _rule(layout) if layout else None

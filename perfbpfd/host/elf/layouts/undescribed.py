@@ -124,12 +124,14 @@ class UndescribedCode:
             OUTERMOST if is_entry else first
         )
 
-    def layout_at(self, address: int) -> Layout | None:
-        """The layout of the frame before the instruction around an address runs, or None if it cannot be known."""
+    def layout_at(self, address: int, may_trace: bool = True) -> Layout | None:
+        """The layout of the frame before the instruction around an address runs, or None if it is not known."""
         gap = self._gap_around(address)
         if not gap or len(piece := self._piece_around(address, gap)) > _LONGEST_FUNCTION:
             return None
         if piece.start not in self._spans:
+            if not may_trace:
+                return None
             if self._span_count > _MOST_SPANS_KEPT:
                 self._spans, self._span_count = {}, 0
             self._spans[piece.start] = self._trace(piece, gap)
