@@ -85,6 +85,7 @@ class Tracer:
             at += step.size if step else 1
         self._branch_targets = self._targets(Flow.BRANCH)
         self._labels = self._branch_targets | self._targets(Flow.JUMP)
+        self._after_calls = {at + step.size for at, step in self._steps.items() if step.flow is Flow.CALL}
         self._layouts: dict[int, Layout] = {}
         self._at_switches: set[Layout] = set()
         self._visits_left = _MOST_VISITS * len(self._steps)
@@ -138,10 +139,15 @@ class Tracer:
             at += step.size
         return at
 
+    def _is_passed(self, at: int, step: Step) -> bool:
+        """Whether the next instruction follows, as it does after the trap of an assertion that holds."""
+        is_assertion = step.flow is Flow.TRAP and at + step.size in self._branch_targets
+        return is_assertion or step.flow in (Flow.PLAIN, Flow.PADDING, Flow.BRANCH)
+
     def _may_begin_function(self, at: int) -> bool:
         """Whether the code after a call makes sense as a function's first, up to its own first call, jump or return."""
         layout = self._machine.at_entry
-        while (step := self._steps.get(at)) and step.flow in (Flow.PLAIN, Flow.PADDING, Flow.BRANCH):
+        while (step := self._steps.get(at)) and self._is_passed(at, step):
             for effect, number in step.effects:
                 layout = layout.after(effect, number)
             at += step.size
@@ -229,7 +235,7 @@ class Tracer:
         for layout in {self._machine.at_entry, *self._at_switches}:
             # Among several functions, a switch may be another's.
             needs_proof = not self._is_one_function and layout != self._machine.at_entry
-            needs_proof |= at in self._branch_targets
+            needs_proof |= at in self._branch_targets or at in self._after_calls
             guess = self._guess(at, layout)
             if guess and not guess.is_doubtful and (guess.is_proven if needs_proof else guess.is_likely):
                 fitting.append(guess)

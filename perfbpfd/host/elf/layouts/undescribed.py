@@ -53,7 +53,7 @@ class UndescribedCode:
         self._code = {gap.start: image.read(gap.start, len(gap)) for gap in gaps}
         self._gap_starts = sorted(self._code)
         self._entry = image.file.header().e_entry
-        named = {start: aliases for start, aliases in symbols.at_address.items() if self._gap_around(start)}
+        named = {start: symbols.at_address[start] for start in self._in_gaps(symbols.at_address)}
         sizes = sorted((start, max(each.size for each in aliases)) for start, aliases in named.items())
         self._named_starts = array.array("Q", (start for start, _ in sizes))
         self._named_sizes = array.array("Q", (size for _, size in sizes))
@@ -76,6 +76,13 @@ class UndescribedCode:
         gap = range(start, start + len(self._code.get(start, b"")))
         return gap if address in gap else range(0)
 
+    def _in_gaps(self, addresses: Iterable[int]) -> Iterator[int]:
+        """Those at which it has code, in order."""
+        ordered = sorted(addresses)
+        for start in self._gap_starts:
+            first, end = (bisect.bisect_left(ordered, at) for at in (start, start + len(self._code[start])))
+            yield from ordered[first:end]
+
     def find(self, instructions: bytes) -> Iterator[int]:
         """The first address in each run of code at which these bytes lie."""
         return (start + at for start, code in self._code.items() if (at := code.find(instructions)) >= 0)
@@ -95,7 +102,7 @@ class UndescribedCode:
                 starts.update(_starts_of_builtins(start, code))
             else:
                 starts.update(start + position for position in self._machine.references(code))
-        ordered = sorted(filter(self._gap_around, starts))
+        ordered = list(self._in_gaps(starts))
         return array.array("Q", sorted({*ordered, *self._rare_paths(ordered)}))
 
     def _rare_paths(self, starts: list[int]) -> Iterator[int]:

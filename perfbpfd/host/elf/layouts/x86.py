@@ -70,6 +70,9 @@ _ADD, _SUBTRACT = 0, 5
 _INDIRECT_CALL, _INDIRECT_JUMP, _PUSH = 2, 4, 6
 # A call, or the loading of an address relative to the instruction. Each ends in a distance of four bytes.
 _REFERENCE = re.compile(rb"(?:\xe8|[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d])(?=(...[\x00\xff]))", re.DOTALL)
+# A return, a trap, padding, a jump or a call.
+_END_OF_FUNCTION = re.compile(rb"([\xc3\xcc\xf4\x90\x00]|\x0f\x0b|[\xeb\xff].|([\xe8\xe9]|\xff.).{4})\Z", re.DOTALL)
+_LONGEST_END = 6
 _LONG_BRANCH = re.compile(rb"\x0f[\x80-\x8f](?=(...[\x00\xff]))", re.DOTALL)
 _CALL, _CALL_SIZE = 0xE8, 5
 
@@ -249,8 +252,13 @@ def decode(code: bytes, at: int) -> Step | None:
 
 
 def references(code: bytes) -> Iterator[int]:
-    """The positions that all which looks like a call, or like the taking of an address, leads to."""
-    return (found.end() + 4 + _number(found[1], 0, 4) for found in _REFERENCE.finditer(code))
+    """The positions that all which looks like a call, or like the taking of an address, leads to.
+
+    Bytes can look so by chance. So a position counts only after what looks like the end of another function.
+    """
+    for target in {found.end() + 4 + _number(found[1], 0, 4) for found in _REFERENCE.finditer(code)}:
+        if not 0 < target < len(code) or _END_OF_FUNCTION.search(code, max(target - _LONGEST_END, 0), target):
+            yield target
 
 
 def branches_past_calls(code: bytes) -> Iterator[tuple[int, int]]:
