@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -91,6 +92,17 @@ def test_a_process_whose_first_thread_has_ended_leads_to_its_deleted_program(eng
         process.stdin.write(b"\n")
         wait_for(lambda: frames_of(engine, "hits"))
         assert among(names_of(engine, "hits"), *OWN) == {"in_thread;leaf": 1}
+
+
+def test_a_program_that_runs_from_a_memfd_has_its_names(engine, configure, programs):
+    script = f"""import os
+fd = os.memfd_create("depths")
+os.write(fd, open("{programs["bare"]}", "rb").read())
+os.execve(fd, ["depths"], {{}})"""
+    with held(sys.executable, "-Sc", script) as process:
+        engine.apply(configure(probe("hits", "libc:usleep", process)))
+        process.until_pause()
+        assert among(names_of(engine, "hits"), *OWN) == {"_start;main": 1}
 
 
 def test_builtins_of_a_stripped_node_are_walked(engine, configure, tmp_path):

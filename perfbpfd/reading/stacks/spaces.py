@@ -16,7 +16,7 @@ from perfbpfd.host.maps import Mapping
 from perfbpfd.kernel import perf
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.reading.stacks import rules
-from perfbpfd.reading.stacks.code import MappedCode
+from perfbpfd.reading.stacks.code import ElfCode, MappedCode
 from perfbpfd.reading.stacks.files import VDSO, Files
 from perfbpfd.reading.stacks.frames import NOWHERE, packed
 from perfbpfd.reading.stacks.jit import JitCode
@@ -111,11 +111,12 @@ class Space:
         mapping = self._mapping_at(address)
         if mapping is None or mapping.path == _OF_UPROBES:
             return None
-        if _is_generated(mapping):
+        if mapping not in self._code and (mapping.is_memfd or not _is_generated(mapping)):
+            self._code[mapping] = self._files.code(mapping, self.pids)
+        # A memfd that is an ELF file is a program or a library. Any other holds generated code, as for .NET.
+        if _is_generated(mapping) and not isinstance(self._code.get(mapping), ElfCode):
             self._jit = self._jit or JitCode(self._files, self.pids[0], self.began + wall_clock_offset() - _SLACK)
             return self._jit, address
-        if mapping not in self._code:
-            self._code[mapping] = self._files.code(mapping, self.pids)
         return self._code[mapping], address - mapping.start + mapping.offset
 
     def _named_rule_in(self, code: MappedCode, offset: int) -> NamedRule:
