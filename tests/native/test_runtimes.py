@@ -13,6 +13,7 @@ import pytest
 
 from perfbpfd.reading.stacks.runtimes.cpython.layouts import LAYOUTS
 from tests.support import tracebacks
+from tests.support.daemon import wait_for
 from tests.support.profiles import held
 from tests.support.workloads import run
 
@@ -92,17 +93,13 @@ def test_a_python_of_an_unknown_version_gets_a_reason_and_no_names(engine, watch
     assert [frame.name for frame in frames if not frame.file] == ["[python: version 3.99 is not supported]"]
 
 
-def test_ustack_has_python_frames(engine, configure, library):
-    with held(
-        "/usr/bin/python3", "-c", f"import ctypes\ndef ask(): ctypes.CDLL('{library}').stamp(1)\nask()"
-    ) as process:
-        engine.apply(
-            configure(f'stamps: {{uprobe: "{library}:stamp", events: [ustack], only: {{pid: {process.pid}}}}}')
-        )
-        with engine.events() as events:
-            process.run()
-            stack = next(iter(events)).fields["ustack"]
-    assert [name for name in stack if name.endswith(")")] == ["ask (<string>)", "<module> (<string>)"]
+def test_ustack_has_python_frames(start, library):
+    script = f"import ctypes\ndef ask(): ctypes.CDLL('{library}').stamp(1)\nask()"
+    with held("/usr/bin/python3", "-c", script) as process:
+        daemon = start(f'stamps: {{uprobe: "{library}:stamp", events: [ustack], only: {{pid: {process.pid}}}}}')
+        process.run()
+    [event] = wait_for(daemon.events)
+    assert [name for name in event["ustack"] if name.endswith(")")] == ["ask (<string>)", "<module> (<string>)"]
 
 
 @pytest.mark.parametrize("flags", [(), ("--perf-basic-prof", "--interpreted-frames-native-stack")])

@@ -17,7 +17,7 @@ from perfbpfd.kernel import perf
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.reading.stacks import rules
-from perfbpfd.reading.stacks.code import MappedCode
+from perfbpfd.reading.stacks.code import ElfCode, MappedCode
 from perfbpfd.reading.stacks.files import VDSO, Files
 from perfbpfd.reading.stacks.frames import GENERATED, NOWHERE, packed
 from perfbpfd.reading.stacks.jit import JitCode
@@ -108,7 +108,8 @@ class Space:
         mapping = self._mapping_at(address)
         if mapping is None or mapping.path == _OF_UPROBES:
             return None
-        if _is_generated(mapping):
+        # A memfd that is an ELF file is a program or a library. Any other holds generated code, as for .NET.
+        if _is_generated(mapping) and not (mapping.is_memfd and isinstance(self._code_of(mapping), ElfCode)):
             if self._jit is None:
                 began = self.began + wall_clock_offset() - _SLACK
                 self._jit = JitCode(self._files, self.pids[0], began, self._unnamed_code)
@@ -128,7 +129,7 @@ class Space:
         """The frame for generated code without a name. The first file is nearly always the program."""
         if self.generated:
             return self.generated.unnamed
-        files = [each for each in self.mappings if not _is_generated(each)]
+        files = [each for each in self.mappings if each.inode and not _is_generated(each)]
         runtimes = map(self._runtime_of, [*(each for each in files if may_generate_code(each.path)), *files[:1]])
         return next((each.unnamed_code(has_perf_map) for each in runtimes if each), GENERATED)
 
@@ -150,6 +151,10 @@ class Space:
     def _named_rule_in(self, code: MappedCode, offset: int) -> NamedRule:
         with self._files.reading(code.copy):
             return code.named_rule(offset)
+
+    def _function_in(self, code: MappedCode, offset: int) -> PackedStack:
+        with self._files.reading(code.copy):
+            return code.function_at(offset)
 
     def named_rule(self, address: int) -> NamedRule:
         if known := self.learned.rules.get(address + 1):
@@ -189,12 +194,13 @@ class Space:
         """The function or the variable that is there now, and the functions that it has replaced."""
         self.move_to(time.monotonic_ns())
         is_data = self._mapping_at(address) is None
-        yield (self._variable_at(address) if is_data else None) or self.named_rule(address)[0]
+        located = self._locate(address)
+        yield self._function_in(*located) if located else (is_data and self._variable_at(address)) or NOWHERE
         too_old = time.monotonic_ns() - _KEPT
         for when, mapping, code in self._replaced:
             if when > too_old and mapping.start <= address < mapping.end and not _is_generated(mapping):
                 offset = address - mapping.start + mapping.offset
-                yield self._named_rule_in(code or self._files.code(mapping, self.pids), offset)[0]
+                yield self._function_in(code or self._files.code(mapping, self.pids), offset)
         if self._jit:
             with self._files.reading(self._jit.copy):
                 replaced = self._jit.functions_since(too_old, address)
