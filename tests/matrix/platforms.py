@@ -42,6 +42,15 @@ class Native:
 
 
 @dataclass(frozen=True)
+class Runtimes:
+    """The tests of Python's and Java's frames on this machine's kernel, with these packages of conda-forge's."""
+
+    name: str
+    pythons: tuple[str, ...]
+    javas: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class TooOld:
     """A guest in which `doctor` and `run` must exit with 1, and say these words."""
 
@@ -65,6 +74,11 @@ PLATFORMS = (
     Native("bcc-0.26", "0.26", "oldest"),
     Native("bcc-0.31", "0.31", "newest"),
     Native("bcc-newest", "newest", "newest"),
+    Runtimes(
+        "runtimes",
+        (*(f"python=3.{minor}" for minor in range(9, 16)), "python-freethreading=3.13", "python-freethreading=3.14"),
+        tuple(f"openjdk={version}" for version in (11, 17, *range(20, 26))),
+    ),
     TooOld("5.10", "--suite bullseye+bullseye-security", "0.26", ("no atomic compare-and-swap", "use Linux 5.15")),
     TooOld("bcc-0.18", _6_1, "0.18", ("no atomic compare-and-swap", "install bcc 0.26")),
 )

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from perfbpfd.kernel.syscalls import MACHINE
 from tests.matrix.load import programs as load_programs
-from tests.matrix.platforms import BCC_SUITES, Guest, Native, TooOld
+from tests.matrix.platforms import BCC_SUITES, Guest, Native, Runtimes, TooOld
 from tests.matrix.survey import GROUPS
 from tests.support.counts import Verdict
 from tests.support.daemon import ROOT
@@ -115,6 +115,30 @@ def run_native(platform, _options):
     return Column(description, {"native tier": cell}, passed=not status)
 
 
+def _from_conda_forge(package, program):
+    folder = ROOT / "build" / "matrix" / "runtimes" / package.replace("=", "-")
+    if not (folder / program).exists():
+        # A JDK needs its dependencies only for windows and sound.
+        options = ["--no-deps"] if "jdk" in package else []
+        subprocess.run(
+            ["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", *options, package], check=True
+        )
+    return str(folder / program)
+
+
+def run_runtimes(platform, _options):
+    row = "frames of Python and Java"
+    if not shutil.which("micromamba"):
+        return Column("did not run", {row: (Verdict.WRONG, "it needs micromamba")}, passed=False)
+    pythons = ":".join(_from_conda_forge(package, "bin/python3") for package in platform.pythons)
+    javas = ":".join(_from_conda_forge(package, "lib/jvm/bin/java") for package in platform.javas)
+    tests = ("scripts/kernel-tests", "native", "-q", "tests/native/test_runtimes.py")
+    environment = (f"PERFBPFD_PYTHONS={pythons}", f"PERFBPFD_JAVAS={javas}")
+    status, printed = _run_logged(platform, ["scripts/as-root", "env", *environment, *tests])
+    cell = (Verdict.WRONG, printed[-2000:]) if status else (Verdict.EXACT, "")
+    return Column(printed.splitlines()[-1].strip("= "), {row: cell}, passed=not status)
+
+
 def run_too_old(platform, _options):
     script = """
         for command in doctor run; do
@@ -137,4 +161,4 @@ def run_too_old(platform, _options):
     return Column(f"Linux {printed.split()[-1]}, {_bcc_version(platform)}", cells, passed)
 
 
-RUNNERS = {Guest: run_guest, Native: run_native, TooOld: run_too_old}
+RUNNERS = {Guest: run_guest, Native: run_native, Runtimes: run_runtimes, TooOld: run_too_old}

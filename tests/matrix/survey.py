@@ -13,7 +13,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from tests.matrix import crowded, sources, stacks
+from tests.matrix import crowded, interpreters, sources, stacks
 from tests.matrix.load import trials as load
 from tests.support.catalog_trials import TRIALS, catalog_daemon
 from tests.support.counts import judge
@@ -31,6 +31,7 @@ GROUPS = {
     "catalog": catalog,
     "calm": sources.trials,
     "stacks": stacks.trials,
+    "python": interpreters.trials,
     "crowded": crowded.trials,
     "load": load.trials,
 }

@@ -13,16 +13,14 @@ import pytest
 
 from perfbpfd.reading.stacks.runtimes.cpython.layouts import LAYOUTS
 from tests.support import tracebacks
-from tests.support.daemon import wait_for
 from tests.support.profiles import held
 from tests.support.workloads import run
 
 NODE_SCRIPT = """
 function inner() { return require('os').uptime(); }
 function outer() { return inner(); }
-outer();
-console.log('done');
-require('fs').readSync(0, Buffer.alloc(1));
+console.log('ready');
+process.stdin.on('data', () => { outer(); console.log('done'); });
 """
 PYTHONS = os.environ.get("PERFBPFD_PYTHONS", "/usr/bin/python3").split(":")
 JAVAS = os.environ.get("PERFBPFD_JAVAS", "java").split(":")
@@ -98,7 +96,7 @@ def test_ustack_has_python_frames(start, library):
     with held("/usr/bin/python3", "-c", script) as process:
         daemon = start(f'stamps: {{uprobe: "{library}:stamp", events: [ustack], only: {{pid: {process.pid}}}}}')
         process.run()
-    [event] = wait_for(daemon.events)
+    [event] = daemon.events("stamps", 1)
     assert [name for name in event["ustack"] if name.endswith(")")] == ["ask (<string>)", "<module> (<string>)"]
 
 
@@ -112,6 +110,7 @@ def test_node_is_walked_and_either_named_or_told_which_flag_gives_names(
     probed = "libuv.so.1" if shared else shutil.copy(node, tmp_path)
     monkeypatch.chdir(tmp_path)
     with held(node if shared else probed, *flags, "-e", NODE_SCRIPT) as process:
+        process.lines_until("ready")
         engine.apply(configure(f'asks: {{uprobe: "{probed}:uv_uptime", profile: user, only: {{pid: {process.pid}}}}}'))
         process.lines_until("done")
         [(_, frames)] = engine.profile("asks").weights()

@@ -1,12 +1,13 @@
 """Comparing a profile's frames with the tracebacks that a program in tests/workloads/tracebacks prints itself."""
 
 import json
+import shutil
 import subprocess
+from pathlib import Path
 from typing import NamedTuple
 
-from perfbpfd.kernel.syscalls import MACHINE
 from tests.support.daemon import PATIENCE
-from tests.support.workloads import SOURCES
+from tests.support.workloads import SOURCES, build
 
 FOLDER = SOURCES / "tracebacks"
 SCRIPT = FOLDER / "tracebacks.py"
@@ -21,10 +22,9 @@ class Hit(NamedTuple):
     names: list
 
 
-def build_library(folder, compiler=f"{MACHINE}-linux-gnu-gcc"):
-    library = folder / "libstamp.so"
-    subprocess.run([compiler, "-O2", "-shared", "-fPIC", "-o", library, FOLDER / "stamp.c"], check=True)
-    return library
+def build_library(folder):
+    """A private copy, on which no other test has a probe."""
+    return Path(shutil.copy(build("stamp"), folder / "libstamp.so"))
 
 
 def probe(library, only=""):
@@ -33,7 +33,7 @@ def probe(library, only=""):
 
 def hits(printed, profile, is_own):
     """`is_own` tells a frame of the runtime's. A hit without a stack has no frames."""
-    stacks = {labels: frames for labels, frames in profile.weights()}
+    stacks = dict(profile.weights().keys())
     found = []
     for line in map(json.loads, printed):
         frames = stacks.get((str(line["number"]),), ())

@@ -13,7 +13,11 @@ from tests.support.daemon import PATIENCE, ROOT
 SOURCES = ROOT / "tests" / "workloads"
 GO_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 # Further options that a source always gets.
-_OWN_OPTIONS = {"paths": ("-O2", "-fomit-frame-pointer"), "openmp": ("-fopenmp", "-Wno-unused")}
+_OWN_OPTIONS = {
+    "paths": ("-O2", "-fomit-frame-pointer"),
+    "openmp": ("-fopenmp", "-Wno-unused"),
+    "stamp": ("-shared", "-fPIC"),
+}
 
 
 _ONLY_NATIVE = ("carts", "orders", "parcels", "shapes")

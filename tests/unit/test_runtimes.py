@@ -1,4 +1,4 @@
-"""The runtimes' tables and formats, against what the interpreter that runs this says of itself, and against encoders."""
+"""The runtimes' formats, against what Python says of its own code, and against encoders."""
 
 import dis
 import os
