@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import sys
 from collections import Counter
 
@@ -28,7 +27,15 @@ for _ in range(20): ask(), rest()
 time.sleep(5)
 """
 # The interpreter is a copy in a folder that only its own namespace has.
-IN_CONTAINER = 'mount -t tmpfs none "$0" && cp "$1" "$0/boxed" && exec "$0/boxed" -Sc "$2"'
+IN_CONTAINER = """
+import ctypes, os, shutil, sys
+_, box, python, script = sys.argv
+libc, NEW_MOUNTS, NEW_PIDS, ALL_PRIVATE = ctypes.CDLL(None), 0x20000, 0x20000000, 0x44000
+assert not libc.unshare(NEW_MOUNTS | NEW_PIDS) and not libc.mount(None, b"/", None, ALL_PRIVATE, None)
+assert not libc.mount(b"none", box.encode(), b"tmpfs", 0, None)
+boxed = shutil.copy(python, f"{box}/boxed")
+sys.exit(os.spawnv(os.P_WAIT, boxed, [boxed, "-Sc", script]))
+"""
 
 
 def _python_frames(stacks):
@@ -47,7 +54,7 @@ def trials(folder):
     with Daemon(folder, PROBES.replace("LIBRARY", str(library))) as daemon:
         printed = map(json.loads, run(PYTHON, tracebacks.SCRIPT, library).splitlines())
         wanted = Counter(";".join(name for name, _, _ in hit["frames"]) for hit in printed)
-        run(shutil.which("unshare"), "--mount", "--pid", "--fork", "sh", "-c", IN_CONTAINER, box, PYTHON, SCRIPT)
+        run(PYTHON, "-c", IN_CONTAINER, box, PYTHON, SCRIPT)
         counts = {
             "traced": Count(_python_frames(folded(daemon, "traced")), dict(wanted)),
             "asks": Count(_python_frames(folded(daemon, "asks")), {"<module>;ask": 20}),

@@ -22,7 +22,7 @@ from perfbpfd.reading.readers.names import HostNames
 from perfbpfd.reading.readers.profile import StackTable
 from perfbpfd.reading.stacks import frames
 from perfbpfd.reading.stacks.messages import Counted
-from perfbpfd.reading.stacks.spaces import Space
+from perfbpfd.reading.stacks.space import Space
 from tests.support.daemon import sh
 from tests.support.unwinding import files_in_this_process
 from tests.support.workloads import build

@@ -12,7 +12,7 @@ from perfbpfd.reading.stacks.rule_table import FROM_FRAME_POINTER, FROM_STACK_PO
 from perfbpfd.reading.stacks.rules import NUMBERING
 from perfbpfd.reading.stacks.runtimes.base import NativeStack
 from perfbpfd.reading.stacks.sample import BASE, CONVENTION, HAS_RETURNED, REGISTERS, RETURNS, Place, StackCopy
-from perfbpfd.reading.stacks.spaces import Space
+from perfbpfd.reading.stacks.space import Space
 
 MOST_FRAMES = 256
 

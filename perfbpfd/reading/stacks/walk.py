@@ -13,7 +13,7 @@ from perfbpfd.reading.stacks.messages import PackedStack
 from perfbpfd.reading.stacks.rule_table import IN_INTERPRETER, RuleTable, checksum_term, pack_rule
 from perfbpfd.reading.stacks.runtimes.base import NativeStack
 from perfbpfd.reading.stacks.sample import BASE, FAMILY, FUNCTION, INTERPRETED, STOPPED_AT, TIME
-from perfbpfd.reading.stacks.spaces import Space
+from perfbpfd.reading.stacks.space import Space
 
 _MOST_WALKS_KEPT = 1 << 14
 _MOST_WORDS_KEPT = 1 << 15
