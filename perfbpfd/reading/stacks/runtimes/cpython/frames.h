@@ -8,6 +8,8 @@ enum { MUSL_SLOT_WORDS = 32, THREAD_LOCAL_WORDS = 64, OWN_WORDS = GLIBC_SLOT_WOR
 enum { LOWEST_POINTER = 1 << 16, STATE_BYTES = 184, OBJECT_ROOM = 256 + 8 };
 /* Past the head of any object: a type's size and flags, and the content of bytes. And the flag for immutable types. */
 enum { TYPE_SIZE = 16, TYPE_FLAGS = 152, BYTES_CONTENT = 16, IMMUTABLE_BIT = 8 };
+/* The C library's own records have the thread's id too, so a few things may look like its state. */
+enum { MOST_STATES_TRIED = 3 };
 enum { TEXT_PIECE = 32 };
 
 struct python_description {
@@ -21,7 +23,7 @@ struct python_description {
  * compiler, which would otherwise work out every member's address beforehand and run out of stack. */
 struct python_work {
     struct python_layout is;
-    volatile u64 family, thread, stack_pointer, layout, state, cframe, frame, code, sent, undescribed, hash, word;
+    volatile u64 family, thread, stack_pointer, slot_count, layout, cframe, frame, code, sent, undescribed, hash, word;
     volatile u64 slots[OWN_WORDS + MUSL_SLOT_WORDS], text[12];
     char of_state[OBJECT_ROOM], of_frame[OBJECT_ROOM], of_code[OBJECT_ROOM];
     struct { volatile u64 code, identity; } to_describe[PYTHON_MOST_FRAMES + 1];
@@ -36,24 +38,32 @@ _Static_assert(2 * PYTHON_MOST_FRAMES + 2 <= MOST_INTERPRETED, "a record has too
 #define MASK_IF(flag) ({ u64 all_ = ~ALL_ONES_IF_ZERO(flag); OPAQUE(all_); all_; })
 #define IS_OWN_ID(offset) (at->thread - MEMBER(at->of_state, offset) <= NEAR_THREAD)
 
-/* Leave a copy of the thread's state in `of_state`, and tell whether there is one. */
-static __always_inline int find_python_state(struct python_work *at)
+static __always_inline void read_python_slots(struct python_work *at)
 {
     read_user((void *)at->slots, 8 * GLIBC_SLOT_WORDS, at->thread + GLIBC_SLOTS);
     read_user((void *)&at->slots[GLIBC_SLOT_WORDS], 8 * THREAD_LOCAL_WORDS, at->thread + THREAD_LOCALS);
     read_user((void *)&at->word, 8, at->thread + MUSL_SLOTS);
-    /* Reading nothing is much quicker than failing to read. The slots then hold what an earlier hit has left. */
-    u64 count = OWN_WORDS + (MUSL_SLOT_WORDS & MASK_IF(at->word >> 16));
+    /* Reading nothing is much quicker than failing to read. */
+    u64 of_musl = MUSL_SLOT_WORDS & MASK_IF(at->word >> 16);
 
-    read_user((void *)&at->slots[OWN_WORDS], 8 * (MUSL_SLOT_WORDS & MASK_IF(at->word >> 16)), at->word);
-    at->word = count;
+    read_user((void *)&at->slots[OWN_WORDS], 8 * of_musl, at->word);
+    at->slot_count = OWN_WORDS + of_musl;
+}
+
+/* Leave a copy of the next thing that has the thread's id in `of_state`, and tell whether there is one. */
+static __always_inline int find_python_state(struct python_work *at)
+{
 #pragma nounroll
-    for (u64 turn = 0; turn < COUNT(at->slots) && turn < at->word; turn++) {
+    for (u64 turn = 0; turn < COUNT(at->slots) && turn < at->slot_count; turn++) {
         OPAQUE(turn);
         OPAQUE(at);
-        at->state = *AT(at->slots, turn);
-        if (at->state >= LOWEST_POINTER && !read_user(at->of_state, STATE_BYTES, at->state) &&
-            AT_ANY_THREAD_ID(IS_OWN_ID))
+        volatile u64 *slot = AT(at->slots, turn);
+        u64 state = *slot;
+
+        if (LIKELY(state - LOWEST_POINTER >= (1ULL << ADDRESS_BITS)))
+            continue;
+        *slot = 0;
+        if (!read_user(at->of_state, STATE_BYTES, state) && AT_ANY_THREAD_ID(IS_OWN_ID))
             return 1;
     }
     return 0;
@@ -230,10 +240,17 @@ static __always_inline u64 interpreted_frames(void *ctx, volatile u64 *to, void 
     at->family = family;
     at->thread = thread;
     at->stack_pointer = stack_pointer;
-    at->sent = 0;
-    if (find_python_state(at) && find_python_layout(at)) {
-        walk_python_frames(to, at);
-        describe_python_functions(ctx, at);
+    read_python_slots(at);
+#pragma nounroll
+    for (u64 turn = 1;; turn++) {
+        OPAQUE(turn);
+        OPAQUE(at);
+        if (turn > MOST_STATES_TRIED || !find_python_state(at))
+            return 0;
+        if (find_python_layout(at))
+            break;
     }
+    walk_python_frames(to, at);
+    describe_python_functions(ctx, at);
     return at->sent;
 }
