@@ -1,4 +1,4 @@
-"""Profiles of gunicorn beside py-spy's, and of javac beside the flight recorder's, in a guest. And a sample's cost."""
+"""Profiles of gunicorn beside py-spy's, and of javac beside the flight recorder's; and what a sample costs."""
 
 from __future__ import annotations
 
@@ -24,29 +24,31 @@ from benchmarks.results import Row, expect
 from benchmarks.stacks import with_unwinder
 from perfbpfd.kernel import bpf
 from tests.support.daemon import Daemon, sh, wait_for
-from tests.support.profiles import folded, parse_folded
+from tests.support.profiles import folded, held, parse_folded
 from tests.support.tracebacks import FOLDER
 
 WORKLOADS = Path(__file__).resolve().parent / "workloads"
 BIN = Path(sys.executable).parent
-RATE, SECONDS, JAVA_SECONDS, HOTTEST = 19, 60, 240, 5
+RATE, SECONDS, COUNTED_SECONDS, HOTTEST = 19, 60, 15, 5
 # The samples of a second, on 64 busy CPUs.
 BUSY_HOST = 64 * RATE
 ADDRESS = "127.0.0.1:19470"
 Stacks = dict[tuple[str, ...], int]
 
 
-def _sampling(folder: Path, rate: int, filter_: str) -> Daemon:
-    event = {"event": "cpu-clock", "frequency": rate}
-    return tools.perfbpfd(folder, {"cpu": {"perf_event": event, "filter": filter_, "profile": "user"}})
+def _sampling(folder: Path, pid: int) -> Daemon:
+    event = {"event": "cpu-clock", "frequency": RATE}
+    return tools.perfbpfd(folder, {"cpu": {"perf_event": event, "only": {"pid": pid}, "profile": "user"}})
+
+
+def _seconds_in_kernel(daemon: Daemon) -> float:
+    """Of its programs, while the kernel times those."""
+    descriptors = "".join(path.read_text() for path in Path(f"/proc/{daemon.process.pid}/fdinfo").iterdir())
+    return sum(map(int, re.findall(r"run_time_ns:\s*(\d+)", descriptors))) / 1e9
 
 
 def _seconds_spent(daemon: Daemon) -> float:
-    """By the daemon, its unwinder, and its programs while the kernel times those."""
-    pid = daemon.process.pid
-    descriptors = "".join(path.read_text() for path in Path(f"/proc/{pid}/fdinfo").iterdir() if path.exists())
-    in_kernel = sum(map(int, re.findall(r"run_time_ns:\s*(\d+)", descriptors))) / 1e9
-    return in_kernel + sum(map(tools.cpu_seconds, with_unwinder(pid)))
+    return _seconds_in_kernel(daemon) + sum(map(tools.cpu_seconds, with_unwinder(daemon.process.pid)))
 
 
 def _marked(program: str, stacks: Stacks) -> Row:
@@ -87,46 +89,73 @@ def _ended(*command: object) -> Iterator[subprocess.Popen[bytes]]:
             child.terminate()
 
 
-def _py_spy(folder: Path, pid: int, *options: str) -> tuple[Stacks, float]:
+def _py_spy(folder: Path, pid: int, seconds: int, *options: str) -> tuple[Stacks, float]:
     """Its stacks, and the CPU time that it took."""
     output, before = folder / "py-spy.txt", os.times()
-    sh(f"{BIN}/py-spy record {' '.join(options)} -p {pid} -r {RATE} -d {SECONDS} -f raw -o {output}")
+    sh(f"{BIN}/py-spy record {' '.join(options)} -p {pid} -r {RATE} -d {seconds} -f raw -o {output}")
     return parse_folded(output.read_text()), sum(os.times()[2:4]) - sum(before[2:4])
 
 
-def _gunicorn(folder: Path) -> Iterator[Row]:
+@contextlib.contextmanager
+def _busy_worker() -> Iterator[int]:
+    """The id of gunicorn's one worker, while ab keeps that busy."""
     url = f"http://{ADDRESS}/page?count=20"
     with _ended(BIN / "gunicorn", "--chdir", WORKLOADS, "--bind", ADDRESS, "--timeout", 300, "shop:app") as server:
         wait_for(lambda: not subprocess.run(["ab", url], capture_output=True).returncode, "gunicorn to answer")
         [worker] = psutil.Process(server.pid).children()
         with _ended("ab", "-c", 4, "-n", 10**6, "-s", 300, url):
-            with bpf.enable_run_time_statistics(), _sampling(folder, RATE, f"pid == {worker.pid}") as daemon:
-                # Like py-spy's, its cost includes reading the program's files.
-                before = _seconds_spent(daemon)
-                time.sleep(SECONDS)
-                own = folded(daemon, "cpu")
-                spent = _seconds_spent(daemon) - before
-            _, peers_time = _py_spy(folder, worker.pid, "--native")
-            peers, _ = _py_spy(folder, worker.pid)
+            yield worker.pid
+
+
+def _agreement(folder: Path) -> Iterator[Row]:
+    with _busy_worker() as pid:
+        with _sampling(folder, pid) as daemon:
+            time.sleep(SECONDS)
+            own = folded(daemon, "cpu")
+        peers, _ = _py_spy(folder, pid, SECONDS)
     yield _marked("gunicorn", own)
-    times = {"perfbpfd": spent, "py-spy": peers_time}
-    yield Row(f"gunicorn: CPU time for {SECONDS} s", "s", times, "half of py-spy's", peers_time / 2)
     yield from _hottest("gunicorn", _innermost(own, _python_function), "py-spy", _innermost(peers, _python_function))
 
 
+def _instructions(folder: Path) -> Iterator[Row]:
+    """In a guest where a second is 10^9 instructions. Both tools begin by reading the program's files."""
+    with _busy_worker() as pid:
+        with bpf.enable_run_time_statistics(), _sampling(folder, pid) as daemon:
+            spent = [_seconds_spent(daemon)]
+            for _ in range(2):
+                time.sleep(COUNTED_SECONDS)
+                samples = sum(folded(daemon, "cpu").values())
+                spent.append(_seconds_spent(daemon))
+            in_kernel = 1e6 * _seconds_in_kernel(daemon) / samples
+        peers = [_py_spy(folder, pid, seconds, "--native")[1] for seconds in (COUNTED_SECONDS, 2 * COUNTED_SECONDS)]
+    for which, own, peer in (
+        ("first", spent[1] - spent[0], peers[0]),
+        ("next", spent[2] - spent[1], peers[1] - peers[0]),
+    ):
+        figures = {"perfbpfd": own, "py-spy": peer}
+        yield Row(f"gunicorn: the {which} {COUNTED_SECONDS} s", "G instructions", figures, "half of py-spy's", peer / 2)
+    yield Row("gunicorn: the program, for each sample", "k instructions", {"perfbpfd": in_kernel})
+
+
 def _javac(folder: Path) -> Iterator[Row]:
-    recording = folder / "javac.jfr"
+    """On this kernel, so the samples are a uprobe's, in the handler of a timer's signal."""
+    library, recording = folder / "libticks.so", folder / "javac.jfr"
+    sh(f"gcc -O2 -shared -fPIC -o {library} {WORKLOADS}/ticks.c")
+    sh(f"javac -d {folder} {WORKLOADS}/Compiles.java")
     record = f"-XX:StartFlightRecording=filename={recording},settings=profile"
-    with _sampling(folder, 47, "comm == java") as daemon:
-        sources = f"-d {folder} {FOLDER}/Tracebacks.java"
-        command = f"java {record} -cp {folder} Compiles {JAVA_SECONDS} {sources}"
-        subprocess.run(command.split(), check=True, stdout=subprocess.DEVNULL)
-        own = folded(daemon, "cpu")
+    java = "java", record, "-cp", folder, "Compiles", SECONDS, "-d", folder, *FOLDER.glob("*.java")
+    with held("env", f"LD_PRELOAD={library}", *java) as process:
+        profile = {"stacks": "user", "max_stacks": 60_000}
+        probe = {"uprobe": f"{library}:tick", "only": {"pid": process.pid}, "profile": profile}
+        with tools.perfbpfd(folder, {"cpu": probe}) as daemon:
+            process.lines_until("its end")
+            own = folded(daemon, "cpu")
     yield _marked("javac", own)
-    # The recorder samples a thread only while that runs Java.
-    in_java = {frames: weight for frames, weight in own.items() if "Compiles.main" in frames and "." in frames[-1]}
-    leaves = _innermost(in_java, lambda name: name)
-    leaves = Counter({name: count for name, count in leaves.items() if re.fullmatch(r"[a-z]+(\.[\w$<>]+)+", name)})
+    # The last three frames are the handler's. The recorder samples a thread only while that runs Java.
+    leaves: Counter[str] = Counter()
+    for frames, weight in own.items():
+        if "Compiles.main" in frames and re.fullmatch(r"[a-z]+(\.[\w$<>]+)+", frames[-4]):
+            leaves[frames[-4]] += weight
     printed = sh(f"jfr print --events jdk.ExecutionSample --stack-depth 1 {recording}")
     recorded = Counter(re.findall(r'sampledThread = "main".*?stackTrace = \[\s*([^(\s]+)\(', printed, re.DOTALL))
     yield from _hottest("javac", leaves, "JFR", recorded)
@@ -160,13 +189,14 @@ def _cost_of_sample(folder: Path) -> Iterator[Row]:
 
 def measure(folder: Path) -> Iterator[Row]:
     yield from _cost_of_sample(folder)
-    sh(f"javac -d {folder} {WORKLOADS}/Compiles.java")
-    tools.in_guest("runtimes", folder / "rows.json", "--timeout", "1800")
-    yield from (Row(**row) for row in json.loads((folder / "rows.json").read_text()))
+    yield from _javac(folder)
+    for part, options in (("agreement", ()), ("instructions", tools.COUNTING_GUEST)):
+        tools.in_guest("runtimes", folder / part, "--timeout", "3600", *options)
+        yield from (Row(**row) for row in json.loads((folder / part).read_text()))
 
 
 if __name__ == "__main__":
+    name = Path(sys.argv[1]).name
     with tempfile.TemporaryDirectory() as scratch:
-        shutil.copy(Path(sys.argv[1]).with_name("Compiles.class"), scratch)
-        rows = [asdict(row) for measured in (_gunicorn, _javac) for row in measured(Path(scratch))]
-    Path(os.environ["OUT"], Path(sys.argv[1]).name).write_text(json.dumps(rows))
+        rows = [asdict(row) for row in {"agreement": _agreement, "instructions": _instructions}[name](Path(scratch))]
+    Path(os.environ["OUT"], name).write_text(json.dumps(rows))
