@@ -18,14 +18,14 @@ CAPABILITIES = {
     "CAP_BPF": 39,
 }
 # The inode numbers that the kernel fixes for its first namespaces.
-_INITIAL_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
+_INITIAL_NAMESPACES = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC, "cgroup": 0xEFFFFFFB}
 _UNLIMITED = 1 << 62
 
 log = logging.getLogger(__name__)
 
 
 def in_initial_namespace(kind: str) -> bool:
-    """Whether this process is in the host's "user" or "pid" namespace. A kernel without that kind has no other."""
+    """Whether this process is in the host's "user", "pid" or "cgroup" namespace. It is, if the kernel has none."""
     path = Path("/proc/self/ns", kind)
     return not path.exists() or path.stat().st_ino == _INITIAL_NAMESPACES[kind]
 

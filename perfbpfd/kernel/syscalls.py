@@ -11,8 +11,8 @@ from perfbpfd.base.errors import HostError
 
 MACHINE = os.uname().machine
 _NUMBERS = {
-    "x86_64": {"perf_event_open": 298, "bpf": 321},
-    "aarch64": {"perf_event_open": 241, "bpf": 280},
+    "x86_64": {"perf_event_open": 298, "bpf": 321, "ptrace": 101},
+    "aarch64": {"perf_event_open": 241, "bpf": 280, "ptrace": 117},
 }
 _MOST_ARGUMENTS = 5
 

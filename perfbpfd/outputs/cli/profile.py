@@ -8,37 +8,45 @@ import math
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from perfbpfd.base.errors import ConfigError, HostError, NoProfile, Problem
 from perfbpfd.base.text import printable
 from perfbpfd.outputs.cli import options
+from perfbpfd.outputs.cli.command import Command
 from perfbpfd.outputs.cli.terminal import progress
 from perfbpfd.outputs.daemon.client import ask_once
 from perfbpfd.outputs.export.profile import LOST, OVERFLOW, TRUNCATED, Profile
 from perfbpfd.outputs.export.profile_formats import FORMATS, Format
 from perfbpfd.probes import catalog
 
+if TYPE_CHECKING:
+    from perfbpfd.outputs.cli.command_cgroup import CommandCgroup
+
 EXAMPLES = (
-    "sudo perfbpfd profile cpu_profile --seconds 30 -o cpu.html",
+    "sudo perfbpfd profile --seconds 30 -o cpu.html",
+    "sudo perfbpfd profile --unit api.service --seconds 30 -o api.html",
     "sudo perfbpfd profile syscall:fsync --latency --filter 'latency > 10ms' -o slow.pprof",
     "sudo perfbpfd profile uprobe:libc:malloc --pid 812 --sum arg0 --sample 100 --seconds 10",
-    "sudo perfbpfd profile off_cpu --filter 'comm == make' -o build.html -- make",
+    "sudo perfbpfd profile off_cpu -o build.html -- make",
 )
-_FOR_TARGETS = ("filter", "by", "latency", "sum", "pid", "sample", "stacks")
+_FOR_TARGETS = ("filter", "by", "latency", "sum", "sample", "stacks")
 _PROGRESS_EVERY = 0.1
 Look = Callable[[], Profile]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s NAME|TARGET [options] [-- COMMAND]"
+    parser.usage = "%(prog)s [NAME|TARGET] [options] [-- COMMAND]"
     parser.add_argument(
-        "probe", metavar="NAME|TARGET", help="a probe of the daemon's; else a bundled probe, or SOURCE:TARGET"
+        "probe",
+        nargs="?",
+        default="cpu_profile",
+        metavar="NAME|TARGET",
+        help="a probe of the daemon's; else a bundled probe, or SOURCE:TARGET (default: %(default)s)",
     )
     parser.add_argument(
         "--seconds", type=options.seconds, metavar="N", help="for so long (default: while COMMAND runs; see the manual)"
@@ -55,9 +63,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     weight = parser.add_mutually_exclusive_group()
     weight.add_argument("--latency", action="store_true", help="weigh by the time from entry to return")
     weight.add_argument("--sum", metavar="EXPR", help="weigh by this value")
-    parser.add_argument("--pid", type=options.positive, metavar="PID", help="only this process")
+    scope = parser.add_mutually_exclusive_group()
+    scope.add_argument("--pid", type=options.positive, metavar="PID", help="only this process, without its children")
+    scope.add_argument("--unit", metavar="UNIT", help="only the processes of this systemd unit")
+    scope.add_argument("--all", action="store_true", help="every process (default: only COMMAND and its children)")
     parser.add_argument("--sample", type=options.positive, metavar="N", help="take the stack of one hit in N")
     parser.add_argument("--stacks", choices=("user", "kernel"), help="only these (default: both)")
+    options.add_config(parser, "none; with one, NAME is a probe in it")
     options.add_cache(parser)
     options.add_control(parser)
     parser.set_defaults(histogram=None)
@@ -76,78 +88,110 @@ def _format_of(path: Path | None) -> Format:
     return fitting[0]
 
 
-def _wait(seconds: float | None, command: list[str]) -> int:
-    """Until the time is over, the command has ended or the user presses Ctrl-C. Returns the command's status."""
-    began = time.monotonic()
+def _wait(seconds: float | None, command: Command | None) -> None:
+    """Until the time is over, the command has ended or the user presses Ctrl-C."""
     if not (seconds or command):
         print("profiling until Ctrl-C", file=sys.stderr)
     with contextlib.ExitStack() as stack:
-        try:
-            child = stack.enter_context(subprocess.Popen(command)) if command else None
-        except OSError as error:
-            raise HostError(f"cannot run {command[0]}: {error.strerror}") from None
         # A command has the terminal to itself.
-        update = (lambda _: None) if child else stack.enter_context(progress("profiling"))
+        update = (lambda _: None) if command else stack.enter_context(progress("profiling"))
+        if command:
+            command.start()
+        began = time.monotonic()
         with contextlib.suppress(KeyboardInterrupt):
             while (left := began + (seconds or math.inf) - time.monotonic()) > 0:
-                if child and child.poll() is not None:
-                    return child.returncode
+                if command and (status := command.status()) is not None:
+                    if status:
+                        print(printable(f"warning: {command.name} ended with status {status}"), file=sys.stderr)
+                    return
                 update(f"profiling: {time.monotonic() - began:.0f} s" + (f" of {seconds:g}" if seconds else ""))
                 time.sleep(min(left, _PROGRESS_EVERY))
-        if child:
-            child.terminate()
-    return 0
 
 
-def _record(look: Look, arguments: argparse.Namespace) -> Profile:
+def _record(look: Look, seconds: float | None, command: Command | None) -> Profile:
     before = look()
-    if status := _wait(arguments.seconds, arguments.command):
-        print(printable(f"warning: {arguments.command[0]} ended with status {status}"), file=sys.stderr)
+    _wait(seconds, command)
     return look().since(before)
 
 
-def _probe_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    from perfbpfd.outputs.cli.targets import measure_options, split_target
-    from perfbpfd.probes.sources import sources
-
-    is_in_user_code = sources()[split_target(arguments.probe)[0]].is_in_user_code
-    stacks = arguments.stacks or (["user"] if is_in_user_code else ["user", "kernel"])
-    given = {"sample": arguments.sample, "only": None if arguments.pid is None else {"pid": arguments.pid}}
-    return {
-        "profile": stacks,
-        **measure_options(arguments),
-        **{name: value for name, value in given.items() if value is not None},
-    }
+def _follows_command(arguments: argparse.Namespace) -> bool:
+    """Whether the command limits the profile. Beside another choice of processes, it only sets the time."""
+    return bool(arguments.command) and not (arguments.all or arguments.pid or arguments.unit is not None)
 
 
-def _of_temporary_probe(arguments: argparse.Namespace) -> Profile:
+def _of_temporary_probe(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> Profile:
     """Run the target without a daemon, and take its profile."""
     # Asking a daemon needs none of these imports.
-    from perfbpfd.outputs.cli.targets import config_of
+    from perfbpfd.outputs.cli.command_cgroup import CommandCgroup
+    from perfbpfd.outputs.cli.profile_probe import config_for
     from perfbpfd.outputs.cli.temporary import temporary_probes
+    from perfbpfd.outputs.export.verdict import what_is_missing
 
-    config = config_of([arguments.probe], None, arguments.by, arguments.filter, _probe_options(arguments))
+    cgroup = cleanup.enter_context(contextlib.closing(CommandCgroup())) if _follows_command(arguments) else None
+    config = config_for(arguments, cgroup.path if cgroup else None)
+    command = _held_command(arguments, cgroup, cleanup)
     with temporary_probes(config, arguments.cache_dir, warns=True) as engine:
         try:
-            profile = _record(lambda: engine.profile(config.probes[0].name), arguments)
+            profile = _record(lambda: engine.profile(config.probes[0].name), arguments.seconds, command)
         except NoProfile as error:
             raise HostError(str(error)) from None
         [probe] = engine.snapshot().probes
-    if unseen := sum(probe.lost.values()) + probe.books.get("missed", 0):
-        print(f"{unseen:,} hits were lost or skipped, and are not in the profile", file=sys.stderr)
+    if missing := "; ".join(what_is_missing(probe)):
+        print(f"warning: the profile may lack hits: {missing}", file=sys.stderr)
     return profile
 
 
+def _of_daemon(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> Profile:
+    def look() -> Profile:
+        return Profile.load(ask_once(arguments.control, "profile", probe=arguments.probe))
+
+    command = _held_command(arguments, None, cleanup)
+    return _record(look, arguments.seconds, command) if arguments.seconds or command else look()
+
+
+def _held_command(
+    arguments: argparse.Namespace, cgroup: CommandCgroup | None, cleanup: contextlib.ExitStack
+) -> Command | None:
+    """The command, if there is one, ready to start. `cleanup` stops it."""
+    return cleanup.enter_context(contextlib.closing(Command(arguments.command, cgroup))) if arguments.command else None
+
+
 def _is_the_daemons(arguments: argparse.Namespace) -> bool:
-    """Whether to ask a daemon. A bundled probe that it runs without a profile is run once more."""
-    if ":" in arguments.probe or any(getattr(arguments, name) for name in _FOR_TARGETS):
+    """Whether to ask a daemon. Raises ConfigError if only that has the probe, and the options would change it.
+
+    A bundled probe that the daemon runs without a profile, or that the options change, is run once more.
+    """
+    is_limited = arguments.pid or arguments.unit is not None or _follows_command(arguments)
+    is_changed, is_bundled = is_limited or _options_for_targets(arguments), arguments.probe in catalog.bundled()
+    if ":" in arguments.probe or arguments.config or (is_bundled and is_changed):
         return False
     try:
-        probes = ask_once(arguments.control, "status")["probes"]
+        probes = {each["name"]: each for each in ask_once(arguments.control, "status")["probes"]}
     except HostError:
         return False
-    is_bundled = arguments.probe in catalog.bundled()
-    return any(each["name"] == arguments.probe and (each.get("has_profile") or not is_bundled) for each in probes)
+    if arguments.probe not in probes:
+        return False
+    if is_changed:
+        message = f"{arguments.probe} is a probe of the daemon's, which cannot be limited or changed from here"
+        hints = (
+            "to limit a copy of it, name the daemon's configuration with --config",
+            "for all its hits while a COMMAND runs, give --all",
+            f"for a kernel function of that name, write kprobe:{arguments.probe}",
+        )
+        raise ConfigError([Problem(message, *hints)])
+    return bool(probes[arguments.probe].get("has_profile")) or not is_bundled
+
+
+def _options_for_targets(arguments: argparse.Namespace) -> list[str]:
+    """Those given options that say what the probe is."""
+    return [f"--{name}" for name in _FOR_TARGETS if getattr(arguments, name)]
+
+
+def _treat_signals_as_ctrl_c() -> None:
+    """Have the signals that would end this process end the profile. One that is ignored, as by nohup, stays so."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
 
 
 def _summary(profile: Profile) -> str:
@@ -165,25 +209,25 @@ def _summary(profile: Profile) -> str:
     return ", ".join((f"a weight of {total:,}{unit}", f"stacks: {len(weights):,}", *shares))
 
 
-def main(arguments: argparse.Namespace) -> int:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    format_, command = _format_of(arguments.output), arguments.command
-    if command and not shutil.which(command[0]):
-        raise HostError(f"cannot run {command[0]}: there is no such program")
-
-    def look() -> Profile:
-        return Profile.load(ask_once(arguments.control, "profile", probe=arguments.probe))
-
-    if not _is_the_daemons(arguments):
-        profile = _of_temporary_probe(arguments)
-    else:
-        profile = _record(look, arguments) if arguments.seconds or command else look()
-    if arguments.output is None:
+def _write(profile: Profile, format_: Format, path: Path | None) -> None:
+    if path is None:
         sys.stdout.buffer.write(format_.render(profile))
     else:
         try:
-            arguments.output.write_bytes(format_.render(profile))
+            path.write_bytes(format_.render(profile))
         except OSError as error:
-            raise HostError(f"cannot write {arguments.output}: {error.strerror}") from None
-    print(printable(f"{arguments.output or profile.probe}: {_summary(profile)}"), file=sys.stderr)
+            raise HostError(f"cannot write {path}: {error.strerror}") from None
+    print(printable(f"{path or profile.probe}: {_summary(profile)}"), file=sys.stderr)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    _treat_signals_as_ctrl_c()
+    format_, command = _format_of(arguments.output), arguments.command
+    if command and not shutil.which(command[0]):
+        raise HostError(f"cannot run {command[0]}: there is no such program")
+    if arguments.config and (given := _options_for_targets(arguments)):
+        raise ConfigError([Problem(f"{given[0]} does not go with --config", "change the probe in its file")])
+    with contextlib.ExitStack() as cleanup:
+        take_profile = _of_daemon if _is_the_daemons(arguments) else _of_temporary_probe
+        _write(take_profile(arguments, cleanup), format_, arguments.output)
     return 0

@@ -11,13 +11,15 @@ from perfbpfd.probes.config.expressions import within_limit
 from perfbpfd.probes.config.hooks import only_one
 from perfbpfd.probes.config.spec import HookSpec, Only, ProbeSpec
 from perfbpfd.probes.language import cgroups
-from perfbpfd.probes.language.syntax import Clause, Comparison, Constant, Term
+from perfbpfd.probes.language.syntax import Clause, Comparison, Constant, Expr, Term
 from perfbpfd.probes.sources import sources
 
 _LARGEST_PID = 1 << 22
-_UNIT = rf"[^/\x00*]{{1,240}}({'|'.join(cgroups.UNIT_SUFFIXES).replace('.', '[.]')})"
+UNIT_PATTERN = rf"[^/\x00*]{{1,240}}({'|'.join(cgroups.UNIT_SUFFIXES).replace('.', '[.]')})"
 _OPTIONS = {
-    "unit": Option(shapes.pattern("a unit such as api.service; for a slice, use cgroup", _UNIT), "A systemd unit"),
+    "unit": Option(
+        shapes.pattern("a unit such as api.service; for a slice, use cgroup", UNIT_PATTERN), "A systemd unit"
+    ),
     "cgroup": Option(
         shapes.pattern("a cgroup's path, such as /system.slice", r"(?!(.*/)?\.\.?(/|$))[^\x00*?\[]{1,500}"),
         "A cgroup, with those below it",
@@ -37,11 +39,12 @@ def _read(settings: Settings, _: Place) -> Only:
 ONLY = Option(shapes.then(shapes.record(_OPTIONS), _read), "Limit the probe to a unit, a cgroup or a process")
 
 
-def _clause(only: Only) -> Clause:
-    same = Comparison(Term(only.kind), "==", Constant(only.value, int(only.value) if only.kind == "pid" else None))
+def clause_for(only: Only, subject: Expr) -> Clause:
+    """The clause that holds if a unit, a cgroup or a pid is in a scope of that kind."""
+    same = Comparison(subject, "==", Constant(only.value, int(only.value) if only.kind == "pid" else None))
     if only.kind != "cgroup":
         return (same,)
-    return same, Comparison(Term("cgroup"), "~", Constant(only.value.rstrip("/") + "/*"))
+    return same, Comparison(subject, "~", Constant(only.value.rstrip("/") + "/*"))
 
 
 def _filtered(hook: HookSpec, only: Only) -> HookSpec:
@@ -50,7 +53,7 @@ def _filtered(hook: HookSpec, only: Only) -> HookSpec:
         return replace(hook, alternatives=tuple(_filtered(each, only) for each in hook.alternatives))
     if sources()[hook.targets.source].is_in_user_code:
         return hook
-    return replace(hook, filter=within_limit((_clause(only), *hook.filter)))
+    return replace(hook, filter=within_limit((clause_for(only, Term(only.kind)), *hook.filter)))
 
 
 def limited(spec: ProbeSpec, settings: Settings) -> ProbeSpec:
