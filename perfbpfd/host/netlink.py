@@ -11,6 +11,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from perfbpfd.base.errors import HostError
 from perfbpfd.base.imports import defer_package
@@ -22,8 +23,23 @@ _NETLINK_KOBJECT_UEVENT = 15
 _KERNEL_UEVENTS, _RTMGRP_LINK = 1, 1
 _LARGEST_MESSAGE = 1 << 16
 # A uevent is a heading and then NAME=VALUE fields, each with a NUL at its end. Nearly every daemon follows uevents,
-# and pyroute2's parser would cost it 3 MB for this one field.
+# and pyroute2's parser would cost it 3 MB for these few fields.
 _SUBSYSTEM = re.compile(rb"\0SUBSYSTEM=([^\0]*)")
+_LOADED_MODULE = re.compile(rb"add@/module/([^/\0]+)\0")
+# Marks a uevent that a program has asked for, as `udevadm trigger` does. Nothing has happened then.
+_SYNTHETIC = b"\0SYNTH_UUID="
+
+
+class Uevent(NamedTuple):
+    subsystem: str
+    # The name of the module, if it tells that one has been loaded.
+    loaded_module: str | None = None
+
+    @classmethod
+    def parse(cls, datagram: bytes) -> Uevent:
+        subsystem = _SUBSYSTEM.search(datagram)
+        module = None if _SYNTHETIC in datagram else _LOADED_MODULE.match(datagram)
+        return cls(from_c(subsystem[1]) if subsystem else "", from_c(module[1]) if module else None)
 
 
 def _messages(protocol: int, groups: int, stop: StopSignal) -> Iterator[bytes | None]:
@@ -45,13 +61,10 @@ def _messages(protocol: int, groups: int, stop: StopSignal) -> Iterator[bytes | 
                     raise
 
 
-def uevents(stop: StopSignal) -> Iterator[str | None]:
-    """The subsystem of each uevent. None means that anything may have changed."""
+def uevents(stop: StopSignal) -> Iterator[Uevent | None]:
+    """Each uevent. None means that anything may have changed."""
     for datagram in _messages(_NETLINK_KOBJECT_UEVENT, _KERNEL_UEVENTS, stop):
-        if datagram is None:
-            yield None
-        elif subsystem := _SUBSYSTEM.search(datagram):
-            yield from_c(subsystem[1])
+        yield None if datagram is None else Uevent.parse(datagram)
 
 
 def interfaces(stop: StopSignal) -> Iterator[dict[int, str]]:

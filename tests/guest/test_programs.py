@@ -189,6 +189,21 @@ def test_a_module_in_the_place_of_another_never_gets_its_names(daemon):
     sh("rmmod ipvlan ifb dummy")
 
 
+def test_a_module_that_no_reading_has_shown_never_gets_the_names_of_the_next(daemon):
+    """macvlan and ipvlan tend to get the same address."""
+    sh("modprobe dummy numdummies=1")
+    earlier = len(daemon.events("callers", daemon.scrape().value("probe_recorded_total", probe="callers")))
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        sh("modprobe macvlan && ip link add link dummy0 first type macvlan && ip link del first && rmmod macvlan")
+        sh("modprobe ipvlan")
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    [event] = daemon.events("callers", earlier + 1)[earlier:]
+    sh("rmmod ipvlan dummy")
+    assert event["stack"][1] == "[unknown]"
+
+
 def test_short_processes_in_a_container_have_names(daemon):
     """The program's file is in that container alone. Each of its processes ends at once."""
     inside = f"mount -t tmpfs none /mnt && cp {build('paths')} /mnt/contained && /mnt/contained forks 5 >/dev/null"

@@ -19,7 +19,7 @@ from perfbpfd.probes.sources.perf_event import numbered_event
 
 SYMBOLS = AddressTable(b"ffffffff81000000 T first\nffffffff81000100 D data\nffffffffc0000000 t inside\t[mod]\n")
 NAMES = SimpleNamespace(
-    nearest_symbol=lambda address: (it := SYMBOLS.nearest(address)) and (it.address, it.name, it.module),
+    nearest_symbols=lambda addresses: list(map(SYMBOLS.nearest, addresses)),
     device=lambda *number: {(259, 300): "nvme0n1"}.get(number),
     interface={1: "lo"}.get,
     cgroup={1: "/", 7: "/system.slice"}.get,

@@ -12,7 +12,7 @@ from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.decoders import syscall_name
 from perfbpfd.probes.ebpf_exporter import patterns, pci
 from perfbpfd.probes.ebpf_exporter.spec import CGROUP_ROOT, Decoder
-from perfbpfd.probes.language.values import Names, Topic
+from perfbpfd.probes.language.values import Names, NearestSymbol, Topic
 
 # It gives None to drop the key, and raises ValueError for bytes that it cannot decode.
 Decode = Callable[[bytes, Decoder, Names], bytes | None]
@@ -56,20 +56,20 @@ def _dname(raw: bytes) -> bytes:
     return b".".join(parts) if raw else b"."
 
 
-def _symbol_text(name: str, module: str) -> bytes:
-    return (f"{name}\t[{module}]" if module else name).encode()
+def _symbol_text(symbol: NearestSymbol) -> bytes:
+    return (f"{symbol.name}\t[{symbol.module}]" if symbol.module else symbol.name).encode()
 
 
 def _ksym(raw: bytes, _: Decoder, names: Names) -> bytes:
     address = _word(raw, 8)
-    found = names.nearest_symbol(address)
-    return _symbol_text(*found[1:]) if found and found[0] == address else b"unknown_addr:0x%x" % address
+    [found] = names.nearest_symbols((address,))
+    return _symbol_text(found) if found and found.address == address else b"unknown_addr:0x%x" % address
 
 
 def _kstack(raw: bytes, _: Decoder, names: Names) -> bytes:
     addresses = itertools.takewhile(bool, (_word(raw[start:], 8) for start in range(0, len(raw), 8)))
-    symbols = map(names.nearest_symbol, addresses)
-    return b"\n".join(_symbol_text(*found[1:]) if found else b"??" for found in symbols)
+    symbols = names.nearest_symbols(tuple(addresses))
+    return b"\n".join(_symbol_text(found) if found else b"??" for found in symbols)
 
 
 def _majorminor(raw: bytes, _: Decoder, names: Names) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.probes.language.nodes import Bytes, Node, Word
@@ -28,11 +28,19 @@ class Topic(enum.Enum):
     CPUS = enum.auto()
 
 
+class NearestSymbol(NamedTuple):
+    """A symbol of the kernel's. `module` is empty for the kernel proper."""
+
+    address: int
+    name: str
+    module: str
+
+
 class Names(Protocol):
     """What the host calls things now."""
 
     def symbol(self, address: int) -> str | None: ...
-    def nearest_symbol(self, address: int) -> tuple[int, str, str] | None: ...
+    def nearest_symbols(self, addresses: tuple[int, ...]) -> list[NearestSymbol | None]: ...
     def kernel_stack(self, addresses: bytes) -> list[str]: ...
     def user_symbol(self, pid: int, address: int, end_of_code: int) -> str | None: ...
     def user_stack(self, ticket: int) -> list[str] | None: ...

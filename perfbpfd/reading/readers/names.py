@@ -11,7 +11,7 @@ import pwd
 import socket
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,10 +20,11 @@ from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.base.text import from_c, printable
 from perfbpfd.host import privileges
-from perfbpfd.host.kernel_addresses import AddressTable
+from perfbpfd.host.kernel_addresses import AddressTable, Loads
 from perfbpfd.host.reading import read_public
 from perfbpfd.outputs.export.profile import UNKNOWN
 from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.language.values import NearestSymbol
 from perfbpfd.reading.readers.base import NameNotReady, remember
 from perfbpfd.reading.readers.cgroups import CgroupNames
 from perfbpfd.reading.readers.lookup import Lookup
@@ -39,10 +40,13 @@ _ADDRESSES_PER_REQUEST = 512
 _LONGEST_COMMAND_LINE = 4096
 _HIGHEST_TASK_ID = (1 << 31) - 1
 _MOST_READS_OF_SYMBOLS = 3
+_MOST_LOADS = 1024
 # In nanoseconds. No module goes and leaves its place to another as quickly as this.
 _MODULES_STAY = 10**6
 # The function that calls each module's init function.
 _CALLER_OF_INITS = "do_one_initcall"
+# What kallsyms gives as the module of a BPF program.
+_BPF = "bpf"
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +116,8 @@ class HostNames:
         self._reading_symbols = threading.Lock()
         self._modules: list[list[bytes]] = []
         self._modules_seen_at = 0
+        # What uevents have told since the last reading: the name of each loaded module, and None for any that are lost.
+        self._loads: deque[str | None] = deque(maxlen=_MOST_LOADS)
         # Within `sharing_kallsyms`, the readings that have been made. None at other times.
         self._readings: list[_Reading] | None = None
         self.interfaces: dict[int, str] = {}
@@ -122,6 +128,9 @@ class HostNames:
         )
         self._module_functions: Lookup[int, str | None] = Lookup(
             "modules' functions", lambda asked: ((at, self._module_function(at, when)) for at, when in asked.items())
+        )
+        self._nearest_symbols: Lookup[tuple[int, ...], list[NearestSymbol | None]] = Lookup(
+            "nearest symbols", lambda asked: ((at, self.nearest_symbols(at, when)) for at, when in asked.items())
         )
         self._user_symbols = Lookup("user functions", self._find_user_symbols, _KEEP_NAMES)
         self._command_lines: Lookup[int, str | None] = Lookup(
@@ -151,14 +160,31 @@ class HostNames:
             readings.append(reading)
         return reading.text
 
+    def note_loaded_module(self, module: str) -> None:
+        """For any thread, at a module's uevent. If no reading shows it, its hits must not get another's names."""
+        if self.kernel_symbols:
+            self._loads.append(module)
+
+    def note_lost_uevents(self) -> None:
+        """For any thread: modules may have been loaded without a word."""
+        self._loads.append(None)
+
+    def _take_loads(self) -> Loads:
+        taken = [self._loads.popleft() for _ in range(len(self._loads))]
+        return Loads([module for module in taken if module], has_lost_any=None in taken)
+
     def read_symbols(self) -> AddressTable:
         """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
         with self._reading_symbols:
             modules = _modules()
-            if self.kernel_symbols is None or modules != self._modules:
+            if self.kernel_symbols is None or modules != self._modules or any(tuple(self._loads)):
                 still_right = (each for each in self._readings or () if each.modules == modules)
                 text, self._modules = next(still_right, None) or _read_kallsyms()
-                self.kernel_symbols = AddressTable(text, self.kernel_symbols)
+                # Taken after the reading, which is slow enough for the uevents from before it to have been heard.
+                self.kernel_symbols = AddressTable(text, self.kernel_symbols, self._take_loads())
+            elif None in tuple(self._loads):
+                # No module has come or gone, so no name is in doubt.
+                self._loads.remove(None)
             return self.kernel_symbols
 
     def _fresh_symbols(self, table: AddressTable) -> AddressTable:
@@ -186,12 +212,21 @@ class HostNames:
             return self._module_function(address, time.monotonic_ns())
         return self._module_functions.get(address)
 
-    def nearest_symbol(self, address: int) -> tuple[int, str, str] | None:
-        """The address, the name and the module of the last symbol of any kind that is not above an address."""
-        if name := self.bpf_symbol(address, None):
-            return address, name, "bpf"
-        symbol = self.kernel_symbols.nearest(address) if self.kernel_symbols else None
-        return (symbol.address, symbol.name, symbol.module) if symbol else None
+    def nearest_symbols(self, addresses: tuple[int, ...], when: int | None = None) -> list[NearestSymbol | None]:
+        """The symbol of any kind at each address, as things are now or were at a monotonic time."""
+        found = [self._nearest_symbol(address, when) for address in addresses]
+        if self.kernel_symbols is None or all(each and each.module in ("", _BPF) for each in found):
+            return found
+        if not self._may_wait:
+            return self._nearest_symbols.get(addresses)
+        self._fresh_symbols(self.kernel_symbols)
+        return [self._nearest_symbol(address, when) for address in addresses]
+
+    def _nearest_symbol(self, address: int, when: int | None) -> NearestSymbol | None:
+        if name := self.bpf_symbol(address, when):
+            return NearestSymbol(address, name, _BPF)
+        symbol = self.kernel_symbols.nearest(address, when) if self.kernel_symbols else None
+        return NearestSymbol(symbol.address, symbol.name, symbol.module) if symbol else None
 
     def kernel_stack(self, addresses: bytes, when: int | None = None) -> list[str]:
         """The functions of a stack, as things are now or were at a monotonic time."""
@@ -279,6 +314,7 @@ class HostNames:
             self.pods.lookup.search,
             self._kernel_stacks.search,
             self._module_functions.search,
+            self._nearest_symbols.search,
             self._user_symbols.search,
         ]
 
@@ -288,6 +324,7 @@ class HostNames:
             self.pods,
             self._kernel_stacks,
             self._module_functions,
+            self._nearest_symbols,
             self._user_symbols,
             self._command_lines,
             self._users,

@@ -154,7 +154,12 @@ class HostFollower:
         except OSError as error:
             raise HostError(f"the unwinder cannot start: {describe(error)}") from None
 
-    def _uevent(self, subsystem: str | None) -> None:
+    def _uevent(self, uevent: netlink.Uevent | None) -> None:
+        subsystem = uevent.subsystem if uevent else None
+        if uevent is None:
+            self._context.names.note_lost_uevents()
+        elif uevent.loaded_module:
+            self._context.names.note_loaded_module(uevent.loaded_module)
         if subsystem in ("cpu", None):
             self._on_worker("cpus", self._follow_cpus)
         if subsystem in ("module", None):
