@@ -124,6 +124,12 @@ def test_a_command_that_cannot_run_is_an_error(paths, output, tmp_path):
     assert done.returncode == 1 and "script: No such file" in done.stderr and not output.exists()
 
 
+def test_a_command_that_leaves_its_cgroup_gets_no_profile(paths, output, own_cgroup):
+    script = f"echo 0 > {own_cgroup}/cgroup.procs; exec {paths} direct 5"
+    done = cli("profile", f"uprobe:{paths}:leaf", "-o", output, "--", "sh", "-c", script)
+    assert done.returncode == 1 and "moved to another cgroup" in done.stderr and not output.exists()
+
+
 def test_a_command_does_not_run_if_its_probe_fails(paths, tmp_path):
     done = cli("profile", f"uprobe:{paths}:no_such_function", "--", "touch", tmp_path / "ran")
     assert done.returncode == 1 and not (tmp_path / "ran").exists()

@@ -50,6 +50,8 @@ class Command:
         self.name = arguments[0]
         self._cgroup = cgroup
         self._status: int | None = None
+        # It has been seen in another cgroup, where it no longer counts. `systemd-run --scope` moves itself.
+        self.has_left_cgroup = False
         (go, self._go), (self._failure, failure) = os.pipe(), os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
@@ -84,6 +86,8 @@ class Command:
 
     def status(self) -> int | None:
         """Its exit status, or the negative number of the signal that has ended it. None while it runs."""
+        if self._status is None and self._cgroup and not self._cgroup.has(self._pid):
+            self.has_left_cgroup = True
         self._reap(os.WNOHANG)
         return self._status
 

@@ -20,9 +20,9 @@ _PREFIX = "perfbpfd-profile-"
 _REMOVAL_PATIENCE, _REMOVAL_PAUSE = 30.0, 0.01
 
 
-def _own_cgroup() -> str:
-    """The path of this process's cgroup v2. It is the root for as long as that hierarchy has not been used."""
-    found = re.search(r"(?m)^0::(.*)$", os.fsdecode(Path("/proc/self/cgroup").read_bytes()))
+def _cgroup_of(process: int | str) -> str:
+    """The path of a process's cgroup v2. It is the root for as long as that hierarchy has not been used."""
+    found = re.search(r"(?m)^0::(.*)$", os.fsdecode(Path(f"/proc/{process}/cgroup").read_bytes()))
     return found[1] if found else "/"
 
 
@@ -52,7 +52,7 @@ class CommandCgroup:
             raise HostError("following a command needs cgroup v2, which is not mounted", f"mount it, {_REMEDY}")
         if not privileges.in_initial_namespace("cgroup"):
             raise HostError("following a command needs the host's cgroup namespace", f"run it there, {_REMEDY}")
-        self.path = os.path.join(_own_cgroup(), f"{_PREFIX}{os.getpid()}")
+        self.path = os.path.join(_cgroup_of("self"), f"{_PREFIX}{os.getpid()}")
         self._folder = Path(root + self.path)
         _remove_abandoned(self._folder.parent)
         try:
@@ -64,6 +64,10 @@ class CommandCgroup:
     def add(self, pid: int) -> None:
         """Raises OSError."""
         (self._folder / "cgroup.procs").write_text(str(pid))
+
+    def has(self, pid: int) -> bool:
+        """Whether a child of this process is in it or below it, or was when it ended. It must not have been reaped."""
+        return Path(_cgroup_of(pid)).is_relative_to(self.path)
 
     def terminate_all(self) -> set[int]:
         """Send SIGTERM to each of its processes, and return their ids."""
