@@ -6,6 +6,7 @@ import os
 import signal
 import struct
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from tests.support.workloads import build, paused, run
 
 pytestmark = pytest.mark.one_kernel(1)
 
+NETLINK_KOBJECT_UEVENT = "15"
 CONFIG = """
 event_log: stdout
 inventory: {run_time: true}
@@ -153,7 +155,14 @@ def test_samples_in_a_busy_program_carry_its_name(daemon, work):
         assert sum(stacks.values()) == daemon.scrape().value(f"{probe}_total")
 
 
+def hears_uevents(daemon):
+    """Until it does, a daemon that has just started doubts the addresses of each new module."""
+    sockets = (line.split() for line in Path("/proc/net/netlink").read_text().splitlines())
+    return any(fields[1:3] == [NETLINK_KOBJECT_UEVENT, str(daemon.process.pid)] for fields in sockets)
+
+
 def test_a_stack_names_a_module_that_has_gone(daemon):
+    wait_for(lambda: hears_uevents(daemon), patience=60)
     # veth tends to go where the init function of the module before it was, which kallsyms still lists.
     sh("modprobe nlmon && modprobe veth && ip link add type veth")
     assert sum(among(folded(daemon, "in_module"), "veth_newlink").values()) == 2

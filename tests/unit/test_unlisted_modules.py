@@ -124,6 +124,12 @@ def test_uevents_tell_of_a_change_that_has_left_the_modules_as_they_were(names):
     assert names.read_symbols().function(SHARED) is None
 
 
+def test_a_module_that_came_while_nobody_listened_may_not_have_been_the_only_one(names, load):
+    load("other", OLD + ELSEWHERE)
+    names.note_lost_uevents()
+    assert now_and_later(names.read_symbols().function, 0xFFFFFFFFC0005000) == [None, "other_open"]
+
+
 def test_the_exporters_decoders_get_no_name_from_a_stale_table(names, load):
     load("new", NEW)
     assert names.without_waiting.nearest_symbols((0xFFFFFFFF81000000,))[0].name == "_stext"

@@ -166,7 +166,10 @@ class HostNames:
             self._loads.append(module)
 
     def note_lost_uevents(self) -> None:
-        """For any thread: modules may have been loaded without a word."""
+        """For any thread, if some were dropped or nobody has listened yet. That matters if modules have changed."""
+        with contextlib.suppress(ProbeError):
+            if self.kernel_symbols is None or _modules() == self._modules:
+                return
         self._loads.append(None)
 
     def _take_loads(self) -> Loads:
@@ -177,14 +180,11 @@ class HostNames:
         """Bring `kernel_symbols` up to date. That is slow if modules have changed. Raises ProbeError."""
         with self._reading_symbols:
             modules = _modules()
-            if self.kernel_symbols is None or modules != self._modules or any(tuple(self._loads)):
+            if self.kernel_symbols is None or modules != self._modules or self._loads:
                 still_right = (each for each in self._readings or () if each.modules == modules)
                 text, self._modules = next(still_right, None) or _read_kallsyms()
                 # Taken after the reading, which is slow enough for the uevents from before it to have been heard.
                 self.kernel_symbols = AddressTable(text, self.kernel_symbols, self._take_loads())
-            elif None in tuple(self._loads):
-                # No module has come or gone, so no name is in doubt.
-                self._loads.remove(None)
             return self.kernel_symbols
 
     def _fresh_symbols(self, table: AddressTable) -> AddressTable:
