@@ -131,11 +131,13 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bo
     skipped: list[Skipped] = []
     absent: list[str] = []
     refusals = []
+    may_come = False
     try:
         for target in targets.names:
             matches = sources()[targets.source].find(target, facts, replace(wanted, targets=len(targets.names)))
             skipped += (Skipped(target, what) for what in matches.skipped)
             absent += matches.absent
+            may_come |= matches.may_come
             for site in matches.sites:
                 at_point[site.entry.identity].append(Placement(targets.source, target, site, at_return=False))
         for alike in at_point.values():
@@ -146,6 +148,9 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bo
                     raise
                 refusals.append(error)
                 skipped.append(Skipped(alike[0].target, f"a function ({error.message})"))
+        if may_come and not (placements or refusals):
+            message = "waiting for a file that has one of its USDT probes"
+            raise ProbeError(Reason.BINARY, message, *(each.what for each in skipped[:1]))
         if not (placements or refusals):
             raise ProbeError(Reason.ABSENT, "none of its functions is present", *(each.what for each in skipped[:1]))
         if not placements:

@@ -249,6 +249,8 @@ class Matches:
     skipped: list[str] = field(default_factory=list)
     # The functions that the target asks for only if they are present, and that some file lacks.
     absent: list[str] = field(default_factory=list)
+    # If no target has a site, the probe waits for a file that has one, where it would otherwise fail.
+    may_come: bool = False
 
 
 class Source:

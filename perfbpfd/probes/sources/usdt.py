@@ -21,6 +21,8 @@ from perfbpfd.probes.sources.usdt_arguments import Argument, is_in_memory, split
 
 # The names of the USDT probes at each offset. A linker that folds functions can put several at one.
 _NamesAt = dict[int, set[str]]
+# Ends a target whose file, or the probe in that, need not be there.
+_IF_PRESENT = " if present"
 
 
 def _name(note: UsdtNote) -> str:
@@ -52,7 +54,7 @@ class Usdt(FileSource):
     name = "usdt"
     help = "A static probe in an executable or a library"
     form = "/absolute/path:provider:name"
-    pattern = FILE + r"((:[^:\s]{1,200}){2}|:\*)"
+    pattern = FILE + rf"((:[^:\s]{{1,200}}){{2}}|:\*)({_IF_PRESENT})?"
     terms = frozenset({"argN", "ip"})
 
     def split(self, target: str) -> tuple[str, str]:
@@ -63,7 +65,10 @@ class Usdt(FileSource):
         return {_name(note): _signature(note) for note in _notes_like(binary, pattern)}
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
-        location, pattern = self.split(target)
+        location, written = self.split(target)
+        pattern, is_optional = written.removesuffix(_IF_PRESENT), written.endswith(_IF_PRESENT)
+        if is_optional and not facts.copies(location):
+            return Matches(absent=[pattern], may_come=True)
         registers = CONVENTIONS[facts.machine]
 
         def site(copy: Copy, binary: Binary, note: UsdtNote, in_memory: set[int], names_at: _NamesAt) -> Site:
@@ -83,6 +88,8 @@ class Usdt(FileSource):
 
         def find(copy: Copy, binary: Binary) -> Matches:
             notes = _notes_like(binary, pattern)
+            if not notes and is_optional:
+                return Matches(absent=[pattern])
             if not notes:
                 hint = suggest(pattern, map(_name, binary.notes()))
                 raise ProbeError(Reason.ABSENT, f"no USDT probe {pattern} in {location}", hint)
@@ -94,7 +101,7 @@ class Usdt(FileSource):
                 names_at[note.offset].add(_name(note))
             return Matches([site(copy, binary, note, in_memory, names_at) for note in notes])
 
-        return self.in_copies(target, facts, find)
+        return replace(self.in_copies(target, facts, find), may_come=is_optional)
 
 
 SOURCES = [Usdt()]
