@@ -15,7 +15,7 @@ import socket
 import pytest
 
 from perfbpfd.probes.catalog import bundled
-from tests.support.catalog_trials import TRIALS, catalog_daemon, xfs_file
+from tests.support.catalog_trials import TRIALS, catalog_daemon, collect_garbage, xfs_file
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.prometheus import MONITORING, Prometheus
 from tests.support.stage import Stage
@@ -156,6 +156,7 @@ def trigger_all_but_oom(stage):
     ):
         stage.ask("busy", step, count, *argument)
     stage.vary("profiled", "locks", 1)
+    collect_garbage(stage, "busy")
 
 
 @pytest.fixture(scope="class")

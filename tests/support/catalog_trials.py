@@ -16,7 +16,7 @@ from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.kernel import block_softirqs, device_interrupts
 from tests.support.profiles import among, folded
 from tests.support.stage import OLD_PORT
-from tests.support.workloads import SOURCES, build
+from tests.support.workloads import SOURCES, build, paused
 
 TRIALS = {}
 PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
@@ -421,6 +421,20 @@ def tls_traffic(daemon, stage):
     sent = int(sh(f"echo 0 > {stage.unit('tls')}/cgroup.procs && exec {sys.executable} -I -S {SOURCES}/tls_talk.py"))
     counts = daemon.scrape().by("tls_traffic_bytes_total", "direction", unit="tls.service")
     return Count(counts, {"read": sent, "write": sent})
+
+
+def collect_garbage(stage, unit):
+    """How often a Python has collected each generation in a unit, which it joins once it has started."""
+    with paused("/usr/bin/python3", "-I", "-S", SOURCES / "garbage.py", 20_000) as child:
+        (stage.unit(unit) / "cgroup.procs").write_text(str(child.pid))
+    return json.loads(child.output)["counts"]
+
+
+@trial
+def gc_pauses(daemon, stage):
+    """Only Python, since a JVM is too slow in a guest. tests/native/test_gc_pauses.py has that."""
+    true = {f"generation{number}": count for number, count in enumerate(collect_garbage(stage, "garbage"))}
+    return Count(daemon.scrape().by("gc_pauses_seconds_count", "collection", unit="garbage.service"), true)
 
 
 def _profile_count(daemon, probe, total, true):
