@@ -1,4 +1,6 @@
-"""Loads that fault pages in, and run short of memory."""
+"""Loads that fault pages in, make garbage, and run short of memory."""
+
+import json
 
 from tests.matrix.load import counters
 from tests.matrix.load.registry import load
@@ -6,6 +8,7 @@ from tests.matrix.load.rows import seconds
 from tests.matrix.load.tools import fio, own_calls, stress_ng
 from tests.matrix.load.units import FIRST_CPU, LAST_CPU
 from tests.support.daemon import sh, wait_for
+from tests.support.workloads import SOURCES, paused
 
 
 @load("page_fault_profile")
@@ -35,6 +38,17 @@ def major_faults(rig):
     for figure, unit in (("faults, mmap", touched), ("faults, mlock", locked)):
         faults, true = ours.value("major_faults_total", unit=unit.name), unit.statistic("memory.stat", "pgmajfault")
         yield ours.row("major_faults", figure, faults, true, "memory.stat pgmajfault")
+
+
+@load("gc_pauses")
+def garbage(rig):
+    """Python joins its unit once it has started, which collects too."""
+    unit = rig.unit("garbage")
+    with paused("/usr/bin/python3", "-I", "-S", SOURCES / "garbage.py", 200_000) as child:
+        unit.set("cgroup.procs", child.pid)
+    ours, true = rig.growth(), sum(json.loads(child.output)["counts"])
+    collections = ours.value("gc_pauses_seconds_count", unit=unit.name)
+    yield ours.row("gc_pauses", "collections", collections, true, "gc.callbacks")
 
 
 def _swap_in_and_freeze(unit, faults):
