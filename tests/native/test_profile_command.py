@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.program_news import ONLY_CGROUP
 from tests.support.daemon import PATIENCE, PERFBPFD, cli, wait_for
 from tests.support.profiles import among, parse_folded
 from tests.support.workloads import build
@@ -76,8 +77,9 @@ def test_a_unit_counts_with_processes_that_live_for_a_moment(paths, output, byst
 
 
 def test_a_command_finds_all_as_it_would_without_perfbpfd(paths, output):
-    script = "env; ulimit -Sn; grep -E '^(Sig(Ign|Blk)|TracerPid)' /proc/$$/status; ls /proc/$$/fd; tty"
-    environment = {name: os.environ[name] for name in os.environ if not name.startswith(("LC_", "LANG"))}
+    script = "env; ulimit -Sn; ls /proc/$$/fd; tty; exec grep -E '^(Sig(Ign|Blk)|TracerPid)' /proc/self/status"
+    # It has no locale, which makes Python add one to its own.
+    environment = {name: os.environ[name] for name in ("PATH", "CACHE_DIRECTORY", ONLY_CGROUP)}
     profile = [*PERFBPFD, "profile", f"uprobe:{paths}:leaf", "-o", output, "--"]
     terminal = pty.openpty()
     seen = [
