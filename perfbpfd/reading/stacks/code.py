@@ -80,7 +80,8 @@ def _preference(symbol: ElfSymbol) -> tuple[bool, int, int, str]:
 
 def _ends_of_clone(image: Image, symbols: Symbols) -> dict[int, range]:
     """glibc ends the rules of clone() and clone3() before the system call. This is the rest, by each one's start."""
-    ends = ((start, start + size) for start, size in image.described_code.items() if "__clone" in symbols.by_name)
+    is_glibc = any(each.name == "__clone" and each.is_defined for each in symbols.all)
+    ends = ((start, start + size) for start, size in image.described_code.items() if is_glibc)
     undescribed = ((start, end) for start, end in ends if end not in image.described_code)
     return {start: range(end, end + _END_OF_CLONE) for start, end in undescribed if image.read(end, 2) == _SYSCALL}
 
@@ -104,8 +105,11 @@ def _functions(image: Image, symbols: Symbols, described: dict[int, int]) -> dic
         if aliases := named.get(start):
             # Assembly may give no size. Unless symbols are missing, such a function reaches to the next.
             unsized = 1 if symbols.is_stripped else max(following - start, 1)
-            size = max(each.size for each in aliases) or described.get(start, unsized)
-            functions[start] = size, min(aliases, key=_preference).name.removesuffix(_GO_ASSEMBLY)
+            name, _, size, *_ = aliases[0]
+            if len(aliases) > 1:
+                name, size = min(aliases, key=_preference).name, max(each.size for each in aliases)
+            size = size or described.get(start, unsized)
+            functions[start] = size, name.removesuffix(_GO_ASSEMBLY)
             end_of_named = start + size
         elif start >= end_of_named:  # one function may have several sets of rules
             functions[start] = described[start], ""

@@ -24,6 +24,8 @@ struct python_description {
 struct python_work {
     struct python_layout is;
     volatile u64 family, thread, stack_pointer, slot_count, layout, cframe, frame, code, sent, undescribed, hash, word;
+    /* The file of the latest function, and its hash. The next is often in the same. */
+    volatile u64 file, file_hash;
     volatile u64 slots[OWN_WORDS + MUSL_SLOT_WORDS], text[12];
     char of_state[OBJECT_ROOM], of_frame[OBJECT_ROOM], of_code[OBJECT_ROOM];
     struct { volatile u64 code, identity; } to_describe[PYTHON_MOST_FRAMES + 1];
@@ -34,7 +36,7 @@ _Static_assert(2 * PYTHON_MOST_FRAMES + 2 <= MOST_INTERPRETED, "a record has too
 
 /* The word at an offset in a copy of an object. */
 #define MEMBER(copy, offset) (*(volatile u64 *)((copy) + ((offset) & 255)))
-/* All ones if a flag of the layout's is set. A read of `size & mask` bytes stands in for a branch. */
+/* All ones if a flag of the layout's is set. It saves the verifier a branch. */
 #define MASK_IF(flag) ({ u64 all_ = ~ALL_ONES_IF_ZERO(flag); OPAQUE(all_); all_; })
 #define IS_OWN_ID(offset) (at->thread - MEMBER(at->of_state, offset) <= NEAR_THREAD)
 
@@ -123,42 +125,49 @@ static __always_inline int find_python_layout(struct python_work *at)
 /* A new function often gets the very memory of one that was freed, so its identity includes the start and the end of
  * its name and of its file's. The piece that ends a short text begins in the string's own head, past its count of
  * references. The piece that begins one would have its neighbour's bytes, and is left out. */
-static __always_inline void mix_python_text(struct python_work *at, u64 string, u64 is_wanted)
+static __always_inline u64 hash_python_text(struct python_work *at, u64 string)
 {
     OPAQUE(at);
-    read_user((void *)at->text, 64 & is_wanted, string + at->is.object_size);
-    read_user((void *)&at->text[8], TEXT_PIECE & is_wanted, string + at->is.ascii_size + at->text[0] - TEXT_PIECE);
+    read_user((void *)at->text, 64, string + at->is.object_size);
+    read_user((void *)&at->text[8], TEXT_PIECE, string + at->is.ascii_size + at->text[0] - TEXT_PIECE);
     u64 start = MIX(at->text[3] + 3 * at->text[4], at->text[5] + 5 * at->text[6] + 7 * at->text[7]);
-    u64 hash = MIX(at->hash + string, start & MASK_IF(at->text[0] / (TEXT_PIECE + 8)));
+    u64 hash = MIX(string, start & MASK_IF(at->text[0] / (TEXT_PIECE + 8)));
 
     hash = MIX(hash + at->text[0], at->text[8]);
     hash = MIX(hash, at->text[9]);
     hash = MIX(hash, at->text[10]);
-    at->hash = MIX(hash, at->text[11]);
+    return MIX(hash, at->text[11]);
 }
 
 /* The word for the frame in `of_frame`. Its function is put down to be described, if that has not been done. */
-static __always_inline u64 python_frame_word(struct python_work *at, u64 is_function)
+static __always_inline u64 python_frame_word(struct python_work *at)
 {
     at->code = CODE_OF_FRAME;
-    read_user(at->of_code, at->is.code_size & 255 & is_function, at->code);
+    read_user(at->of_code, at->is.code_size & 255, at->code);
     at->hash = MIX(at->family + at->code, MEMBER(at->of_code, at->is.lines));
     at->hash = MIX(at->hash, (u32)MEMBER(at->of_code, at->is.first_line));
-    mix_python_text(at, MEMBER(at->of_code, at->is.name), is_function);
-    mix_python_text(at, MEMBER(at->of_code, at->is.file), is_function);
+    at->hash = MIX(at->hash, hash_python_text(at, MEMBER(at->of_code, at->is.name)));
+    if (at->file != MEMBER(at->of_code, at->is.file)) {
+        at->file = MEMBER(at->of_code, at->is.file);
+        at->file_hash = hash_python_text(at, at->file);
+    }
+    OPAQUE(at);
+    at->hash = MIX(at->hash, at->file_hash);
     OPAQUE(at);
 
     u64 copy = MEMBER(at->of_code, at->is.copies) + 8 + 8ULL * (u32)MEMBER(at->of_frame, at->is.copy_index);
 
     at->word = (at->code + at->is.code_size) & MASK_IF(at->is.is_instruction_pointer);
-    read_user((void *)&at->word, 8 & is_function & MASK_IF(at->is.copies), copy);
+    if (at->is.copies)
+        read_user((void *)&at->word, 8, copy);
+    OPAQUE(at);
 
     u64 identity = (at->hash | PYTHON_FIRST_IDENTITY) >> PYTHON_INSTRUCTION_BITS;
     typeof(at->to_describe[0]) *next = &at->to_describe[at->undescribed & PYTHON_MOST_FRAMES];
 
     next->code = at->code;
     next->identity = identity;
-    at->undescribed += 1 & is_function & MASK_IF(DESCRIBED(identity) ^ identity);
+    at->undescribed += 1 & MASK_IF(DESCRIBED(identity) ^ identity);
     return identity << PYTHON_INSTRUCTION_BITS |
            LOW_BITS(MEMBER(at->of_frame, at->is.instruction) - at->word, PYTHON_INSTRUCTION_BITS);
 }
@@ -166,23 +175,26 @@ static __always_inline u64 python_frame_word(struct python_work *at, u64 is_func
 static __always_inline void walk_python_frames(volatile u64 *to, struct python_work *at)
 {
     at->sent = 1;
-    at->undescribed = 0;
+    at->undescribed = at->file = 0;
 #pragma nounroll
     for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && at->frame; turn++) {
         OPAQUE(turn);
         OPAQUE(at);
         if (read_user(at->of_frame, at->is.frame_size & 127, at->frame))
             break;
-        u64 is_function = ~(entry_mask(at) & MASK_IF(at->is.has_entry_frames));
-        u64 word = python_frame_word(at, is_function);
+        if (!(entry_mask(at) & at->is.has_entry_frames)) {
+            u64 word = python_frame_word(at);
 
-        to[at->sent & (MOST_INTERPRETED - 1)] = word;
-        at->sent += 1 & is_function;
-        to[at->sent & (MOST_INTERPRETED - 1)] =
-            (IF_ZERO(at->is.has_entry_frames, at->cframe, at->frame) - at->stack_pointer) >> 3;
-        at->sent += 1 & entry_mask(at);
-        read_user((void *)&at->cframe, 8 & entry_mask(at) & MASK_IF(at->is.previous_cframe),
-                  at->cframe + at->is.previous_cframe);
+            to[at->sent++ & (MOST_INTERPRETED - 1)] = word;
+        }
+        OPAQUE(at);
+        if (entry_mask(at)) {
+            u64 record = IF_ZERO(at->is.has_entry_frames, at->cframe, at->frame);
+
+            to[at->sent++ & (MOST_INTERPRETED - 1)] = (record - at->stack_pointer) >> 3;
+            read_user((void *)&at->cframe, 8 & MASK_IF(at->is.previous_cframe), at->cframe + at->is.previous_cframe);
+        }
+        OPAQUE(at);
         at->frame = MEMBER(at->of_frame, at->is.previous);
     }
     to[0] = at->layout | (PYTHON_IS_CUT & MASK_IF(at->frame >> 1));
