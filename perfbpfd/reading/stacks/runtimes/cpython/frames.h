@@ -28,10 +28,11 @@ struct python_work {
     volatile u64 file, file_hash;
     volatile u64 slots[OWN_WORDS + MUSL_SLOT_WORDS], text[12];
     char of_state[OBJECT_ROOM], of_frame[OBJECT_ROOM], of_code[OBJECT_ROOM];
-    struct { volatile u64 code, identity; } to_describe[PYTHON_MOST_FRAMES + 1];
+    struct { volatile u64 code, identity; } to_describe[256];
     struct python_description description;
 };
 _Static_assert(sizeof(struct python_work) <= ROOM_FOR_INTERPRETERS, "a block has too little room");
+_Static_assert(PYTHON_MOST_FRAMES < 256, "a byte counts the functions to describe");
 _Static_assert(2 * PYTHON_MOST_FRAMES + 2 <= MOST_INTERPRETED, "a record has too little room");
 
 /* The word at an offset in a copy of an object. */
@@ -163,7 +164,7 @@ static __always_inline u64 python_frame_word(struct python_work *at)
     OPAQUE(at);
 
     u64 identity = (at->hash | PYTHON_FIRST_IDENTITY) >> PYTHON_INSTRUCTION_BITS;
-    typeof(at->to_describe[0]) *next = &at->to_describe[at->undescribed & PYTHON_MOST_FRAMES];
+    typeof(at->to_describe[0]) *next = &at->to_describe[(u8)at->undescribed];
 
     next->code = at->code;
     next->identity = identity;
