@@ -185,6 +185,8 @@ class Collector:
                     self._rings[key] = PerfRing(mappings.ATTR, key.cpu, pages, Handle(event))
                     # What an earlier unwinder has left there may be of code that has gone since.
                     self._rings[key].read()
+                    if key.channel is not None:
+                        self._channels[key.channel].table.forget_all_described()
                 case CloseRing(key):
                     self._close_ring(key)
                 case CloseChannel(channel):

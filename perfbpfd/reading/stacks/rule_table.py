@@ -57,10 +57,11 @@ class RuleTable:
     def __init__(self, handle: Handle, of_runtimes: bytes) -> None:
         with handle:
             memory = mmap.mmap(handle.fd, MAP_SIZE)
-        # What an earlier unwinder was told has gone with it.
-        memory[DESCRIBED_AT:RUNTIMES_AT] = bytes(RUNTIMES_AT - DESCRIBED_AT)
         memory[RUNTIMES_AT : RUNTIMES_AT + len(of_runtimes)] = of_runtimes
         self._words = memoryview(memory).cast("Q")
+
+    def forget_all_described(self) -> None:
+        self._words.cast("B")[DESCRIBED_AT:RUNTIMES_AT] = bytes(RUNTIMES_AT - DESCRIBED_AT)
 
     def forget_described(self, identity: int) -> None:
         self._words[DESCRIBED_AT // WORD + identity % DESCRIBED_WORDS] = 0

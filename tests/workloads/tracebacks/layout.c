@@ -48,6 +48,7 @@ int main(void)
 #if PY_MINOR_VERSION == 11
     OFFSET(entry_mark, _PyInterpreterFrame, is_entry);
 #elif PY_MINOR_VERSION >= 12
+    OFFSET(identifying, PyCodeObject, co_version);
     OFFSET(entry_mark, _PyInterpreterFrame, owner);
 #endif
 #if PY_MINOR_VERSION >= 14 && defined(Py_GIL_DISABLED)

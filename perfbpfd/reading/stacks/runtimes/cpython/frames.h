@@ -10,11 +10,12 @@ enum { LOWEST_POINTER = 1 << 16, STATE_BYTES = 184, OBJECT_ROOM = 256 + 8 };
 enum { TYPE_SIZE = 16, TYPE_FLAGS = 152, BYTES_CONTENT = 16, IMMUTABLE_BIT = 8 };
 /* The C library's own records have the thread's id too, so a few things may look like its state. */
 enum { MOST_STATES_TRIED = 3 };
-enum { TEXT_PIECE = 32 };
+/* Before 3.12: where a string or bytes have their length, with their hash after it, and where their content begins. */
+enum { TEXT_LENGTH = 16, OLD_STRING_HEAD = 48, OLD_BYTES_HEAD = 32, TEXT_PIECE = 32 };
 
 struct python_description {
     struct description_head head;
-    u64 layout;
+    u64 lacks_lines;
     char code[PYTHON_CODE_BYTES], name[PYTHON_NAME_BYTES], file[PYTHON_FILE_BYTES];
     char lines[PYTHON_MOST_TABLE_BYTES];
 };
@@ -23,7 +24,7 @@ struct python_description {
  * compiler, which would otherwise work out every member's address beforehand and run out of stack. */
 struct python_work {
     struct python_layout is;
-    volatile u64 family, thread, stack_pointer, slot_count, layout, cframe, frame, code, sent, undescribed, hash, word;
+    volatile u64 family, process, thread, stack_pointer, slot_count, layout, cframe, frame, code, sent, undescribed, hash, word;
     /* The file of the latest function, and its hash. The next is often in the same. */
     volatile u64 file, file_hash;
     volatile u64 slots[OWN_WORDS + MUSL_SLOT_WORDS], text[12];
@@ -123,21 +124,38 @@ static __always_inline int find_python_layout(struct python_work *at)
 
 #define MIX(hash, number) (((hash) ^ (hash) >> 32 ^ (number)) * RULE_MULTIPLIER)
 
-/* A new function often gets the very memory of one that was freed, so its identity includes the start and the end of
- * its name and of its file's. The piece that ends a short text begins in the string's own head, past its count of
- * references. The piece that begins one would have its neighbour's bytes, and is left out. */
-static __always_inline u64 hash_python_text(struct python_work *at, u64 string)
+/* Of a string or of bytes, whose content follows a head of this size: of its length, of the hash that Python may have
+ * kept, and of a piece at each end. The last piece of a short one begins in its own head. Its first would have
+ * a neighbour's bytes, and is left out. */
+static __always_inline u64 hash_python_text(struct python_work *at, u64 object, const int head)
 {
-    OPAQUE(at);
-    read_user((void *)at->text, 64, string + at->is.object_size);
-    read_user((void *)&at->text[8], TEXT_PIECE, string + at->is.ascii_size + at->text[0] - TEXT_PIECE);
-    u64 start = MIX(at->text[3] + 3 * at->text[4], at->text[5] + 5 * at->text[6] + 7 * at->text[7]);
-    u64 hash = MIX(string, start & MASK_IF(at->text[0] / (TEXT_PIECE + 8)));
+    const int length_at = (TEXT_LENGTH + TEXT_PIECE - head) / 8;
 
-    hash = MIX(hash + at->text[0], at->text[8]);
-    hash = MIX(hash, at->text[9]);
-    hash = MIX(hash, at->text[10]);
-    return MIX(hash, at->text[11]);
+    OPAQUE(at);
+    read_user((void *)at->text, 2 * TEXT_PIECE, object + head - TEXT_PIECE);
+    read_user((void *)&at->text[8], TEXT_PIECE, object + head + at->text[length_at] - TEXT_PIECE);
+    u64 first = MIX(at->text[4] + RULE_MULTIPLIER * at->text[5], at->text[6] + RULE_MULTIPLIER * at->text[7]);
+    u64 hash = MIX(object + at->text[length_at + 1], first & MASK_IF(at->text[length_at] / TEXT_PIECE));
+
+    hash = MIX(hash + at->text[length_at], at->text[8] + RULE_MULTIPLIER * at->text[9]);
+    return MIX(hash, at->text[10] + RULE_MULTIPLIER * at->text[11]);
+}
+
+/* A new function often gets the very memory of one that was freed. From 3.12 on each has a number of its own.
+ * Before that, only its texts tell it from the old one. */
+static __always_inline void hash_python_code(struct python_work *at)
+{
+    at->hash = MIX(at->process + at->code, (u32)MEMBER(at->of_code, at->is.identifying));
+    if (at->is.identifying != at->is.first_line)
+        return;
+    at->hash = MIX(at->hash, hash_python_text(at, MEMBER(at->of_code, at->is.name), OLD_STRING_HEAD));
+    at->hash = MIX(at->hash, hash_python_text(at, MEMBER(at->of_code, at->is.lines), OLD_BYTES_HEAD));
+    if (at->file != MEMBER(at->of_code, at->is.file)) {
+        at->file = MEMBER(at->of_code, at->is.file);
+        at->file_hash = hash_python_text(at, at->file, OLD_STRING_HEAD);
+    }
+    OPAQUE(at);
+    at->hash = MIX(at->hash, at->file_hash);
 }
 
 /* The word for the frame in `of_frame`. Its function is put down to be described, if that has not been done. */
@@ -145,15 +163,7 @@ static __always_inline u64 python_frame_word(struct python_work *at)
 {
     at->code = CODE_OF_FRAME;
     read_user(at->of_code, at->is.code_size & 255, at->code);
-    at->hash = MIX(at->family + at->code, MEMBER(at->of_code, at->is.lines));
-    at->hash = MIX(at->hash, (u32)MEMBER(at->of_code, at->is.first_line));
-    at->hash = MIX(at->hash, hash_python_text(at, MEMBER(at->of_code, at->is.name)));
-    if (at->file != MEMBER(at->of_code, at->is.file)) {
-        at->file = MEMBER(at->of_code, at->is.file);
-        at->file_hash = hash_python_text(at, at->file);
-    }
-    OPAQUE(at);
-    at->hash = MIX(at->hash, at->file_hash);
+    hash_python_code(at);
     OPAQUE(at);
 
     u64 copy = MEMBER(at->of_code, at->is.copies) + 8 + 8ULL * (u32)MEMBER(at->of_frame, at->is.copy_index);
@@ -214,7 +224,6 @@ static __always_inline void describe_python_functions(void *ctx, struct python_w
 {
     at->description.head.time = 0;
     at->description.head.family = at->family;
-    at->description.layout = at->layout;
 #pragma nounroll
     for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && turn < at->undescribed; turn++) {
         OPAQUE(turn);
@@ -227,10 +236,12 @@ static __always_inline void describe_python_functions(void *ctx, struct python_w
         COPY_OBJECT(its->file, MEMBER(its->code, at->is.file));
         read_user((void *)&at->word, 8, MEMBER(its->code, at->is.lines) + at->is.object_size);
         /* A table that is too long is left out. */
-        at->word &= ~MASK_IF(at->word / PYTHON_MOST_TABLE_BYTES);
+        its->lacks_lines = at->word / PYTHON_MOST_TABLE_BYTES;
+        at->word &= ~MASK_IF(its->lacks_lines);
         u64 lines = MEMBER(its->code, at->is.lines) + at->is.object_size + BYTES_CONTENT;
         u64 has_failed = read_user(its->lines, at->word & (PYTHON_MOST_TABLE_BYTES - 1), lines) & 15;
 
+        its->lacks_lines |= has_failed;
         its->head.identity = next->identity;
         its->head.size = (sizeof(*its) - sizeof(its->lines) + (at->word & ~MASK_IF(has_failed)));
         u64 size = ONCE(its->head.size);
@@ -251,6 +262,7 @@ static __always_inline u64 interpreted_frames(void *ctx, volatile u64 *to, void 
 
     OPAQUE(at);
     at->family = family;
+    at->process = (family + (pid_and_tid() >> 32)) * RULE_MULTIPLIER;
     at->thread = thread;
     at->stack_pointer = stack_pointer;
     read_python_slots(at);

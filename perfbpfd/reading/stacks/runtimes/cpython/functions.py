@@ -44,11 +44,14 @@ def frame_of(layout: Layout, description: bytes, instruction: int) -> Frame | No
 
     `instruction` is as the frame has it, less the bytecode's address if it is a pointer.
     """
+    has_lines = not _number(description, 0, WORD)
     code, table = description[WORD:_NAME_AT], description[_TABLE_AT:]
     if layout.first_traceable and instruction < 2 * _number(code, layout.first_traceable, 4):
         return None
     name, path = _text(layout, description[_NAME_AT:_FILE_AT]), _text(layout, description[_FILE_AT:_TABLE_AT])
     offset = 2 * instruction if layout.minor_version == 10 else instruction
-    past_first = lines_past_first(layout.minor_version, table, offset) if table else None
+    past_first = lines_past_first(layout.minor_version, table, offset) if has_lines else None
+    if instruction < 0:
+        past_first = 0
     line = 0 if past_first is None else max(_number(code, layout.first_line, 4) + past_first, 0)
     return Frame(f"{name} ({_BEFORE_MODULE.sub('', path)})", source=path, line=line)

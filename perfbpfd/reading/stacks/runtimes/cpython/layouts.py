@@ -21,7 +21,7 @@ MOST_FRAMES = 160
 IS_CUT = 1 << 8
 INSTRUCTION_BITS = 20
 FIRST_IDENTITY = 1 << 63
-# A description is the number of the layout, so many bytes each of three objects, and the bytes of the table of lines.
+# A description is a word that is 0 if it has the table of lines, so many bytes each of three objects, and that table.
 CODE_BYTES, NAME_BYTES, FILE_BYTES, MOST_TABLE_BYTES = 256, 256, 384, 16 << 10
 # Where the slots for thread-specific data are, from the thread pointer: glibc's themselves, and a pointer to musl's.
 # On arm64 glibc's record of a thread changes its size with the version, so the span is wider than the 32 slots of two
@@ -65,6 +65,8 @@ class Layout(NamedTuple):
     code_size: int
     is_instruction_pointer: int
     first_line: int
+    # Its co_version, which no other code object of the process has. Without one, this is `first_line`.
+    identifying: int
     file: int
     name: int
     lines: int
@@ -99,6 +101,7 @@ _3_9 = Layout(
     code_size=176,
     is_instruction_pointer=False,
     first_line=40,
+    identifying=40,
     file=104,
     name=112,
     lines=120,
@@ -127,6 +130,7 @@ _3_11 = _3_10._replace(
     code_size=184,
     is_instruction_pointer=True,
     first_line=72,
+    identifying=72,
     file=112,
     name=128,
     lines=136,
@@ -144,6 +148,7 @@ _3_12 = _3_11._replace(
     has_entry_frames=True,
     code_size=192,
     first_line=68,
+    identifying=92,
     first_traceable=176,
     ascii_size=40,
     compact_size=56,
@@ -157,7 +162,7 @@ _3_15 = _3_14._replace(minor_version=15, thread_id=176)
 
 def _free_threaded(layout: Layout) -> Layout:
     """Every object begins with two more words."""
-    moved = ["code_size", "first_line", "file", "name", "lines", "first_traceable"]
+    moved = ["code_size", "first_line", "identifying", "file", "name", "lines", "first_traceable"]
     moved += ["object_size", "ascii_size", "compact_size"]
     layout = layout._replace(is_free_threaded=True, **{name: getattr(layout, name) + 2 * WORD for name in moved})
     if layout.minor_version < 14:

@@ -62,7 +62,7 @@ class Blob:
         self.frame_size = WORD * self._field("CodeBlob::_frame_size")
         self.frame_complete_at = start + self._field("CodeBlob::_frame_complete_offset")
         identity = self._field("nmethod::_compile_id") if self.is_method else self.name
-        self.holds_since = freeing.holds_since(address, identity)
+        self.holds_since = freeing.holds_since(address, identity, is_code=True)
 
     def _field(self, *names: str) -> int:
         return self._structs.within(self._head, self._structs.first_of(*names))
@@ -148,6 +148,15 @@ class CodeCache:
     def forget(self) -> None:
         for known in (self.sites, self.methods, self._blobs):
             known.clear()
+
+    def mark(self) -> tuple[int, int]:
+        return len(self.sites), len(self.methods)
+
+    def forget_since(self, mark: tuple[int, int]) -> None:
+        """A wrong guess may have led to a method that was freed, and whose memory another will take unnoticed."""
+        for known, count in zip((self.sites, self.methods), mark, strict=True):
+            while len(known) > count:
+                known.popitem()
 
     def _blob_address(self, address: int) -> int:
         structs, heap = self._structs, next((each for each in self._heaps if address in each.addresses), None)

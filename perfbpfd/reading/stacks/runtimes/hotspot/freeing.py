@@ -14,7 +14,7 @@ from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks.runtimes.hotspot.structs import Structs
 
 # The variables that change before compiled code is reused, with their first values: up to version 19, and later.
-COUNTS_OF_CODE = {"_ZN14NMethodSweeper28_total_nof_methods_reclaimedE": 0, "_ZN9CodeCache9_gc_epochE": 2}
+COUNTS_OF_CODE = {"_ZN14NMethodSweeper11_traversalsE": 0, "_ZN9CodeCache9_gc_epochE": 2}
 _UNLOADED_CLASSES = b"java.cls.unloadedClasses\0"
 # One of the counters that jstat shows begins so far before its name. The last 4 bytes there lead to its value.
 _COUNTER_HEAD = 20
@@ -39,8 +39,9 @@ class Freeing:
     def __init__(self, structs: Structs, variables: Mapping[str, int]) -> None:
         self._memory = structs.memory
         self._counts = _counts(structs, variables)
-        # Nothing has been freed between these two times.
-        self.steady_since = self.looked_at = 0
+        self._of_code = {(variables[name], 4) for name in COUNTS_OF_CODE if name in variables}
+        # Nothing has been freed between the first two times, and no class since the third.
+        self.steady_since = self.looked_at = self._classes_steady_since = 0
         # By address: what was there, and since when. What was read after the latest look may be of a later time.
         self._seen: dict[int, tuple[Hashable, int]] = {}
         self._unconfirmed: dict[int, tuple[Hashable, int]] = {}
@@ -52,6 +53,8 @@ class Freeing:
         self.looked_at = began
         if self._counts != before:
             self.steady_since = time.monotonic_ns()
+            if any(self._counts[place] != before[place] for place in before.keys() - self._of_code):
+                self._classes_steady_since = self.steady_since
         elif len(self._seen) < _MOST_REMEMBERED:
             self._seen.update(self._unconfirmed)
         else:
@@ -59,9 +62,10 @@ class Freeing:
         self._unconfirmed.clear()
         return self._counts != before
 
-    def holds_since(self, address: int, identity: Hashable) -> int:
+    def holds_since(self, address: int, identity: Hashable, is_code: bool) -> int:
         """The time since which an address has had what was just read there, if the next look finds nothing freed."""
         known, since = self._seen.get(address, (None, 0))
         if known != identity:
-            self._unconfirmed[address] = _, since = identity, self.steady_since
+            since = self.steady_since if is_code else self._classes_steady_since
+            self._unconfirmed[address] = identity, since
         return since

@@ -59,7 +59,7 @@ class Method:
             with contextlib.suppress(IndexError):
                 table = memory.read(self.bytecodes.stop, end - self.bytecodes.stop)
                 self._lines = line_starts(Stream(table, structs.version))
-        self.holds_since = freeing.holds_since(address, (self._name, constant))
+        self.holds_since = freeing.holds_since(address, (self._name, constant), is_code=False)
         self._frames: dict[int, PackedStack] = {}
 
     def frame(self, bytecode: int) -> PackedStack:

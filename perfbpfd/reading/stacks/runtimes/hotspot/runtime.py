@@ -52,6 +52,7 @@ class Jvm(GeneratedCode):
             self._memory, self._reason = None, f"on {MACHINE}, names need -XX:+PreserveFramePointer and a perf map"
         # The address of the pointer to that class, once it is known.
         self._first_class = 0
+        self._has_read_for_earlier = False
 
     @property
     def unnamed(self) -> PackedStack:
@@ -100,12 +101,17 @@ class Jvm(GeneratedCode):
             for _ in range(2):
                 if freeing.looked_at < max(stack.time, cache.read_at) and freeing.has_freed():
                     cache.forget()
+                # A hit from before the JVM freed something may lead to that, which still looks as it did.
+                is_earlier = stack.time < freeing.steady_since
+                if self._has_read_for_earlier and not is_earlier:
+                    cache.forget()
+                self._has_read_for_earlier = is_earlier
                 stretch = Stretch(note("java", _NOT_UNDERSTOOD), None)
                 with contextlib.suppress(IndexError, Unreadable):
                     stretch = walker.walk(stack, place)
                 self.learned_at = cache.learned_at
                 if cache.read_at < freeing.looked_at or not freeing.has_freed():
-                    if stretch.caller is None and stack.time < freeing.steady_since:
+                    if stretch.caller is None and is_earlier:
                         return Stretch(stretch.functions + note("java", _WAS_REPLACED), None)
                     return stretch
                 cache.forget()

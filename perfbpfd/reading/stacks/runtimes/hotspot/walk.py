@@ -98,7 +98,9 @@ class Walker:
     ) -> Stretch:
         """A frame, and those above the first guess at its caller from which the whole walk succeeds."""
         longest = b""
+        mark = self._cache.mark()
         for guess in guesses:
+            self._cache.forget_since(mark)
             try:
                 caller = guess()
                 if not self._is_return_address(caller.address):
@@ -112,6 +114,8 @@ class Walker:
                 return Stretch(own + above.functions, above.caller)
             if len(above.functions) >= WORD * _FRAMES_THAT_CONFIRM:
                 longest = longest or above.functions
+        if not longest:
+            self._cache.forget_since(mark)
         return Stretch(own + longest, None)
 
     def _of_callers(self, stack: StackCopy, place: Place) -> Stretch:
@@ -169,8 +173,11 @@ class Walker:
 
     def _has_interpreted_frame(self, stack: StackCopy, place: Place) -> bool:
         """Whether the frame pointer is that of an interpreted method, and so no stub's own."""
+        mark = self._cache.mark()
         with contextlib.suppress(Unreadable, IndexError):
-            return bool(self._cache.method(stack.word(place.frame_pointer + METHOD)))
+            self._cache.method(stack.word(place.frame_pointer + METHOD))
+            self._cache.forget_since(mark)
+            return True
         return False
 
     def walk(self, stack: StackCopy, place: Place) -> Stretch:
