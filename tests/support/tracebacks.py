@@ -14,7 +14,7 @@ SCRIPT = FOLDER / "tracebacks.py"
 
 
 class Hit(NamedTuple):
-    """The name and the line of each of the runtime's own frames, from the root; and the names of all its frames."""
+    """The name, line and Python file of each of the runtime's own frames, from the root; and all frames' names."""
 
     what: str
     printed: list
@@ -37,8 +37,12 @@ def hits(printed, profile, is_own):
     found = []
     for line in map(json.loads, printed):
         frames = stacks.get((str(line["number"]),), ())
-        own = [(frame.name.partition(" (")[0], frame.line) for frame in frames if is_own(frame)]
-        expected = [(name, number) for name, _, number in line["frames"]]
+        own = [
+            (frame.name.partition(" (")[0], frame.line, frame.source if is_own is is_of_python else "")
+            for frame in frames
+            if is_own(frame)
+        ]
+        expected = [(name, number, source) for name, source, number in line["frames"]]
         found.append(Hit(line["what"], expected, own, [frame.name for frame in frames]))
     return found
 

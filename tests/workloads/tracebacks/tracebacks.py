@@ -83,13 +83,15 @@ def main():
         names = {"library": library, "report": report}
         exec(compile(f"def made_{turn:02}():\n    library.stamp(report('made'))", "<made>", "exec"), names)
         names.pop(f"made_{turn:02}")()
-    # These differ only in their lines, or only in the middle of their names.
+    # These differ only in their lines, or only in the middle of their names or paths.
     for turn in range(10):
         exec("\n" * turn + "library.stamp(report('moved'))")
     for turn in range(10):
         name, names = f"{'a' * 40}{turn}{'b' * 40}", {"library": library, "report": report}
         exec(f"def {name}(): library.stamp(report('long'))", names)
         names.pop(name)()
+    for turn in range(10):
+        exec(compile("library.stamp(report('path'))", f"/{'a' * 70}{turn}{'b' * 70}.py", "exec"))
     if not os.fork():
         Cart().price()
         os._exit(0)

@@ -11,7 +11,9 @@ enum { TYPE_SIZE = 16, TYPE_FLAGS = 152, BYTES_CONTENT = 16, IMMUTABLE_BIT = 8 }
 /* The C library's own records have the thread's id too, so a few things may look like its state. */
 enum { MOST_STATES_TRIED = 3 };
 /* Before 3.12: where a string or bytes have their length, with their hash after it, and where their content begins. */
-enum { TEXT_LENGTH = 16, OLD_STRING_HEAD = 48, OLD_BYTES_HEAD = 32, TEXT_PIECE = 32 };
+enum { TEXT_LENGTH = 16, OLD_STRING_HEAD = 48, OLD_BYTES_HEAD = 32 };
+/* So much is compared of each: all that a frame shows of the name and of the path, and the start of the lines. */
+enum { OF_NAME = PYTHON_NAME_BYTES - OLD_STRING_HEAD, OF_FILE = PYTHON_FILE_BYTES - OLD_STRING_HEAD, OF_LINES = 128 };
 
 struct python_description {
     struct description_head head;
@@ -20,20 +22,24 @@ struct python_description {
     char lines[PYTHON_MOST_TABLE_BYTES];
 };
 
+/* The function of a frame, and which of the words that are sent is that frame's. */
+struct python_function {
+    volatile u64 code, name, file, lines, hash, place;
+};
+
 /* As in struct stack_work, the verifier does not follow these values. Each loop hides the pointer to them from the
  * compiler, which would otherwise work out every member's address beforehand and run out of stack. */
 struct python_work {
     struct python_layout is;
-    volatile u64 family, process, thread, stack_pointer, slot_count, layout, cframe, frame, code, sent, undescribed, hash, word;
-    /* The file of the latest function, and its hash. The next is often in the same. */
-    volatile u64 file, file_hash;
-    volatile u64 slots[OWN_WORDS + MUSL_SLOT_WORDS], text[12];
+    volatile u64 family, process, thread, stack_pointer, slot_count, layout, cframe, frame, sent, function_count, word;
+    volatile u64 slots[OWN_WORDS + MUSL_SLOT_WORDS], text[64];
     char of_state[OBJECT_ROOM], of_frame[OBJECT_ROOM], of_code[OBJECT_ROOM];
-    struct { volatile u64 code, identity; } to_describe[256];
+    struct python_function functions[256];
     struct python_description description;
 };
 _Static_assert(sizeof(struct python_work) <= ROOM_FOR_INTERPRETERS, "a block has too little room");
-_Static_assert(PYTHON_MOST_FRAMES < 256, "a byte counts the functions to describe");
+_Static_assert(PYTHON_MOST_FRAMES < 256, "a byte counts the functions");
+_Static_assert(OF_FILE < 8 * 64, "`text` has too little room");
 _Static_assert(2 * PYTHON_MOST_FRAMES + 2 <= MOST_INTERPRETED, "a record has too little room");
 
 /* The word at an offset in a copy of an object. */
@@ -124,69 +130,34 @@ static __always_inline int find_python_layout(struct python_work *at)
 
 #define MIX(hash, number) (((hash) ^ (hash) >> 32 ^ (number)) * RULE_MULTIPLIER)
 
-/* Of a string or of bytes, whose content follows a head of this size: of its length, of the hash that Python may have
- * kept, and of a piece at each end. The last piece of a short one begins in its own head. Its first would have
- * a neighbour's bytes, and is left out. */
-static __always_inline u64 hash_python_text(struct python_work *at, u64 object, const int head)
+/* Put down the function of the frame in `of_frame`, and give the frame's instruction. */
+static __always_inline u64 note_python_function(struct python_work *at)
 {
-    const int length_at = (TEXT_LENGTH + TEXT_PIECE - head) / 8;
+    struct python_function *function = &at->functions[(u8)at->function_count++];
 
-    OPAQUE(at);
-    read_user((void *)at->text, 2 * TEXT_PIECE, object + head - TEXT_PIECE);
-    read_user((void *)&at->text[8], TEXT_PIECE, object + head + at->text[length_at] - TEXT_PIECE);
-    u64 first = MIX(at->text[4] + RULE_MULTIPLIER * at->text[5], at->text[6] + RULE_MULTIPLIER * at->text[7]);
-    u64 hash = MIX(object + at->text[length_at + 1], first & MASK_IF(at->text[length_at] / TEXT_PIECE));
-
-    hash = MIX(hash + at->text[length_at], at->text[8] + RULE_MULTIPLIER * at->text[9]);
-    return MIX(hash, at->text[10] + RULE_MULTIPLIER * at->text[11]);
-}
-
-/* A new function often gets the very memory of one that was freed. From 3.12 on each has a number of its own.
- * Before that, only its texts tell it from the old one. */
-static __always_inline void hash_python_code(struct python_work *at)
-{
-    at->hash = MIX(at->process + at->code, (u32)MEMBER(at->of_code, at->is.identifying));
-    if (at->is.identifying != at->is.first_line)
-        return;
-    at->hash = MIX(at->hash, hash_python_text(at, MEMBER(at->of_code, at->is.name), OLD_STRING_HEAD));
-    at->hash = MIX(at->hash, hash_python_text(at, MEMBER(at->of_code, at->is.lines), OLD_BYTES_HEAD));
-    if (at->file != MEMBER(at->of_code, at->is.file)) {
-        at->file = MEMBER(at->of_code, at->is.file);
-        at->file_hash = hash_python_text(at, at->file, OLD_STRING_HEAD);
-    }
-    OPAQUE(at);
-    at->hash = MIX(at->hash, at->file_hash);
-}
-
-/* The word for the frame in `of_frame`. Its function is put down to be described, if that has not been done. */
-static __always_inline u64 python_frame_word(struct python_work *at)
-{
-    at->code = CODE_OF_FRAME;
-    read_user(at->of_code, at->is.code_size & 255, at->code);
-    hash_python_code(at);
-    OPAQUE(at);
+    function->place = at->sent;
+    function->code = CODE_OF_FRAME;
+    read_user(at->of_code, at->is.code_size & 255, function->code);
+    function->name = MEMBER(at->of_code, at->is.name);
+    function->file = MEMBER(at->of_code, at->is.file);
+    function->lines = MEMBER(at->of_code, at->is.lines);
+    function->hash = MIX(at->process + function->code, (u32)MEMBER(at->of_code, at->is.identifying));
 
     u64 copy = MEMBER(at->of_code, at->is.copies) + 8 + 8ULL * (u32)MEMBER(at->of_frame, at->is.copy_index);
 
-    at->word = (at->code + at->is.code_size) & MASK_IF(at->is.is_instruction_pointer);
+    at->word = (function->code + at->is.code_size) & MASK_IF(at->is.is_instruction_pointer);
     if (at->is.copies)
         read_user((void *)&at->word, 8, copy);
     OPAQUE(at);
-
-    u64 identity = (at->hash | PYTHON_FIRST_IDENTITY) >> PYTHON_INSTRUCTION_BITS;
-    typeof(at->to_describe[0]) *next = &at->to_describe[(u8)at->undescribed];
-
-    next->code = at->code;
-    next->identity = identity;
-    at->undescribed += 1 & MASK_IF(DESCRIBED(identity) ^ identity);
-    return identity << PYTHON_INSTRUCTION_BITS |
-           LOW_BITS(MEMBER(at->of_frame, at->is.instruction) - at->word, PYTHON_INSTRUCTION_BITS);
+    return LOW_BITS(MEMBER(at->of_frame, at->is.instruction) - at->word, PYTHON_INSTRUCTION_BITS);
 }
 
+/* Write the words, as yet without identities. An older verifier goes through a loop with branches several times
+ * over, so all that can wait is left to the loops that follow. */
 static __always_inline void walk_python_frames(volatile u64 *to, struct python_work *at)
 {
     at->sent = 1;
-    at->undescribed = at->file = 0;
+    at->function_count = 0;
 #pragma nounroll
     for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && at->frame; turn++) {
         OPAQUE(turn);
@@ -194,9 +165,9 @@ static __always_inline void walk_python_frames(volatile u64 *to, struct python_w
         if (read_user(at->of_frame, at->is.frame_size & 127, at->frame))
             break;
         if (!(entry_mask(at) & at->is.has_entry_frames)) {
-            u64 word = python_frame_word(at);
+            u64 instruction = note_python_function(at);
 
-            to[at->sent++ & (MOST_INTERPRETED - 1)] = word;
+            to[at->sent++ & (MOST_INTERPRETED - 1)] = instruction;
         }
         OPAQUE(at);
         if (entry_mask(at)) {
@@ -211,6 +182,43 @@ static __always_inline void walk_python_frames(volatile u64 *to, struct python_w
     to[0] = at->layout | (PYTHON_IS_CUT & MASK_IF(at->frame >> 1));
 }
 
+/* Of a string or of bytes, whose content follows a head of this size: of its length, of the hash that Python may have
+ * kept, and of so many bytes of its content. A string that is not ASCII has other bytes there, but always the same. */
+static __always_inline u64 hash_python_text(struct python_work *at, u64 object, const int head, const int most)
+{
+    OPAQUE(at);
+    read_user((void *)at->text, 16, object + TEXT_LENGTH);
+    u64 length = at->text[0], hash = MIX(object + at->text[1], length);
+
+    ZERO(at->text, most);
+    length = IF_ZERO(length / most, length, most);
+    OPAQUE(length);
+    read_user((void *)at->text, length & (sizeof(at->text) - 1), object + head);
+    volatile u64 *words = WORDS(at->text, most);
+
+    EACH_WORD(i, most) {
+        hash = hash * RULE_MULTIPLIER + words[i];
+        PACE(hash, i, most);
+    }
+    return MIX(hash, 0);
+}
+
+/* A new function often gets the very memory of one that was freed. From 3.12 on each has a number of its own.
+ * Before that, only its texts tell it from the old one. Any branch in this loop would double the verifier's work on it. */
+static __always_inline void hash_python_texts(struct python_work *at)
+{
+#pragma nounroll
+    for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && turn < at->function_count; turn++) {
+        OPAQUE(turn);
+        OPAQUE(at);
+        struct python_function *function = AT(at->functions, turn);
+
+        function->hash = MIX(function->hash, hash_python_text(at, function->name, OLD_STRING_HEAD, OF_NAME));
+        function->hash = MIX(function->hash, hash_python_text(at, function->lines, OLD_BYTES_HEAD, OF_LINES));
+        function->hash = MIX(function->hash, hash_python_text(at, function->file, OLD_STRING_HEAD, OF_FILE));
+    }
+}
+
 /* Copy the start of an object of any size. The page after the one that it begins in may not exist. */
 #define COPY_OBJECT(to, from) do { \
     u64 object_ = (from), in_page_ = STACK_PIECE - (object_ & (STACK_PIECE - 1)); \
@@ -220,37 +228,50 @@ static __always_inline void walk_python_frames(volatile u64 *to, struct python_w
     read_user(to, in_page_ & (STACK_PIECE - 1) & ~MASK_IF(in_page_ / sizeof(to)), object_); \
 } while (0)
 
-static __always_inline void describe_python_functions(void *ctx, struct python_work *at)
+/* Send the function's description, and remember that if it found room. */
+static __always_inline void describe_python_function(void *ctx, struct python_work *at, u64 code)
+{
+    struct python_description *its = &at->description;
+
+    read_user(its->code, at->is.code_size & 255, code);
+    COPY_OBJECT(its->name, MEMBER(its->code, at->is.name));
+    COPY_OBJECT(its->file, MEMBER(its->code, at->is.file));
+    read_user((void *)&at->word, 8, MEMBER(its->code, at->is.lines) + at->is.object_size);
+    /* A table that is too long is left out. */
+    its->lacks_lines = at->word / PYTHON_MOST_TABLE_BYTES;
+    at->word &= ~MASK_IF(its->lacks_lines);
+    u64 lines = MEMBER(its->code, at->is.lines) + at->is.object_size + BYTES_CONTENT;
+    u64 has_failed = read_user(its->lines, at->word & (PYTHON_MOST_TABLE_BYTES - 1), lines) & 15;
+
+    its->lacks_lines |= has_failed;
+    its->head.size = (sizeof(*its) - sizeof(its->lines) + (at->word & ~MASK_IF(has_failed)));
+    u64 size = ONCE(its->head.size);
+
+    /* With the ring's own head, a record then ends in the middle of a word, as all others do. */
+    size = (size + 7) & ~7ULL;
+    AT_MOST(size, sizeof(*its));
+    has_failed = (u64)ring_output(ctx, MAP(STACKS_MAP), THIS_CPU, its, size) >> 63;
+    u64 identity = ONCE(its->head.identity);
+
+    DESCRIBED(identity) = identity & ~MASK_IF(has_failed);
+}
+
+/* Add each function's identity to its frame's word, and describe those that are new. */
+static __always_inline void identify_python_functions(void *ctx, volatile u64 *to, struct python_work *at)
 {
     at->description.head.time = 0;
     at->description.head.family = at->family;
 #pragma nounroll
-    for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && turn < at->undescribed; turn++) {
+    for (u64 turn = 0; turn < PYTHON_MOST_FRAMES && turn < at->function_count; turn++) {
         OPAQUE(turn);
         OPAQUE(at);
-        struct python_description *its = &at->description;
-        typeof(at->to_describe[0]) *next = AT(at->to_describe, turn);
+        struct python_function *function = AT(at->functions, turn);
+        u64 identity = (function->hash | PYTHON_FIRST_IDENTITY) >> PYTHON_INSTRUCTION_BITS;
 
-        read_user(its->code, at->is.code_size & 255, next->code);
-        COPY_OBJECT(its->name, MEMBER(its->code, at->is.name));
-        COPY_OBJECT(its->file, MEMBER(its->code, at->is.file));
-        read_user((void *)&at->word, 8, MEMBER(its->code, at->is.lines) + at->is.object_size);
-        /* A table that is too long is left out. */
-        its->lacks_lines = at->word / PYTHON_MOST_TABLE_BYTES;
-        at->word &= ~MASK_IF(its->lacks_lines);
-        u64 lines = MEMBER(its->code, at->is.lines) + at->is.object_size + BYTES_CONTENT;
-        u64 has_failed = read_user(its->lines, at->word & (PYTHON_MOST_TABLE_BYTES - 1), lines) & 15;
-
-        its->lacks_lines |= has_failed;
-        its->head.identity = next->identity;
-        its->head.size = (sizeof(*its) - sizeof(its->lines) + (at->word & ~MASK_IF(has_failed)));
-        u64 size = ONCE(its->head.size);
-
-        /* With the ring's own head, a record then ends in the middle of a word, as all others do. */
-        size = (size + 7) & ~7ULL;
-        AT_MOST(size, sizeof(*its));
-        has_failed = (u64)ring_output(ctx, MAP(STACKS_MAP), THIS_CPU, its, size) >> 63;
-        DESCRIBED(next->identity) = next->identity & ~MASK_IF(has_failed);
+        to[function->place & (MOST_INTERPRETED - 1)] |= identity << PYTHON_INSTRUCTION_BITS;
+        at->description.head.identity = identity;
+        if (DESCRIBED(identity) != identity)
+            describe_python_function(ctx, at, function->code);
     }
 }
 
@@ -276,6 +297,8 @@ static __always_inline u64 interpreted_frames(void *ctx, volatile u64 *to, void 
             break;
     }
     walk_python_frames(to, at);
-    describe_python_functions(ctx, at);
+    if (at->is.identifying == at->is.first_line)
+        hash_python_texts(at);
+    identify_python_functions(ctx, to, at);
     return at->sent;
 }

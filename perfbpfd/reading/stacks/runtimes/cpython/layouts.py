@@ -13,7 +13,7 @@ from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.language.layout import WORD
 
 # The most frames that a program walks, including those through which C has entered the interpreter.
-# Each costs the verifier of Linux 6.1 some 1,300 of its million steps, and one program may take two stacks.
+# Each costs the verifier of Linux 6.1 some 1,800 of its million steps, and one program may take two stacks.
 MOST_FRAMES = 160
 # A program sends the number of the layout, with this bit if there were more frames. Then, from the leaf, it sends
 # a word for each frame: its function's identity, and in the low bits its instruction. After the frames that one call
