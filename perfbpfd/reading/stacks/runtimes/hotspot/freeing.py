@@ -13,8 +13,9 @@ from collections.abc import Hashable, Mapping
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.stacks.runtimes.hotspot.structs import Structs
 
-# The variables that change before compiled code is reused, with their first values: up to version 19, and later.
-COUNTS_OF_CODE = {"_ZN14NMethodSweeper11_traversalsE": 0, "_ZN9CodeCache9_gc_epochE": 2}
+# The variables that rise before compiled code is reused: up to version 19, and later. At these values none has been,
+# for the sweeper frees code only in its second traversal after that last ran.
+COUNTS_OF_CODE = {"_ZN14NMethodSweeper11_traversalsE": 1, "_ZN9CodeCache9_gc_epochE": 2}
 _UNLOADED_CLASSES = b"java.cls.unloadedClasses\0"
 # One of the counters that jstat shows begins so far before its name. The last 4 bytes there lead to its value.
 _COUNTER_HEAD = 20
@@ -49,7 +50,7 @@ class Freeing:
     def has_freed(self) -> bool:
         """Since the last call. If so, all that was read must be read again."""
         before, began = self._counts, time.monotonic_ns()
-        self._counts = {place: self._memory.number(*place) for place in before}
+        self._counts = {place: max(self._memory.number(*place), count) for place, count in before.items()}
         self.looked_at = began
         if self._counts != before:
             self.steady_since = time.monotonic_ns()
