@@ -150,13 +150,16 @@ class CodeCache:
             known.clear()
 
     def mark(self) -> tuple[int, int]:
+        """How much has been read so far, for `forget_since`."""
         return len(self.sites), len(self.methods)
 
     def forget_since(self, mark: tuple[int, int]) -> None:
         """A wrong guess may have led to a method that was freed, and whose memory another will take unnoticed."""
-        for known, count in zip((self.sites, self.methods), mark, strict=True):
-            while len(known) > count:
-                known.popitem()
+        sites, methods = mark
+        while len(self.sites) > sites:
+            self.sites.popitem()
+        while len(self.methods) > methods:
+            self.methods.popitem()
 
     def _blob_address(self, address: int) -> int:
         structs, heap = self._structs, next((each for each in self._heaps if address in each.addresses), None)
