@@ -13,8 +13,8 @@ from perfbpfd.host.processes import Scope
 from perfbpfd.host.reading import names_in
 from perfbpfd.host.scope_watch import ScopeWatch
 from perfbpfd.host.task_records import TaskRings
-from perfbpfd.running.engine import scope
-from tests.support.daemon import wait_for
+from perfbpfd.running.engine import binary_hooks, scope
+from tests.support.daemon import PATIENCE, wait_for
 from tests.support.following import catch_up, gaps, go_on, hits, hooks, wait_for_hooks
 from tests.support.workloads import build, paused, run
 
@@ -158,6 +158,22 @@ def test_calls_after_its_workers_have_ended_are_counted_or_a_gap(engine, configu
         engine.apply(configure(CALLS))
     wait_for_hooks(engine, 0)
     assert (hits(engine), gaps(engine)) == expected
+
+
+@pytest.mark.parametrize(("more_threads", "expected"), [("thread", 110), ("", 10)])
+def test_the_hooks_of_a_new_process_wait_a_moment_for_the_thread_that_lasts(
+    engine, configure, target, monkeypatch, more_threads, expected
+):
+    if more_threads:
+        monkeypatch.setattr(binary_hooks, "LONGEST_START", PATIENCE)
+    shutil.copy(build("lives", options=["-DLPSTUB"]), target)
+    engine.apply(configure(CALLS))
+    with paused(target, *f"worker wait {more_threads} wait count 10 join count 100".split()) as process:
+        catch_up(engine)
+        go_on(process)
+        wait_for_hooks(engine, 1)
+    wait_for_hooks(engine, 0)
+    assert (hits(engine), gaps(engine)) == (expected, {"late": 1})
 
 
 def test_a_process_that_a_reload_has_hooked_is_let_go_when_it_ends(engine, only_the_cgroup, cgroup, joined):

@@ -17,6 +17,7 @@ from perfbpfd.host.survey import Files, Found
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine import scope
+from perfbpfd.running.engine.binary_hooks import LONGEST_START
 from perfbpfd.running.engine.coverage import FileRun
 from perfbpfd.running.engine.probe import LiveProbe
 from perfbpfd.running.engine.supervisor import Supervised, Supervisor
@@ -155,6 +156,8 @@ class BinaryFollower:
             each.probe.release_a_process()
             if each.probe.has_process_work:
                 self._on_worker("programs", self._follow)
+            if each.probe.waits_for_processes:
+                self._later("starts", LONGEST_START, self._follow)
 
     def _take_in(self, news: News) -> None:
         """Act on all that needs no look at the host."""

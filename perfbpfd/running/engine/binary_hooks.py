@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from perfbpfd.base.errors import Gap, ProbeError, Reason
+from perfbpfd.compiling.compiler.plan import SiteHooks
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.host import inodes, processes
 from perfbpfd.host.processes import Scope
@@ -20,6 +21,9 @@ from perfbpfd.running.engine.deployment import Deployment
 from perfbpfd.running.engine.hooks import HookSet, Refused
 from perfbpfd.running.engine.switch import Switch
 from perfbpfd.running.state.names import HookName
+
+# For so many seconds after its first workers, a new process of Node's may yet start the thread that lasts.
+LONGEST_START = 0.25
 
 
 def unreachable_without_hooks(files: Files, hooks: HookSet) -> list[ProbeError]:
@@ -54,6 +58,8 @@ class BinaryHooks:
         self._refusals: dict[int, list[ProbeError]] = {}
         # The processes whose hooks are tied to a thread that may end before their last hits.
         self._may_outlive_hooks: set[int] = set()
+        # The processes whose hooks wait for a thread that lasts, each with the time at which that wait ends.
+        self._starting: dict[int, float] = {}
 
     @property
     def _hooks(self) -> HookSet:
@@ -63,6 +69,11 @@ class BinaryHooks:
     @property
     def has_work(self) -> bool:
         return bool(self._leaving or self._unhooked_runs)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether `follow` must be called again within LONGEST_START, even without news."""
+        return bool(self._starting)
 
     @property
     def refusals(self) -> list[ProbeError]:
@@ -96,6 +107,7 @@ class BinaryHooks:
         self._deployment.totals.gaps.note_inodes({location: sorted(found.inodes) for location, found in files.items()})
         hooked, own_scope = {name.pid for name in self._hooks.names}, scope.scope_of(build.plan.spec)
         self._leaving.clear()
+        self._starting.clear()
         is_restart = self._is_new and before is not None
         if is_restart and self._per_process and not (own_scope and own_scope.kind == "pid"):
             # Processes may have come and gone while no daemon listened.
@@ -194,7 +206,7 @@ class BinaryHooks:
                 coverage.process_came(pid)
             changed.update(coverage.processes)
         self._count(Gap.LATE, sum(map(coverage.process_ran, runs)))
-        changed.intersection_update(coverage.processes)
+        changed = changed.union(self._starting).intersection(coverage.processes)
         with inodes.held():
             for pid in sorted(changed):
                 self._update(pid, ended_anchors)
@@ -239,12 +251,23 @@ class BinaryHooks:
             self._count(Gap.LATE, self._coverage.process_missed_hits(pid))
         self._coverage.process_left(pid)
         self._refusals.pop(pid, None)
+        self._starting.pop(pid, None)
         self._leaving.add(pid)
+
+    def _without_early_groups(self, pid: int, groups: list[SiteHooks]) -> list[SiteHooks]:
+        """Moving hooks from a worker to the lasting thread leaves a hole of a tenth of a second. Waiting takes less."""
+        now, others = time.monotonic(), [group for group in groups if not scope.waits_for_start(group)]
+        end = self._starting.pop(pid, now + LONGEST_START)
+        has_such_hooks = any(name.thread != pid for name in self._hooks.of_process(pid))
+        if len(others) == len(groups) or has_such_hooks or now >= end or scope.lasting_thread(pid):
+            return groups
+        self._starting[pid] = end
+        return others
 
     def _update(self, pid: int, ended_threads: Collection[int] = ()) -> None:
         """Give a process the hooks that it should have."""
         hooks, build, coverage = self._hooks, self._build, self._coverage
-        groups = list(scope.groups_of(build.plan, pid))
+        groups = self._without_early_groups(pid, list(scope.groups_of(build.plan, pid)))
         if not (groups or processes.is_alive(pid)):
             # Under `only`, one that has ended unhooked may have had hits that no run tells of, as a fork has.
             has_had_hooks = bool(hooks.of_process(pid))

@@ -495,6 +495,11 @@ class LiveProbe:
         """Whether some processes are yet to be looked at, or to be let go."""
         return self._binaries is not None and self._binaries.has_work
 
+    @property
+    def waits_for_processes(self) -> bool:
+        """Whether some processes are still starting, and must be looked at again."""
+        return self._binaries is not None and self._binaries.is_waiting
+
     def may_attach_to(self, inode: str) -> bool:
         """Whether it lacks hooks in a file, or will need more there."""
         hooks = self._deployment.hooks if self._deployment else None

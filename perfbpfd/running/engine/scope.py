@@ -29,12 +29,12 @@ def scope_of(spec: ProbeSpec) -> Scope | None:
     return Scope(spec.only.kind, spec.only.value) if spec.only else None
 
 
-def _waits_for_start(group: SiteHooks) -> bool:
+def waits_for_start(group: SiteHooks) -> bool:
     return any(hook.point.waits_for_start for hook in group.hooks)
 
 
 def _is_per_process(group: SiteHooks, plan: Plan) -> bool:
-    return group.hooks[0].point.copy is not None and (plan.spec.only is not None or _waits_for_start(group))
+    return group.hooks[0].point.copy is not None and (plan.spec.only is not None or waits_for_start(group))
 
 
 def follows_processes(plan: Plan) -> bool:
@@ -42,7 +42,7 @@ def follows_processes(plan: Plan) -> bool:
 
 
 def any_waits_for_start(plan: Plan) -> bool:
-    return any(map(_waits_for_start, plan.groups))
+    return any(map(waits_for_start, plan.groups))
 
 
 def inodes_per_process(plan: Plan) -> set[str]:
@@ -88,7 +88,7 @@ def lasting_thread(pid: int) -> Thread | None:
 def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
     """The groups of hooks that one process should have now. Raises ProbeError."""
     groups = [(copy, it) for it in plan.groups if (copy := it.hooks[0].point.copy) and _is_per_process(it, plan)]
-    copies, any_waits = {copy for copy, _ in groups}, any(_waits_for_start(group) for _, group in groups)
+    copies, any_waits = {copy for copy, _ in groups}, any(waits_for_start(group) for _, group in groups)
     threads = processes.living_threads(pid)
     if (oldest := next(threads, None)) is None:
         return
@@ -97,7 +97,7 @@ def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
     mapped = set(inodes.mapped_by(pid).values()) if any_waits or not all(copy.own for copy in copies) else set()
     may_run = mapped | _inodes_seen_by(oldest, copies) if plan.spec.only else mapped
     for copy, group in groups:
-        thread, files = (later, mapped) if _waits_for_start(group) else (oldest, may_run)
+        thread, files = (later, mapped) if waits_for_start(group) else (oldest, may_run)
         if thread and copy.inode in files:
             yield replace(group, hooks=tuple(_for_thread(hook, thread) for hook in group.hooks))
 
