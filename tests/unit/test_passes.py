@@ -1,13 +1,16 @@
 """What the compiler's passes promise each other and the engine."""
 
 import json
+import re
 import subprocess
+from collections import Counter
 
 import pytest
 
 from perfbpfd.base.errors import ProbeError
 from perfbpfd.compiling.compiler.description import MapId
 from perfbpfd.compiling.compiler.plan import plan
+from perfbpfd.compiling.compiler.prelude import prelude
 from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.host.binaries import distinct
@@ -16,6 +19,12 @@ from perfbpfd.probes.config.hook_checks import hook_uses
 from perfbpfd.probes.config.load import load_text
 from perfbpfd.probes.sources.base import WIDE_GLOB
 from tests.support.recorded import facts, plan_of
+
+
+def test_no_header_takes_the_name_of_anothers_macro():
+    """The compiler would quietly use the later one everywhere."""
+    definitions = Counter(re.findall(r"(?m)^#\s*define (\w+)", prelude()))
+    assert [name for name, count in definitions.items() if count > 1] == []
 
 
 def test_a_sites_id_never_changes():

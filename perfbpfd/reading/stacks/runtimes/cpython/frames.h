@@ -128,7 +128,7 @@ static __always_inline int find_python_layout(struct python_work *at)
     return 0;
 }
 
-#define MIX(hash, number) (((hash) ^ (hash) >> 32 ^ (number)) * RULE_MULTIPLIER)
+#define MIXED(hash, number) (((hash) ^ (hash) >> 32 ^ (number)) * RULE_MULTIPLIER)
 
 /* Put down the function of the frame in `of_frame`, and give the frame's instruction. */
 static __always_inline u64 note_python_function(struct python_work *at)
@@ -141,7 +141,7 @@ static __always_inline u64 note_python_function(struct python_work *at)
     function->name = MEMBER(at->of_code, at->is.name);
     function->file = MEMBER(at->of_code, at->is.file);
     function->lines = MEMBER(at->of_code, at->is.lines);
-    function->hash = MIX(at->process + function->code, (u32)MEMBER(at->of_code, at->is.identifying));
+    function->hash = MIXED(at->process + function->code, (u32)MEMBER(at->of_code, at->is.identifying));
 
     u64 copy = MEMBER(at->of_code, at->is.copies) + 8 + 8ULL * (u32)MEMBER(at->of_frame, at->is.copy_index);
 
@@ -188,7 +188,7 @@ static __always_inline u64 hash_python_text(struct python_work *at, u64 object, 
 {
     OPAQUE(at);
     read_user((void *)at->text, 16, object + TEXT_LENGTH);
-    u64 length = at->text[0], hash = MIX(object + at->text[1], length);
+    u64 length = at->text[0], hash = MIXED(object + at->text[1], length);
 
     ZERO(at->text, most);
     length = IF_ZERO(length / most, length, most);
@@ -200,11 +200,11 @@ static __always_inline u64 hash_python_text(struct python_work *at, u64 object, 
         hash = hash * RULE_MULTIPLIER + words[i];
         PACE(hash, i, most);
     }
-    return MIX(hash, 0);
+    return MIXED(hash, 0);
 }
 
 /* A new function often gets the very memory of one that was freed. From 3.12 on each has a number of its own.
- * Before that, only its texts tell it from the old one. Any branch in this loop would double the verifier's work on it. */
+ * Before that, only its texts tell it from the old one. A branch in this loop would double the verifier's work. */
 static __always_inline void hash_python_texts(struct python_work *at)
 {
 #pragma nounroll
@@ -213,9 +213,9 @@ static __always_inline void hash_python_texts(struct python_work *at)
         OPAQUE(at);
         struct python_function *function = AT(at->functions, turn);
 
-        function->hash = MIX(function->hash, hash_python_text(at, function->name, OLD_STRING_HEAD, OF_NAME));
-        function->hash = MIX(function->hash, hash_python_text(at, function->lines, OLD_BYTES_HEAD, OF_LINES));
-        function->hash = MIX(function->hash, hash_python_text(at, function->file, OLD_STRING_HEAD, OF_FILE));
+        function->hash = MIXED(function->hash, hash_python_text(at, function->name, OLD_STRING_HEAD, OF_NAME));
+        function->hash = MIXED(function->hash, hash_python_text(at, function->lines, OLD_BYTES_HEAD, OF_LINES));
+        function->hash = MIXED(function->hash, hash_python_text(at, function->file, OLD_STRING_HEAD, OF_FILE));
     }
 }
 
