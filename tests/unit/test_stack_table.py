@@ -37,22 +37,22 @@ def test_lines_go_at_half_and_take_no_room_from_functions():
 
 
 def test_a_frame_whose_line_is_unknown_takes_no_second_place():
-    filled = FilledTable(max_stacks=1)
+    filled = FilledTable(max_stacks=2)
     for name, line in ("first", 1), ("a", 5), ("a", 0):
         filled.add(at(name, line))
     assert weights(filled) == {("first", 1): 1, ("a", 0): 2}
 
 
-def test_idle_stacks_give_back_the_room_of_their_own_kind():
+def test_idle_stacks_give_back_their_room_with_lines_or_without():
     filled = FilledTable(max_stacks=2)
-    for name in "abc":
+    for name in "ab":
         filled.add(at(name, 1))
     earlier = filled.profile()
-    for name in "defg":
+    for name in "def":
         filled.add(at(name, 1), now=1000)
-    assert weights(filled) == {("d", 1): 1, ("e", 0): 1, ("f", 0): 1, ("[overflow]", 0): 4}
+    assert weights(filled) == {("d", 1): 1, ("e", 0): 1, ("[overflow]", 0): 3}
     assert filled.profile().since(earlier).weights()[OVERFLOW] == 1
-    assert {frames[-1].name for _, frames in earlier.weights()} == set("abc"), "a profile outlasts its stacks"
+    assert {frames[-1].name for _, frames in earlier.weights()} == set("ab"), "a profile outlasts its stacks"
 
 
 def test_a_window_on_the_stacks_that_the_kernel_counts():

@@ -149,7 +149,7 @@ class StackTable:
     """The weights of a profile's stacks, if it has user stacks. They last as long as the daemon runs the probe.
 
     Lines multiply stacks. So a new stack keeps its lines only while the table holds under half of `max_stacks`,
-    and those that have kept them do not count against that limit.
+    and stacks that differ only in their lines count as one against that limit.
     """
 
     def __init__(self) -> None:
@@ -162,8 +162,8 @@ class StackTable:
         self._rows: list[tuple[_Group, PackedStack]] = []
         self._frames: dict[int, Frame] = {}
         self._ids_without_lines: dict[int, int] = {}
-        # How many of its stacks count against `max_stacks`.
-        self._without_lines = 0
+        # What counts against `max_stacks`: a hash of each stack's group and of the stack without its lines.
+        self._distinct: set[int] = set()
         self._overflow = self._lost = 0
         self._searched_at = 0.0
 
@@ -173,7 +173,7 @@ class StackTable:
         """Take in samples whose keys have this format, and whose user stacks have these frames."""
         shared = _labels_and_kernel_stack(counted, key, names)
         with self._lock:
-            if self._without_lines >= self.max_stacks:
+            if len(self._distinct) >= self.max_stacks:
                 self._make_room(now)
             group = self._groups.get(shared) or _Group(*shared)
             for arrived, weight in counted.weights.items():
@@ -188,14 +188,15 @@ class StackTable:
     def _admit(self, stack: PackedStack, frames: Mapping[int, Frame], group: _Group) -> PackedStack | None:
         """The stack under which to count one that a group lacks: itself, or itself without lines. None if full."""
         merged = self._strip_lines(stack, frames)
+        identity = hash((group, merged))
+        if identity not in self._distinct and len(self._distinct) >= self.max_stacks:
+            return None
+        self._distinct.add(identity)
         if merged != stack and 2 * len(self._rows) < self.max_stacks:
             self._rows.append((group, stack))
             self._keep_frames({each: frames[each] for each in frame_ids(stack) if each not in self._frames})
             return stack
         if merged not in group.weights:
-            if self._without_lines >= self.max_stacks:
-                return None
-            self._without_lines += 1
             self._rows.append((group, merged))
             pairs = zip(frame_ids(merged), frame_ids(stack), strict=True)
             self._keep_frames({new: without_line(frames[old]) for new, old in pairs if new not in self._frames})
@@ -223,9 +224,11 @@ class StackTable:
             for stack in [stack for stack, grown in group.grown.items() if now - grown >= MAKE_ROOM_AFTER]:
                 del group.grown[stack]
                 self._overflow += group.weights.pop(stack)
-                if self._strip_lines(stack, self._frames) == stack:
-                    self._without_lines -= 1
-        self._rows = [(group, stack) for group, stack in self._rows if stack in group.weights]
+        kept = [(group, stack) for group, stack in self._rows if stack in group.weights]
+        if len(kept) == len(self._rows):
+            return
+        self._rows = kept
+        self._distinct = {hash((group, self._strip_lines(stack, self._frames))) for group, stack in kept}
         in_use = set(itertools.chain.from_iterable(frame_ids(stack) for _, stack in self._rows))
         self._groups = {shared: group for shared, group in self._groups.items() if group.weights}
         self._frames = {each: self._frames[each] for each in in_use}
