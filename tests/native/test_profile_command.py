@@ -100,7 +100,8 @@ def test_a_command_finds_all_as_it_would_without_perfbpfd(paths, output):
 def test_a_signal_ends_the_command_and_its_children_and_keeps_the_profile(paths, output, number):
     script = f"{paths} direct 5; sleep 600 & echo started; wait"
     command = [*PERFBPFD, "profile", f"uprobe:{paths}:leaf", "-o", output, "--", "sh", "-c", script]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    # The tests may run in a background job or under nohup, which ignore these signals.
+    with subprocess.Popen(["env", "--default-signal", *command], stdout=subprocess.PIPE, text=True) as process:
         assert [process.stdout.readline(), process.stdout.readline()] == ["5\n", "started\n"]
         process.send_signal(number)
         # The output ends only when the last child has.
@@ -126,8 +127,9 @@ def test_a_command_that_cannot_run_is_an_error(paths, output, tmp_path):
     assert done.returncode == 1 and "script: No such file" in done.stderr and not output.exists()
 
 
-def test_a_command_that_leaves_its_cgroup_gets_no_profile(paths, output, own_cgroup):
-    script = f"echo 0 > {own_cgroup}/cgroup.procs; exec {paths} direct 5"
+@pytest.mark.parametrize("form", ["{leave}; exec {paths} direct 5", "({leave}; {paths} direct 5 spins 800); true"])
+def test_a_command_that_leaves_its_cgroup_gets_no_profile(paths, output, own_cgroup, form):
+    script = form.format(leave=f"echo 0 > {own_cgroup}/cgroup.procs", paths=paths)
     done = cli("profile", f"uprobe:{paths}:leaf", "-o", output, "--", "sh", "-c", script)
     assert done.returncode == 1 and "moved to another cgroup" in done.stderr and not output.exists()
 

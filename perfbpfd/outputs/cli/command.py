@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+import psutil
+
 from perfbpfd.base.errors import HostError
 from perfbpfd.kernel import ptrace
 
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _EXIT_NOT_RUN = 127
+# In seconds. /proc gives a process's CPU time in two parts, each rounded down to a hundredth.
+_CPU_TIME_ERROR = 0.03
 
 
 def _given_environment() -> dict[bytes, bytes]:
@@ -50,8 +54,10 @@ class Command:
         self.name = arguments[0]
         self._cgroup = cgroup
         self._status: int | None = None
-        # It has been seen in another cgroup, where it no longer counts. `systemd-run --scope` moves itself.
+        # It or a child has run in another cgroup, where it does not count. `systemd-run --scope` moves itself.
         self.has_left_cgroup = False
+        # The CPU time that it had used when it joined the cgroup, once it has.
+        self._cpu_seconds_at_joining: float | None = None
         (go, self._go), (self._failure, failure) = os.pipe(), os.pipe()
         self._pid = os.fork()
         if self._pid == 0:
@@ -82,6 +88,8 @@ class Command:
         os.write(self._go, b"!")
         if ptrace.wait_for_exec(self._pid):
             cgroup.add(self._pid)
+            times = psutil.Process(self._pid).cpu_times()
+            self._cpu_seconds_at_joining = times.user + times.system
             ptrace.detach(self._pid)
 
     def status(self) -> int | None:
@@ -93,11 +101,18 @@ class Command:
 
     def _reap(self, options: int) -> None:
         while self._status is None:
-            pid, status = os.waitpid(self._pid, options)
+            pid, status, usage = os.wait4(self._pid, options)
             if not pid:
                 return
             if not os.WIFSTOPPED(status):
                 self._status = os.waitstatus_to_exitcode(status)
+                self.has_left_cgroup |= self._has_run_elsewhere(usage.ru_utime + usage.ru_stime)
+
+    def _has_run_elsewhere(self, cpu_seconds: float) -> bool:
+        """Whether the cgroup lacks some of this CPU time, which is the command's and that of its reaped children."""
+        if self._cgroup is None or self._cpu_seconds_at_joining is None:
+            return False
+        return cpu_seconds - self._cpu_seconds_at_joining > self._cgroup.cpu_seconds() + _CPU_TIME_ERROR
 
     def stop(self) -> None:
         """If it still runs, ask it and its children to end, and wait for it until the user presses Ctrl-C."""

@@ -69,6 +69,11 @@ class CommandCgroup:
         """Whether a child of this process is in it or below it, or was when it ended. It must not have been reaped."""
         return Path(_cgroup_of(pid)).is_relative_to(self.path)
 
+    def cpu_seconds(self) -> float:
+        """The CPU time that processes have used in it and below it."""
+        counters = dict(line.split() for line in (self._folder / "cpu.stat").read_text().splitlines())
+        return int(counters["usage_usec"]) / 1e6
+
     def terminate_all(self) -> set[int]:
         """Send SIGTERM to each of its processes, and return their ids."""
         pids = self._pids()

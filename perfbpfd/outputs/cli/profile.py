@@ -140,7 +140,7 @@ def _of_temporary_probe(arguments: argparse.Namespace, cleanup: contextlib.ExitS
     if missing := "; ".join(what_is_missing(probe)):
         print(f"warning: the profile may lack hits: {missing}", file=sys.stderr)
     if command and command.has_left_cgroup:
-        problem = f"{command.name} moved to another cgroup, where its hits could not be counted"
+        problem = f"{command.name} or a child of it moved to another cgroup, where its hits could not be counted"
         raise HostError(problem, "run perfbpfd inside that cgroup, or name its unit with --unit")
     return profile
 
