@@ -13,5 +13,5 @@ def test_a_window_has_only_its_own_hits(start, tmp_path):
         daemon = start(f"hits: {{uprobe: {paths}:leaf, profile: user, only: {{pid: {process.pid}}}}}")
         process.until_pause()
         go_on = f"echo > /proc/{process.pid}/fd/0; while ! grep -q zombie /proc/{process.pid}/status; do :; done"
-        done = cli("profile", "hits", "--control", daemon.control, "--", "sh", "-c", go_on)
+        done = cli("profile", "hits", "--control", daemon.control, "--all", "--", "sh", "-c", go_on)
     assert among(parse_folded(done.stdout), "direct", "leaf") == {"direct;leaf": 7}, done.stderr

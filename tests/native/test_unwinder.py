@@ -14,11 +14,19 @@ import pytest
 from perfbpfd.base.children.process import python_command
 from perfbpfd.reading.stacks import lookups, run
 from perfbpfd.reading.stacks.messages import WantsMappedFile
+from tests.support import tracebacks
 from tests.support.daemon import wait_for
 from tests.support.profiles import among, folded, held
 from tests.support.workloads import build
 
 WHOLE = "_start;main;direct;leaf"
+STAMPS_EACH_LINE = """
+import ctypes, sys
+print("done")
+for number, _ in enumerate(sys.stdin):
+    ctypes.CDLL(sys.argv[1]).stamp(number)
+    print("done")
+"""
 # It walks no stack while the file `gate` has any content.
 BUSY = """
 import os, select
@@ -112,6 +120,22 @@ def test_a_stopped_one_holds_up_no_scrape_or_reload_and_is_replaced(engine, prof
     process.until_pause()
     assert scrape().by("hits_total", "from") == {"direct": 30}
     assert stacks_of(engine) == {WHOLE: 20, "[lost]": 10}
+
+
+def test_a_new_one_is_told_the_names_of_python_functions_again(engine, configure, tmp_path, caplog):
+    library = tracebacks.build_library(tmp_path)
+    with held("/usr/bin/python3", "-uc", STAMPS_EACH_LINE, library) as process:
+        process.lines_until("done")
+        config = configure(tracebacks.probe(library, f"only: {{pid: {process.pid}}}"))
+        engine.apply(config)
+        process.lines_until("done")
+        engine.profile("stamps")
+        unwinders()[0].kill()
+        wait_for(lambda: "starting another" in caplog.text)
+        engine.apply(config)
+        process.lines_until("done")
+        [(_, before), (_, after)] = engine.profile("stamps").weights()
+    assert before == after and "<module> (<string>)" in [frame.name for frame in after]
 
 
 def test_a_busy_one_holds_up_no_reload_and_is_left_to_finish(engine, profile, process, monkeypatch, tmp_path):

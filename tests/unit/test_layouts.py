@@ -25,7 +25,10 @@ ON_SP = {Effect.MOVE_SP, Effect.SP_FROM_FP, Effect.CHANGE_SP}
 ON_FP = {Effect.FP_FROM_SP, Effect.LOAD_FP, Effect.CHANGE_FP, Effect.CLEAR_FP}
 # By machine, the text of instructions that write the stack pointer, and of those that write the frame pointer.
 WRITES = {
-    "x86_64": (r"(push|pop|leave)\b.*|(?!cmp|test|bt )\w+ [re]sp,.*", r"leave |(?!cmp|test|bt |push)\w+ [re]bp(,.*)?"),
+    "x86_64": (
+        r"(push|pop|leave)\b.*|(?!cmp|test|bt )\w+ [re]sp,.*",
+        r"leave |(?!cmp|test|bt )\w+ [re]bp,.*|(?!push|call|jmp|i?mul|i?div)\w+ [re]bp",
+    ),
     "aarch64": (r"(?!cm)\w+ sp,.*|.*\[sp.*(!|\], .*)", r"(?!c?cm|st|t?[cst]b|tst|b|prf)\w+ ([wx]29|fp),.*"),
 }
 
