@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -32,8 +33,18 @@ BIN = Path(sys.executable).parent
 RATE, SECONDS, COUNTED_SECONDS, HOTTEST = 19, 60, 15, 5
 # The samples of a second, on 64 busy CPUs.
 BUSY_HOST = 64 * RATE
+# A stack for one hit in so many slows a process down clearly, and the unwinder still keeps up.
+OFTEN = 40
 ADDRESS = "127.0.0.1:19470"
 Stacks = dict[tuple[str, ...], int]
+
+
+class _Cost(NamedTuple):
+    """The CPU seconds for each hit: of the probed process, and of the daemon with its unwinder."""
+
+    hits_per_second: float
+    of_process: float
+    of_daemon: float
 
 
 def _sampling(folder: Path, pid: int) -> Daemon:
@@ -161,30 +172,35 @@ def _javac(folder: Path) -> Iterator[Row]:
     yield from _hottest("javac", leaves, "JFR", recorded)
 
 
+def _cost_of_hit(folder: Path, python: str, pid: int, **stacks: object) -> _Cost:
+    """Under a uprobe on a function of the interpreter's that most others call."""
+    probe = {"uprobe": f"{python}:PyObject_GetAttr", "only": {"pid": pid}, **stacks}
+    with tools.perfbpfd(folder, {"calls": probe}) as daemon:
+
+        def look() -> tuple[float, float, float]:
+            time.sleep(COUNTED_SECONDS)
+            return daemon.scrape().value("calls_total"), tools.cpu_seconds(pid), _seconds_spent(daemon)
+
+        hits, of_process, of_daemon = (after - before for before, after in zip(look(), look(), strict=True))
+        if stacks:
+            expect("lost stacks", folded(daemon, "calls").get(("[lost]",), 0), 0)
+    return _Cost(hits / COUNTED_SECONDS, of_process / hits, of_daemon / hits)
+
+
 def _cost_of_sample(folder: Path) -> Iterator[Row]:
-    """On this kernel, so the hits are a uprobe's, at a function of a private interpreter that most others call."""
+    """On this kernel, so the samples are a uprobe's, in a private interpreter. The kernel's part slows that down."""
     python = shutil.copy(Path(sys.executable).resolve(), folder)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([python, WORKLOADS / "shop.py"], stdin=subprocess.PIPE, env=environment) as child:
-        probe = {"uprobe": f"{python}:PyObject_GetAttr", "only": {"pid": child.pid}, "profile": "user", "sample": 40}
-        with tools.perfbpfd(folder, {"calls": probe}) as daemon:
-
-            def look() -> tuple[float, float]:
-                time.sleep(SECONDS / 4)
-                return _seconds_spent(daemon), daemon.scrape().value("calls_total") / 40
-
-            (before, first), (after, last) = look(), look()
-            expect("lost stacks", folded(daemon, "calls").get(("[lost]",), 0), 0)
-    share = 100 * BUSY_HOST * (after - before) / (last - first)
-    remark = f"from {(last - first) / (SECONDS / 4):,.0f} samples per second"
-    yield Row(
-        "Flask: 19 samples per second on 64 CPUs, outside the kernel",
-        "% of a CPU",
-        {"perfbpfd": share},
-        "3",
-        3,
-        remark=remark,
-    )
+        plain = _cost_of_hit(folder, python, child.pid)
+        often = _cost_of_hit(folder, python, child.pid, profile="user", sample=OFTEN)
+        every = round(plain.hits_per_second / BUSY_HOST)
+        seldom = _cost_of_hit(folder, python, child.pid, profile="user", sample=every)
+    in_kernel, outside = OFTEN * (often.of_process - plain.of_process), every * seldom.of_daemon
+    yield Row("Flask: a sample, in the kernel", "CPU µs", {"perfbpfd": 1e6 * in_kernel})
+    yield Row("Flask: a sample, in the daemon and the unwinder", "CPU µs", {"perfbpfd": 1e6 * outside})
+    share = 100 * BUSY_HOST * (in_kernel + outside)
+    yield Row("Flask: 19 samples per second on 64 CPUs", "% of a core", {"perfbpfd": share}, "3", 3)
 
 
 def measure(folder: Path) -> Iterator[Row]:
