@@ -1,6 +1,7 @@
 """usym() as a label, while generated code is replaced and while the unwinder does not answer."""
 
 import itertools
+import os
 import shutil
 import subprocess
 import threading
@@ -26,6 +27,16 @@ class Generator:
 
     def name(self, number, name, size=1):
         print(f"{self._start + number:x} {size:x} {name}", file=self._perf_map, flush=True)
+
+    def touch_map(self):
+        os.utime(self._perf_map.name)
+
+    def rename_in_place(self, number, name):
+        """The name must have three letters, so that the map keeps its size."""
+        line = f"{self._start + number:x} 1 ".encode()
+        with Path(self._perf_map.name).open("r+b") as file:
+            file.seek(file.read().index(line) + len(line))
+            file.write(name.encode())
 
     def call(self, count):
         print(count, file=self._child.stdin, flush=True)
@@ -76,6 +87,23 @@ def test_a_name_that_was_just_given_does_not_outlast_its_function(generator, scr
     generator.name(0, "new")
     generator.call(3)
     assert scrape().by("calls_total", "function") == {"old": 5, "[unknown]": 1}
+
+
+def test_a_map_with_a_new_time_keeps_its_names(generator, scrape):
+    """Linux sets the time before it appends, so a look may find only that changed."""
+    generator.call(3)
+    assert scrape().by("calls_total", "function") == {"old": 3}
+    generator.touch_map()
+    generator.call(4)
+    assert scrape().by("calls_total", "function") == {"old": 7}
+
+
+def test_a_map_that_changes_only_in_the_middle_is_in_doubt(generator, scrape):
+    generator.call(FUNCTIONS)
+    assert scrape().by("calls_total", "function") == {"old": FUNCTIONS}
+    generator.rename_in_place(FUNCTIONS // 2, "new")
+    generator.call(FUNCTIONS)
+    assert scrape().by("calls_total", "function") == {"old": FUNCTIONS, "[unknown]": FUNCTIONS}
 
 
 def test_only_the_addresses_of_replaced_functions_are_in_doubt(generator, scrape):

@@ -93,10 +93,16 @@ class JitCode(MappedCode):
                 return True
         return False
 
+    def _has_kept_its_lines(self, size: int, may_read_all: bool) -> bool:
+        """Linux sets a file's time before it appends, so a new time with the old size need not mean a new map."""
+        if self._map is None or size < self._version[1] or self._map.is_rewritten():
+            return False
+        return size > self._version[1] or (may_read_all and self._map.is_same_throughout())
+
     def _read(self, file: Handle, status: os.stat_result) -> None:
         size, began = status.st_size, time.monotonic_ns()
         written_at = min(status.st_mtime_ns - wall_clock_offset() + _TICK, began)
-        if self._marks and (self._map is None or size <= self._version[1] or self._map.is_rewritten()):
+        if self._marks and not self._has_kept_its_lines(size, may_read_all=began >= self._rests_until):
             self._map, self._holds_since = None, _NEVER
             if began < self._rests_until:
                 return

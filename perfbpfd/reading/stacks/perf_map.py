@@ -8,6 +8,7 @@ from __future__ import annotations
 import array
 import os
 import re
+import zlib
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -49,6 +50,7 @@ class PerfMap:
             level: defaultdict(lambda: array.array("Q")) for level in _LEVELS
         }
         self._ends = b""
+        self._checksum = 0
 
     def _both_ends(self) -> bytes:
         size = min(self.end - self._first, _COMPARED)
@@ -56,6 +58,13 @@ class PerfMap:
 
     def is_rewritten(self) -> bool:
         return self._both_ends() != self._ends
+
+    def is_same_throughout(self) -> bool:
+        """Surer than `is_rewritten`, but it reads all of the file again."""
+        checksum = 0
+        for position in range(self._first, self.end, _PIECE):
+            checksum = zlib.crc32(os.pread(self._fd, min(self.end - position, _PIECE), position), checksum)
+        return checksum == self._checksum
 
     def has_room_for(self, size: int) -> bool:
         """Whether it can go on to a file of this size."""
@@ -72,6 +81,7 @@ class PerfMap:
             # What begins in the middle of a line could pass for a whole one.
             is_in_line = self.end and os.pread(self._fd, 1, self.end - 1) != b"\n"
             self._index(text, (text.find(b"\n") + 1 or length) if is_in_line else 0, length)
+            self._checksum = zlib.crc32(text[:length], self._checksum)
             self.end += length
         self._ends = self._both_ends()
         return self.has_room_for(size)
