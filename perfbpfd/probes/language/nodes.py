@@ -494,7 +494,7 @@ class KernelStack(Bytes):
 
 @frozen
 class UserStack(Word):
-    """Sends a copy of the running task's user stack to the unwinder. It gives the ticket by which to ask for that."""
+    """The running task's user stack, which goes to the unwinder. Its value is the ticket by which to ask for it."""
 
     # Those of the prelude's struct task_offsets.
     offsets: tuple[int, ...]

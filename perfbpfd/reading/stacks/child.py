@@ -100,7 +100,8 @@ class _Unwinder:
                 continue
             if words[TICKET]:
                 self._tickets[words[TICKET]] = stack
-                continue
+                if not words[WEIGHT]:
+                    continue
             key = layout.channel, words[_KEY:stack_at].tobytes()
             if key not in counted:
                 counted[key] = Counted(*key, when, {})

@@ -32,7 +32,7 @@ def head(registers: Registers) -> Layout:
     struct = Layout("stack_head")
     struct.add("time")
     struct.add("pid")
-    # For an event, the number by which it asks for the stack. For a profile it is 0, and there is a weight.
+    # The number by which an event asks for the stack, and its weight in a profile. Each is 0 if there is none.
     struct.add("ticket")
     struct.add("weight")
     # The address at which a copy begins, or 0 in a kernel thread. And the bytes that the stack has in the record.

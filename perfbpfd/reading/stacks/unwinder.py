@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import logging
 import mmap
@@ -39,7 +40,7 @@ from perfbpfd.reading.stacks.run import Run
 from perfbpfd.ringbuf import PerfRing
 
 _NAME = "the unwinder of user stacks"
-_MOST_TICKETS = 1 << 16
+_MOST_TICKETS, _TICKETS_IN_USE = 1 << 16, 16
 _PAGES_FOR_MAPPINGS = 64
 _LEAST_SECONDS_BETWEEN_STARTS = 1.0
 # How long a scrape or a reload waits for samples to be unwound, in seconds.
@@ -84,6 +85,8 @@ class Unwinder:
         self._fatal = FatalFiles(_NAME)
         self._lookups = Lookups(self._fatal)
         self._tickets: OrderedDict[int, Frames] = OrderedDict()
+        # An event asks once for each of its fields.
+        self.stack = functools.lru_cache(_TICKETS_IN_USE)(self._take_stack)
         self._started_at = 0.0
 
     def _consume(self, batch: Batch | Renamed) -> None:
@@ -235,7 +238,7 @@ class Unwinder:
         if self._has_named and self._channels and self._ask(Flush(), _BRIEF_PATIENCE) is None:
             self._doubt_names()
 
-    def stack(self, ticket: int) -> Frames | None:
+    def _take_stack(self, ticket: int) -> Frames | None:
         """The stack that was sent for an event."""
         if ticket not in self._tickets:
             self.flush()

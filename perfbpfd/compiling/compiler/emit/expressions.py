@@ -110,8 +110,8 @@ class Expressions:
         self.out.add(f"{place} = {result.code};")
         return result
 
-    def send_user_stack(self, stack: nodes.UserStack, key: str = "0", ticket: str = "0", weight: str = "0") -> str:
-        """Send it for an event with a ticket, or for a profile with a key's address. Returns the status's variable."""
+    def send_user_stack(self, stack: nodes.UserStack, key: str, ticket: str, weight: str) -> str:
+        """Send it with an event's ticket, and a profile's weight and key's address. Returns the status's variable."""
         offsets = f"((struct task_offsets){{{', '.join(map(str, stack.offsets))}}})"
         returned = f"1, {self.word(stack.returned_from).code}" if stack.returned_from else "0, 0"
         positions = ", ".join(map(str, stack.pointers_at))
@@ -186,8 +186,7 @@ class Expressions:
             case nodes.Bound():
                 return self._bound[-1]
             case nodes.UserStack():
-                ticket = self.out.variable("NEW_TICKET")
-                return Result(ticket, (self.send_user_stack(node, ticket=ticket),))
+                return self._computed("NEW_TICKET")
             case nodes.FailUnlessZero():
                 return self._fail_unless_zero(node)
             case nodes.Unambiguous(value, is_untyped):

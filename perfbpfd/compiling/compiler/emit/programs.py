@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.description import Book
-from perfbpfd.compiling.compiler.emit.columns import emit_columns
 from perfbpfd.compiling.compiler.emit.expressions import Expressions
 from perfbpfd.compiling.compiler.emit.filters import emit_filter, emit_when
 from perfbpfd.compiling.compiler.emit.metrics import emit_metrics
-from perfbpfd.compiling.compiler.emit.profile import emit_sampled
+from perfbpfd.compiling.compiler.emit.sampled import emit_sampled
 from perfbpfd.compiling.compiler.emit.writer import Writer, declarations, literal
 from perfbpfd.compiling.compiler.layout.frames import Frame
 from perfbpfd.compiling.compiler.layout.probe import ProbeLayout
@@ -141,10 +140,6 @@ class Programs:
         if self._probe.skip_check:
             _check_skips(reader, self._probe.skip_check, "ended" if hook.uses_latency else "now()")
         emit_sampled(reader, hook, shared, emit_metrics(reader, hook, shared.metrics))
-        if shared.event:
-            out.add("F->event.time = now();")
-            emit_columns(reader, shared.event, hook.event)
-            out.add("SEND_EVENT();")
         # An end that finds no room leaves its start pending, to be booked by the next end or by the sweeper.
         if_no_room = Book.UNMATCHED if start else Book.BUSY
         return self._body(out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room)

@@ -1,0 +1,68 @@
+"""C that takes one hit in so many, adds its stacks to the probe's profile and sends its event."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from perfbpfd.compiling.compiler import tree
+from perfbpfd.compiling.compiler.emit.columns import emit_columns
+from perfbpfd.compiling.compiler.emit.expressions import Expressions
+from perfbpfd.compiling.compiler.emit.metrics import add_to_series
+from perfbpfd.compiling.compiler.layout.probe import SharedLayout
+from perfbpfd.compiling.compiler.layout.records import FAULTS, RecordLayout
+from perfbpfd.probes.language.nodes import UserStack
+
+
+def _fill_key(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayout, key: RecordLayout) -> None:
+    """The first metric's labels, and then the kernel's stack."""
+    assert hook.profile
+    if slots := shared.metrics[0].slots:
+        reader.out.add(f"COPY(&F->{key.struct.name}, &F->{slots.key.struct.name}, {slots.key.struct.size});")
+    emit_columns(reader, key, hook.profile.kernel, first=len(hook.profile_labels))
+
+
+def _send_user_stack(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayout, weight: str) -> str:
+    """Take the stack once, for the profile and for all fields of the event. Returns the weight, for use afterwards.
+
+    The verifier goes through this code again for each state in which it arrives, and can afford that only twice.
+    So all that is used afterwards is settled first.
+    """
+    assert shared.user_stacks
+    out, for_profile = reader.out, hook.profile.user if hook.profile else None
+    columns = zip(hook.event, shared.event.columns if shared.event else (), strict=True)
+    for_event = [(column.node, fields) for column, fields in columns if isinstance(column.node, UserStack)]
+    tickets = [f"F->event.{fields.value}" for _, fields in for_event] or ["0"]
+    out.add(*(f"{other} = {tickets[0]};" for other in tickets[1:]))
+    if shared.event:
+        out.add("SETTLE_WORDS(&F->event, sizeof(F->event));")
+    weight = out.variable(f"SETTLE({weight})") if for_profile else "0"
+    key = f"&F->{shared.user_stacks.key.struct.name}" if shared.user_stacks.key else "0"
+    status = reader.send_user_stack(for_profile or for_event[0][0], key, tickets[0], weight)
+    out.add(*(f"F->event.{FAULTS} |= FAULT_BIT({status}, {fields.fault_bit});" for _, fields in for_event))
+    return weight
+
+
+def emit_sampled(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayout, values: Sequence[str]) -> None:
+    """Leave unless the hit is sampled, and then take its stacks and send its event. `values` are the metrics'."""
+    out, profile = reader.out, hook.profile
+    weight, number = values[0] if profile and profile.weighs_by_value else "1ULL", len(hook.metrics)
+    if hook.sample > 1:
+        if profile:
+            add_to_series(out, number + 1, shared.metrics[number + 1], profile.updates, weight)
+        out.add(f"if (!IS_SAMPLED({hook.sample})) goto out;")
+    if profile:
+        slots, user_key = shared.metrics[number].slots, shared.user_stacks and shared.user_stacks.key
+        if key := slots.key if slots else user_key:
+            _fill_key(reader, hook, shared, key)
+        if not profile.user:
+            add_to_series(out, number, shared.metrics[number], profile.updates, weight)
+    if shared.event:
+        out.add("F->event.time = now();")
+        emit_columns(reader, shared.event, hook.event)
+    if shared.user_stacks:
+        weight = _send_user_stack(reader, hook, shared, weight)
+    if profile and profile.user:
+        # The stack is sent before it is counted, so that one on its way is never taken for lost.
+        add_to_series(out, number, shared.metrics[number], profile.updates, weight)
+    if shared.event:
+        out.add("SEND_EVENT();")
