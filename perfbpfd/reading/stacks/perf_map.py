@@ -6,10 +6,14 @@ Lines are only indexed. Names stay in the file, since a map may be huge and few 
 from __future__ import annotations
 
 import array
+import bisect
+import functools
+import itertools
 import os
 import re
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _LINE = re.compile(rb"^(?:0x)?([0-9a-fA-F]{1,16}) (?:0x)?([0-9a-fA-F]{1,8}) ([^\r\n]{1,1024})", re.MULTILINE)
@@ -24,6 +28,7 @@ _MOST_BUCKETS, _MOST_ENTRIES = 1 << 18, 1 << 22
 _MOST_ENTRIES_PER_BUCKET = 4096
 _WORDS_PER_ENTRY = 2
 _SIZE_BITS = 32
+_SORTED_BUCKETS_KEPT = 64
 # So many bytes at each end of what was read tell whether the file has been written anew.
 _COMPARED = 4096
 
@@ -34,6 +39,28 @@ class Line(NamedTuple):
     position: int
     start: int
     end: int
+
+
+class _SortedBucket:
+    """A bucket's entries by their addresses, so that a search does not go through all that are crowded into it."""
+
+    def __init__(self, entries: bytes) -> None:
+        words = array.array("Q", entries)
+        pairs = sorted(zip(words[::2], words[1::2], strict=True))
+        self._starts = array.array("Q", [start for start, _ in pairs])
+        self._rests = array.array("Q", [rest for _, rest in pairs])
+        # For each entry, the furthest that it or any before it reaches.
+        self._reaches = list(itertools.accumulate((start + rest % (1 << _SIZE_BITS) for start, rest in pairs), max))
+
+    def lines_touching(self, start: int, end: int, first: int) -> Iterator[Line]:
+        """`first` is the position in the file from which the entries count theirs."""
+        for number in range(bisect.bisect_right(self._reaches, start), bisect.bisect_left(self._starts, end)):
+            begins, (position, size) = self._starts[number], divmod(self._rests[number], 1 << _SIZE_BITS)
+            if start < begins + size:
+                yield Line(first + position, begins, begins + size)
+
+
+_sorted_bucket = functools.lru_cache(_SORTED_BUCKETS_KEPT)(_SortedBucket)
 
 
 class PerfMap:
@@ -101,13 +128,12 @@ class PerfMap:
 
     def lines_touching(self, start: int, end: int) -> list[Line]:
         """Those whose functions have any of these addresses, in order. Of thousands at one place, only the latest."""
-        lines = set()
+        lines: set[Line] = set()
         for level, buckets in self._buckets.items():
             for number in range(start >> level, ((end - 1) >> level) + 1)[:_MOST_BUCKETS_PER_LINE]:
-                entries = buckets.get(number, ())[-_WORDS_PER_ENTRY * _MOST_ENTRIES_PER_BUCKET :]
-                for begins, rest in zip(entries[::2], entries[1::2], strict=True):
-                    if begins < end and start < (ends := begins + rest % (1 << _SIZE_BITS)):
-                        lines.add(Line(self._first + (rest >> _SIZE_BITS), begins, ends))
+                if entries := buckets.get(number):
+                    latest = entries[-_WORDS_PER_ENTRY * _MOST_ENTRIES_PER_BUCKET :].tobytes()
+                    lines.update(_sorted_bucket(latest).lines_touching(start, end, self._first))
         return sorted(lines)
 
     def name(self, line: Line) -> str | None:
