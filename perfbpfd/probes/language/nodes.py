@@ -504,6 +504,8 @@ class UserStack(Word):
     returned_from: Word | None
     # Where this holds, the running task is a bystander, and the stack is sent empty.
     in_interrupt: InInterrupt | None = None
+    # Whether to look for an interpreter's frames. That makes a program over ten times as slow to load.
+    may_be_interpreted: bool = True
 
     @property
     def can_fail_itself(self) -> bool:

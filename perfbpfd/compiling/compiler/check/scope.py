@@ -229,7 +229,9 @@ class Scope:
 
     def user_stack(self) -> nodes.UserStack:
         stack = user_stack(self.types, self.context.facts.machine, self._returned_from())
-        return replace(stack, in_interrupt=bystander_test(self.site, self.context.facts))
+        in_interrupt = bystander_test(self.site, self.context.facts)
+        # Each process of Node's loses its hits until a program has been loaded for it.
+        return replace(stack, in_interrupt=in_interrupt, may_be_interpreted=not self.site.entry.waits_for_start)
 
     def profile_stack(self, at_start: bool) -> tuple[Value, Value]:
         """For a profile: the kernel's function that the walk may miss, or empty text; and the kernel's stack."""

@@ -116,7 +116,7 @@ class Expressions:
         returned = f"1, {self.word(stack.returned_from).code}" if stack.returned_from else "0, 0"
         positions = ", ".join(map(str, stack.pointers_at))
         is_bystander = self.word(stack.in_interrupt).code if stack.in_interrupt else "0"
-        arguments = (offsets, returned, key, ticket, weight, is_bystander, positions)
+        arguments = (offsets, returned, key, ticket, weight, is_bystander, f"{stack.may_be_interpreted:d}", positions)
         return self.out.variable(f"SEND_USER_STACK({', '.join(arguments)})")
 
     def store_for_tests(self, node: nodes.Node, place: str) -> Result:

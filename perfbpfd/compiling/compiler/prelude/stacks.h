@@ -12,7 +12,7 @@
 enum { TRIES_FOR_A_STACK_BLOCK = 32 };
 
 /* Fill in a block's stack, once it has the registers. The arguments that end in `_at` are positions among those. */
-#define TAKE_STACK(block, offsets, is_bystander, ip_at, sp_at, fp_at, link_at) do { \
+#define TAKE_STACK(block, offsets, is_bystander, may_be_interpreted, ip_at, sp_at, fp_at, link_at) do { \
     volatile struct stack_head *its_ = &(block)->head; \
     u64 mm_ = PLAIN_AT(task_address() + (offsets).mm); \
     its_->base = its_->size = its_->interpreted = 0; \
@@ -27,7 +27,7 @@ enum { TRIES_FOR_A_STACK_BLOCK = 32 };
     work_->frame_pointer = its_->registers[fp_at]; \
     work_->link = (link_at) < 0 ? 0 : its_->registers[(link_at) < 0 ? 0 : (link_at)]; \
     walk_stack((block)->bytes, work_, its_->family); \
-    if (!work_->end || work_->rules_met & RULE_IN_INTERPRETER) \
+    if ((may_be_interpreted) && (!work_->end || work_->rules_met & RULE_IN_INTERPRETER)) \
         its_->interpreted = interpreted_frames( \
             ctx, (block)->interpreted, (char *)(block)->bytes + ROOM_FOR_WALK, its_->family, \
             PLAIN_AT(task_address() + (offsets).thread_pointer), its_->registers[sp_at]); \
