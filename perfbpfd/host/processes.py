@@ -14,7 +14,7 @@ from perfbpfd.host.reading import names_in, raise_if_temporary, read_if_allowed
 from perfbpfd.probes.language import cgroups
 
 # The fields of a thread's `stat`, counted from the one after its name.
-_FLAGS, _STARTED, _MEMORY, _PENDING_SIGNALS, _BLOCKED_SIGNALS = 6, 19, 20, 28, 29
+_STATE, _FLAGS, _STARTED, _MEMORY, _PENDING_SIGNALS, _BLOCKED_SIGNALS = 0, 6, 19, 20, 28, 29
 _PF_EXITING, _PF_IO_WORKER = 0x4, 0x10
 _SIGKILL, _SIGTERM = 1 << (signal.SIGKILL - 1), 1 << (signal.SIGTERM - 1)
 
@@ -40,6 +40,7 @@ class Thread(NamedTuple):
     started: int
     # It is one of the program's own, and blocks SIGTERM.
     blocks_signals: bool
+    is_asleep: bool
 
 
 def _cgroups_of_unit(folder: Path, unit: str) -> Iterator[Path]:
@@ -91,4 +92,4 @@ def living_threads(pid: int) -> Iterator[Thread]:
             is_ending = int(fields[_FLAGS]) & _PF_EXITING or int(fields[_PENDING_SIGNALS]) & _SIGKILL
             if int(fields[_MEMORY]) and not is_ending:
                 blocks = int(fields[_BLOCKED_SIGNALS]) & _SIGTERM and not int(fields[_FLAGS]) & _PF_IO_WORKER
-                yield Thread(pid, int(name), int(fields[_STARTED]), bool(blocks))
+                yield Thread(pid, int(name), int(fields[_STARTED]), bool(blocks), fields[_STATE] == b"S")

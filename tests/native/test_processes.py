@@ -176,6 +176,19 @@ def test_the_hooks_of_a_new_process_wait_a_moment_for_the_thread_that_lasts(
     assert (hits(engine), gaps(engine)) == (expected, {"late": 1})
 
 
+def test_a_worker_that_has_not_yet_run_is_not_taken_for_the_thread_that_lasts(engine, configure, target, monkeypatch):
+    monkeypatch.setattr(binary_hooks, "LONGEST_START", PATIENCE)
+    shutil.copy(build("lives", options=["-DLPSTUB"]), target)
+    engine.apply(configure(CALLS))
+    with paused(target, "unstarted", "wait", "join", "thread", "wait", "count", 10) as process:
+        catch_up(engine)
+        assert hooks(engine) == []
+        go_on(process)
+        wait_for_hooks(engine, 1)
+    wait_for_hooks(engine, 0)
+    assert (hits(engine), gaps(engine)) == (10, {"late": 1})
+
+
 def test_a_process_that_a_reload_has_hooked_is_let_go_when_it_ends(engine, only_the_cgroup, cgroup, joined):
     cgroup.mkdir()
     engine.apply(only_the_cgroup)

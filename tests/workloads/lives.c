@@ -21,6 +21,13 @@ __attribute__((noipa)) void cold(void) { asm volatile("nop"); }
 __attribute__((noipa, used, section("lpstub"))) void stub(void) { asm volatile("nop"); }
 #endif
 
+static void *spins(void *unused)
+{
+    for (;;)
+        pthread_testcancel();
+    return unused;
+}
+
 static void *sleeps(void *unused)
 {
     pause();
@@ -60,6 +67,12 @@ static void *run(void *steps)
             pthread_sigmask(SIG_SETMASK, &before, NULL);
         } else if (IS("worker")) {
             pthread_create(&worker, NULL, sleeps, NULL);
+        } else if (IS("unstarted")) { /* a worker that looks as any thread does until it has first run */
+            sigset_t all, before;
+            sigfillset(&all);
+            pthread_sigmask(SIG_SETMASK, &all, &before);
+            pthread_create(&worker, NULL, spins, NULL);
+            pthread_sigmask(SIG_SETMASK, &before, NULL);
         } else if (IS("join")) { /* the worker */
             pthread_cancel(worker);
             pthread_join(worker, NULL);

@@ -17,13 +17,14 @@ from perfbpfd.host.survey import Files, Found
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine import scope
-from perfbpfd.running.engine.binary_hooks import LONGEST_START
 from perfbpfd.running.engine.coverage import FileRun
 from perfbpfd.running.engine.probe import LiveProbe
 from perfbpfd.running.engine.supervisor import Supervised, Supervisor
 
 # How often to look for what the kernel does not tell: mounts and remote changes, and moves to another cgroup.
 _PATHS_EVERY, _SCOPES_EVERY = 10.0, 1.0
+# The same for the threads of a process whose hooks wait for one.
+_STARTS_EVERY = 0.01
 # A file that was written this recently may not be whole yet. A look waits for that, but no longer than the second.
 _SETTLING, _LONGEST_SETTLING = 0.1, 2.0
 # Looks at all processes may take one part in so many of a CPU, as far as the longest pause allows.
@@ -157,7 +158,7 @@ class BinaryFollower:
             if each.probe.has_process_work:
                 self._on_worker("programs", self._follow)
             if each.probe.waits_for_processes:
-                self._later("starts", LONGEST_START, self._follow)
+                self._later("starts", _STARTS_EVERY, self._follow)
 
     def _take_in(self, news: News) -> None:
         """Act on all that needs no look at the host."""

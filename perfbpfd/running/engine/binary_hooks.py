@@ -72,7 +72,7 @@ class BinaryHooks:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether `follow` must be called again within LONGEST_START, even without news."""
+        """Whether `follow` must be called again soon, even without news."""
         return bool(self._starting)
 
     @property
@@ -259,7 +259,7 @@ class BinaryHooks:
         now, others = time.monotonic(), [group for group in groups if not scope.waits_for_start(group)]
         end = self._starting.pop(pid, now + LONGEST_START)
         has_such_hooks = any(name.thread != pid for name in self._hooks.of_process(pid))
-        if len(others) == len(groups) or has_such_hooks or now >= end or scope.lasting_thread(pid):
+        if len(others) == len(groups) or has_such_hooks or now >= end or scope.are_on_lasting_thread(groups, pid):
             return groups
         self._starting[pid] = end
         return others

@@ -6,7 +6,7 @@ The kernel gives such a hook to whichever memory one thread has, so it lasts for
 from __future__ import annotations
 
 import resource
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -83,6 +83,13 @@ def _inodes_seen_by(thread: Thread, copies: Collection[Copy]) -> set[str]:
 def lasting_thread(pid: int) -> Thread | None:
     """The thread that waits for a debugger in Node. It alone blocks all signals, and it alone is not joined at exit."""
     return next((it for it in processes.living_threads(pid) if it.id != pid and it.blocks_signals), None)
+
+
+def are_on_lasting_thread(groups: Iterable[SiteHooks], pid: int) -> bool:
+    """Whether that is sure of those that wait for the start. Any new thread blocks all signals until it has run."""
+    lasting = lasting_thread(pid)
+    threads = {hook.point.thread for group in groups if waits_for_start(group) for hook in group.hooks}
+    return lasting is not None and lasting.is_asleep and threads == {lasting.id}
 
 
 def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
