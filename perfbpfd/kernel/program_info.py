@@ -23,6 +23,7 @@ _Tag = u8 * 8
 class Statistics:
     """A program's runs, which are counted only while statistics are enabled, and the hits that it was skipped for."""
 
+    program_id: int
     run_time_ns: int
     runs: int
     misses: int
@@ -46,7 +47,7 @@ class ProgramInfo:
 
 def statistics(program: Handle) -> Statistics:
     info = bpf.fill_info(program, ProgInfo())
-    return Statistics(run_time_ns=info.run_time_ns, runs=info.run_cnt, misses=info.recursion_misses)
+    return Statistics(info.id, run_time_ns=info.run_time_ns, runs=info.run_cnt, misses=info.recursion_misses)
 
 
 def program_info(program: Handle) -> ProgramInfo:

@@ -14,6 +14,7 @@ from perfbpfd.compiling.compiler.watches import SKIP_DETECTOR_POINT
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.compiling.loaders.bytecode import Gate
+from perfbpfd.kernel import bpf
 from perfbpfd.kernel.program_info import Statistics, statistics
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.kernel.uprobe_places import uprobe_places
@@ -80,6 +81,8 @@ class HookSet:
         # The hooks of each process that has its own, and the process of each thread to which some are tied.
         self._of_processes: dict[int, list[HookName]] = {}
         self.threads: dict[int, int] = {}
+        # The ids of the programs that all CPUs' sampling events share, by their code and their site.
+        self._shared_programs: dict[tuple[bytes, int, int], int] = {}
         self._add(attachments)
 
     @classmethod
@@ -120,10 +123,10 @@ class HookSet:
         """Functions that tell how many hits the kernel has skipped at these hooks, for as long as they are attached."""
         books_lost_returns = any(part.books_lost_returns for part in self.generation.parts.values())
         finder, readers = context.skip_counters, []
-        for name, attachment in self._attachments.items():
-            # The kernel counts none at a uprobe.
-            if name not in without and not name.file:
-                readers += miss_readers(attachment.program, attachment.event, finder, books_lost_returns)
+        # The kernel counts none at a uprobe.
+        counted = (each for name, each in self._attachments.items() if name not in without and not name.file)
+        for attachment in {statistics(each.program).program_id: each for each in counted}.values():
+            readers += miss_readers(attachment.program, attachment.event, finder, books_lost_returns)
         return readers
 
     def handles(self, hooks: Iterable[HookName] | None = None) -> dict[StoredName, Handle]:
@@ -175,7 +178,9 @@ class HookSet:
             yield [(hook, self._attachments[name]) for hook, name in named if name in self._attachments]
 
     def statistics(self) -> list[Statistics]:
-        return [statistics(each.program) for each in self._attachments.values()]
+        """Those of each of its programs, however many hooks share it."""
+        of_hooks = (statistics(each.program) for each in self._attachments.values())
+        return list({each.program_id: each for each in of_hooks}.values())
 
     def runs_before(self, old: HookSet, build: Build) -> bool:
         """Whether each of its uprobes is alone at the place of an old one, so that a hit meets it first.
@@ -273,11 +278,24 @@ class HookSet:
             raise Refused(skipped[0], build.plan.sites[0].choice)
         return skipped
 
+    def _load(self, hook: Hook, build: Build, switch: Switch) -> Handle:
+        """A hook's program. A profile's takes the verifier a while, so it is not loaded again for each CPU."""
+        code, site = build.code[hook.body], (hook.site_id, hook.site_number or 0)
+        may_share, key = code.generated and hook.point.sampled_cpu is not None, (code.code, *site)
+        if may_share and key in self._shared_programs:
+            # It gets a file of its own, since systemd stores only one descriptor of each.
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                return bpf.by_id("program", self._shared_programs[key])
+        gate = Gate(switch.handle.fd, self.token, self.handover.handle.fd if self.handover else None)
+        descriptors = self.generation.around.descriptors
+        program = code.load(hook.point, self._probe, descriptors, *site, None if hook.is_end else gate)
+        if may_share:
+            self._shared_programs[key] = statistics(program).program_id
+        return program
+
     def _attach_site(self, group: SiteHooks, build: Build, switch: Switch) -> None:
         """Attach all the hooks of one site, or none. Raises ProcessLookupError if their process has ended."""
         attached: dict[HookName, Attachment] = {}
-        descriptors = self.generation.around.descriptors
-        gate = Gate(switch.handle.fd, self.token, self.handover.handle.fd if self.handover else None)
         with contextlib.ExitStack() as undo:
             for hook in group.hooks:
                 name = self._name(hook, build)
@@ -289,9 +307,7 @@ class HookSet:
                     )
                     raise _TooManyProcesses(Reason.LIMIT, message)
                 try:
-                    code, site = build.code[hook.body], (hook.site_id, hook.site_number or 0)
-                    program = code.load(hook.point, self._probe, descriptors, *site, None if hook.is_end else gate)
-                    attached[name] = Attachment.open(hook.point, program)
+                    attached[name] = Attachment.open(hook.point, self._load(hook, build, switch))
                 except ProcessLookupError:
                     raise
                 except OSError as error:
