@@ -173,7 +173,8 @@ def test_a_stack_names_a_module_that_has_gone(daemon):
 
 def test_a_module_in_the_place_of_another_never_gets_its_names(daemon):
     """Both modules tend to get the same address, and so do the init functions of all."""
-    before, earlier = daemon.scrape().by("callers_total", "at"), len(daemon.events("callers"))
+    before = daemon.scrape().by("callers_total", "at")
+    earlier = len(daemon.events("callers", daemon.scrape().value("probe_recorded_total", probe="callers")))
     sh("modprobe dummy numdummies=1 && modprobe ifb numifbs=1 && ip link add link dummy0 first type macvlan")
     daemon.scrape()
     sh("ip link del first && rmmod macvlan && modprobe ipvlan && ip link add link dummy0 second type ipvlan")

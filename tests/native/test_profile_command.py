@@ -6,6 +6,7 @@ import pty
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,20 @@ def test_a_signal_ends_the_command_and_its_children_and_keeps_the_profile(paths,
         assert [process.stdout.readline(), process.stdout.readline()] == ["5\n", "started\n"]
         process.send_signal(number)
         # The output ends only when the last child has.
+        process.communicate(timeout=PATIENCE)
+    assert (process.returncode, callers(output)) == (0, {"direct": 5})
+
+
+def test_a_signal_that_comes_as_the_command_is_let_go_does_the_same(paths, output):
+    held_up = (
+        "import runpy, time; from perfbpfd.kernel import ptrace; detach = ptrace.detach;"
+        "ptrace.detach = lambda pid: (detach(pid), time.sleep(600)); runpy.run_module('perfbpfd', run_name='__main__')"
+    )
+    script = f"{paths} direct 5; sleep 600 & echo started; wait"
+    command = [sys.executable, "-c", held_up, "profile", f"uprobe:{paths}:leaf", "-o", output, "--", "sh", "-c", script]
+    with subprocess.Popen(["env", "--default-signal", *command], stdout=subprocess.PIPE, text=True) as process:
+        assert [process.stdout.readline(), process.stdout.readline()] == ["5\n", "started\n"]
+        process.send_signal(signal.SIGINT)
         process.communicate(timeout=PATIENCE)
     assert (process.returncode, callers(output)) == (0, {"direct": 5})
 

@@ -94,7 +94,8 @@ class Command:
 
     def status(self) -> int | None:
         """Its exit status, or the negative number of the signal that has ended it. None while it runs."""
-        if self._status is None and self._cgroup and not self._cgroup.has(self._pid):
+        has_joined = self._cpu_seconds_at_joining is not None
+        if self._status is None and self._cgroup and has_joined and not self._cgroup.has(self._pid):
             self.has_left_cgroup = True
         self._reap(os.WNOHANG)
         return self._status
@@ -118,9 +119,11 @@ class Command:
         """If it still runs, ask it and its children to end, and wait for it until the user presses Ctrl-C."""
         if self.status() is not None:
             return
+        # It may have children even if `start` was interrupted.
+        asked = self._cgroup.terminate_all() if self._cgroup else set()
         if not self._has_started:
             os.kill(self._pid, signal.SIGKILL)
-        elif not (self._cgroup and self._pid in self._cgroup.terminate_all()):
+        elif self._pid not in asked:
             os.kill(self._pid, signal.SIGTERM)
         with contextlib.suppress(KeyboardInterrupt):
             self._reap(0)

@@ -96,10 +96,10 @@ def _wait(seconds: float | None, command: Command | None) -> None:
     with contextlib.ExitStack() as stack:
         # A command has the terminal to itself.
         update = (lambda _: None) if command else stack.enter_context(progress("profiling"))
-        if command:
-            command.start()
-        began = time.monotonic()
         with contextlib.suppress(KeyboardInterrupt):
+            if command:
+                command.start()
+            began = time.monotonic()
             while (left := began + (seconds or math.inf) - time.monotonic()) > 0:
                 if command and (status := command.status()) is not None:
                     if status:
