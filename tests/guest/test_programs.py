@@ -171,10 +171,15 @@ def test_a_stack_names_a_module_that_has_gone(daemon):
     assert among(stacks, "veth_newlink") == {"veth_newlink": 4}, json.dumps(list(stacks.items()))
 
 
+def callers_so_far(daemon):
+    """The number of that probe's events in the log, once none is still on its way."""
+    return len(daemon.events("callers", daemon.scrape().value("probe_recorded_total", probe="callers")))
+
+
 def test_a_module_in_the_place_of_another_never_gets_its_names(daemon):
     """Both modules tend to get the same address, and so do the init functions of all."""
     before = daemon.scrape().by("callers_total", "at")
-    earlier = len(daemon.events("callers", daemon.scrape().value("probe_recorded_total", probe="callers")))
+    earlier = callers_so_far(daemon)
     sh("modprobe dummy numdummies=1 && modprobe ifb numifbs=1 && ip link add link dummy0 first type macvlan")
     daemon.scrape()
     sh("ip link del first && rmmod macvlan && modprobe ipvlan && ip link add link dummy0 second type ipvlan")
@@ -202,7 +207,7 @@ def test_a_module_in_the_place_of_another_never_gets_its_names(daemon):
 def test_a_module_that_no_reading_has_shown_never_gets_the_names_of_the_next(daemon):
     """macvlan and ipvlan tend to get the same address."""
     sh("modprobe dummy numdummies=1")
-    earlier = len(daemon.events("callers", daemon.scrape().value("probe_recorded_total", probe="callers")))
+    earlier = callers_so_far(daemon)
     daemon.process.send_signal(signal.SIGSTOP)
     try:
         sh("modprobe macvlan && ip link add link dummy0 first type macvlan && ip link del first && rmmod macvlan")

@@ -97,29 +97,29 @@ def test_a_command_finds_all_as_it_would_without_perfbpfd(paths, output):
     assert seen[0] == seen[1]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_a_signal_ends_the_command_and_its_children_and_keeps_the_profile(paths, output, number):
+# perfbpfd, but it stands still just after it has let its command go.
+HELD_UP = """
+import runpy, time
+from perfbpfd.kernel import ptrace
+detach = ptrace.detach
+ptrace.detach = lambda pid: (detach(pid), time.sleep(600))
+runpy.run_module("perfbpfd", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("program", "number"),
+    [(PERFBPFD, signal.SIGINT), (PERFBPFD, signal.SIGHUP), ([sys.executable, "-c", HELD_UP], signal.SIGINT)],
+    ids=["interrupt", "hangup", "as it starts"],
+)
+def test_a_signal_ends_the_command_and_its_children_and_keeps_the_profile(paths, output, program, number):
     script = f"{paths} direct 5; sleep 600 & echo started; wait"
-    command = [*PERFBPFD, "profile", f"uprobe:{paths}:leaf", "-o", output, "--", "sh", "-c", script]
+    command = [*program, "profile", f"uprobe:{paths}:leaf", "-o", output, "--", "sh", "-c", script]
     # The tests may run in a background job or under nohup, which ignore these signals.
     with subprocess.Popen(["env", "--default-signal", *command], stdout=subprocess.PIPE, text=True) as process:
         assert [process.stdout.readline(), process.stdout.readline()] == ["5\n", "started\n"]
         process.send_signal(number)
         # The output ends only when the last child has.
-        process.communicate(timeout=PATIENCE)
-    assert (process.returncode, callers(output)) == (0, {"direct": 5})
-
-
-def test_a_signal_that_comes_as_the_command_is_let_go_does_the_same(paths, output):
-    held_up = (
-        "import runpy, time; from perfbpfd.kernel import ptrace; detach = ptrace.detach;"
-        "ptrace.detach = lambda pid: (detach(pid), time.sleep(600)); runpy.run_module('perfbpfd', run_name='__main__')"
-    )
-    script = f"{paths} direct 5; sleep 600 & echo started; wait"
-    command = [sys.executable, "-c", held_up, "profile", f"uprobe:{paths}:leaf", "-o", output, "--", "sh", "-c", script]
-    with subprocess.Popen(["env", "--default-signal", *command], stdout=subprocess.PIPE, text=True) as process:
-        assert [process.stdout.readline(), process.stdout.readline()] == ["5\n", "started\n"]
-        process.send_signal(signal.SIGINT)
         process.communicate(timeout=PATIENCE)
     assert (process.returncode, callers(output)) == (0, {"direct": 5})
 

@@ -34,6 +34,15 @@ static void *sleeps(void *unused)
     return NULL;
 }
 
+static void start_with_signals_blocked(pthread_t *thread, void *(*routine)(void *))
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_create(thread, NULL, routine, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
 /* Puts a copy of call() in its place, as programs do to get huge pages for their code. */
 static void move(void)
 {
@@ -60,19 +69,11 @@ static void *run(void *steps)
             if (read(0, &byte, 1) < 0)
                 exit(3);
         } else if (IS("thread")) { /* that blocks all signals and is never joined, as one of Node's */
-            sigset_t all, before;
-            sigfillset(&all);
-            pthread_sigmask(SIG_SETMASK, &all, &before);
-            pthread_create(&thread, NULL, sleeps, NULL);
-            pthread_sigmask(SIG_SETMASK, &before, NULL);
+            start_with_signals_blocked(&thread, sleeps);
         } else if (IS("worker")) {
             pthread_create(&worker, NULL, sleeps, NULL);
         } else if (IS("unstarted")) { /* a worker that looks as any thread does until it has first run */
-            sigset_t all, before;
-            sigfillset(&all);
-            pthread_sigmask(SIG_SETMASK, &all, &before);
-            pthread_create(&worker, NULL, spins, NULL);
-            pthread_sigmask(SIG_SETMASK, &before, NULL);
+            start_with_signals_blocked(&worker, spins);
         } else if (IS("join")) { /* the worker */
             pthread_cancel(worker);
             pthread_join(worker, NULL);

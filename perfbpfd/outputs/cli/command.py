@@ -120,10 +120,10 @@ class Command:
         if self.status() is not None:
             return
         # It may have children even if `start` was interrupted.
-        asked = self._cgroup.terminate_all() if self._cgroup else set()
+        terminated = self._cgroup.terminate_all() if self._cgroup else set()
         if not self._has_started:
             os.kill(self._pid, signal.SIGKILL)
-        elif self._pid not in asked:
+        elif self._pid not in terminated:
             os.kill(self._pid, signal.SIGTERM)
         with contextlib.suppress(KeyboardInterrupt):
             self._reap(0)

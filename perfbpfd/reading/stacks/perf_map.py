@@ -48,14 +48,16 @@ class _SortedBucket:
         words = array.array("Q", entries)
         pairs = sorted(zip(words[::2], words[1::2], strict=True))
         self._starts = array.array("Q", [start for start, _ in pairs])
-        self._rests = array.array("Q", [rest for _, rest in pairs])
+        self._positions_and_sizes = array.array("Q", [both for _, both in pairs])
+        ends = (start + both % (1 << _SIZE_BITS) for start, both in pairs)
         # For each entry, the furthest that it or any before it reaches.
-        self._reaches = list(itertools.accumulate((start + rest % (1 << _SIZE_BITS) for start, rest in pairs), max))
+        self._reaches = list(itertools.accumulate(ends, max))
 
     def lines_touching(self, start: int, end: int, first: int) -> Iterator[Line]:
-        """`first` is the position in the file from which the entries count theirs."""
+        """The lines whose functions have any of these addresses. The entries count their positions from `first`."""
         for number in range(bisect.bisect_right(self._reaches, start), bisect.bisect_left(self._starts, end)):
-            begins, (position, size) = self._starts[number], divmod(self._rests[number], 1 << _SIZE_BITS)
+            begins = self._starts[number]
+            position, size = divmod(self._positions_and_sizes[number], 1 << _SIZE_BITS)
             if start < begins + size:
                 yield Line(first + position, begins, begins + size)
 

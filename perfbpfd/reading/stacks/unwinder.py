@@ -40,7 +40,8 @@ from perfbpfd.reading.stacks.run import Run
 from perfbpfd.ringbuf import PerfRing
 
 _NAME = "the unwinder of user stacks"
-_MOST_TICKETS, _TICKETS_IN_USE = 1 << 16, 16
+_MOST_TICKETS = 1 << 16
+_RECENT_TICKETS = 16
 _PAGES_FOR_MAPPINGS = 64
 _LEAST_SECONDS_BETWEEN_STARTS = 1.0
 # How long a scrape or a reload waits for samples to be unwound, in seconds.
@@ -85,8 +86,8 @@ class Unwinder:
         self._fatal = FatalFiles(_NAME)
         self._lookups = Lookups(self._fatal)
         self._tickets: OrderedDict[int, Frames] = OrderedDict()
-        # An event asks once for each of its fields.
-        self.stack = functools.lru_cache(_TICKETS_IN_USE)(self._take_stack)
+        # The stack for an event's ticket. Several fields may ask for it, but it can be taken only once.
+        self.stack = functools.lru_cache(_RECENT_TICKETS)(self._take_stack)
         self._started_at = 0.0
 
     def _consume(self, batch: Batch | Renamed) -> None:

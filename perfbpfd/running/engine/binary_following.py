@@ -23,7 +23,7 @@ from perfbpfd.running.engine.supervisor import Supervised, Supervisor
 
 # How often to look for what the kernel does not tell: mounts and remote changes, and moves to another cgroup.
 _PATHS_EVERY, _SCOPES_EVERY = 10.0, 1.0
-# The same for the threads of a process whose hooks wait for one.
+# How often to look whether a starting process has the thread that its hooks wait for.
 _STARTS_EVERY = 0.01
 # A file that was written this recently may not be whole yet. A look waits for that, but no longer than the second.
 _SETTLING, _LONGEST_SETTLING = 0.1, 2.0

@@ -62,6 +62,15 @@ def _path_of(point: AttachPoint) -> str:
     return "the perf_kprobe PMU" if point.is_kprobe else "the perf_uprobe PMU" if point.copy else ""
 
 
+def _one_per_program(attachments: Iterable[Attachment]) -> Iterable[tuple[Attachment, Statistics]]:
+    """One attachment of each program, with the program's statistics. Sampling events share theirs."""
+    by_program = {}
+    for attachment in attachments:
+        counts = statistics(attachment.program)
+        by_program[counts.program_id] = attachment, counts
+    return by_program.values()
+
+
 class HookSet:
     """Programs that count into a generation of maps while the probe's switch holds their token.
 
@@ -125,7 +134,7 @@ class HookSet:
         finder, readers = context.skip_counters, []
         # The kernel counts none at a uprobe.
         counted = (each for name, each in self._attachments.items() if name not in without and not name.file)
-        for attachment in {statistics(each.program).program_id: each for each in counted}.values():
+        for attachment, _ in _one_per_program(counted):
             readers += miss_readers(attachment.program, attachment.event, finder, books_lost_returns)
         return readers
 
@@ -178,9 +187,8 @@ class HookSet:
             yield [(hook, self._attachments[name]) for hook, name in named if name in self._attachments]
 
     def statistics(self) -> list[Statistics]:
-        """Those of each of its programs, however many hooks share it."""
-        of_hooks = (statistics(each.program) for each in self._attachments.values())
-        return list({each.program_id: each for each in of_hooks}.values())
+        """The kernel's counts for each of its programs, however many hooks share one."""
+        return [counts for _, counts in _one_per_program(self._attachments.values())]
 
     def runs_before(self, old: HookSet, build: Build) -> bool:
         """Whether each of its uprobes is alone at the place of an old one, so that a hit meets it first.
@@ -279,7 +287,7 @@ class HookSet:
         return skipped
 
     def _load(self, hook: Hook, build: Build, switch: Switch) -> Handle:
-        """A hook's program. A profile's takes the verifier a while, so it is not loaded again for each CPU."""
+        """Load a hook's program. All CPUs' sampling events share one, since a profile's is slow to verify."""
         code, site = build.code[hook.body], (hook.site_id, hook.site_number or 0)
         may_share, key = code.generated and hook.point.sampled_cpu is not None, (code.code, *site)
         if may_share and key in self._shared_programs:

@@ -86,7 +86,10 @@ def lasting_thread(pid: int) -> Thread | None:
 
 
 def are_on_lasting_thread(groups: Iterable[SiteHooks], pid: int) -> bool:
-    """Whether that is sure of those that wait for the start. Any new thread blocks all signals until it has run."""
+    """Whether the hooks that wait for a process's start are surely tied to its lasting thread.
+
+    Any new thread blocks all signals until it has first run, so only one that is asleep is believed.
+    """
     lasting = lasting_thread(pid)
     threads = {hook.point.thread for group in groups if waits_for_start(group) for hook in group.hooks}
     return lasting is not None and lasting.is_asleep and threads == {lasting.id}

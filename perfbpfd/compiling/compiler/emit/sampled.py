@@ -9,7 +9,7 @@ from perfbpfd.compiling.compiler.emit.columns import emit_columns
 from perfbpfd.compiling.compiler.emit.expressions import Expressions
 from perfbpfd.compiling.compiler.emit.metrics import add_to_series
 from perfbpfd.compiling.compiler.layout.probe import SharedLayout
-from perfbpfd.compiling.compiler.layout.records import FAULTS, RecordLayout
+from perfbpfd.compiling.compiler.layout.records import FAULTS, ColumnFields, RecordLayout
 from perfbpfd.probes.language.nodes import UserStack
 
 
@@ -21,24 +21,35 @@ def _fill_key(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayou
     emit_columns(reader, key, hook.profile.kernel, first=len(hook.profile_labels))
 
 
+def _stack_fields(hook: tree.RecordingHook, shared: SharedLayout) -> list[ColumnFields]:
+    """Where the event has `ustack`."""
+    if shared.event is None:
+        return []
+    columns = zip(hook.event, shared.event.columns, strict=True)
+    return [fields for column, fields in columns if isinstance(column.node, UserStack)]
+
+
 def _send_user_stack(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayout, weight: str) -> str:
     """Take the stack once, for the profile and for all fields of the event. Returns the weight, for use afterwards.
 
     The verifier goes through this code again for each state in which it arrives, and can afford that only twice.
-    So all that is used afterwards is settled first.
+    So all that is used afterwards first goes through SETTLE, which hides from it the path that a value came by.
     """
     assert shared.user_stacks
-    out, for_profile = reader.out, hook.profile.user if hook.profile else None
-    columns = zip(hook.event, shared.event.columns if shared.event else (), strict=True)
-    for_event = [(column.node, fields) for column, fields in columns if isinstance(column.node, UserStack)]
-    tickets = [f"F->event.{fields.value}" for _, fields in for_event] or ["0"]
-    out.add(*(f"{other} = {tickets[0]};" for other in tickets[1:]))
+    out = reader.out
+    of_profile = hook.profile.user if hook.profile else None
+    stack = of_profile or next(column.node for column in hook.event if isinstance(column.node, UserStack))
+    in_event = _stack_fields(hook, shared)
+    ticket = f"F->event.{in_event[0].value}" if in_event else "0"
+    for fields in in_event[1:]:
+        out.add(f"F->event.{fields.value} = {ticket};")
     if shared.event:
         out.add("SETTLE_WORDS(&F->event, sizeof(F->event));")
-    weight = out.variable(f"SETTLE({weight})") if for_profile else "0"
+    weight = out.variable(f"SETTLE({weight})") if of_profile else "0"
     key = f"&F->{shared.user_stacks.key.struct.name}" if shared.user_stacks.key else "0"
-    status = reader.send_user_stack(for_profile or for_event[0][0], key, tickets[0], weight)
-    out.add(*(f"F->event.{FAULTS} |= FAULT_BIT({status}, {fields.fault_bit});" for _, fields in for_event))
+    status = reader.send_user_stack(stack, key, ticket, weight)
+    for fields in in_event:
+        out.add(f"F->event.{FAULTS} |= FAULT_BIT({status}, {fields.fault_bit});")
     return weight
 
 
