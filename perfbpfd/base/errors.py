@@ -147,6 +147,10 @@ class NoProfile(LookupError):
     """A profile was asked for, and there is no such probe or it has none."""
 
 
+class NotOutstanding(NoProfile):
+    """A profile of what is old was asked for, and the probe's hits have no age."""
+
+
 class ProbeError(Problem):
     """One probe cannot run on this host. Other probes are not affected."""
 

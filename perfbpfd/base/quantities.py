@@ -51,6 +51,12 @@ def duration(text: str) -> Fraction | None:
     return Fraction(match[1]) * SECONDS_IN[match[2]] if match else None
 
 
+def seconds_or_duration(text: str) -> float | None:
+    """Parse a duration, or a bare number of seconds from 0."""
+    seconds = decimal(text) if duration(text) is None else duration(text)
+    return None if seconds is None or seconds < 0 else float(seconds)
+
+
 def size(text: str) -> int | None:
     """Parse a number of bytes, such as 512MiB or 2G. As in Kubernetes, only a unit with `i` is a power of 1024."""
     match = re.fullmatch(rf"({_DECIMAL}) ?({'|'.join(_BYTES_IN)})B?", text.upper())

@@ -280,6 +280,15 @@ class Facts:
         is_built_so = re.search(r"\bPREEMPT(_RT)?\b", self.read("proc/sys/kernel/version") or "")
         return bool(is_built_so or re.search(r"\bpreempt=(full|lazy)\b", self.read("proc/cmdline") or ""))
 
+    @cached_property
+    def return_probes_trip_seccomp(self) -> bool:
+        """Whether a return probe makes a system call that a process's seccomp filter may answer by killing it.
+
+        Nothing but a kernel's version tells whether it has the mend, which came in Linux 6.12.14 and 6.13.3.
+        """
+        version = tuple(map(int, re.findall(r"\d+", self.read("proc/sys/kernel/osrelease") or "")[:3]))
+        return self.machine == "x86_64" and ((6, 11) <= version < (6, 12, 14) or (6, 13) <= version < (6, 13, 3))
+
     @property
     def changeable_settings(self) -> tuple[object, ...]:
         """Those of the kernel's settings that plans depend on and that an administrator can change."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 
 from perfbpfd.kernel import bpf
-from perfbpfd.kernel.instructions import MAP_BY_DESCRIPTOR, Opcode, instruction
+from perfbpfd.kernel.instructions import MAP_BY_DESCRIPTOR, Helper, Opcode, instruction
 from perfbpfd.kernel.syscalls import Handle
 
 _GET_CURRENT_TASK, _PROBE_READ_KERNEL, _MAP_LOOKUP_PERCPU_ELEM = 35, 113, 195
@@ -71,6 +71,13 @@ class KernelMemory:
 def current_task() -> int:
     """The address of this thread's struct task_struct."""
     with _load(_read_result_of(_GET_CURRENT_TASK)) as program:
+        return _run_for_word(program)
+
+
+def current_user_registers() -> int:
+    """The address at which the kernel has the registers of this thread's program."""
+    task = instruction(Opcode.CALL, constant=Helper.TYPED_TASK) + instruction(Opcode.COPY, _FIRST, _RESULT)
+    with _load(task + _read_result_of(Helper.USER_REGISTERS)) as program:
         return _run_for_word(program)
 
 

@@ -20,6 +20,14 @@ def folded(daemon, probe, query=""):
     return parse_folded(response.body.decode())
 
 
+def weights_by_names(profile):
+    """The same of an Engine's profile."""
+    weights = Counter()
+    for (_, frames), weight in profile.weights().items():
+        weights[tuple(frame.name for frame in frames)] += weight
+    return weights
+
+
 def among(stacks, *names):
     """The weights by those frames that have one of these names, joined. Stacks with none are left out."""
     weights = Counter()

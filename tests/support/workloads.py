@@ -20,7 +20,7 @@ _OWN_OPTIONS = {
 }
 
 
-_ONLY_NATIVE = ("carts", "orders", "parcels", "shapes")
+_ONLY_NATIVE = ("carts", "news", "orders", "parcels", "shapes")
 
 
 def _compiler(source, machine):

@@ -22,6 +22,11 @@ class MapId(enum.IntEnum):
     EVENTS = 3
     CGROUPS = 4
     # These lie beyond those of the metrics, which take the lowest that are free.
+    ITEMS = 56
+    ACCOUNTS = 57
+    GROUPS = 58
+    # The ITEMS of the maps that these have taken over from, while its items move. Otherwise ITEMS again.
+    EARLIER_ITEMS = 59
     OUTER = 60
     PODS = 61
     RULES = 62
@@ -62,6 +67,8 @@ class Book(Keyword):
     UNNAMED = "unnamed"
     LONG_KEY = "long_key"
     UNTYPED = "untyped"
+    # Outstanding items that ended because another start had their key.
+    REPLACED = "replaced"
 
 
 # How any probe can lose a hit, and how only a probe with two hooks can.

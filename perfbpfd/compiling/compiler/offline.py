@@ -20,6 +20,8 @@ from perfbpfd.compiling.compiler.check.probe import check_amount
 from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.host.facts import Facts
+from perfbpfd.probes.config.hook_checks import starts_at_return
+from perfbpfd.probes.config.only import NEEDS_ONLY
 from perfbpfd.probes.config.spec import HookSpec, ProbeSpec, ProgramSpec
 from perfbpfd.probes.config.variants import variants
 from perfbpfd.probes.decoders.plain import Named
@@ -116,18 +118,20 @@ def _checks_of(hook: HookSpec, scope: Scope) -> Iterator[tuple[Place, Callable[[
 
 def _checks(spec: ProbeSpec) -> Iterator[tuple[Place, Callable[[], object]]]:
     start, end = (sources()[hook.targets.source] for hook in (spec.hooks[0], spec.hooks[-1]))
-    scope = _OfflineScope(start, start if start.returns else end)
+    scope = _OfflineScope(start, end if spec.until and not starts_at_return(spec) else start)
     own_labels = tuple(column for metric in spec.metrics for column in (*metric.labels, *metric.exemplar))
     yield from _checks_of(replace(spec.hooks[0], events=spec.events + own_labels), scope)
     yield from ((metric.measure.place, partial(check_amount, scope, metric.measure)) for metric in spec.metrics)
-    if spec.until:
-        yield from _checks_of(spec.until, _OfflineScope(end, end))
+    for hook in spec.hooks[1:]:
+        yield from _checks_of(hook, _OfflineScope(end, end))
 
 
 def offline_problems(spec: ProbeSpec) -> list[Problem]:
     """The problems that keep a form of this probe from running on any kernel, beyond those that reading it finds."""
     if isinstance(spec.body, ProgramSpec) and spec.body.object and spec.body.object.fault:
         return [Problem(*spec.body.object.fault).at(spec.place, spec.name)]
+    if spec.needs_only and spec.only is None:
+        return [Problem(*NEEDS_ONLY).at(spec.place, spec.name)]
     problems = {}
     for variant in variants(spec) if spec.hooks else ():
         for place, check in _checks(variant.spec):

@@ -12,11 +12,13 @@ from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE, STR
 from perfbpfd.compiling.compiler.check.probe import check_probe
 from perfbpfd.compiling.compiler.emit.programs import Programs
 from perfbpfd.compiling.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
+from perfbpfd.compiling.compiler.layout.waiting import WaitingLabels, waiting_labels
 from perfbpfd.compiling.compiler.sites import Placement, Resolved, Skipped, function_printer, pairs_by_call
 from perfbpfd.compiling.compiler.tree import CheckedProbe
 from perfbpfd.compiling.compiler.watches import Watches, plan_for_skips
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.config.spec import ProbeSpec
+from perfbpfd.probes.language.syntax import Term
 
 # In the keys of all of a probe's metrics. The verifier follows each through all its lengths, and gives up at last.
 _MOST_LONG_STRINGS = 64
@@ -41,6 +43,8 @@ class CompiledProbe:
     programs: tuple[tuple[int, tuple[Program, ...]], ...]
     sweeper: str | None
     skip_detector: str | None
+    keeper: str | None
+    waiting_labels: WaitingLabels | None
     # The placements that are used, of the probe's own hook and then of its `until`.
     placements: tuple[tuple[Placement, ...], ...]
     watches: Watches | None
@@ -96,8 +100,9 @@ class _Compiler:
 
     def _fit(self, placements: tuple[Placement, ...], end: Placement | None = None) -> _Fitting:
         first, end = placements[0], end or self._end_of(placements)
+        hooks = first, end, placements[1] if self._spec.release else None
         probe = check_probe(
-            self._spec, self._facts, self._functions, first, end, self._skips, self._label_size, self._has_mixed_types
+            self._spec, self._facts, self._functions, *hooks, self._skips, self._label_size, self._has_mixed_types
         )
         return _Fitting(placements, probe, lay_out_probe(probe, self._spec, self._facts))
 
@@ -169,6 +174,9 @@ class _Compiler:
         """The programs that go on the site of one of a fitting's hooks."""
         emit = self._emitter(fitting)
         first, end = fitting.placements[0], self._end_of(fitting.placements)
+        if hook == 1 and self._spec.release:
+            release = fitting.placements[1]
+            return (Program(release, emit.release(release.point.verdict), is_end=True),)
         if end is None:
             return (Program(first, emit.recording(first.point.verdict), is_end=False),)
         programs = self._at_exits(fitting) if self._pairs_by_call else []
@@ -181,13 +189,19 @@ class _Compiler:
     def _end_at_same_hook(self, start: _Fitting, ends: Sequence[_Fitting]) -> _Fitting | None:
         """The end of `until` that can share one program with a start, so that the kernel calls one less."""
         first = start.placements[0]
-        if first.source != "rawtracepoint" or not start.layout.fits_one_program:
+        if self._spec.release or first.source != "rawtracepoint" or not start.layout.fits_one_program:
             return None
         at_same_hook = (end for end in ends if end.placements[1].point == first.point)
         return next((end for end in at_same_hook if end.layout.fits_one_program), None)
 
+    def _waiting_labels(self) -> WaitingLabels | None:
+        calls, spec = self._model.layout.shared.calls, self._spec
+        is_keyed_by_thread = not spec.may_end_elsewhere or Term("tid") in spec.hooks[0].key
+        is_in_thread = is_keyed_by_thread and not self._model.placements[0].site.is_go
+        return waiting_labels(self._model.probe.recording, calls, is_in_thread) if calls else None
+
     def compile(self) -> CompiledProbe:
-        ends = list(self._fittings(1)) if self._spec.until else []
+        ends = list(self._fittings(1)) if len(self._hooks) > 1 else []
         starts = list(self._fittings(0))
         lone_ends = list(ends)
         of_starts: list[tuple[int, tuple[Program, ...]]] = []
@@ -201,7 +215,7 @@ class _Compiler:
                 of_starts.append((0, self._programs(start, 0)))
         programs = [*((1, self._programs(end, 1)) for end in lone_ends), *of_starts]
         used = [tuple(start.placements[0] for start in starts)]
-        if self._spec.until:
+        if len(self._hooks) > 1:
             used.append(tuple(end.placements[1] for end in ends))
         model, emit = self._model, self._emitter(self._model)
         return CompiledProbe(
@@ -209,6 +223,8 @@ class _Compiler:
             tuple(programs),
             emit.sweeper(),
             emit.skip_detector(),
+            emit.keeper(),
+            self._waiting_labels(),
             tuple(used),
             self._skips.watches,
             tuple(self._skipped),

@@ -13,7 +13,9 @@ from perfbpfd.compiling.compiler.cautions import cautions
 from perfbpfd.compiling.compiler.description import ArenaDescription, MapId, RecordFormat, Run
 from perfbpfd.compiling.compiler.failures import failing_alone
 from perfbpfd.compiling.compiler.layout.arena import counter_addresses, named_cgroups
-from perfbpfd.compiling.compiler.passes import compile_probe
+from perfbpfd.compiling.compiler.layout.items import SENT_STACKS, ItemsLayout
+from perfbpfd.compiling.compiler.layout.waiting import WaitingLabels
+from perfbpfd.compiling.compiler.passes import CompiledProbe, compile_probe
 from perfbpfd.compiling.compiler.program_sites import (
     check_architecture,
     kernel_addresses,
@@ -27,6 +29,7 @@ from perfbpfd.host.elf import libdw
 from perfbpfd.host.facts import Facts
 from perfbpfd.host.privileges import in_initial_namespace
 from perfbpfd.kernel import bpf
+from perfbpfd.probes.config.only import NEEDS_ONLY
 from perfbpfd.probes.config.spec import MAX_TOTAL_SITES, ObjectConstant, ProbeSpec, ProgramSpec
 from perfbpfd.probes.config.variants import Choice, Variant, variants
 from perfbpfd.probes.language.values import Topic
@@ -69,6 +72,19 @@ class SiteHooks:
 
 
 @frozen
+class ItemsPlan:
+    """What the daemon needs for `outstanding`."""
+
+    layout: ItemsLayout
+    # The C of the program that tends the maps.
+    keeper: str
+    # Places in the arena, whose fields have these names.
+    are_items_moving: int
+    given_keys: int
+    sent_stacks: Run | None
+
+
+@frozen
 class Plan:
     """All that is needed to load, attach and read a probe. It holds none of the facts, so their memory can go."""
 
@@ -88,6 +104,8 @@ class Plan:
     filter_table: tuple[int, ...] = ()
     # For a probe with two hooks, the C of the program that closes abandoned starts.
     sweeper: str | None = None
+    waiting_labels: WaitingLabels | None = None
+    items: ItemsPlan | None = None
     watches: Watches | None = None
     # For each watch, where the addresses of its counters go in the arena.
     counter_addresses: tuple[Run, ...] = ()
@@ -106,6 +124,7 @@ class Plan:
         if self.arena is None:
             return False
         records = [self.arena.event]
+        records += [self.items.layout.account.format] if self.items else []
         records += (metric.slots.key for metric in self.arena.metrics if metric.slots)
         records += (metric.exemplars.record for metric in self.arena.metrics if metric.exemplars)
         topics = {column.printer.topic for record in records if record for column in record.columns}
@@ -150,6 +169,8 @@ class Plan:
         bodies = [hook.body for group in self.groups for hook in group.hooks]
         if self.sweeper:
             bodies.append(self.sweeper)
+        if self.items:
+            bodies.append(self.items.keeper)
         return list(dict.fromkeys(bodies))
 
 
@@ -157,6 +178,14 @@ def _site_hooks(placement: Placement, choice: Choice | None, *hooks: Hook) -> Si
     if placement.point.route and placement.point.program_type != bpf.PROG_TRACEPOINT:
         return SiteHooks(placement.site.function, placement.source, _AT_ENTRY_POINTS, hooks, optional=False)
     return SiteHooks(placement.site.function, placement.source, choice, hooks, placement.site.optional)
+
+
+def _plan_items(compiled: CompiledProbe) -> ItemsPlan | None:
+    layout, arena = compiled.layout.items, compiled.layout.arena
+    if layout is None or compiled.keeper is None:
+        return None
+    sent_stacks = Run(arena.word("sent_stacks"), SENT_STACKS) if "sent_stacks" in arena.fields else None
+    return ItemsPlan(layout, compiled.keeper, arena.word("are_items_moving"), arena.word("given_keys"), sent_stacks)
 
 
 def _plan_generated(variant: Variant, facts: Facts, needs_tracepoints: bool) -> Plan:
@@ -184,6 +213,8 @@ def _plan_generated(variant: Variant, facts: Facts, needs_tracepoints: bool) -> 
         arena=compiled.layout.description,
         filter_table=compiled.layout.table.words,
         sweeper=compiled.sweeper,
+        waiting_labels=compiled.waiting_labels,
+        items=_plan_items(compiled),
         wall_clock_offset=compiled.layout.arena.word("wall_clock_offset"),
         named_cgroups=named_cgroups(compiled.layout.arena),
         watches=compiled.watches,
@@ -251,6 +282,8 @@ def _is_misspelt(error: ProbeError, spec: ProbeSpec, facts: Facts) -> TypeGuard[
 
 def _check_scope(spec: ProbeSpec, facts: Facts) -> None:
     """Raise ProbeError if the processes that `only` names cannot be found on this host."""
+    if spec.needs_only and spec.only is None:
+        raise mismatch(*NEEDS_ONLY).at(spec.place, spec.name)
     if spec.only is None or not any(sources()[targets.source].is_in_user_code for targets in spec.targets):
         return
     if not in_initial_namespace("pid"):

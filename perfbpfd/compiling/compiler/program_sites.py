@@ -75,7 +75,9 @@ def _in_object(section: str, targets: Targets, facts: Facts, wanted: Wanted) -> 
 def resolve_function(spec: ProbeSpec, program: ProgramSpec, function: str, targets: Targets, facts: Facts) -> Resolved:
     """The placements of one function of a probe's program, for one list of targets."""
     returns = alone_if(sources()[targets.source].returns)
-    wanted = Wanted(returns, unsafe_returns=spec.unsafe_returns, is_scoped=spec.only is not None)
+    wanted = Wanted(
+        returns, unsafe_returns=spec.unsafe_returns, never_unwind=spec.never_unwind, is_scoped=spec.only is not None
+    )
     if program.object:
         return _in_object(dict(program.object.sections)[function], targets, facts, wanted)
     return _in_bcc_program(program, function, targets, facts, wanted)

@@ -149,7 +149,7 @@ def resolve(targets: Targets, facts: Facts, wanted: Wanted, shares_arguments: bo
                 refusals.append(error)
                 skipped.append(Skipped(alike[0].target, f"a function ({error.message})"))
         if may_come and not (placements or refusals):
-            message = "waiting for a file that has one of its USDT probes"
+            message = "waiting for a file that has one of its targets"
             raise ProbeError(Reason.BINARY, message, *(each.what for each in skipped[:1]))
         if not (placements or refusals):
             raise ProbeError(Reason.ABSENT, "none of its functions is present", *(each.what for each in skipped[:1]))
@@ -185,14 +185,15 @@ def resolve_hooks(
     """The placements of a generated probe's own hook, and then those of its `until`. It must have no `any` left."""
 
     def resolve_hook(use: HookUse) -> Resolved:
-        returns = Returns.PAIRED if pairs_by_call(spec) else alone_if(use.at_return)
-        may_link = spec.multi_links and not (spec.until or spec.only or spec.profile)
+        returns = Returns.PAIRED if pairs_by_call(spec) and use.hook is spec.body else alone_if(use.at_return)
+        may_link = spec.multi_links and not (spec.until or spec.release or spec.only or spec.profile)
         terms, is_scoped = frozenset(use.terms), spec.only is not None
         wanted = Wanted(
             returns,
             terms,
             spec.unsafe_returns,
             may_link,
+            never_unwind=spec.never_unwind,
             is_scoped=is_scoped,
             takes_any_hook=takes_any_hook,
             needs_tracepoints=needs_tracepoints,

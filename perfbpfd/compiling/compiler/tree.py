@@ -7,7 +7,8 @@ records, but not where anything lies in memory. Its leaves are the nodes of lang
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.watches import Watches
@@ -16,6 +17,7 @@ from perfbpfd.probes.language.nodes import (
     ChoiceOfBytes,
     KernfsNode,
     LoadString,
+    NamedStack,
     Node,
     PodText,
     SavedBytes,
@@ -173,6 +175,8 @@ class Metric:
     # As in MetricDescription.
     feeds: tuple[tuple[int, int], ...]
     exemplar: tuple[Column, ...] = ()
+    # It only counts the starts of `outstanding`. Its labels and its amount are those of the items.
+    counts_items: bool = False
 
 
 @frozen
@@ -190,6 +194,63 @@ class Profile:
     # Of those metrics.
     updates: tuple[Update, ...]
     feeds: tuple[tuple[int, int], ...]
+
+
+class OwnerOffsets(NamedTuple):
+    """Where a task has its first thread, and where that has what tells one run of a program from any other."""
+
+    leader: int
+    pid: int
+    started: int
+    execs: int
+    exit_state: int
+    signal: int
+    # In the struct at `signal`: how many threads live.
+    live: int
+
+
+@frozen
+class Items:
+    """What each hit of a probe with `outstanding` begins. It stays under `key` until a hit of the Release has that."""
+
+    key: tuple[Node, ...]
+    # The key of an item that the hit ends first, or nothing.
+    replaces: tuple[Node, ...]
+    # Without one, each item weighs 1.
+    amount: Amount | None
+    labels: tuple[Column, ...]
+    # None if the items outlive the process in which they began.
+    owner: OwnerOffsets | None
+    # For its profile, as in Profile.
+    kernel_stack: tuple[Column, ...]
+    user_stack: NamedStack | None
+
+    @property
+    def has_stacks(self) -> bool:
+        return bool(self.kernel_stack or self.user_stack)
+
+    @property
+    def may_have_long_key(self) -> bool:
+        return _has_key_string(self.key)
+
+    def nodes(self) -> Iterator[Node]:
+        """Every value that it reads."""
+        yield from (*self.key, *self.replaces)
+        yield from (column.node for column in (*self.labels, *self.kernel_stack))
+        yield from filter(None, (self.amount and self.amount.node, self.user_stack))
+
+
+@frozen
+class Release:
+    """The hook that ends the item under `key`, if its hit passes `when`."""
+
+    key: tuple[Node, ...]
+    when: tuple[Clause, ...]
+
+    def nodes(self) -> Iterator[Node]:
+        """Every value that it reads."""
+        yield from self.key
+        yield from (subject.node for clause in self.when for subject in clause)
 
 
 @frozen
@@ -220,7 +281,8 @@ class StartHook:
     key: tuple[Node, ...]
     filter: tuple[Clause, ...]
     saved: tuple[Saved, ...]
-    # The thread whose exit proves that no end will come, or 0.
+    # In its lower half, the thread whose exit proves that no end will come, or 0. In its upper half the thread that
+    # started, if that is known and may be another.
     thread: Word
     # The end is this call's return, and the key is the call's id. Otherwise any end with the key closes the start.
     pairs_by_call: bool
@@ -231,7 +293,7 @@ class StartHook:
 
     @property
     def may_have_long_key(self) -> bool:
-        return any(isinstance(node, KeyString) for part in self.key for node in part.walk())
+        return _has_key_string(self.key)
 
     def nodes(self) -> Iterator[Node]:
         """Every value that it reads."""
@@ -256,6 +318,9 @@ class RecordingHook:
     profile: Profile | None = None
     # One hit in so many gets an event and a stack.
     sample: int = 1
+    items: Items | None = None
+    # With `split`: the arguments of the prelude's SPLIT_LATENCY.
+    split: tuple[Word, ...] = ()
 
     @property
     def profile_labels(self) -> tuple[Column, ...]:
@@ -273,6 +338,8 @@ class RecordingHook:
         if self.profile:
             yield from (column.node for column in self.profile.kernel)
             yield from filter(None, [self.profile.user])
+        yield from self.items.nodes() if self.items else ()
+        yield from self.split
 
 
 @frozen
@@ -297,17 +364,23 @@ class CheckedProbe:
     skip_check: SkipCheck | None = None
     # As in SkipPlan.
     holding_off_id: int | None = None
+    release: Release | None = None
 
     def parts(self) -> Iterator[Node]:
         """Every node of every value that its hooks read."""
-        values = (*(self.start.nodes() if self.start else ()), *self.recording.nodes())
+        values = (value for hook in (self.start, self.recording, self.release) if hook for value in hook.nodes())
         return (part for value in values for part in value.walk())
 
     def tests(self) -> Iterator[tuple[Node, Test]]:
         """Each test, in filters and in conditions, with the value that it is made on."""
-        clauses = (*(self.start.filter if self.start else ()), *self.recording.when, *self.recording.filter)
+        clauses = (*(self.start.filter if self.start else ()), *self.when, *self.recording.filter)
         yield from ((subject.node, test) for clause in clauses for subject in clause for test in subject.tests)
         yield from ((part.subject, part.test) for part in self.parts() if isinstance(part, Holds))
+
+    @property
+    def when(self) -> tuple[Clause, ...]:
+        """What a hit of its `until` must pass to be an end."""
+        return (self.release or self.recording).when
 
     @property
     def names_cgroups(self) -> bool:
@@ -325,6 +398,10 @@ class CheckedProbe:
     @property
     def compares_pods(self) -> bool:
         return any(isinstance(part, PodText) for part in self.parts())
+
+
+def _has_key_string(key: Iterable[Node]) -> bool:
+    return any(isinstance(node, KeyString) for part in key for node in part.walk())
 
 
 def is_search(test: Test) -> bool:

@@ -9,10 +9,11 @@ from perfbpfd.compiling.compiler.plan import Plan
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.loaders.bytecode import Bytecode
 from perfbpfd.kernel.bpf import MapSpec
-from perfbpfd.reading.readers.shapes import MetricShape, generated_shapes
+from perfbpfd.reading.readers.shapes import MetricShape, gauges_of_items, generated_shapes
 from perfbpfd.running.parts.arena import ArenaMetrics, FilterTable, WallClock
 from perfbpfd.running.parts.base import Part
 from perfbpfd.running.parts.event_lines import EventLines
+from perfbpfd.running.parts.items import Items
 from perfbpfd.running.parts.owners import CgroupPaths, NamedCgroups, PodNames
 from perfbpfd.running.parts.pending_calls import PendingCalls
 from perfbpfd.running.parts.skip_watches import SkipWatches
@@ -43,8 +44,10 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
     if plan.named_cgroups:
         yield NamedCgroups(plan.named_cgroups)
     if arena.calls and plan.sweeper:
-        are_keyed = all(each.key for each in spec.hooks[0].alternatives or spec.hooks[:1])
-        yield PendingCalls(arena.calls, maps, code.get(plan.sweeper), _timeout(plan), are_keyed)
+        are_keyed = bool(spec.until) and all(each.key for each in spec.hooks[0].alternatives or spec.hooks[:1])
+        yield PendingCalls(arena.calls, maps, code.get(plan.sweeper), _timeout(plan), are_keyed, plan.waiting_labels)
+    if plan.items:
+        yield Items(plan, code, gauges_of_items(spec))
     if plan.watches:
         yield SkipWatches(plan.watches, plan.counter_addresses)
     if MapId.PODS in maps:

@@ -28,6 +28,8 @@ class Needs:
     reads_result: bool = False
     # The user accepts a return probe where no safe way is known.
     unsafe_returns: bool = False
+    # Nothing unwinds through the function, so a return probe is safe, and it is the first choice.
+    never_unwinds: bool = False
 
 
 class ExitKind(enum.Enum):

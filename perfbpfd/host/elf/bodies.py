@@ -188,12 +188,15 @@ class Bodies:
         if is_paired and is_too_late:
             message = f"{body.shown} can only be counted: it begins with a loop or other work before its breakpoint"
             raise ProbeError(Reason.MISMATCH, message, _ANOTHER_FUNCTION)
+        has_opt_in = len(entries) == 1 and not is_too_late and self._exits.may_take_return_probe(start)
+        return_probe = Exits((entries[0].address,), ExitKind.RETURN_PROBE, are_shared=False)
+        if has_opt_in and needs.never_unwinds:
+            return return_probe
         try:
             exits = self._exits.exits(start, may_share=is_paired, handed_to=handed_to)
         except Unsafe as error:
-            has_opt_in = len(entries) == 1 and not is_too_late and self._exits.may_take_return_probe(start)
             if has_opt_in and needs.unsafe_returns:
-                return Exits((entries[0].address,), ExitKind.RETURN_PROBE, are_shared=False)
+                return return_probe
             message = f"the returns of {body.shown} cannot be probed safely: {error}"
             remedy = "count its calls, or time a function that it calls or that calls it"
             raise ProbeError(Reason.UNSAFE, message, remedy, _OPT_IN if has_opt_in else "") from None

@@ -26,6 +26,7 @@ COMMANDS = {
     "list": "find functions, tracepoints and bundled probes",
     "top": "watch probes live, with a daemon or without",
     "status": "show each probe's state and books",
+    "pending": "list the timed calls that are under way, with the stacks of their threads",
     "tail": "stream events, with a daemon or without",
     "profile": "write a probe's stacks as a flame graph, pprof or text, with a daemon or without",
     "reload": "make a running daemon read its configuration again",

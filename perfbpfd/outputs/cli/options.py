@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from perfbpfd.base import quantities
 from perfbpfd.outputs.daemon.control import default_path
 
 # The daemon's own cache belongs to its user, so root must not load what is in it.
@@ -18,6 +19,14 @@ def seconds(text: str) -> float:
     if not re.fullmatch(r"[0-9]{0,5}\.?[0-9]{1,5}", text) or float(text) < 0.05:
         raise argparse.ArgumentTypeError("give a number of seconds, from 0.05")
     return float(text)
+
+
+def duration(text: str) -> float:
+    """The type of an argument that is an age."""
+    found = quantities.seconds_or_duration(text)
+    if found is None:
+        raise argparse.ArgumentTypeError("give a duration, such as 60s or 5m")
+    return found
 
 
 def positive(text: str) -> int:

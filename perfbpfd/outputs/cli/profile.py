@@ -33,6 +33,7 @@ EXAMPLES = (
     "sudo perfbpfd profile --unit api.service --seconds 30 -o api.html",
     "sudo perfbpfd profile syscall:fsync --latency --filter 'latency > 10ms' -o slow.pprof",
     "sudo perfbpfd profile uprobe:libc:malloc --pid 812 --sum arg0 --sample 100 --seconds 10",
+    "sudo perfbpfd profile heap --pid 812 --seconds 60 -o leak.html",
     "sudo perfbpfd profile off_cpu -o build.html -- make",
 )
 _FOR_TARGETS = ("filter", "by", "latency", "sum", "sample", "stacks")
@@ -58,6 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         metavar="FILE",
         help="ending in .html, .pprof or .folded (default: folded, to stdout)",
+    )
+    parser.add_argument(
+        "--older", type=options.duration, default=0.0, metavar="AGE", help="of what is outstanding, only what is so old"
     )
     parser.add_argument("--filter", metavar="FILTER", help="take only these hits")
     parser.add_argument("--by", action="append", default=[], metavar="EXPR", help="label by this; may repeat")
@@ -120,6 +124,15 @@ def _follows_command(arguments: argparse.Namespace) -> bool:
     return bool(arguments.command) and not (arguments.all or arguments.pid or arguments.unit is not None)
 
 
+def _has_ended(arguments: argparse.Namespace, command: Command | None) -> bool:
+    """Whether the process or the command to which the profile is limited no longer runs."""
+    from perfbpfd.host.processes import is_alive
+
+    if arguments.pid:
+        return not is_alive(arguments.pid)
+    return command is not None and _follows_command(arguments) and command.status() is not None
+
+
 def _of_temporary_probe(arguments: argparse.Namespace, cleanup: contextlib.ExitStack) -> Profile:
     """Run the target without a daemon, and take its profile."""
     # Asking a daemon needs none of these imports.
@@ -130,13 +143,16 @@ def _of_temporary_probe(arguments: argparse.Namespace, cleanup: contextlib.ExitS
 
     cgroup = cleanup.enter_context(contextlib.closing(CommandCgroup())) if _follows_command(arguments) else None
     config = config_for(arguments, cgroup.path if cgroup else None)
-    command = _held_command(arguments, cgroup, cleanup)
+    spec, command = config.probes[0], _held_command(arguments, cgroup, cleanup)
     with temporary_probes(config, arguments.cache_dir, warns=True) as engine:
         try:
-            profile = _record(lambda: engine.profile(config.probes[0].name), arguments.seconds, command)
+            profile = _record(lambda: engine.profile(spec.name, arguments.older), arguments.seconds, command)
         except NoProfile as error:
             raise HostError(str(error)) from None
         [probe] = engine.snapshot().probes
+    if spec.outstanding and not profile.weights() and _has_ended(arguments, command):
+        problem = "the process has ended, and what it held has gone with it"
+        raise HostError(problem, "take the profile while it runs, with a shorter --seconds")
     if missing := "; ".join(what_is_missing(probe)):
         print(f"warning: the profile may lack hits: {missing}", file=sys.stderr)
     if command and command.has_left_cgroup:
@@ -147,7 +163,8 @@ def _of_temporary_probe(arguments: argparse.Namespace, cleanup: contextlib.ExitS
 
 def _of_daemon(arguments: argparse.Namespace, format_: Format, cleanup: contextlib.ExitStack) -> Profile:
     """The daemon takes the difference itself, and then trims it to what the format has room for."""
-    request, command = {"probe": arguments.probe, "format": format_.name}, _held_command(arguments, None, cleanup)
+    request = {"probe": arguments.probe, "format": format_.name, "older": arguments.older}
+    command = _held_command(arguments, None, cleanup)
     if arguments.seconds or command:
         answer = ask_for_window(arguments.control, "profile", lambda: _wait(arguments.seconds, command), **request)
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 import sys
 from dataclasses import replace
@@ -46,8 +47,17 @@ def _scope(arguments: argparse.Namespace, command_cgroup: str | None) -> Only | 
     return Only("cgroup", command_cgroup) if command_cgroup else None
 
 
+@functools.cache
+def _bundled(name: str) -> ProbeSpec:
+    return load_text(f"include: [{name}]").probes[0]
+
+
 def _probe_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    is_in_user_code = sources()[split_target(arguments.probe)[0]].is_in_user_code
+    if arguments.probe in catalog.bundled():
+        used = [targets.source for targets in _bundled(arguments.probe).targets]
+    else:
+        used = [split_target(arguments.probe)[0]]
+    is_in_user_code = all(sources()[source].is_in_user_code for source in used)
     stacks = arguments.stacks or (["user"] if is_in_user_code else ["user", "kernel"])
     sample = {"sample": arguments.sample} if arguments.sample else {}
     return {"profile": stacks, **measure_options(arguments), **sample}
@@ -65,7 +75,7 @@ def _from_file(path: str, name: str) -> tuple[Config, ProbeSpec]:
 def _owner(arguments: argparse.Namespace, spec: ProbeSpec) -> Owner:
     """Whose the probe's hits are. A bundled probe's own file tells, since `--by` or a user may replace its labels."""
     if spec.name in catalog.bundled() and spec.overrides is not None and spec.overrides.isdisjoint(HOOK_KINDS):
-        return owner_of(load_text(f"include: [{spec.name}]").probes[0])
+        return owner_of(_bundled(spec.name))
     return owner_of(spec) if arguments.config else RUNNING_TASK
 
 

@@ -15,7 +15,9 @@ from perfbpfd.outputs.export.verdict import COMPLETE
 EXAMPLES = ("sudo perfbpfd status", "sudo perfbpfd status --json | jq '.probes[].books'")
 _TABLE_BOOKS = ("hits", "recorded", "filtered", "lost", "pending", "missed")
 # These are shown below the table, and only when they are not 0. What is missing is in the verdict.
-_NOTED_BOOKS = ("events_delivered", "labels_cut", "unmatched_ends")
+_NOTED_BOOKS = ("events_delivered", "labels_cut", "unmatched_ends", "replaced")
+# In seconds.
+_NOTED_AGE = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +36,8 @@ def _notes(probe: Summary) -> list[str]:
         notes.append("attached through " + " and ".join(probe["paths"]))
     if counts:
         notes.append(", ".join(counts))
+    if (oldest := books.get("oldest_pending_ns", 0) / 1e9) >= _NOTED_AGE:
+        notes.append(f"its oldest pending call began {oldest:,.0f} s ago; `perfbpfd pending` lists them")
     notes += [f"warning: {warning}" for warning in probe["warnings"]]
     notes += [f"in the profile: {note}" for note in probe.get("profile_notes", ())]
     return notes

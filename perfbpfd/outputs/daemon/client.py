@@ -62,7 +62,7 @@ def ask(path: str, command: str, **arguments: Any) -> Generator[bytes, None, Non
             connection.settimeout(PATIENCE)
             connection.connect(path)
             _request(connection, command, **arguments)
-            _wait_for_answer(connection, path, may_take_long=command in ("reload", "profile"))
+            _wait_for_answer(connection, path, may_take_long=command in ("reload", "profile", "pending"))
             connection.settimeout(None if command == "tail" else PATIENCE)
             with connection.makefile("rb") as reader:
                 yield _checked(reader.readline())

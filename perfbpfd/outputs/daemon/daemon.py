@@ -21,6 +21,7 @@ from perfbpfd.base.worker import Worker
 from perfbpfd.host.systemd import ServiceManager
 from perfbpfd.outputs.daemon import control, tail
 from perfbpfd.outputs.daemon.config_watch import SECONDS_BETWEEN_LOOKS, ConfigWatch
+from perfbpfd.outputs.daemon.pending import answer_pending
 from perfbpfd.outputs.daemon.profiles import answer_profile
 from perfbpfd.outputs.export.family import single
 from perfbpfd.outputs.export.snapshot import Snapshot
@@ -52,7 +53,7 @@ class Options:
     watches_config: bool = False
 
 
-def _no_profile(probe: str) -> NoReturn:
+def _no_profile(probe: str, older: float) -> NoReturn:
     raise NoProfile(_WAITING)
 
 
@@ -137,6 +138,7 @@ class Daemon:
             "reload": lambda *_: self._configurer.submit(self._reload).result(),
             "programs": lambda *_: listing(),
             "tail": self._tail,
+            "pending": lambda request, _: answer_pending(self._engine, request),
             "profile": lambda request, connection: answer_profile(self._profiles, request, connection),
         }
         try:
@@ -144,7 +146,7 @@ class Daemon:
         except HostError as error:
             if self._options.control and not self._is_restart:
                 raise
-            log.warning("%s; status, reload, top, tail and profile will not reach this daemon", error)
+            log.warning("%s; status, reload, top, tail, pending and profile will not reach this daemon", error)
 
     def _stop_serving(self) -> None:
         if self._endpoint:

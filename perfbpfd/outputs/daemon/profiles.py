@@ -30,7 +30,7 @@ def answer_profile(source: ProfileSource, asked: dict[str, Any], connection: soc
     format_ = FORMATS.get(str(asked.get("format")))
     if format_ is None:
         raise HostError("the daemon does not know this format; are they of the same version?")
-    with source.request(str(asked.get("probe"))) as request:
+    with source.request(str(asked.get("probe")), float(asked.get("older", 0))) as request:
         if asked.get("is_window"):
             source.begin_window(request)
             _wait_for_end_of_window(connection)

@@ -20,6 +20,8 @@ BOOKS = {
     "recorded": ("recorded_total", "Hits that reached the probe's metric"),
     "filtered": ("filtered_total", "Hits that the filter turned away"),
     "pending": ("pending_calls", "Timed calls that have begun and not ended"),
+    "oldest_pending_ns": ("oldest_pending_seconds", "The age of the oldest timed call that has not ended, or 0"),
+    "replaced": ("replaced_total", "Outstanding starts that ended because another had their key; outside the books"),
     "unmatched_ends": ("unmatched_ends_total", "Ends that found no start; outside the books"),
     "missed": ("missed_total", "Hits for which the kernel did not run the program; outside the books"),
     "events_delivered": ("events_delivered_total", "Records read from the rings"),
@@ -70,4 +72,5 @@ def book_families(probes: Sequence[ProbeStatus]) -> Iterator[Family]:
     in_milliseconds = family("detached_seconds_total", "Time without hooks, since it first attached", (), detached)
     yield replace(in_milliseconds, factor=Fraction(1, 1000))
     for key, (name, help_) in BOOKS.items():
-        yield family(name, help_, (), {(probe.name,): probe.books[key] for probe in probes if key in probe.books})
+        book = family(name, help_, (), {(probe.name,): probe.books[key] for probe in probes if key in probe.books})
+        yield replace(book, factor=Fraction(1, 10**9)) if key.endswith("_ns") else book

@@ -51,7 +51,7 @@ class Answers:
                 return plain(HTTPStatus.OK, "Healthy")
             case Subject.READY, ():
                 return self._readiness().value
-            case Subject.PROFILE, (_, _) | (_, _, _):
+            case Subject.PROFILE, (_, _):
                 return profile_response(self._profiles, client_left, *question.arguments)
             case Subject.STATUS_PAGE, () if snapshot := self._snapshot():
                 return Response(HTTPStatus.OK, page.status_page(snapshot), "text/html; charset=utf-8", page.POLICY)

@@ -33,7 +33,7 @@ class Subject(Keyword):
     # Its arguments are the names of a ScrapeFormat and of a NativeLayout.
     METRICS = "metrics"
     STATUS_PAGE = "status_page"
-    # Its arguments are the probe, the format and, if the client gave them, the seconds.
+    # Its arguments are the probe and the query of the request.
     PROFILE = "profile"
     # The rest get no answer. The client of the question with this number has left.
     CANCEL = "cancel"

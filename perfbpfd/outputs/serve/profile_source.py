@@ -26,20 +26,20 @@ class Busy(HostError):
 
 
 class ProfileSource:
-    """`profile` gives a probe's profile by its name. Requests take turns to read and to encode one."""
+    """`profile` is Engine.profile. Requests take turns to read and to encode a profile."""
 
-    def __init__(self, profile: Callable[[str], Profile]) -> None:
+    def __init__(self, profile: Callable[[str, float], Profile]) -> None:
         self._profile = profile
         self._room = threading.Semaphore(MOST_REQUESTS)
         self._turn = threading.Lock()
         self._baselines: dict[ProfileRequest, Baseline] = {}
 
     @contextlib.contextmanager
-    def request(self, probe: str) -> Iterator[ProfileRequest]:
+    def request(self, probe: str, older: float = 0.0) -> Iterator[ProfileRequest]:
         """Raises Busy."""
         if not self._room.acquire(blocking=False):
             raise Busy(f"{MOST_REQUESTS} requests for profiles are under way")
-        request = ProfileRequest(probe)
+        request = ProfileRequest(probe, older)
         try:
             yield request
         finally:
@@ -59,14 +59,14 @@ class ProfileSource:
     def begin_window(self, request: ProfileRequest) -> None:
         """Have a request's profile count only from now. Raises Busy, NoProfile or HostError."""
         with self._in_turn():
-            profile = self._profile(request.probe)
+            profile = self._profile(request.probe, request.older)
             held = sum(baseline.counted.stack_count for baseline in list(self._baselines.values()))
             if held and held + sum(1 for _ in profile.counted.items()) > MOST_STACKS_IN_WINDOWS:
                 raise Busy("other requests with seconds take all the room for a profile this large")
             self._baselines[request] = profile.baseline()
 
     def _read(self, request: ProfileRequest) -> Profile:
-        profile, baseline = self._profile(request.probe), self._baselines.pop(request, None)
+        profile, baseline = self._profile(request.probe, request.older), self._baselines.pop(request, None)
         return profile.after(baseline) if baseline else profile
 
     def encode(self, request: ProfileRequest, format_: Format, write: Writer | None = None) -> Encoded:
@@ -78,5 +78,6 @@ class ProfileSource:
 class ProfileRequest:
     """One client's request for the profile of a probe."""
 
-    def __init__(self, probe: str) -> None:
+    def __init__(self, probe: str, older: float) -> None:
         self.probe = probe
+        self.older = older

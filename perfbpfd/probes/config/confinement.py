@@ -77,7 +77,7 @@ def confined(spec: ProbeSpec, only: Only, owner: Owner) -> ProbeSpec:
     if subject is None:
         hint = f"use --unit or a COMMAND; or {_FILTER_YOURSELF}" if only.kind == "pid" else _FILTER_YOURSELF
         raise Problem(f"{spec.name} cannot be limited to a {only.kind}: its hits belong to {owner.unit}", hint)
-    if only.kind == "pid" and spec.only is None:
+    if (only.kind == "pid" or spec.needs_only) and spec.only is None:
         # One process is hooked before anything counts, so the others need no breakpoint.
         spec = replace(spec, only=only)
     clause = clause_for(only, subject)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from perfbpfd.base.errors import Place, Problem
@@ -12,9 +12,13 @@ from perfbpfd.probes.config.spec import Column, HookSpec, ProbeSpec
 from perfbpfd.probes.config.terms import COMMON_TERMS, describe_own_terms, own_terms
 from perfbpfd.probes.config.variants import variants
 from perfbpfd.probes.language import syntax as ast
+from perfbpfd.probes.measures.spec import SPLIT
+from perfbpfd.probes.measures.split import STATE_LABEL
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import Source
 from perfbpfd.probes.sources.terms import EVENT_TERMS
+
+_FROM_RETURN = "here retval is that of `until`; for the start's own, write latency: {from: return, until: ...}"
 
 
 @frozen
@@ -28,6 +32,11 @@ class _Use:
 
 def _source_of(hook: HookSpec) -> Source:
     return sources()[hook.targets.source]
+
+
+def starts_at_return(spec: ProbeSpec) -> bool:
+    """Whether the time up to `until` starts at a return. `retval` outside `until` is then that return's."""
+    return spec.until is not None and (spec.from_return or _source_of(spec.hooks[0]).returns)
 
 
 def _uses_in_filter(clauses: ast.Filter, place: Place) -> Iterator[_Use]:
@@ -47,6 +56,7 @@ def _uses_in(hook: HookSpec) -> Iterator[_Use]:
 def _uses_outside_until(spec: ProbeSpec) -> Iterator[_Use]:
     yield from _uses_in(spec.hooks[0])
     yield from (_Use(column.value, column.place, in_event=True) for column in spec.events)
+    yield from (_Use(expr, spec.hooks[0].targets.place) for expr in spec.replaces)
     for metric in spec.metrics:
         yield from (_Use(column.value, column.place) for column in (*metric.labels, *metric.exemplar))
         if metric.measure.value:
@@ -55,7 +65,7 @@ def _uses_outside_until(spec: ProbeSpec) -> Iterator[_Use]:
 
 def _late_terms(spec: ProbeSpec) -> Set[str]:
     """The terms that, outside `until`, are not known before the end. A start that is a return has its own retval."""
-    if spec.until and _source_of(spec.hooks[0]).returns:
+    if starts_at_return(spec):
         return ast.LATE_TERMS - {"retval"}
     return ast.LATE_TERMS
 
@@ -73,11 +83,15 @@ def _missing_terms(use: _Use, source: Source, late_terms: Set[str], late_source:
             yield Problem("ustack must be a whole field", "write it alone, as in {stack: ustack}", place=use.place)
         elif name not in (*COMMON_TERMS, *EVENT_TERMS, *own_terms(supplier)):
             hint = f"beyond the common terms it has: {describe_own_terms(supplier) or 'none'}"
+            if name == "retval" and "retval" in source.terms:
+                hint = _FROM_RETURN
             yield Problem(f"a {supplier.name} cannot supply {name}", hint, place=use.place)
 
 
 def _term_problems(spec: ProbeSpec) -> Iterator[Problem]:
-    start, end = _source_of(spec.hooks[0]), _source_of(spec.hooks[-1])
+    start, end = _source_of(spec.hooks[0]), _source_of(spec.until or spec.hooks[0])
+    if spec.from_return and "retval" not in start.terms:
+        yield Problem(f"a {start.name} has no return to start from", "remove `from`", place=spec.place)
     for use in _uses_outside_until(spec):
         missing = next(_missing_terms(use, start, _late_terms(spec), end), None)
         if missing:
@@ -85,46 +99,67 @@ def _term_problems(spec: ProbeSpec) -> Iterator[Problem]:
         elif ast.is_late(use.expr) and not spec.until and "retval" not in start.terms:
             lacks = "no return to time" if "latency" in ast.terms(use.expr) else "no return for exit()"
             yield Problem(f"a {start.name} has {lacks}", "name the end, with latency: {until: ...}", place=use.place)
-    for use in _uses_in(spec.until) if spec.until else ():
-        yield from itertools.islice(_missing_terms(use, end, set(), end), 1)
+    for hook in spec.hooks[1:]:
+        for use in _uses_in(hook):
+            yield from itertools.islice(_missing_terms(use, _source_of(hook), set(), _source_of(hook)), 1)
+            if spec.release and "latency" in ast.terms(use.expr):
+                yield Problem("the `until` of `outstanding` has no latency", "remove it", place=use.place)
 
 
 def _moment_problems(spec: ProbeSpec) -> Iterator[Problem]:
     """Uses of entry() and exit() that ask for a moment at which the probe has no hook."""
-    starts_at_return = spec.until is not None and _source_of(spec.hooks[0]).returns
     for use in _uses_outside_until(spec):
         for part in ast.walk(use.expr):
             if not isinstance(part, ast.Timed) or part.moment != ast.ENTRY:
                 continue
-            if starts_at_return:
+            if starts_at_return(spec):
                 hint = "start at the function's entry"
                 yield Problem(f"{part} cannot be read: this probe starts at a return", hint, place=use.place)
             elif ast.is_late(part.base):
                 yield Problem(f"{part.base} is not known yet at the entry", "take it out of entry()", place=use.place)
-    for use in _uses_in(spec.until) if spec.until else ():
+    for use in (use for hook in spec.hooks[1:] for use in _uses_in(hook)):
         if ast.moments(use.expr):
             hint = "all that stands there is read at its hook, which a source such as fexit puts at a return"
             yield Problem("entry() and exit() do not apply inside `until`", hint, place=use.place)
 
 
 def _key_problems(spec: ProbeSpec) -> Iterator[Problem]:
-    start = spec.hooks[0]
-    yield from _premature_keys(start, _late_terms(spec))
+    start, *ends = spec.hooks
+    if ends and len(ends[0].key) != len(start.key):
+        message = "the two keys have different numbers of parts"
+        yield Problem(message, "give the start and `until` keys of the same length", place=ends[0].targets.place)
+    if spec.replaces and len(spec.replaces) != len(start.key):
+        message = "`replaces` and `key` have different numbers of parts"
+        yield Problem(message, "give both, with the same length", place=start.targets.place)
     if spec.until:
+        yield from _premature_keys(start, _late_terms(spec))
         # The end needs its key to find the start, and only then is there a latency.
         yield from _premature_keys(spec.until, {"latency"})
         if any("latency" in ast.terms(side) for side in ast.sides(spec.until.when)):
             hint = "`when` decides whether to look for the start; test latency in `filter`"
             yield Problem("latency is not known yet in `when`", hint, place=spec.until.when_place)
-        if len(spec.until.key) != len(start.key):
-            message = "the two keys have different numbers of parts"
-            yield Problem(message, "give the start and `until` keys of the same length", place=spec.until.targets.place)
 
 
 def _premature_keys(hook: HookSpec, unknown_terms: Set[str]) -> Iterator[Problem]:
     for expr in hook.key:
         if ast.terms(expr) & unknown_terms or ast.EXIT in ast.moments(expr):
-            yield Problem(f"the key {expr} is not known yet when it is needed", place=hook.targets.place)
+            hint = _FROM_RETURN if "retval" in ast.terms(expr) & unknown_terms else ""
+            yield Problem(f"the key {expr} is not known yet when it is needed", hint, place=hook.targets.place)
+
+
+def _split_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    for metric in (metric for metric in spec.metrics if metric.measure.kind == SPLIT):
+        place = metric.measure.place
+        if spec.may_end_elsewhere and not all(_names_thread(hook.key, spec.hooks[0].key) for hook in spec.hooks):
+            message = "with this `key`, the end may be in another thread, so the time cannot be split"
+            yield Problem(message, "put tid at the same place in both keys, or remove split", place=place)
+        if any(column.name == STATE_LABEL for column in (*spec.labels, *metric.labels)):
+            yield Problem(f'split adds the label "{STATE_LABEL}"', "rename the probe's own", place=place)
+
+
+def _names_thread(key: Sequence[ast.Expr], start_key: Sequence[ast.Expr]) -> bool:
+    """Whether an end with this key can only close a start of its own thread."""
+    return any(ours == theirs == ast.Term("tid") for ours, theirs in zip(key, start_key, strict=False))
 
 
 def _outermost_problems(spec: ProbeSpec) -> Iterator[Problem]:
@@ -162,19 +197,23 @@ class HookUse(NamedTuple):
 def hook_uses(spec: ProbeSpec) -> list[HookUse]:
     """What a probe needs of its own hook, and then of that of its `until`."""
     start, end = spec.hooks[0], spec.until
-    starts_at_return, start_terms = _source_of(start).returns, spec.terms_of(start)
+    start_terms = spec.terms_of(start)
     if not end:
-        return [HookUse(start, starts_at_return or spec.needs_end, start_terms)]
+        uses = [HookUse(start, _source_of(start).returns or spec.needs_end, start_terms)]
+        if release := spec.release:
+            terms = spec.terms_of(release)
+            uses.append(HookUse(release, _source_of(release).returns or "retval" in terms, terms))
+        return uses
     end_terms = spec.terms_of(end)
     # If the start is a return, `retval` outside `until` is the start's. Otherwise every `retval` is the end's.
-    if "retval" in start_terms and not starts_at_return:
+    if "retval" in start_terms and not starts_at_return(spec):
         start_terms.remove("retval")
         end_terms.add("retval")
     ends_at_return = _source_of(end).returns or "retval" in end_terms
     for part in spec.parts():
         if isinstance(part, ast.Timed) and part.moment == ast.EXIT:
             end_terms |= ast.terms(part)
-    return [HookUse(start, starts_at_return, start_terms), HookUse(end, ends_at_return, end_terms)]
+    return [HookUse(start, starts_at_return(spec), start_terms), HookUse(end, ends_at_return, end_terms)]
 
 
 def _target_problems(spec: ProbeSpec) -> Iterator[Problem]:
@@ -195,6 +234,7 @@ def _variant_problems(spec: ProbeSpec) -> Iterator[Problem]:
     yield from _term_problems(spec)
     yield from _moment_problems(spec)
     yield from _key_problems(spec)
+    yield from _split_problems(spec)
     yield from _outermost_problems(spec)
     yield from _target_problems(spec)
 

@@ -14,7 +14,7 @@ from perfbpfd.probes.config.hooks import KEY, UNTIL
 from perfbpfd.probes.language.syntax import Term
 from perfbpfd.probes.measures import measures
 from perfbpfd.probes.measures.base import Measure
-from perfbpfd.probes.measures.spec import MeasureSpec
+from perfbpfd.probes.measures.spec import OUTSTANDING, MeasureSpec
 
 MAX_BUCKETS = 64
 # The default buckets must never change: dashboards and recording rules depend on them.
@@ -70,12 +70,23 @@ OPTIONS = {
     "exemplar": Option(EXEMPLAR, "What to keep of the latest hit of each bucket, such as [pid, comm]"),
     "key": KEY,
     "until": Option(UNTIL, "The hook that ends the time; by default the return"),
+    "from": Option(
+        shapes.choice("entry", "return"), "With `until`: whether the time starts at the entry or the return"
+    ),
+    "split": Option(shapes.BOOLEAN, "Also count how long the thread ran, waited for a CPU, and was blocked"),
+    "replaces": Option(KEY.shape, "The key of an earlier start that this one ends, as realloc ends its old block"),
     "restart": Option(shapes.choice("replace", "keep"), "Which of two starts with one key counts"),
     "after_skip": Option(
         shapes.choice("lose", "record"), "What becomes of a start that waited while the kernel skipped a hook"
     ),
     "timeout": Option(shapes.DURATION, "How long a start may wait for its end; with `until`, 10m by default"),
     "max_pending": Option(shapes.whole(1, 1 << 20), "How many starts may wait at once"),
+}
+# Where `outstanding` differs.
+_OF_OUTSTANDING = {
+    "value": Option(EXPRESSION, "What each start adds to a second gauge, such as its size"),
+    "until": Option(UNTIL, "The hook that ends what a start has begun", required=True),
+    "max_pending": Option(shapes.whole(1, 1 << 24), "How many starts may be outstanding at once"),
 }
 
 
@@ -126,13 +137,15 @@ def _measure_shape(measure: Measure) -> Shape:
     """
 
     def finish(settings: Settings, place: Place) -> tuple[MeasureSpec, Settings]:
-        value = settings.values.get("value") or Term(str(measure.implied_value))
+        value = settings.values.get("value") or (Term(measure.implied_value) if measure.implied_value else None)
         unit = read_unit(settings, default_unit="ns" if value == _ELAPSED_TIME or measure.times_calls else "")
         bounds = _bucket_bounds(settings, unit) if "buckets" in measure.options else ()
         is_native = settings.values.get("buckets") == _NATIVE
         return MeasureSpec(measure.name, value, unit.exported, unit.factor, bounds, place, is_native), settings
 
     options = {name: OPTIONS[name] for name in measure.options}
+    if measure.name == OUTSTANDING:
+        return shapes.then(shapes.record(options | _OF_OUTSTANDING), finish)
     if measure.implied_value:
         options["value"] = Option(EXPRESSION, "Nanoseconds to record in place of the time between the two hooks")
         short = shapes.then(shapes.NOTHING, lambda _, place: Settings(place))

@@ -40,8 +40,8 @@ def _sample_names(spec: ProbeSpec) -> Iterator[tuple[list[str], Place]]:
     for name, measure_spec, place in metrics:
         measure = measures()[measure_spec.kind]
         metric_type = METRIC_TYPES[measure.type]
-        family = metric_type.family_name(measure.metric(name, measure_spec))
-        yield [family + suffix for suffix in metric_type.sample_suffixes], place
+        families = map(metric_type.family_name, measure.metrics(name, measure_spec))
+        yield [family + suffix for family in families for suffix in metric_type.sample_suffixes], place
 
 
 def collisions(specs: Iterable[ProbeSpec]) -> Iterator[Problem]:

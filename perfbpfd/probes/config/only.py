@@ -16,6 +16,11 @@ from perfbpfd.probes.sources import sources
 
 _LARGEST_PID = 1 << 22
 UNIT_PATTERN = rf"[^/\x00*]{{1,240}}({'|'.join(cgroups.UNIT_SUFFIXES).replace('.', '[.]')})"
+# The message and the remedy for a probe with `needs_only` and no `only`.
+NEEDS_ONLY = (
+    "it must be limited to some processes, since each of its hits traps into the kernel",
+    "give it only: {unit: NAME} or only: {pid: N}; with `perfbpfd profile`, give --unit or --pid",
+)
 _OPTIONS = {
     "unit": Option(
         shapes.pattern("a unit such as api.service; for a slice, use cgroup", UNIT_PATTERN), "A systemd unit"

@@ -16,8 +16,11 @@ from perfbpfd.probes.config.only import ONLY, limited
 from perfbpfd.probes.config.outermost import OUTERMOST
 from perfbpfd.probes.config.profile import PROFILE, SAMPLE, stack_problems
 from perfbpfd.probes.config.program import PROGRAM
-from perfbpfd.probes.config.spec import HookSpec, ProbeSpec
+from perfbpfd.probes.config.spec import DEFAULT_MAX_OUTSTANDING, DEFAULT_MAX_PENDING, HookSpec, ProbeSpec
 from perfbpfd.probes.language.layout import is_power_of_two
+from perfbpfd.probes.measures import measures
+from perfbpfd.probes.measures.spec import OUTSTANDING
+from perfbpfd.probes.sources.base import MAX_SITES
 
 # A probe has exactly one of these keys.
 KINDS = (*HOOK_KINDS, "program", "ebpf_exporter")
@@ -41,7 +44,12 @@ OPTIONS = {
     ),
     "hot": Option(shapes.BOOLEAN, "Marks a probe whose hook fires very often"),
     "only": ONLY,
+    "needs_only": Option(shapes.BOOLEAN, "Refuse to run without `only`, since each hit costs its process much"),
     "outermost": OUTERMOST,
+    "never_unwind": Option(
+        shapes.one_or_more(shapes.pattern("a function's name", r"[^\s]{1,200}"), MAX_SITES),
+        "Functions that no exception passes through; they get the kernel's return probe",
+    ),
     "unsafe_returns": Option(shapes.BOOLEAN, "Use a return probe even where an exception would kill the program"),
     "multi_links": Option(shapes.BOOLEAN, "false gives each site of a wide glob a perf event of its own"),
 }
@@ -54,10 +62,13 @@ _COPIED_OPTIONS = (
     "required",
     "ring_pages",
     "hot",
+    "needs_only",
     "unsafe_returns",
+    "never_unwind",
     "multi_links",
 )
 _NOT_FOR_PROGRAMS = ("filter", "labels", "events", "profile", "sample", "max_rate", "outermost", *RECORDING_OPTIONS)
+_NEED_UNTIL = ("key", "restart", "from")
 
 
 def _program_probe(name: str, settings: Settings) -> ProbeSpec:
@@ -76,21 +87,42 @@ def _source_probe(name: str, settings: Settings) -> ProbeSpec:
     until = measure_settings.values.get("until")
     with_own_keys = [each for each in start.alternatives if each.key != start.key]
     if until is None:
-        misplaced = {option: measure_settings.places[option] for option in measure_settings.pick("key", "restart")}
+        misplaced = {option: measure_settings.places[option] for option in measure_settings.pick(*_NEED_UNTIL)}
         if with_own_keys:
             misplaced["key"] = with_own_keys[0].targets.place
         for option, place in misplaced.items():
             raise Problem(f"{option} needs `until`", "from entry to return, calls pair by thread", place=place)
     elif not until.key and not with_own_keys:
         until = replace(until, key=start.key)
-    return ProbeSpec(
+    spec = ProbeSpec(
         name,
         start,
         until,
         metrics,
         place=settings.place,
+        from_return=measure_settings.values.get("from") == "return",
         **settings.pick("events", "profile", "sample", "outermost", *_COPIED_OPTIONS),
         **measure_settings.pick("restart", "after_skip", "timeout", "max_pending"),
+    )
+    return _as_outstanding(spec, measure_settings) if spec.outstanding else spec
+
+
+def _as_outstanding(spec: ProbeSpec, pairing: Settings) -> ProbeSpec:
+    """The probe with its `until` as the hook that releases. Its own hook records as if it had no other."""
+    assert spec.until
+    for option, place in pairing.places.items():
+        if option not in measures()[OUTSTANDING].options:
+            raise Problem(f"{option} does not go with `outstanding`", "remove it, or make two probes", place=place)
+    if spec.until.labels or spec.until.events:
+        message = "what is outstanding has no end yet, so `until` can have no labels or events"
+        raise Problem(message, "give them to the probe", place=pairing.places["until"])
+    return replace(
+        spec,
+        until=None,
+        release=spec.until,
+        replaces=tuple(pairing.values.get("replaces", ())),
+        max_pending=DEFAULT_MAX_PENDING,
+        max_outstanding=pairing.values.get("max_pending", DEFAULT_MAX_OUTSTANDING),
     )
 
 

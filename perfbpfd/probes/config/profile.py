@@ -44,13 +44,11 @@ def stack_problems(spec: ProbeSpec, settings: Settings) -> Iterator[Problem]:
         yield Problem(
             "sample is for `events` and `profile`, and there is neither", hint, place=settings.places["sample"]
         )
-    places = [column.place for column in spec.events if "ustack" in syntax.terms(column.value)]
-    if spec.profile and spec.profile.has_user:
-        places.append(spec.profile.place)
-    if spec.may_end_elsewhere:
-        hint = "take the kernel's stack, which is the start's; or let the two hooks pair by thread"
-        for place in places:
-            yield Problem("with a `key`, the end may be in another thread, so it has no user stack", hint, place=place)
+    at_ends = [column for column in spec.event_fields[len(spec.events) :] if "ustack" in syntax.terms(column.value)]
+    has_own = any("ustack" in syntax.terms(column.value) for column in spec.events)
+    if spec.may_end_elsewhere and at_ends and (has_own or (spec.profile and spec.profile.has_user)):
+        message = "with a `key`, a hit can have the user stack of its start or of its end, but not both"
+        yield Problem(message, "remove this one, or make two probes", place=at_ends[0].place)
     in_user_code = all(sources()[targets.source].is_in_user_code for targets in spec.targets)
     if spec.profile and not spec.profile.has_user and in_user_code:
         yield Problem("a hook in a program has no kernel stack", "write profile: [user]", place=spec.profile.place)

@@ -16,13 +16,14 @@ from perfbpfd.base.errors import NOWHERE, Place
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.probes.language.syntax import Argument, Constant, Expr, Filter, Term, is_late, sides, walk
-from perfbpfd.probes.measures.spec import MeasureSpec
+from perfbpfd.probes.measures.spec import OUTSTANDING, MeasureSpec
 
 if TYPE_CHECKING:
     from perfbpfd.probes.ebpf_exporter.spec import ExporterSpec
 
 MAX_PROBES = 512
 DEFAULT_MAX_PENDING = 10240
+DEFAULT_MAX_OUTSTANDING = 1 << 18
 MAX_TOTAL_SITES = 4096
 DEFAULT_LISTEN = ("127.0.0.1", 19435)
 # Each CPU's ring, without `ring_pages`. ebpf_exporter loses no record of a short burst, so its files get more.
@@ -225,6 +226,7 @@ class ProbeSpec:
 
     name: str
     body: HookSpec | ProgramSpec
+    # The hook that ends a timed call.
     until: HookSpec | None = None
     # Not used by a user's program, whose metrics are in its body.
     metrics: tuple[MetricSpec, ...] = (MetricSpec(),)
@@ -247,14 +249,23 @@ class ProbeSpec:
     multi_links: bool = True
     profile: ProfileSpec | None = None
     sample: int = 1
+    # With `from: return`: the clock starts when the probe's own function returns.
+    from_return: bool = False
+    # With `outstanding`: the hook of its `until`, the key of an item that each hit ends, and the room for items.
+    release: HookSpec | None = None
+    replaces: tuple[Expr, ...] = ()
+    max_outstanding: int = DEFAULT_MAX_OUTSTANDING
+    needs_only: bool = False
+    # The functions through which nothing unwinds. They get a return probe, which costs less than the safe ways.
+    never_unwind: tuple[str, ...] = ()
     # For a bundled probe, the options that the user's file replaces or removes. None for any other probe.
     overrides: frozenset[str] | None = None
     place: Place = field(default=NOWHERE, compare=False)
 
     @property
     def hooks(self) -> tuple[HookSpec, ...]:
-        """The probe's own hook, then that of `until`. A user's program has neither."""
-        return tuple(hook for hook in (self.body, self.until) if isinstance(hook, HookSpec))
+        """The probe's own hook, then that of `until` in either measure. A user's program has neither."""
+        return tuple(hook for hook in (self.body, self.until, self.release) if isinstance(hook, HookSpec))
 
     @property
     def exporter(self) -> ExporterSpec | None:
@@ -294,6 +305,7 @@ class ProbeSpec:
     def expressions(self) -> Iterator[Expr]:
         for hook in self.hooks:
             yield from hook.expressions()
+        yield from self.replaces
         if self.outermost and self.outermost.per:
             yield self.outermost.per
         yield from (column.value for column in self.events)
@@ -308,7 +320,7 @@ class ProbeSpec:
 
     def terms_of(self, hook: HookSpec) -> set[str]:
         """The terms that stand inside `until` if that is the hook, or else outside it. `args.NAME` is "args"."""
-        written = hook if hook is self.until else replace(self, until=None)
+        written = replace(self, until=None, release=None) if hook is self.body else hook
         parts = [part for expr in written.expressions() for part in walk(expr)]
         names = {part.name for part in parts if isinstance(part, Term)}
         return names | {"args"} if any(isinstance(part, Argument) for part in parts) else names
@@ -316,11 +328,24 @@ class ProbeSpec:
     @property
     def may_end_elsewhere(self) -> bool:
         """Whether the end of a hit may be in another thread than its start."""
-        return any(each.key for hook in self.hooks for each in (hook, *hook.alternatives))
+        keys = (each.key for hook in self.hooks for each in (hook, *hook.alternatives))
+        return self.until is not None and any(keys)
+
+    @property
+    def outstanding(self) -> MetricSpec | None:
+        """Its metric with that measure, if it has one."""
+        return next((metric for metric in self.metrics if metric.measure.kind == OUTSTANDING), None)
+
+    @property
+    def profiled(self) -> MetricSpec:
+        """The metric whose labels and weights its profile has."""
+        return self.outstanding or self.metrics[0]
 
     @property
     def needs_end(self) -> bool:
         """Whether a hit is recorded only at a second hook: that of `until`, or the return."""
+        if self.release:
+            return replace(self, release=None).needs_end
         return self.until is not None or self.outermost is not None or any(map(is_late, self.expressions()))
 
 

@@ -66,7 +66,8 @@ def _generated_variants(spec: ProbeSpec) -> Iterator[Variant]:
     for chosen in itertools.product(*itertools.starmap(_hook_choices, enumerate(spec.hooks))):
         start, *ends = (hook for hook, _ in chosen)
         until = replace(ends[0], key=ends[0].key or start.key) if ends else None
-        yield Variant(replace(spec, body=start, until=until), tuple(choice for _, choice in chosen if choice))
+        plain = replace(spec, body=start, release=until) if spec.release else replace(spec, body=start, until=until)
+        yield Variant(plain, tuple(choice for _, choice in chosen if choice))
 
 
 def _program_variants(spec: ProbeSpec, program: ProgramSpec) -> Iterator[Variant]:

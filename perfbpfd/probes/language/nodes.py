@@ -506,10 +506,34 @@ class UserStack(Word):
     in_interrupt: InInterrupt | None = None
     # Whether to look for an interpreter's frames. That makes a program over ten times as slow to load.
     may_be_interpreted: bool = True
+    # The stack is not the running task's, but the one that the start has had kept under this id.
+    kept_as: Word | None = None
 
     @property
     def can_fail_itself(self) -> bool:
         return True
+
+
+@frozen
+class KeptStack(Word):
+    """The id under which the unwinder keeps a user stack, for an end that may be in another thread."""
+
+    stack: UserStack
+
+
+@frozen
+class NamedStack(Word):
+    """The id of a user stack, which equal stacks share. The daemon is told the frames of each id."""
+
+    stack: UserStack
+
+
+@frozen
+class SchedulerCount(Word):
+    """One of the running task's numbers in prelude/split.h: its macro, and the offsets that this takes."""
+
+    macro: str
+    offsets: tuple[int, ...]
 
 
 # What the first of two hooks read and saved for the second. `position` counts the saved values.

@@ -48,4 +48,12 @@ class KeepLatest:
     time_word: int
 
 
-Update = CountHit | CountInBucket | AddValue | KeepLatest
+@frozen
+class AddSplit:
+    """Add the time that the call's thread spent in each of these states, to the words from `first_word` on."""
+
+    first_word: int
+    states: tuple[str, ...]
+
+
+Update = CountHit | CountInBucket | AddValue | KeepLatest | AddSplit

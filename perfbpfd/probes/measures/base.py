@@ -65,3 +65,7 @@ class Measure:
         if self.type == "counter":
             parts.append("total")
         return "_".join(part for part in parts if part)
+
+    def metrics(self, name: str, spec: MeasureSpec) -> tuple[str, ...]:
+        """The full names of all that it exports."""
+        return (self.metric(name, spec),)

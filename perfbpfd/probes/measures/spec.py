@@ -9,6 +9,9 @@ from perfbpfd.base.errors import NOWHERE, Place
 from perfbpfd.base.frozen import frozen
 from perfbpfd.probes.language.syntax import Expr
 
+# The kinds of measure that need more of the compiler than a series of totals.
+OUTSTANDING, SPLIT = "outstanding", "split"
+
 
 @frozen
 class MeasureSpec:

@@ -225,6 +225,8 @@ class Wanted:
     terms: frozenset[str] = frozenset()
     unsafe_returns: bool = False
     may_use_multi_links: bool = False
+    # The functions that get a return probe in any case.
+    never_unwind: tuple[str, ...] = ()
     # How many targets the hook lists.
     targets: int = 1
     # The probe has `only`.

@@ -31,7 +31,7 @@ from perfbpfd.probes.sources.base import (
     word_at,
 )
 from perfbpfd.probes.sources.calls_of_32_bits import NATIVE_PREFIXES, EntryPoints
-from perfbpfd.probes.sources.syscall_routes import routed
+from perfbpfd.probes.sources.syscall_routes import routed, with_arguments_at_return
 from perfbpfd.probes.sources.tracepoint import (
     SYSCALL_TERMS,
     describe_fields,
@@ -130,6 +130,8 @@ class Syscall(Source):
             except ProbeError as error:
                 found.skipped.append(f"the 32-bit callers of {site.function} ({error.message})")
             native, *others = routed(site, twins, call, len(sites), facts, wanted)
+            if wanted.returns is Returns.ALONE and site.keeps_memory and facts.btf():
+                native, *others = with_arguments_at_return(site, native, others, facts.machine)
             found.sites += (_with_arguments_that_may_fail(native), *others)
         return found
 

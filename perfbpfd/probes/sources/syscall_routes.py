@@ -15,7 +15,7 @@ from perfbpfd.host.elf.answers import Returns
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.registers import CONVENTIONS
 from perfbpfd.probes.language import nodes
-from perfbpfd.probes.language.access import Operand, Types, typed
+from perfbpfd.probes.language.access import Operand, Types, offset_of, typed
 from perfbpfd.probes.language.types import SYSCALL_RESULT
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.base import Exit, Route, Site, Wanted
@@ -97,6 +97,24 @@ def _moved_to(function: Site, traced: Site, machine: str) -> Site:
         retval=functools.partial(_result, function.retval),
         call_id=function.call_id,
     )
+
+
+def _argument_after_call(of_tracepoint: Operand, position: int, machine: str, types: Types) -> Value:
+    """On arm64 the result has replaced the first argument by then, but the kernel has a copy of that."""
+    registers = CONVENTIONS[machine]
+    name = registers.syscall_arguments[position]
+    offset = offset_of(types, "pt_regs", f"orig_{name}") if name == registers.result else registers.offsets[name]
+    return _argument(of_tracepoint, offset, types)
+
+
+def with_arguments_at_return(traced: Site, native: Site, twins: Sequence[Site], machine: str) -> list[Site]:
+    """The sites of one call, for a hook on its return alone. The arguments are still in the caller's registers."""
+    arguments = {
+        name: functools.partial(_argument_after_call, operand, position, machine)
+        for position, (name, operand) in enumerate(traced.arguments.items())
+    }
+    native = replace(native, arguments=arguments, positional=tuple(arguments.values()))
+    return [replace(site, keeps_arguments=True) for site in (native, *twins)]
 
 
 def routed(

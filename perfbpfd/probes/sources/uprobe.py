@@ -117,12 +117,15 @@ class Uprobe(FileSource):
         return {name: signature(name, prototypes[name]) if name in prototypes else name for name in names}
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
-        _, written = self.split(target)
+        location, written = self.split(target)
         condition = _IF_PRESENT.fullmatch(written)
         pattern = condition[1] if condition else written
+        if condition and not facts.copies(location):
+            return Matches(absent=[pattern], may_come=True)
         registers = CONVENTIONS[facts.machine]
         reads_arguments = wanted.reads_registers or any(term.startswith("arg") for term in wanted.terms)
-        needs = Needs(wanted.returns, reads_arguments, "retval" in wanted.terms, wanted.unsafe_returns)
+        never_unwinds = pattern in wanted.never_unwind and not facts.return_probes_trip_seccomp
+        needs = Needs(wanted.returns, reads_arguments, "retval" in wanted.terms, wanted.unsafe_returns, never_unwinds)
 
         def find(copy: Copy, binary: Binary) -> Matches:
             if condition and not binary.has_function(condition[2] or pattern):

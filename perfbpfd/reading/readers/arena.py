@@ -23,6 +23,8 @@ def _books_of(arena: ArenaDescription, maps: Container[int]) -> list[Book]:
     if MapId.PODS in maps:
         books.append(Book.UNNAMED)
     books += (book for book in (Book.LONG_KEY, Book.UNTYPED) if book in arena.books)
+    if Book.REPLACED in arena.books:
+        books += [Book.REPLACED, Book.PENDING_FULL, Book.UNMATCHED]
     if arena.calls:
         # The starts are read last, so that there are never fewer of them than ends.
         books += [*PAIR_LOSSES, Book.UNMATCHED, Book.HITS]

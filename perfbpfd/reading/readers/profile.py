@@ -9,10 +9,12 @@ import struct
 import threading
 import time
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Any, Protocol
 
+from perfbpfd.base.errors import NotOutstanding
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.quantities import U64
 from perfbpfd.compiling.compiler.check.profile import weighs_by_value
@@ -33,7 +35,7 @@ from perfbpfd.outputs.export.profile import (
 )
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.decoders.ksym import ProfileStack
-from perfbpfd.probes.language.columns import LabelSet, label_set
+from perfbpfd.probes.language.columns import CapturedColumn, LabelSet, label_set
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.reading.readers.ledger import MAKE_ROOM_AFTER
 from perfbpfd.reading.readers.names import HostNames
@@ -41,7 +43,7 @@ from perfbpfd.reading.readers.totals import ProbeTotals
 from perfbpfd.reading.stacks.messages import Counted, Frames, PackedStack, frame_ids, unpack
 
 # What stands for the stack of a hit that has none of the kind that is wanted.
-_IN_USER_CODE, _IN_KERNEL_THREAD = Frame("[user]"), Frame("[kernel]")
+IN_USER_CODE, _IN_KERNEL_THREAD = Frame("[user]"), Frame("[kernel]")
 _SECONDS_BETWEEN_SEARCHES_FOR_ROOM = 60
 _MOST_SHARED_FRAMES, _MOST_REMEMBERED_IDS = 1 << 14, 1 << 16
 _NOTE_WITH_REASON = re.compile(r"\[(\w+: .+)\]", re.DOTALL)
@@ -85,19 +87,28 @@ class _Group:
     grown: dict[PackedStack, float] = field(default_factory=dict)
 
 
+def kernel_stack_in(
+    columns: Sequence[CapturedColumn], row: Sequence[Any], when: int, names: HostNames
+) -> Frames | None:
+    """From a profile's two columns for the kernel's stack, if it has those, with the names of a monotonic time."""
+    if not columns:
+        return ()
+    function, stack = columns
+    assert isinstance(stack.printer, ProfileStack)
+    text = stack.printer.text(names.kernel_stack(row[stack.position], when))
+    return _kernel_frames(str(function.show(row, names)), text)
+
+
 def _labels_and_kernel_stack(counted: Counted, key: RecordFormat | None, names: HostNames) -> tuple[LabelSet, Frames]:
     columns, row = (key.columns, struct.unpack(key.format, counted.key)) if key else ((), ())
-    printer = columns[-1].printer if columns else None
-    if not isinstance(printer, ProfileStack):
+    if not (columns and isinstance(columns[-1].printer, ProfileStack)):
         return label_set(columns, row, names), ()
-    function, stack = columns[-2:]
-    text = printer.text(names.kernel_stack(row[stack.position], counted.time))
-    return label_set(columns[:-2], row, names), _kernel_frames(str(function.show(row, names)), text) or ()
+    return label_set(columns[:-2], row, names), kernel_stack_in(columns[-2:], row, counted.time, names) or ()
 
 
 @dataclass(slots=True, unsafe_hash=True)
-class _PackedFrames:
-    """A stack of a StackTable, which is unpacked only as far as it is read."""
+class PackedFrames:
+    """A stack of packed frames, which is unpacked only as far as it is read."""
 
     user: PackedStack
     kernel: Frames
@@ -135,7 +146,7 @@ class _TableCounts:
 
     def items(self) -> Iterator[tuple[HeldStack, int]]:
         for (group, stack), weight in zip(self.rows, self.weights, strict=False):
-            yield (group.labels, _PackedFrames(stack, group.kernel, self.frames)), weight
+            yield (group.labels, PackedFrames(stack, group.kernel, self.frames)), weight
         yield OVERFLOW, self.overflow
         yield LOST, self.lost
 
@@ -253,7 +264,7 @@ class _PrintedFrames:
         return len(self[:])
 
     def __getitem__(self, span: slice, /) -> Frames:
-        return (_kernel_frames(self.function, self.text) or (_IN_USER_CODE,))[span]
+        return (_kernel_frames(self.function, self.text) or (IN_USER_CODE,))[span]
 
 
 @frozen
@@ -288,15 +299,36 @@ def _clock_period(source: str, target: str) -> int:
 def cpu_period(spec: ProbeSpec) -> int:
     """The nanoseconds of CPU time that a weight of 1 stands for, or 0 unless the probe counts one clock's samples."""
     has_several_hooks = any(len(targets.names) > 1 and not targets.first for targets in spec.targets)
-    if spec.needs_end or has_several_hooks or weighs_by_value(spec):
+    if spec.needs_end or spec.release or has_several_hooks or weighs_by_value(spec):
         return 0
     periods = {_clock_period(targets.source, name) for targets in spec.targets for name in targets.names}
     return periods.pop() if len(periods) == 1 else 0
 
 
+def _label_names(spec: ProbeSpec) -> LabelSet:
+    return tuple(column.name for column in (*spec.labels, *spec.profiled.labels))
+
+
+def profile_of(spec: ProbeSpec, counted: Counts, total: int | None, began: float) -> Profile:
+    """A probe's profile as of now. The arguments are as in Profile."""
+    measure, unit, factor = spec.profiled.measure, "count", Fraction(1)
+    if weighs_by_value(spec):
+        unit, factor = measure.unit or unit, measure.factor
+    if unit == "seconds":
+        unit, factor = "nanoseconds", factor * 10**9
+    return Profile(spec.name, unit, factor, _label_names(spec), counted, total, began, time.time(), cpu_period(spec))
+
+
+class Reading(Protocol):
+    """What the loop has read of a profile. Another thread makes the rest of it."""
+
+    def profile(self, names: HostNames, older: float = 0.0) -> Profile:
+        """With `older`, only of what has been outstanding for so many seconds. Raises NoProfile or HostError."""
+
+
 @frozen
 class ProfileReading:
-    """What the loop has read of a profile. Another thread makes the rest of it."""
+    """The Reading of a profile that adds up hits."""
 
     spec: ProbeSpec
     # The weights of the sampled hits and, with `sample`, of all.
@@ -311,19 +343,14 @@ class ProfileReading:
         families = tuple(metric.family() for metric in totals.metrics[len(totals.exported) :])
         return cls(spec, families, totals.kept(StackTable), totals.began or totals.opened)
 
-    def profile(self) -> Profile:
-        """The unwinder must have been flushed since the reading."""
+    def profile(self, names: HostNames, older: float = 0.0) -> Profile:
         spec, (sampled, *all_hits) = self.spec, self.families
         assert spec.profile
-        labels: LabelSet = tuple(column.name for column in (*spec.labels, *spec.metrics[0].labels))
+        if older:
+            raise NotOutstanding(f'older is for a probe with the measure `outstanding`, and "{spec.name}" has another')
+        names.unwinder.flush()
         if spec.profile.has_user:
             counted = self.table.counted(sum(sampled.columns[0]))
         else:
-            counted = _KernelCounts(sampled, len(labels))
-        measure, unit, factor = spec.metrics[0].measure, "count", Fraction(1)
-        if weighs_by_value(spec):
-            unit, factor = measure.unit or unit, measure.factor
-        if unit == "seconds":
-            unit, factor = "nanoseconds", factor * 10**9
-        total = sum(all_hits[0].columns[0]) if all_hits else None
-        return Profile(spec.name, unit, factor, labels, counted, total, self.began, time.time(), cpu_period(spec))
+            counted = _KernelCounts(sampled, len(_label_names(spec)))
+        return profile_of(spec, counted, sum(all_hits[0].columns[0]) if all_hits else None, self.began)

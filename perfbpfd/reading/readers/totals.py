@@ -57,8 +57,8 @@ class ProbeTotals:
 
     @property
     def exported(self) -> list[MetricTotals]:
-        """The metrics that are not a profile's."""
-        return [metric for metric in self.metrics if metric.shape.max_stacks is None]
+        """The metrics that a scrape shows."""
+        return [metric for metric in self.metrics if not metric.shape.is_hidden]
 
     def metric(self, shape: MetricShape) -> MetricTotals:
         return next(metric for metric in self.metrics if metric.shape.name == shape.name)

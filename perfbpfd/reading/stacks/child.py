@@ -12,6 +12,7 @@ import operator
 import os
 import sys
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -34,13 +35,16 @@ from perfbpfd.reading.stacks.messages import (
     Counted,
     Flush,
     NameAddresses,
+    Order,
     PackedStack,
     Renamed,
     Reply,
+    Unwind,
+    unpack,
 )
-from perfbpfd.reading.stacks.sample import HEAD, PID, SIZE, TICKET, TIME, WEIGHT
+from perfbpfd.reading.stacks.sample import HEAD, KEEP_AS, KEPT_AS, PID, SIZE, TICKET, TIME, WEIGHT
 from perfbpfd.reading.stacks.spaces import Spaces
-from perfbpfd.reading.stacks.walk import walk
+from perfbpfd.reading.stacks.walk import walk, walk_copy
 from perfbpfd.ringbuf import RAW_PAYLOAD, Records
 
 _SIZE_OF_DESCRIPTION = record.DESCRIPTION.word("size")
@@ -53,6 +57,7 @@ _BYTES_KEPT = 384 << 20
 _LEAST_SECONDS_KEPT = 30
 # In nanoseconds, after a runtime last had code that was new.
 _HURRIED_FOR = 500 * 10**6
+_MOST_KEPT_STACKS = 1 << 16
 # In seconds. The thread that empties the rings must not wait long for the one that unwinds.
 _SWITCH_INTERVAL = 0.0005
 
@@ -87,6 +92,8 @@ class _Unwinder:
         # By channel and key.
         self._counted: dict[tuple[int, bytes], Counted] = {}
         self._tickets: dict[int, PackedStack] = {}
+        # The stacks of starts by their ids, for ends that may come in other threads.
+        self._kept: OrderedDict[int, PackedStack] = OrderedDict()
         self._sent_at = self._forgot_at = time.monotonic()
 
     def _unwind(self, samples: list[_Sample]) -> None:
@@ -95,8 +102,14 @@ class _Unwinder:
             spaces.of(pid).refresh_generated_names(_time_of(samples[-1]))
             spaces.note_alive(pid)
         for when, layout, stack_at, words in samples:
-            stack = walk(spaces.by_pid[words[PID]], layout.table, self._descriptions, words, stack_at)
+            if words[KEPT_AS]:
+                stack = self._kept.get(words[KEPT_AS])
+            else:
+                stack = walk(spaces.by_pid[words[PID]], layout.table, self._descriptions, words, stack_at)
             if stack is None:
+                continue
+            if words[KEEP_AS]:
+                self._keep(words[KEEP_AS], stack)
                 continue
             if words[TICKET]:
                 self._tickets[words[TICKET]] = stack
@@ -107,6 +120,13 @@ class _Unwinder:
                 counted[key] = Counted(*key, when, {})
             weights = counted[key].weights
             weights[stack] = weights.get(stack, 0) + words[WEIGHT]
+
+    def _keep(self, stack_id: int, stack: PackedStack) -> None:
+        """The one that no start has had for the longest makes room."""
+        self._kept[stack_id] = stack
+        self._kept.move_to_end(stack_id)
+        if len(self._kept) > _MOST_KEPT_STACKS:
+            self._kept.popitem(last=False)
 
     def take(self, found: Round) -> None:
         samples = self._samples + [sample for each in found.samples for sample in _samples(*each, self._descriptions)]
@@ -139,8 +159,18 @@ class _Unwinder:
         if is_batch_due:
             self._send_batch()
         if found.request:
-            addresses = order.addresses if isinstance(order, NameAddresses) else []
-            self._daemon.send(Reply(number, tuple(map(self._addresses.name, addresses))))
+            self._daemon.send(Reply(number, self._names_for(order)))
+
+    def _names_for(self, order: Order | None) -> tuple[str, ...]:
+        if isinstance(order, NameAddresses):
+            return tuple(map(self._addresses.name, order.addresses))
+        if isinstance(order, Unwind):
+            words = memoryview(order.record).cast("Q")
+            space = self.spaces.of(words[PID])
+            space.refresh_generated_names(words[TIME])
+            stack = walk_copy(space, words, HEAD.words)
+            return tuple(frame.name for frame in reversed(unpack(stack, frames.frames_of([stack]))))
+        return ()
 
     def _send_batch(self) -> None:
         counted, tickets = self._counted, self._tickets
@@ -154,7 +184,7 @@ class _Unwinder:
             self._forgot_at = self._sent_at
             self.spaces.forget()
             self._descriptions.forget_frames()
-            frames.forget()
+            frames.forget(but=self._kept.values())
             gc.collect()
 
 

@@ -29,6 +29,7 @@ from perfbpfd.reading.stacks.messages import (
     Request,
     RingKey,
     Survey,
+    Unwind,
     Wanted,
     WantsMaps,
 )
@@ -172,7 +173,7 @@ class Collector:
         reply = Reply(request.number)
         try:
             match request.order:
-                case Flush() | NameAddresses():
+                case Flush() | NameAddresses() | Unwind():
                     found.request = request
                     return
                 case Survey():

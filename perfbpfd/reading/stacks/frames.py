@@ -46,7 +46,8 @@ NOWHERE, ENDS_EARLY, GENERATED = packed(UNKNOWN), packed(TRUNCATED), packed(Fram
 _CONSTANT_FRAMES = dict(_frames)
 
 
-def forget() -> None:
-    """Only the stacks that are named above may be used afterwards."""
+def forget(but: Iterable[PackedStack] = ()) -> None:
+    """Only these stacks, and those that are named above, may be used afterwards."""
+    kept = frames_of(but)
     _frames.clear()
-    _frames.update(_CONSTANT_FRAMES)
+    _frames.update(_CONSTANT_FRAMES | kept)

@@ -72,7 +72,13 @@ class NameAddresses(NamedTuple):
     addresses: list[NameAddress]
 
 
-Order = OpenChannel | OpenRing | CloseRing | Survey | CloseChannel | Flush | NameAddresses
+class Unwind(NamedTuple):
+    """Name the frames of a record that has a copy of a stack, and no key. The leaf comes first."""
+
+    record: bytes
+
+
+Order = OpenChannel | OpenRing | CloseRing | Survey | CloseChannel | Flush | NameAddresses | Unwind
 
 
 class Request(NamedTuple):

@@ -35,6 +35,9 @@ def head(registers: Registers) -> Layout:
     # The number by which an event asks for the stack, and its weight in a profile. Each is 0 if there is none.
     struct.add("ticket")
     struct.add("weight")
+    # The id under which to keep the stack for a later record. Or, in that one, the id that stands for its stack.
+    struct.add("keep_as")
+    struct.add("kept_as")
     # The address at which a copy begins, or 0 in a kernel thread. And the bytes that the stack has in the record.
     struct.add("base")
     struct.add("size")

@@ -14,6 +14,7 @@ CONVENTION = CONVENTIONS[MACHINE]
 HEAD = record.head(CONVENTION)
 # The positions of words in a record.
 TIME, PID, TICKET, WEIGHT, BASE, SIZE = map(HEAD.word, ("time", "pid", "ticket", "weight", "base", "size"))
+KEEP_AS, KEPT_AS = map(HEAD.word, ("keep_as", "kept_as"))
 FAMILY, STOPPED_AT, INTERPRETED = map(HEAD.word, ("family", "stopped_at", "interpreted"))
 HAS_RETURNED, FUNCTION, RETURNS = map(HEAD.word, ("has_returned", "function", "returns"))
 REGISTERS = {name: HEAD.word("registers") + offset // WORD for name, offset in CONVENTION.offsets.items()}

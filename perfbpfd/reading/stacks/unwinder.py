@@ -34,6 +34,7 @@ from perfbpfd.reading.stacks.messages import (
     Renamed,
     RingKey,
     Survey,
+    Unwind,
     unpack,
 )
 from perfbpfd.reading.stacks.run import Run
@@ -46,6 +47,8 @@ _PAGES_FOR_MAPPINGS = 64
 _LEAST_SECONDS_BETWEEN_STARTS = 1.0
 # How long a scrape or a reload waits for samples to be unwound, in seconds.
 _BRIEF_PATIENCE = 3.0
+# And for a stack whose files it may have to read first.
+_PATIENCE_FOR_A_STACK = 20.0
 
 log = logging.getLogger(__name__)
 
@@ -233,6 +236,10 @@ class Unwinder:
         """The function at each address, or none at all if there is no child to answer."""
         self._has_named = True
         return self._ask(NameAddresses(addresses)) or ()
+
+    def unwind(self, record: bytes) -> tuple[str, ...]:
+        """The frames of a record from the leaf, or none if there is no child to answer."""
+        return self._ask(Unwind(record), _PATIENCE_FOR_A_STACK) or ()
 
     def check_names(self) -> None:
         """Wait until `on_renaming` has been called, if a name that was given no longer holds or cannot be checked."""

@@ -74,6 +74,11 @@ def _native_stack(space: Space, table: RuleTable, words: memoryview, stack_at: i
     return native or thorough_walk(space, words, stack_at)
 
 
+def _joined(stack: NativeStack) -> PackedStack:
+    functions = b"".join(stack.functions)
+    return functions if stack.is_whole else functions + ENDS_EARLY
+
+
 def _whole_stack(
     space: Space, table: RuleTable, descriptions: Descriptions, words: memoryview, stack_at: int
 ) -> PackedStack | None:
@@ -90,8 +95,7 @@ def _whole_stack(
         described = descriptions.of(words[FAMILY], table)
         described.used_at = time.monotonic()
         stack = interpreter.with_own_frames(stack, evaluators, words[interpreted_at:], described)
-    functions = b"".join(stack.functions)
-    return functions if stack.is_whole else functions + ENDS_EARLY
+    return _joined(stack)
 
 
 def walk(
@@ -110,3 +114,9 @@ def walk(
                 space.learned.walks.clear()
             space.learned.walks[sent] = stack
     return space.named_rule(words[FUNCTION])[0] + stack if stack and words[FUNCTION] else stack
+
+
+def walk_copy(space: Space, words: memoryview, stack_at: int) -> PackedStack:
+    """The functions of a record that the daemon has made itself. It has a copy, and no interpreter's frames."""
+    space.move_to(words[TIME])
+    return _joined(quick_walk(space, words, stack_at) or thorough_walk(space, words, stack_at))

@@ -228,7 +228,8 @@ def _borrow_hooks(probe: str, name: str, generations: list[Generation], switch: 
         if not all(_is_program(each.program) for each in attachments.values()):
             return None
         used = {map_id for each in attachments.values() for map_id in program_info(each.program).map_ids}
-        for generation in generations:
+        # Maps that were handed on are in two generations, so the one with most of the maps in use is tried first.
+        for generation in sorted(generations, key=lambda it: -sum(each.id in used for each in it.own_maps)):
             # Beside one generation, a program may have maps of its own.
             if used <= {switch.map.id} or any(each.id in used for each in generation.own_maps):
                 undo.pop_all()

@@ -23,20 +23,23 @@ from perfbpfd.compiling.front_ends.builder import Builder
 from perfbpfd.compiling.loaders.cache import Cache
 from perfbpfd.host import privileges
 from perfbpfd.host.requirements import check_kernel
+from perfbpfd.kernel.syscalls import describe
 from perfbpfd.outputs.export.event_bus import EventBus
 from perfbpfd.outputs.export.event_log import check_event_log
 from perfbpfd.outputs.export.family import single
 from perfbpfd.outputs.export.profile import Profile
 from perfbpfd.outputs.export.snapshot import Snapshot
+from perfbpfd.outputs.export.waiting_call import WaitingCall
 from perfbpfd.probes.config.load import load_text
 from perfbpfd.probes.config.spec import Config
 from perfbpfd.reading.readers.names import HostNames
-from perfbpfd.reading.readers.profile import ProfileReading
+from perfbpfd.reading.readers.profile import Reading
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine.board import Board
 from perfbpfd.running.engine.chores import Chores
 from perfbpfd.running.engine.following import THREAD_PATIENCE, HostFollower
 from perfbpfd.running.engine.live_inventory import Inventory
+from perfbpfd.running.engine.pending import pending_calls
 from perfbpfd.running.engine.program_watch import INVENTORY
 from perfbpfd.running.engine.supervisor import Supervisor
 from perfbpfd.running.engine.view import ProbeView
@@ -139,19 +142,28 @@ class Engine:
         """Every metric and the state of every probe, read after this call began. Raises HostError if it is stuck."""
         return self._with_names(self._shared_snapshot)
 
-    def profile(self, probe: str) -> Profile:
-        """A probe's stacks since it began, read after this call began. Raises NoProfile or HostError."""
+    def profile(self, probe: str, older: float = 0.0) -> Profile:
+        """A probe's stacks since it began, read after this call began. Raises NoProfile or HostError.
+
+        For `outstanding` they are those of what is outstanding now, and has been for at least `older` seconds.
+        """
         context = self._context
 
-        def read() -> ProfileReading:
+        def read() -> Reading:
             if probe not in self._board.views:
                 others = [view.spec.name for view in self._board.views.values() if view.spec.profile]
                 raise NoProfile(f"there is no such probe; those with a profile are: {', '.join(others) or 'none'}")
             return self._board.views[probe].read_profile(context.names.without_waiting, context.now())
 
         reading = self._with_names(lambda: context.loop.call(read), must_be_whole=True)
-        context.names.unwinder.flush()
-        return reading.profile()
+        return reading.profile(context.names, older)
+
+    def pending(self, probe: str | None = None, limit: int = 20) -> list[WaitingCall]:
+        """The timed calls that are under way: the `limit` oldest of one probe, or of each. Raises HostError."""
+        try:
+            return pending_calls(self._board, self._context.names, self._worker, probe, limit)
+        except OSError as error:
+            raise HostError(f"cannot look at the pending calls: {describe(error)}") from None
 
     def _with_names(self, read: Callable[[], T], must_be_whole: bool = False) -> T:
         """Read, and again if hits were left for want of a name. This thread can wait for those, as the loop cannot.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.kernel import bpf, cpus
@@ -16,12 +16,12 @@ from perfbpfd.running.state.journal import Damaged
 from perfbpfd.running.state.names import StoredName
 
 
-def create_maps(build: Build, context: Context) -> dict[int, bpf.Map]:
-    """New maps for all the parts of a build, by placeholder."""
+def create_maps(build: Build, context: Context, running: Mapping[int, bpf.Map]) -> dict[int, bpf.Map]:
+    """Maps for all the parts of a build, by placeholder. `running` are those that the probe's hooks count into now."""
     maps: dict[int, bpf.Map] = {}
     with contextlib.ExitStack() as undo:
         for part in build.parts:
-            maps |= part.create_maps(build.plan.spec.name, context, undo)
+            maps |= part.take_over_maps(running, undo) or part.create_maps(build.plan.spec.name, context, undo)
         undo.pop_all()
     return maps
 
@@ -75,7 +75,7 @@ class Generation:
         self.description = build.description
         for pattern in build.parts:
             self.parts[pattern.name].tune(pattern)
-        self.around.predecessors, self.around.stored = {}, {}
+        self.around.predecessors, self.around.stored, self.around.running_maps = {}, {}, {}
 
     def tell_hooks_gone(self) -> None:
         for part in self.parts.values():

@@ -63,7 +63,7 @@ def _path_of(point: AttachPoint) -> str:
 
 
 def _one_per_program(attachments: Iterable[Attachment]) -> Iterable[tuple[Attachment, Statistics]]:
-    """One attachment of each program, with the program's statistics. Sampling events share theirs."""
+    """One attachment of each program, with the program's statistics. Some hooks share theirs."""
     by_program = {}
     for attachment in attachments:
         counts = statistics(attachment.program)
@@ -90,8 +90,8 @@ class HookSet:
         # The hooks of each process that has its own, and the process of each thread to which some are tied.
         self._of_processes: dict[int, list[HookName]] = {}
         self.threads: dict[int, int] = {}
-        # The ids of the programs that all CPUs' sampling events share, by their code and their site.
-        self._shared_programs: dict[tuple[bytes, int, int], int] = {}
+        # The ids of the programs that several hooks share, by their code, their site and their process.
+        self._shared_programs: dict[tuple[bytes, int, int, int | None], int] = {}
         self._add(attachments)
 
     @classmethod
@@ -287,9 +287,16 @@ class HookSet:
         return skipped
 
     def _load(self, hook: Hook, build: Build, switch: Switch) -> Handle:
-        """Load a hook's program. All CPUs' sampling events share one, since a profile's is slow to verify."""
-        code, site = build.code[hook.body], (hook.site_id, hook.site_number or 0)
-        may_share, key = code.generated and hook.point.sampled_cpu is not None, (code.code, *site)
+        """Load a hook's program. Those with a user stack are slow to verify, so some are shared.
+
+        All CPUs' sampling events have one, and so have all the exits of a function in a process with hooks of its own.
+        """
+        code, site, point = build.code[hook.body], (hook.site_id, hook.site_number or 0), hook.point
+        is_own_exit = hook.is_end and point.pid is not None
+        may_share, key = (
+            code.generated and (point.sampled_cpu is not None or is_own_exit),
+            (code.code, *site, point.pid),
+        )
         if may_share and key in self._shared_programs:
             # It gets a file of its own, since systemd stores only one descriptor of each.
             with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -336,6 +343,15 @@ class HookSet:
         context.store.discard(self._probe, self.handles(leaving))
         for name in leaving:
             self._remove(name).close()
+        if any(name.pid for name in leaving):
+            living = {None, *self._of_processes}
+            self._shared_programs = {key: each for key, each in self._shared_programs.items() if key[-1] in living}
+            self.tell_processes()
+
+    def tell_processes(self) -> None:
+        """Tell the parts which processes have hooks of their own."""
+        for part in self.generation.parts.values():
+            part.follow_processes(self._of_processes.keys())
 
     def close(self) -> None:
         """Close this process's descriptors. Hooks that systemd holds stay attached."""

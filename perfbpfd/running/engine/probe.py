@@ -165,8 +165,10 @@ class LiveProbe:
                 undo.callback(deployment.close)
             generation, hooks = deployment.reusable(build)
             if generation is None:
-                maps = create_maps(build, context)
+                running = deployment.hooks.generation.around.maps if deployment.hooks else {}
+                maps = create_maps(build, context, running)
                 generation = deployment.new_generation(new_generation(), build.description, maps, {})
+                generation.around.running_maps = running
                 undo.callback(generation.close)
             generation.open(build.parts)
             skipped: Sequence[ProbeError] = ()
@@ -291,6 +293,7 @@ class LiveProbe:
         self._publish_attached(prepared, before)
         for part in prepared.generation.parts.values():
             part.hooks_turned_on()
+        prepared.hooks.tell_processes()
 
     def _hand_over(self, prepared: Prepared, old: HookSet | None, has_same_meaning: bool) -> bool:
         """Turn the switch, if new uprobes take over the hits of old ones. False if a hit may have been miscounted."""

@@ -13,7 +13,7 @@ from perfbpfd.outputs.export.snapshot import ProbeStatus
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.language.values import Names, Topic
 from perfbpfd.reading.readers.misses import MissCounter
-from perfbpfd.reading.readers.profile import ProfileReading, StackTable
+from perfbpfd.reading.readers.profile import ProfileReading, Reading, StackTable
 from perfbpfd.reading.readers.totals import ProbeTotals
 from perfbpfd.running.parts.base import Part
 
@@ -82,11 +82,15 @@ class ProbeView:
         notes = totals.kept(StackTable).notes if spec.profile else ()
         return ProbeStatus(*state, books, lost, families, bool(spec.profile), totals.began, self.paths, *gaps, notes)
 
-    def read_profile(self, names: Names, now: float) -> ProfileReading:
+    def read_profile(self, names: Names, now: float) -> Reading:
         """Raises NoProfile."""
         if self.spec.profile is None:
             raise NoProfile(f'probe "{self.spec.name}" has no profile; give it one, as in profile: [user, kernel]')
         if self.totals is None:
             raise NoProfile(f'probe "{self.spec.name}" has no profile yet: it is {self.state} ({self.reason})')
         self.totals.read(names, now)
+        if reading := next(filter(None, (part.profile_reading() for part in self.parts)), None):
+            return reading
+        if self.spec.outstanding:
+            raise NoProfile(f'probe "{self.spec.name}" has no profile just now: it is {self.state} ({self.reason})')
         return ProfileReading.of(self.spec, self.totals)

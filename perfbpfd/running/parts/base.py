@@ -17,8 +17,10 @@ from perfbpfd.kernel import bpf, cpus
 from perfbpfd.kernel.map_sizes import map_bytes
 from perfbpfd.kernel.syscalls import Handle
 from perfbpfd.outputs.export.family import Family
+from perfbpfd.outputs.export.waiting_call import WaitingCall
 from perfbpfd.probes.language.values import Topic
 from perfbpfd.reading.readers.base import MetricReader
+from perfbpfd.reading.readers.profile import Reading
 from perfbpfd.reading.readers.records import Rows
 from perfbpfd.reading.readers.shapes import MetricShape
 from perfbpfd.reading.readers.totals import ProbeTotals
@@ -63,6 +65,10 @@ class Surroundings:
     stored: Tables = field(default_factory=dict)
     # The parts of the generation that this one is to take over from, by name.
     predecessors: Mapping[str, Part] = field(default_factory=dict)
+    # Until it takes over: the maps that hooks count into now, if any do.
+    running_maps: Mapping[int, bpf.Map] = field(default_factory=dict)
+    # Further maps that its programs name, and that are not stored with it. Parts put them here.
+    other_maps: dict[int, bpf.Map] = field(default_factory=dict)
     # Parts add to these as they open: the readers of their metrics and, by a stream's placeholder, its sinks.
     readers: list[MetricReader] = field(default_factory=list)
     sinks: dict[int, list[Callable[[Rows], None]]] = field(default_factory=lambda: defaultdict(list))
@@ -72,7 +78,7 @@ class Surroundings:
     @property
     def descriptors(self) -> dict[int, int]:
         """Those of the maps, by placeholder, for loading a program."""
-        return {placeholder: each.handle.fd for placeholder, each in self.maps.items()}
+        return {placeholder: each.handle.fd for placeholder, each in {**self.maps, **self.other_maps}.items()}
 
     def words(self, placeholder: int) -> memoryview:
         """An array as 64-bit words. It is mapped once for all parts."""
@@ -131,6 +137,10 @@ class Part:
             undo.enter_context(made[placeholder].handle)
         return made
 
+    def take_over_maps(self, running: Mapping[int, bpf.Map], undo: contextlib.ExitStack) -> dict[int, bpf.Map] | None:
+        """Its maps, if some are to be those that hooks count into now. Otherwise `create_maps` makes them all."""
+        return None
+
     # The life cycle.
 
     def open(self) -> None:
@@ -173,6 +183,14 @@ class Part:
         """Its series in metrics that several probes share, while the probe is attached."""
         return ()
 
+    def profile_reading(self) -> Reading | None:
+        """What the probe's profile is made from, if this part has that and the totals do not."""
+        return None
+
+    def waiting_calls(self) -> Iterable[WaitingCall]:
+        """Its calls that have begun and not ended. Any thread may ask."""
+        return ()
+
     def growth(self) -> object:
         """Something that changes whenever its maps may have come to take more memory."""
         return None
@@ -204,6 +222,9 @@ class Part:
 
     def hooks_gone(self) -> None:
         """No hook counts into its maps just now."""
+
+    def follow_processes(self, hooked: Collection[int]) -> None:
+        """Some processes may have lost their hooks. These are all that have hooks of their own now."""
 
     def follow_cpus(self) -> None:
         """CPUs have come or gone."""

@@ -12,8 +12,9 @@ from perfbpfd.compiling.compiler.plan import Plan
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import cpus
 from perfbpfd.outputs.export.profile import Frame
-from perfbpfd.probes.language.layout import power_of_two
+from perfbpfd.probes.language.layout import WORD, power_of_two
 from perfbpfd.probes.language.values import Topic
+from perfbpfd.reading.readers.item_profile import StackNames
 from perfbpfd.reading.readers.profile import StackTable
 from perfbpfd.reading.stacks import record
 from perfbpfd.reading.stacks.messages import Counted
@@ -37,6 +38,7 @@ class UserStacks(Part):
         spec = plan.spec
         self.maps = {each: plan.maps[each] for each in (MapId.RULES, MapId.STACKS) if each in plan.maps}
         self._key = plan.stack_key
+        self._names_stacks_of_items = plan.items is not None
         self.topics = {Topic.USER_CODE, *(column.printer.topic for column in (self._key.columns if self._key else ()))}
         self._ring_pages = spec.pages_per_ring
         self._most_bytes = _most_bytes(plan)
@@ -66,7 +68,10 @@ class UserStacks(Part):
         self._table = self.around.totals.kept(StackTable)
         key_size = struct.calcsize(self._key.format) if self._key else 0
         pages = self._pages(len(cpus.online()))
-        self._channel = Channel(self._pid, maps.get(MapId.STACKS), maps.get(MapId.RULES), pages, key_size, self._add)
+        add = self._add
+        if self._names_stacks_of_items:
+            key_size, add = WORD, self.around.totals.kept(StackNames).add
+        self._channel = Channel(self._pid, maps.get(MapId.STACKS), maps.get(MapId.RULES), pages, key_size, add)
         unwinder.open(self._channel)
         self.resources.callback(unwinder.close, self._channel)
 

@@ -165,6 +165,11 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
     profile = {"profile": [spec.profile.has_user, spec.profile.has_kernel, spec.sample]} if spec.profile else {}
     per = spec.outermost and spec.outermost.per
     outermost = {"outermost": {"per": per and _expression(per)}} if spec.outermost else {}
+    where_given = {
+        "from_return": spec.from_return,
+        "release": spec.release and _hook(spec.release),
+        "replaces": [_expression(part) for part in spec.replaces],
+    }
     return {
         "source": _source(spec.body),
         "filter": _filter(spec.body.filter),
@@ -174,6 +179,7 @@ def meaning(spec: ProbeSpec) -> dict[str, Any]:
             "key": key,
             "until": spec.until and _hook(spec.until),
             "restart": spec.restart,
+            **{name: value for name, value in where_given.items() if value},
         },
         "events": _columns(spec.events),
         **only,

@@ -14,7 +14,7 @@ from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.probes.decoders.string import is_string
 from perfbpfd.probes.language import nodes, syntax
 from perfbpfd.probes.language.access import referred_to, refers_to_number
-from perfbpfd.probes.language.types import Pointer, StructInPieces
+from perfbpfd.probes.language.types import UINT64, Pointer, StructInPieces
 from perfbpfd.probes.language.values import Value
 from perfbpfd.probes.sources.terms import EVENT_TERMS, TERMS
 
@@ -23,11 +23,18 @@ class EndScope(Scope):
     """The second of two hooks. What it does not read itself, the start reads and saves for it."""
 
     def __init__(
-        self, placement: Placement, context: ProbeContext, start: Scope, is_return: bool, follows_pointers: bool
+        self,
+        placement: Placement,
+        context: ProbeContext,
+        start: Scope,
+        is_return: bool,
+        follows_pointers: bool,
+        may_be_elsewhere: bool = False,
     ) -> None:
         """With `is_return`, this hook is the return of the very call whose entry `start` is.
 
         With `follows_pointers`, it reads all memory itself, through the arguments that the start saved.
+        With `may_be_elsewhere` it may run in another thread, so the user stack is the start's.
         """
         super().__init__(placement, context)
         self._start = start
@@ -35,6 +42,7 @@ class EndScope(Scope):
         self._late_terms = syntax.LATE_TERMS - {"retval"} if start.at_return else syntax.LATE_TERMS
         self._is_return = is_return
         self._follows_pointers = follows_pointers
+        self._may_be_elsewhere = may_be_elsewhere
         self._is_inside_exit = False
         # Both hooks are in one thread, so a string whose page was not in memory at the first may be there now.
         self._reads_strings_again = is_return and start.site.keeps_memory
@@ -110,6 +118,9 @@ class EndScope(Scope):
         return self._address_of_site().word if unknown and self._is_return else unknown
 
     def user_stack(self) -> nodes.UserStack:
+        if self._may_be_elsewhere:
+            kept = self.save(Value(UINT64, nodes.KeptStack(self._start.user_stack())))
+            return nodes.UserStack((), (), None, kept_as=kept.word)
         if self._is_return and self.site.entry.copy:
             # All sites and exits must save the same, whichever of them need it.
             self._address_of_site()

@@ -12,8 +12,10 @@ from perfbpfd.compiling.compiler.check.columns import check_column
 from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE, STRING_SIZE, Use
 from perfbpfd.compiling.compiler.check.end_scope import EndScope
 from perfbpfd.compiling.compiler.check.filters import check_clause
-from perfbpfd.compiling.compiler.check.profile import check_profile
+from perfbpfd.compiling.compiler.check.items import check_owner
+from perfbpfd.compiling.compiler.check.profile import check_profile, kernel_columns
 from perfbpfd.compiling.compiler.check.scope import ProbeContext, Scope
+from perfbpfd.compiling.compiler.check.split import check_split
 from perfbpfd.compiling.compiler.sites import Placement
 from perfbpfd.compiling.compiler.watches import SkipPlan, Watches
 from perfbpfd.host.facts import Facts
@@ -25,9 +27,10 @@ from perfbpfd.probes.language.access import need_number, offset_of
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.nodes import Bound, Builtin, Fact, Literal, Node, Operation, Operator
 from perfbpfd.probes.language.types import UINT32
+from perfbpfd.probes.language.updates import HALF_WORD_BITS
 from perfbpfd.probes.language.values import Printer, Value
 from perfbpfd.probes.measures import measures
-from perfbpfd.probes.measures.spec import MeasureSpec
+from perfbpfd.probes.measures.spec import OUTSTANDING, SPLIT, MeasureSpec
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.calls import register
 from perfbpfd.probes.sources.nesting import place_in_kernel
@@ -70,6 +73,8 @@ def check_amount(scope: Scope, spec: MeasureSpec) -> tree.Amount | None:
 
 def _metric(scope: Scope, metric: MetricSpec) -> tree.Metric:
     spec, measure = metric.measure, measures()[metric.measure.kind]
+    if spec.kind == OUTSTANDING:
+        return tree.Metric(None, (), measure.updates(spec), measure.feeds(spec), counts_items=True)
     amount = check_amount(scope, spec)
     labels = _columns(scope, metric.labels, scope.context.label_size)
     exemplar = _columns(scope, metric.exemplar, min(scope.context.label_size, MOST_EXEMPLAR_CHARACTERS))
@@ -111,13 +116,22 @@ def _uncut(node: nodes.Bytes) -> nodes.Bytes:
     return node
 
 
+def _key_parts(scope: Scope, parts: Iterable[syntax.Expr], place: Place) -> tuple[Node, ...]:
+    with _at(place):
+        read = [scope.with_any_task().read(expr, Use.NUMBER, STRING_SIZE).node for expr in parts]
+    return tuple(_uncut(part) if isinstance(part, nodes.Bytes) else part for part in read)
+
+
+def _check_alike(first: Iterable[Node], second: Iterable[Node], place: Place) -> None:
+    if list(map(tree.size_of, first)) != list(map(tree.size_of, second)):
+        raise mismatch("the two keys differ in kind", "pair numbers with numbers and strings with strings").at(place)
+
+
 def _key(scope: Scope, hook: HookSpec, may_span_exec: bool, by_goroutine: bool) -> tuple[Node, ...]:
     """The key that joins a start to the end of `until`. By default it is the thread, goroutine or idle CPU."""
-    scope = scope.with_any_task()
     if hook.key:
-        with _at(hook.targets.place):
-            parts = [scope.read(expr, Use.NUMBER, STRING_SIZE).node for expr in hook.key]
-        return tuple(_uncut(part) if isinstance(part, nodes.Bytes) else part for part in parts)
+        return _key_parts(scope, hook.key, hook.targets.place)
+    scope = scope.with_any_task()
     if by_goroutine:
         registers = CONVENTIONS[scope.context.facts.machine]
         return register(registers, registers.goroutine), scope.term("pid").word
@@ -125,6 +139,34 @@ def _key(scope: Scope, hook: HookSpec, may_span_exec: bool, by_goroutine: bool) 
         return Builtin(Fact.TASK_ADDRESS), scope.term("pid").word
     inverted_cpu = Operation(Operator.XOR, Builtin(Fact.CPU), Literal(-1))
     return (nodes.Let(scope.term("tid").word, nodes.Choice(Bound(), Bound(), inverted_cpu)),)
+
+
+def _items(spec: ProbeSpec, scope: Scope, labels: tuple[tree.Column, ...]) -> tree.Items | None:
+    """What `outstanding` keeps of each hit. `labels` are the probe's."""
+    metric, start, profile = spec.outstanding, spec.hooks[0], spec.profile
+    if metric is None:
+        return None
+    key = _key(scope, start, may_span_exec=False, by_goroutine=False)
+    if replaces := _key_parts(scope, spec.replaces, start.targets.place):
+        _check_alike(key, replaces, start.targets.place)
+    return tree.Items(
+        key,
+        replaces,
+        check_amount(scope, metric.measure),
+        labels + _columns(scope, metric.labels, scope.context.label_size),
+        check_owner(spec, scope),
+        kernel_columns(scope, at_start=False) if profile and profile.has_kernel else (),
+        nodes.NamedStack(scope.user_stack()) if profile and profile.has_user else None,
+    )
+
+
+def _release(hook: HookSpec, scope: Scope, items: tree.Items) -> tree.Release:
+    """The `until` of `outstanding`. A hit that fails its filter has ended nothing, as one that fails `when`."""
+    key = _key(scope, hook, may_span_exec=False, by_goroutine=False)
+    _check_alike(items.key, key, hook.targets.place)
+    return tree.Release(
+        key, _filter(scope, hook.when, hook.when_place) + _filter(scope, hook.filter, hook.filter_place)
+    )
 
 
 def _recording_hook(
@@ -140,8 +182,20 @@ def _recording_hook(
         event += _columns(until_scope, spec.until.events, PRINTED_STRING_SIZE)
         when = _filter(until_scope, spec.until.when, spec.until.when_place)
     uses_latency = any("latency" in syntax.terms(expr) for expr in spec.expressions())
-    profile = check_profile(spec, scope)
-    return tree.RecordingHook(key, uses_latency, clauses, labels, metrics, event, when, profile, spec.sample)
+    profile, items = check_profile(spec, scope), _items(spec, scope, labels)
+    return tree.RecordingHook(key, uses_latency, clauses, labels, metrics, event, when, profile, spec.sample, items)
+
+
+def _thread(spec: ProbeSpec, start: Scope) -> nodes.Word:
+    """As in tree.StartHook. A start is tied to its thread, and ends with it, unless a key of the user's pairs it."""
+    key, any_task = spec.hooks[0].key if spec.until else (), start.with_any_task()
+    starter = nodes.shift_left(any_task.term("tid").word, HALF_WORD_BITS)
+    if key:
+        is_own_thread = syntax.Term("tid") in key or not start.site.may_interrupt
+        return starter if is_own_thread else Literal(0)
+    if _may_span_exec(spec) or start.site.is_go:
+        return Operation(Operator.OR, starter, any_task.term("pid").word)
+    return any_task.term("tid").word
 
 
 def _two_hooks(
@@ -151,8 +205,9 @@ def _two_hooks(
     body, until = spec.hooks[0], spec.until
     with _at(body.filter_place):
         late_clauses = [clause for clause in body.filter if any(map(end.is_late, syntax.sides((clause,))))]
-    if nesting := _nesting(spec, start):
-        # A call that the filter rejects must still hide those inside it, so its start is saved too.
+    nesting = _nesting(spec, start)
+    if nesting or spec.replaces:
+        # A call that the filter rejects must still hide those inside it, and end what it replaces.
         late_clauses = list(body.filter)
     early_clauses = [clause for clause in body.filter if clause not in late_clauses]
     start_filter = _filter(start, early_clauses, body.filter_place)
@@ -160,9 +215,7 @@ def _two_hooks(
     if until:
         kind = _may_span_exec(spec), start.site.is_go and until_scope.site.is_go
         start_key, end_key = _key(start, body, *kind), _key(until_scope, until, *kind)
-        if list(map(tree.size_of, start_key)) != list(map(tree.size_of, end_key)):
-            problem = mismatch("the two keys differ in kind", "pair numbers with numbers and strings with strings")
-            raise problem.at(until.targets.place)
+        _check_alike(start_key, end_key, until.targets.place)
     else:
         start_key, end_key = _call_id(start), _call_id(end)
 
@@ -170,15 +223,15 @@ def _two_hooks(
     if until:
         end_filter += _filter(until_scope, until.filter, until.filter_place)
     recording = _recording_hook(spec, end, until_scope, end_key, end_filter)
+    if split := next((metric.measure for metric in spec.metrics if metric.measure.kind == SPLIT), None):
+        with _at(split.place):
+            recording = replace(recording, split=check_split(end, start.site.is_go or end.site.is_go))
 
-    # A start is tied to its thread, and ends with it, unless a key of the user's says otherwise.
-    may_change_thread = _may_span_exec(spec) or start.site.is_go
-    thread = Literal(0) if body.key else start.with_any_task().term("pid" if may_change_thread else "tid").word
     start_hook = tree.StartHook(
         start_key,
         start_filter,
         tuple(end.saved),
-        thread,
+        _thread(spec, start),
         pairs_by_call=until is None,
         replaces=spec.restart != "keep",
         nesting=nesting,
@@ -207,13 +260,14 @@ def check_probe(
     functions: Printer,
     first: Placement,
     second: Placement | None,
+    release: Placement | None,
     skips: SkipPlan,
     label_size: int,
     has_mixed_types: bool,
 ) -> tree.CheckedProbe:
     """Check a generated probe with its hook at `first` and its end, if it has one, at `second`. Raises ProbeError.
 
-    `functions`, `label_size` and `has_mixed_types` are as in ProbeContext.
+    `release` is the `until` of `outstanding`. `functions`, `label_size` and `has_mixed_types` are as in ProbeContext.
     """
     context = ProbeContext(
         facts, functions, all_search=_has_few_patterns(spec), label_size=label_size, has_mixed_types=has_mixed_types
@@ -226,11 +280,14 @@ def check_probe(
     else:
         is_return = spec.until is None
         follows_pointers = is_return and sources()[first.source].returns
-        end = EndScope(second, context, scope, is_return, follows_pointers)
+        end = EndScope(second, context, scope, is_return, follows_pointers, spec.may_end_elsewhere)
         skip_check = _skip_check(spec, skips.watches, end) if skips.watches else None
         start, recording = _two_hooks(spec, scope, end, Scope(second, context))
         exclusive = first.point.exclusive and second.point.exclusive
         probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.holding_off_id)
+    if release and spec.release and probe.recording.items:
+        checked = _release(spec.release, Scope(release, context), probe.recording.items)
+        probe = replace(probe, release=checked, exclusive=False)
     if facts.cgroup_root is None and probe.names_cgroups:
         raise ProbeError(
             Reason.UNSUPPORTED,

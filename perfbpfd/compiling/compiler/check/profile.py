@@ -13,12 +13,12 @@ WEIGHTS = MeasureSpec("sum")
 
 
 def weighs_by_value(spec: ProbeSpec) -> bool:
-    """Whether the weight of a hit is the value of the probe's first metric. Otherwise it is 1."""
-    measure = spec.metrics[0].measure
+    """Whether the weight of a hit is the value of the metric that it belongs to. Otherwise it is 1."""
+    measure = spec.profiled.measure
     return measure.value is not None and not measures()[measure.kind].keeps_latest
 
 
-def _kernel_columns(scope: Scope, at_start: bool) -> tuple[tree.Column, ...]:
+def kernel_columns(scope: Scope, at_start: bool) -> tuple[tree.Column, ...]:
     """The hooked function, where the walk may miss it, and the stack."""
     function, stack = scope.profile_stack(at_start)
     assert function.printer and stack.printer
@@ -28,11 +28,12 @@ def _kernel_columns(scope: Scope, at_start: bool) -> tuple[tree.Column, ...]:
 
 
 def check_profile(spec: ProbeSpec, scope: Scope) -> tree.Profile | None:
-    if spec.profile is None:
+    """None also for `outstanding`, whose stacks stay with its items."""
+    if spec.profile is None or spec.outstanding:
         return None
     measure = measures()[WEIGHTS.kind]
     return tree.Profile(
-        _kernel_columns(scope, spec.may_end_elsewhere) if spec.profile.has_kernel else (),
+        kernel_columns(scope, spec.may_end_elsewhere) if spec.profile.has_kernel else (),
         scope.user_stack() if spec.profile.has_user else None,
         weighs_by_value(spec),
         measure.updates(WEIGHTS),

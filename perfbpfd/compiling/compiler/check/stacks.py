@@ -24,7 +24,7 @@ def user_stack(types: Types, machine: str, returned_from: nodes.Word | None) -> 
         raise ProbeError(Reason.UNSUPPORTED, "user stacks need a kernel with BTF (CONFIG_DEBUG_INFO_BTF)")
     offsets = [
         offset_of(types, "task_struct", "mm"),
-        *(offset_of(types, "mm_struct", name) for name in ("start_stack", "end_code")),
+        *(offset_of(types, "mm_struct", name) for name in ("start_stack", "end_code", "exec_vm")),
     ]
     offsets.append(_thread_pointer(types, machine))
     if types.named("struct uprobe_task"):

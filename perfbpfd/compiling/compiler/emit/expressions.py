@@ -112,12 +112,17 @@ class Expressions:
 
     def send_user_stack(self, stack: nodes.UserStack, key: str, ticket: str, weight: str) -> str:
         """Send it with an event's ticket, and a profile's weight and key's address. Returns the status's variable."""
+        if stack.kept_as:
+            return self.out.variable(f"SEND_KEPT_STACK({key}, {ticket}, {weight}, {self.word(stack.kept_as).code})")
+        return self.out.variable(f"SEND_USER_STACK({key}, {ticket}, {weight}, {self._how_to_take(stack)})")
+
+    def _how_to_take(self, stack: nodes.UserStack) -> str:
+        """The arguments of the prelude's FILL_RECORD."""
         offsets = f"((struct task_offsets){{{', '.join(map(str, stack.offsets))}}})"
         returned = f"1, {self.word(stack.returned_from).code}" if stack.returned_from else "0, 0"
         positions = ", ".join(map(str, stack.pointers_at))
         is_bystander = self.word(stack.in_interrupt).code if stack.in_interrupt else "0"
-        arguments = (offsets, returned, key, ticket, weight, is_bystander, f"{stack.may_be_interpreted:d}", positions)
-        return self.out.variable(f"SEND_USER_STACK({', '.join(arguments)})")
+        return ", ".join((offsets, returned, is_bystander, f"{stack.may_be_interpreted:d}", positions))
 
     def store_for_tests(self, node: nodes.Node, place: str) -> Result:
         """Like `store`, but a string in memory gets no mark if it is cut: a test goes on where the copy ends."""
@@ -187,6 +192,12 @@ class Expressions:
                 return self._bound[-1]
             case nodes.UserStack():
                 return self._computed("NEW_TICKET")
+            case nodes.KeptStack(stack):
+                return self._computed(f"KEEP_USER_STACK({self._how_to_take(stack)})")
+            case nodes.NamedStack(stack):
+                return self._computed(f"NAME_USER_STACK({self._how_to_take(stack)})")
+            case nodes.SchedulerCount(macro, offsets):
+                return self._computed(f"{macro}({self._task()}, {', '.join(map(str, offsets))})")
             case nodes.FailUnlessZero():
                 return self._fail_unless_zero(node)
             case nodes.Unambiguous(value, is_untyped):

@@ -14,7 +14,7 @@ from perfbpfd.probes.language import native_buckets, updates
 from perfbpfd.probes.language.updates import HALF_WORD_BITS, Update
 
 
-def _read_amount(reader: Expressions, amount: tree.Amount) -> str:
+def read_amount(reader: Expressions, amount: tree.Amount) -> str:
     """Read a measure's value, and leave the program if it cannot be recorded."""
     out = reader.out
     result = reader.word(amount.node)
@@ -32,7 +32,7 @@ def _fill_keys(reader: Expressions, hook: tree.RecordingHook, all_series: Sequen
         (series.slots.key, metric) for series, metric in zip(all_series, hook.metrics, strict=True) if series.slots
     ]
     shared = len(hook.labels)
-    if shared:
+    if shared and keys:
         first_key, _ = keys[0]
         emit_columns(reader, first_key, hook.labels)
         size = first_key.size_before(shared)
@@ -80,6 +80,8 @@ def _update(out: Writer, steps: Sequence[Update], value: str, is_wide: bool, add
                 out.add(f"{add}(series[{word}], (u32){value});")
             case updates.AddValue(word):
                 out.add(f"{add}(series[{word}], {value});")
+            case updates.AddSplit(first_word, states):
+                out.add(*(f"{add}(series[{word}], {state});" for word, state in enumerate(states, first_word)))
             case updates.KeepLatest(count_word, value_word, time_word):
                 out.add(
                     f"ONCE(series[{value_word}]) = {value};",
@@ -116,17 +118,24 @@ def add_to_series(
             out.add(f"KEEP_EXEMPLAR({number}, series + {len(series.feeds)}, bucket, {series.exemplars[1]}, {value});")
 
 
-def emit_metrics(reader: Expressions, hook: tree.RecordingHook, all_series: Sequence[Series]) -> list[str]:
-    """Record the hit, and return each metric's value.
+def read_for_metrics(reader: Expressions, hook: tree.RecordingHook, all_series: Sequence[Series]) -> list[str]:
+    """Fill each metric's key, and return its value.
 
     All that can lose the hit comes before the first update, so it goes to every metric or to none.
     """
-    values = [_read_amount(reader, metric.amount) if metric.amount else "0" for metric in hook.metrics]
-    own_series = all_series[: len(hook.metrics)]
-    _fill_keys(reader, hook, own_series)
-    for number, (metric, series, value) in enumerate(zip(hook.metrics, own_series, values, strict=True)):
+    values = [read_amount(reader, metric.amount) if metric.amount else "0" for metric in hook.metrics]
+    _fill_keys(reader, hook, all_series[: len(hook.metrics)])
+    return values
+
+
+def update_metrics(
+    reader: Expressions, hook: tree.RecordingHook, all_series: Sequence[Series], values: Sequence[str]
+) -> None:
+    """Record the hit, with the values that `read_for_metrics` has given."""
+    if hook.split:
+        reader.out.add(f"SPLIT_LATENCY({', '.join(reader.word(node).code for node in hook.split)});")
+    for number, (metric, series, value) in enumerate(zip(hook.metrics, all_series, values, strict=False)):
         if series.exemplars:
             emit_columns(reader, series.exemplars[0], metric.exemplar)
         is_wide = metric.amount is not None and metric.amount.can_exceed_32_bits
         add_to_series(reader.out, number, series, metric.updates, value, is_wide)
-    return values

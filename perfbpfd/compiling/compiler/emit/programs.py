@@ -1,14 +1,19 @@
-"""The bodies of a probe's programs: its start, the hook that records, its sweeper and its skip detector."""
+"""The bodies of a probe's programs: its hooks, its skip detector, and those that the daemon runs."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.description import Book
 from perfbpfd.compiling.compiler.emit.expressions import Expressions
 from perfbpfd.compiling.compiler.emit.filters import emit_filter, emit_when
-from perfbpfd.compiling.compiler.emit.metrics import emit_metrics
+from perfbpfd.compiling.compiler.emit.items import (
+    emit_item,
+    emit_replacement,
+    emit_stack_id,
+    fill_key,
+    keeper_statement,
+)
+from perfbpfd.compiling.compiler.emit.metrics import read_for_metrics, update_metrics
 from perfbpfd.compiling.compiler.emit.sampled import emit_sampled
 from perfbpfd.compiling.compiler.emit.writer import Writer, declarations, literal
 from perfbpfd.compiling.compiler.layout.frames import Frame
@@ -17,28 +22,23 @@ from perfbpfd.compiling.compiler.layout.records import CallLayout
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel.features import DirectLoads
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.probes.language.nodes import Node
+from perfbpfd.probes.language.nodes import KeptStack
 
 # The machines that never let a load pass an earlier load.
 _KEEP_LOADS_IN_ORDER = ("x86_64",)
 
 
-def _fill_match(reader: Expressions, key: Sequence[Node], calls: CallLayout, leave_if_failed: str) -> None:
-    for node, field in zip(key, calls.match.fields, strict=True):
-        part = reader.store(node, f"F->match.{field}")
-        if part.statuses:
-            reader.out.add(f"{leave_if_failed}({part.fault});")
-
-
-def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout) -> None:
+def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout, of_stack: bool) -> None:
+    """Read what the start saves: either its user stack, or all else."""
     out = reader.out
     for saved, fields in zip(start.saved, calls.saved, strict=True):
+        if isinstance(saved.node, KeptStack) != of_stack:
+            continue
         value = reader.store(saved.node, f"F->call.{fields.value}")
         if fields.fault:
             out.add(f"F->call.{fields.fault} = {value.fault};")
         if fields.address:
             out.add(f"F->call.{fields.address} = {value.code};")
-    reader.store(start.thread, "F->call.thread")
 
 
 def _leave_if_inside(reader: Expressions, nesting: tree.Nesting) -> None:
@@ -90,15 +90,18 @@ class Programs:
         reader = Expressions(out, (), frame.rooms, self._shared.table.node_entries)
         if start.pairs_by_call:
             # Even an entry that is filtered proves that an earlier call with its id is over.
-            _fill_match(reader, start.key, calls, "LOSE_IF_FAILED")
+            fill_key(reader, start.key, calls.match, "LOSE_IF_FAILED")
             out.add("ABANDON_CALL(missed_return);" if start.nesting else "FORGET_CALL(missed_return);")
         if start.nesting:
             _leave_if_inside(reader, start.nesting)
         emit_filter(reader, start.filter, self._shared.table.start_entries)
+        # The stack comes first, so that the verifier carries no other value through the code that takes it.
+        _save_values(reader, start, calls, of_stack=True)
         if not start.pairs_by_call:
             lose = "LOSE_IF_LONG_OR_FAILED" if start.may_have_long_key else "LOSE_IF_FAILED"
-            _fill_match(reader, start.key, calls, lose)
-        _save_values(reader, start, calls)
+            fill_key(reader, start.key, calls.match, lose)
+        _save_values(reader, start, calls, of_stack=False)
+        reader.store(start.thread, "F->call.thread")
         # The clock is read last, so that the latency leaves out as much of this program as it can.
         out.add(f"F->call.since = {_time_of_start(self._probe, start)};")
         if start.pairs_by_call:
@@ -123,15 +126,18 @@ class Programs:
             if hook.uses_latency and not shared.cells:
                 out.hoisted("ended", "now()")
             emit_when(reader, hook.when, shared.table.when_entries)
-            _fill_match(reader, hook.key, shared.calls, "UNMATCHED_IF_FAILED")
+            fill_key(reader, hook.key, shared.calls.match, "UNMATCHED_IF_FAILED")
             take = "TAKE_CALL()" if shared.cells else "TAKE_FROM_MAP()"
-            out.add(f"if (!{take}) LEAVE(unmatched);")
+            # With `outstanding`, that book is for the ends of items.
+            out.add(f"if (!{take}) {'goto out' if hook.items else 'LEAVE(unmatched)'};")
             if hook.uses_latency and shared.cells:
                 out.add("u64 ended = now();")
             if start.nesting:
                 out.add("FORGET_OUTER(&F->call);")
             if hook.uses_latency:
                 out.add("u64 latency = ended - F->call.since;", "CHECK_LATENCY(latency);")
+        if hook.items and shared.items:
+            emit_replacement(reader, hook.items, shared.items, has_start=start is not None)
         emit_filter(reader, hook.filter, shared.table.recording_entries)
         if start and self._layout.has_frame_in_scratch:
             out.add("CHECK_NONE_SINCE_START(crowded, busy);")
@@ -139,10 +145,45 @@ class Programs:
             out.add("CHECK_NONE_SINCE_START(held_off, skipped);")
         if self._probe.skip_check:
             _check_skips(reader, self._probe.skip_check, "ended" if hook.uses_latency else "now()")
-        emit_sampled(reader, hook, shared, emit_metrics(reader, hook, shared.metrics))
+        self._record(reader)
         # An end that finds no room leaves its start pending, to be booked by the next end or by the sweeper.
         if_no_room = Book.UNMATCHED if start else Book.BUSY
         return self._body(out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room)
+
+    def _record(self, reader: Expressions) -> None:
+        """Record a hit that has passed the filter."""
+        hook, shared = self._probe.recording, self._shared
+        is_sampled = f"IS_SAMPLED({hook.sample})"
+        if hook.items and shared.items:
+            is_sampled = reader.out.variable(f"SETTLE({is_sampled})") if hook.sample > 1 else "1"
+            stack_id = emit_stack_id(reader, hook.items, is_sampled)
+            values = read_for_metrics(reader, hook, shared.metrics)
+            emit_item(reader, hook.items, shared.items, stack_id)
+        else:
+            values = read_for_metrics(reader, hook, shared.metrics)
+        update_metrics(reader, hook, shared.metrics, values)
+        emit_sampled(reader, hook, shared, values, is_sampled)
+
+    def release(self, verdict: int) -> str:
+        """The hook that ends an item of `outstanding`."""
+        release, items, frame = self._probe.release, self._shared.items, self._layout.release_frame
+        assert release and items and frame
+        out = Writer()
+        reader = Expressions(out, (), frame.rooms, self._shared.table.node_entries)
+        emit_when(reader, release.when, self._shared.table.when_entries)
+        fill_key(reader, release.key, items.key, "UNMATCHED_IF_FAILED")
+        out.add("if (!END_ITEM(ANY_TIME)) LEAVE(unmatched);")
+        return self._body(out, frame, verdict, counts_hits=False, if_no_room=Book.UNMATCHED)
+
+    def keeper(self) -> str | None:
+        """The program by which the daemon tends the maps of `outstanding`."""
+        items, layout = self._probe.recording.items, self._shared.items
+        if items is None or layout is None:
+            return None
+        lines = declarations(self._shared.arena, *layout.structs)
+        lines += ["struct arena *A = THE_ARENA;", *self._constants(), "u64 word;"]
+        lines.append("struct { struct item_key item_key; } frame, *F = &frame;")
+        return "\n".join((*lines, keeper_statement(items)))
 
     def after_end(self, end: Programs, verdict: int) -> str:
         """The start, in one program with an end at the same hook. Only the start looks at the probe's switch."""
@@ -177,7 +218,9 @@ class Programs:
     def _constants(self) -> list[str]:
         """What the prelude's macros need to know of the probe and the kernel."""
         reorders_loads, cast = self._machine not in _KEEP_LOADS_IN_ORDER, self._direct_loads
+        items = self._shared.items
         return [
+            *([f"enum {{ HAS_GROUPS = {items.has_groups:d} }};"] if items else ()),
             f"enum {{ EXCLUSIVE = {self._probe.exclusive:d}, REORDERS_LOADS = {reorders_loads:d} }};",
             f"enum {{ CAST_FUNCTION = {cast.function}, CAST_STRUCT = {cast.struct} }};",
             f"const u64 LOWEST_IN_KERNEL = {literal(CONVENTIONS[self._machine].lowest_in_kernel)};",
@@ -185,7 +228,8 @@ class Programs:
 
     def _body(self, out: Writer, frame: Frame, verdict: int | None, counts_hits: bool, if_no_room: Book) -> str:
         """Surround a hook's statements with the names that the prelude expects, and with the way out."""
-        lines = [f"__label__ {', '.join(('out', *out.labels))};", *declarations(self._shared.arena, frame.struct)]
+        structs = (self._shared.arena, frame.struct, *(self._shared.items.structs if self._shared.items else ()))
+        lines = [f"__label__ {', '.join(('out', *out.labels))};", *declarations(*structs)]
         lines += ["struct arena *A = THE_ARENA;", *self._constants(), "u64 word;"]
         leave = " if (FAILED((u64)(status) << 4)) LEAVE(untyped)" if self._probe.may_be_untyped else ""
         lines += ["#undef LEAVE_IF_UNTYPED", f"#define LEAVE_IF_UNTYPED(status){leave}"]

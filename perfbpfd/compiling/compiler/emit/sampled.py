@@ -53,14 +53,16 @@ def _send_user_stack(reader: Expressions, hook: tree.RecordingHook, shared: Shar
     return weight
 
 
-def emit_sampled(reader: Expressions, hook: tree.RecordingHook, shared: SharedLayout, values: Sequence[str]) -> None:
-    """Leave unless the hit is sampled, and then take its stacks and send its event. `values` are the metrics'."""
+def emit_sampled(
+    reader: Expressions, hook: tree.RecordingHook, shared: SharedLayout, values: Sequence[str], is_sampled: str
+) -> None:
+    """Leave unless the hit `is_sampled`, and then take its stacks and send its event. `values` are the metrics'."""
     out, profile = reader.out, hook.profile
     weight, number = values[0] if profile and profile.weighs_by_value else "1ULL", len(hook.metrics)
     if hook.sample > 1:
         if profile:
             add_to_series(out, number + 1, shared.metrics[number + 1], profile.updates, weight)
-        out.add(f"if (!IS_SAMPLED({hook.sample})) goto out;")
+        out.add(f"if (!{is_sampled}) goto out;")
     if profile:
         slots, user_key = shared.metrics[number].slots, shared.user_stacks and shared.user_stacks.key
         if key := slots.key if slots else user_key:
@@ -70,7 +72,7 @@ def emit_sampled(reader: Expressions, hook: tree.RecordingHook, shared: SharedLa
     if shared.event:
         out.add("F->event.time = now();")
         emit_columns(reader, shared.event, hook.event)
-    if shared.user_stacks:
+    if (profile and profile.user) or _stack_fields(hook, shared):
         weight = _send_user_stack(reader, hook, shared, weight)
     if profile and profile.user:
         # The stack is sent before it is counted, so that one on its way is never taken for lost.

@@ -9,6 +9,7 @@ from __future__ import annotations
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import description
 from perfbpfd.compiling.compiler.description import SWEPT, Book, Run
+from perfbpfd.compiling.compiler.layout.items import KEYS_PER_RUN, SENT_STACKS, ItemsLayout
 from perfbpfd.compiling.compiler.layout.records import CallLayout, RecordLayout
 from perfbpfd.compiling.compiler.layout.stacks import UserStacks
 from perfbpfd.compiling.compiler.watches import Watches
@@ -87,10 +88,15 @@ class Contents:
     is_sampled: bool = False
     may_have_long_key: bool = False
     may_be_untyped: bool = False
+    items: ItemsLayout | None = None
 
     @property
     def books(self) -> list[Book]:
-        is_needed = {Book.LONG_KEY: self.may_have_long_key, Book.UNTYPED: self.may_be_untyped}
+        is_needed = {
+            Book.LONG_KEY: self.may_have_long_key,
+            Book.UNTYPED: self.may_be_untyped,
+            Book.REPLACED: self.items is not None,
+        }
         return [book for book in Book if is_needed.get(book, True)]
 
 
@@ -175,10 +181,15 @@ def lay_out_arena(contents: Contents) -> Layout:
         arena.add("sweep_cell")
         arena.add("sweep_since")
         arena.add("sweep_key", inner=contents.calls.match)
+    if contents.items:
+        arena.add("are_items_moving")
+        arena.add("given_keys", KEYS_PER_RUN, contents.items.key)
     arena.align()
 
     if contents.names_cgroups:
         arena.add("named_cgroups", _NAMED_CGROUPS)
+    if contents.items and contents.user_stacks:
+        arena.add("sent_stacks", SENT_STACKS)
     if contents.is_sampled:
         arena.add("sample_turn")
         arena.align()

@@ -114,7 +114,7 @@ def _add_clauses(entries: list[list[int]], clauses: Sequence[tree.Clause]) -> tu
 def lay_out_filter(probe: tree.CheckedProbe) -> FilterTable:
     entries: list[list[int]] = []
     start_entries = _add_clauses(entries, probe.start.filter if probe.start else ())
-    when_entries = _add_clauses(entries, probe.recording.when)
+    when_entries = _add_clauses(entries, probe.when)
     recording_entries = _add_clauses(entries, probe.recording.filter)
     if len(entries) < MAX_FILTER_ENTRIES:
         entries.append([DONE])

@@ -20,6 +20,7 @@ from perfbpfd.compiling.compiler.layout.arena import (
 )
 from perfbpfd.compiling.compiler.layout.filter_table import FilterTable, lay_out_filter
 from perfbpfd.compiling.compiler.layout.frames import LARGEST_FRAME_ON_STACK, Frame, lay_out_frame
+from perfbpfd.compiling.compiler.layout.items import ItemsLayout, lay_out_items
 from perfbpfd.compiling.compiler.layout.records import (
     CallLayout,
     RecordLayout,
@@ -78,6 +79,7 @@ class SharedLayout:
     cells: int
     event: RecordLayout | None
     user_stacks: UserStacks | None
+    items: ItemsLayout | None
 
 
 @frozen
@@ -87,6 +89,7 @@ class ProbeLayout:
     shared: SharedLayout
     start_frame: Frame | None
     recording_frame: Frame
+    release_frame: Frame | None
 
     @property
     def has_frame_in_scratch(self) -> bool:
@@ -114,7 +117,7 @@ def _series(hook: tree.RecordingHook, spec: ProbeSpec) -> tuple[Series, ...]:
 
     for number, metric in enumerate(hook.metrics):
         slots = exemplars = None
-        if labels := hook.labels + metric.own_labels:
+        if (labels := hook.labels + metric.own_labels) and not metric.counts_items:
             # Several raw keys may print alike.
             live_keys = spec.max_series * max(label.printer.keys_per_label for label in labels)
             is_gauge = any(isinstance(update, KeepLatest) for update in metric.updates)
@@ -137,7 +140,10 @@ def _user_stacks(probe: tree.CheckedProbe, machine: str, cpus: int) -> UserStack
         return None
     hook = probe.recording
     columns = hook.profile_labels + hook.profile.kernel if hook.profile and hook.profile.user else ()
-    return lay_out_user_stacks(lay_out_key(len(hook.metrics), columns) if columns else None, machine, cpus)
+    key = lay_out_key(len(hook.metrics), columns) if columns else None
+    # The key of an item's stack is its id.
+    key_words = 1 if hook.items else key.struct.words if key else 0
+    return lay_out_user_stacks(key, key_words, machine, cpus)
 
 
 def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Scratch | None:
@@ -166,7 +172,7 @@ def _key_entries(slots: Slots) -> int:
 
 def _pending_entries(spec: ProbeSpec, cpus: int) -> int:
     """The size of the map of starts that wait for their end."""
-    is_keyed_by_cpu = spec.hooks[0].key == (Term("cpu"),)
+    is_keyed_by_cpu = spec.until and spec.hooks[0].key == (Term("cpu"),)
     return min(spec.max_pending, cpus * _ENTRIES_PER_CPU) if is_keyed_by_cpu else spec.max_pending
 
 
@@ -205,6 +211,8 @@ def _maps(
         if nesting := calls.nesting:
             sizes = nesting.nest.size, nesting.outer.size
             maps[MapId.OUTER.value] = bpf.MapSpec("pb_outer", bpf.MAP_HASH, *sizes, entries, flags)
+    if contents.items:
+        maps |= contents.items.maps(spec.max_outstanding, as_needed)
     if spec.event_fields:
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
@@ -238,6 +246,11 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         record_structs.append(user_stacks.key.struct)
     if event:
         record_structs.append(event.struct)
+    items = lay_out_items(recording.items) if recording.items else None
+    release_frame = None
+    if items and probe.release:
+        record_structs += items.structs
+        release_frame = lay_out_frame([items.key], probe.release.when, probe.release.nodes())
     nesting_structs = [calls.nesting.nest, calls.nesting.outer] if calls and calls.nesting else []
     start_frame = lay_out_frame(call_structs + nesting_structs, start.filter, start.nodes()) if start else None
     recording_frame = lay_out_frame(call_structs + record_structs, recording.when + recording.filter, recording.nodes())
@@ -246,7 +259,7 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         cpus=cpus,
         table_words=len(table.words),
         metrics=metrics,
-        scratch=_scratch(probe, filter(None, (start_frame, recording_frame)), cpus),
+        scratch=_scratch(probe, filter(None, (start_frame, recording_frame, release_frame)), cpus),
         calls=calls,
         cells=_cells(start, calls, spec, cpus) if start and calls else 0,
         pairs_by_call=start is not None and start.pairs_by_call,
@@ -254,8 +267,9 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         names_cgroups=probe.names_cgroups,
         user_stacks=user_stacks,
         is_sampled=recording.sample > 1,
-        may_have_long_key=start is not None and start.may_have_long_key,
+        may_have_long_key=any(each.may_have_long_key for each in (start, recording.items) if each),
         may_be_untyped=probe.may_be_untyped,
+        items=items,
     )
     struct = lay_out_arena(contents)
     if struct.size > _LARGEST_ARENA:
@@ -266,5 +280,5 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         )
     description = describe_arena(struct, contents, event)
     maps = _maps(probe, contents, struct.size, spec, bpf.F_NO_PREALLOC if facts.allocates_in_programs else 0)
-    shared = SharedLayout(struct, description, maps, table, metrics, calls, contents.cells, event, user_stacks)
-    return ProbeLayout(shared, start_frame, recording_frame)
+    shared = SharedLayout(struct, description, maps, table, metrics, calls, contents.cells, event, user_stacks, items)
+    return ProbeLayout(shared, start_frame, recording_frame, release_frame)

@@ -89,7 +89,7 @@ def _add_value(struct: Layout, name: str, node: Node) -> str:
     return struct.add(name, None if size is None else size // WORD)
 
 
-def _record(struct: Layout, columns: Sequence[tree.Column]) -> RecordLayout:
+def add_columns(struct: Layout, columns: Sequence[tree.Column]) -> RecordLayout:
     """Append columns to a struct. Where a column lies depends only on those before it."""
     fields, captured = [], []
     for number, column in enumerate(columns):
@@ -115,20 +115,20 @@ def _record(struct: Layout, columns: Sequence[tree.Column]) -> RecordLayout:
 
 
 def lay_out_key(metric_number: int, labels: Sequence[tree.Column]) -> RecordLayout:
-    return _record(Layout(f"key_{metric_number}"), labels)
+    return add_columns(Layout(f"key_{metric_number}"), labels)
 
 
 def lay_out_event(fields: Sequence[tree.Column]) -> RecordLayout:
     struct = Layout(EVENT)
     struct.add("time")
-    return _record(struct, fields)
+    return add_columns(struct, fields)
 
 
 def lay_out_exemplar(metric_number: int, fields: Sequence[tree.Column]) -> RecordLayout:
     struct = Layout(f"latest_{metric_number}")
     struct.add("time")
     struct.add("value")
-    return _record(struct, fields)
+    return add_columns(struct, fields)
 
 
 def _lay_out_nesting() -> NestingLayout:
@@ -140,11 +140,16 @@ def _lay_out_nesting() -> NestingLayout:
     return NestingLayout(nest, outer)
 
 
-def lay_out_call(start: tree.StartHook) -> CallLayout:
-    match = Layout("match")
-    for number, node in enumerate(start.key):
-        _add_value(match, f"part_{number}", node)
+def lay_out_parts(name: str, key: Sequence[Node]) -> Layout:
+    """The key that joins a start to its end."""
+    struct = Layout(name)
+    for number, node in enumerate(key):
+        _add_value(struct, f"part_{number}", node)
+    return struct
 
+
+def lay_out_call(start: tree.StartHook) -> CallLayout:
+    match = lay_out_parts("match", start.key)
     call = Layout("call")
     call.add("since")
     call.add("thread")

@@ -25,14 +25,14 @@ class UserStacks:
     blocks: int
 
 
-def lay_out_user_stacks(key: RecordLayout | None, machine: str, cpus: int) -> UserStacks:
+def lay_out_user_stacks(key: RecordLayout | None, key_words: int, machine: str, cpus: int) -> UserStacks:
     """A block is a lock, room to work in, and then a record as it is sent."""
     block = Layout("stack_block")
     block.add("busy")
     block.add("work", WORK_WORDS)
     block.add("interpreted", record.MOST_INTERPRETED)
     block.add("head", inner=record.head(CONVENTIONS[machine]))
-    block.add("key", key.struct.words if key else 0)
+    block.add("key", key_words)
     block.add("bytes", (record.MOST_BYTES + max(PIECE, WORD * record.MOST_INTERPRETED)) // WORD)
     block.align()
     return UserStacks(key, block, max(_LEAST_BLOCKS, _BLOCKS_PER_CPU * power_of_two(cpus)))

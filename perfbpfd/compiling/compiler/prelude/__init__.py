@@ -11,7 +11,7 @@ from pathlib import Path
 
 from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE
 from perfbpfd.compiling.compiler.description import CELL_IN_WORK, DEFAULT_TIMEOUT, NO_TIMEOUT_NS, MapId, SlotState
-from perfbpfd.compiling.compiler.layout import filter_table
+from perfbpfd.compiling.compiler.layout import filter_table, items
 from perfbpfd.compiling.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiling.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
 from perfbpfd.compiling.compiler.layout.records import STRING_PIECE
@@ -37,6 +37,8 @@ _HEADERS = (
     "calls.h",
     "nesting.h",
     "skips.h",
+    "split.h",
+    "items.h",
     "cgroups.h",
     "pods.h",
     "native_stacks.h",
@@ -82,6 +84,9 @@ def _constants() -> dict[str, int]:
         "MOST_INTERPRETED": record.MOST_INTERPRETED,
         "STACK_PIECE": PIECE,
         "STACK_WORK_WORDS": WORK_WORDS,
+        "HOLDER_IS_GROUP": items.HOLDER_IS_GROUP,
+        "STACK_IS_UNIQUE": items.STACK_IS_UNIQUE,
+        **{f"KEEPER_{each.name}": each.value for each in items.KeeperCommand},
         "RULE_BITS": rule_table.RULE_BITS,
         **{f"RULE_{name}": getattr(rule_table, name) for name in _OF_RULE_TABLE},
     }

@@ -2,7 +2,7 @@
 
 /* The members from `utask` on are 0 in a kernel without uprobes. */
 struct task_offsets {
-    u64 mm, start_stack, end_code, thread_pointer, utask, return_instances, stack, orig_ret_vaddr, next;
+    u64 mm, start_stack, end_code, exec_vm, thread_pointer, utask, return_instances, stack, orig_ret_vaddr, next;
 };
 
 #define LOW_BITS(number, bits) ((number) & ((1ULL << (bits)) - 1))

@@ -46,9 +46,9 @@ enum { TRIES_FOR_A_STACK_BLOCK = 32 };
     } \
 } while (0)
 
-/* `key_at` is the address of the key, or 0. The last arguments are TAKE_STACK's.
- * It gives a negative status if the record found no room. */
-#define SEND_USER_STACK(offsets, returned, of_function, key_at, its_ticket, its_weight, ...) ({ \
+/* Run `steps`, which set `status_`, with a block in `block_` and its head in `head_`.
+ * It gives a negative status if there was no block. */
+#define WITH_STACK_BLOCK(steps) ({ \
     long status_ = -1; \
     u64 first_ = 2 * cpu_number(), try_; \
     _Pragma("nounroll") for (try_ = 0; try_ < TRIES_FOR_A_STACK_BLOCK; try_++) \
@@ -63,20 +63,81 @@ enum { TRIES_FOR_A_STACK_BLOCK = 32 };
         struct stack_head *head_ = &block_->head; \
         head_->time = now(); \
         head_->pid = pid_and_tid() >> 32; \
-        head_->ticket = (its_ticket); \
-        head_->weight = (its_weight); \
-        head_->has_returned = (returned); \
-        head_->function = (of_function); \
-        if (key_at) \
-            read_kernel(block_->key, sizeof(block_->key), (u64)(key_at)); \
-        read_kernel(head_->registers, sizeof(head_->registers), user_registers(typed_task())); \
-        TAKE_STACK(block_, offsets, __VA_ARGS__); \
-        u64 size_ = ONCE(head_->size); \
-        AT_MOST(size_, sizeof(block_->bytes)); \
-        status_ = ring_output(ctx, MAP(STACKS_MAP), THIS_CPU, head_, sizeof(*head_) + sizeof(block_->key) + size_); \
+        head_->ticket = head_->weight = head_->keep_as = head_->kept_as = 0; \
+        steps; \
         RELEASE(block_); \
     } \
     SETTLE(status_); \
 })
 
+/* These three are such steps. `key_at` is the address of the key, or 0. The last arguments are TAKE_STACK's. */
+#define ADDRESS_RECORD(key_at, its_ticket, its_weight) ({ \
+    head_->ticket = (its_ticket); \
+    head_->weight = (its_weight); \
+    if (key_at) \
+        read_kernel(block_->key, sizeof(block_->key), (u64)(key_at)); \
+})
+#define FILL_RECORD(offsets, returned, of_function, ...) ({ \
+    head_->has_returned = (returned); \
+    head_->function = (of_function); \
+    read_kernel(head_->registers, sizeof(head_->registers), user_registers(typed_task())); \
+    TAKE_STACK(block_, offsets, __VA_ARGS__); \
+})
+#define SEND_RECORD() ({ \
+    u64 size_ = ONCE(head_->size); \
+    AT_MOST(size_, sizeof(block_->bytes)); \
+    status_ = ring_output(ctx, MAP(STACKS_MAP), THIS_CPU, head_, sizeof(*head_) + sizeof(block_->key) + size_); \
+})
+
+/* It gives a negative status if the record found no room. The last arguments are FILL_RECORD's. */
+#define SEND_USER_STACK(key_at, its_ticket, its_weight, ...) \
+    WITH_STACK_BLOCK((ADDRESS_RECORD(key_at, its_ticket, its_weight), FILL_RECORD(__VA_ARGS__), SEND_RECORD()))
+
 #define NEW_TICKET ((u64)random_number() << 32 | random_number() | 1)
+
+/* An id for the stack in a block, which is never 0. Equal stacks that the program has walked itself get the same, for as
+ * long as the process maps no other code. Nothing tells whether two copies are of one stack, so each is unique. */
+#define STACK_ID(offsets, ...) ({ \
+    struct stack_work *hashing_ = (void *)block_->work; \
+    hashing_->done = NEW_TICKET | STACK_IS_UNIQUE; \
+    if (!head_->base) { \
+        hashing_->done = 1; \
+    } else if (!head_->stopped_at) { \
+        u64 hash_ = head_->family + PLAIN_AT(PLAIN_AT(task_address() + (offsets).mm) + (offsets).exec_vm); \
+        MIX(hash_, head_->function); \
+        hashing_->done = hash_; \
+        _Pragma("nounroll") for (u64 at_ = 0; at_ <= MOST_WALKED + MOST_INTERPRETED; at_++) { \
+            OPAQUE(at_); \
+            if ((8 * at_ - ONCE(head_->size)) >> 63 == 0) \
+                break; \
+            hash_ = (hashing_->done ^ ONCE(*ELEMENT(block_->bytes, at_, MOST_WALKED + MOST_INTERPRETED + 1))); \
+            hash_ *= RULE_MULTIPLIER; \
+            hashing_->done = hash_ ^ hash_ >> 32; \
+        } \
+        hashing_->done = (hashing_->done | 1) & ~STACK_IS_UNIQUE; \
+    } \
+    hashing_->done; \
+})
+
+/* The id of the running task's stack, or one that has no stack if that could not be taken. */
+#define WITH_STACK_ID(steps, ...) ({ \
+    volatile u64 stack_id_ = SETTLE(NEW_TICKET | STACK_IS_UNIQUE); \
+    WITH_STACK_BLOCK((FILL_RECORD(__VA_ARGS__), stack_id_ = SETTLE(STACK_ID(__VA_ARGS__)), steps)); \
+    stack_id_; \
+})
+
+/* At a start: have the unwinder keep the stack. At its end: have that stack counted, or given to an event. */
+#define KEEP_USER_STACK(...) WITH_STACK_ID((head_->keep_as = stack_id_, SEND_RECORD()), __VA_ARGS__)
+#define SEND_KEPT_STACK(key_at, its_ticket, its_weight, id) WITH_STACK_BLOCK( \
+    (ADDRESS_RECORD(key_at, its_ticket, its_weight), head_->kept_as = (id), head_->size = 0, SEND_RECORD()))
+
+/* Send the stack with its id as the key, unless that has been done since the daemon last cleared A->sent_stacks. */
+#define NAME_USER_STACK(...) WITH_STACK_ID(({ \
+    u64 *sent_ = AT(A->sent_stacks, INDEX_OF_HASH(stack_id_, A->sent_stacks)); \
+    if (ONCE(*sent_) != stack_id_) { \
+        head_->weight = 1; \
+        block_->key[0] = stack_id_; \
+        if (!SEND_RECORD() && !(stack_id_ & STACK_IS_UNIQUE)) \
+            ONCE(*sent_) = stack_id_; \
+    } \
+}), __VA_ARGS__)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from http import HTTPStatus
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import unquote
 
 from tornado.httputil import HTTPHeaders
 
@@ -53,7 +53,5 @@ async def answer_to(request: Request, access: Access, daemon: DaemonConnection) 
     if request.path == "/":
         return await daemon.ask_together(Subject.STATUS_PAGE)
     if request.path.startswith(_PROFILES):
-        given = dict(parse_qsl(request.query, keep_blank_values=True))
-        probe, seconds = unquote(request.path.removeprefix(_PROFILES)), [given["seconds"]] if "seconds" in given else []
-        return await daemon.ask(Subject.PROFILE, probe, given.get("format", "pprof"), *seconds)
+        return await daemon.ask(Subject.PROFILE, unquote(request.path.removeprefix(_PROFILES)), request.query)
     return _refusal(HTTPStatus.NOT_FOUND, "Not found. Metrics are at /metrics")

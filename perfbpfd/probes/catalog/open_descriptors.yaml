@@ -1,0 +1,14 @@
+probes:
+  open_descriptors:
+    help: File descriptors that processes have opened since the probe began and have not closed, by unit and program
+    hot: true
+    # Each new descriptor passes fd_install, but for those of dup2 and dup3. One of these may replace an open one.
+    function: [fd_install, do_dup2]
+    labels: [unit, comm]
+    outstanding:
+      key: [pid, args.fd]
+      until:
+        # close, close_range and io_uring all take a descriptor out of its table here.
+        any:
+          - {function: file_close_fd_locked}
+          - {function: pick_file}

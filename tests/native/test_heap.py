@@ -1,0 +1,91 @@
+"""The bundled probe `heap`, on each allocator. It hooks only the test's own process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from perfbpfd.kernel.syscalls import MACHINE
+from tests.support.daemon import PATIENCE, PERFBPFD, cli, sh
+from tests.support.holder import holding
+from tests.support.profiles import among, parse_folded, weights_by_names
+from tests.support.workloads import SOURCES, build
+
+JEMALLOC = {"LD_PRELOAD": f"/usr/lib/{MACHINE}-linux-gnu/libjemalloc.so.2"}
+# What one round of holder.c keeps, by function: its blocks, and their bytes.
+KEPT = {
+    "by_malloc": (1, 1000),
+    "by_calloc": (1, 600),
+    "by_realloc": (1, 5000),
+    "by_reallocarray": (1, 770),
+    "by_posix_memalign": (2, 700),
+    "by_alignment": (3, 238),
+    "by_mapping": (1, 3 << 20),
+    "by_failure": (1, 40),
+    "by_nothing": (0, 0),
+}
+LEAKY_PYTHON = """
+import sys, time
+kept = []
+def remember():
+    kept.append(bytearray(99_999))
+def parse():
+    return len(bytearray(500_000))
+print(flush=True)
+while True:
+    parse(), remember(), time.sleep(0.01)
+"""
+
+
+def heap_of(process):
+    return f"inventory: false\ninclude: [heap]\nprobes: {{heap: {{only: {{pid: {process.pid}}}}}}}"
+
+
+@pytest.mark.parametrize("allocator", ["glibc", "jemalloc", "musl"])
+def test_the_whole_family_is_counted_once(engine, scrape, tmp_path, allocator):
+    program = build("holder")
+    if allocator == "musl":
+        sh(f"musl-gcc -O1 -o {tmp_path}/holder {SOURCES}/holder.c")
+        program = tmp_path / "holder"
+    with holding(program, env=os.environ | (JEMALLOC if allocator == "jemalloc" else {})) as process:
+        engine.apply(heap_of(process))
+        process.do("heap", 20)
+        metrics, stacks = scrape(), weights_by_names(engine.profile("heap"))
+        assert among(stacks, *KEPT) == {name: 20 * size for name, (_, size) in KEPT.items() if size}
+        assert metrics.value("heap_outstanding_bytes") == sum(stacks.values())
+        assert metrics.value("heap_outstanding") == 20 * sum(blocks for blocks, _ in KEPT.values())
+        assert metrics.value("probe_replaced_total") == 0
+        assert engine.snapshot().probes[0].verdict == "complete"
+
+
+@pytest.mark.parametrize("environment", [{}, JEMALLOC], ids=["libstdc++", "jemalloc"])
+def test_new_and_delete(engine, environment):
+    with holding(build("news"), env=os.environ | environment) as process:
+        engine.apply(heap_of(process))
+        for _ in range(10):
+            process.do("again")
+        assert among(weights_by_names(engine.profile("heap")), "keeps", "deletes") == {"keeps": 12_840}
+
+
+def test_one_command_finds_a_leak_in_python():
+    with subprocess.Popen([sys.executable, "-c", LEAKY_PYTHON], stdout=subprocess.PIPE) as child:
+        try:
+            child.stdout.readline()
+            done = cli("profile", "heap", "--pid", child.pid, "--seconds", 1)
+        finally:
+            child.kill()
+    assert done.returncode == 0, done.stderr
+    stacks = parse_folded(done.stdout)
+    leaked = sum(weight for frames, weight in stacks.items() if "remember (<string>)" in frames)
+    assert leaked >= 100_000 and leaked >= sum(stacks.values()) - 500_001 - 10_000
+
+
+def test_it_is_refused_without_a_scope_and_tells_of_a_process_that_has_ended(tmp_path):
+    (tmp_path / "heap.yaml").write_text("include: [heap]")
+    checked = cli("check", "--offline", "-c", tmp_path / "heap.yaml")
+    assert checked.returncode == 2 and "give it only: {unit: NAME}" in checked.stderr
+    with holding(build("holder")) as process:
+        command = [*PERFBPFD, "profile", "heap", "--pid", str(process.pid), "--", "kill", "-9", str(process.pid)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode == 1 and "the process has ended, and what it held has gone with it" in done.stderr
