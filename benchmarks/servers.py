@@ -32,8 +32,8 @@ WITH_PROBES, BARE = (3, PERIOD), (0.5, 1)
 REDIS_PORT, NGINX_PORT = 6379, 8080
 # A request and its answer take one TCP segment each. A short run of so many requests checks that.
 SEGMENTS_PER_REQUEST, FEW, ENDLESS = 2, 2000, 1_000_000
-# These two hook libraries. All others hook the kernel.
-_OF_LIBRARIES = ("name_lookup_duration", "tls_traffic")
+# These hook libraries. All others hook the kernel.
+_OF_LIBRARIES = ("heap", "name_lookup_duration", "tls_traffic")
 # The words for each setting, its bundled probes, and the most that they should add, in percent.
 SETTINGS = {
     "defaults": ("the defaults", ["default"], 1),

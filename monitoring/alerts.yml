@@ -80,3 +80,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The OOM killer struck on {{ $labels.instance }}; perfbpfd_oom_kills_total names the victim"
+
+      # The kernel's own watchdog for hung tasks waits as long.
+      - alert: PerfbpfdTaskStuck
+        expr: perfbpfd_probe_oldest_pending_seconds{probe="stuck_tasks"} > 120
+        labels: {severity: warning}
+        annotations:
+          summary: "A task on {{ $labels.instance }} is stuck in the kernel; `perfbpfd pending stuck_tasks` shows where"

@@ -169,3 +169,17 @@ tests:
           - exp_labels: {severity: warning, instance: new, probe: oom_kills}
             exp_annotations: {summary: The OOM killer struck on new; perfbpfd_oom_kills_total names the victim}
       - {alertname: PerfbpfdOomKill, eval_time: 31m}
+
+  - name: a task that is stuck alerts while it is, and an old call of another probe does not
+    interval: 1m
+    input_series:
+      - {series: 'perfbpfd_probe_oldest_pending_seconds{instance="a", probe="stuck_tasks"}', values: 0+50x5 0}
+      - {series: 'perfbpfd_probe_oldest_pending_seconds{instance="a", probe="off_cpu"}', values: 900+60x6}
+    alert_rule_test:
+      - {alertname: PerfbpfdTaskStuck, eval_time: 2m}
+      - alertname: PerfbpfdTaskStuck
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, probe: stuck_tasks}
+            exp_annotations: {summary: "A task on a is stuck in the kernel; `perfbpfd pending stuck_tasks` shows where"}
+      - {alertname: PerfbpfdTaskStuck, eval_time: 6m}

@@ -15,7 +15,7 @@ import socket
 import pytest
 
 from perfbpfd.probes.catalog import bundled
-from tests.support.catalog_trials import TRIALS, catalog_daemon, collect_garbage, xfs_file
+from tests.support.catalog_trials import FOR_A_HOST, TRIALS, catalog_daemon, collect_garbage, xfs_file
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.prometheus import MONITORING, Prometheus
 from tests.support.stage import Stage
@@ -52,11 +52,11 @@ def all_events(daemon, probe):
 
 def test_all_attach_without_a_warning(daemon):
     states = daemon.scrape().by("probe_state", "probe", "state")
-    assert {probe for probe, state in states if state == "attached"} >= bundled().keys() - {"xfs_duration"}, daemon.log
+    assert {probe for probe, state in states if state == "attached"} >= set(FOR_A_HOST) - {"xfs_duration"}, daemon.log
     assert not [line for line in daemon.log.splitlines() if "warning" in line and "xfs_duration" not in line]
 
 
-@pytest.mark.parametrize("probe", bundled())
+@pytest.mark.parametrize("probe", FOR_A_HOST)
 def test_it_counts_what_happened(daemon, tried, probe):
     count = tried(probe)
     assert count.shown == count.true, daemon.log

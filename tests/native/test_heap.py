@@ -27,14 +27,18 @@ KEPT = {
 }
 LEAKY_PYTHON = """
 import sys, time
-kept = []
+kept, chain = [], None
 def remember():
     kept.append(bytearray(99_999))
+def remember_small():
+    global chain
+    for _ in range(5000):
+        chain = (chain, 1.5)
 def parse():
     return len(bytearray(500_000))
 print(flush=True)
 while True:
-    parse(), remember(), time.sleep(0.01)
+    parse(), remember(), remember_small(), time.sleep(0.01)
 """
 
 
@@ -68,6 +72,14 @@ def test_new_and_delete(engine, environment):
         assert among(weights_by_names(engine.profile("heap")), "keeps", "deletes") == {"keeps": 12_840}
 
 
+def test_an_allocator_that_is_not_hooked_is_a_gap(engine):
+    with holding(program := build("holder", options=("-static",))) as process:
+        engine.apply(heap_of(process))
+        [probe] = engine.snapshot().probes
+    assert probe.verdict == "1 gap where sites were skipped"
+    assert f"skipped: {program} has its own malloc, which is not hooked" in probe.warnings
+
+
 def test_one_command_finds_a_leak_in_python():
     with subprocess.Popen([sys.executable, "-c", LEAKY_PYTHON], stdout=subprocess.PIPE) as child:
         try:
@@ -77,8 +89,9 @@ def test_one_command_finds_a_leak_in_python():
             child.kill()
     assert done.returncode == 0, done.stderr
     stacks = parse_folded(done.stdout)
-    leaked = sum(weight for frames, weight in stacks.items() if "remember (<string>)" in frames)
-    assert leaked >= 100_000 and leaked >= sum(stacks.values()) - 500_001 - 10_000
+    leaked = among(stacks, "remember (<string>)", "remember_small (<string>)")
+    assert leaked["remember (<string>)"] >= 100_000 and leaked["remember_small (<string>)"] >= 1 << 18
+    assert sum(leaked.values()) >= sum(stacks.values()) - 500_001 - 10_000
 
 
 def test_it_is_refused_without_a_scope_and_tells_of_a_process_that_has_ended(tmp_path):

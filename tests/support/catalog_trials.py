@@ -9,16 +9,21 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import psutil
+
 from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.catalog import bundled
 from tests.support.counts import Between, Count
 from tests.support.daemon import Daemon, sh, wait_for
+from tests.support.holder import holding
 from tests.support.kernel import block_softirqs, device_interrupts
 from tests.support.profiles import among, folded
 from tests.support.stage import OLD_PORT
 from tests.support.workloads import SOURCES, build, paused
 
 TRIALS = {}
+# `heap` is for single processes, and tests/native/test_heap.py has its trials.
+FOR_A_HOST = [name for name in bundled() if name != "heap"]
 PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
 SIDES = ("client", "server")
 FILE_OPERATIONS = {"open": 1, "write": 20, "sync": 30, "read": 40}
@@ -34,10 +39,10 @@ def catalog_daemon(stage, folder):
     stage.file_on("ext4")
     # An emulated processor is too slow to unwind the stacks of the tests themselves.
     probes = {name: {"only": {"unit": "profiled.service"}} for name in PROFILES}
-    config = {"event_log": "stdout", "inventory": False, "include": [*bundled()], "probes": probes}
+    config = {"event_log": "stdout", "inventory": False, "include": FOR_A_HOST, "probes": probes}
     daemon = Daemon(folder, json.dumps(config), wait=False)
     # So many probes take minutes in a guest, so each gets its own share of patience.
-    for news in (*(f'probe "{name}"' for name in bundled()), "ready: "):
+    for news in (*(f'probe "{name}"' for name in FOR_A_HOST), "ready: "):
         daemon.wait_for_log(news)
     return daemon
 
@@ -73,6 +78,52 @@ def fsync_duration(daemon, stage):
     [other_syncs] = stage.vary("syncer", "syncs", 3, stage.file_on("ext4"))
     counts = daemon.scrape().by("fsync_duration_seconds_count", "syscall", unit="syncer.service")
     return Count(counts, {"fsync": 20 + other_syncs, "fdatasync": 13})
+
+
+@trial
+def open_descriptors(daemon, stage):
+    """Each way of opening and closing one, beside /proc. What another process of the unit leaves open goes with it."""
+    with holding(build("holder")) as process, holding(build("holder")) as other:
+        for each in (process, other):
+            (stage.unit("descriptors") / "cgroup.procs").write_text(str(each.pid))
+        before = psutil.Process(process.pid).num_fds()
+        first, second, third, *others = process.do("open", 20)
+        other.do("open", 7)
+        for step in (
+            *(["pipe"], ["dup", first], ["dup2", first, 100], ["dup2", first, second], ["dup2", first, first]),
+            *(["dup2", 999, 101], ["close", third], ["close", third], ["close_range", others[0], others[4]]),
+        ):
+            process.do(*step)
+        other.end()
+        shown = daemon.scrape().by("open_descriptors_outstanding", "comm", unit="descriptors.service")
+        return Count(shown, {"holder": psutil.Process(process.pid).num_fds() - before})
+
+
+@trial
+def stuck_tasks(daemon, stage):
+    """A write to a frozen file system. It shows with its stacks while it waits, and is counted when it has ended."""
+    path = stage.file_on("ext4")
+
+    def stuck():
+        calls = json.loads(daemon.cli("pending", "stuck_tasks", "--json").stdout)["calls"]
+        return [call for call in calls if call["labels"]["unit"] == "frozen.service" and call["age_seconds"] > 1]
+
+    with holding(build("holder")) as process:
+        (stage.unit("frozen") / "cgroup.procs").write_text(str(process.pid))
+        process.do("create", path)
+        sh(f"fsfreeze --freeze {path.parent}")
+        try:
+            process.do("write")
+            [call] = wait_for(stuck, "the write to be pending")
+            oldest = daemon.scrape().value("probe_oldest_pending_seconds", probe="stuck_tasks")
+        finally:
+            sh(f"fsfreeze --unfreeze {path.parent}")
+        metrics = daemon.wait(lambda now: now.value("stuck_tasks_seconds_count", unit="frozen.service"))
+    thread = call["thread"]
+    assert (thread["pid"], thread["state"]) == (process.pid, "uninterruptible") and oldest >= call["age_seconds"]
+    assert {"percpu_rwsem_wait", "vfs_write"} <= set(thread["kernel_stack"]), thread
+    assert thread["user_stack"][thread["user_stack"].index("write_to") + 1] == "writer", thread
+    return Count(metrics.by("stuck_tasks_seconds_count", "comm", unit="frozen.service"), {"holder": 1})
 
 
 @trial

@@ -146,8 +146,10 @@ KEEP void update(long kind)
 static void *updater(void *kind) { return update((long)kind), (void *)seen; }
 static void *giver(void *id) { return give((long)id), (void *)seen; }
 
-KEEP void write_to(const char *path) { seen = write(open(path, O_WRONLY | O_CREAT, 0600), "x", 1); }
-static void *writer(void *path) { return write_to(path), (void *)seen; }
+static long created;
+
+KEEP void write_to(long file) { seen = write(file, "x", 1); }
+static void *writer(void *file) { return write_to((long)file), (void *)seen; }
 
 /* Requests on a socket that idles for a while before each, and takes 20 ms to answer it. */
 static void serve(long requests)
@@ -210,8 +212,10 @@ static void carry_out(const char *command, const char *text, long a, long b, lon
         pthread_mutex_lock(&lock), in_threads(updater, 1, a, 0);
     if (IS("unlock"))
         pthread_mutex_unlock(&lock);
+    if (IS("create"))
+        created = open(text, O_WRONLY | O_CREAT, 0600);
     if (IS("write"))
-        in_threads(writer, 1, (long)strdup(text), 0);
+        in_threads(writer, 1, created, 0);
     if (IS("serve"))
         serve(a);
     if (IS("open"))

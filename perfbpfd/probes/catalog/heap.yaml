@@ -16,6 +16,7 @@ probes:
       - libc:memalign
       - libc:valloc
       - libc:pvalloc if present
+      - libc:mmap
       - libjemalloc:malloc if present
       - libjemalloc:mallocx if present
       - libjemalloc:calloc if present
@@ -25,19 +26,27 @@ probes:
       - libjemalloc:valloc if present
       - libjemalloc:_Zn[wa]m* if present
     never_unwind:
-      [malloc, calloc, realloc, posix_memalign, aligned_alloc, memalign, valloc, pvalloc, mallocx, rallocx]
+      [malloc, calloc, realloc, posix_memalign, aligned_alloc, memalign, valloc, pvalloc, mmap, mallocx, rallocx]
     outermost: true
-    # posix_memalign returns 0 for success, and the others for failure.
-    filter: (retval.as(int) if function == posix_memalign else 0 if retval.as(u64) != 0 else 1) == 0
+    gap_if_present:
+      [program:malloc, program:je_malloc, program:_rjem_malloc, program:runtime.mallocgc, "lib*alloc*:malloc"]
+    # 1. The call has succeeded. Only posix_memalign returns 0 for that.
+    # 2. Python has its small objects in arenas, which it maps by itself: private, anonymous, of 1 MiB or 256 KiB.
+    filter: >-
+      (retval.as(int) if function == posix_memalign else 0 if retval.as(s64) > 0 else 1) == 0,
+
+      function != mmap || arg1.as(u64) == 0x100000 || arg1.as(u64) == 0x40000,
+      function != mmap || arg3.as(int) == 0x22,
+      function != mmap || arg2.as(int) == 3
     labels: [unit]
     outstanding:
       key:
         - pid
         - exit(arg0.as(u64 *)[0]) if function == posix_memalign else retval.as(u64)
       value: >-
-        arg0.as(u64) * arg1.as(u64) if function == calloc else arg2.as(u64) if function == posix_memalign
-        else arg1.as(u64) if function == realloc else arg1.as(u64) if function == rallocx
-        else arg1.as(u64) if function == aligned_alloc else arg1.as(u64) if function == memalign else arg0.as(u64)
+        (arg0 * arg1 if function == calloc else arg2 if function == posix_memalign
+        else arg1 if function == realloc else arg1 if function == rallocx else arg1 if function == mmap
+        else arg1 if function == aligned_alloc else arg1 if function == memalign else arg0).as(u64)
       unit: bytes
       # A realloc that fails leaves its block, but one to a size of 0 may free it and return nothing.
       replaces:
@@ -48,12 +57,13 @@ probes:
       until:
         uprobe:
           - libc:free
+          - libc:munmap
           - libjemalloc:free if present
           - libjemalloc:dallocx if present
           - libjemalloc:sdallocx if present
           - libjemalloc:free_*sized if present
           - libjemalloc:_Zd[la]Pv* if present
-        when: arg0.as(u64) != 0
+        when: arg0.as(u64) != 0, function != munmap || arg1.as(u64) == 0x100000 || arg1.as(u64) == 0x40000
         key: [pid, arg0.as(u64)]
       max_pending: 1048576
     profile: [user]

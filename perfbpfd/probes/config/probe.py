@@ -22,6 +22,7 @@ from perfbpfd.probes.measures import measures
 from perfbpfd.probes.measures.spec import OUTSTANDING
 from perfbpfd.probes.sources.base import MAX_SITES
 
+_IN_FILES = r"[^\s:/]{1,200}:[^\s:]{1,200}"
 # A probe has exactly one of these keys.
 KINDS = (*HOOK_KINDS, "program", "ebpf_exporter")
 OPTIONS = {
@@ -45,6 +46,10 @@ OPTIONS = {
     "hot": Option(shapes.BOOLEAN, "Marks a probe whose hook fires very often"),
     "only": ONLY,
     "needs_only": Option(shapes.BOOLEAN, "Refuse to run without `only`, since each hit costs its process much"),
+    "gap_if_present": Option(
+        shapes.one_or_more(shapes.pattern("program:FUNCTION, or a glob of libraries and a function", _IN_FILES), 64),
+        "With `only`: a process that has one of these functions in a file that is not hooked is a gap",
+    ),
     "outermost": OUTERMOST,
     "never_unwind": Option(
         shapes.one_or_more(shapes.pattern("a function's name", r"[^\s]{1,200}"), MAX_SITES),
@@ -65,6 +70,7 @@ _COPIED_OPTIONS = (
     "needs_only",
     "unsafe_returns",
     "never_unwind",
+    "gap_if_present",
     "multi_links",
 )
 _NOT_FOR_PROGRAMS = ("filter", "labels", "events", "profile", "sample", "max_rate", "outermost", *RECORDING_OPTIONS)

@@ -25,6 +25,7 @@ MAX_PROBES = 512
 DEFAULT_MAX_PENDING = 10240
 DEFAULT_MAX_OUTSTANDING = 1 << 18
 MAX_TOTAL_SITES = 4096
+THE_PROGRAM = "program"
 DEFAULT_LISTEN = ("127.0.0.1", 19435)
 # Each CPU's ring, without `ring_pages`. ebpf_exporter loses no record of a short burst, so its files get more.
 _RING_BYTES, _EXPORTER_RING_BYTES = 256 << 10, 1 << 20
@@ -258,6 +259,8 @@ class ProbeSpec:
     needs_only: bool = False
     # The functions through which nothing unwinds. They get a return probe, which costs less than the safe ways.
     never_unwind: tuple[str, ...] = ()
+    # As FILES:FUNCTION, those that would do the work of its targets unseen. FILES is THE_PROGRAM, or a glob of names.
+    gap_if_present: tuple[str, ...] = ()
     # For a bundled probe, the options that the user's file replaces or removes. None for any other probe.
     overrides: frozenset[str] | None = None
     place: Place = field(default=NOWHERE, compare=False)

@@ -16,6 +16,7 @@ from perfbpfd.host.survey import UNKNOWN, Files
 from perfbpfd.host.task_records import Ended, Forked
 from perfbpfd.running.context import Context
 from perfbpfd.running.engine import scope
+from perfbpfd.running.engine.blind_spots import BlindSpots
 from perfbpfd.running.engine.coverage import Coverage, FileRun
 from perfbpfd.running.engine.deployment import Deployment
 from perfbpfd.running.engine.hooks import HookSet, Refused
@@ -56,6 +57,9 @@ class BinaryHooks:
         self._movers: set[int] = set()
         # By process, why some of its hooks are missing.
         self._refusals: dict[int, list[ProbeError]] = {}
+        # By process, the functions that do the probe's work unseen.
+        self._unseen: dict[int, list[ProbeError]] = {}
+        self._blind_spots = BlindSpots()
         # The processes whose hooks are tied to a thread that may end before their last hits.
         self._may_outlive_hooks: set[int] = set()
         # The processes whose hooks wait for a thread that lasts, each with the time at which that wait ends.
@@ -78,7 +82,7 @@ class BinaryHooks:
     @property
     def refusals(self) -> list[ProbeError]:
         """Why some processes lack hooks."""
-        return [error for errors in self._refusals.values() for error in errors]
+        return [error for errors in (*self._refusals.values(), *self._unseen.values()) for error in errors]
 
     def take_has_attached(self) -> bool:
         """Whether it has hooked a process since the last call."""
@@ -123,10 +127,15 @@ class BinaryHooks:
             for inode in self._per_process
             for pid in found.users.get(inode, set()) - hooked
         ]
-        self._refusals, self._has_read_members = {}, False
+        self._refusals, self._unseen, self._has_read_members = {}, {}, False
+        for pid in processes.members(own_scope) if own_scope and build.plan.spec.gap_if_present else ():
+            self._look_for_blind_spots(pid)
         # The last daemon has counted those that it knew of.
         self.count_moves(files, is_counted=self._is_new and Gap.MOVED in self._deployment.totals.gaps.counts)
         self._is_new = False
+
+    def _look_for_blind_spots(self, pid: int) -> None:
+        self._unseen[pid] = self._blind_spots.of(pid, self._build.plan.spec, self._planned)
 
     def _gaps_of_new_hooks(self, before: Collection[HookName] | None, kept: Collection[HookName] | None) -> int:
         coverage, now = self._coverage, self._hooks.names
@@ -251,6 +260,7 @@ class BinaryHooks:
             self._count(Gap.LATE, self._coverage.process_missed_hits(pid))
         self._coverage.process_left(pid)
         self._refusals.pop(pid, None)
+        self._unseen.pop(pid, None)
         self._starting.pop(pid, None)
         self._leaving.add(pid)
 
@@ -286,6 +296,7 @@ class BinaryHooks:
         self._refusals.pop(pid, None)
         if refusals:
             self._refusals[pid] = refusals
+        self._look_for_blind_spots(pid)
         own = hooks.of_process(pid)
         self._note_threads(pid)
         # The process may have ended in the middle of that.

@@ -346,6 +346,8 @@ class LiveProbe:
         self._publish(view, switch_on)
         self._binaries = self._binaries or BinaryHooks(deployment, switch, self._context, has_waited)
         self._binaries.committed(prepared.build, prepared.files, before, kept)
+        if self._binaries.refusals:
+            self._note_process_hooks()
         if self._has_missed_a_run and Gap.LATE not in deployment.totals.gaps.counts:
             deployment.totals.gaps.count(Gap.LATE)
         self._has_missed_a_run = False

@@ -18,6 +18,9 @@ from perfbpfd.host.processes import Scope, Thread
 from perfbpfd.probes.config.spec import ProbeSpec
 
 _MOST_HOOKS = 4096
+# A process is hooked ahead of time in the files that it may come to run, if that takes no more hooks than this.
+# Each may take a fifth of a second to attach, and a tenth to remove.
+_MOST_HOOKS_AHEAD = 48
 
 
 def most_hooks() -> int:
@@ -95,6 +98,12 @@ def are_on_lasting_thread(groups: Iterable[SiteHooks], pid: int) -> bool:
     return lasting is not None and lasting.is_asleep and threads == {lasting.id}
 
 
+def _has_many_optional_hooks(plan: Plan) -> bool:
+    """Whether it hooks several files, of which a process may well run only one, and has many hooks in all."""
+    own = [point.copy for group in plan.groups for hook in group.hooks if (point := hook.point).copy and point.copy.own]
+    return len(own) > _MOST_HOOKS_AHEAD and len(set(own)) > 1
+
+
 def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
     """The groups of hooks that one process should have now. Raises ProbeError."""
     groups = [(copy, it) for it in plan.groups if (copy := it.hooks[0].point.copy) and _is_per_process(it, plan)]
@@ -104,8 +113,10 @@ def groups_of(plan: Plan, pid: int) -> Iterator[SiteHooks]:
         return
     # An exec by the first thread ends all others, and with them their hooks, before the new program is mapped.
     later = (lasting_thread(pid) or (oldest if oldest.id != pid else next(threads, None))) if any_waits else None
-    mapped = set(inodes.mapped_by(pid).values()) if any_waits or not all(copy.own for copy in copies) else set()
-    may_run = mapped | _inodes_seen_by(oldest, copies) if plan.spec.only else mapped
+    hooks_ahead = plan.spec.only is not None and not _has_many_optional_hooks(plan)
+    needs_mappings = any_waits or not hooks_ahead or not all(copy.own for copy in copies)
+    mapped = set(inodes.mapped_by(pid).values()) if needs_mappings else set()
+    may_run = mapped | _inodes_seen_by(oldest, copies) if hooks_ahead else mapped
     for copy, group in groups:
         thread, files = (later, mapped) if waits_for_start(group) else (oldest, may_run)
         if thread and copy.inode in files:
