@@ -75,4 +75,4 @@ def test_warnings(tmp_path, capsys, options, words):
 
 
 def test_the_bundled_probes_pass_without_a_word(tmp_path, capsys):
-    assert check(tmp_path, capsys, "", include=", ".join(bundled())) == (0, "")
+    assert check(tmp_path, capsys, "heap: {only: {pid: 1}}", include=", ".join(bundled())) == (0, "")

@@ -127,7 +127,9 @@ def test_deep_stacks_are_never_all_unpacked_at_once(name, monkeypatch):
         filled.add([*trunk, Frame(str(number))])
     tracemalloc.start()
     try:
-        response = profile_response(ProfileSource(lambda _: filled.profile()), threading.Event(), "p", name)
+        response = profile_response(
+            ProfileSource(lambda *_: filled.profile()), threading.Event(), "p", f"format={name}"
+        )
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -143,10 +145,10 @@ def test_the_front_inflates_a_body_piece_by_piece():
 
 def test_windows_on_a_large_profile_are_limited_and_give_their_room_back(monkeypatch):
     monkeypatch.setattr(profile_source, "MOST_STACKS_IN_WINDOWS", 1)
-    source = ProfileSource(lambda _: profile_of({((), (Frame("a"),)): 1, ((), (Frame("b"),)): 1}))
+    source = ProfileSource(lambda *_: profile_of({((), (Frame("a"),)): 1, ((), (Frame("b"),)): 1}))
 
     def status(*seconds, name="folded"):
-        return profile_response(source, threading.Event(), "p", name, *seconds).status
+        return profile_response(source, threading.Event(), "p", "&seconds=".join((f"format={name}", *seconds))).status
 
     with contextlib.ExitStack() as others:
         source.begin_window(others.enter_context(source.request("p")))

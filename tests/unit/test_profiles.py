@@ -80,7 +80,7 @@ def test_idle_stacks_make_room_in_a_full_table():
         ("kprobe: f, profile: {stacks: user, max_stacks: 0}", "from 1"),
         ("kprobe: f, sample: 10", "there is neither"),
         ("uprobe: /bin/x:f, profile: kernel", "no kernel stack"),
-        ("kprobe: f, profile: user, latency: {key: [arg0], until: {kprobe: g}}", "another thread"),
+        ("kprobe: f, profile: user, latency: {key: [arg0], until: {kprobe: g, events: [ustack]}}", "not both"),
         ("kprobe: f, labels: [ustack]", "only for events"),
         ("kprobe: f, events: {x: ustack + 1}", "whole field"),
         ("syscall: read, labels: [caller]", "cannot supply caller"),

@@ -4,6 +4,7 @@ import argparse
 import json
 from types import SimpleNamespace
 
+from perfbpfd.base.clock import Clock
 from perfbpfd.base.errors import ProbeState, Reason
 from perfbpfd.outputs.cli import status
 from perfbpfd.outputs.export import family
@@ -12,6 +13,7 @@ from perfbpfd.outputs.export.profile import KERNEL_FILE, LOST, OVERFLOW, TRUNCAT
 from perfbpfd.outputs.export.snapshot import ProbeStatus, Snapshot
 from perfbpfd.outputs.export.summary import summarize
 from perfbpfd.probes.config.load import load_text
+from perfbpfd.reading.readers.names import HostNames
 from perfbpfd.reading.readers.profile import ProfileReading, StackTable
 from tests.support.stack_tables import FilledTable
 
@@ -60,7 +62,8 @@ def test_a_window_on_the_stacks_that_the_kernel_counts():
     series = [("a", "f", "g;h;;"), ("a", "", ";"), ("a", "f", ""), ("b", "f", ""), (family.OVERFLOW,) * 3]
 
     def profile(*counts):
-        return ProfileReading(spec, (SimpleNamespace(series=series, columns=[counts]),), StackTable(), 1.0).profile()
+        reading = ProfileReading(spec, (SimpleNamespace(series=series, columns=[counts]),), StackTable(), 1.0)
+        return reading.profile(HostNames(Clock()))
 
     window = profile(11, 12, 13, 14, 15).since(profile(10, 10, 10, 10, 10))
     in_kernel = tuple(Frame(name, KERNEL_FILE) for name in "hgf")
