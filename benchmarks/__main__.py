@@ -30,6 +30,7 @@ MEASUREMENTS = (
     "stacks",
     "real_stacks",
     "runtimes",
+    "outstanding",
     "scrape",
     "journal",
     "startup",

@@ -151,8 +151,8 @@ class Peer:
 
 
 @contextlib.contextmanager
-def bpftrace(script: str) -> Iterator[Peer]:
-    with contextlib.closing(Peer([*_BPFTRACE, "-f", "json", "-e", _SAY_READY + script], {})) as peer:
+def bpftrace(script: str, *options: str) -> Iterator[Peer]:
+    with contextlib.closing(Peer([*_BPFTRACE, *options, "-f", "json", "-e", _SAY_READY + script], {})) as peer:
         while peer.read()["type"] != "printf":
             pass
         yield peer
