@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import subprocess
@@ -21,7 +22,7 @@ from tests.support.daemon import Daemon, get, sh, wait_for
 
 PAIRS, TRIES, KEPT, FEW, MANY = 100_000, 3, 100, 1000, 1_000_000
 LIBC = f"/usr/lib/{MACHINE}-linux-gnu/libc.so.6"
-REDIS_KEYS, REDIS_VALUE_SIZES = 20_000, (100, 1000, 4000)
+REDIS_KEYS, REDIS_VALUE_SIZES = 20_000, (100, 1000, 8100)
 _BPFTRACE = f"""
 uprobe:{LIBC}:malloc /pid == PID/ {{ @size[tid] = arg0; }}
 uretprobe:{LIBC}:malloc /@size[tid]/ {{ @blocks[retval] = (@size[tid], ustack); $_ = delete(@size, tid); }}
@@ -49,8 +50,8 @@ class _Allocator:
         self._child.communicate()
 
 
-def _heap(folder: Path, pid: int) -> Daemon:
-    return tools.perfbpfd(folder, {"heap": {"only": {"pid": pid}}}, include=["heap"])
+def _heap(folder: Path, pid: int, **options: object) -> Daemon:
+    return tools.perfbpfd(folder, {"heap": {"only": {"pid": pid}, **options}}, include=["heap"])
 
 
 def _microseconds_per_pair(allocator: _Allocator, tool: int | None) -> float:
@@ -145,24 +146,37 @@ def _with_many_blocks(program: Path) -> Iterator[Row]:
     yield Row("kernel memory of the probe with few blocks", "MB", {"perfbpfd": before / 1e6})
 
 
+def _size_class(size: int) -> int:
+    """The size to which jemalloc rounds a request. Above 64 bytes, each doubling has four."""
+    step = 8 if size <= 8 else max(16, 2 ** (size - 1).bit_length() // 8)
+    return math.ceil(max(size, 1) / step) * step
+
+
 def _redis(folder: Path) -> Iterator[Row]:
-    """Its own figure is of the sizes to which jemalloc rounds, so it is a little above what was asked for."""
+    """Redis counts the sizes to which jemalloc rounds, and `heap` those that were asked for."""
     client = f"redis-cli -s {folder}/redis.sock"
     command = ["redis-server", "--port", "0", "--unixsocket", f"{folder}/redis.sock", "--save", ""]
     with contextlib.closing(tools.Peer(command, {}, subprocess.DEVNULL)) as server:
         wait_for(lambda: os.path.exists(f"{folder}/redis.sock"), "Redis to listen")
-        with _heap(folder, server.pid) as daemon:
+        # Redis calls malloc(size), calloc(1, size) and realloc(block, size).
+        with _heap(folder, server.pid, labels={"size": "(arg0 if function == malloc else arg1).as(u64)"}) as daemon:
 
-            def figures() -> tuple[float, float]:
+            def figures() -> list[float]:
                 [own] = re.findall(r"^used_memory:(\d+)", sh(f"{client} info memory"), re.MULTILINE)
-                return daemon.scrape().value("heap_outstanding_bytes") or 0, int(own)
+                metrics = daemon.scrape()
+                blocks = metrics.by("heap_outstanding", "size")
+                rounded = sum(count * _size_class(int(size)) for size, count in blocks.items())
+                return [metrics.value("heap_outstanding_bytes") or 0, rounded, int(own)]
 
+            figures()  # the first INFO allocates its own statistics, after it has answered
             for size in REDIS_VALUE_SIZES:
                 before = figures()
                 sh(f"redis-benchmark -s {folder}/redis.sock -q -c 1 -n {REDIS_KEYS} -r 100000000 -d {size} -t set")
-                ours, own = ((now - earlier) / 1e6 for now, earlier in zip(figures(), before, strict=True))
+                asked, rounded, own = ((now - earlier) / 1e3 for now, earlier in zip(figures(), before, strict=True))
                 what = f"Redis grows by {REDIS_KEYS:,} values of {size:,} bytes"
-                yield Row(what, "MB", {"perfbpfd": ours, "Redis": own}, should_agree=True)
+                yield Row(
+                    what, "kB", {"perfbpfd": asked, "its blocks, rounded": rounded, "Redis": own}, should_agree=True
+                )
 
 
 def measure(folder: Path) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from perfbpfd.reading.stacks import record
 # A stack is copied in pieces that never cross a page. The last may begin just below the most bytes.
 PIECE = 4096
 # Of the prelude's struct stack_work.
-WORK_WORDS = 8
+WORK_WORDS = 9
 # Programs may be preempted while they hold a block.
 _LEAST_BLOCKS, _BLOCKS_PER_CPU = 32, 2
 

@@ -15,7 +15,7 @@ struct task_offsets {
 
 /* The variables of the loops below. They stay in the block, where the verifier does not follow their values. */
 struct stack_work {
-    volatile u64 after, stack_pointer, frame_pointer, link, rules_met, wanted, done, end;
+    volatile u64 after, stack_pointer, frame_pointer, link, rules_met, window, wanted, done, end;
 };
 _Static_assert(sizeof(struct stack_work) == 8 * STACK_WORK_WORDS, "blocks are laid out for another size");
 
@@ -73,13 +73,30 @@ static __always_inline u64 family_of(u64 mm, struct task_offsets at)
     return (start_stack * RULE_MULTIPLIER ^ PLAIN_AT(mm + at.end_code)) * RULE_MULTIPLIER;
 }
 
+/* A walk reads the stack through a window, since a read costs much the same for one word as for many. The window is
+ * aligned, so it lies within one page. Its copy follows the walk's words in the block. */
+enum { WINDOW_BYTES = 512, ROOM_FOR_WALK = 8 * (MOST_WALKED + 1) };
+
+/* The word that is `distance` words below a frame's end, or `otherwise` if the distance is 0. A read that fails gives
+ * 0, for which there is no rule. */
+static __always_inline u64 saved_word(volatile u64 *to, struct stack_work *at, u64 distance, volatile u64 *otherwise)
+{
+    char *copy = (char *)to + ROOM_FOR_WALK;
+    u64 address = at->stack_pointer - 8 * IF_ZERO(distance, 1, distance);
+
+    if ((address & -WINDOW_BYTES) != at->window)
+        read_user(copy, WINDOW_BYTES, at->window = address & -WINDOW_BYTES);
+    OPAQUE(address);
+    return IF_ZERO(distance, *otherwise, ONCE(copy[address & (WINDOW_BYTES - 8)]));
+}
+
 /* Walk up by the rules of stacks/rule_table.py. If that gets to the top, `end` is the size of what it wrote. */
 static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, u64 family)
 {
     volatile u64 *rules = (void *)bpf_pseudo_fd(2, RULES_MAP);
-    u64 word;
 
     to[0] = at->end = at->rules_met = 0;
+    at->window = 1; /* none has this address */
 #pragma nounroll
     for (u64 turn = 1; turn <= MOST_WALKED; turn++) {
         OPAQUE(turn);
@@ -104,11 +121,8 @@ static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, 
             break;
         *own |= (frame - at->stack_pointer) >> 3 << ADDRESS_BITS;
         at->stack_pointer = frame;
-        /* A read that fails gives 0, for which there is no rule. */
-        read_user(&word, 8, frame - 8 * (distances >> RULE_DISTANCE_BITS));
-        at->frame_pointer = IF_ZERO(distances >> RULE_DISTANCE_BITS, at->frame_pointer, word);
-        read_user(&word, 8, at->stack_pointer - 8 * LOW_BITS(distances, RULE_DISTANCE_BITS));
-        at->after = LOW_BITS(IF_ZERO(LOW_BITS(distances, RULE_DISTANCE_BITS), at->link, word), ADDRESS_BITS);
+        at->frame_pointer = saved_word(to, at, distances >> RULE_DISTANCE_BITS, &at->frame_pointer);
+        at->after = LOW_BITS(saved_word(to, at, LOW_BITS(distances, RULE_DISTANCE_BITS), &at->link), ADDRESS_BITS);
         at->link = 0;
     }
 }
@@ -117,4 +131,4 @@ static __always_inline void walk_stack(volatile u64 *to, struct stack_work *at, 
  * a block's bytes that it may work in. That lies between the walk's words and the end. */
 #define DESCRIBED(identity) \
     (((volatile u64 *)bpf_pseudo_fd(2, RULES_MAP))[RULE_DESCRIBED_AT / 8 + ((identity) & (RULE_DESCRIBED_WORDS - 1))])
-enum { ROOM_FOR_WALK = 8 * (MOST_WALKED + 1), ROOM_FOR_INTERPRETERS = MOST_STACK_BYTES - ROOM_FOR_WALK };
+enum { ROOM_FOR_INTERPRETERS = MOST_STACK_BYTES - ROOM_FOR_WALK };

@@ -96,10 +96,10 @@ enum { TRIES_FOR_A_STACK_BLOCK = 32 };
 #define NEW_TICKET ((u64)random_number() << 32 | random_number() | 1)
 
 /* An id for the stack in a block, which is never 0. Equal stacks that the program has walked itself get the same, for as
- * long as the process maps no other code. Nothing tells whether two copies are of one stack, so each is unique. */
-#define STACK_ID(offsets, ...) ({ \
+ * long as the process maps no other code. Nothing tells whether two copies are of one stack, so each gets `unique`. */
+#define STACK_ID(unique, offsets, ...) ({ \
     struct stack_work *hashing_ = (void *)block_->work; \
-    hashing_->done = NEW_TICKET | STACK_IS_UNIQUE; \
+    hashing_->done = (unique); \
     if (!head_->base) { \
         hashing_->done = 1; \
     } else if (!head_->stopped_at) { \
@@ -122,7 +122,7 @@ enum { TRIES_FOR_A_STACK_BLOCK = 32 };
 /* The id of the running task's stack, or one that has no stack if that could not be taken. */
 #define WITH_STACK_ID(steps, ...) ({ \
     volatile u64 stack_id_ = SETTLE(NEW_TICKET | STACK_IS_UNIQUE); \
-    WITH_STACK_BLOCK((FILL_RECORD(__VA_ARGS__), stack_id_ = SETTLE(STACK_ID(__VA_ARGS__)), steps)); \
+    WITH_STACK_BLOCK((FILL_RECORD(__VA_ARGS__), stack_id_ = SETTLE(STACK_ID(stack_id_, __VA_ARGS__)), steps)); \
     stack_id_; \
 })
 
