@@ -37,6 +37,7 @@ from perfbpfd.reading.stacks.messages import (
     NameAddresses,
     Order,
     PackedStack,
+    ReadFiles,
     Renamed,
     Reply,
     Unwind,
@@ -158,6 +159,10 @@ class _Unwinder:
             self._daemon.send(Renamed(new_names))
         if is_batch_due:
             self._send_batch()
+        if isinstance(order, ReadFiles):
+            deadline = time.monotonic() + order.seconds
+            for pid in order.pids:
+                self.spaces.of(pid).read_files(deadline)
         if found.request:
             self._daemon.send(Reply(number, self._names_for(order)))
 

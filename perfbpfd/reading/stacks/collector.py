@@ -25,6 +25,7 @@ from perfbpfd.reading.stacks.messages import (
     NameAddresses,
     OpenChannel,
     OpenRing,
+    ReadFiles,
     Reply,
     Request,
     RingKey,
@@ -173,7 +174,7 @@ class Collector:
         reply = Reply(request.number)
         try:
             match request.order:
-                case Flush() | NameAddresses() | Unwind():
+                case Flush() | NameAddresses() | Unwind() | ReadFiles():
                     found.request = request
                     return
                 case Survey():

@@ -78,7 +78,14 @@ class Unwind(NamedTuple):
     record: bytes
 
 
-Order = OpenChannel | OpenRing | CloseRing | Survey | CloseChannel | Flush | NameAddresses | Unwind
+class ReadFiles(NamedTuple):
+    """Read the code that these processes have mapped, ahead of their first stacks, for at most so many seconds."""
+
+    pids: list[int]
+    seconds: float
+
+
+Order = OpenChannel | OpenRing | CloseRing | Survey | CloseChannel | Flush | NameAddresses | Unwind | ReadFiles
 
 
 class Request(NamedTuple):

@@ -117,6 +117,14 @@ class Space:
             self._code[mapping] = self._files.code(mapping, self.pids)
         return self._code[mapping]
 
+    def read_files(self, deadline: float) -> None:
+        """Read the program, and then its libraries as they were loaded, which is from the highest address down."""
+        files = [each for each in self.mappings if each.inode and not _is_generated(each)]
+        for mapping in (*files[:1], *reversed(files[1:])):
+            if time.monotonic() < deadline:
+                # The first address that is named in a file also pays for the index of its DWARF.
+                self._named_rule_in(self._code_of(mapping), mapping.offset + (mapping.end - mapping.start) // 2)
+
     def _runtime_of(self, mapping: Mapping) -> Runtime | None:
         return self._files.runtimes.get(self._code_of(mapping))
 

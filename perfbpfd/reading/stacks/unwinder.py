@@ -31,6 +31,7 @@ from perfbpfd.reading.stacks.messages import (
     NameAddresses,
     OpenChannel,
     Order,
+    ReadFiles,
     Renamed,
     RingKey,
     Survey,
@@ -49,6 +50,7 @@ _LEAST_SECONDS_BETWEEN_STARTS = 1.0
 _BRIEF_PATIENCE = 3.0
 # And for a stack whose files it may have to read first.
 _PATIENCE_FOR_A_STACK = 20.0
+_SECONDS_TO_READ_AHEAD = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -231,6 +233,10 @@ class Unwinder:
     def flush(self) -> None:
         """Wait until the channels have been given every sample so far."""
         self._ask(Flush())
+
+    def read_files(self, pids: set[int]) -> None:
+        """Have the code of these processes read now, so that their first stacks need not wait for that."""
+        self._ask(ReadFiles(sorted(pids), _SECONDS_TO_READ_AHEAD), _BRIEF_PATIENCE)
 
     def names(self, addresses: list[NameAddress]) -> tuple[str, ...]:
         """The function at each address, or none at all if there is no child to answer."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from perfbpfd.compiling.compiler.description import MapId
 from perfbpfd.compiling.compiler.plan import Plan
 from perfbpfd.host.facts import Facts
+from perfbpfd.host.processes import Scope, members
 from perfbpfd.kernel import cpus
 from perfbpfd.outputs.export.profile import Frame
 from perfbpfd.probes.language.layout import WORD, power_of_two
@@ -43,6 +44,7 @@ class UserStacks(Part):
         self._ring_pages = spec.pages_per_ring
         self._most_bytes = _most_bytes(plan)
         self._max_stacks = spec.profile.max_stacks if spec.profile else 0
+        self._only = spec.only
         # The process whose hits are the probe's only ones, if there is such a one.
         self._pid = int(spec.only.value) if spec.only and spec.only.kind == "pid" else None
 
@@ -74,6 +76,9 @@ class UserStacks(Part):
         self._channel = Channel(self._pid, maps.get(MapId.STACKS), maps.get(MapId.RULES), pages, key_size, add)
         unwinder.open(self._channel)
         self.resources.callback(unwinder.close, self._channel)
+        # Until files are read, each hit sends a copy of its stack. An item whose copy finds no room has none for good.
+        if self._names_stacks_of_items and self._only:
+            unwinder.read_files(members(Scope(self._only.kind, self._only.value)))
 
     def _add(self, counted: Counted, frames: Mapping[int, Frame]) -> None:
         context = self.around.context
