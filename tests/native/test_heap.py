@@ -8,23 +8,11 @@ import pytest
 
 from perfbpfd.kernel.syscalls import MACHINE
 from tests.support.daemon import PATIENCE, PERFBPFD, cli, sh
-from tests.support.holder import holding
+from tests.support.holder import KEPT_BY_HEAP, holding
 from tests.support.profiles import among, parse_folded, weights_by_names
 from tests.support.workloads import SOURCES, build
 
 JEMALLOC = {"LD_PRELOAD": f"/usr/lib/{MACHINE}-linux-gnu/libjemalloc.so.2"}
-# What one round of holder.c keeps, by function: its blocks, and their bytes.
-KEPT = {
-    "by_malloc": (1, 1000),
-    "by_calloc": (1, 600),
-    "by_realloc": (1, 5000),
-    "by_reallocarray": (1, 770),
-    "by_posix_memalign": (2, 700),
-    "by_alignment": (3, 238),
-    "by_mapping": (1, 3 << 20),
-    "by_failure": (1, 40),
-    "by_nothing": (0, 0),
-}
 LEAKY_PYTHON = """
 import sys, time
 kept, chain = [], None
@@ -56,9 +44,9 @@ def test_the_whole_family_is_counted_once(engine, scrape, tmp_path, allocator):
         engine.apply(heap_of(process))
         process.do("heap", 20)
         metrics, stacks = scrape(), weights_by_names(engine.profile("heap"))
-        assert among(stacks, *KEPT) == {name: 20 * size for name, (_, size) in KEPT.items() if size}
+        assert among(stacks, *KEPT_BY_HEAP) == {name: 20 * size for name, (_, size) in KEPT_BY_HEAP.items() if size}
         assert metrics.value("heap_outstanding_bytes") == sum(stacks.values())
-        assert metrics.value("heap_outstanding") == 20 * sum(blocks for blocks, _ in KEPT.values())
+        assert metrics.value("heap_outstanding") == 20 * sum(blocks for blocks, _ in KEPT_BY_HEAP.values())
         assert metrics.value("probe_replaced_total") == 0
         assert engine.snapshot().probes[0].verdict == "complete"
 

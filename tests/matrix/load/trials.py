@@ -24,7 +24,7 @@ from tests.matrix.load.rows import Row
 from tests.support.counts import Verdict
 from tests.support.daemon import Daemon, sh, wait_for
 
-PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
+PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait", "heap")
 # The daemon must not keep a program that times itself from its CPU.
 AT_IDLE_PRIORITY = ("chrt", "--idle", "0")
 _WORST_FIRST = (Verdict.WRONG, Verdict.REFUSED, Verdict.UNCOUNTED, Verdict.BOOKED, Verdict.EXACT)
