@@ -13,12 +13,12 @@ from tests.support.workloads import build
 
 OPENER = """
 import os, select, socket, subprocess
-print(flush=True), input()
+print(os.getpid(), flush=True), input()
 kept = [(open("/dev/null"), socket.socketpair(), select.epoll(), os.pipe(), os.eventfd(0)) for _ in range(20)]
 del kept[::3]
 subprocess.run("true", capture_output=True)
 os.dup2(0, 500), os.dup2(1, 500), os.closerange(20, 40)
-print(flush=True), input()
+print(os.getpid(), flush=True), input()
 """
 
 
@@ -28,8 +28,7 @@ def descriptors(rig):
     child = unit.start("/usr/bin/python3", "-I", "-S", "-c", OPENER, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def count_when_it_waits():
-        child.stdout.readline()
-        return len(os.listdir(f"/proc/{child.pid}/fd"))
+        return len(os.listdir(f"/proc/{int(child.stdout.readline())}/fd"))
 
     before = count_when_it_waits()
     rig.growth()
@@ -39,13 +38,17 @@ def descriptors(rig):
     yield ours.row("open_descriptors", "descriptors", shown, true, "/proc/PID/fd")
 
 
+def _waits_for_thaw(thread):
+    return "percpu_rwsem_wait" in Path(f"/proc/{thread}/stack").read_text()
+
+
 @load("stuck_tasks")
 def frozen_file_system(rig):
     unit, (_, point) = rig.unit("mkdir"), rig.disks.file_system("ext4")
     sh(f"fsfreeze --freeze {point}")
     try:
         started, child = time.monotonic(), unit.start("mkdir", point / "folder")
-        wait_for(lambda: "percpu_rwsem_wait" in Path(f"/proc/{child.pid}/stack").read_text(), "mkdir to block")
+        wait_for(lambda: any(map(_waits_for_thaw, unit.threads())), "mkdir to block")
         blocked = time.monotonic()
         rig.daemon.wait(lambda metrics: metrics.value("probe_oldest_pending_seconds", probe="stuck_tasks") > 5)
         thawing = time.monotonic()
