@@ -14,8 +14,14 @@ from tests.support.workloads import SOURCES, build
 
 JEMALLOC = {"LD_PRELOAD": f"/usr/lib/{MACHINE}-linux-gnu/libjemalloc.so.2"}
 LEAKY_PYTHON = """
-import sys, time
+import mmap, time
 kept, chain = [], None
+def renew():
+    global latest
+    latest = bytearray(2_999_999)
+def resize():
+    with mmap.mmap(-1, 1 << 20, flags=mmap.MAP_PRIVATE) as mapping:
+        mapping.resize(8 << 20)
 def remember():
     kept.append(bytearray(99_999))
 def remember_small():
@@ -26,7 +32,7 @@ def parse():
     return len(bytearray(500_000))
 print(flush=True)
 while True:
-    parse(), remember(), remember_small(), time.sleep(0.01)
+    parse(), renew(), resize(), remember(), remember_small(), time.sleep(0.01)
 """
 
 
@@ -60,12 +66,27 @@ def test_new_and_delete(engine, environment):
         assert among(weights_by_names(engine.profile("heap")), "keeps", "deletes") == {"keeps": 12_840}
 
 
-def test_an_allocator_that_is_not_hooked_is_a_gap(engine):
-    with holding(program := build("holder", options=("-static",))) as process:
+def test_a_signal_handler_may_map_memory_on_a_stack_of_its_own(engine):
+    with holding(build("holder")) as process:
+        engine.apply(heap_of(process))
+        process.do("signals")
+        assert engine.snapshot().value("perfbpfd_heap_outstanding_bytes") < 5000
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["-static"], "has its own malloc, which is not hooked"),
+        (["-static", "-s"], "is linked statically, and is not hooked"),
+    ],
+    ids=["static", "stripped"],
+)
+def test_an_allocator_that_is_not_hooked_is_a_gap(engine, options, cause):
+    with holding(program := build("holder", options=tuple(options))) as process:
         engine.apply(heap_of(process))
         [probe] = engine.snapshot().probes
     assert probe.verdict == "1 gap where sites were skipped"
-    assert f"skipped: {program} has its own malloc, which is not hooked" in probe.warnings
+    assert f"skipped: {program} {cause}" in probe.warnings
 
 
 def test_one_command_finds_a_leak_in_python():
@@ -79,7 +100,10 @@ def test_one_command_finds_a_leak_in_python():
     stacks = parse_folded(done.stdout)
     leaked = among(stacks, "remember (<string>)", "remember_small (<string>)")
     assert leaked["remember (<string>)"] >= 100_000 and leaked["remember_small (<string>)"] >= 1 << 18
-    assert sum(leaked.values()) >= sum(stacks.values()) - 500_001 - 10_000
+    # For a moment it has both the old buffer and the new, or is in the middle of other work.
+    [renewed] = among(stacks, "renew (<string>)").values()
+    assert renewed // 3_000_000 in (1, 2)
+    assert sum(stacks.values()) - sum(leaked.values()) - renewed <= (1 << 20) + 10_000
 
 
 def test_it_is_refused_without_a_scope_and_tells_of_a_process_that_has_ended(tmp_path):

@@ -63,7 +63,7 @@ def test_a_thread_that_waits_for_a_lock_shows_with_its_stacks(start, process):
     least = time.monotonic() - after_start + call["age_seconds"] - 1
     assert least <= daemon.scrape().value("probe_oldest_pending_seconds", probe="updates") <= time.monotonic() - before
     text = daemon.cli("pending", "updates").stdout
-    assert f'kind="seventh" comm="holder"  thread {tid} of holder ({process.pid}), sleeping\n  kernel  ' in text
+    assert f'kind="seventh" comm="holder"  thread {tid} (holder) of process {process.pid}, sleeping\n  kernel  ' in text
     assert psutil.Process(tid).num_ctx_switches() == switches
     assert listed(daemon, "others") == []
     assert "is timing no calls" in daemon.cli("pending", "counted").stderr

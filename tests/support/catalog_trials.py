@@ -92,6 +92,7 @@ def open_descriptors(daemon, stage):
         for step in (
             *(["pipe"], ["dup", first], ["dup2", first, 100], ["dup2", first, second], ["dup2", first, first]),
             *(["dup2", 999, 101], ["close", third], ["close", third], ["close_range", others[0], others[4]]),
+            ["own_table", first],
         ):
             process.do(*step)
         other.end()

@@ -5,18 +5,23 @@
 #include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
+#ifndef sigev_notify_thread_id
+#define sigev_notify_thread_id _sigev_un._tid
+#endif
 #define KEEP __attribute__((noipa))
-enum { THREADS = 4 };
+enum { THREADS = 4, SIGNAL_STACK_BYTES = 1 << 16 };
 
 static volatile long seen;
 static void *volatile block;
@@ -180,6 +185,35 @@ static void in_threads(void *(*run)(void *), long count, long argument, int wait
         pthread_join(threads[each], 0);
 }
 
+/* Allocates until a signal's handler, which maps memory on a stack above the thread's own, has run often. */
+static volatile int signals;
+static void maps_memory(int number)
+{
+    munmap(mmap(0, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 4096);
+    signals++;
+}
+static void *interrupted(void *stack)
+{
+    struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGALRM};
+    timer_t timer;
+
+    event.sigev_notify_thread_id = gettid();
+    sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = SIGNAL_STACK_BYTES}, 0);
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = maps_memory, .sa_flags = SA_ONSTACK}, 0);
+    timer_create(CLOCK_MONOTONIC, &event, &timer);
+    timer_settime(timer, 0, &(struct itimerspec){{0, 1000000}, {0, 1000000}}, 0);
+    while (signals < 1000)
+        free(block = malloc(5000));
+    return timer_delete(timer), (void *)0;
+}
+
+/* Opens descriptors in a table of its own, and closes one there that the process keeps. */
+static void *in_own_table(void *descriptor)
+{
+    seen = unshare(CLONE_FILES) + pipe((int[2]){0}) + close((long)descriptor);
+    return 0;
+}
+
 static void *execs(void *unused) { return puts(""), fflush(stdout), execv(arguments[0], arguments), (void *)0; }
 
 static void carry_out(const char *command, const char *text, long a, long b, long c)
@@ -206,6 +240,10 @@ static void carry_out(const char *command, const char *text, long a, long b, lon
             by_malloc(), by_calloc(), by_realloc(), by_reallocarray(), by_posix_memalign(), by_alignment();
             by_mapping(), by_failure(), by_nothing();
         }
+    if (IS("signals"))
+        in_threads(interrupted, 1, (long)__builtin_alloca(SIGNAL_STACK_BYTES), 1);
+    if (IS("own_table"))
+        in_threads(in_own_table, 1, a, 1);
     if (IS("spins") || IS("sleeps") || IS("shares") || IS("mixes"))
         timed(IS("spins") ? spins : IS("sleeps") ? sleeps : IS("shares") ? shares : mixes, IS("shares"));
     if (IS("lock"))

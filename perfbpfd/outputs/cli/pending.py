@@ -34,7 +34,8 @@ def _thread_in_words(call: dict[str, Any]) -> str:
     whose = f"{'' if call['is_in_thread'] else 'begun by '}thread {call['tid']}"
     if thread is None:
         return f"{whose}, which has ended"
-    return f"{whose} of {thread['comm']} ({thread['pid']}), {'' if call['is_in_thread'] else 'now '}{thread['state']}"
+    state = thread["state"] if call["is_in_thread"] else f"now {thread['state']}"
+    return f"{whose} ({thread['comm']}) of process {thread['pid']}, {state}"
 
 
 def _print_call(call: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import math
 import os
 import shutil
@@ -113,10 +114,11 @@ def _wait(seconds: float | None, command: Command | None) -> None:
                 time.sleep(min(left, _PROGRESS_EVERY))
 
 
-def _record(look: Look, seconds: float | None, command: Command | None) -> Profile:
-    before = look()
-    _wait(seconds, command)
-    return look().since(before)
+def _record(look: Look, arguments: argparse.Namespace, command: Command | None, is_outstanding: bool) -> Profile:
+    """All that is outstanding in a new probe began in its time. A difference would hide what was replaced since."""
+    before = None if is_outstanding else look()
+    _wait(arguments.seconds, command)
+    return look() if before is None else look().since(before)
 
 
 def _follows_command(arguments: argparse.Namespace) -> bool:
@@ -146,7 +148,8 @@ def _of_temporary_probe(arguments: argparse.Namespace, cleanup: contextlib.ExitS
     spec, command = config.probes[0], _held_command(arguments, cgroup, cleanup)
     with temporary_probes(config, arguments.cache_dir, warns=True) as engine:
         try:
-            profile = _record(lambda: engine.profile(spec.name, arguments.older), arguments.seconds, command)
+            look = functools.partial(engine.profile, spec.name, arguments.older)
+            profile = _record(look, arguments, command, is_outstanding=spec.outstanding is not None)
         except NoProfile as error:
             raise HostError(str(error)) from None
         [probe] = engine.snapshot().probes

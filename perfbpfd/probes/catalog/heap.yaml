@@ -25,8 +25,10 @@ probes:
       - libjemalloc:memalign if present
       - libjemalloc:valloc if present
       - libjemalloc:_Zn[wa]m* if present
-    never_unwind:
-      [malloc, calloc, realloc, posix_memalign, aligned_alloc, memalign, valloc, pvalloc, mmap, mallocx, rallocx]
+    # Not mmap, which some signal handlers call: a return probe on their own stack can make the kernel kill the program.
+    never_unwind: [malloc, calloc, realloc, posix_memalign, aligned_alloc, memalign, valloc, pvalloc, mallocx, rallocx]
+    # musl's mmap has no return instruction of its own for a breakpoint.
+    unsafe_returns: [mmap]
     outermost: true
     gap_if_present:
       [program:malloc, program:je_malloc, program:_rjem_malloc, program:runtime.mallocgc, "lib*alloc*:malloc"]
@@ -58,12 +60,13 @@ probes:
         uprobe:
           - libc:free
           - libc:munmap
+          - libc:mremap
           - libjemalloc:free if present
           - libjemalloc:dallocx if present
           - libjemalloc:sdallocx if present
           - libjemalloc:free_*sized if present
           - libjemalloc:_Zd[la]Pv* if present
-        when: arg0.as(u64) != 0, function != munmap || arg1.as(u64) == 0x100000 || arg1.as(u64) == 0x40000
+        when: arg0.as(u64) != 0
         key: [pid, arg0.as(u64)]
       max_pending: 1048576
     profile: [user]

@@ -22,6 +22,7 @@ from perfbpfd.probes.measures import measures
 from perfbpfd.probes.measures.spec import OUTSTANDING
 from perfbpfd.probes.sources.base import MAX_SITES
 
+_FUNCTION = shapes.pattern("a function's name", r"[^\s]{1,200}")
 _IN_FILES = r"[^\s:/]{1,200}:[^\s:]{1,200}"
 # A probe has exactly one of these keys.
 KINDS = (*HOOK_KINDS, "program", "ebpf_exporter")
@@ -52,10 +53,13 @@ OPTIONS = {
     ),
     "outermost": OUTERMOST,
     "never_unwind": Option(
-        shapes.one_or_more(shapes.pattern("a function's name", r"[^\s]{1,200}"), MAX_SITES),
+        shapes.one_or_more(_FUNCTION, MAX_SITES),
         "Functions that no exception passes through; they get the kernel's return probe",
     ),
-    "unsafe_returns": Option(shapes.BOOLEAN, "Use a return probe even where an exception would kill the program"),
+    "unsafe_returns": Option(
+        shapes.either(shapes.BOOLEAN, shapes.list_of(_FUNCTION, MAX_SITES)),
+        "Use a return probe even where an exception would kill the program; a list allows it for those functions",
+    ),
     "multi_links": Option(shapes.BOOLEAN, "false gives each site of a wide glob a perf event of its own"),
 }
 # These go unchanged into the ProbeSpec's fields of the same names.

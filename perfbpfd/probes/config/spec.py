@@ -246,7 +246,8 @@ class ProbeSpec:
     hot: bool = False
     only: Only | None = None
     outermost: Outermost | None = None
-    unsafe_returns: bool = False
+    # For all its functions, or for those that are named.
+    unsafe_returns: bool | tuple[str, ...] = False
     multi_links: bool = True
     profile: ProfileSpec | None = None
     sample: int = 1

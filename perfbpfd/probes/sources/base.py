@@ -223,7 +223,7 @@ class Wanted:
 
     returns: Returns = Returns.UNHOOKED
     terms: frozenset[str] = frozenset()
-    unsafe_returns: bool = False
+    unsafe_returns: bool | tuple[str, ...] = False
     may_use_multi_links: bool = False
     # The functions that get a return probe in any case.
     never_unwind: tuple[str, ...] = ()

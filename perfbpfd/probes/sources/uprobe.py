@@ -124,8 +124,12 @@ class Uprobe(FileSource):
             return Matches(absent=[pattern], may_come=True)
         registers = CONVENTIONS[facts.machine]
         reads_arguments = wanted.reads_registers or any(term.startswith("arg") for term in wanted.terms)
-        never_unwinds = pattern in wanted.never_unwind and not facts.return_probes_trip_seccomp
-        needs = Needs(wanted.returns, reads_arguments, "retval" in wanted.terms, wanted.unsafe_returns, never_unwinds)
+
+        def is_among(functions: tuple[str, ...]) -> bool:
+            return pattern in functions and not facts.return_probes_trip_seccomp
+
+        unsafe = wanted.unsafe_returns if isinstance(wanted.unsafe_returns, bool) else is_among(wanted.unsafe_returns)
+        needs = Needs(wanted.returns, reads_arguments, "retval" in wanted.terms, unsafe, is_among(wanted.never_unwind))
 
         def find(copy: Copy, binary: Binary) -> Matches:
             if condition and not binary.has_function(condition[2] or pattern):

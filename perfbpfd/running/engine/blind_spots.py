@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import itertools
 import os
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from perfbpfd.base.errors import ProbeError, Reason
 from perfbpfd.host import binaries, inodes, maps
@@ -18,13 +20,21 @@ from perfbpfd.reading.readers.base import remember
 _MOST_ANSWERS = 1024
 
 
-def _unhooked_files(pid: int, hooked: Collection[str]) -> Iterator[tuple[str, str, bool]]:
-    """Each file whose code a process runs: its path, a way to open it, and whether it is the program itself."""
+class _MappedFile(NamedTuple):
+    """A file whose code a process runs. `way` is a path by which it can be opened."""
+
+    path: str
+    way: str
+    inode: str
+    is_program: bool
+
+
+def _mapped_files(pid: int) -> Iterator[_MappedFile]:
     program, by_start = link_target(f"/proc/{pid}/exe"), inodes.mapped_by(pid)
     for mapping in maps.parse(b"\n".join(maps.code_lines(pid))):
-        if mapping.start in by_start and by_start[mapping.start] not in hooked:
+        if mapping.start in by_start:
             path = os.fsdecode(mapping.path)
-            yield path, mapping.link_in(pid), path == program
+            yield _MappedFile(path, mapping.link_in(pid), by_start[mapping.start], path == program)
 
 
 class BlindSpots:
@@ -45,17 +55,24 @@ class BlindSpots:
         """What the probe misses in one process. `hooked` are the inodes that it has hooks for."""
         if not spec.gap_if_present:
             return []
-        found, facts = [], Facts()
+        found, facts, mapped = [], Facts(), list(_mapped_files(pid))
+        is_static = all(file.is_program for file in mapped)
+        unhooked = (file for file in mapped if file.inode not in hooked)
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(facts.close_binaries)
-            for path, way, is_program in _unhooked_files(pid, hooked):
-                for files, function in (each.split(":") for each in spec.gap_if_present):
-                    is_meant = is_program if files == THE_PROGRAM else fnmatch.fnmatch(os.path.basename(path), files)
-                    try:
-                        if is_meant and self._has_function(way, function, facts):
-                            found.append(
-                                ProbeError(Reason.BINARY, f"{path} has its own {function}, which is not hooked")
-                            )
-                    except ProbeError as error:
-                        found.append(error)
+            for file, wanted in itertools.product(unhooked, spec.gap_if_present):
+                files, function = wanted.split(":")
+                if not (
+                    file.is_program if files == THE_PROGRAM else fnmatch.fnmatch(os.path.basename(file.path), files)
+                ):
+                    continue
+                try:
+                    if self._has_function(file.way, function, facts):
+                        message = f"{file.path} has its own {function}, which is not hooked"
+                        found.append(ProbeError(Reason.BINARY, message))
+                except ProbeError as error:
+                    found.append(error)
+        # Without symbols nothing tells which functions it has, but it can have them from nowhere else.
+        if is_static and not found and mapped and mapped[0].inode not in hooked:
+            return [ProbeError(Reason.BINARY, f"{mapped[0].path} is linked statically, and is not hooked")]
         return found

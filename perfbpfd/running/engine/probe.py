@@ -364,7 +364,8 @@ class LiveProbe:
         causes = list(dict.fromkeys(error.message for error in skipped))
         warnings = [*plan.warnings, *(f"skipped: {cause}" for cause in causes[:_MOST_SKIPS_SHOWN])]
         if not hooks and plan.spec.only and scope.follows_processes(plan):
-            warnings.append(f"no process is in its scope now ({plan.spec.only})")
+            lack = "in its scope runs one of its files" if scope.processes_now(plan) else "is in its scope"
+            warnings.append(f"no process {lack} now ({plan.spec.only})")
         return (*warnings, *filter(None, [self._store_warning]))
 
     def _publish(self, view: ProbeView, first: Callable[[], None] = lambda: None) -> None:

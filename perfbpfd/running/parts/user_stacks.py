@@ -24,6 +24,8 @@ from perfbpfd.running.parts.base import Cost, Part, bytes_of_rings
 
 # A burst of hits on one CPU can fill a megabyte in a few milliseconds. So a small host gets larger rings.
 _BYTES_FOR_ALL_CPUS, _LEAST_BYTES, _MOST_BYTES = 16 << 20, 512 << 10, 8 << 20
+# An item whose stack finds no room has none for as long as it lasts, so theirs are so many times larger.
+_TIMES_FOR_ITEMS = 4
 
 
 def _most_bytes(plan: Plan) -> int:
@@ -51,6 +53,7 @@ class UserStacks(Part):
     def _least_pages(self, cpu_count: int) -> int:
         """The pages of each CPU's ring, unless `ring_pages` asks for more."""
         share = min(_BYTES_FOR_ALL_CPUS // power_of_two(cpu_count), self._most_bytes)
+        share *= _TIMES_FOR_ITEMS if self._names_stacks_of_items else 1
         return max(share, _LEAST_BYTES) // mmap.PAGESIZE
 
     def _pages(self, cpu_count: int) -> int:
@@ -76,7 +79,7 @@ class UserStacks(Part):
         self._channel = Channel(self._pid, maps.get(MapId.STACKS), maps.get(MapId.RULES), pages, key_size, add)
         unwinder.open(self._channel)
         self.resources.callback(unwinder.close, self._channel)
-        # Until files are read, each hit sends a copy of its stack. An item whose copy finds no room has none for good.
+        # Until files are read, each hit sends a copy of its stack, and those soon fill a ring.
         if self._names_stacks_of_items and self._only:
             unwinder.read_files(members(Scope(self._only.kind, self._only.value)))
 
