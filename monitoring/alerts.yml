@@ -83,7 +83,8 @@ groups:
 
       # The kernel's own watchdog for hung tasks waits as long.
       - alert: PerfbpfdTaskStuck
-        expr: perfbpfd_probe_oldest_pending_seconds{probe="stuck_tasks"} > 120
+        expr: perfbpfd_probe_oldest_pending_seconds{probe="stuck_tasks"} > 10
+        for: 110s
         labels: {severity: warning}
         annotations:
           summary: "A task on {{ $labels.instance }} is stuck in the kernel; `perfbpfd pending stuck_tasks` shows where"

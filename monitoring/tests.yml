@@ -173,7 +173,7 @@ tests:
   - name: a task that is stuck alerts while it is, and an old call of another probe does not
     interval: 1m
     input_series:
-      - {series: 'perfbpfd_probe_oldest_pending_seconds{instance="a", probe="stuck_tasks"}', values: 0+50x5 0}
+      - {series: 'perfbpfd_probe_oldest_pending_seconds{instance="a", probe="stuck_tasks"}', values: 0 20+60x4 0}
       - {series: 'perfbpfd_probe_oldest_pending_seconds{instance="a", probe="off_cpu"}', values: 900+60x6}
     alert_rule_test:
       - {alertname: PerfbpfdTaskStuck, eval_time: 2m}

@@ -17,6 +17,7 @@ import pytest
 from perfbpfd.probes.catalog import bundled
 from tests.support.catalog_trials import FOR_A_HOST, TRIALS, catalog_daemon, collect_garbage, xfs_file
 from tests.support.daemon import Daemon, sh, wait_for
+from tests.support.holder import holding
 from tests.support.prometheus import MONITORING, Prometheus
 from tests.support.stage import Stage
 from tests.support.workloads import build, run
@@ -131,6 +132,13 @@ TROUBLED = """
       lossy: {syscall: close, filter: comm == "catalog", sum: arg0.as(s32)}
       suspended: {syscall: close, filter: comm == "catalog", max_rate: 1}
       crowded: {syscall: close, filter: comm == "catalog", labels: [pid], max_series: 1, events: [pid], ring_pages: 1}
+      # These two stand in for the bundled probes of their names, with a call that hangs and blocks that stay.
+      stuck_tasks: {syscall: read, filter: comm == "holder", latency: {}}
+      heap:
+        syscall: write
+        filter: comm == "holder"
+        labels: [unit]
+        outstanding: {value: args.count, unit: bytes, until: {syscall: fsync}}
       # Reading a stack calls this function. So the first of these two sets off the second, which runs into itself.
       stacked: {kprobe: kernel_clone, events: [stack]}
       skipped: {fentry: get_callchain_entry, events: [stack]}
@@ -178,6 +186,7 @@ def fleet(daemon, stage, tmp_path_factory):
         prometheus = stack.enter_context(Prometheus(folder("prometheus"), interval="10s").scraping(*ports))
         troubled.wait_for_log("ready: ")
 
+        stack.enter_context(holding(build("holder")))
         # A rate needs a sample from before the rise, so each series is born in a first round.
         trigger_all_but_oom(stage)
         prometheus.wait_until_ready()

@@ -526,6 +526,8 @@ class NamedStack(Word):
     """The id of a user stack, which equal stacks share. The daemon is told the frames of each id."""
 
     stack: UserStack
+    # Whether the unwinder keeps it too, so that an event can have it without a second walk.
+    is_kept: bool
 
 
 @frozen

@@ -111,11 +111,10 @@ class _Unwinder:
                 continue
             if words[KEEP_AS]:
                 self._keep(words[KEEP_AS], stack)
-                continue
             if words[TICKET]:
                 self._tickets[words[TICKET]] = stack
-                if not words[WEIGHT]:
-                    continue
+            if (words[KEEP_AS] or words[TICKET]) and not words[WEIGHT]:
+                continue
             key = layout.channel, words[_KEY:stack_at].tobytes()
             if key not in counted:
                 counted[key] = Counted(*key, when, {})

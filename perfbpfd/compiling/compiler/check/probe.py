@@ -156,7 +156,7 @@ def _items(spec: ProbeSpec, scope: Scope, labels: tuple[tree.Column, ...]) -> tr
         labels + _columns(scope, metric.labels, scope.context.label_size),
         check_owner(spec, scope),
         kernel_columns(scope, at_start=False) if profile and profile.has_kernel else (),
-        nodes.NamedStack(scope.user_stack()) if profile and profile.has_user else None,
+        nodes.NamedStack(scope.user_stack(), is_kept=bool(spec.events)) if profile and profile.has_user else None,
     )
 
 

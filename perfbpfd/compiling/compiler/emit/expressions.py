@@ -194,8 +194,8 @@ class Expressions:
                 return self._computed("NEW_TICKET")
             case nodes.KeptStack(stack):
                 return self._computed(f"KEEP_USER_STACK({self._how_to_take(stack)})")
-            case nodes.NamedStack(stack):
-                return self._computed(f"NAME_USER_STACK({self._how_to_take(stack)})")
+            case nodes.NamedStack(stack, is_kept):
+                return self._computed(f"NAME_USER_STACK({is_kept:d}, {self._how_to_take(stack)})")
             case nodes.SchedulerCount(macro, offsets):
                 return self._computed(f"{macro}({self._task()}, {', '.join(map(str, offsets))})")
             case nodes.FailUnlessZero():

@@ -47,7 +47,10 @@ def _send_user_stack(reader: Expressions, hook: tree.RecordingHook, shared: Shar
         out.add("SETTLE_WORDS(&F->event, sizeof(F->event));")
     weight = out.variable(f"SETTLE({weight})") if of_profile else "0"
     key = f"&F->{shared.user_stacks.key.struct.name}" if shared.user_stacks.key else "0"
-    status = reader.send_user_stack(stack, key, ticket, weight)
+    if hook.items and hook.items.user_stack:
+        status = out.variable(f"SEND_KEPT_STACK(0, {ticket}, 0, F->group.stack)")
+    else:
+        status = reader.send_user_stack(stack, key, ticket, weight)
     for fields in in_event:
         out.add(f"F->event.{FAULTS} |= FAULT_BIT({status}, {fields.fault_bit});")
     return weight

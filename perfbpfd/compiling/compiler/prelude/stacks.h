@@ -132,10 +132,11 @@ enum { TRIES_FOR_A_STACK_BLOCK = 32 };
     (ADDRESS_RECORD(key_at, its_ticket, its_weight), head_->kept_as = (id), head_->size = 0, SEND_RECORD()))
 
 /* Send the stack with its id as the key, unless that has been done since the daemon last cleared A->sent_stacks. */
-#define NAME_USER_STACK(...) WITH_STACK_ID(({ \
+#define NAME_USER_STACK(is_kept, ...) WITH_STACK_ID(({ \
     u64 *sent_ = AT(A->sent_stacks, INDEX_OF_HASH(stack_id_, A->sent_stacks)); \
     if (ONCE(*sent_) != stack_id_) { \
         head_->weight = 1; \
+        head_->keep_as = (is_kept) ? stack_id_ : 0; \
         block_->key[0] = stack_id_; \
         if (!SEND_RECORD() && !(stack_id_ & STACK_IS_UNIQUE)) \
             ONCE(*sent_) = stack_id_; \
