@@ -13,17 +13,18 @@ from tests.support.profiles import among, parse_folded, weights_by_names
 from tests.support.workloads import SOURCES, build
 
 JEMALLOC = {"LD_PRELOAD": f"/usr/lib/{MACHINE}-linux-gnu/libjemalloc.so.2"}
+# It renews a buffer until the first file appears. Then it does its work, and makes the second.
 LEAKY_PYTHON = """
-import mmap, time
-kept, chain = [], None
+import mmap, os, sys, time
+kept, chain = [None] * 20, None
 def renew():
     global latest
     latest = bytearray(2_999_999)
 def resize():
     with mmap.mmap(-1, 1 << 20, flags=mmap.MAP_PRIVATE) as mapping:
         mapping.resize(8 << 20)
-def remember():
-    kept.append(bytearray(99_999))
+def remember(turn):
+    kept[turn] = bytearray(99_999)
 def remember_small():
     global chain
     for _ in range(5000):
@@ -31,8 +32,11 @@ def remember_small():
 def parse():
     return len(bytearray(500_000))
 print(flush=True)
-while True:
-    parse(), renew(), resize(), remember(), remember_small(), time.sleep(0.01)
+while not os.path.exists(sys.argv[1]):
+    renew(), time.sleep(0.01)
+for turn in range(20):
+    parse(), renew(), resize(), remember(turn), remember_small()
+os.mkdir(sys.argv[2]), time.sleep(1000)
 """
 
 
@@ -89,21 +93,22 @@ def test_an_allocator_that_is_not_hooked_is_a_gap(engine, options, cause):
     assert f"skipped: {program} {cause}" in probe.warnings
 
 
-def test_one_command_finds_a_leak_in_python():
-    with subprocess.Popen([sys.executable, "-c", LEAKY_PYTHON], stdout=subprocess.PIPE) as child:
+def test_one_command_finds_a_leak_in_python(tmp_path):
+    begin, end = tmp_path / "begin", tmp_path / "end"
+    its_work = f"touch {begin}; until [ -e {end} ]; do sleep 0.05; done"
+    with subprocess.Popen([sys.executable, "-c", LEAKY_PYTHON, begin, end], stdout=subprocess.PIPE) as child:
         try:
             child.stdout.readline()
-            done = cli("profile", "heap", "--pid", child.pid, "--seconds", 1)
+            done = cli("profile", "heap", "--pid", child.pid, "--", "sh", "-c", its_work)
         finally:
             child.kill()
     assert done.returncode == 0, done.stderr
     stacks = parse_folded(done.stdout)
-    leaked = among(stacks, "remember (<string>)", "remember_small (<string>)")
-    assert leaked["remember (<string>)"] >= 100_000 and leaked["remember_small (<string>)"] >= 1 << 18
-    # For a moment it has both the old buffer and the new, or is in the middle of other work.
-    [renewed] = among(stacks, "renew (<string>)").values()
-    assert renewed // 3_000_000 in (1, 2)
-    assert sum(stacks.values()) - sum(leaked.values()) - renewed <= (1 << 20) + 10_000
+    held = among(stacks, "remember (<string>)", "remember_small (<string>)", "renew (<string>)")
+    assert sum(stacks.values()) - sum(held.values()) < 10_000, done.stdout
+    # 100,000 tuples take 64 bytes each, in arenas of up to 1 MiB.
+    assert held.pop("remember_small (<string>)", 0) == pytest.approx(6_400_000, abs=1.5 * (1 << 20)), done.stdout
+    assert held == {"remember (<string>)": 2_000_000, "renew (<string>)": 3_000_000}, done.stdout
 
 
 def test_it_is_refused_without_a_scope_and_tells_of_a_process_that_has_ended(tmp_path):

@@ -172,6 +172,8 @@ def test_the_hooks_of_a_new_process_wait_a_moment_for_the_thread_that_lasts(
         catch_up(engine)
         go_on(process)
         wait_for_hooks(engine, 1)
+        # A look between the worker's end and that of its process would rightly count a second gap.
+        engine._worker.submit(lambda: (print(file=process.stdin, flush=True), process.wait(PATIENCE))).result()
     wait_for_hooks(engine, 0)
     assert (hits(engine), gaps(engine)) == (expected, {"late": 1})
 
