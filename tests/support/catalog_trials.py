@@ -15,6 +15,7 @@ from perfbpfd.kernel.syscalls import MACHINE
 from perfbpfd.probes.catalog import bundled
 from tests.support.counts import Between, Count
 from tests.support.daemon import Daemon, sh, wait_for
+from tests.support.freezing import frozen
 from tests.support.holder import holding
 from tests.support.kernel import block_softirqs, device_interrupts
 from tests.support.profiles import among, folded
@@ -112,13 +113,10 @@ def stuck_tasks(daemon, stage):
     with holding(build("holder")) as process:
         (stage.unit("frozen") / "cgroup.procs").write_text(str(process.pid))
         process.do("create", path)
-        sh(f"fsfreeze --freeze {path.parent}")
-        try:
+        with frozen(path.parent):
             process.do("write")
             [call] = wait_for(stuck, "the write to be pending")
             oldest = daemon.scrape().value("probe_oldest_pending_seconds", probe="stuck_tasks")
-        finally:
-            sh(f"fsfreeze --unfreeze {path.parent}")
         metrics = daemon.wait(lambda now: now.value("stuck_tasks_seconds_count", unit="frozen.service"))
     thread = call["thread"]
     assert (thread["pid"], thread["state"]) == (process.pid, "uninterruptible") and oldest >= call["age_seconds"]

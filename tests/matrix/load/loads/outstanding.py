@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tests.matrix.load.registry import load
 from tests.matrix.load.rows import between
-from tests.support.daemon import PATIENCE, sh, wait_for
+from tests.support.daemon import PATIENCE, wait_for
+from tests.support.freezing import frozen
 from tests.support.holder import KEPT_BY_HEAP, holding
 from tests.support.workloads import build
 
@@ -45,15 +46,12 @@ def _waits_for_thaw(thread):
 @load("stuck_tasks")
 def frozen_file_system(rig):
     unit, (_, point) = rig.unit("mkdir"), rig.disks.file_system("ext4")
-    sh(f"fsfreeze --freeze {point}")
-    try:
+    with frozen(point):
         started, child = time.monotonic(), unit.start("mkdir", point / "folder")
         wait_for(lambda: any(map(_waits_for_thaw, unit.threads())), "mkdir to block")
         blocked = time.monotonic()
         rig.daemon.wait(lambda metrics: metrics.value("probe_oldest_pending_seconds", probe="stuck_tasks") > 5)
         thawing = time.monotonic()
-    finally:
-        sh(f"fsfreeze --unfreeze {point}")
     child.wait(PATIENCE)
     true, ours = between(thawing - blocked, time.monotonic() - started), rig.growth()
     count, total = (ours.value(f"stuck_tasks_seconds_{part}", unit=unit.name) for part in ("count", "sum"))
