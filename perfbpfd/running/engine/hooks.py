@@ -7,6 +7,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
+from perfbpfd.base.digest import digest
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
 from perfbpfd.compiling.compiler.links import with_links
 from perfbpfd.compiling.compiler.plan import Hook, SiteHooks
@@ -28,7 +29,6 @@ from perfbpfd.running.engine.generation import Generation
 from perfbpfd.running.engine.handover import Handover
 from perfbpfd.running.engine.switch import Switch, new_token
 from perfbpfd.running.state import names
-from perfbpfd.running.state.digest import digest
 from perfbpfd.running.state.names import HASH_LENGTH, HookName, StoredName
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from perfbpfd.base.digest import digest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.description import (
     ArenaDescription,
@@ -21,7 +22,6 @@ from perfbpfd.compiling.compiler.description import (
 from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.probes.decoders.stored import dump_printer, load_printer
 from perfbpfd.probes.language.columns import CapturedColumn
-from perfbpfd.running.state.digest import digest
 
 Json = dict[str, Any]
 

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from perfbpfd.base.digest import digest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.probes.config.metrics import RECORDING_OPTIONS
 from perfbpfd.probes.config.probe import KINDS
 from perfbpfd.probes.config.spec import Column, HookSpec, MapExport, ObjectSpec, ProbeSpec, ProgramSpec, Targets
 from perfbpfd.probes.language import syntax
 from perfbpfd.probes.measures.spec import MeasureSpec
-from perfbpfd.running.state.digest import digest
 
 
 @frozen

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import enum
 
+from perfbpfd.base.digest import digest
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.description import MapId
 from perfbpfd.compiling.compiler.layout.records import RecordLayout, add_columns, lay_out_parts
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.language.layout import WORD, Layout
-from perfbpfd.running.state.digest import digest
 
 # The flags in the id of an item's holder: it is a group; and no other item can have the stack of that.
 HOLDER_IS_GROUP, STACK_IS_UNIQUE = 1, 2
