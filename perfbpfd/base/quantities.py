@@ -53,7 +53,8 @@ def duration(text: str) -> Fraction | None:
 
 def seconds_or_duration(text: str) -> float | None:
     """Parse a duration, or a bare number of seconds from 0."""
-    seconds = decimal(text) if duration(text) is None else duration(text)
+    if (seconds := duration(text)) is None:
+        seconds = decimal(text)
     return None if seconds is None or seconds < 0 else float(seconds)
 
 

@@ -188,18 +188,23 @@ class Bodies:
         if is_paired and is_too_late:
             message = f"{body.shown} can only be counted: it begins with a loop or other work before its breakpoint"
             raise ProbeError(Reason.MISMATCH, message, _ANOTHER_FUNCTION)
-        has_opt_in = len(entries) == 1 and not is_too_late and self._exits.may_take_return_probe(start)
-        return_probe = Exits((entries[0].address,), ExitKind.RETURN_PROBE, are_shared=False)
-        if has_opt_in and needs.never_unwinds:
-            return return_probe
+
+        def return_probe() -> Exits | None:
+            """The kernel's return probe, if the function could have one."""
+            is_possible = len(entries) == 1 and not is_too_late and self._exits.may_take_return_probe(start)
+            return Exits((entries[0].address,), ExitKind.RETURN_PROBE, are_shared=False) if is_possible else None
+
+        if needs.never_unwinds and (preferred := return_probe()):
+            return preferred
         try:
             exits = self._exits.exits(start, may_share=is_paired, handed_to=handed_to)
         except Unsafe as error:
-            if has_opt_in and needs.unsafe_returns:
-                return return_probe
+            opt_in = return_probe()
+            if opt_in and needs.unsafe_returns:
+                return opt_in
             message = f"the returns of {body.shown} cannot be probed safely: {error}"
             remedy = "count its calls, or time a function that it calls or that calls it"
-            raise ProbeError(Reason.UNSAFE, message, remedy, _OPT_IN if has_opt_in else "") from None
+            raise ProbeError(Reason.UNSAFE, message, remedy, _OPT_IN if opt_in else "") from None
         if not exits.addresses and not is_paired:
             raise ProbeError(Reason.MISMATCH, f"{body.shown} never returns")
         return exits

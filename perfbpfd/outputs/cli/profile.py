@@ -115,7 +115,10 @@ def _wait(seconds: float | None, command: Command | None) -> None:
 
 
 def _record(look: Look, arguments: argparse.Namespace, command: Command | None, is_outstanding: bool) -> Profile:
-    """All that is outstanding in a new probe began in its time. A difference would hide what was replaced since."""
+    """The profile of the time that the user has asked for.
+
+    For `outstanding` that is all that the new probe holds at the end. A difference would hide what was replaced.
+    """
     before = None if is_outstanding else look()
     _wait(arguments.seconds, command)
     return look() if before is None else look().since(before)

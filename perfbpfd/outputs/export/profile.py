@@ -93,6 +93,23 @@ class _Growth:
         yield OVERFLOW, max(unplaced, 0)
 
 
+def scaled(counted: Counts, total: int | None, scale: Fraction = Fraction(1)) -> Iterator[tuple[HeldStack, int]]:
+    """Each weight times `scale`, rounded so as to keep the sum. With `total`, they are a sample of that much."""
+    if total:
+        if sampled := sum(weight for _, weight in counted.items()):
+            scale *= Fraction(total, sampled)
+        else:
+            counted = {LOST: total}
+    numerator, denominator = scale.as_integer_ratio()
+    so_far = given = 0
+    for stack, weight in counted.items():
+        so_far += weight
+        due = (2 * so_far * numerator + denominator) // (2 * denominator)
+        if due > given:
+            yield stack, due - given
+            given = due
+
+
 @frozen
 class Profile:
     """`counted` is in the kernel's unit, and only of the hits that were sampled. `weights` gives what users see."""
@@ -131,20 +148,7 @@ class Profile:
 
     def weighted(self) -> Iterator[tuple[HeldStack, int]]:
         """The stacks that weigh anything, in `unit`. They are rounded so that their sum stays that of the probe."""
-        counted, scale = self.counted, self.factor
-        if self.total:
-            if sampled := sum(weight for _, weight in counted.items()):
-                scale *= Fraction(self.total, sampled)
-            else:
-                counted = {LOST: self.total}
-        numerator, denominator = scale.as_integer_ratio()
-        so_far = given = 0
-        for stack, weight in counted.items():
-            so_far += weight
-            due = (2 * so_far * numerator + denominator) // (2 * denominator)
-            if due > given:
-                yield stack, due - given
-                given = due
+        return scaled(self.counted, self.total, self.factor)
 
     def weights(self) -> dict[Stack, int]:
         """Each stack's weight in `unit`. This unpacks all the stacks at once, which `weighted` does not."""

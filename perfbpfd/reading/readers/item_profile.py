@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from perfbpfd.base.errors import HostError
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.layout.items import ItemsLayout
-from perfbpfd.outputs.export.profile import LOST, OVERFLOW, Frame, HeldStack, Profile, Stack
+from perfbpfd.outputs.export.profile import LOST, OVERFLOW, Frame, HeldStack, Profile, Stack, scaled
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.language.columns import LabelSet, label_set
 from perfbpfd.reading.readers.item_tables import SUM, ItemTables, Row
@@ -62,18 +62,6 @@ class StackNames:
             return {each: self._stacks[each] for each in ids if each in self._stacks}, self._frames
 
 
-def _scaled(weights: Mapping[HeldStack, int], total: int) -> dict[HeldStack, int]:
-    """The weights of the sampled items, made to add up to that of all."""
-    sampled, so_far, given, scaled = sum(weights.values()), 0, 0, {}
-    if not sampled:
-        return {LOST: total}
-    for stack, weight in weights.items():
-        so_far += weight
-        scaled[stack] = so_far * total // sampled - given
-        given += scaled[stack]
-    return scaled
-
-
 def _within(weights: Mapping[HeldStack, int], max_stacks: int) -> Counter[HeldStack]:
     """The heaviest stacks, with all others in the overflow."""
     stacks = (stack for stack in weights if stack not in (LOST, OVERFLOW))
@@ -113,7 +101,7 @@ class ItemsReading:
         for group_id, stack in self._stacks_of(groups, accounts, names):
             weights[stack] += of_groups[group_id]
         if self.spec.sample > 1:
-            weights = Counter(_scaled(+weights, weights.total() + without_stack))
+            weights = Counter(dict(scaled(+weights, weights.total() + without_stack)))
         else:
             weights[OVERFLOW] += without_stack
         return profile_of(self.spec, _within(+weights, self.spec.profile.max_stacks), None, self.began)

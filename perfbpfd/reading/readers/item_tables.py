@@ -20,6 +20,7 @@ Row = tuple[Any, ...]
 COUNT, SUM, ID = range(3)
 _ITEM = struct.Struct(ITEM.format)
 _OWNER = ("leader", "pid", "started", "execs")
+# A command and its arguments. The most that any takes are the fields of an owner.
 _KEEPER_ARGUMENTS = struct.Struct("=5Q")
 # A walk may miss an item whose neighbour has just ended.
 _MOST_WALKS_TO_MOVE = 3
@@ -46,7 +47,8 @@ class ItemTables:
         self._given_keys = plan.given_keys
 
     def _run(self, command: KeeperCommand, *arguments: int) -> int:
-        return bpf.run_once(self._keeper, _KEEPER_ARGUMENTS.pack(*(command, *arguments, 0, 0, 0)[:5]))
+        unused = [0] * (len(_OWNER) - len(arguments))
+        return bpf.run_once(self._keeper, _KEEPER_ARGUMENTS.pack(command, *arguments, *unused))
 
     def _entries(self, table: MapId) -> Iterable[tuple[bytes, bytes]]:
         """The caller must have the map's lock."""

@@ -117,9 +117,13 @@ class Space:
             self._code[mapping] = self._files.code(mapping, self.pids)
         return self._code[mapping]
 
+    def _of_files(self) -> list[Mapping]:
+        """The mappings of programs and libraries, from the lowest address."""
+        return [each for each in self.mappings if each.inode and not _is_generated(each)]
+
     def read_files(self, deadline: float) -> None:
         """Read the program, and then its libraries as they were loaded, which is from the highest address down."""
-        files = [each for each in self.mappings if each.inode and not _is_generated(each)]
+        files = self._of_files()
         for mapping in (*files[:1], *reversed(files[1:])):
             if time.monotonic() < deadline:
                 # The first address that is named in a file also pays for the index of its DWARF.
@@ -132,7 +136,7 @@ class Space:
         """The frame for generated code without a name. The first file is nearly always the program."""
         if self.generated:
             return self.generated.unnamed
-        files = [each for each in self.mappings if each.inode and not _is_generated(each)]
+        files = self._of_files()
         runtimes = map(self._runtime_of, [*(each for each in files if may_generate_code(each.path)), *files[:1]])
         return next((each.unnamed_code(has_perf_map) for each in runtimes if each), GENERATED)
 

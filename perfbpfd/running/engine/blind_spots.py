@@ -28,6 +28,10 @@ class _MappedFile(NamedTuple):
     inode: str
     is_program: bool
 
+    def is_one_of(self, files: str) -> bool:
+        """`files` is THE_PROGRAM, or a glob of files' names."""
+        return self.is_program if files == THE_PROGRAM else fnmatch.fnmatch(os.path.basename(self.path), files)
+
 
 def _mapped_files(pid: int) -> Iterator[_MappedFile]:
     program, by_start = link_target(f"/proc/{pid}/exe"), inodes.mapped_by(pid)
@@ -38,7 +42,7 @@ def _mapped_files(pid: int) -> Iterator[_MappedFile]:
 
 
 class BlindSpots:
-    """It remembers which files have which functions."""
+    """Finds the functions of `gap_if_present` in processes, and remembers which files have them."""
 
     def __init__(self) -> None:
         self._answers: OrderedDict[tuple[str, str], bool] = OrderedDict()
@@ -56,23 +60,19 @@ class BlindSpots:
         if not spec.gap_if_present:
             return []
         found, facts, mapped = [], Facts(), list(_mapped_files(pid))
-        is_static = all(file.is_program for file in mapped)
+        is_static = bool(mapped) and all(file.is_program for file in mapped)
         unhooked = (file for file in mapped if file.inode not in hooked)
         with contextlib.ExitStack() as afterwards:
             afterwards.callback(facts.close_binaries)
             for file, wanted in itertools.product(unhooked, spec.gap_if_present):
                 files, function = wanted.split(":")
-                if not (
-                    file.is_program if files == THE_PROGRAM else fnmatch.fnmatch(os.path.basename(file.path), files)
-                ):
-                    continue
                 try:
-                    if self._has_function(file.way, function, facts):
+                    if file.is_one_of(files) and self._has_function(file.way, function, facts):
                         message = f"{file.path} has its own {function}, which is not hooked"
                         found.append(ProbeError(Reason.BINARY, message))
                 except ProbeError as error:
                     found.append(error)
         # Without symbols nothing tells which functions it has, but it can have them from nowhere else.
-        if is_static and not found and mapped and mapped[0].inode not in hooked:
+        if is_static and not found and mapped[0].inode not in hooked:
             return [ProbeError(Reason.BINARY, f"{mapped[0].path} is linked statically, and is not hooked")]
         return found

@@ -293,10 +293,8 @@ class HookSet:
         """
         code, site, point = build.code[hook.body], (hook.site_id, hook.site_number or 0), hook.point
         is_own_exit = hook.is_end and point.pid is not None
-        may_share, key = (
-            code.generated and (point.sampled_cpu is not None or is_own_exit),
-            (code.code, *site, point.pid),
-        )
+        may_share = code.generated and (point.sampled_cpu is not None or is_own_exit)
+        key = code.code, *site, point.pid
         if may_share and key in self._shared_programs:
             # It gets a file of its own, since systemd stores only one descriptor of each.
             with contextlib.suppress(FileNotFoundError, PermissionError):

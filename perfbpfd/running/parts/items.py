@@ -29,7 +29,7 @@ _ITEMS_PER_ORPHAN = 16
 
 
 def _opened_anew(table: bpf.Map) -> bpf.Map:
-    """It is not a copy of the descriptor, since systemd would take that for one that it has stored already."""
+    """The same map with a file of its own. systemd would take a copy of the descriptor for one that it has stored."""
     return bpf.Map(table.spec, bpf.by_id("map", table.id), cpus=1)
 
 
@@ -44,7 +44,7 @@ class _InCharge:
 
 
 class Items(Part):
-    """`shapes` are those of its gauges, and `code` has its keeper."""
+    """The maps of a probe's outstanding items. `shapes` are those of its gauges; `code` has its keeper."""
 
     def __init__(self, plan: Plan, code: Mapping[str, Bytecode], shapes: Sequence[MetricShape]) -> None:
         assert plan.items and plan.spec.release
@@ -188,4 +188,5 @@ class Items(Part):
         living, pid_at = self._tables.accounts(), self._plan.layout.account.struct.position("pid")
         if unseen := {account: row for account, row in living.items() if row[pid_at] not in pids}:
             # Their items go at once, since an account may be made again with the same id.
-            self._remove_orphans({*self._remove_accounts(unseen), *(living.keys() - unseen.keys())})
+            groups_left, accounts_left = self._remove_accounts(unseen), living.keys() - unseen.keys()
+            self._remove_orphans({*groups_left, *accounts_left})

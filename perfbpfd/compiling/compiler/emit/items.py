@@ -8,9 +8,12 @@ from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.emit.columns import emit_columns
 from perfbpfd.compiling.compiler.emit.expressions import Expressions
 from perfbpfd.compiling.compiler.emit.metrics import read_amount
-from perfbpfd.compiling.compiler.layout.items import HOLDER_IS_GROUP, ItemsLayout
+from perfbpfd.compiling.compiler.layout.items import ItemsLayout
 from perfbpfd.probes.language.layout import Layout
 from perfbpfd.probes.language.nodes import Node
+
+# The stack's id for an item that has only a kernel stack. It is not 0, and lacks the flag STACK_IS_UNIQUE.
+_NO_USER_STACK = 1
 
 
 def fill_key(reader: Expressions, key: Sequence[Node], struct: Layout, leave_if_failed: str) -> None:
@@ -38,7 +41,7 @@ def emit_stack_id(reader: Expressions, items: tree.Items, is_sampled: str) -> st
         return "0"
     stack_id = reader.out.variable("0")
     with reader.out.block(f"if ({is_sampled})"):
-        named = reader.word(items.user_stack).code if items.user_stack else HOLDER_IS_GROUP
+        named = reader.word(items.user_stack).code if items.user_stack else _NO_USER_STACK
         reader.out.add(f"{stack_id} = {named};")
     return reader.out.variable(f"SETTLE({stack_id})")
 

@@ -29,12 +29,15 @@ def _fits(raw: Any, rule: tree.NumberRule | tree.BytesRule) -> bool:
 
 
 def _show(column: CapturedColumn, fold: tree.Fold | None, row: Sequence[Any], names: Names) -> str:
-    """Only the end applies a label's `map`, so here the daemon does."""
+    """The text of a label in a saved start. Only the end applies a label's `map`, so here the daemon does."""
     shown = column.show(row, names)
     if shown is None:
         return ""
-    text = next((rule.text for rule in fold.rules if _fits(row[column.position], rule)), fold.default) if fold else 0
-    return fold.texts[text - 1] if fold and text else str(shown)
+    if fold is None:
+        return str(shown)
+    # The texts are numbered from 1, and 0 leaves the value as it is.
+    number = next((rule.text for rule in fold.rules if _fits(row[column.position], rule)), fold.default)
+    return fold.texts[number - 1] if number else str(shown)
 
 
 @frozen
