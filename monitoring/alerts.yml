@@ -18,7 +18,7 @@ groups:
 
       - alert: PerfbpfdProbeLosingHits
         expr: |
-          rate(perfbpfd_probe_lost_total[5m])
+          rate(perfbpfd_probe_lost_total{reason!="unanswered"}[5m])
             / ignoring (reason) group_left rate(perfbpfd_probe_hits_total[5m]) > 0.001
         for: 10m
         labels: {severity: warning}
@@ -38,10 +38,11 @@ groups:
           summary: "The kernel skips {{ $labels.probe }} on {{ $labels.instance }}, so it counts too little"
 
       # The series of a reason is born at 1, which increase() misses. The second half sees that birth.
+      # A host that has encrypted connections has them all the time, so those are left to the verdict.
       - alert: PerfbpfdProbeGap
         expr: |
-          increase(perfbpfd_probe_gaps_total[15m]) > 0
-          or (perfbpfd_probe_gaps_total > 0 unless perfbpfd_probe_gaps_total offset 15m)
+          increase(perfbpfd_probe_gaps_total{reason!~"tls|http2"}[15m]) > 0
+          or (perfbpfd_probe_gaps_total{reason!~"tls|http2"} > 0 unless perfbpfd_probe_gaps_total offset 15m)
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.probe }} on {{ $labels.instance }} may have missed hits ({{ $labels.reason }})"

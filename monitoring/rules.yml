@@ -62,6 +62,48 @@ groups:
       - record: job_unit:perfbpfd_tcp_accept_wait_seconds:p99_5m
         expr: histogram_quantile(0.99, job_unit_le:perfbpfd_tcp_accept_wait_seconds_bucket:rate5m)
 
+  # A service is a unit with a side and the server's port.
+  - name: perfbpfd-requests
+    rules:
+      - record: job_protocol_side_unit_port:perfbpfd_requests:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_http_requests_seconds_count[5m]))
+        labels: {protocol: http}
+      - record: job_protocol_side_unit_port:perfbpfd_request_errors:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_http_requests_seconds_count{status!~"[1-4].."}[5m]))
+        labels: {protocol: http}
+      - record: job_protocol_side_unit_port_le:perfbpfd_requests_seconds_bucket:rate5m
+        expr: sum by (job, side, unit, port, le) (rate(perfbpfd_http_requests_seconds_bucket[5m]))
+        labels: {protocol: http}
+      - record: job_protocol_side_unit_port:perfbpfd_requests:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_postgres_queries_seconds_count[5m]))
+        labels: {protocol: postgres}
+      - record: job_protocol_side_unit_port:perfbpfd_request_errors:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_postgres_queries_seconds_count{sqlstate!="00000"}[5m]))
+        labels: {protocol: postgres}
+      - record: job_protocol_side_unit_port_le:perfbpfd_requests_seconds_bucket:rate5m
+        expr: sum by (job, side, unit, port, le) (rate(perfbpfd_postgres_queries_seconds_bucket[5m]))
+        labels: {protocol: postgres}
+      - record: job_protocol_side_unit_port:perfbpfd_requests:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_redis_commands_seconds_count[5m]))
+        labels: {protocol: redis}
+      - record: job_protocol_side_unit_port:perfbpfd_request_errors:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_redis_commands_seconds_count{result="error"}[5m]))
+        labels: {protocol: redis}
+      - record: job_protocol_side_unit_port_le:perfbpfd_requests_seconds_bucket:rate5m
+        expr: sum by (job, side, unit, port, le) (rate(perfbpfd_redis_commands_seconds_bucket[5m]))
+        labels: {protocol: redis}
+      - record: job_protocol_side_unit_port:perfbpfd_requests:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_dns_queries_seconds_count[5m]))
+        labels: {protocol: dns}
+      - record: job_protocol_side_unit_port:perfbpfd_request_errors:rate5m
+        expr: sum by (job, side, unit, port) (rate(perfbpfd_dns_queries_seconds_count{rcode!~"NOERROR|NXDOMAIN"}[5m]))
+        labels: {protocol: dns}
+      - record: job_protocol_side_unit_port_le:perfbpfd_requests_seconds_bucket:rate5m
+        expr: sum by (job, side, unit, port, le) (rate(perfbpfd_dns_queries_seconds_bucket[5m]))
+        labels: {protocol: dns}
+      - record: job_protocol_side_unit_port:perfbpfd_requests_seconds:p99_5m
+        expr: histogram_quantile(0.99, job_protocol_side_unit_port_le:perfbpfd_requests_seconds_bucket:rate5m)
+
   # For hosts with owner_labels. What ran outside any pod is left out.
   - name: perfbpfd-pods
     rules:

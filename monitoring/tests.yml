@@ -27,6 +27,22 @@ tests:
         eval_time: 10m
         exp_samples: [{labels: '{job="j", unit="u"}', value: 1.5}]
 
+  - name: a service's errors are those of its own failures, and an encrypted connection alerts nobody
+    interval: 1m
+    input_series:
+      - {series: 'perfbpfd_http_requests_seconds_count{job="j", side="server", unit="u", port="80", status="404"}', values: 0+120x10}
+      - {series: 'perfbpfd_http_requests_seconds_count{job="j", side="server", unit="u", port="80", status="502"}', values: 0+60x10}
+      - {series: 'perfbpfd_probe_gaps_total{job="j", probe="http_requests", reason="tls"}', values: 0+60x10}
+    promql_expr_test:
+      - expr: round(job_protocol_side_unit_port:perfbpfd_requests:rate5m, 0.001)
+        eval_time: 10m
+        exp_samples: [{labels: '{job="j", protocol="http", side="server", unit="u", port="80"}', value: 3}]
+      - expr: round(job_protocol_side_unit_port:perfbpfd_request_errors:rate5m, 0.001)
+        eval_time: 10m
+        exp_samples: [{labels: '{job="j", protocol="http", side="server", unit="u", port="80"}', value: 1}]
+    alert_rule_test:
+      - {alertname: PerfbpfdProbeGap, eval_time: 10m, exp_alerts: []}
+
   - name: a daemon that stays away alerts, and one that restarts does not
     interval: 1m
     input_series:

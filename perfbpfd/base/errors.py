@@ -82,6 +82,10 @@ class Gap(Keyword):
     SKIPPED = "skipped"
     LATE = "late"
     MOVED = "moved"
+    TLS = "tls"
+    HTTP2 = "http2"
+    UNPARSED = "unparsed"
+    UNTRACKED = "untracked"
 
 
 @frozen

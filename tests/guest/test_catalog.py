@@ -15,7 +15,7 @@ import socket
 import pytest
 
 from perfbpfd.probes.catalog import bundled
-from tests.support.catalog_trials import FOR_A_HOST, TRIALS, catalog_daemon, collect_garbage, xfs_file
+from tests.support.catalog_trials import FOR_A_HOST, TRIALS, ask_and_answer, catalog_daemon, collect_garbage, xfs_file
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.holder import holding
 from tests.support.prometheus import MONITORING, Prometheus
@@ -165,6 +165,7 @@ def trigger_all_but_oom(stage):
         stage.ask("busy", step, count, *argument)
     stage.vary("profiled", "locks", 1)
     collect_garbage(stage, "busy")
+    ask_and_answer(stage)
 
 
 @pytest.fixture(scope="class")

@@ -13,6 +13,7 @@ _REFUSED_BY_6_1 = ("calm: module_fentry",)
 _REFUSED_WITHOUT_FENTRY = (
     *(f"calm: {name}" for name in ("fentry", "fexit", "stack_fentry", "module_fentry", "doctor")),
     "stacks: in_fexit",
+    *(f"catalog: {name}" for name in ("http_requests", "postgres_queries", "redis_commands", "dns_queries")),
     *(f"crowded: {name}" for name in ("count_fentry", "time_fentry")),
 )
 

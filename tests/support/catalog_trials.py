@@ -3,6 +3,7 @@
 One daemon runs them all, unfiltered. Each trial acts in a unit of its own, so the labels set its work apart.
 """
 
+import contextlib
 import json
 import socket
 import sys
@@ -19,13 +20,14 @@ from tests.support.freezing import frozen
 from tests.support.holder import holding
 from tests.support.kernel import block_softirqs, device_interrupts
 from tests.support.profiles import among, folded
-from tests.support.stage import OLD_PORT
+from tests.support.stage import CGROUPS, OLD_PORT
 from tests.support.workloads import SOURCES, build, paused
 
 TRIALS = {}
 # `heap` is for single processes, and tests/native/test_heap.py has its trials.
 FOR_A_HOST = [name for name in bundled() if name != "heap"]
 PROFILES = ("cpu_profile", "off_cpu", "slow_syscalls", "page_fault_profile", "lock_wait")
+REQUESTS = ("http_requests", "postgres_queries", "redis_commands", "dns_queries")
 SIDES = ("client", "server")
 FILE_OPERATIONS = {"open": 1, "write": 20, "sync": 30, "read": 40}
 
@@ -40,6 +42,8 @@ def catalog_daemon(stage, folder):
     stage.file_on("ext4")
     # An emulated processor is too slow to unwind the stacks of the tests themselves.
     probes = {name: {"only": {"unit": "profiled.service"}} for name in PROFILES}
+    # The tests' own scrapes are requests too, and a busy emulator leaves some unanswered.
+    probes |= {name: {"only": {"unit": "asker.service"}} for name in REQUESTS}
     config = {"event_log": "stdout", "inventory": False, "include": FOR_A_HOST, "probes": probes}
     daemon = Daemon(folder, json.dumps(config), wait=False)
     # So many probes take minutes in a guest, so each gets its own share of patience.
@@ -471,6 +475,80 @@ def tls_traffic(daemon, stage):
     sent = int(sh(f"echo 0 > {stage.unit('tls')}/cgroup.procs && exec {sys.executable} -I -S {SOURCES}/tls_talk.py"))
     counts = daemon.scrape().by("tls_traffic_bytes_total", "direction", unit="tls.service")
     return Count(counts, {"read": sent, "write": sent})
+
+
+def ask_and_answer(stage):
+    sh(f"echo 0 > {stage.unit('asker')}/cgroup.procs && exec {sys.executable} -I -S {SOURCES}/ask_and_answer.py")
+
+
+def _requests(daemon, stage, probe, labels, success, failure):
+    """tests/guest/test_requests.py has the protocols themselves."""
+
+    def counts():
+        return daemon.scrape().by(f"{probe}_seconds_count", "side", *labels, unit="asker.service", port=19439)
+
+    before = counts()
+    ask_and_answer(stage)
+    true = {(side, *outcome): count for side in SIDES for outcome, count in ((success, 2), (failure, 1))}
+    return Count(_growth(before, counts()), true)
+
+
+@trial
+def http_requests(daemon, stage):
+    return _requests(daemon, stage, "http_requests", ("method", "status"), ("GET", "204"), ("GET", "503"))
+
+
+@trial
+def postgres_queries(daemon, stage):
+    return _requests(
+        daemon, stage, "postgres_queries", ("command", "sqlstate"), ("SELECT", "00000"), ("SELECT", "22012")
+    )
+
+
+@trial
+def redis_commands(daemon, stage):
+    return _requests(daemon, stage, "redis_commands", ("command", "result"), ("INCR", "ok"), ("INCR", "error"))
+
+
+@trial
+def dns_queries(daemon, stage):
+    return _requests(daemon, stage, "dns_queries", ("type", "rcode"), ("A", "NOERROR"), ("A", "SERVFAIL"))
+
+
+@contextlib.contextmanager
+def _as_unit(stage, name):
+    """The sockets that this process opens meanwhile are that unit's."""
+    own = CGROUPS / Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+    (stage.unit(name) / "cgroup.procs").write_text("0")
+    try:
+        yield
+    finally:
+        (own / "cgroup.procs").write_text("0")
+
+
+@trial
+def tcp_traffic(daemon, stage):
+    """Two units talk over a connection that stays open, and then close it. The stage has one from before the daemon."""
+    with _as_unit(stage, "listener"):
+        listener = socket.create_server(("127.0.0.2", 19440))
+    with _as_unit(stage, "caller"):
+        client = socket.create_connection(("127.0.0.2", 19440))
+    with listener, client, listener.accept()[0] as server:
+        server.recv(client.send(bytes(700)), socket.MSG_WAITALL)
+        client.recv(server.send(bytes(50)), socket.MSG_WAITALL)
+        metrics = daemon.scrape()
+    ends = {"caller": ("caller.service", "127.0.0.2"), "listener": ("listener.service", "127.0.0.1")}
+    shown = {
+        way: metrics.by(f"tcp_traffic_{way}_bytes_total", "unit", "peer", "peer_unit", port=19440)
+        for way in ("sent", "received")
+    }
+    calling, answering = (*ends["caller"], "listener.service"), (*ends["listener"], "caller.service")
+    true = {"sent": {calling: 700, answering: 50}, "received": {calling: 50, answering: 700}}
+    shown["open"] = metrics.by("tcp_traffic_connections_outstanding", "unit", "peer", port=19440)
+    shown["older"] = metrics.by("tcp_traffic_connections_outstanding", "side", "peer", port=OLD_PORT)
+    shown["closed"] = daemon.scrape().value("tcp_traffic_connections_outstanding", port=19440) or 0
+    true |= {"open": dict.fromkeys(ends.values(), 1), "older": {(side, "::1"): 1 for side in SIDES}, "closed": 0}
+    return Count(shown, true)
 
 
 def collect_garbage(stage, unit):

@@ -34,12 +34,13 @@ def empty_cluster():
 
 
 @contextlib.contextmanager
-def postgres(*prefix, host=""):
+def postgres(*prefix, host="", preload=""):
     """A server on a socket of its own, and on TCP at `host`. Yields the options with which a client reaches it."""
     with tempfile.TemporaryDirectory() as folder:
         sh(f"tar -xf {empty_cluster()} -C {folder} && chown -R nobody {folder}")
         log = Path(folder, "log")
         settings = ["-h", host, "-k", folder, "-c", "fsync=off", "-c", "autovacuum=off", "-c", "jit=off"]
+        settings += ["-c", f"shared_preload_libraries={preload}"]
         with log.open("w") as output:
             command = [*prefix, *AS_OWNER, program("postgres"), "-D", folder, *settings]
             server = subprocess.Popen(command, stderr=output, cwd="/")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 
-from perfbpfd.base.errors import Keyword
+from perfbpfd.base.errors import Gap, Keyword
 from perfbpfd.base.frozen import frozen
 from perfbpfd.probes.language.columns import CapturedColumn
 
@@ -22,6 +22,13 @@ class MapId(enum.IntEnum):
     EVENTS = 3
     CGROUPS = 4
     # These lie beyond those of the metrics, which take the lowest that are free.
+    PEERS = 49
+    PEER_ENDS = 50
+    CONNECTIONS = 51
+    OTHERS = 52
+    NOTES = 53
+    STATEMENTS = 54
+    TLS_CALLS = 55
     ITEMS = 56
     ACCOUNTS = 57
     GROUPS = 58
@@ -31,6 +38,9 @@ class MapId(enum.IntEnum):
     PODS = 61
     RULES = 62
     STACKS = 63
+
+
+REQUEST_MAPS = (MapId.CONNECTIONS, MapId.OTHERS, MapId.NOTES, MapId.STATEMENTS, MapId.TLS_CALLS)
 
 
 class SlotState(enum.IntEnum):
@@ -69,14 +79,34 @@ class Book(Keyword):
     UNTYPED = "untyped"
     # Outstanding items that ended because another start had their key.
     REPLACED = "replaced"
+    # How a request can be lost.
+    UNANSWERED = "unanswered"
+    QUEUE_FULL = "queue_full"
+    OUT_OF_SYNC = "out_of_sync"
+    UNREADABLE = "unreadable"
+    # Connections that may hide requests.
+    HIDDEN_BY_TLS = "hidden_by_tls"
+    HIDDEN_BY_HTTP2 = "hidden_by_http2"
+    UNPARSED = "unparsed"
+    UNTRACKED = "untracked"
+    HOOKED_LATE = "hooked_late"
 
 
 # How any probe can lose a hit, and how only a probe with two hooks can.
 LOSSES = (Book.READ_FAULT, Book.NO_RESULT, Book.NEGATIVE, Book.BUSY)
 PAIR_LOSSES = (Book.MISSED_RETURN, Book.EXPIRED, Book.PENDING_FULL, Book.RESTARTED, Book.SKIPPED)
+REQUEST_LOSSES = (Book.UNANSWERED, Book.QUEUE_FULL, Book.OUT_OF_SYNC, Book.UNREADABLE)
+# The gaps that programs count, by their books.
+COUNTED_GAPS = {
+    Book.HIDDEN_BY_TLS: Gap.TLS,
+    Book.HIDDEN_BY_HTTP2: Gap.HTTP2,
+    Book.UNPARSED: Gap.UNPARSED,
+    Book.UNTRACKED: Gap.UNTRACKED,
+    Book.HOOKED_LATE: Gap.LATE,
+}
 # The last three are only for a probe that compares the names of pods, pairs its hooks by a string, or needs the size
 # of a register whose type it does not know.
-ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, Book.UNNAMED, Book.LONG_KEY, Book.UNTYPED)
+ALL_LOSSES = (*LOSSES, *PAIR_LOSSES, *REQUEST_LOSSES, Book.UNNAMED, Book.LONG_KEY, Book.UNTYPED)
 # The books that the sweeper's program adds to. Its argument is a position here.
 SWEPT = (Book.MISSED_RETURN, Book.EXPIRED)
 # In seconds: how long a timed call may wait, or a call may hide those inside it, unless the probe has a `timeout`.

@@ -11,14 +11,17 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE, STRING_SIZE
 from perfbpfd.compiling.compiler.check.probe import check_probe
 from perfbpfd.compiling.compiler.emit.programs import Programs
+from perfbpfd.compiling.compiler.emit.requests import RequestPrograms
 from perfbpfd.compiling.compiler.layout.probe import ProbeLayout, SharedLayout, lay_out_probe
 from perfbpfd.compiling.compiler.layout.waiting import WaitingLabels, waiting_labels
+from perfbpfd.compiling.compiler.peers import peer_sites
 from perfbpfd.compiling.compiler.sites import Placement, Resolved, Skipped, function_printer, pairs_by_call
 from perfbpfd.compiling.compiler.tree import CheckedProbe
-from perfbpfd.compiling.compiler.watches import Watches, plan_for_skips
+from perfbpfd.compiling.compiler.watches import SkipPlan, Watches, plan_for_skips
 from perfbpfd.host.facts import Facts
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.language.syntax import Term
+from perfbpfd.probes.sources.base import Site
 
 # In the keys of all of a probe's metrics. The verifier follows each through all its lengths, and gives up at last.
 _MOST_LONG_STRINGS = 64
@@ -49,6 +52,8 @@ class CompiledProbe:
     placements: tuple[tuple[Placement, ...], ...]
     watches: Watches | None
     skipped: tuple[Skipped, ...]
+    # For peer_unit(): further sites, each with its program.
+    of_peers: tuple[tuple[Site, str], ...]
 
 
 @frozen
@@ -73,6 +78,11 @@ def _model_candidates(placements: Sequence[Placement]) -> Sequence[Placement]:
     """The placements that may set the layout: one that the user has named, or else any, the host's own first."""
     named = [placement for placement in placements if not _may_fail_alone(placement)]
     return named[:1] or sorted(placements, key=lambda placement: bool(placement.site.other_copy))
+
+
+def _programs_of_peers(probe: CheckedProbe, emit: Programs, facts: Facts) -> tuple[tuple[Site, str], ...]:
+    sites = peer_sites(facts) if probe.knows_peers else ()
+    return tuple((site, emit.statement(statement, site.guard)) for site, statement in sites)
 
 
 class _Compiler:
@@ -228,10 +238,39 @@ class _Compiler:
             tuple(used),
             self._skips.watches,
             tuple(self._skipped),
+            _programs_of_peers(model.probe, emit, self._facts),
         )
 
 
+def _compile_requests(spec: ProbeSpec, facts: Facts, hook: Resolved, label_size: int) -> CompiledProbe:
+    """A request is the same at all of its source's sites, so any of them serves to check it."""
+    first, functions = hook.placements[0], function_printer(hook.placements)
+    probe = check_probe(spec, facts, functions, first, first, None, SkipPlan(), label_size, has_mixed_types=False)
+    layout = lay_out_probe(probe, spec, facts)
+    emit, programs = RequestPrograms(probe, layout, facts), []
+    for entry in hook.placements:
+        statements = [(each, each.exit and each.exit.statement) for each in entry.at_exits()]
+        statements.append((entry, entry.site.statement))
+        programs.append((0, tuple(Program(each, emit.hook(it), is_end=False) for each, it in statements if it)))
+    assert layout.shared.calls
+    labels = waiting_labels(probe.recording, layout.shared.calls, is_in_thread=False)
+    return CompiledProbe(
+        layout.shared,
+        tuple(programs),
+        emit.sweeper(),
+        skip_detector=None,
+        keeper=None,
+        waiting_labels=labels,
+        placements=(hook.placements,),
+        watches=None,
+        skipped=(),
+        of_peers=_programs_of_peers(probe, emit, facts),
+    )
+
+
 def _compile(spec: ProbeSpec, facts: Facts, hooks: Sequence[Resolved], label_size: int) -> CompiledProbe:
+    if spec.follows_requests:
+        return _compile_requests(spec, facts, hooks[0], label_size)
     try:
         return _Compiler(spec, facts, hooks, label_size, has_mixed_types=False).compile()
     except _TypesDiffer:

@@ -69,6 +69,8 @@ class SiteHooks:
     optional: bool
     # If its hooks are multi-links: the sites that they stand for.
     members: tuple[SiteHooks, ...] = ()
+    # No target has matched it. It only tells the probe's other hooks what they need to know.
+    is_auxiliary: bool = False
 
 
 @frozen
@@ -82,6 +84,16 @@ class ItemsPlan:
     are_items_moving: int
     given_keys: int
     sent_stacks: Run | None
+
+
+@frozen
+class RequestsPlan:
+    """What the daemon needs for the source `request`."""
+
+    # The place in the arena of the word of that name.
+    epoch: int
+    # As in Protocol.
+    timeout: float | None
 
 
 @frozen
@@ -106,6 +118,7 @@ class Plan:
     sweeper: str | None = None
     waiting_labels: WaitingLabels | None = None
     items: ItemsPlan | None = None
+    requests: RequestsPlan | None = None
     watches: Watches | None = None
     # For each watch, where the addresses of its counters go in the arena.
     counter_addresses: tuple[Run, ...] = ()
@@ -150,9 +163,8 @@ class Plan:
 
     @property
     def sites(self) -> list[SiteHooks]:
-        """The groups that the probe's targets matched, which is all but a skip detector and the twins of others."""
-        groups = (group for group in self.groups if group.hooks[0].point is not SKIP_DETECTOR_POINT)
-        return [group for group in groups if not group.hooks[0].point.is_twin]
+        """The groups that the probe's targets matched, which is all but the auxiliary ones and the twins of others."""
+        return [group for group in self.groups if not (group.is_auxiliary or group.hooks[0].point.is_twin)]
 
     @property
     def chosen(self) -> tuple[str, ...]:
@@ -180,12 +192,27 @@ def _site_hooks(placement: Placement, choice: Choice | None, *hooks: Hook) -> Si
     return SiteHooks(placement.site.function, placement.source, choice, hooks, placement.site.optional)
 
 
+def _auxiliary(function: str, point: AttachPoint, body: str) -> SiteHooks:
+    hooks = (Hook(point, body, is_end=True),)
+    return SiteHooks(function, "rawtracepoint", None, hooks, optional=False, is_auxiliary=True)
+
+
+def _for_peers(point: AttachPoint) -> AttachPoint:
+    """The probe may have a hook of its own at the same place, which must have another name."""
+    return replace(point, identity=f"{point.identity} for peers")
+
+
 def _plan_items(compiled: CompiledProbe) -> ItemsPlan | None:
     layout, arena = compiled.layout.items, compiled.layout.arena
     if layout is None or compiled.keeper is None:
         return None
     sent_stacks = Run(arena.word("sent_stacks"), SENT_STACKS) if "sent_stacks" in arena.fields else None
     return ItemsPlan(layout, compiled.keeper, arena.word("are_items_moving"), arena.word("given_keys"), sent_stacks)
+
+
+def _plan_requests(compiled: CompiledProbe) -> RequestsPlan | None:
+    requests = compiled.layout.requests
+    return RequestsPlan(compiled.layout.arena.word("epoch"), requests.protocol.timeout) if requests else None
 
 
 def _plan_generated(variant: Variant, facts: Facts, needs_tracepoints: bool) -> Plan:
@@ -200,9 +227,9 @@ def _plan_generated(variant: Variant, facts: Facts, needs_tracepoints: bool) -> 
             for each in programs
         )
         groups.append(_site_hooks(programs[0].placement, variant.choice_for(number), *hooks))
+    groups[:0] = (_auxiliary(site.function, _for_peers(site.entry), body) for site, body in compiled.of_peers)
     if compiled.skip_detector:
-        detector = Hook(SKIP_DETECTOR_POINT, compiled.skip_detector, is_end=True)
-        groups.insert(0, SiteHooks("sched_switch", "rawtracepoint", None, (detector,), optional=False))
+        groups.insert(0, _auxiliary("sched_switch", SKIP_DETECTOR_POINT, compiled.skip_detector))
     sites = [[placement.site for placement in placements] for placements in compiled.placements]
     warnings = [warning for each in resolved for warning in each.warnings]
     warnings += cautions(spec, sites)
@@ -215,6 +242,7 @@ def _plan_generated(variant: Variant, facts: Facts, needs_tracepoints: bool) -> 
         sweeper=compiled.sweeper,
         waiting_labels=compiled.waiting_labels,
         items=_plan_items(compiled),
+        requests=_plan_requests(compiled),
         wall_clock_offset=compiled.layout.arena.word("wall_clock_offset"),
         named_cgroups=named_cgroups(compiled.layout.arena),
         watches=compiled.watches,

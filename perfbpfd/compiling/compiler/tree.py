@@ -15,6 +15,7 @@ from perfbpfd.compiling.compiler.watches import Watches
 from perfbpfd.probes.language.nodes import (
     Bytes,
     ChoiceOfBytes,
+    FarCgroup,
     KernfsNode,
     LoadString,
     NamedStack,
@@ -27,6 +28,7 @@ from perfbpfd.probes.language.nodes import (
 )
 from perfbpfd.probes.language.updates import Update
 from perfbpfd.probes.language.values import Pattern, Printer
+from perfbpfd.probes.protocols.base import Protocol
 from perfbpfd.probes.sources.nesting import StackPlace
 
 # How much of a string is searched for a needle, with its NUL. No label or field can be longer either.
@@ -354,6 +356,14 @@ class SkipCheck:
 
 
 @frozen
+class Requests:
+    """What a probe with the source `request` follows. Its start and its end are routines, which a parser calls."""
+
+    protocol: Protocol
+    follows_tls: bool
+
+
+@frozen
 class CheckedProbe:
     """A whole probe, with one hook or two."""
 
@@ -365,6 +375,9 @@ class CheckedProbe:
     # As in SkipPlan.
     holding_off_id: int | None = None
     release: Release | None = None
+    requests: Requests | None = None
+    # As in Site, for its first hook.
+    guard: Word | None = None
 
     def parts(self) -> Iterator[Node]:
         """Every node of every value that its hooks read."""
@@ -385,6 +398,10 @@ class CheckedProbe:
     @property
     def names_cgroups(self) -> bool:
         return any(isinstance(part, KernfsNode) for part in self.parts())
+
+    @property
+    def knows_peers(self) -> bool:
+        return any(isinstance(part, FarCgroup) for part in self.parts())
 
     @property
     def may_be_untyped(self) -> bool:

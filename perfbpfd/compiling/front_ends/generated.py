@@ -12,6 +12,7 @@ from perfbpfd.kernel.bpf import MapSpec
 from perfbpfd.reading.readers.shapes import MetricShape, gauges_of_items, generated_shapes
 from perfbpfd.running.parts.arena import ArenaMetrics, FilterTable, WallClock
 from perfbpfd.running.parts.base import Part
+from perfbpfd.running.parts.connections import Connections, Peers
 from perfbpfd.running.parts.event_lines import EventLines
 from perfbpfd.running.parts.items import Items
 from perfbpfd.running.parts.owners import CgroupPaths, NamedCgroups, PodNames
@@ -19,10 +20,13 @@ from perfbpfd.running.parts.pending_calls import PendingCalls
 from perfbpfd.running.parts.skip_watches import SkipWatches
 from perfbpfd.running.parts.streams import GeneratedEvents
 from perfbpfd.running.parts.user_stacks import UserStacks
+from perfbpfd.running.parts.walks import Walks
 
 
 def _timeout(plan: Plan) -> float | None:
     """How long a start may wait. A call from entry to return may take any time: its thread tells when it is over."""
+    if plan.requests:
+        return plan.spec.timeout or plan.requests.timeout
     return plan.spec.timeout or (DEFAULT_TIMEOUT if plan.spec.until else None)
 
 
@@ -46,6 +50,10 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
     if arena.calls and plan.sweeper:
         are_keyed = bool(spec.until) and all(each.key for each in spec.hooks[0].alternatives or spec.hooks[:1])
         yield PendingCalls(arena.calls, maps, code.get(plan.sweeper), _timeout(plan), are_keyed, plan.waiting_labels)
+    if plan.requests:
+        yield Connections(maps, plan.requests.epoch)
+    if MapId.PEERS in maps:
+        yield Peers(maps)
     if plan.items:
         yield Items(plan, code, gauges_of_items(spec))
     if plan.watches:
@@ -57,6 +65,8 @@ def _parts(plan: Plan, code: Mapping[str, Bytecode]) -> Iterator[Part]:
         yield GeneratedEvents(maps[MapId.EVENTS], spec.pages_per_ring, arena.event)
     if plan.names_user_code:
         yield UserStacks(plan)
+    if any(hook.point.is_iterator for group in plan.groups for hook in group.hooks):
+        yield Walks()
 
 
 def build_generated(plan: Plan, code: Mapping[str, Bytecode]) -> Build:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from perfbpfd.base.errors import PRIVILEGE_REMEDY, Place, ProbeError, Reason
 from perfbpfd.base.frozen import frozen
+from perfbpfd.compiling.loaders import linking
 from perfbpfd.compiling.loaders.handover_code import handover_code
 from perfbpfd.compiling.loaders.short_records import Sender
 from perfbpfd.kernel import bpf
@@ -232,7 +233,8 @@ class Bytecode:
         if point.verdict and not self.generated:
             opening = _force_verdict(code, self.subprograms_start or length, point.verdict)
         if gate and not (self.generated and self._fill_in_gate(code, gate)):
-            before, ending = _gated(length if self.generated else None, gate, point.verdict or point.idle_verdict)
+            may_be_followed = self.generated and not linking.routine_starts(code)
+            before, ending = _gated(length if may_be_followed else None, gate, point.verdict or point.idle_verdict)
             opening = before + opening
             if gate.handover_fd is not None and point.copy is not None:
                 opening = handover_code(gate.handover_fd, gate.fd, gate.token) + opening
@@ -252,7 +254,8 @@ class Bytecode:
 
     def _hand_to_kernel(self, program_type: int, code: bytes, name: str, shift: int, **further: int) -> Handle:
         """`shift` is how many instructions have been put before the program's own."""
-        return bpf.load_program(program_type, code, name, b"GPL", **further)
+        with linking.described(linking.routine_starts(code) if self.generated else (), name) as of_routines:
+            return bpf.load_program(program_type, code, name, b"GPL", **further, **of_routines)
 
     def _refused_instruction(self, error: bpf.VerifierError, first_instruction: int) -> int | None:
         """The last of the program's own instructions that the verifier looked at."""

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from perfbpfd.base.errors import HostError, ProbeError, Reason
 from perfbpfd.compiling.compiler.prelude import prelude
+from perfbpfd.compiling.compiler.routines import functions_of
 from perfbpfd.compiling.loaders.cache import Cache, cache_key
+from perfbpfd.compiling.loaders.linking import link
 from perfbpfd.compiling.loaders.toolchain import (
     BrokenCompiler,
     CompileError,
@@ -20,12 +22,15 @@ from perfbpfd.kernel.syscalls import MACHINE
 
 # What prelude/helpers.h makes an old compiler say.
 _TOO_OLD = "error: no compare-and-swap"
+# Each hook and each routine of the source `request` has one of these.
+_OF_REQUESTS = ("#define PROTOCOL(", "(struct run *)")
 
 
 def source_of(bodies: Iterable[str]) -> str:
     """One C source: the prelude, then a function for each body, named p0, p1 and so on."""
-    functions = (f"int p{n}(char *ctx)\n{{\n{textwrap.indent(body, '    ')}\n}}\n" for n, body in enumerate(bodies))
-    return "\n".join((prelude(), *functions))
+    functions = [f"int p{n}(char *ctx)\n{{\n{textwrap.indent(body, '    ')}\n}}\n" for n, body in enumerate(bodies)]
+    has_requests = any(mark in function for function in functions for mark in _OF_REQUESTS)
+    return "\n".join((*(["#define WITH_REQUESTS"] if has_requests else ()), prelude(), *functions))
 
 
 def _compile_together(bodies: Sequence[str], compiler: Compiler) -> dict[str, bytes]:
@@ -80,16 +85,27 @@ def explain(error: CompileError) -> ProbeError:
     return ProbeError(Reason.COMPILE, "its program does not compile", *error.error_lines)
 
 
-def code_of(
-    bodies: Sequence[str], remembered: Mapping[str, bytes], cache: Cache, compiler: Compiler
-) -> dict[str, bytes | CompileError]:
-    """The code of each body: from what is `remembered`, or else from the cache, or else from the compiler."""
+def _code_of_functions(bodies: Iterable[str], cache: Cache, compiler: Compiler) -> dict[str, bytes | CompileError]:
     common_key = cache_key(prelude(), MACHINE)
     keys = {body: cache_key(common_key, body) for body in bodies}
     known = {}
     for body, key in keys.items():
-        if code := remembered.get(body) or cache.get(key, code_from_hex):
+        if code := cache.get(key, code_from_hex):
             known[body] = code
     compiled = _compile([body for body in keys if body not in known], compiler)
     cache.put({keys[body]: code.hex() for body, code in compiled.items() if isinstance(code, bytes)})
     return {**known, **compiled}
+
+
+def code_of(
+    bodies: Sequence[str], remembered: Mapping[str, bytes], cache: Cache, compiler: Compiler
+) -> dict[str, bytes | CompileError]:
+    """The code of each body: from what is `remembered`, or else from the cache, or else from the compiler."""
+    results: dict[str, bytes | CompileError] = {body: remembered[body] for body in bodies if body in remembered}
+    needed = {body: functions_of(body) for body in bodies if body not in results}
+    compiled = _code_of_functions((text for each in needed.values() for text in each.values()), cache, compiler)
+    for body, functions in needed.items():
+        code = {routine: each for routine, text in functions.items() if isinstance(each := compiled[text], bytes)}
+        errors = (compiled[text] for routine, text in functions.items() if routine not in code)
+        results[body] = next(errors, None) or link(code)
+    return results

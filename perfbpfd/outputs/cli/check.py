@@ -12,6 +12,7 @@ from perfbpfd.base.errors import ConfigError, ProbeError, ProbeState, Problem
 from perfbpfd.base.text import printable
 from perfbpfd.compiling.compiler.offline import offline_problems
 from perfbpfd.compiling.compiler.plan import Plan, plan_all
+from perfbpfd.compiling.compiler.routines import functions_of
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.front_ends.builder import preview
 from perfbpfd.compiling.loaders.generated import source_of
@@ -121,7 +122,10 @@ def main(arguments: argparse.Namespace) -> int:
         _print_report(spec, report, out)
     if arguments.emit_c:
         plans = [each for each in results if isinstance(each, Plan) and each.arena]
-        print(source_of(f"/* probe {n} */\n{body}" for n, plan in enumerate(plans, 1) for body in plan.bodies))
+        texts = (
+            (n, text) for n, it in enumerate(plans, 1) for body in it.bodies for text in functions_of(body).values()
+        )
+        print(source_of(f"/* probe {n} */\n{text}" for n, text in dict.fromkeys(texts)))
     if memory and memory.total:
         print(f"kernel memory in all: up to {size_text(memory.total)} of {size_text(memory.limit)}", file=out)
     print(_verdict(len(specs), failures), file=out)

@@ -18,8 +18,12 @@ _GAPS = {
     Gap.WAITING: "while it waited for its module or binary",
     Gap.FAILED: "while it had failed",
     Gap.SKIPPED: "where sites were skipped",
-    Gap.LATE: "before a new or changed file, a process, a CPU or a module was hooked",
+    Gap.LATE: "before a new or changed file, a process, a CPU, a module or a waiting call was hooked",
     Gap.MOVED: "where a process had moved probed code out of its file",
+    Gap.TLS: "on encrypted connections, which may hide requests (`tls: true` reads those of libssl)",
+    Gap.HTTP2: "on connections of HTTP/2, whose requests are not read",
+    Gap.UNPARSED: "on connections whose bytes could not be read or followed",
+    Gap.UNTRACKED: "on connections for which there was no room",
 }
 # The books in which anything but 0 is something missing.
 _SHORTFALLS = {

@@ -14,11 +14,13 @@ from perfbpfd.probes.config.expressions import constant, parse_expression
 from perfbpfd.probes.config.names import NAME, NAME_HINT
 from perfbpfd.probes.config.spec import Column, Rule
 from perfbpfd.probes.language import syntax as ast
+from perfbpfd.probes.language.routes import segments_of
 
 MAX_LABELS = 16
 MAX_EVENT_FIELDS = 32
 MAX_EXEMPLAR_FIELDS = 8
 MAX_RULES = 64
+_NO_ROUTE = "other"
 
 EXPRESSION = shapes.scalar("an expression", parse_expression, {"type": ["string", "integer"]})
 
@@ -35,12 +37,23 @@ def _parse_rule_key(key: str) -> tuple[ast.Constant, ast.Constant | None]:
 
 
 _RULES = shapes.map_of(shapes.scalar("a value, a range or a prefix", _parse_rule_key), shapes.TEXT, MAX_RULES)
+
+
+def _checked_route(route: str) -> str:
+    segments_of(route)
+    return route
+
+
+_ROUTES = shapes.one_or_more(shapes.scalar("a route", _checked_route), MAX_RULES)
 _OPTIONS = {
     "value": Option(EXPRESSION, "The expression to read", required=True),
     "map": Option(
         _RULES, "Texts for values, for ranges (1..9), prefixes (nginx*) and networks (10.0.0.0/8); the first match wins"
     ),
-    "default": Option(shapes.TEXT, "The text for values that the map lacks; without it they print as they are"),
+    "routes": Option(
+        _ROUTES, "For a path: templates such as /users/{id} and /static/*; the first that fits is its text"
+    ),
+    "default": Option(shapes.TEXT, "The text for values that `map` or `routes` lacks"),
     "size": Option(shapes.whole(1, 1023), "How many bytes of a string to keep, at least"),
 }
 
@@ -48,6 +61,12 @@ _OPTIONS = {
 def _column_with_options(settings: Settings, _: Place) -> Column:
     """A column written as a map of options. Its name is filled in later, from its key."""
     rules = tuple(Rule(low, high, text) for (low, high), text, _ in settings.values.get("map", ()))
+    if routes := settings.values.get("routes"):
+        for option in settings.pick("map", "size"):
+            raise Problem(f"{option} does not go with `routes`", "remove it", place=settings.places[option])
+        return Column(
+            "", ast.Routed(settings.values["value"], tuple(routes), settings.values.get("default", _NO_ROUTE))
+        )
     if "default" in settings.values and not rules:
         raise Problem("default is for values that `map` lacks, and there is no map")
     return Column("", settings.values["value"], rules, **settings.pick("default", "size"))

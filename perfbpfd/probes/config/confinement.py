@@ -45,7 +45,7 @@ def owner_of(spec: ProbeSpec) -> Owner:
     owners = labelled or {Owner(column.value) for column in spec.events if column.name == _UNIT}
     if len(owners) == 1:
         return owners.pop()
-    if owners or spec.overrides is not None or spec.may_end_elsewhere:
+    if owners or spec.overrides is not None or (spec.until and spec.may_end_elsewhere):
         raise Problem(f"{spec.name} cannot be limited: no label `unit` tells whose each hit is", _FILTER_YOURSELF)
     return RUNNING_TASK
 

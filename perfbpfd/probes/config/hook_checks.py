@@ -16,7 +16,7 @@ from perfbpfd.probes.measures.spec import SPLIT
 from perfbpfd.probes.measures.split import STATE_LABEL
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.base import Source
-from perfbpfd.probes.sources.terms import EVENT_TERMS
+from perfbpfd.probes.sources.terms import EVENT_TERMS, TASK_TERMS
 
 _FROM_RETURN = "here retval is that of `until`; for the start's own, write latency: {from: return, until: ...}"
 
@@ -96,7 +96,7 @@ def _term_problems(spec: ProbeSpec) -> Iterator[Problem]:
         missing = next(_missing_terms(use, start, _late_terms(spec), end), None)
         if missing:
             yield missing
-        elif ast.is_late(use.expr) and not spec.until and "retval" not in start.terms:
+        elif ast.is_late(use.expr) and not (spec.until or "retval" in start.terms or start.pairs_by_itself):
             lacks = "no return to time" if "latency" in ast.terms(use.expr) else "no return for exit()"
             yield Problem(f"a {start.name} has {lacks}", "name the end, with latency: {until: ...}", place=use.place)
     for hook in spec.hooks[1:]:
@@ -150,7 +150,11 @@ def _premature_keys(hook: HookSpec, unknown_terms: Set[str]) -> Iterator[Problem
 def _split_problems(spec: ProbeSpec) -> Iterator[Problem]:
     for metric in (metric for metric in spec.metrics if metric.measure.kind == SPLIT):
         place = metric.measure.place
-        if spec.may_end_elsewhere and not all(_names_thread(hook.key, spec.hooks[0].key) for hook in spec.hooks):
+        if (
+            spec.until
+            and spec.may_end_elsewhere
+            and not all(_names_thread(hook.key, spec.hooks[0].key) for hook in spec.hooks)
+        ):
             message = "with this `key`, the end may be in another thread, so the time cannot be split"
             yield Problem(message, "put tid at the same place in both keys, or remove split", place=place)
         if any(column.name == STATE_LABEL for column in (*spec.labels, *metric.labels)):
@@ -174,6 +178,28 @@ def _outermost_problems(spec: ProbeSpec) -> Iterator[Problem]:
         yield Problem(f"{per} is not known yet at the entry", "give `per` an argument", place=place)
     elif per:
         yield from _missing_terms(_Use(per, place), source, set(), source)
+
+
+def _request_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    for hook in (hook for hook in spec.hooks if _source_of(hook).pairs_by_itself):
+        place = hook.targets.place
+        if len(hook.targets.names) > 1:
+            yield Problem("a probe follows the requests of one protocol", "make one probe for each", place=place)
+        if spec.until or spec.release:
+            message = "a request has its own start and end, so it does not go with `until` or `outstanding`"
+            yield Problem(message, "use latency alone; `perfbpfd pending` lists the requests under way", place=place)
+    if spec.follows_requests and any(metric.measure.kind == SPLIT for metric in spec.metrics):
+        message = "a request may end in another thread, so its time cannot be split"
+        yield Problem(message, "remove split", place=spec.hooks[0].targets.place)
+
+
+def _walk_problems(spec: ProbeSpec) -> Iterator[Problem]:
+    start, *ends = spec.hooks
+    for hook in (hook for hook in ends if _source_of(hook).walks_what_exists):
+        yield Problem(f"a {hook.targets.source} cannot be an end", "use a tracepoint", place=hook.targets.place)
+    if _source_of(start).walks_what_exists and (of_task := sorted(spec.terms_of(start) & TASK_TERMS)):
+        hint = "name the socket's owner, as in unit(args.sk)"
+        yield Problem(f"a {start.targets.source} is in no task, so it has no {of_task[0]}", hint, place=spec.place)
 
 
 def _repeated_names(columns: tuple[Column, ...], what: str) -> Iterator[Problem]:
@@ -236,6 +262,8 @@ def _variant_problems(spec: ProbeSpec) -> Iterator[Problem]:
     yield from _key_problems(spec)
     yield from _split_problems(spec)
     yield from _outermost_problems(spec)
+    yield from _request_problems(spec)
+    yield from _walk_problems(spec)
     yield from _target_problems(spec)
 
 

@@ -44,12 +44,9 @@ def _targets_shape(source: Source) -> Shape:
 
 
 # The hooks that a user's own program may have, and those that any probe may.
-PROGRAM_SOURCE_OPTIONS = {
-    name: Option(_targets_shape(source), source.help) for name, source in sorted(sources().items())
-}
-SOURCE_OPTIONS = {
-    name: option for name, option in PROGRAM_SOURCE_OPTIONS.items() if not sources()[name].changes_traffic
-}
+_ALL_SOURCES = {name: Option(_targets_shape(source), source.help) for name, source in sorted(sources().items())}
+PROGRAM_SOURCE_OPTIONS = {name: option for name, option in _ALL_SOURCES.items() if not sources()[name].is_generated}
+SOURCE_OPTIONS = {name: option for name, option in _ALL_SOURCES.items() if not sources()[name].changes_traffic}
 KEY = Option(shapes.one_or_more(EXPRESSION, MAX_KEY_PARTS), "What joins a start to its end; by default the thread")
 _FILTER = shapes.scalar("a filter", parse_filter)
 _READING_OPTIONS = {
@@ -100,7 +97,7 @@ def only_one(settings: Settings, names: Collection[str], what: str, needed: bool
 
 def targets_of(settings: Settings) -> Targets:
     """The targets of the only source in these settings, which must have been read without a problem."""
-    source = only_one(settings, PROGRAM_SOURCE_OPTIONS, "source", needed=True)
+    source = only_one(settings, _ALL_SOURCES, "source", needed=True)
     targets: Targets = settings.values[str(source)]
     return targets
 

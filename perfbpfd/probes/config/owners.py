@@ -19,7 +19,7 @@ def _labels_with(labels: Node, owners: Sequence[str]) -> Node:
     assert isinstance(labels.value, dict)
     changed: dict[str, Node] = {}
     for name, node in labels.value.items():
-        if name.rpartition("_")[2] != _UNIT:
+        if name.rpartition("_")[2] != _UNIT or not _WORD_UNIT.search(str(node.value)):
             changed[name] = node
             continue
         for owner in owners:

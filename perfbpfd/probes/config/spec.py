@@ -17,6 +17,7 @@ from perfbpfd.base.frozen import frozen
 from perfbpfd.base.web_spec import WebSpec
 from perfbpfd.probes.language.syntax import Argument, Constant, Expr, Filter, Term, is_late, sides, walk
 from perfbpfd.probes.measures.spec import OUTSTANDING, MeasureSpec
+from perfbpfd.probes.sources import sources
 
 if TYPE_CHECKING:
     from perfbpfd.probes.ebpf_exporter.spec import ExporterSpec
@@ -333,7 +334,12 @@ class ProbeSpec:
     def may_end_elsewhere(self) -> bool:
         """Whether the end of a hit may be in another thread than its start."""
         keys = (each.key for hook in self.hooks for each in (hook, *hook.alternatives))
-        return self.until is not None and any(keys)
+        return self.follows_requests or (self.until is not None and any(keys))
+
+    @property
+    def follows_requests(self) -> bool:
+        """Whether its source finds the start and the end of each hit by itself, as `request` does."""
+        return isinstance(self.body, HookSpec) and sources()[self.body.targets.source].pairs_by_itself
 
     @property
     def outstanding(self) -> MetricSpec | None:
@@ -350,7 +356,8 @@ class ProbeSpec:
         """Whether a hit is recorded only at a second hook: that of `until`, or the return."""
         if self.release:
             return replace(self, release=None).needs_end
-        return self.until is not None or self.outermost is not None or any(map(is_late, self.expressions()))
+        has_end = self.until is not None or self.outermost is not None or self.follows_requests
+        return has_end or any(map(is_late, self.expressions()))
 
 
 @frozen

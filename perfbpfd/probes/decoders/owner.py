@@ -233,6 +233,11 @@ class _Capture:
         return Value(UINT64, nodes.CgroupId(cgroup), as_text=as_text)
 
 
+def cgroup_id(types: Types, value: Value) -> nodes.Word:
+    """The id of the cgroup that owns something. Reading it writes down the cgroup's names."""
+    return _Capture()(types, value).word
+
+
 def _decoder(name: str, printer: Cgroup, capture: _Capture) -> Decoder:
     as_text = replace(ANY_STRING, printer=capture.text) if capture.text else None
     return Decoder(name, printer, capture, any_result=Value(UINT64, nodes.Literal(0), as_text=as_text))

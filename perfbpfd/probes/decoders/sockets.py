@@ -24,7 +24,7 @@ from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Types, member, offset_of, struct_named
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.nodes import Bound, Choice, Load, Operation, Operator
-from perfbpfd.probes.language.types import BUILTIN_INTS, Int, Opaque, Pointer, Struct, Type, pointed_to
+from perfbpfd.probes.language.types import BUILTIN_INTS, Int, Opaque, Pointer, Struct, Type, pointed_to, pointer_to
 from perfbpfd.probes.language.values import Names, Shown, Value
 
 _PORT = BUILTIN_INTS["u16"]
@@ -37,7 +37,7 @@ def _begins_as_a_socket(type_: Type) -> bool:
     return isinstance(type_, Struct)
 
 
-def _sock_of(value: Value) -> nodes.Word:
+def sock_of(value: Value) -> nodes.Word:
     """The address of the socket's struct sock_common. A pointer of no type is taken to be that."""
     target = pointed_to(value.type)
     if isinstance(target, Struct) and target.name == "socket":
@@ -47,6 +47,13 @@ def _sock_of(value: Value) -> nodes.Word:
     if value.is_bytes or not (is_void_pointer or is_bare_word or _begins_as_a_socket(target)):
         raise mismatch(f"a value of type {value.type.spelling} is no socket", "give a pointer to a sock or a socket")
     return value.word
+
+
+def sock_behind(types: Types, file: Value) -> Value:
+    """The struct sock of an open file, or NULL if that is no socket. A socket points back to its file."""
+    owner = Value(pointer_to(struct_named(types, "socket")), member(file, "private_data").word)
+    sk, is_other = member(owner, "sk"), Operation(Operator.XOR, member(owner, "file").word, file.word)
+    return Value(sk.type, Choice(is_other, nodes.Literal(0), sk.word))
 
 
 def _field(types: Types, name: str) -> nodes.Word:
@@ -71,7 +78,7 @@ class _Address:
             if_ipv6 = nodes.ChoiceOfBytes(
                 EITHER_TYPE.size, speaks_ipv4, if_ipv4, ipv6_at(_field(types, self.ipv6_field))
             )
-        address = by_family(_sock_of(value), offset_of(types, "sock_common", "skc_family"), if_ipv4, if_ipv6)
+        address = by_family(sock_of(value), offset_of(types, "sock_common", "skc_family"), if_ipv4, if_ipv6)
         return Value(address.type, address.node, _SocketAddress())
 
 
@@ -90,7 +97,7 @@ def _port(types: Types, value: Value, port: nodes.Word) -> Value:
     """One end's port. A socket of any other family has none, so that read fails."""
     # The numbers of the two families differ in one bit.
     is_other = Operation(Operator.XOR, nodes.masked(Load(_field(types, "skc_family"), 2), _SHARED_BITS), _IPV4)
-    return Value(_PORT, nodes.Let(_sock_of(value), nodes.FailUnlessZero(is_other, port)))
+    return Value(_PORT, nodes.Let(sock_of(value), nodes.FailUnlessZero(is_other, port)))
 
 
 def _peer_port(types: Types, value: Value) -> Value:
@@ -106,7 +113,7 @@ def _local_port(types: Types, value: Value) -> Value:
     return _port(types, value, port)
 
 
-def _was_accepted(types: Types) -> nodes.Word:
+def was_accepted(types: Types) -> nodes.Word:
     """Other than 0 if the TCP socket that is bound came from a listener.
 
     It then has its listener's backlog. That may be 0, but the kernel also notes the interface on which the connection
@@ -125,14 +132,14 @@ def _was_accepted(types: Types) -> nodes.Word:
 
 
 def _side(types: Types, value: Value) -> Value:
-    return Value(_PORT, nodes.Let(_sock_of(value), nodes.equals(_was_accepted(types), 0)))
+    return Value(_PORT, nodes.Let(sock_of(value), nodes.equals(was_accepted(types), 0)))
 
 
 def _service_port(types: Types, value: Value) -> Value:
     """Unlike skc_num, inet_sport stays when a connection closes."""
     own = nodes.plus(Bound(), offset_of(types, "inet_sock", "inet_sport"))
-    port = Load(Choice(_was_accepted(types), own, _field(types, "skc_dport")), _PORT.size)
-    return Value(_PORT, nodes.Let(_sock_of(value), nodes.SwapBytes16(port)))
+    port = Load(Choice(was_accepted(types), own, _field(types, "skc_dport")), _PORT.size)
+    return Value(_PORT, nodes.Let(sock_of(value), nodes.SwapBytes16(port)))
 
 
 _SHARED_BITS = 0xFFFF ^ socket.AF_INET ^ socket.AF_INET6

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import codecs
 
-from perfbpfd.base.errors import mismatch
+from perfbpfd.base.errors import ProbeError, Reason, mismatch
 from perfbpfd.base.frozen import frozen
 from perfbpfd.base.text import from_c
 from perfbpfd.probes.decoders.base import Decoder
 from perfbpfd.probes.language.access import Types, in_pieces, need_number
 from perfbpfd.probes.language.layout import WORD, round_up
-from perfbpfd.probes.language.nodes import CountedText, InVector, Literal, LoadString, StringInVector
+from perfbpfd.probes.language.nodes import CountedText, InVector, Literal, LoadString, StringInVector, Word
 from perfbpfd.probes.language.types import (
     CHAR,
     UINT64,
@@ -107,6 +107,16 @@ def counted_string(address: Value, length: Value) -> Value:
         raise mismatch(f"str() needs a pointer or an array, and this is {address.type.spelling}")
     text = CountedText(address.word, need_number(length, "a string's length").word)
     return Value(STRING_TYPE, LoadString(0, text), Text())
+
+
+def address_to_fold(types: Types, value: Value, use: str) -> Word:
+    """The address of a string that a routine is to work on. `use` names what needs that, for errors."""
+    node = _capture(types, value).node
+    if not isinstance(node, LoadString):
+        raise mismatch(f"{use} needs a string in memory, and this is {value.type.spelling}", "use `map` for that")
+    if types.enumerator("BPF_FUNC_loop") is None:
+        raise ProbeError(Reason.UNSUPPORTED, f"{use} needs bpf_loop, which this kernel lacks", "it takes Linux 5.17")
+    return node.address if node.longest is None else CountedText(node.address, Literal(node.longest))
 
 
 ANY_STRING = Value(STRING_TYPE, LoadString(0, Literal(0)))

@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Iterator
 
 from perfbpfd.base.frozen import frozen
+from perfbpfd.probes.language.routes import Segments
 
 
 @frozen
@@ -104,6 +105,13 @@ class ContextField(Word):
 
     offset: int
     size: int
+
+
+@frozen
+class RequestWord(Word):
+    """One of the values that a protocol's parser has found for a request. probes/protocols/base.py has them."""
+
+    position: int
 
 
 @frozen
@@ -381,6 +389,20 @@ class PodText(Word):
     offset: int
 
 
+@frozen
+class FarCgroup(Word):
+    """The id of the cgroup at the far end of a TCP socket, or 0. The probe's further hooks have named it."""
+
+    socket: Word
+
+
+@frozen
+class UnitOf(Word):
+    """The address of the unit's name of a cgroup that has been named. The id 0 has an empty one."""
+
+    cgroup_id: Word
+
+
 # Texts that the program puts together in its frame. Each gives the address of a string.
 
 
@@ -415,6 +437,23 @@ class CountedText(Spelled):
 
     address: Word
     length: Word
+
+
+@frozen
+class SqlText(Spelled):
+    """The statement at an address, with a question mark in the place of each literal."""
+
+    address: Word
+    # A backslash in a plain string is known to be no escape.
+    is_standard: bool
+
+
+@frozen
+class RouteNumber(Spelled):
+    """Unlike the others it gives a number: that of the first route that the path at an address fits, or else 0."""
+
+    address: Word
+    routes: tuple[Segments, ...]
 
 
 # Bytes.
@@ -459,6 +498,11 @@ class ChoiceOfBytes(Bytes):
     condition: Word
     if_true: Bytes
     if_false: Bytes
+
+
+@frozen
+class Corrected(ChoiceOfBytes):
+    """A value that the start has saved, which is `if_false`, unless the end has learnt that another is better."""
 
 
 @frozen

@@ -99,6 +99,18 @@ class Counted:
 
 
 @frozen
+class Routed:
+    """A column's value with its options `routes` and `default`."""
+
+    base: Expr
+    routes: tuple[str, ...]
+    default: str
+
+    def __str__(self) -> str:
+        return str(self.base)
+
+
+@frozen
 class Binary:
     """`BASE OPERATOR RIGHT`"""
 
@@ -206,6 +218,7 @@ Expr = (
     | Cast
     | Decode
     | Counted
+    | Routed
     | Timed
     | Magnitude
     | Binary
@@ -222,7 +235,7 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
             return expr.base, expr.length
         case Conditional():
             return expr.if_true, *expr.condition.sides, expr.if_false
-        case Member() | Index() | Cast() | Decode() | Timed() | Magnitude():
+        case Member() | Index() | Cast() | Decode() | Routed() | Timed() | Magnitude():
             return (expr.base,)
     return ()
 

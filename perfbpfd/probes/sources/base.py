@@ -137,6 +137,11 @@ class AttachPoint:
     usdt_arguments: tuple[ArgumentPlace, ...] | None = None
 
     @property
+    def is_iterator(self) -> bool:
+        """Whether its program runs only when the daemon reads from its link."""
+        return self.attach_type == bpf.TRACE_ITER
+
+    @property
     def is_system_call(self) -> bool:
         """Whether it is a hook of the source `syscall`, which alone has routes and twins."""
         return self.route is not None or self.is_twin
@@ -144,6 +149,13 @@ class AttachPoint:
 
 # For a program that is attached nowhere, and that the daemon runs itself.
 ON_REQUEST = AttachPoint("", bpf.PROG_RAW_TRACEPOINT)
+
+
+class Statement(NamedTuple):
+    """A macro of the prelude's, with its arguments. It is the whole of a program, as for the source `request`."""
+
+    macro: str
+    arguments: tuple[Operand, ...]
 
 
 @frozen
@@ -157,6 +169,7 @@ class Exit:
     terms: Mapping[str, Operand] = field(default_factory=dict)
     # It is a return probe, so the function has left the stack.
     has_returned: bool = False
+    statement: Statement | None = None
 
 
 @frozen
@@ -215,6 +228,13 @@ class Site:
     # A few words on each kind of call that does not pass it.
     unseen: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    # Where this is 0, its program has run for something else, which is no hit.
+    guard: Operand | None = None
+    # For a request: what its program does, the arguments that only the response tells, and those that it may correct.
+    # A correction is a late argument, and the text that is right where that is not 0.
+    statement: Statement | None = None
+    late_arguments: Mapping[str, Operand] = field(default_factory=dict)
+    corrections: Mapping[str, tuple[str, str]] = field(default_factory=dict)
 
 
 @frozen
@@ -271,15 +291,28 @@ class Source:
     is_in_user_code = False
     # It records at return even if nothing asks for `retval`.
     returns = False
+    # Each of its hits has a start and an end, which its own programs find, in any two threads.
+    pairs_by_itself = False
+    # One of its sites goes through what exists when the probe attaches. So its hits are in no task, and end nothing.
+    walks_what_exists = False
     # It has a site on each CPU, so it must be planned again when CPUs come and go.
     follows_cpus = False
     follows_interfaces = False
     # Its programs decide what becomes of a packet or a request. Only an object has such, and `attach` must ask.
     changes_traffic = False
 
+    @property
+    def is_generated(self) -> bool:
+        """Whether its hits are made by generated code, so that a user's own program cannot be attached to it."""
+        return self.pairs_by_itself or self.walks_what_exists
+
     def target(self) -> shapes.Shape:
         """How to read one target from the configuration."""
         return shapes.pattern(self.form, self.pattern)
+
+    def locations(self, target: str) -> tuple[str, ...]:
+        """The paths, globs and short names of the binaries in which a target has its sites."""
+        return ()
 
     def check(self, target: str, at_return: bool) -> None:
         """Raise a Problem for what no kernel would allow."""

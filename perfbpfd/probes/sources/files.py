@@ -88,6 +88,9 @@ class FileSource(Source):
         """The path, glob or short name at the start of a target, and the rest."""
         raise NotImplementedError
 
+    def locations(self, target: str) -> tuple[str, ...]:
+        return self.split(target)[:1]
+
     def listed(self, binary: Binary, pattern: str, most: int | None) -> dict[str, str]:
         """For `perfbpfd list`: a description of each thing that a pattern matches, by its name in a target.
 

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
-from perfbpfd.compiling.compiler.description import LOSSES, PAIR_LOSSES, ArenaDescription, Book, MapId
+from perfbpfd.compiling.compiler.description import (
+    COUNTED_GAPS,
+    LOSSES,
+    PAIR_LOSSES,
+    REQUEST_LOSSES,
+    ArenaDescription,
+    Book,
+    MapId,
+)
 from perfbpfd.kernel import bpf
 from perfbpfd.probes.language.values import Names
 from perfbpfd.reading.readers.base import MetricReader
@@ -22,7 +30,7 @@ def _books_of(arena: ArenaDescription, maps: Container[int]) -> list[Book]:
     books = [Book.FILTERED, *LOSSES, Book.LABELS_CUT]
     if MapId.PODS in maps:
         books.append(Book.UNNAMED)
-    books += (book for book in (Book.LONG_KEY, Book.UNTYPED) if book in arena.books)
+    books += (book for book in (Book.LONG_KEY, Book.UNTYPED, *REQUEST_LOSSES, *COUNTED_GAPS) if book in arena.books)
     if Book.REPLACED in arena.books:
         books += [Book.REPLACED, Book.PENDING_FULL, Book.UNMATCHED]
     if arena.calls:

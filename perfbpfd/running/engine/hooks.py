@@ -11,7 +11,6 @@ from perfbpfd.base.digest import digest
 from perfbpfd.base.errors import ProbeError, Reason, Stopped
 from perfbpfd.compiling.compiler.links import with_links
 from perfbpfd.compiling.compiler.plan import Hook, SiteHooks
-from perfbpfd.compiling.compiler.watches import SKIP_DETECTOR_POINT
 from perfbpfd.compiling.front_ends.build import Build
 from perfbpfd.compiling.loaders.attachment import Attachment
 from perfbpfd.compiling.loaders.bytecode import Gate
@@ -266,7 +265,7 @@ class HookSet:
                 raise Stopped
             try:
                 self._attach_site(group, build, switch)
-                has_a_site |= group.hooks[0].point is not SKIP_DETECTOR_POINT
+                has_a_site |= not group.is_auxiliary
             except ProcessLookupError:
                 has_a_site = True
             except _TooManyProcesses as error:

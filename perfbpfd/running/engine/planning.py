@@ -14,7 +14,6 @@ from perfbpfd.host.survey import Files
 from perfbpfd.probes.config.spec import ProbeSpec
 from perfbpfd.probes.config.variants import Choice
 from perfbpfd.probes.sources import sources
-from perfbpfd.probes.sources.files import FileSource
 from perfbpfd.running.engine.memory_limit import MemoryLimit
 
 log = logging.getLogger(__name__)
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 def locations_of(spec: ProbeSpec) -> set[str]:
     """The paths, globs and short names of the binaries that a probe names."""
     targets = ((sources()[each.source], name) for each in spec.targets for name in each.names)
-    return {source.split(name)[0] for source, name in targets if isinstance(source, FileSource)}
+    return {location for source, name in targets for location in source.locations(name)}
 
 
 class Batch:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from perfbpfd.base.errors import NoProfile, ProbeState, Reason
 from perfbpfd.base.frozen import frozen
-from perfbpfd.compiling.compiler.description import ALL_LOSSES
+from perfbpfd.compiling.compiler.description import ALL_LOSSES, COUNTED_GAPS
 from perfbpfd.compiling.front_ends.builder import books_before_first_run
 from perfbpfd.outputs.export.snapshot import ProbeStatus
 from perfbpfd.probes.config.spec import ProbeSpec
@@ -18,6 +18,12 @@ from perfbpfd.reading.readers.totals import ProbeTotals
 from perfbpfd.running.parts.base import Part
 
 log = logging.getLogger(__name__)
+
+
+def _with_counted_gaps(gaps: dict[str, int], counted: Mapping[str, int]) -> dict[str, int]:
+    """The gaps that the daemon knows of, and those in the kernel's books."""
+    in_books = {gap.value: counted[book] for book, gap in COUNTED_GAPS.items() if book in counted}
+    return gaps | {reason: gaps.get(reason, 0) + count for reason, count in in_books.items()} if in_books else gaps
 
 
 @frozen
@@ -78,7 +84,7 @@ class ProbeView:
             log.exception('probe "%s" cannot be read; please report it', spec.name)
             return ProbeStatus(*heading, ProbeState.FAILED, Reason.INTERNAL, "it cannot be read; see the log")
         lost = {reason.value: counted[reason] for reason in ALL_LOSSES if reason in counted}
-        gaps = (totals.gaps.counts, totals.gaps.detached_seconds(now))
+        gaps = (_with_counted_gaps(totals.gaps.counts, counted), totals.gaps.detached_seconds(now))
         notes = totals.kept(StackTable).notes if spec.profile else ()
         return ProbeStatus(*state, books, lost, families, bool(spec.profile), totals.began, self.paths, *gaps, notes)
 

@@ -54,6 +54,8 @@ def _expression(expr: syntax.Expr) -> list[Any]:
             return [operator, _expression(base), _expression(right)]
         case syntax.Counted(base, length):
             return ["counted", _expression(base), _expression(length)]
+        case syntax.Routed(base, routes, default):
+            return ["routed", _expression(base), routes, default]
         case syntax.Quoted(text):
             return ["string", text]
         case syntax.Global(name):

@@ -65,6 +65,8 @@ class EndScope(Scope):
                 return False
             case syntax.Timed(moment=moment):
                 return moment == syntax.EXIT
+            case syntax.Argument(name) if name in self.site.late_arguments:
+                return True
             case syntax.Term(name):
                 # A stack is too large to save, and only the calls that pass the filter should pay for one.
                 return name in (*self._late_terms, "ustack") or (
@@ -82,7 +84,9 @@ class EndScope(Scope):
                 return name.endswith("*")
             case syntax.Member(syntax.Argument() as base):
                 return not isinstance(self._start.evaluate(base).type, StructInPieces)
-        return isinstance(expr, syntax.Member | syntax.Index | syntax.Decode | syntax.Counted | syntax.Global)
+        return isinstance(
+            expr, syntax.Member | syntax.Index | syntax.Decode | syntax.Counted | syntax.Routed | syntax.Global
+        )
 
     def is_read_at_start(self, expr: syntax.Expr) -> bool:
         is_constant = all(isinstance(part, syntax.Constant | syntax.Quoted) for part in _leaves(expr))
@@ -92,12 +96,25 @@ class EndScope(Scope):
         if self.is_read_at_start(expr):
             # Whoever asks for the entry must not get what the function has written since.
             may_read_again = syntax.ENTRY not in syntax.moments(expr)
-            return self.save(self._start.read(expr, use, string_size, constants), may_read_again)
+            return self._corrected(expr, self.save(self._start.read(expr, use, string_size, constants), may_read_again))
         if isinstance(expr, syntax.Timed):
             return self._inside_exit().read(expr.base, use, string_size, constants)
         return super().read(expr, use, string_size, constants)
 
+    def _corrected(self, expr: syntax.Expr, saved: Value) -> Value:
+        """An argument that the start has saved, or the text that stands for it where the end shows it to be wrong."""
+        if not isinstance(expr, syntax.Argument) or expr.name not in self.site.corrections:
+            return saved
+        assert isinstance(saved.node, nodes.Bytes)
+        (flag, text), size = self.site.corrections[expr.name], saved.node.size
+        instead = nodes.bytes_from(text.encode().ljust(size, b"\0"))
+        return replace(
+            saved, node=nodes.Corrected(size, self.evaluate(syntax.Argument(flag)).word, instead, saved.node)
+        )
+
     def evaluate(self, expr: syntax.Expr) -> Value:
+        if isinstance(expr, syntax.Argument) and expr.name in self.site.late_arguments:
+            return self.site.late_arguments[expr.name](self.types)
         if isinstance(expr, syntax.Argument) and not self.is_read_at_start(expr):
             return referred_to(self.save(self._start.argument(expr.name)))
         if self.is_read_at_start(expr):

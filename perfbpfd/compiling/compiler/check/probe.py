@@ -31,9 +31,11 @@ from perfbpfd.probes.language.updates import HALF_WORD_BITS
 from perfbpfd.probes.language.values import Printer, Value
 from perfbpfd.probes.measures import measures
 from perfbpfd.probes.measures.spec import OUTSTANDING, SPLIT, MeasureSpec
+from perfbpfd.probes.protocols.base import Common
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.calls import register
 from perfbpfd.probes.sources.nesting import place_in_kernel
+from perfbpfd.probes.sources.request import Target
 
 # The code that searches a string takes the verifier some milliseconds. Only so many patterns get it just in case.
 _FEW_PATTERNS = 4
@@ -239,6 +241,20 @@ def _two_hooks(
     return start_hook, recording
 
 
+def _for_requests(probe: tree.CheckedProbe, start: Scope, target: str) -> tree.CheckedProbe:
+    """The probe with its start and its end paired as a protocol's parser says."""
+    assert probe.start
+    key = (nodes.RequestWord(Common.KEY),)
+    starter = nodes.shift_left(start.term("tid").word, HALF_WORD_BITS)
+    thread = Operation(Operator.OR, starter, nodes.RequestWord(Common.OWNER))
+    return replace(
+        probe,
+        start=replace(probe.start, key=key, thread=thread, pairs_by_call=False),
+        recording=replace(probe.recording, key=key),
+        requests=tree.Requests(*Target.parse(target)),
+    )
+
+
 def _has_few_patterns(spec: ProbeSpec) -> bool:
     clauses = (clause for hook in spec.hooks for clause in (*hook.filter, *hook.when))
     comparisons = [comparison for clause in clauses for comparison in clause]
@@ -285,6 +301,10 @@ def check_probe(
         start, recording = _two_hooks(spec, scope, end, Scope(second, context))
         exclusive = first.point.exclusive and second.point.exclusive
         probe = tree.CheckedProbe(start, recording, exclusive, skip_check, skips.holding_off_id)
+    if first.site.guard:
+        probe = replace(probe, guard=first.site.guard(scope.types).word)
+    if spec.follows_requests:
+        probe = _for_requests(probe, scope, first.target)
     if release and spec.release and probe.recording.items:
         checked = _release(spec.release, Scope(release, context), probe.recording.items)
         probe = replace(probe, release=checked, exclusive=False)

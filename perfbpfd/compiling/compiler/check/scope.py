@@ -20,11 +20,12 @@ from perfbpfd.probes.decoders import decoders
 from perfbpfd.probes.decoders.base import Decoder
 from perfbpfd.probes.decoders.ksym import profile_stack
 from perfbpfd.probes.decoders.plain import Named, by_type
-from perfbpfd.probes.decoders.string import STRING_TYPE, Text, counted_string, is_string
+from perfbpfd.probes.decoders.string import STRING_TYPE, Text, address_to_fold, counted_string, is_string
 from perfbpfd.probes.decoders.usym import UserStack
 from perfbpfd.probes.language import access, nodes, syntax
 from perfbpfd.probes.language.layout import WORD, round_up
 from perfbpfd.probes.language.nodes import Builtin, Fact
+from perfbpfd.probes.language.routes import segments_of
 from perfbpfd.probes.language.types import (
     BUILTIN_INTS,
     INT64,
@@ -162,8 +163,15 @@ class Scope:
                 return self._decoded(name, base)
             case syntax.Counted(base, length):
                 return counted_string(self.evaluate(base), self.evaluate(length))
+            case syntax.Routed():
+                return self._routed(expr)
             case syntax.Binary():
                 return self._binary(expr)
+
+    def _routed(self, expr: syntax.Routed) -> Value:
+        path = address_to_fold(self.types, self.evaluate(expr.base), "`routes`")
+        texts = tuple((text, number) for number, text in enumerate((expr.default, *expr.routes)))
+        return Value(UINT64, nodes.RouteNumber(path, tuple(map(segments_of, expr.routes))), Named(texts))
 
     def _is_go_word(self, expr: syntax.Expr) -> bool:
         return self.site.is_go and self.on_trial().evaluate(expr).is_number

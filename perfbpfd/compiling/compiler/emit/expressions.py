@@ -8,6 +8,7 @@ from dataclasses import replace
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.emit.comparisons import emit_test
+from perfbpfd.compiling.compiler.emit.routes import emit_route_number
 from perfbpfd.compiling.compiler.emit.writer import Writer, c_type, literal
 from perfbpfd.compiling.compiler.layout.records import SavedFields
 from perfbpfd.probes.language import nodes
@@ -156,6 +157,8 @@ class Expressions:
                 return self._computed(f"TABLE({self._entries[node]})")
             case nodes.ContextField(offset, size):
                 return self._computed(f"KNOWN_FIELD(u{8 * size}, ctx, {offset})")
+            case nodes.RequestWord(position):
+                return self._computed(f"R[{position}]")
             case nodes.ContextPointer(offset):
                 return self._computed(f"KERNEL_WORD(PLAIN(ctx) + {offset})")
             case nodes.TaskField() | nodes.CpuField():
@@ -210,6 +213,13 @@ class Expressions:
                 return cgroup_id
             case nodes.CgroupNames() | nodes.PodText():
                 return self._cgroup_text(node)
+            case nodes.FarCgroup(operand) | nodes.UnitOf(operand):
+                macro, of = "UNIT_OF" if isinstance(node, nodes.UnitOf) else "FAR_CGROUP", self.word(operand)
+                return self._computed(f"{macro}({of.code})", of)
+            case nodes.RouteNumber(address, routes):
+                path, room = self.word(address), f"F->{self._rooms[node]}"
+                status = self.out.variable(f"FOLD_PATH((void *){room}, {path.code})")
+                return Result(emit_route_number(self.out, room, routes), (*path.statuses, status))
             case nodes.Spelled():
                 return self._spelled(node)
             case tree.Holds():
@@ -303,6 +313,9 @@ class Expressions:
             operands = [self.word(node.path)]
             offsets = f"(struct path_offsets){{{', '.join(map(str, node.offsets))}}}"
             call = f"spell_path({work}, {operands[0].code}, {offsets}, ONCE(A->zero))"
+        elif isinstance(node, nodes.SqlText):
+            operands = [self.word(node.address)]
+            call = f"FOLD_SQL({work}, {operands[0].code}, {node.is_standard:d})"
         elif isinstance(node, nodes.CountedText):
             operands = [self.word(node.address), self.word(node.length)]
             call = f"spell_counted({work}, {operands[0].code}, {operands[1].code})"

@@ -62,3 +62,13 @@ def emit_filter(reader: Expressions, clauses: Sequence[tree.Clause], entries: Se
 def emit_when(reader: Expressions, clauses: Sequence[tree.Clause], entries: Sequence[int]) -> None:
     """The same for `when`. A hit that is no end is in no book."""
     _clauses(reader, clauses, entries, "UNMATCHED_IF_FAILED", "goto out;")
+
+
+def emit_test_of_connection(reader: Expressions, clause: tree.Clause, entries: Sequence[int]) -> None:
+    """Leave, and book nothing, if a clause is sure not to hold."""
+    passed, faults = reader.out.new_label("passed"), reader.out.variable("0")
+    remaining_entries = iter(entries)
+    for subject in clause:
+        with reader.out.block():
+            _subject(reader, subject, remaining_entries, passed, faults)
+    reader.out.add(f"if (!FAILED({faults})) goto out;", f"{passed}:;")

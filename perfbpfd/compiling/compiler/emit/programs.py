@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.description import Book
 from perfbpfd.compiling.compiler.emit.expressions import Expressions
@@ -19,16 +21,19 @@ from perfbpfd.compiling.compiler.emit.writer import Writer, declarations, litera
 from perfbpfd.compiling.compiler.layout.frames import Frame
 from perfbpfd.compiling.compiler.layout.probe import ProbeLayout
 from perfbpfd.compiling.compiler.layout.records import CallLayout
-from perfbpfd.host.facts import Facts
+from perfbpfd.host.facts import Facts, KernelTypes
 from perfbpfd.kernel.features import DirectLoads
 from perfbpfd.kernel.registers import CONVENTIONS
-from perfbpfd.probes.language.nodes import KeptStack
+from perfbpfd.probes.language.access import Operand
+from perfbpfd.probes.language.layout import Layout
+from perfbpfd.probes.language.nodes import KeptStack, Word
+from perfbpfd.probes.sources.base import Statement
 
 # The machines that never let a load pass an earlier load.
 _KEEP_LOADS_IN_ORDER = ("x86_64",)
 
 
-def _save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout, of_stack: bool) -> None:
+def save_values(reader: Expressions, start: tree.StartHook, calls: CallLayout, of_stack: bool) -> None:
     """Read what the start saves: either its user stack, or all else."""
     out = reader.out
     for saved, fields in zip(start.saved, calls.saved, strict=True):
@@ -69,6 +74,14 @@ def _check_skips(reader: Expressions, check: tree.SkipCheck, time: str) -> None:
     reader.out.add(f"CHECK_SKIPS_OF_CALL({time}, {at_start} == {at_end}, {check.loses_returns:d});")
 
 
+def _leave_unless(guard: Word | None, verdict: int) -> list[str]:
+    if guard is None:
+        return []
+    out = Writer()
+    holds = Expressions(out, (), {}, {}).word(guard)
+    return ["{", *out.lines(), f"if (!{holds.code} || FAILED({holds.fault})) return {verdict};", "}"]
+
+
 class Programs:
     """Emits the programs of one checked probe, for one kernel. A `verdict` is what the program returns."""
 
@@ -79,6 +92,7 @@ class Programs:
         self._layout = layout
         self._shared = layout.shared
         self._machine = facts.machine
+        self._types = KernelTypes(facts)
         self._direct_loads = facts.direct_loads or DirectLoads(0, 0)
         self._may_serve_many_sites = may_serve_many_sites
 
@@ -96,11 +110,11 @@ class Programs:
             _leave_if_inside(reader, start.nesting)
         emit_filter(reader, start.filter, self._shared.table.start_entries)
         # The stack comes first, so that the verifier carries no other value through the code that takes it.
-        _save_values(reader, start, calls, of_stack=True)
+        save_values(reader, start, calls, of_stack=True)
         if not start.pairs_by_call:
             lose = "LOSE_IF_LONG_OR_FAILED" if start.may_have_long_key else "LOSE_IF_FAILED"
             fill_key(reader, start.key, calls.match, lose)
-        _save_values(reader, start, calls, of_stack=False)
+        save_values(reader, start, calls, of_stack=False)
         reader.store(start.thread, "F->call.thread")
         # The clock is read last, so that the latency leaves out as much of this program as it can.
         out.add(f"F->call.since = {_time_of_start(self._probe, start)};")
@@ -112,7 +126,7 @@ class Programs:
             out.add("SAVE_IN_MAP(restarted, true);")
         else:
             out.add("SAVE_IN_MAP(filtered, false);")
-        return self._body(out, frame, verdict, counts_hits=True, if_no_room=Book.BUSY)
+        return self._body(out, frame, verdict, counts_hits=True, if_no_room=Book.BUSY, guard=self._probe.guard)
 
     def recording(self, verdict: int | None) -> str:
         """A probe's only hook, or the second of two. With no verdict, the program goes on after it."""
@@ -148,7 +162,10 @@ class Programs:
         self._record(reader)
         # An end that finds no room leaves its start pending, to be booked by the next end or by the sweeper.
         if_no_room = Book.UNMATCHED if start else Book.BUSY
-        return self._body(out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room)
+        guard = None if start else self._probe.guard
+        return self._body(
+            out, self._layout.recording_frame, verdict, counts_hits=False, if_no_room=if_no_room, guard=guard
+        )
 
     def _record(self, reader: Expressions) -> None:
         """Record a hit that has passed the filter."""
@@ -180,8 +197,7 @@ class Programs:
         items, layout = self._probe.recording.items, self._shared.items
         if items is None or layout is None:
             return None
-        lines = declarations(self._shared.arena, *layout.structs)
-        lines += ["struct arena *A = THE_ARENA;", *self._constants(), "u64 word;"]
+        lines = self._opening(*layout.structs)
         lines.append("struct { struct item_key item_key; } frame, *F = &frame;")
         return "\n".join((*lines, keeper_statement(items)))
 
@@ -203,6 +219,19 @@ class Programs:
             lines.append("FORGET_SWEPT_OUTER();")
         lines += [f"if ({sweep}) BOOK_SWEPT();", "return 0;"]
         return "\n".join(lines)
+
+    def statement(self, statement: Statement, guard: Operand | None = None, definitions: Iterable[str] = ()) -> str:
+        """A program that is one of the prelude's macros, which may need further definitions."""
+        out = Writer()
+        reader = Expressions(out, (), {}, {})
+        arguments = [reader.word(operand(self._types).word).code for operand in statement.arguments]
+        lines = [*self._opening(), *definitions, *_leave_unless(guard(self._types).word if guard else None, 0)]
+        return "\n".join((*lines, *out.lines(), f"{statement.macro}({', '.join(arguments)});", "return 0;"))
+
+    def _opening(self, *structs: Layout) -> list[str]:
+        """The names that all of the prelude's macros expect."""
+        declared = declarations(self._shared.arena, *structs)
+        return [*declared, "struct arena *A = THE_ARENA;", *self._constants(), "u64 word;"]
 
     def skip_detector(self) -> str | None:
         """The program that notes when the kernel holds off the others, if the probe needs one."""
@@ -226,15 +255,25 @@ class Programs:
             f"const u64 LOWEST_IN_KERNEL = {literal(CONVENTIONS[self._machine].lowest_in_kernel)};",
         ]
 
-    def _body(self, out: Writer, frame: Frame, verdict: int | None, counts_hits: bool, if_no_room: Book) -> str:
-        """Surround a hook's statements with the names that the prelude expects, and with the way out."""
-        structs = (self._shared.arena, frame.struct, *(self._shared.items.structs if self._shared.items else ()))
-        lines = [f"__label__ {', '.join(('out', *out.labels))};", *declarations(*structs)]
-        lines += ["struct arena *A = THE_ARENA;", *self._constants(), "u64 word;"]
+    def _untyped_macro(self) -> list[str]:
         leave = " if (FAILED((u64)(status) << 4)) LEAVE(untyped)" if self._probe.may_be_untyped else ""
-        lines += ["#undef LEAVE_IF_UNTYPED", f"#define LEAVE_IF_UNTYPED(status){leave}"]
+        return ["#undef LEAVE_IF_UNTYPED", f"#define LEAVE_IF_UNTYPED(status){leave}"]
+
+    def _body(
+        self,
+        out: Writer,
+        frame: Frame,
+        verdict: int | None,
+        counts_hits: bool,
+        if_no_room: Book,
+        guard: Word | None = None,
+    ) -> str:
+        """Surround a hook's statements with the names that the prelude expects, and with the way out."""
+        structs = (frame.struct, *(self._shared.items.structs if self._shared.items else ()))
+        lines = [f"__label__ {', '.join(('out', *out.labels))};", *self._opening(*structs), *self._untyped_macro()]
         if self._may_serve_many_sites:
             lines.append("u64 site_cookie = attach_cookie(ctx);")
+        lines += _leave_unless(guard, verdict or 0)
         if counts_hits:
             lines.append("BOOK(hits);")
         if frame.is_on_stack:

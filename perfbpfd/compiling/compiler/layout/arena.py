@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import description
-from perfbpfd.compiling.compiler.description import SWEPT, Book, Run
+from perfbpfd.compiling.compiler.description import COUNTED_GAPS, REQUEST_LOSSES, SWEPT, Book, Run
 from perfbpfd.compiling.compiler.layout.items import KEYS_PER_RUN, SENT_STACKS, ItemsLayout
 from perfbpfd.compiling.compiler.layout.records import CallLayout, RecordLayout
+from perfbpfd.compiling.compiler.layout.requests import HINTS, RequestsLayout
 from perfbpfd.compiling.compiler.layout.stacks import UserStacks
 from perfbpfd.compiling.compiler.watches import Watches
-from perfbpfd.probes.language.layout import Layout, power_of_two
+from perfbpfd.probes.language.layout import WORD, Layout, power_of_two
 
 # Programs remember so many of the cgroups whose names are written down.
 _NAMED_CGROUPS = 256
@@ -89,6 +90,7 @@ class Contents:
     may_have_long_key: bool = False
     may_be_untyped: bool = False
     items: ItemsLayout | None = None
+    requests: RequestsLayout | None = None
 
     @property
     def books(self) -> list[Book]:
@@ -96,6 +98,7 @@ class Contents:
             Book.LONG_KEY: self.may_have_long_key,
             Book.UNTYPED: self.may_be_untyped,
             Book.REPLACED: self.items is not None,
+            **dict.fromkeys((*REQUEST_LOSSES, *COUNTED_GAPS), self.requests is not None),
         }
         return [book for book in Book if is_needed.get(book, True)]
 
@@ -167,6 +170,9 @@ def lay_out_arena(contents: Contents) -> Layout:
     arena.add("crowded")
     arena.add("held_off")
     arena.add("tables", 2 * contents.table_words)
+    if contents.requests:
+        arena.add("epoch")
+        arena.add("blank", contents.requests.connection_size // WORD)
     arena.align()
 
     # What they seldom write.
@@ -208,6 +214,8 @@ def lay_out_arena(contents: Contents) -> Layout:
     for number, metric in enumerate(contents.metrics):
         if metric.slots:
             _add_slots(arena, number, metric.slots, metric, cpus)
+    if contents.requests:
+        arena.add("hints", HINTS)
     return arena
 
 

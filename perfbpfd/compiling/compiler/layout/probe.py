@@ -29,6 +29,7 @@ from perfbpfd.compiling.compiler.layout.records import (
     lay_out_exemplar,
     lay_out_key,
 )
+from perfbpfd.compiling.compiler.layout.requests import WORK_SIZE, RequestsLayout, lay_out_requests
 from perfbpfd.compiling.compiler.layout.stacks import UserStacks, lay_out_user_stacks
 from perfbpfd.host.facts import Facts
 from perfbpfd.kernel import bpf
@@ -47,6 +48,7 @@ CGROUP_WORK_SIZE = cgroups.NAMES_SIZE + (cgroups.DEEPEST + 2) * WORD
 _MOST_SEARCHES = 16
 _LARGEST_ARENA = 1 << 28
 _MOST_CGROUPS = 4096
+_MOST_SOCKETS = 1 << 18
 _SPARE_SLOTS = 64
 _LARGEST_SMALL_METRIC = 1024
 # With the CPU as its key, a map holds one start per CPU. The further room keeps CPUs out of each other's buckets.
@@ -80,6 +82,7 @@ class SharedLayout:
     event: RecordLayout | None
     user_stacks: UserStacks | None
     items: ItemsLayout | None
+    requests: RequestsLayout | None
 
 
 @frozen
@@ -147,7 +150,10 @@ def _user_stacks(probe: tree.CheckedProbe, machine: str, cpus: int) -> UserStack
 
 
 def _scratch(probe: tree.CheckedProbe, frames: Iterable[Frame], cpus: int) -> Scratch | None:
-    sizes = [frame.struct.size for frame in frames if not frame.is_on_stack]
+    if probe.requests:
+        sizes = [WORK_SIZE + frame.struct.size for frame in frames]
+    else:
+        sizes = [frame.struct.size for frame in frames if not frame.is_on_stack]
     if any(tree.is_search(test) and tree.has_any_length(node) for node, test in probe.tests()):
         sizes.append(tree.SEARCHED_SIZE + 2 * WORD)
     blocks = power_of_two(cpus) * _BLOCKS_PER_PROGRAM
@@ -205,7 +211,10 @@ def _maps(
             sizes = slots.key.struct.size, WORD
             maps[slots.keys_map] = bpf.MapSpec("pb_keys", bpf.MAP_HASH, *sizes, _key_entries(slots), as_needed)
     if calls := contents.calls:
-        sizes, flags = (calls.match.size, calls.call.size), as_needed if contents.pairs_by_call else 0
+        sizes, flags = (
+            (calls.match.size, calls.call.size),
+            as_needed if contents.pairs_by_call or contents.requests else 0,
+        )
         entries = _pending_entries(spec, contents.cpus)
         maps[MapId.PENDING.value] = bpf.MapSpec("pb_pending", bpf.MAP_HASH, *sizes, entries, flags)
         if nesting := calls.nesting:
@@ -213,6 +222,8 @@ def _maps(
             maps[MapId.OUTER.value] = bpf.MapSpec("pb_outer", bpf.MAP_HASH, *sizes, entries, flags)
     if contents.items:
         maps |= contents.items.maps(spec.max_outstanding, as_needed)
+    if contents.requests:
+        maps |= contents.requests.maps(spec.max_pending, as_needed)
     if spec.event_fields:
         maps[MapId.EVENTS.value] = bpf.MapSpec("pb_events", bpf.MAP_PERF_EVENT_ARRAY, 4, 4, contents.cpus)
     if contents.user_stacks:
@@ -221,6 +232,9 @@ def _maps(
     if contents.names_cgroups:
         sizes = WORD, cgroups.NAMES_SIZE
         maps[MapId.CGROUPS.value] = bpf.MapSpec("pb_cgroups", bpf.MAP_HASH, *sizes, _MOST_CGROUPS, as_needed)
+    if probe.knows_peers:
+        for placeholder, name in ((MapId.PEERS, "pb_peers"), (MapId.PEER_ENDS, "pb_peer_ends")):
+            maps[placeholder.value] = bpf.MapSpec(name, bpf.MAP_HASH, WORD, WORD, _MOST_SOCKETS, as_needed)
     if probe.compares_pods:
         maps[MapId.PODS.value] = bpf.MapSpec("pb_pods", bpf.MAP_HASH, pods.KEY_SIZE, pods.VALUE_SIZE, pods.MAP_ENTRIES)
     return maps
@@ -270,6 +284,7 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         may_have_long_key=any(each.may_have_long_key for each in (start, recording.items) if each),
         may_be_untyped=probe.may_be_untyped,
         items=items,
+        requests=lay_out_requests(probe, probe.requests) if probe.requests else None,
     )
     struct = lay_out_arena(contents)
     if struct.size > _LARGEST_ARENA:
@@ -280,5 +295,7 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         )
     description = describe_arena(struct, contents, event)
     maps = _maps(probe, contents, struct.size, spec, bpf.F_NO_PREALLOC if facts.allocates_in_programs else 0)
-    shared = SharedLayout(struct, description, maps, table, metrics, calls, contents.cells, event, user_stacks, items)
+    shared = SharedLayout(
+        struct, description, maps, table, metrics, calls, contents.cells, event, user_stacks, items, contents.requests
+    )
     return ProbeLayout(shared, start_frame, recording_frame, release_frame)

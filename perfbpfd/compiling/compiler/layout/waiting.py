@@ -13,7 +13,7 @@ from perfbpfd.compiling.compiler.layout.records import CallLayout
 from perfbpfd.probes.decoders.string import MarkedText
 from perfbpfd.probes.language.columns import CapturedColumn
 from perfbpfd.probes.language.layout import WORD
-from perfbpfd.probes.language.nodes import SavedBytes, SavedWord
+from perfbpfd.probes.language.nodes import Corrected, SavedBytes, SavedWord
 from perfbpfd.probes.language.values import Names
 
 # The status of a read that has failed is negative.
@@ -58,8 +58,9 @@ def waiting_labels(hook: tree.RecordingHook, calls: CallLayout, is_in_thread: bo
     """Those of a probe's labels that need nothing of the end."""
     columns = []
     for label in (*hook.labels, *(label for metric in hook.metrics for label in metric.own_labels)):
-        if isinstance(label.node, SavedWord | SavedBytes):
-            fields = calls.saved[label.node.position]
+        node = label.node.if_false if isinstance(label.node, Corrected) else label.node
+        if isinstance(node, SavedWord | SavedBytes):
+            fields = calls.saved[node.position]
             printer = MarkedText() if tree.may_be_cut(label.node) else label.printer
             fault = (calls.call.position(fields.fault), _SIGN_BIT) if fields.fault else None
             column = CapturedColumn(label.name, printer, calls.call.position(fields.value), fault=fault)

@@ -11,15 +11,18 @@ from pathlib import Path
 
 from perfbpfd.compiling.compiler.check.constants import PRINTED_STRING_SIZE
 from perfbpfd.compiling.compiler.description import CELL_IN_WORK, DEFAULT_TIMEOUT, NO_TIMEOUT_NS, MapId, SlotState
-from perfbpfd.compiling.compiler.layout import filter_table, items
+from perfbpfd.compiling.compiler.layout import filter_table, items, requests
 from perfbpfd.compiling.compiler.layout.frames import MOST_PIECES, SPELLING_SIZE
 from perfbpfd.compiling.compiler.layout.probe import CGROUP_WORK_SIZE, SHARED_BLOCKS
 from perfbpfd.compiling.compiler.layout.records import STRING_PIECE
 from perfbpfd.compiling.compiler.layout.stacks import PIECE, WORK_WORDS
+from perfbpfd.compiling.compiler.routines import FIRST_ROUTINE_CALL, Routine
 from perfbpfd.compiling.compiler.tree import SEARCHED_SIZE
 from perfbpfd.probes.decoders.string import CUT
-from perfbpfd.probes.language import cgroups
+from perfbpfd.probes.language import cgroups, routes
 from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.protocols import protocols
+from perfbpfd.probes.protocols.base import VALUES, Common
 from perfbpfd.reading.stacks import record, rule_table
 from perfbpfd.reading.stacks.runtimes import in_kernel
 
@@ -28,8 +31,10 @@ _HEADERS = (
     "helpers.h",
     "memory.h",
     "arithmetic.h",
+    "routines.h",
     "interrupts.h",
     "spelling.h",
+    "folding.h",
     "books.h",
     "scratch.h",
     "filters.h",
@@ -41,7 +46,13 @@ _HEADERS = (
     "items.h",
     "cgroups.h",
     "pods.h",
+    "peers.h",
     "native_stacks.h",
+)
+# These take a while to compile, so a source has them only if it defines WITH_REQUESTS.
+_REQUEST_HEADERS = ("connections.h", "parsing.h", "reading.h", "following.h", "hooks.h", "datagrams.h")
+_OF_REQUESTS = (
+    *("OTHER_SIZE", "TLS_CALL_SIZE", "CONNECTION_SIZE", "WORK_SIZE", "PROTOCOL_WORDS", "KEEPS_TEXT", "KEEPS_SIZE"),
 )
 # No key is likely to be this number, or the next.
 _CELL_SALT = 0xA5C3_96E1_7B2D_48F6
@@ -69,6 +80,7 @@ def _constants() -> dict[str, int]:
         "MOST_PIECES": MOST_PIECES,
         "SPELLING_SIZE": SPELLING_SIZE,
         "CUT": CUT,
+        "TEXT_HASH_FACTOR": routes.HASH_FACTOR,
         "CELL_IN_WORK": CELL_IN_WORK,
         "CELL_SALT": _CELL_SALT,
         "NO_TIMEOUT": NO_TIMEOUT_NS,
@@ -87,6 +99,11 @@ def _constants() -> dict[str, int]:
         "HOLDER_IS_GROUP": items.HOLDER_IS_GROUP,
         "STACK_IS_UNIQUE": items.STACK_IS_UNIQUE,
         **{f"KEEPER_{each.name}": each.value for each in items.KeeperCommand},
+        "FIRST_ROUTINE_CALL": FIRST_ROUTINE_CALL,
+        **{f"ROUTINE_{each.name}": each.value for each in Routine},
+        **{name: getattr(requests, name) for name in _OF_REQUESTS},
+        **{f"REQUEST_{each.name}": each.value for each in Common},
+        "REQUEST_VALUES": VALUES,
         "RULE_BITS": rule_table.RULE_BITS,
         **{f"RULE_{name}": getattr(rule_table, name) for name in _OF_RULE_TABLE},
     }
@@ -110,4 +127,8 @@ def prelude() -> str:
     lines.append(_suffix_test("ENDS_AS_UNIT", cgroups.UNIT_SUFFIXES))
     lines.append(f"struct {record.DESCRIPTION.name} {{ u64 {', '.join(record.DESCRIPTION.fields)}; }};")
     *headers, sending = (Path(__file__).with_name(name).read_text() for name in (*_HEADERS, "stacks.h"))
-    return "\n".join((*lines, "", *headers, in_kernel.header(), sending))
+    for_requests = [(Path(__file__).with_name("requests") / name).read_text() for name in _REQUEST_HEADERS]
+    for_requests += (protocol.header() for protocol in protocols().values())
+    return "\n".join(
+        (*lines, "", *headers, in_kernel.header(), sending, "#ifdef WITH_REQUESTS", *for_requests, "#endif")
+    )

@@ -71,7 +71,7 @@ def lossy_link(rig):
     yield ours.row("packet_drops", "packets that netem dropped", drops, dropped, "tc -s qdisc")
 
 
-@load("tcp_connections")
+@load("tcp_connections", "tcp_traffic")
 def open_connections(rig):
     """iperf3's client is frozen in the middle of its test, and its server reads what is left."""
     networks, servers = _units_by_protocol(rig)
@@ -95,6 +95,11 @@ def open_connections(rig):
         yield ours.row(
             "tcp_connections", f"bytes by side while open, {protocol}", shown, true, "ss", most_per_hit=1 << 17
         )
+        shown = {
+            (side, way): ours.value(f"tcp_traffic_{way}_bytes_total", side=side, unit=unit_of[side])
+            for side, way in true
+        }
+        yield ours.row("tcp_traffic", f"bytes by side while open, {protocol}", shown, true, "ss", most_per_hit=1 << 17)
 
 
 @load("tcp_connect_duration", "tcp_connections")

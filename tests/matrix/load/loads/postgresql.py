@@ -45,6 +45,17 @@ def old_session(rig):
         yield ours.row("tcp_connections", f"bytes of an older {side}", shown, true, "ss", most_per_hit=1 << 16)
 
 
+@load("postgres_queries", needs_database=True)
+def transactions(rig):
+    client = rig.unit("client", network=rig.database.network)
+    rig.growth()
+    client.run(*_pgbench(rig, WRITING, "--client=3 --transactions=50 --protocol=prepared"))
+    ours = rig.growth()
+    shown = ours.by("postgres_queries_seconds_count", "unit", command="UPDATE", sqlstate="00000")
+    true = dict.fromkeys((client.name, rig.database.server.name), 3 * 50)
+    yield ours.row("postgres_queries", "queries by side, pgbench", shown, true, "pgbench")
+
+
 @load("tls_traffic", "tcp_connections", "tcp_accept_wait", "name_lookup_duration", needs_database=True)
 def queries(rig):
     """pgbench runs twice. What strace sees on its sockets without TLS is the plain text of the run with TLS."""
