@@ -23,6 +23,7 @@ from tests.support.daemon import ROOT
 MEASUREMENTS = (
     "hits",
     "servers",
+    "requests",
     "contention",
     "bystander",
     "timed_uprobe",
