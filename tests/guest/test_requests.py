@@ -16,6 +16,9 @@ from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.traffic import Turn, dns, http, postgres, redis
 from tests.support.traffic.wire import ADDRESSES, carry, connection, play
 
+# The catalog's trials have each protocol on the other kernel.
+pytestmark = pytest.mark.one_kernel(2)
+
 PORT, OLD_PORT = 7101, 7102
 MODELS = {"http": http, "redis": redis, "postgres": postgres, "dns": dns}
 # How many conversations of each kind to try. The seeds are the numbers below it.
@@ -245,7 +248,6 @@ def test_encrypted_connections_that_libssl_does_not_see_are_gaps(change):
     assert change.books() == {"http": {"tls": 2}, "redis": {"tls": 2}}
 
 
-@pytest.mark.one_kernel(2)
 def test_requests_through_libssl_are_recorded_as_their_model_says(change, tmp_path):
     key = tmp_path / "key.pem"
     sh(f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=shop -keyout {key} -out {key}.crt 2>&1")
