@@ -15,6 +15,7 @@ import pytest
 from tests.support.daemon import Daemon, sh, wait_for
 from tests.support.traffic import Turn, dns, http, postgres, redis
 from tests.support.traffic.wire import ADDRESSES, carry, connection, play
+from tests.support.workloads import build, run
 
 # The catalog's trials have each protocol on the other kernel.
 pytestmark = pytest.mark.one_kernel(2)
@@ -24,7 +25,9 @@ MODELS = {"http": http, "redis": redis, "postgres": postgres, "dns": dns}
 # How many conversations of each kind to try. The seeds are the numbers below it.
 SEEDS = int(os.environ.get("PERFBPFD_TEST_SEEDS", 1))
 GET, OK = b"GET /a HTTP/1.1\r\n\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
-WATCHED = f"pid == {os.getpid()}, args.port == {PORT} || args.port == {OLD_PORT} || args.port == 0"
+WATCHED = (
+    f"pid == {os.getpid()} || args.port == {PORT}, args.port == {PORT} || args.port == {OLD_PORT} || args.port == 0"
+)
 
 
 def probe(protocol, **options):
@@ -190,6 +193,13 @@ def test_a_send_that_is_offered_more_than_it_takes_counts_each_request_once(chan
         client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
         play(random.Random(0), client, server, [Turn(b"*1\r\n$4\r\nPING\r\n" * 1500, b"+PONG\r\n" * 1500)])
     assert change.books() == {"redis": {"recorded": 3000}}
+
+
+def test_requests_through_io_uring_are_recorded(change):
+    made = int(run(build("ways"), "/sys/fs/cgroup", "ring_requests", 1, PORT))
+    for side in ("client", "server"):
+        assert change.events("http", side, "path", "status") == [{"path": "/ring", "status": 201}] * made
+    assert change.books() == {"http": {"recorded": 20}}
 
 
 SWITCH = b"HTTP/1.1 101 Switching\r\n\r\n"

@@ -322,12 +322,53 @@ static void lost_segments(void)
     printf("%d\n", info.tcpi_total_retrans);
 }
 
+/* Sends a text and receives it, with a pair of io_uring's operations. */
+static void carry(int sender, int receiver, char *text, const int operations[2], int flags)
+{
+    struct iovec halves[] = {{text, 5}, {text + 5, strlen(text) - 5}};
+    struct msghdr message = {.msg_iov = halves, .msg_iovlen = 2};
+    struct io_uring_sqe request = {.flags = flags, .addr = (long)text, .len = strlen(text)};
+
+    if (operations[0] == IORING_OP_WRITEV)
+        request.addr = (long)halves, request.len = 2;
+    if (operations[0] == IORING_OP_SENDMSG)
+        request.addr = (long)&message, request.len = 1;
+    for (int end = 0; end < 2; end++) {
+        request.opcode = operations[end];
+        request.fd = end ? receiver : sender;
+        NEED(through_io_uring(request) == strlen(text));
+    }
+}
+
+/* HTTP requests through io_uring and through its workers, to the port PATH. Prints how many there were. */
+static void ring_requests(void)
+{
+    static const int pairs[][2] = {
+        {IORING_OP_SEND, IORING_OP_RECV}, {IORING_OP_WRITE, IORING_OP_READ}, {IORING_OP_WRITEV, IORING_OP_READV},
+        {IORING_OP_SENDMSG, IORING_OP_RECVMSG}, {IORING_OP_SEND_ZC, IORING_OP_RECV},
+    };
+    char get[] = "GET /ring HTTP/1.1\r\n\r\n", created[] = "HTTP/1.1 201 Created\r\nContent-Length: 2\r\n\r\nok";
+    struct sockaddr_in address = {AF_INET, htons(atoi(path)), {htonl(INADDR_LOOPBACK)}};
+    int listener = socket(AF_INET, SOCK_STREAM, 0), client = socket(AF_INET, SOCK_STREAM, 0), made = 0;
+
+    NEED(!setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+    NEED(!bind(listener, (void *)&address, sizeof(address)) && !listen(listener, 1));
+    NEED(!connect(client, (void *)&address, sizeof(address)));
+    int server = accept(listener, NULL, NULL);
+
+    for (; made < 2 * sizeof(pairs) / sizeof(*pairs); made++) {
+        carry(client, server, get, pairs[made / 2], made % 2 ? IOSQE_ASYNC : 0);
+        carry(server, client, created, pairs[made / 2], made % 2 ? IOSQE_ASYNC : 0);
+    }
+    printf("%d\n", made);
+}
+
 int main(int argc, char **argv)
 {
     const struct step steps[] = {
         STEP(opens), STEP(syncs), STEP(both_widths), STEP(faults), STEP(interruptions), STEP(writeback), STEP(locks),
         STEP(group_oom, .joins_later = 1), STEP(locked_pages, .joins_later = 1), STEP(lost_segments),
-        STEP(killed_callers), {},
+        STEP(killed_callers), STEP(ring_requests), {},
     };
     return run_step(steps, argc, argv);
 }
