@@ -20,14 +20,13 @@ from tests.support.workloads import build, run
 # The catalog's trials have each protocol on the other kernel.
 pytestmark = pytest.mark.one_kernel(2)
 
-PORT, OLD_PORT = 7101, 7102
+PORT, OLD_PORT, WAITING_PORT = 7101, 7102, 7103
 MODELS = {"http": http, "redis": redis, "postgres": postgres, "dns": dns}
 # How many conversations of each kind to try. The seeds are the numbers below it.
 SEEDS = int(os.environ.get("PERFBPFD_TEST_SEEDS", 1))
 GET, OK = b"GET /a HTTP/1.1\r\n\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
-WATCHED = (
-    f"pid == {os.getpid()} || args.port == {PORT}, args.port == {PORT} || args.port == {OLD_PORT} || args.port == 0"
-)
+AT_OWN_PORTS = " || ".join(f"args.port == {port}" for port in (PORT, OLD_PORT, WAITING_PORT, 0))
+WATCHED = f"pid == {os.getpid()} || args.port == {PORT}, {AT_OWN_PORTS}"
 
 
 def probe(protocol, **options):
@@ -95,9 +94,21 @@ def older():
 
 
 @pytest.fixture(scope="module")
-def daemon(older, tmp_path_factory):
+def waiting():
+    """A connection whose server has read a request before the probes came, and has not answered it."""
+    with connection("ipv4", WAITING_PORT) as (client, server):
+        play(random.Random(0), client, server, [Turn(GET, OK)])
+        # The kernel notes the times of sends in ticks.
+        time.sleep(0.02)
+        server.recv(client.send(GET))
+        yield client, server
+
+
+@pytest.fixture(scope="module")
+def daemon(older, waiting, tmp_path_factory):
     with Daemon(tmp_path_factory.mktemp("requests"), json.dumps(CONFIG)) as running:
         assert "warning" not in running.log
+        assert "ready: 4 of 4" in running.log, running.log
         # Events of one CPU come in order.
         cpus = os.sched_getaffinity(0)
         os.sched_setaffinity(0, {min(cpus)})
@@ -151,6 +162,15 @@ def test_an_older_connection_is_taken_up_at_its_next_request(change, older):
     assert client.recv(100) == OK
     answering.join()
     assert change.books() == {"http": {"recorded": 2}}
+
+
+def test_a_client_is_not_taken_up_while_it_waits_for_an_earlier_answer(change, waiting):
+    client, server = waiting
+    server.recv(client.send(GET))
+    client.recv(server.send(b"HTTP/1.1 404 Earlier\r\nContent-Length: 0\r\n\r\n" + OK))
+    assert change.events("http", "client", "status") == []
+    play(random.Random(0), client, server, [Turn(GET, OK)])
+    assert change.events("http", "client", "status") == [{"status": 200}]
 
 
 def test_a_request_that_hangs_is_pending_until_its_connection_closes(daemon, change):
@@ -218,10 +238,23 @@ ODD_TALKS = {
     "408 on an idle connection": ([(GET, OK), (b"", b"HTTP/1.1 408 Idle\r\n\r\n")], {"http": {"recorded": 2}}),
     "no status": ([(GET, b"220 ready\r\n"), (GET, OK)], {"http": {"out_of_sync": 2, "unparsed": 2, "recorded": 2}}),
     "no request": ([(GET + b"\1\2\r\n", OK + OK)], {"http": {"recorded": 2, "out_of_sync": 2, "unparsed": 2}}),
+    "a loose first request": ([(b"\r\nGET  /a  HTTP/1.1\r\n\r\n", OK)], {"http": {"recorded": 2}}),
+    "a first request that is not recognised": (
+        [(b"GET /a b HTTP/1.1\r\n\r\n", OK), *[(b"get / HTTP/1.1\r\n\r\n", OK)] * 20, (GET, OK)],
+        {"http": {"unparsed": 2, "recorded": 2}},
+    ),
     "HTTP/2": ([(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\0\0\0\4\0\0\0\0\0")], {"http": {"http2": 2}}),
     "mail": ([(b"", b"220 ready\r\n"), (b"EHLO shop\r\n", b"250 ok\r\n"), (b"QUIT\r\n", b"221 bye\r\n")], {}),
     "memcached": ([(b"get key\r\n", b"END\r\n")], {}),
     "an inline command": ([(b"set a b\r\n", b"+OK\r\n"), (PING, b"+PONG\r\n")], {"redis": {"recorded": 4}}),
+    "inline commands in a pipeline": ([(b"SET a 1\r\n" * 9 + PING, b"+OK\r\n" * 10)], {"redis": {"recorded": 20}}),
+    "the same in lower case": ([(b"set a 1\r\n" * 2, b"+OK\r\n" * 2)], {"redis": {"unparsed": 2}}),
+    "NATS": ([(b"", b"INFO {}\r\n"), (b"PING\r\n", b"PONG\r\n")], {}),
+    "a prepared statement of MySQL's": ([(b"Q\0\0\0\x16" + b"select 1".ljust(80), b"\1\0\0\1\0")], {}),
+    "an empty query": (
+        [(postgres.message(b"Q", b"-- ping\0"), postgres.message(b"I") + postgres.READY)],
+        {"postgres": {"recorded": 2}},
+    ),
     "MONITOR": ([(b"*1\r\n$7\r\nMONITOR\r\n", b"+OK\r\n+1 get\r\n+2 set\r\n")], {"redis": {"recorded": 2}}),
     "a replica": ([(b"*3\r\n$8\r\nREPLCONF\r\n$3\r\nACK\r\n$1\r\n5\r\n", PING)], {}),
     "a fatal error": (
@@ -241,6 +274,38 @@ def test_what_is_no_plain_request_is_booked_as_what_it_is(change, name):
         server.close()
         assert client.recv(1) == b""
     assert change.books() == books
+
+
+def test_bytes_that_cannot_be_read_are_a_gap_only_if_they_are_answered(change, tmp_path):
+    (tmp_path / "request").write_bytes(GET)
+    with connection("ipv4", PORT) as (client, server), (tmp_path / "request").open() as file:
+        server.recv(os.sendfile(client.fileno(), file.fileno(), 0, len(GET)))
+        assert change.books() == {"http": {"pending": 1}}
+        client.recv(server.send(OK))
+    others = {name: {"unparsed": 1} for name in MODELS}
+    assert change.books() == {**others, "http": {"recorded": 1, "unparsed": 1}}
+
+
+def test_a_prepared_statement_whose_name_may_mean_another_has_no_text(change):
+    message, ready, done = postgres.message, postgres.READY, postgres.message(b"C", b"SELECT 1\0")
+    execute = message(b"B", b"\0a\0") + message(b"E", bytes(5)) + postgres.SYNC, message(b"2") + done + ready
+
+    def parse(text, answer):
+        return message(b"P", b"a\0%s\0\0\0" % text) + postgres.SYNC, answer + ready
+
+    first, refused = parse(b"select 1", message(b"1")), parse(b"select 2", message(b"E", b"C42P05\0\0"))
+    by_sql = message(b"Q", b"prepare a as select 3\0"), message(b"C", b"PREPARE\0") + ready
+    talk(first, execute, refused, execute, first, execute, by_sql, execute)
+    texts = ["select 1", "select 2", None, "select 1", "prepare a as select 3", None]
+    assert change.events("postgres", "server", "statement") == [{"statement": text} for text in texts]
+
+
+def test_the_data_of_a_copy_is_part_of_its_request(change):
+    message = postgres.message
+    query, data = message(b"Q", b"copy t from stdin\0"), message(b"d", bytes(3000)) * 2 + message(b"c")
+    copy = (query, message(b"G", bytes(3))), (data, message(b"C", b"COPY 2\0") + postgres.READY)
+    talk(*copy, *copy)
+    assert change.events("postgres", "client", "request_bytes") == [{"request_bytes": len(query + data)}] * 2
 
 
 def test_a_response_that_would_end_with_its_connection_is_lost_if_a_send_fails(change):
@@ -301,6 +366,20 @@ def test_random_datagrams_are_recorded_as_their_model_says(change, datagrams):
             _, sender = server.recvfrom(4096)
         server.sendmsg([turn.answers[:5], turn.answers[5:]], [], 0, sender)
         rng.choice((client.recv, client.recvfrom))(4096)
+    change.check("dns", turns)
+
+
+def test_a_reply_finds_its_query_by_the_question_if_it_has_that(change, datagrams):
+    (client, server), rng = datagrams, random.Random(3)
+    turns = [dns.query_and_reply(rng, number) for number in (7, 7, 7, 8)]
+    # This one is an error with only a header.
+    turns[3] = turns[3]._replace(answers=turns[3].answers[:4] + bytes(8))
+    turns[3].ended[0].update(response_bytes=12)
+    for turn in turns:
+        client.sendto(turn.asks, server.getsockname())
+        _, sender = server.recvfrom(4096)
+    for turn in turns:
+        client.recv(server.sendto(turn.answers, sender))
     change.check("dns", turns)
 
 

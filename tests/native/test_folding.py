@@ -42,6 +42,8 @@ def test_a_statement_becomes_its_shape(engine, configure, scrape, target):
         "a-1, b -1, c+-1, f(-1), 2-1": "a-?, b ?, c+?, f(?), ?-?",
         "SELECT 'never ends": "SELECT ?",
         "SELECT 'it\\'s secret', 1": "SELECT ?…",
+        "SELECT E'a'\n'b\\' secret', 1": "SELECT ? ?…",
+        "SELECT 1 -- a\r\n, 2 -- b\r, 'c\n secret'": "SELECT ? , ?…",
         "INSERT INTO t VALUES ('" + "secret" * 300 + "', 1)": "INSERT INTO t VALUES (?…",
         "SELECT " + "a" * 300: "SELECT " + "a" * 248 + "…",
         "": "",

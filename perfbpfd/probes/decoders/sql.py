@@ -10,9 +10,7 @@ from perfbpfd.probes.language.values import Value
 
 
 def _capture(types: Types, value: Value) -> Value:
-    address = address_to_fold(types, value, "sql()")
-    # The only statements of requests are PostgreSQL's.
-    text = nodes.SqlText(address, is_standard=isinstance(address, nodes.RequestWord))
+    text = nodes.SqlText(address_to_fold(types, value, "sql()"))
     return Value(STRING_TYPE, nodes.LoadString(0, text))
 
 

@@ -45,6 +45,16 @@ class Text(Printer):
 
 
 @frozen
+class UpperCaseText(Text):
+    """A word that programs put into upper case. So a constant matches it in any case."""
+
+    kind = "upper_case_text"
+
+    def encode(self, word: str) -> bytes:
+        return super().encode(word).upper()
+
+
+@frozen
 class MarkedText(Text):
     """Prints a string that may have the mark of a cut, which becomes an ellipsis after its last whole character."""
 
@@ -111,7 +121,8 @@ def counted_string(address: Value, length: Value) -> Value:
 
 def address_to_fold(types: Types, value: Value, use: str) -> Word:
     """The address of a string that a routine is to work on. `use` names what needs that, for errors."""
-    node = _capture(types, value).node
+    is_short_number = isinstance(value.type, Int) and value.type.size < WORD
+    node = value.node if is_short_number else _capture(types, value).node
     if not isinstance(node, LoadString):
         raise mismatch(f"{use} needs a string in memory, and this is {value.type.spelling}", "use `map` for that")
     if types.enumerator("BPF_FUNC_loop") is None:

@@ -444,8 +444,6 @@ class SqlText(Spelled):
     """The statement at an address, with a question mark in the place of each literal."""
 
     address: Word
-    # A backslash in a plain string is known to be no escape.
-    is_standard: bool
 
 
 @frozen

@@ -11,11 +11,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from perfbpfd.base.frozen import frozen
 from perfbpfd.probes.decoders.plain import Named, Number
-from perfbpfd.probes.decoders.string import STRING_TYPE, Text
+from perfbpfd.probes.decoders.string import STRING_TYPE, UpperCaseText
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.layout import WORD
 from perfbpfd.probes.language.types import CHAR, UINT32, UINT64, Array, Int
@@ -48,7 +49,7 @@ VALUES = len(Common) + 5
 
 @frozen
 class Field:
-    """One `args.NAME` of a protocol. It is a number, or else a short text that takes so many words."""
+    """One `args.NAME` of a protocol. It is a number, or else a short text in upper case that takes so many words."""
 
     name: str
     # It is known only from the response.
@@ -61,9 +62,10 @@ class Field:
     def value(self, position: int) -> Value:
         if self.words:
             words = tuple(nodes.RequestWord(position + each) for each in range(self.words))
-            return Value(Array(CHAR, WORD * self.words, self.name), nodes.Joined(WORD * self.words, words), Text())
+            size = WORD * self.words
+            return Value(Array(CHAR, size, f"args.{self.name}"), nodes.Joined(size, words), UpperCaseText())
         printer: Printer = Named(self.names) if self.names else Number()
-        return Value(UINT32, nodes.RequestWord(position), printer)
+        return Value(replace(UINT32, spelling=f"args.{self.name}"), nodes.RequestWord(position), printer)
 
 
 @frozen
@@ -100,7 +102,7 @@ class Protocol:
         sizes = {"response_bytes": late, "request_bytes": late == self.is_in_order}
         found |= {name: _common(name, UINT64) for name, is_there in sizes.items() if is_there}
         if not late:
-            found["side"] = Value(UINT32, nodes.RequestWord(Common.SIDE), Named((("server", 0), ("client", 1))))
+            found["side"] = Field("side", names=(("server", 0), ("client", 1))).value(Common.SIDE)
             found["port"] = _common("port", UINT32)
         if self.text and not late:
             found[self.text] = Value(STRING_TYPE, nodes.RequestWord(Common.TEXT))

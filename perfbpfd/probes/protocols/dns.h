@@ -1,9 +1,16 @@
-/* DNS, by RFC 1035. A query's key is made of its id. A stream's `count` is the position at which its message ends. */
+/* DNS, by RFC 1035. A query's key is made of its id and its question, since two that wait may have the same id.
+ * A stream's `count` is the position at which its message ends. */
 
-enum { DNS_AT_HEADER = 1, DNS_AT_LABEL, DNS_AFTER_QUERY, DNS_AFTER_REPLY };
+enum { DNS_AT_HEADER = 1, DNS_AT_LABEL, DNS_AFTER_MESSAGE };
 enum { DNS_HEADER_SIZE = 12, DNS_LONGEST_LABEL = 63, DNS_LONGEST_NAME = 255, DNS_TLS_PORT = 853 };
 enum { DNS_IS_REPLY = 0x8000, DNS_CODE_BITS = 0xf, DNS_RESERVED_BIT = 0x40, DNS_NOTIFY = 4, DNS_UPDATE = 5 };
 #define dns_IN_DATAGRAM DNS_AT_HEADER
+
+struct dns {
+    /* For each direction: the hash of the question so far. */
+    u64 questions[2];
+};
+#define DNS ((struct dns *)p.C->own)
 
 static __always_inline u64 dns_number(u64 word, int place)
 {
@@ -41,8 +48,27 @@ static __always_inline int dns_look(struct work *W)
     return (u8)next_word(W) < 2 ? BEGINS_REQUEST : UNDECIDED;
 }
 
+/* The id is in a key's lowest bits, so that it can be told from those alone. */
+static __always_inline u64 dns_key(struct parser p, int direction)
+{
+    return p.C->id + p.S->number + (DNS->questions[direction] >> 32 << 16);
+}
+
+/* Some errors come without the question. Such a reply is for one of the socket's latest queries. */
+static __always_inline void dns_recall_question(struct parser p)
+{
+#pragma unroll
+    for (u64 turn = 0; turn < NOTES_AT_HAND; turn++) {
+        u64 rest = *note_at_hand(p.C, p.C->begun + turn) - p.C->id - p.S->number;
+
+        if (!(rest & 0xffff00000000ffff))
+            ONCE(DNS->questions[ANSWERS]) = rest << 16;
+        FINISH(p.C);
+    }
+}
+
 /* Take the length and the header. The id goes into the stream's `number`, and the flags into its `flags`. */
-static __always_inline int dns_read_header(struct parser p, u64 reply_bit)
+static __always_inline int dns_read_header(struct parser p, int direction)
 {
     struct work *W = p.W;
 
@@ -61,9 +87,20 @@ static __always_inline int dns_read_header(struct parser p, u64 reply_bit)
 
     p.S->number = dns_number(word, 0);
     p.S->flags = dns_number(word, 1);
+    p.S->state = DNS_AT_LABEL;
     W->at += DNS_HEADER_SIZE;
-    /* Only the first message of a zone's transfer has the question. */
-    return (p.S->flags & DNS_IS_REPLY) == reply_bit && (reply_bit || dns_may_be_header(word)) ? GO_ON : MALFORMED;
+    DNS->questions[direction] = 0;
+    if (direction == ASKS) {
+        p.C->text_length = 0;
+        return !(p.S->flags & DNS_IS_REPLY) && dns_may_be_header(word) ? GO_ON : MALFORMED;
+    }
+    if (!(p.S->flags & DNS_IS_REPLY))
+        return MALFORMED;
+    if (LIKELY(dns_number(word, 2)))
+        return GO_ON;
+    dns_recall_question(p);
+    p.S->state = DNS_AFTER_MESSAGE;
+    return pass_on_to(p, p.S->count);
 }
 
 /* Add a label to the name, in lower case. A byte that would end or split it becomes a question mark. */
@@ -83,69 +120,84 @@ static __always_inline void dns_keep_label(struct parser p, u64 length)
     }
 }
 
-static __always_inline int dns_read_request(struct parser p)
+/* Add a label to a hash, whatever its case. Its first and last 8 bytes stand for it. */
+static __always_inline void dns_hash_label(struct work *W, u64 *hash, u64 length)
+{
+    u64 first = first_bytes(word_at(W, W->at + 1), length), last = length > 8 ? word_at(W, W->at + length - 7) : 0;
+
+    *hash = HASH_WITH_BYTE(HASH_WITH_BYTE(*hash ^ *hash >> 32, first | EACH_BYTE(0x20)), last | EACH_BYTE(0x20));
+}
+
+/* Take a label of the question. The empty one is followed by the type and the class. */
+static __always_inline int dns_read_label(struct parser p, int direction)
 {
     struct work *W = p.W;
-    struct stream *S = p.S;
-    int outcome;
-
-    if (S->state == DNS_AFTER_QUERY) {
-        end_message(p);
-        return GO_ON;
-    }
-    if (S->state != DNS_AT_LABEL) {
-        if ((outcome = dns_read_header(p, 0)) != GO_ON)
-            return outcome;
-        p.C->text_length = 0;
-        S->state = DNS_AT_LABEL;
-    }
-    u64 word = next_word(W), length = (u8)word;
+    u64 word = next_word(W), length = (u8)word, *hash = &DNS->questions[direction];
 
     if (!available(W))
         return NEEDS_MORE;
     if (length > DNS_LONGEST_LABEL || message_size(p) > 2 + DNS_HEADER_SIZE + DNS_LONGEST_NAME)
         return MALFORMED;
-    /* The empty label is followed by the type and the class. */
     if (available(W) < 1 + (length ?: 4))
         return NEEDS_MORE;
     if (length) {
-        if (p.keeps & KEEPS_TEXT)
+        dns_hash_label(W, hash, length);
+        if (direction == ASKS && p.keeps & KEEPS_TEXT)
             dns_keep_label(p, length);
-        return pass_over(p, 1 + length);
+        W->at += 1 + length;
+        return GO_ON;
     }
-    u64 class = dns_number(word >> 8, 1);
+    u64 type = dns_number(word >> 8, 0), class = dns_number(word >> 8, 1);
 
+    MIX(*hash, type);
+    W->values[DNS_TYPE] = type;
     W->at += 5;
-    S->state = DNS_AFTER_QUERY;
-    if (!class || class > 255 || pass_on_to(p, S->count) != GO_ON)
-        return MALFORMED;
+    p.S->state = DNS_AFTER_MESSAGE;
+    return !class || class > 255 ? MALFORMED : pass_on_to(p, p.S->count);
+}
+
+/* Take a step through a message. A query is saved as soon as its question has come. */
+static __always_inline int dns_read_request(struct parser p)
+{
+    struct stream *S = p.S;
+    int outcome;
+
+    if (S->state == DNS_AFTER_MESSAGE) {
+        end_message(p);
+        return GO_ON;
+    }
+    if (S->state != DNS_AT_LABEL && (outcome = dns_read_header(p, ASKS)) != GO_ON)
+        return outcome;
+    if ((outcome = dns_read_label(p, ASKS)) != GO_ON || S->state != DNS_AFTER_MESSAGE)
+        return outcome;
     if (!p.C->text_length)
         add_to_text(p, '.', 1);
     finish_text(p);
-    W->values[DNS_TYPE] = dns_number(word >> 8, 0);
-    W->values[REQUEST_REQUEST_BYTES] = S->count - S->mark;
-    begin_with_key(p, p.C->id + S->number, S->since);
-    remember_key(p.C, p.C->id + S->number);
+    p.W->values[REQUEST_REQUEST_BYTES] = S->count - S->mark;
+    begin_with_key(p, dns_key(p, ASKS), S->since);
+    remember_key(p.C, dns_key(p, ASKS));
+    if (!S->skip)
+        end_message(p);
     return GO_ON;
 }
 
 static __always_inline int dns_read_response(struct parser p)
 {
-    struct work *W = p.W;
+    struct stream *S = p.S;
     int outcome;
 
     if (!p.C->is_confirmed)
         return MALFORMED;
-    if (p.S->state != DNS_AFTER_REPLY) {
-        if ((outcome = dns_read_header(p, DNS_IS_REPLY)) != GO_ON)
-            return outcome;
-        p.S->state = DNS_AFTER_REPLY;
-        return pass_on_to(p, p.S->count);
-    }
-    W->values[DNS_RCODE] = p.S->flags & DNS_CODE_BITS;
-    W->values[REQUEST_RESPONSE_BYTES] = message_size(p);
-    W->values[REQUEST_KEY] = p.C->id + p.S->number;
-    W->action = END_REQUEST;
+    if (S->state < DNS_AT_LABEL && (outcome = dns_read_header(p, ANSWERS)) != GO_ON)
+        return outcome;
+    if (S->state == DNS_AT_LABEL && (outcome = dns_read_label(p, ANSWERS)) != GO_ON)
+        return outcome;
+    if (S->state != DNS_AFTER_MESSAGE || S->skip)
+        return GO_ON;
+    p.W->values[DNS_RCODE] = S->flags & DNS_CODE_BITS;
+    p.W->values[REQUEST_RESPONSE_BYTES] = message_size(p);
+    p.W->values[REQUEST_KEY] = dns_key(p, ANSWERS);
+    p.W->action = END_REQUEST;
     end_message(p);
     return GO_ON;
 }

@@ -49,7 +49,9 @@ static __always_inline int http_look(struct work *W)
         return ENCRYPTED;
     if (http_is_frame_of_headers(W))
         return IS_HTTP2;
-    if (MAY_BEGIN_WITH(W, HTTP_PROXY_SIGNATURE) || capitals >= lesser(available(W), 8))
+    if (BEGINS_WITH(word, "HTTP/1.") && available(W) >= 8)
+        return BEGINS_RESPONSE;
+    if (MAY_BEGIN_WITH(W, "\r\n") || capitals >= lesser(available(W), 8))
         return BEGINS_REQUEST;
     return capitals && (u8)(word >> 8 * capitals) == ' ' ? BEGINS_REQUEST : UNDECIDED;
 }
@@ -287,6 +289,8 @@ static __always_inline int http_read_target(struct parser p)
         u8 byte = next_word(W);
         int is_first = !S->count, is_path = byte == '/' ? is_first || S->count == 3 : byte == '*' && is_first;
 
+        if (byte == ' ' && is_first)
+            return pass_over(p, 1);
         if (!is_path && byte > ' ' && byte != '?') {
             S->count += is_first || byte == '/';
             return pass_over(p, 1);
@@ -313,6 +317,8 @@ static __always_inline int http_read_version(struct parser p)
 {
     struct work *W = p.W;
 
+    if (BEGINS_WITH(next_word(W), "  ") && available(W) >= 2)
+        return pass_over(p, 1);
     if (MAY_BEGIN_WITH(W, " HTTP/2.") && available(W) >= 8)
         return leave_as(p, IS_HTTP2);
     if (!MAY_BEGIN_WITH(W, " HTTP/1."))

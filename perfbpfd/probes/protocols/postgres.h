@@ -24,6 +24,10 @@ struct postgres {
     u64 tag, sqlstate, is_complete;
     /* The server has ignored a Sync, as it does during COPY. */
     u64 has_ignored_sync;
+    /* During COPY FROM STDIN, one more than the client has sent since the server asked for that. */
+    u64 copied;
+    /* How often all prepared statements have been forgotten, since a name may have come to mean another. */
+    u64 generation;
 };
 #define POSTGRES ((struct postgres *)p.C->own)
 
@@ -58,7 +62,7 @@ static __always_inline u64 postgres_command(struct work *W)
 {
     u64 word = upper_case(next_word(W));
 
-    word = first_bytes(word, count_before(~bytes_between(word, 'A', 'Z') & EACH_BYTE(0x80)));
+    word = first_bytes(word, count_capitals(word));
     ONCE(W->value) = POSTGRES_NUMBER_OF(word);
     return ONCE(W->value);
 }
@@ -148,7 +152,7 @@ static __always_inline int postgres_read_statement(struct parser p)
     if (!available(W) || !postgres_has(p, 8))
         return NEEDS_MORE;
     if (S->state == POSTGRES_IN_LINE_COMMENT && byte) {
-        S->state = byte == '\n' ? POSTGRES_BEFORE_WORD : S->state;
+        S->state = byte == '\n' || byte == '\r' ? POSTGRES_BEFORE_WORD : S->state;
     } else if (S->state == POSTGRES_IN_COMMENT && byte) {
         count += BEGINS_WITH(word, "*/");
         S->state = count == 2 ? POSTGRES_BEFORE_WORD : S->state;
@@ -171,7 +175,7 @@ static __always_inline u64 postgres_recall(struct parser p, u64 name)
     struct postgres_statement *statement = (void *)&p.C->kind;
 
     if (name != POSTGRES->parsed || !name) {
-        p.W->key[0] = p.C->id;
+        p.W->key[0] = p.C->id + POSTGRES->generation;
         p.W->key[1] = name;
         statement = map_lookup(MAP(STATEMENTS_MAP), p.W->key);
     }
@@ -189,7 +193,7 @@ static __always_inline int postgres_after_request(struct parser p)
     S->state = BETWEEN_MESSAGES;
     if (type == 'P') {
         POSTGRES->parsed_since = S->since;
-        p.W->key[0] = p.C->id;
+        p.W->key[0] = p.C->id + POSTGRES->generation;
         p.W->key[1] = POSTGRES->parsed;
         if (POSTGRES->parsed != POSTGRES_NO_NAME)
             map_update(MAP(STATEMENTS_MAP), p.W->key, &p.C->kind, 0);
@@ -198,8 +202,8 @@ static __always_inline int postgres_after_request(struct parser p)
     if (type == 'H')
         S->since = 0;
     if (type == 'Q' || type == 'F') {
-        /* On an older connection, only a known word shows that this is PostgreSQL. */
-        if (!p.C->is_confirmed && !p.C->begun && !p.C->kind)
+        /* On an older connection, only the right length shows that this is PostgreSQL. */
+        if (!p.C->is_confirmed && !p.C->begun && available(p.W) && !IS_ONE_OF((u8)next_word(p.W), "QPBX"))
             return MALFORMED;
         note = POSTGRES_QUERY + p.C->kind * POSTGRES_KINDS;
         p.W->values[REQUEST_TEXT] = type == 'Q' && p.keeps & KEEPS_TEXT ? PLAIN(p.C->text) : 0;
@@ -240,6 +244,8 @@ static __always_inline int postgres_read_request(struct parser p)
             return MALFORMED;
         if ((outcome = postgres_read_header(p)) != GO_ON)
             return outcome;
+        if (POSTGRES->copied && IS_ONE_OF(type, "dcf"))
+            POSTGRES->copied += POSTGRES_HEADER_SIZE + S->count - position(p.W);
         S->number = POSTGRES_NO_NAME;
         if (IS_ONE_OF(type, "QPF"))
             p.C->text_length = p.C->kind = POSTGRES->parsed = 0;
@@ -280,7 +286,9 @@ static __always_inline void postgres_end(struct parser p)
 
     p.W->values[POSTGRES_COMMAND] = POSTGRES->tag ?: first_word;
     p.W->values[POSTGRES_SQLSTATE] = POSTGRES->sqlstate ?: WORD_OF("00000");
-    POSTGRES->tag = POSTGRES->sqlstate = POSTGRES->is_complete = 0;
+    if (POSTGRES->copied)
+        p.W->values[REQUEST_REQUEST_BYTES] += POSTGRES->copied - 1;
+    POSTGRES->tag = POSTGRES->sqlstate = POSTGRES->is_complete = POSTGRES->copied = 0;
 }
 
 /* A ReadyForQuery ends all up to the next Sync or Query, one entry in each step. */
@@ -330,6 +338,7 @@ static __always_inline int postgres_after_response(struct parser p)
     p.S->state = BETWEEN_MESSAGES;
     if (type == 'G') {
         POSTGRES->has_ignored_sync = kind == POSTGRES_EXECUTE && next_kind == POSTGRES_SYNC;
+        POSTGRES->copied = POSTGRES->copied ?: 1;
     } else if (type == 'W' || (kind == POSTGRES_EXECUTE && next_kind != POSTGRES_SYNC)) {
         if (kind != POSTGRES_KINDS)
             postgres_end(p);
@@ -377,6 +386,11 @@ static __always_inline int postgres_read_response(struct parser p)
         return NEEDS_MORE;
     u64 word = next_word(W);
 
+    /* SQL has given a name to a statement, or a Parse has failed to, since that name was taken. */
+    if (S->state == POSTGRES_AT_TAG ? word == WORD_OF("PREPARE") : BEGINS_WITH(word, "C42P05")) {
+        POSTGRES->generation++;
+        POSTGRES->parsed = 0;
+    }
     if (S->state == POSTGRES_AT_TAG) {
         POSTGRES->tag = POSTGRES->tag ?: postgres_command(W);
     } else if ((u8)word == 'C') {

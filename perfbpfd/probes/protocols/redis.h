@@ -5,6 +5,8 @@ enum { REDIS_AT_ITEM = 1, REDIS_IN_SIZE, REDIS_AFTER_SIZE, REDIS_IN_STRING, REDI
 enum { REDIS_IS_ERROR = 1, REDIS_IS_NO_COMMAND = 2, REDIS_IS_PUSH = 4, REDIS_IS_NOTICE = 8, REDIS_IS_RECEIPT = 16 };
 /* A request's note: it gets a receipt, or the server sends unasked after the reply. */
 enum { REDIS_SUBSCRIBES = 1, REDIS_IS_LAST = 2 };
+/* The flags of a line that is held: there is one, its first word is in capitals, and more lines have followed it. */
+enum { REDIS_IS_HELD = 1, REDIS_IS_IN_CAPITALS = 2, REDIS_HAS_MORE_LINES = 4 };
 enum { REDIS_LONGEST_COMMAND = 23, REDIS_ERROR_START = 20 };
 
 struct redis {
@@ -12,8 +14,8 @@ struct redis {
     /* For each direction: the type of the item under way, and how many of the message have begun. */
     u64 types[2], items[2];
     u64 is_subscribed;
-    /* A line that may be an inline command waits for the reply to show whether this is Redis. */
-    u64 is_held;
+    /* A connection's first inline command is held until what follows shows that this is Redis. */
+    u64 held, held_size;
 };
 #define REDIS ((struct redis *)p.C->own)
 
@@ -87,6 +89,41 @@ static __always_inline void redis_begin_size(struct parser p, u64 direction)
     p.S->state = REDIS_IN_SIZE;
 }
 
+/* Whether the window begins with a short word in capitals. Other protocols' requests seldom have two such lines,
+ * unless a load balancer has put its own before them. */
+static __always_inline int redis_is_in_capitals(struct work *W)
+{
+    u64 word = next_word(W), count = count_capitals(word);
+
+    return count >= 3 && count < 8 && (u8)(word >> 8 * count) <= ' ' && !BEGINS_WITH(word, "PROXY");
+}
+
+static __always_inline int redis_begin_held(struct parser p)
+{
+    int outcome = redis_begin(p, REDIS->held_size);
+
+    REDIS->held = p.C->streams[ASKS].since = 0;
+    return outcome;
+}
+
+/* Another line follows the one that is held. Unless both look like commands, all is passed over until the reply. */
+static __always_inline int redis_judge_next_line(struct parser p)
+{
+    u64 word = next_word(p.W);
+
+    /* An empty line ends a request of HTTP's, and the next also begins with capitals. */
+    if ((u8)word <= ' ') {
+        REDIS->held &= ~REDIS_IS_IN_CAPITALS;
+        return pass_over(p, 1);
+    }
+    if (available(p.W) < 8 && count_capitals(word) >= available(p.W))
+        return NEEDS_MORE;
+    if ((u8)word == '*' || (REDIS->held & REDIS_IS_IN_CAPITALS && redis_is_in_capitals(p.W)))
+        return redis_begin_held(p);
+    REDIS->held |= REDIS_HAS_MORE_LINES;
+    return pass_over(p, 1ULL << 62);
+}
+
 /* Take the first word of an inline command, which is a line of words. */
 static __always_inline int redis_read_inline(struct parser p)
 {
@@ -107,6 +144,7 @@ static __always_inline int redis_read_inline(struct parser p)
     if (length >= available(W) && available(W) <= REDIS_LONGEST_COMMAND)
         return NEEDS_MORE;
     redis_keep_command(p, length);
+    p.S->flags = redis_is_in_capitals(W) ? REDIS_IS_IN_CAPITALS : 0;
     p.S->state = REDIS_IN_LINE;
     return GO_ON;
 }
@@ -143,8 +181,9 @@ static __always_inline int redis_read_request(struct parser p)
         if (!pass_byte(W, '\n'))
             return NEEDS_MORE;
         S->state = REDIS_AFTER_ITEM;
-        if (!p.C->is_confirmed && REDIS->command[0] != WORD_OF("PING")) {
-            REDIS->is_held = 1 | size_as_note(p);
+        if (!p.C->is_confirmed) {
+            REDIS->held_size = size_as_note(p);
+            REDIS->held = REDIS_IS_HELD | S->flags;
             S->state = BETWEEN_MESSAGES;
             return GO_ON;
         }
@@ -155,8 +194,8 @@ static __always_inline int redis_read_request(struct parser p)
         if (!available(W))
             return NEEDS_MORE;
         if (S->state == BETWEEN_MESSAGES) {
-            if (REDIS->is_held)
-                return MALFORMED;
+            if (UNLIKELY(REDIS->held))
+                return redis_judge_next_line(p);
             if (type == '\r' || type == '\n' || type == ' ')
                 return pass_over(p, 1);
             begin_message(p);
@@ -285,12 +324,13 @@ static __always_inline int redis_read_response(struct parser p)
 
         if (!available(p.W))
             return NEEDS_MORE;
-        if (UNLIKELY(REDIS->is_held)) {
+        if (UNLIKELY(REDIS->held)) {
             if (!IS_ONE_OF(type, "+-$:*%"))
                 return MALFORMED;
-            outcome = redis_begin(p, REDIS->is_held - 1);
-            REDIS->is_held = p.C->streams[ASKS].since = 0;
-            return outcome;
+            if (!(REDIS->held & REDIS_HAS_MORE_LINES))
+                return redis_begin_held(p);
+            p.W->gap = GAP_UNPARSED;
+            return leave_as(p, FOREIGN);
         }
         if (type == '\n')
             return pass_over(p, 1);

@@ -20,6 +20,7 @@ RESULT = -1
 _SERVER, _CLIENT, _EITHER = map(Literal, range(3))
 # No kind of iov_iter has this number.
 _NO_SUCH_KIND = 255
+_SIGN_OF_32_BITS = 1 << 31
 
 
 class SocketHook(NamedTuple):
@@ -121,13 +122,21 @@ def description(types: Types, sk: nodes.Word) -> dict[str, nodes.Word]:
     if_named = Choice(is_shared, _SERVER, Choice(peers_name, _CLIENT, _SERVER))
     unix_side = Choice(name, if_named, Choice(peers_name, _CLIENT, _EITHER))
     in_flight = Operation(Operator.OR, difference("write_seq", "snd_una"), difference("rcv_nxt", "copied_seq"))
+    # Both times count ticks of the kernel's clock.
+    acknowledging = member(Value(pointer_to(struct_named(types, "inet_connection_sock")), Bound()), "icsk_ack")
+    received_later_by = Operation(
+        Operator.SUBTRACT, member(acknowledging, "lrcvtime").word, field("tcp_sock", "lsndtime")
+    )
+    has_sent_last = Operation(Operator.AND, received_later_by, Literal(_SIGN_OF_32_BITS))
+    awaits_answer = Choice(field("tcp_sock", "data_segs_out"), has_sent_last, Literal(0))
     unread = Load(nodes.plus(Bound(), _unread_offset(types)), 4)
     file, nothing = field("socket", "file", WORD, holder=field("sock", "sk_socket", WORD)), Literal(0)
     return {
         "other.ends.side": by_kind(nodes.equals(was_accepted(types), 0), unix_side, _EITHER),
         "other.ends.local_port": by_kind(nodes.SwapBytes16(field("inet_sock", "inet_sport", 2)), nothing, nothing),
         "other.ends.peer_port": by_kind(nodes.SwapBytes16(field("sock_common", "skc_dport", 2)), nothing, nothing),
-        "is_quiet": nodes.equals(by_kind(in_flight, unread, nothing), 0),
+        "is_quiet": nodes.equals(by_kind(Operation(Operator.OR, in_flight, awaits_answer), unread, nothing), 0),
+        "has_received": by_kind(field("tcp_sock", "data_segs_in"), Literal(1), nothing),
         "is_the_kernels": by_kind(nodes.equals(file, 0), nothing, nothing),
     }
 

@@ -272,7 +272,8 @@ class Scope:
             raise mismatch(f"the arguments of {site.function} have no names: {site.signature}", "use arg0 to arg5")
         if name not in site.arguments:
             hint = suggest(name, site.arguments, "args.")
-            raise UnknownName(name, f'{site.function} has no argument "{name}"', f"it is: {site.signature}", hint)
+            what = "a request" if site.late_arguments else site.function
+            raise UnknownName(name, f'{what} has no argument "{name}"', f"it is: {site.signature}", hint)
         return self._of_call(site.arguments[name](self.types))
 
     def _index(self, base: Value, position: int) -> Value:

@@ -315,7 +315,7 @@ class Expressions:
             call = f"spell_path({work}, {operands[0].code}, {offsets}, ONCE(A->zero))"
         elif isinstance(node, nodes.SqlText):
             operands = [self.word(node.address)]
-            call = f"FOLD_SQL({work}, {operands[0].code}, {node.is_standard:d})"
+            call = f"FOLD_SQL({work}, {operands[0].code})"
         elif isinstance(node, nodes.CountedText):
             operands = [self.word(node.address), self.word(node.length)]
             call = f"spell_counted({work}, {operands[0].code}, {operands[1].code})"

@@ -284,7 +284,7 @@ def lay_out_probe(probe: tree.CheckedProbe, spec: ProbeSpec, facts: Facts) -> Pr
         may_have_long_key=any(each.may_have_long_key for each in (start, recording.items) if each),
         may_be_untyped=probe.may_be_untyped,
         items=items,
-        requests=lay_out_requests(probe, probe.requests) if probe.requests else None,
+        requests=lay_out_requests(probe, probe.requests, facts) if probe.requests else None,
     )
     struct = lay_out_arena(contents)
     if struct.size > _LARGEST_ARENA:

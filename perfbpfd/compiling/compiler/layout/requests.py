@@ -5,21 +5,25 @@ from __future__ import annotations
 from perfbpfd.base.frozen import frozen
 from perfbpfd.compiling.compiler import tree
 from perfbpfd.compiling.compiler.description import MapId
+from perfbpfd.host.facts import Facts
+from perfbpfd.host.memory import available_bytes
 from perfbpfd.kernel import bpf
-from perfbpfd.probes.language.layout import WORD
+from perfbpfd.probes.language.layout import WORD, power_of_two
 from perfbpfd.probes.language.nodes import RequestWord
 from perfbpfd.probes.protocols.base import Common, Protocol
 
 # The sizes of the prelude's structs, and how much of a connection's is its protocol's own.
-OTHER_SIZE, TLS_CALL_SIZE, CONNECTION_SIZE, WORK_SIZE = 64, 32, 672, 1328
-PROTOCOL_WORDS = 10
+OTHER_SIZE, TLS_CALL_SIZE, CONNECTION_SIZE, WORK_SIZE = 64, 32, 680, 1336
+PROTOCOL_WORDS = 11
 # For so many sockets at a time, the arena has a word that spares their calls the maps.
 HINTS = 1 << 14
 # The flags for what a probe asks for, so that its parser keeps nothing else.
 KEEPS_TEXT, KEEPS_SIZE = 1, 2
 # A text has a byte more than can be read, its NUL, and room for a parser's whole window to be added at its end.
 _TEXT_SIZE, _WINDOW_SIZE = tree.SEARCHED_SIZE + WORD, 320
-_MOST_CONNECTIONS, _MOST_OTHERS, _MOST_TLS_CALLS = 1 << 16, 1 << 18, 1 << 14
+# A probe follows one connection for so much of the host's memory, within these bounds. It knows of more of other kinds.
+_MEMORY_PER_CONNECTION, _FEWEST_CONNECTIONS, _MOST_CONNECTIONS, _OTHERS_PER_CONNECTION = 128 << 10, 1 << 13, 1 << 17, 4
+_MOST_TLS_CALLS = 1 << 14
 # With their texts, fewer statements fit.
 _MOST_STATEMENTS, _MOST_STATEMENTS_WITH_TEXT = 1 << 16, 1 << 14
 
@@ -31,6 +35,7 @@ class RequestsLayout:
     protocol: Protocol
     follows_tls: bool
     keeps: int
+    most_connections: int
 
     @property
     def text_room(self) -> int:
@@ -44,8 +49,8 @@ class RequestsLayout:
         """Its maps, by placeholder. `as_needed` is the flag for one that takes memory only as keys come."""
         statements = _MOST_STATEMENTS_WITH_TEXT if self.text_room else _MOST_STATEMENTS
         specs = {
-            MapId.CONNECTIONS: ("pb_connections", WORD, self.connection_size, _MOST_CONNECTIONS),
-            MapId.OTHERS: ("pb_others", WORD, OTHER_SIZE, _MOST_OTHERS),
+            MapId.CONNECTIONS: ("pb_connections", WORD, self.connection_size, self.most_connections),
+            MapId.OTHERS: ("pb_others", WORD, OTHER_SIZE, _OTHERS_PER_CONNECTION * self.most_connections),
             MapId.NOTES: ("pb_notes", WORD, WORD, max_pending),
         }
         maps = {
@@ -62,7 +67,9 @@ class RequestsLayout:
         return maps
 
 
-def lay_out_requests(probe: tree.CheckedProbe, requests: tree.Requests) -> RequestsLayout:
+def lay_out_requests(probe: tree.CheckedProbe, requests: tree.Requests, facts: Facts) -> RequestsLayout:
     positions = {part.position for part in probe.parts() if isinstance(part, RequestWord)}
     keeps = KEEPS_TEXT * (Common.TEXT in positions) | KEEPS_SIZE * (Common.REQUEST_BYTES in positions)
-    return RequestsLayout(requests.protocol, requests.follows_tls, keeps)
+    that_fit = power_of_two(available_bytes(facts) // _MEMORY_PER_CONNECTION)
+    most_connections = min(max(that_fit, _FEWEST_CONNECTIONS), _MOST_CONNECTIONS)
+    return RequestsLayout(requests.protocol, requests.follows_tls, keeps, most_connections)

@@ -8,7 +8,7 @@ struct folding {
     char text[SEARCHED_SIZE + 8], source[SEARCHED_SIZE + 8];
     u64 at, length, state;
     /* For a statement. Words are in upper case, and only their last 8 bytes are kept. */
-    u64 is_standard, needs_space, is_after_value, word, word_at, last_word, closer, hash, depth;
+    u64 needs_space, is_after_value, word, word_at, last_word, closer, hash, depth;
     /* For a path: the hash of each segment, which is 0 for an empty one. */
     u64 segments[MOST_SEGMENTS_OF_ROUTE + 1];
 };
@@ -22,7 +22,6 @@ _Static_assert(sizeof(struct folding) <= SPELLING_SIZE, "frames are laid out for
     struct folding *work_ = (room); \
     long size_ = PEEK_STRING(work_->source, FOLDED_SIZE, address); \
     ZERO(&work_->at, offsetof(struct folding, segments[1]) - offsetof(struct folding, at)); \
-    work_->is_standard = is_standard_; \
     if (size_ > 0) \
         REPEAT(routine, 2 * FOLDED_SIZE, &work_); \
     SETTLE(size_); \
@@ -50,7 +49,7 @@ static __always_inline int fold_path_step(struct folding *work)
     return 0;
 }
 
-#define FOLD_PATH(room, address) ({ enum { is_standard_ }; FOLD(ROUTE, room, address); })
+#define FOLD_PATH(room, address) FOLD(ROUTE, room, address)
 #define SEGMENT(room, number) (((struct folding *)(room))->segments[number])
 #define SLASHES(room) (((struct folding *)(room))->length)
 #define IS_WHOLE_PATH(room) (((struct folding *)(room))->at < FOLDED_SIZE - 1)
@@ -147,10 +146,10 @@ static __always_inline int continue_word(struct folding *work, u8 byte)
     return is_prefix;
 }
 
-/* Take a byte of a string. Dialects differ on whether \' ends one, and a wrong guess would let its rest out. */
+/* Take a byte of a string. Servers differ on whether \' ends one, and a wrong guess would let its rest out. */
 static __always_inline int continue_string(struct folding *work, u8 byte, u8 next)
 {
-    if (byte == '\\' && next == '\'' && work->state == IN_STRING && !work->is_standard)
+    if (byte == '\\' && next == '\'' && work->state == IN_STRING)
         work->state = IN_DOUBT;
     if (byte == '\\' && (next == '\\' || (next && work->state == IN_ESCAPED_STRING)))
         return 2;
@@ -203,7 +202,8 @@ static __always_inline int fold_sql_step(struct folding *work)
     } else if (state == IN_TAG || state == IN_DOLLARS) {
         continue_dollars(work, byte);
     } else if (state == IN_LINE) {
-        work->state = byte == '\n' ? IN_SQL : IN_LINE;
+        /* Servers also differ on whether a carriage return alone ends a comment. */
+        work->state = byte == '\n' ? IN_SQL : byte == '\r' && next && next != '\n' ? IN_DOUBT : IN_LINE;
     } else if ((byte == '/' && next == '*') || (byte == '*' && next == '/')) {
         work->depth += byte == '/' ? 1 : -1;
         work->state = work->depth ? IN_COMMENT : IN_SQL;
@@ -213,9 +213,7 @@ static __always_inline int fold_sql_step(struct folding *work)
     return 0;
 }
 
-/* In a statement that `is_standard`, a backslash escapes only in E'...', as in PostgreSQL. */
-#define FOLD_SQL(room, address, is_standard) ({ \
-    enum { is_standard_ = (is_standard) }; \
+#define FOLD_SQL(room, address) ({ \
     ((struct folding *)(room))->text[0] = 0; \
     FOLD(SQL, room, address); \
 })

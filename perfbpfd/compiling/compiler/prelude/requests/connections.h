@@ -19,14 +19,16 @@ struct ends {
     u64 sk, side, local_port, peer_port;
 };
 
-/* What is known of a connection that is not being followed. The last three only pass from a protocol to its caller. */
-enum verdict { UNDECIDED, FOREIGN, TUNNEL, ENCRYPTED, IS_HTTP2, BEGINS_REQUEST, LOOK_AGAIN };
+/* What is known of a connection that is not being followed. The last four only pass from a protocol to its caller. */
+enum verdict { UNDECIDED, FOREIGN, TUNNEL, ENCRYPTED, IS_HTTP2, BEGINS_REQUEST, BEGINS_RESPONSE, LOOK_AGAIN };
 
 /* An entry in the map OTHERS. Such a connection is looked at again each time that its direction turns. */
 struct other {
     /* As in struct connection. */
     u64 identity;
     u8 verdict, was_out, turns, looks_left, has_gap;
+    /* By `is_out`: a turn in that direction may have begun with a request, but could not be read. */
+    u8 has_unread[2];
     struct ends ends;
     /* For a socket: libssl's object that has been seen to use it. */
     struct place tls;
@@ -117,8 +119,8 @@ struct work {
     /* The address of that segment's struct iovec, or 0 if there is only one. */
     u64 vector, is_readable;
     u64 is_asking;
-    /* Of the socket: nothing is on its way, and it belongs to no process. */
-    u64 is_quiet, is_the_kernels;
+    /* Of the socket: it waits for nothing, it may have had bytes from its peer, and it belongs to no process. */
+    u64 is_quiet, has_received, is_the_kernels;
     /* What has come of the call. */
     u64 action, drop, failure, verdict, is_done;
     /* What is to be booked for the connection as a whole. */

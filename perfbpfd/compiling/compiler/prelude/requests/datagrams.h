@@ -64,6 +64,8 @@ static __always_inline void follow_datagram(struct run *run, struct datagram *ca
     C->id = id;
     C->is_confirmed = 1;
     C->begun = C->ended = 0;
+    if (!W->is_asking)
+        COPY(C->notes, home->notes, sizeof(C->notes));
     run->C = C;
     run->S = &C->streams[ASKS];
     run->S->state = first_state;

@@ -2,7 +2,7 @@
 
 /* A connection is looked at in its first call after each turn, and again if that has too few bytes to tell anything.
  * After so many turns it is left alone. */
-enum { LOOKS_PER_TURN = 3, ENOUGH_TO_TELL = 3, MOST_TURNS = 16, FIRST_LOOK = 32 };
+enum { LOOKS_PER_TURN = 3, ENOUGH_TO_TELL = 3, MOST_TURNS = 16, FIRST_LOOK = CARRY };
 /* A handshake of TLS has fewer turns than this. */
 enum { TURNS_OF_HANDSHAKE = 8 };
 
@@ -88,9 +88,7 @@ static __always_inline int deserves_look(struct passage *call, u64 *hint, u64 *k
         if (++other->turns > MOST_TURNS && other->verdict != ENCRYPTED)
             other->verdict = FOREIGN;
     }
-    if (other->verdict == ENCRYPTED)
-        return 1;
-    return other->looks_left && (other->ends.side == EITHER || other->ends.side == call->is_out);
+    return other->looks_left || other->verdict == ENCRYPTED;
 }
 
 static __always_inline void set_ends(struct work *W, struct ends *ends)
@@ -133,6 +131,9 @@ static __always_inline void recall(struct run *run)
     RUN(DESCRIBE, run);
     if (W->is_the_kernels)
         W->other.verdict = FOREIGN;
+    /* A client's send whose entry has not been seen began before the probe came, so its turn does not count. */
+    if (call->is_out && !call->is_entry && W->other.ends.side == CLIENT && W->has_received)
+        W->other.was_out = W->other.looks_left = 0;
 }
 
 /* Keep `other` for the next call. An entry is changed in place, since another thread may be using it. */
@@ -196,10 +197,15 @@ static __always_inline int examine(struct run *run, struct following how)
     struct other *other = &W->other;
 
     W->is_asking = other->ends.side == EITHER || other->ends.side == call->is_out;
+    /* Bytes that go only one way hide no request. */
+    if (other->has_unread[!call->is_out])
+        count_gap(W, GAP_UNPARSED);
     if (!refill(run, FIRST_LOOK)) {
         /* By the call's exit, the kernel has brought its pages into memory. */
-        if (W->is_asking && !call->is_entry)
-            count_gap(W, GAP_UNPARSED);
+        if (!call->is_entry) {
+            other->has_unread[!!call->is_out] = W->is_asking;
+            other->looks_left = 0;
+        }
         return 0;
     }
     u64 seen = how.look(W);
@@ -212,6 +218,10 @@ static __always_inline int examine(struct run *run, struct following how)
         other->verdict = FOREIGN;
     } else if (other->verdict == TUNNEL) {
         other->verdict = FOREIGN;
+    } else if (seen == BEGINS_RESPONSE && other->turns) {
+        /* Its request has not been recognised. The next may be, however many turns that takes. */
+        count_gap(W, GAP_UNPARSED);
+        other->turns = 1;
     } else if (seen == BEGINS_REQUEST && W->is_asking) {
         /* libssl may have been given its socket before that was connected. */
         if (call->is_entry || W->call.place.pid)
@@ -246,7 +256,8 @@ static __always_inline void take_up(struct run *run, struct following how)
     }
     W->next = call->position;
     recall(run);
-    int has_begun = (W->other.verdict == UNDECIDED || W->other.verdict == TUNNEL) && examine(run, how);
+    int is_open = W->other.verdict == UNDECIDED || W->other.verdict == TUNNEL;
+    int has_begun = is_open && W->other.looks_left && examine(run, how);
 
     if (W->other.verdict == ENCRYPTED)
         settle_encrypted(W, how);
@@ -330,8 +341,10 @@ static __always_inline void set_aside(struct run *run)
     W->other.verdict = W->verdict == IS_HTTP2 ? FOREIGN : W->verdict == LOOK_AGAIN ? UNDECIDED : W->verdict;
     /* What has been passed over may yet be answered, so the next look comes after an answer. */
     W->other.looks_left = 0;
-    if (run->C->is_confirmed)
+    if (run->C->is_confirmed) {
         W->other.turns = 0;
+        W->other.has_gap |= run->C->streams[ASKS].is_lost;
+    }
     remember(W);
 }
 

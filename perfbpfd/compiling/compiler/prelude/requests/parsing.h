@@ -64,6 +64,11 @@ static __always_inline u64 count_before(u64 bytes)
     return bytes ? first_of(bytes) : 8;
 }
 
+static __always_inline u64 count_capitals(u64 word)
+{
+    return count_before(bytes_between(word, 'A', 'Z') ^ EACH_BYTE(0x80));
+}
+
 static __always_inline u64 upper_case(u64 word)
 {
     return word ^ bytes_between(word, 'a', 'z') >> 2;
