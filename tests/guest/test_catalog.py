@@ -54,7 +54,8 @@ def all_events(daemon, probe):
 def test_all_attach_without_a_warning(daemon):
     states = daemon.scrape().by("probe_state", "probe", "state")
     assert {probe for probe, state in states if state == "attached"} >= set(FOR_A_HOST) - {"xfs_duration"}, daemon.log
-    assert not [line for line in daemon.log.splitlines() if "warning" in line and "xfs_duration" not in line]
+    complaints = [line for line in daemon.log.splitlines() if line.startswith("error") or "warning" in line]
+    assert not [line for line in complaints if "xfs_duration" not in line]
 
 
 @pytest.mark.parametrize("probe", FOR_A_HOST)

@@ -485,7 +485,7 @@ def _requests(daemon, stage, probe, labels, success, failure):
     """tests/guest/test_requests.py has the protocols themselves."""
 
     def counts():
-        return daemon.scrape().by(f"{probe}_seconds_count", "side", *labels, unit="asker.service", port=19439)
+        return daemon.scrape().by(f"{probe}_seconds_count", "side", *labels, unit="asker.service", port=19441)
 
     before = counts()
     ask_and_answer(stage)

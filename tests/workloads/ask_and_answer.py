@@ -3,7 +3,7 @@
 import socket
 import struct
 
-PORT = 19439
+PORT = 19441
 QUERY = struct.pack("!6H", 1, 0x100, 1, 0, 0, 0) + b"\4shop\0\0\1\0\1"
 READY = b"Z\0\0\0\5I"
 TALKS = (

@@ -40,8 +40,8 @@ probes:
         value: service_port(exit(args.sk))
         map: {32768..65535: ephemeral}
       unit: unit(exit(args.sk))
-      peer: peer(retval if function == tcp_try_fastopen else args.sk)
-      peer_unit: peer_unit(retval if function == tcp_try_fastopen else args.sk)
+      peer: peer(retval.as(sock) if function == tcp_try_fastopen else args.sk)
+      peer_unit: peer_unit(retval.as(sock) if function == tcp_try_fastopen else args.sk)
     sum:
       value: >-
         retval.as(tcp_sock).bytes_received if function == tcp_try_fastopen
