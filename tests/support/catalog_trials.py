@@ -530,23 +530,23 @@ def _as_unit(stage, name):
 def tcp_traffic(daemon, stage):
     """Two units talk over a connection that stays open, and then close it. The stage has one from before the daemon."""
     with _as_unit(stage, "listener"):
-        listener = socket.create_server(("127.0.0.2", 19440))
+        listener = socket.create_server(("127.0.0.2", 19442))
     with _as_unit(stage, "caller"):
-        client = socket.create_connection(("127.0.0.2", 19440))
+        client = socket.create_connection(("127.0.0.2", 19442))
     with listener, client, listener.accept()[0] as server:
         server.recv(client.send(bytes(700)), socket.MSG_WAITALL)
         client.recv(server.send(bytes(50)), socket.MSG_WAITALL)
         metrics = daemon.scrape()
     ends = {"caller": ("caller.service", "127.0.0.2"), "listener": ("listener.service", "127.0.0.1")}
     shown = {
-        way: metrics.by(f"tcp_traffic_{way}_bytes_total", "unit", "peer", "peer_unit", port=19440)
+        way: metrics.by(f"tcp_traffic_{way}_bytes_total", "unit", "peer", "peer_unit", port=19442)
         for way in ("sent", "received")
     }
     calling, answering = (*ends["caller"], "listener.service"), (*ends["listener"], "caller.service")
     true = {"sent": {calling: 700, answering: 50}, "received": {calling: 50, answering: 700}}
-    shown["open"] = metrics.by("tcp_traffic_connections_outstanding", "unit", "peer", port=19440)
+    shown["open"] = metrics.by("tcp_traffic_connections_outstanding", "unit", "peer", port=19442)
     shown["older"] = metrics.by("tcp_traffic_connections_outstanding", "side", "peer", port=OLD_PORT)
-    shown["closed"] = daemon.scrape().value("tcp_traffic_connections_outstanding", port=19440) or 0
+    shown["closed"] = daemon.scrape().value("tcp_traffic_connections_outstanding", port=19442) or 0
     true |= {"open": dict.fromkeys(ends.values(), 1), "older": {(side, "::1"): 1 for side in SIDES}, "closed": 0}
     return Count(shown, true)
 
