@@ -214,6 +214,7 @@ def gaps_and_log(daemon):
     return f"{daemon.scrape().by('probe_gaps_total', 'probe', 'reason')}\n{daemon.log}"
 
 
+@pytest.mark.long
 class TestMonitoring:
     def test_prometheus_answers_with_the_right_counts(self, fleet):
         prometheus, healthy, troubled, _ = fleet

@@ -12,7 +12,7 @@ from tests.support.prometheus import Prometheus
 from tests.support.stage import Stage
 from tests.support.workloads import MACHINE, build, has_breakpoint, paused
 
-pytestmark = pytest.mark.one_kernel(2)
+pytestmark = pytest.mark.long
 # Prometheus wraps one of these two closures around each of its handlers, to time them.
 TIMED_HANDLER = "github.com/prometheus/client_golang/prometheus/promhttp.InstrumentHandlerDuration.func[23]"
 CONFIG = f"""
