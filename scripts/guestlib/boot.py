@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+import re
 import shlex
 import stat
 from pathlib import Path
@@ -69,6 +70,19 @@ def kvm_is_usable(architecture: Architecture) -> bool:
     return platform.machine() != "x86_64" or bool({"vmx", "svm"} & set(Path("/proc/cpuinfo").read_text().split()))
 
 
+def clock_options(architecture: Architecture) -> str:
+    """What lets a guest keep time by its CPUs' counters, which run at the rate of the host's.
+
+    With several emulated CPUs the kernel would distrust them, and read a slow device for each time. Once it trusts
+    them, nothing corrects the rate that it measures at boot, which a busy host can make many times too low.
+    """
+    if not architecture.is_native or architecture.machine != "x86_64":
+        return ""
+    # On x86, BogoMIPS are twice the counter's rate in MHz.
+    bogomips = re.findall(r"^bogomips\s*: (\S+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[0]
+    return f" tsc=reliable tsc_early_khz={round(float(bogomips) / 2 * 1000)}"
+
+
 def qemu_command(kernel: Kernel, job: Path, options: argparse.Namespace) -> list[str]:
     """To be run in `job`, so that no path needs QEMU's escaping."""
     machine = options.arch
@@ -93,8 +107,7 @@ def qemu_command(kernel: Kernel, job: Path, options: argparse.Namespace) -> list
     if not options.icount:
         # Clearing memory is slow when it is emulated. A benchmark keeps the distribution's settings.
         boot += " init_on_alloc=0 transparent_hugepage=madvise nowatchdog"
-        # With several emulated CPUs the kernel would distrust their counters, and read a slow device for each time.
-        boot += " tsc=reliable"
+        boot += clock_options(machine)
     return [
         *("setpriv", "--pdeathsig", "KILL", f"qemu-system-{machine.machine}"),
         *f"-machine {machine.board} {processor} -m 3G {network}".split(),
