@@ -208,3 +208,25 @@ def test_nothing_but_what_wrk_has_abandoned_is_lost(daemon):
     )
     assert lost <= {("http_requests", "unanswered")}
     assert gaps <= {("redis_commands", "tls")}
+
+
+def test_reloads_under_load_book_each_command_once(folder, tmp_path):
+    """Each reload gives the probe new maps. It may lose the command that is under way, but must book that once."""
+    config = "inventory: false\nprobes: {commands: {request: redis, max_series: %d}}"
+    sizes = (101, 102, 103)
+
+    def wait_for_more(daemon):
+        so_far = daemon.scrape().value("commands_total") or 0
+        daemon.wait(lambda metrics: (metrics.value("commands_total") or 0) > so_far + 100)
+
+    with Daemon(tmp_path, config % 100) as daemon:
+        with unit("load", "-p StandardOutput=null redis-cli -r -1 incr reloaded"):
+            for size in sizes:
+                wait_for_more(daemon)
+                assert daemon.reload(config % size).returncode == 0
+            wait_for_more(daemon)
+        books = daemon.wait(lambda metrics: "pending" not in metrics.books("commands")).books("commands")
+    on_both_sides = 2 * int(sh("redis-cli get reloaded"))
+    assert books["hits"] == on_both_sides
+    # The end of the load may cost one more on each side.
+    assert 0 <= on_both_sides - books["recorded"] <= 2 * (len(sizes) + 1)
