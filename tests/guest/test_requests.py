@@ -1,6 +1,7 @@
 """The source `request`, against the models of tests/support/traffic/. test_request_programs.py has real servers."""
 
 import collections
+import contextlib
 import json
 import mmap
 import os
@@ -9,6 +10,7 @@ import socket
 import ssl
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -20,12 +22,12 @@ from tests.support.workloads import build, run
 # The catalog's trials have each protocol on the other kernel.
 pytestmark = pytest.mark.one_kernel(2)
 
-PORT, OLD_PORT, WAITING_PORT = 7101, 7102, 7103
+PORT, OLD_PORT, WAITING_PORT, OLD_TLS_PORT = 7101, 7102, 7103, 7104
 MODELS = {"http": http, "redis": redis, "postgres": postgres, "dns": dns}
 # How many conversations of each kind to try. The seeds are the numbers below it.
 SEEDS = int(os.environ.get("PERFBPFD_TEST_SEEDS", 1))
 GET, OK = b"GET /a HTTP/1.1\r\n\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
-AT_OWN_PORTS = " || ".join(f"args.port == {port}" for port in (PORT, OLD_PORT, WAITING_PORT, 0))
+AT_OWN_PORTS = " || ".join(f"args.port == {port}" for port in (PORT, OLD_PORT, WAITING_PORT, OLD_TLS_PORT, 0))
 WATCHED = f"pid == {os.getpid()} || args.port == {PORT}, {AT_OWN_PORTS}"
 
 
@@ -104,8 +106,42 @@ def waiting():
         yield client, server
 
 
+@contextlib.contextmanager
+def encrypted_connection(port, folder):
+    """The client's socket and the server's, after their handshake through libssl."""
+    key = folder / "key.pem"
+    sh(f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=shop -keyout {key} -out {key}.crt 2>&1")
+    of_server, of_client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context(cafile=f"{key}.crt")
+    of_server.load_cert_chain(f"{key}.crt", key)
+    with connection("ipv4", port) as (client, server), ThreadPoolExecutor() as threads:
+        accepting = threads.submit(of_server.wrap_socket, server, server_side=True)
+        with of_client.wrap_socket(client, server_hostname="shop") as dialled, accepting.result() as accepted:
+            yield dialled, accepted
+
+
+def in_thread(receive):
+    thread = threading.Thread(target=receive, args=(4096,), daemon=True)
+    thread.start()
+    return thread
+
+
 @pytest.fixture(scope="module")
-def daemon(older, waiting, tmp_path_factory):
+def older_encrypted(tmp_path_factory):
+    """A connection whose server waits in SSL_read from before the probes came."""
+    with encrypted_connection(OLD_TLS_PORT, tmp_path_factory.mktemp("older")) as (client, server):
+        yield client, server, in_thread(server.recv)
+
+
+@pytest.fixture(scope="module")
+def older_resolver():
+    """A socket on which a thread waits for a datagram from before the probes came."""
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", OLD_PORT))
+        yield server, in_thread(server.recvfrom)
+
+
+@pytest.fixture(scope="module")
+def daemon(older, waiting, older_encrypted, older_resolver, tmp_path_factory):
     with Daemon(tmp_path_factory.mktemp("requests"), json.dumps(CONFIG)) as running:
         assert "warning" not in running.log
         assert "ready: 4 of 4" in running.log, running.log
@@ -324,25 +360,43 @@ def test_encrypted_connections_that_libssl_does_not_see_are_gaps(change):
 
 
 def test_requests_through_libssl_are_recorded_as_their_model_says(change, tmp_path):
-    key = tmp_path / "key.pem"
-    sh(f"openssl req -x509 -newkey ed25519 -nodes -subj /CN=shop -keyout {key} -out {key}.crt 2>&1")
-    of_server, of_client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.create_default_context(cafile=f"{key}.crt")
-    of_server.load_cert_chain(f"{key}.crt", key)
     turns = http.conversation(random.Random(1), 4)
-    with connection("ipv4", PORT) as (client, server):
-        accepted = []
-        accepting = threading.Thread(target=lambda: accepted.append(of_server.wrap_socket(server, server_side=True)))
-        accepting.start()
-        with of_client.wrap_socket(client, server_hostname="shop") as dialled:
-            accepting.join()
-            with accepted[0], dialled.makefile("rb") as answers, accepted[0].makefile("rb") as asks:
-                for turn in turns:
-                    for sender, reader, data in ((dialled, asks, turn.asks), (accepted[0], answers, turn.answers)):
-                        sender.sendall(data)
-                        assert reader.read(len(data)) == data
+    with (
+        encrypted_connection(PORT, tmp_path) as (client, server),
+        client.makefile("rb") as answers,
+        server.makefile("rb") as asks,
+    ):
+        for turn in turns:
+            for sender, reader, data in ((client, asks, turn.asks), (server, answers, turn.answers)):
+                sender.sendall(data)
+                assert reader.read(len(data)) == data
     ended = [request for turn in turns for request in turn.ended]
     assert [change.events("http", side, *ended[0]) for side in ("client", "server")] == [ended, ended]
     assert change.books() == {"http": {"recorded": 2 * len(ended)}, "redis": {"tls": 2}}
+
+
+def test_a_request_for_which_libssl_was_waiting_is_a_gap_and_the_next_is_recorded(change, older_encrypted):
+    client, server, waiting_thread = older_encrypted
+    client.send(GET)
+    waiting_thread.join()
+    client.recv(server.send(OK))
+    assert change.books()["http"]["late"] == 1
+    server.recv(client.send(GET))
+    client.recv(server.send(OK))
+    assert [len(change.events("http", side)) for side in ("client", "server")] == [2, 1], change.books()
+
+
+def test_a_query_for_which_a_thread_was_waiting_is_a_gap_even_if_another_is_read_first(change, older_resolver):
+    server, waiting_thread = older_resolver
+    unseen, seen = (dns.query_and_reply(random.Random(0), number) for number in range(2))
+    with socket.socket(type=socket.SOCK_DGRAM) as client:
+        client.connect(server.getsockname())
+        client.send(unseen.asks)
+        waiting_thread.join()
+        _, sender = server.recvfrom(client.send(seen.asks))
+        for turn in (unseen, seen):
+            client.recv(server.sendto(turn.answers, sender))
+    assert change.books() == {"dns": {"recorded": 3, "late": 1}}
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 /* The hooks for a protocol that also goes over UDP. Each datagram is one message.
  *
  * Many threads may share a socket, so the parser's state is in an entry of CONNECTIONS that belongs to the scratch
- * block. The socket's own entry, its home, only remembers its latest requests and its latest destination. */
+ * block. The socket's own entry, its home, only remembers its latest requests, its latest destination, and how many
+ * replies it owes. */
 
 enum { MULTICAST_DNS_PORT = 5353 };
 
@@ -23,6 +24,18 @@ static __always_inline u64 peer_at(u64 port_in_network_order, u64 address)
 static __always_inline struct connection *entry_at(struct work *W, void *blank)
 {
     return map_lookup(MAP(CONNECTIONS_MAP), &W->call.place) ?: new_connection(W, 0, blank);
+}
+
+/* Count a server's datagram. It gives false for a reply that is not owed, since its request has passed unseen.
+ * The kernel runs no hook at the return of a call that was waiting when that function's hooks last changed. */
+static __always_inline int count_owed_replies(struct connection *home, int is_request)
+{
+    u64 *owed = &home->streams[ASKS].count;
+
+    if (!is_request && (s64)FETCH_AND_ADD(*owed, -1) > 0)
+        return 1;
+    ATOMIC_ADD(*owed, 1);
+    return is_request;
 }
 
 /* `classify` tells from the window whether the datagram is a request (ASKS), a response (ANSWERS) or neither (-1). */
@@ -48,6 +61,8 @@ static __always_inline void follow_datagram(struct run *run, struct datagram *ca
         W->gap = W->is_asking ? GAP_UNTRACKED : call->is_out ? GAP_LATE : NO_GAP;
         return;
     }
+    if (W->other.ends.side == SERVER && !count_owed_replies(home, W->is_asking))
+        W->gap = GAP_LATE;
     if (call->is_out)
         home->id = call->peer;
     u64 id = call->local_port, peer = call->peer ?: home->id;
