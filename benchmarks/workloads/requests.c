@@ -10,8 +10,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "timing.h"
 
 #define BYTES(text) { text, sizeof(text) - 1 }
 
@@ -42,23 +43,6 @@ static const struct exchange {
     { "other", SOCK_STREAM, BYTES("\11\0\0\0\3select 1"), { BYTES("\7\0\0\1\0\0\0\2\0\0\0") } },
     { "other_udp", SOCK_DGRAM, BYTES("shop.orders:1|c"), { BYTES("shop.orders:1|c") } },
 };
-
-static long now(void)
-{
-    struct timespec time;
-
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-static int checked(int result, const char *what)
-{
-    if (result < 0) {
-        perror(what);
-        exit(1);
-    }
-    return result;
-}
 
 static void connect_both(int type, int *client, int *server)
 {

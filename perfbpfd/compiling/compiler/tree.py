@@ -28,8 +28,8 @@ from perfbpfd.probes.language.nodes import (
 )
 from perfbpfd.probes.language.updates import Update
 from perfbpfd.probes.language.values import Pattern, Printer
-from perfbpfd.probes.protocols.base import Protocol
 from perfbpfd.probes.sources.nesting import StackPlace
+from perfbpfd.probes.sources.request import RequestTarget
 
 # How much of a string is searched for a needle, with its NUL. No label or field can be longer either.
 SEARCHED_SIZE = 1024
@@ -356,14 +356,6 @@ class SkipCheck:
 
 
 @frozen
-class Requests:
-    """What a probe with the source `request` follows. Its start and its end are routines, which a parser calls."""
-
-    protocol: Protocol
-    follows_tls: bool
-
-
-@frozen
 class CheckedProbe:
     """A whole probe, with one hook or two."""
 
@@ -375,7 +367,8 @@ class CheckedProbe:
     # As in SkipPlan.
     holding_off_id: int | None = None
     release: Release | None = None
-    requests: Requests | None = None
+    # With the source `request`, its start and its end are routines, which a parser calls.
+    requests: RequestTarget | None = None
     # As in Site, for its first hook.
     guard: Word | None = None
 

@@ -36,8 +36,10 @@ def link(functions: Mapping[Routine | None, bytes]) -> bytes:
     """The code under None, followed by that of each routine that it reaches."""
     code, starts = bytearray(functions[None]), dict[Routine, int]()
     done = 0
+    # Each round links the routines that the last one has added.
     while done < len(code):
-        first, steps, done = done // INSTRUCTION_SIZE, list(_calls_and_loads(code[done:])), len(code)
+        first, steps = done // INSTRUCTION_SIZE, list(_calls_and_loads(code[done:]))
+        done = len(code)
         for index, step in steps:
             if (routine := _routine_named(step)) is None:
                 continue
@@ -62,18 +64,14 @@ def routine_starts(code: bytes | bytearray) -> list[int]:
 def _types(name: str) -> bytes:
     """BTF with the types `int`, `int (void)`, and a static function of that type, which has this name."""
     strings = b"\0int\0" + name.encode() + b"\0"
-    of_int = bytes(btf_structs.BtfType(1, btf_structs.KIND_INT << 24, 4)) + struct.pack(
-        "=I", btf_structs.INT_SIGNED | 32
-    )
+    integer = btf_structs.BtfType(1, btf_structs.KIND_INT << 24, 4)
+    encoding = struct.pack("=I", btf_structs.INT_SIGNED | 32)
     prototype = btf_structs.BtfType(0, btf_structs.KIND_FUNC_PROTO << 24, 1)
     function = btf_structs.BtfType(strings.rindex(name.encode()), btf_structs.KIND_FUNC << 24, 2)
-    types = of_int + bytes(prototype) + bytes(function)
+    types = bytes(integer) + encoding + bytes(prototype) + bytes(function)
     size = ctypes.sizeof(btf_structs.BtfHeader)
-    return (
-        bytes(btf_structs.BtfHeader(_BTF_MAGIC, _BTF_VERSION, 0, size, 0, len(types), len(types), len(strings)))
-        + types
-        + strings
-    )
+    header = btf_structs.BtfHeader(_BTF_MAGIC, _BTF_VERSION, 0, size, 0, len(types), len(types), len(strings))
+    return bytes(header) + types + strings
 
 
 @contextlib.contextmanager

@@ -98,6 +98,15 @@ def _verdict(probes: int, failures: int) -> str:
     return f"{failures} of {count} cannot run on this host" if failures else f"the configuration is valid: {count}"
 
 
+def _generated_c(plans: Sequence[Plan]) -> str:
+    """One source for all these probes. A routine that several of a probe's programs share is there once."""
+    functions = []
+    for number, plan in enumerate(plans, 1):
+        texts = dict.fromkeys(text for body in plan.bodies for text in functions_of(body).values())
+        functions += [f"/* probe {number} */\n{text}" for text in texts]
+    return source_of(functions)
+
+
 def main(arguments: argparse.Namespace) -> int:
     if arguments.offline and arguments.emit_c:
         raise ConfigError([Problem("--emit-c needs this kernel's types", "leave out --offline")])
@@ -121,11 +130,7 @@ def main(arguments: argparse.Namespace) -> int:
     for spec, report in zip(specs, reports, strict=False):
         _print_report(spec, report, out)
     if arguments.emit_c:
-        plans = [each for each in results if isinstance(each, Plan) and each.arena]
-        texts = (
-            (n, text) for n, it in enumerate(plans, 1) for body in it.bodies for text in functions_of(body).values()
-        )
-        print(source_of(f"/* probe {n} */\n{text}" for n, text in dict.fromkeys(texts)))
+        print(_generated_c([each for each in results if isinstance(each, Plan) and each.arena]))
     if memory and memory.total:
         print(f"kernel memory in all: up to {size_text(memory.total)} of {size_text(memory.limit)}", file=out)
     print(_verdict(len(specs), failures), file=out)

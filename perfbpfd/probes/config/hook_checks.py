@@ -150,11 +150,10 @@ def _premature_keys(hook: HookSpec, unknown_terms: Set[str]) -> Iterator[Problem
 def _split_problems(spec: ProbeSpec) -> Iterator[Problem]:
     for metric in (metric for metric in spec.metrics if metric.measure.kind == SPLIT):
         place = metric.measure.place
-        if (
-            spec.until
-            and spec.may_end_elsewhere
-            and not all(_names_thread(hook.key, spec.hooks[0].key) for hook in spec.hooks)
-        ):
+        if spec.follows_requests:
+            message = "a request may end in another thread, so its time cannot be split"
+            yield Problem(message, "remove split", place=spec.hooks[0].targets.place)
+        elif spec.may_end_elsewhere and not all(_names_thread(hook.key, spec.hooks[0].key) for hook in spec.hooks):
             message = "with this `key`, the end may be in another thread, so the time cannot be split"
             yield Problem(message, "put tid at the same place in both keys, or remove split", place=place)
         if any(column.name == STATE_LABEL for column in (*spec.labels, *metric.labels)):
@@ -188,9 +187,6 @@ def _request_problems(spec: ProbeSpec) -> Iterator[Problem]:
         if spec.until or spec.release:
             message = "a request has its own start and end, so it does not go with `until` or `outstanding`"
             yield Problem(message, "use latency alone; `perfbpfd pending` lists the requests under way", place=place)
-    if spec.follows_requests and any(metric.measure.kind == SPLIT for metric in spec.metrics):
-        message = "a request may end in another thread, so its time cannot be split"
-        yield Problem(message, "remove split", place=spec.hooks[0].targets.place)
 
 
 def _walk_problems(spec: ProbeSpec) -> Iterator[Problem]:

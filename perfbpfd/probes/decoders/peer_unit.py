@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import socket
-
 from perfbpfd.base.frozen import frozen
 from perfbpfd.probes.decoders import owner
 from perfbpfd.probes.decoders.base import Decoder
-from perfbpfd.probes.decoders.sockets import sock_of
+from perfbpfd.probes.decoders.sockets import is_unix, sock_of
 from perfbpfd.probes.decoders.string import ANY_STRING, STRING_TYPE, Text
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Types, member, offset_of, struct_named
@@ -41,8 +39,7 @@ def _of_unix_socket(types: Types, sk: Value) -> nodes.Word:
 
 def _capture(types: Types, value: Value) -> Value:
     sk = Value(pointer_to(struct_named(types, "sock")), Bound())
-    is_unix = nodes.equals(member(member(sk, "__sk_common"), "skc_family").word, socket.AF_UNIX)
-    cgroup = nodes.Let(sock_of(value), Choice(is_unix, _of_unix_socket(types, sk), nodes.FarCgroup(Bound())))
+    cgroup = nodes.Let(sock_of(value), Choice(is_unix(types), _of_unix_socket(types, sk), nodes.FarCgroup(Bound())))
     return Value(UINT64, cgroup, as_text=Value(STRING_TYPE, nodes.LoadString(0, nodes.UnitOf(cgroup)), Text()))
 
 

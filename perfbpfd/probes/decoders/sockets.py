@@ -113,6 +113,11 @@ def _local_port(types: Types, value: Value) -> Value:
     return _port(types, value, port)
 
 
+def is_unix(types: Types) -> nodes.Word:
+    """Whether the socket that is bound is a Unix socket."""
+    return nodes.equals(Load(_field(types, "skc_family"), 2), socket.AF_UNIX)
+
+
 def was_accepted(types: Types) -> nodes.Word:
     """Other than 0 if the TCP socket that is bound came from a listener.
 

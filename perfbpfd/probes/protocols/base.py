@@ -70,7 +70,7 @@ class Field:
 
 @frozen
 class Protocol:
-    """One protocol."""
+    """What the compiler needs to know of a protocol: the values of its requests, and what its parser uses."""
 
     name: str
     fields: tuple[Field, ...]
@@ -99,8 +99,9 @@ class Protocol:
     def arguments(self, late: bool) -> dict[str, Value]:
         """The values of `args`, but for the socket: those that the request tells, or else those of the response."""
         found = {field.name: field.value(position) for field, position in self.positions() if field.is_late == late}
-        sizes = {"response_bytes": late, "request_bytes": late == self.is_in_order}
-        found |= {name: _common(name, UINT64) for name, is_there in sizes.items() if is_there}
+        # A request that waits in a queue may be saved before its last byte, so only its end is sure of its size.
+        is_size_late = {"response_bytes": True, "request_bytes": self.is_in_order}
+        found |= {name: _common(name, UINT64) for name, is_late in is_size_late.items() if is_late == late}
         if not late:
             found["side"] = Field("side", names=(("server", 0), ("client", 1))).value(Common.SIDE)
             found["port"] = _common("port", UINT32)

@@ -41,7 +41,7 @@ static __always_inline int dns_classify(struct work *W)
 /* Over TCP, each message has its length before it. */
 static __always_inline int dns_look(struct work *W)
 {
-    if (is_tls_hello(W) || is_tls_data(W))
+    if (is_tls(W))
         return port_of_server(&W->other.ends) == DNS_TLS_PORT ? ENCRYPTED : FOREIGN;
     if (available(W) >= 10)
         return dns_may_be_header(word_at(W, W->at + 2)) ? BEGINS_REQUEST : UNDECIDED;

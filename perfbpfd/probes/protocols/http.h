@@ -45,7 +45,7 @@ static __always_inline int http_look(struct work *W)
 {
     u64 word = next_word(W), capitals = http_count_capitals(word);
 
-    if (is_tls_hello(W) || is_tls_data(W))
+    if (is_tls(W))
         return ENCRYPTED;
     if (http_is_frame_of_headers(W))
         return IS_HTTP2;
@@ -106,6 +106,13 @@ static __always_inline int http_pass_lines(struct parser p)
     return 0;
 }
 
+static __always_inline void http_begin_chunk(struct parser p)
+{
+    p.S->state = HTTP_IN_CHUNK_SIZE;
+    p.S->number = 0;
+    p.S->count = position(p.W);
+}
+
 /* The head of a message has ended. Find out what follows it. */
 static __always_inline int http_end_head(struct parser p)
 {
@@ -136,9 +143,7 @@ static __always_inline int http_end_head(struct parser p)
     }
     if (!(S->flags & HTTP_IS_CHUNKED))
         return pass_over(p, S->number);
-    S->state = HTTP_IN_CHUNK_SIZE;
-    S->number = 0;
-    S->count = position(p.W);
+    http_begin_chunk(p);
     return GO_ON;
 }
 
@@ -156,13 +161,8 @@ static __always_inline int http_read_line(struct parser p)
         W->at += size;
         return http_end_head(p);
     }
-    if (available(W) < HTTP_LONGEST_NAME) {
-        u64 at = W->at, is_whole = pass_byte(W, '\n');
-
-        W->at = at;
-        if (!is_whole)
-            return NEEDS_MORE;
-    }
+    if (available(W) < HTTP_LONGEST_NAME && !has_whole_line(W))
+        return NEEDS_MORE;
     p.S->state = HTTP_IN_LINE;
     if (p.S->flags & HTTP_IN_TRAILERS)
         return GO_ON;
@@ -192,9 +192,7 @@ static __always_inline int http_read_chunks(struct parser p)
         p.W->at++;
         if (byte != '\n')
             return byte == '\r' ? GO_ON : MALFORMED;
-        S->state = HTTP_IN_CHUNK_SIZE;
-        S->number = 0;
-        S->count = position(p.W);
+        http_begin_chunk(p);
     }
     if (S->state == HTTP_IN_CHUNK_SIZE) {
         if ((outcome = read_digits(p, 16)) != GO_ON)
@@ -229,7 +227,7 @@ static __always_inline int http_read_rest(struct parser p)
             if (!available(p.W) || byte == ' ' || byte == '\t')
                 return GO_ON;
         }
-        if ((u8)(byte - '0') > 9)
+        if (!is_digit(byte))
             return MALFORMED;
         S->number = 0;
         S->state = HTTP_IN_LENGTH;

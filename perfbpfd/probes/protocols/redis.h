@@ -19,21 +19,16 @@ struct redis {
 };
 #define REDIS ((struct redis *)p.C->own)
 
-static __always_inline int redis_is_letter(u8 byte)
-{
-    return (u8)((byte | 0x20) - 'a') <= 'z' - 'a';
-}
-
 static __always_inline int redis_look(struct work *W)
 {
     u64 word = next_word(W);
 
-    if (is_tls_hello(W) || is_tls_data(W))
+    if (is_tls(W))
         return ENCRYPTED;
     if ((u8)word == '*')
         return available(W) < 2 || (u8)((word >> 8) - '1') < 9 ? BEGINS_REQUEST : UNDECIDED;
     /* Other protocols have lines of words too, so only a connection's first is tried. */
-    return BEGINS_WITH(word, "PING\r\n") || (!W->other.turns && redis_is_letter(word)) ? BEGINS_REQUEST : UNDECIDED;
+    return BEGINS_WITH(word, "PING\r\n") || (!W->other.turns && is_letter(word)) ? BEGINS_REQUEST : UNDECIDED;
 }
 
 /* Whether a word, in upper case, is the start of a command or a receipt about subscriptions. */
@@ -139,7 +134,7 @@ static __always_inline int redis_read_inline(struct parser p)
         if (more < 8)
             break;
     }
-    if (!redis_is_letter(next_word(W)))
+    if (!is_letter(next_word(W)))
         return MALFORMED;
     if (length >= available(W) && available(W) <= REDIS_LONGEST_COMMAND)
         return NEEDS_MORE;
@@ -244,10 +239,7 @@ static __always_inline int redis_read_type(struct parser p)
         return NEEDS_MORE;
     if (!REDIS->items[ANSWERS]) {
         if (type == '-' && MAY_BEGIN_WITH(W, "-ERR unk") && available(W) < REDIS_ERROR_START) {
-            u64 at = W->at, is_whole = pass_byte(W, '\n');
-
-            W->at = at;
-            if (!is_whole)
+            if (!has_whole_line(W))
                 return NEEDS_MORE;
         } else if (word == WORD_OF("-ERR unk") && word_at(W, W->at + 8) == WORD_OF("nown com") && available(W) >= 16) {
             S->flags |= REDIS_IS_NO_COMMAND;
@@ -265,7 +257,7 @@ static __always_inline int redis_read_type(struct parser p)
     /* A size of -1 stands for nothing. */
     if (second != '-')
         redis_begin_size(p, ANSWERS);
-    return second == '-' || (u8)(second - '0') <= 9 ? GO_ON : MALFORMED;
+    return second == '-' || is_digit(second) ? GO_ON : MALFORMED;
 }
 
 /* Take a string of a reply. The first in an array tells a subscriber what the array is. */

@@ -32,14 +32,14 @@ _WITH_TLS = " with tls"
 _NEEDS = "it takes Linux 5.17 with BTF on x86-64, or Linux 6.4 on arm64"
 
 
-class Target(NamedTuple):
+class RequestTarget(NamedTuple):
     """What follows `request` in the configuration."""
 
     protocol: Protocol
     follows_tls: bool
 
     @classmethod
-    def parse(cls, target: str) -> Target:
+    def parse(cls, target: str) -> RequestTarget:
         return cls(protocols()[target.removesuffix(_WITH_TLS)], target.endswith(_WITH_TLS))
 
 
@@ -162,10 +162,10 @@ class Request(Source):
         return shapes.either(protocol, shapes.then(shapes.record(options), from_record))
 
     def locations(self, target: str) -> tuple[str, ...]:
-        return (_LIBSSL,) if Target.parse(target).follows_tls else ()
+        return (_LIBSSL,) if RequestTarget.parse(target).follows_tls else ()
 
     def find(self, target: str, facts: Facts, wanted: Wanted) -> Matches:
-        protocol, follows_tls = Target.parse(target)
+        protocol, follows_tls = RequestTarget.parse(target)
         in_kernel = list(_kernel_sites(protocol, facts))
         in_libssl = _in_libssl(facts, wanted) if follows_tls else Matches()
         return Matches([_as_request(site, protocol) for site in (*in_kernel, *in_libssl.sites)], in_libssl.skipped)

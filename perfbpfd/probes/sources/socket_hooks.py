@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import socket
 from typing import NamedTuple
 
-from perfbpfd.probes.decoders.sockets import sock_behind, was_accepted
+from perfbpfd.probes.decoders.sockets import is_unix, sock_behind, was_accepted
 from perfbpfd.probes.language import nodes
 from perfbpfd.probes.language.access import Operand, Types, load, member, offset_of, struct_named
 from perfbpfd.probes.language.layout import WORD
@@ -109,8 +108,7 @@ def description(types: Types, sk: nodes.Word) -> dict[str, nodes.Word]:
         return Load(nodes.plus(holder or Bound(), offset_of(types, struct, name)), size)
 
     def by_kind(of_tcp: nodes.Word, of_unix: nodes.Word, otherwise: nodes.Word) -> nodes.Word:
-        is_unix = nodes.equals(field("sock_common", "skc_family", 2), socket.AF_UNIX)
-        return nodes.Let(sk, Choice(Bound(), Choice(is_unix, of_unix, of_tcp), otherwise))
+        return nodes.Let(sk, Choice(Bound(), Choice(is_unix(types), of_unix, of_tcp), otherwise))
 
     def difference(first: str, second: str) -> nodes.Word:
         return Operation(Operator.XOR, field("tcp_sock", first), field("tcp_sock", second))
@@ -154,7 +152,6 @@ def socket_of(descriptor: Operand, types: Types) -> Value:
 
 def identity_of(descriptor: Operand, types: Types) -> Value:
     """What tells that socket from an earlier one at its address, as the hooks in the kernel have it."""
-    common = member(socket_of(descriptor, types), "__sk_common")
+    of_tcp = Load(nodes.plus(Bound(), offset_of(types, "sock_common", "skc_hash")), 4)
     inode = nodes.Narrow(member(member(_file_of(descriptor, types), "f_inode"), "i_ino").word, 4, signed=False)
-    is_unix = nodes.equals(member(common, "skc_family").word, socket.AF_UNIX)
-    return Value(UINT64, Choice(is_unix, inode, member(common, "skc_hash").word))
+    return Value(UINT64, nodes.Let(socket_of(descriptor, types).word, Choice(is_unix(types), inode, of_tcp)))

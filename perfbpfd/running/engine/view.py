@@ -22,8 +22,11 @@ log = logging.getLogger(__name__)
 
 def _with_counted_gaps(gaps: dict[str, int], counted: Mapping[str, int]) -> dict[str, int]:
     """The gaps that the daemon knows of, and those in the kernel's books."""
-    in_books = {gap.value: counted[book] for book, gap in COUNTED_GAPS.items() if book in counted}
-    return gaps | {reason: gaps.get(reason, 0) + count for reason, count in in_books.items()} if in_books else gaps
+    together = dict(gaps)
+    for book, gap in COUNTED_GAPS.items():
+        if book in counted:
+            together[gap.value] = gaps.get(gap.value, 0) + counted[book]
+    return together
 
 
 @frozen

@@ -62,6 +62,9 @@ class Peers(Part):
 
     def hooks_gone(self) -> None:
         """Sockets now close unseen, and others get their addresses. New hooks will find those that are open."""
-        for table in map(self.around.maps.__getitem__, self.maps):
-            for key, _ in [] if table.is_empty() else list(quiet_maps.most_items(table)):
+        for placeholder in self.maps:
+            table = self.around.maps[placeholder]
+            if table.is_empty():
+                continue
+            for key, _ in list(quiet_maps.most_items(table)):
                 quiet_maps.editor(table).delete(key)

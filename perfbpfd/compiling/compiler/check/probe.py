@@ -35,7 +35,7 @@ from perfbpfd.probes.protocols.base import Common
 from perfbpfd.probes.sources import sources
 from perfbpfd.probes.sources.calls import register
 from perfbpfd.probes.sources.nesting import place_in_kernel
-from perfbpfd.probes.sources.request import Target
+from perfbpfd.probes.sources.request import RequestTarget
 
 # The code that searches a string takes the verifier some milliseconds. Only so many patterns get it just in case.
 _FEW_PATTERNS = 4
@@ -251,7 +251,7 @@ def _for_requests(probe: tree.CheckedProbe, start: Scope, target: str) -> tree.C
         probe,
         start=replace(probe.start, key=key, thread=thread, pairs_by_call=False),
         recording=replace(probe.recording, key=key),
-        requests=tree.Requests(*Target.parse(target)),
+        requests=RequestTarget.parse(target),
     )
 
 

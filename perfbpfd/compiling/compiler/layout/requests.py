@@ -11,6 +11,7 @@ from perfbpfd.kernel import bpf
 from perfbpfd.probes.language.layout import WORD, power_of_two
 from perfbpfd.probes.language.nodes import RequestWord
 from perfbpfd.probes.protocols.base import Common, Protocol
+from perfbpfd.probes.sources.request import RequestTarget
 
 # The sizes of the prelude's structs, and how much of a connection's is its protocol's own.
 OTHER_SIZE, TLS_CALL_SIZE, CONNECTION_SIZE, WORK_SIZE = 64, 32, 680, 1336
@@ -67,7 +68,7 @@ class RequestsLayout:
         return maps
 
 
-def lay_out_requests(probe: tree.CheckedProbe, requests: tree.Requests, facts: Facts) -> RequestsLayout:
+def lay_out_requests(probe: tree.CheckedProbe, requests: RequestTarget, facts: Facts) -> RequestsLayout:
     positions = {part.position for part in probe.parts() if isinstance(part, RequestWord)}
     keeps = KEEPS_TEXT * (Common.TEXT in positions) | KEEPS_SIZE * (Common.REQUEST_BYTES in positions)
     that_fit = power_of_two(available_bytes(facts) // _MEMORY_PER_CONNECTION)

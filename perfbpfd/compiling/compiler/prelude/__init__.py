@@ -52,7 +52,13 @@ _HEADERS = (
 # These take a while to compile, so a source has them only if it defines WITH_REQUESTS.
 _REQUEST_HEADERS = ("connections.h", "parsing.h", "reading.h", "following.h", "hooks.h", "datagrams.h")
 _OF_REQUESTS = (
-    *("OTHER_SIZE", "TLS_CALL_SIZE", "CONNECTION_SIZE", "WORK_SIZE", "PROTOCOL_WORDS", "KEEPS_TEXT", "KEEPS_SIZE"),
+    "OTHER_SIZE",
+    "TLS_CALL_SIZE",
+    "CONNECTION_SIZE",
+    "WORK_SIZE",
+    "PROTOCOL_WORDS",
+    "KEEPS_TEXT",
+    "KEEPS_SIZE",
 )
 # No key is likely to be this number, or the next.
 _CELL_SALT = 0xA5C3_96E1_7B2D_48F6

@@ -67,9 +67,14 @@ static __always_inline int is_digit(u8 byte)
     return (u8)(byte - '0') <= 9;
 }
 
+static __always_inline int is_letter(u8 byte)
+{
+    return (u8)((byte | 0x20) - 'a') <= 'z' - 'a';
+}
+
 static __always_inline int is_in_word(u8 byte)
 {
-    return (u8)((byte | 0x20) - 'a') <= 'z' - 'a' || is_digit(byte) || byte == '_' || byte >= 0x80;
+    return is_letter(byte) || is_digit(byte) || byte == '_' || byte >= 0x80;
 }
 
 static __always_inline void put_byte(struct folding *work, u8 byte)

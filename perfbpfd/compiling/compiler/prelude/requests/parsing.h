@@ -160,6 +160,15 @@ static __always_inline int pass_byte(struct work *W, u8 byte)
     return 1;
 }
 
+/* Whether the window has the end of the line at which the parser stands. The parser stays where it is. */
+static __always_inline int has_whole_line(struct work *W)
+{
+    u64 at = W->at, is_whole = pass_byte(W, '\n');
+
+    W->at = at;
+    return is_whole;
+}
+
 /* Add the next digits to the stream's `number`. It gives GO_ON once another byte has come, which it leaves.
  * `base` is 10 or 16. */
 static __always_inline int read_digits(struct parser p, int base)
@@ -389,6 +398,11 @@ static __always_inline int is_tls_hello(struct work *W)
 static __always_inline int is_tls_data(struct work *W)
 {
     return available(W) >= 3 && (next_word(W) & 0xfcffff) == 0x000317;
+}
+
+static __always_inline int is_tls(struct work *W)
+{
+    return is_tls_hello(W) || is_tls_data(W);
 }
 
 static __always_inline u64 port_of_server(struct ends *ends)
