@@ -57,6 +57,7 @@ test-native: test-tools
 
 # The guests divide the tests among them and leave out the long ones, unless there are ARGS.
 test-guest: test-tools
+	@$(if $(ARGS),scripts/install-packages requests)
 	@scripts/precompile tests/guest
 	@$(BIN)/python -m tests.support.packages
 	@$(BIN)/python -m tests.support.postgres
