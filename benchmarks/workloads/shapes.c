@@ -4,7 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
+
+#include "timing.h"
 
 #define WHOLE __attribute__((noipa, aligned(64)))
 
@@ -15,14 +16,6 @@ WHOLE long framed(long number) { return helper(number) * number; }
 
 WHOLE long leaf(long number) { return 3 * number + 1; }
 
-static long nanoseconds(void)
-{
-    struct timespec time;
-
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 int main(int argc, char **argv)
 {
     if (argc != 4)
@@ -31,11 +24,11 @@ int main(int argc, char **argv)
     long calls = atol(argv[3]), best = -1;
 
     for (long turns = atol(argv[2]); turns; turns--) {
-        long began = nanoseconds();
+        long began = now();
 
         for (long call = 0; call < calls; call++)
             function(call);
-        long took = nanoseconds() - began;
+        long took = now() - began;
 
         if (best < 0 || took < best)
             best = took;
